@@ -1,0 +1,15 @@
+"""Run NVRTC's PTX in NumPy, one array element to a thread, to test kernels without a GPU.
+
+`syntax` parses a kernel, `flow` cuts it into basic blocks, and `instructions` turns each statement
+into a closure over a `Batch` of threads. `scheduler` runs those, and `Kernel` ties it together.
+
+Not modelled: races in global memory, calls, dynamic shared memory, warp operations on part of a
+warp, and the last bits of the `.approx` instructions.
+"""
+
+from .errors import Fault
+from .kernel import Kernel
+from .memory import Memory
+from .traffic import Traffic
+
+__all__ = ["Fault", "Kernel", "Memory", "Traffic"]

@@ -1,0 +1,150 @@
+"""Global memory: separate regions at their real host addresses."""
+
+import bisect
+import ctypes
+import mmap
+from collections.abc import Iterator
+from operator import attrgetter
+
+import numpy as np
+
+from .errors import Fault
+
+WIDEST_ACCESS = 16
+ALLOCATION_ALIGNMENT = 256
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
+_start_of = attrgetter("start")
+
+# An access of any width moves one opaque item.
+ITEMS = {width: np.dtype(f"V{width}") for width in (1, 2, 4, 8, 16)}
+
+
+def _lazy_zeros(nbytes: int) -> np.ndarray:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    return np.frombuffer(mmap.mmap(-1, max(nbytes, 1), flags=flags), np.uint8)[:nbytes]
+
+
+class _Region:
+    """The bytes from `start` to `end`. `storage` owns them, unless they are foreign."""
+
+    def __init__(self, start: int, nbytes: int, written: bool, storage: np.ndarray | None = None):
+        self.start, self.end, self.storage = start, start + nbytes, storage
+        # Widened to whole items of every width. The bounds checks keep off the extra bytes.
+        self.origin = start - start % WIDEST_ACCESS
+        size = -(-(self.end - self.origin) // WIDEST_ACCESS) * WIDEST_ACCESS
+        self.bytes = np.frombuffer((ctypes.c_char * size).from_address(self.origin), np.uint8)
+        self.written = None if written else _lazy_zeros(size)
+
+    def load(self, addresses: np.ndarray, width: int) -> np.ndarray:
+        index = (addresses - self.origin) // width
+        if self.written is not None:
+            flags = self.written.view(ITEMS[width]).take(index).view(bool)
+            if np.count_nonzero(flags) < flags.size:
+                address = addresses[flags.argmin() // width]
+                raise Fault(f"read of unwritten global memory at {self.describe(address)}")
+        return self.bytes.view(ITEMS[width]).take(index)
+
+    def store(self, addresses: np.ndarray, items: np.ndarray) -> None:
+        index = (addresses - self.origin) // items.itemsize
+        self.bytes.view(items.dtype)[index] = items
+        if self.written is not None:
+            self.written.view(items.dtype)[index] = np.void(b"\1" * items.itemsize)
+
+    def span(self, address: int, nbytes: int) -> slice:
+        return slice(address - self.origin, address - self.origin + nbytes)
+
+    def describe(self, address: int) -> str:
+        return f"offset {address - self.start} of {self.end - self.start} bytes at {self.start:#x}"
+
+
+class Memory:
+    """Everything that a kernel may touch through a global pointer."""
+
+    def __init__(self):
+        self._regions: list[_Region] = []  # Disjoint, and sorted by address.
+
+    def allocate(self, nbytes: int) -> int:
+        """Reserve unwritten bytes. Pages cost nothing until they are touched."""
+        # The margins keep a small overrun from landing in a neighbour.
+        storage = _lazy_zeros(ALLOCATION_ALIGNMENT + nbytes + mmap.PAGESIZE)
+        address = storage.ctypes.data + ALLOCATION_ALIGNMENT
+        # Any foreign mapping here is stale, since the system has handed out its pages again.
+        self._regions[self._overlapping(storage.ctypes.data, storage.size)] = [
+            _Region(address, nbytes, written=False, storage=storage)
+        ]
+        return address
+
+    def release(self, address: int) -> None:
+        """Forget the allocation or mapping that starts at `address`."""
+        index = bisect.bisect_left(self._regions, address, key=_start_of)
+        if index == len(self._regions) or self._regions[index].start != address:
+            raise Fault(f"release of {address:#x}, where no region starts")
+        del self._regions[index]
+
+    def map(self, address: int, nbytes: int, written: bool = True) -> None:
+        """Admit host memory that the caller keeps alive, in place of mappings that it overlaps."""
+        address, nbytes = int(address), int(nbytes)
+        if nbytes == 0:
+            return
+        overlapping = self._overlapping(address, nbytes)
+        if any(region.storage is not None for region in self._regions[overlapping]):
+            self._region_holding(address, nbytes)  # Part of an allocation is admitted already.
+        else:
+            self._regions[overlapping] = [_Region(address, nbytes, written)]
+
+    def write(self, address: int, data: np.ndarray) -> None:
+        if data.dtype != np.uint8:
+            raise TypeError(f"expected uint8, not {data.dtype}")
+        if data.size:
+            region = self._region_holding(int(address), data.size)
+            span = region.span(int(address), data.size)
+            region.bytes[span] = data.reshape(-1)
+            if region.written is not None:
+                region.written[span] = 1
+
+    def read(self, address: int, nbytes: int) -> np.ndarray:
+        if nbytes == 0:
+            return np.empty(0, np.uint8)
+        region = self._region_holding(int(address), int(nbytes))
+        span = region.span(int(address), int(nbytes))
+        if region.written is not None and not region.written[span].all():
+            first = int(address) + int(region.written[span].argmin())
+            raise Fault(f"read of unwritten global memory at {region.describe(first)}")
+        return region.bytes[span].copy()
+
+    def load(self, addresses: np.ndarray, width: int) -> np.ndarray:
+        """One item from each of the aligned addresses."""
+        items = np.empty(addresses.size, ITEMS[width])
+        for region, threads in self._group_by_region(addresses, width):
+            items[threads] = region.load(addresses[threads], width)
+        return items
+
+    def store(self, addresses: np.ndarray, items: np.ndarray) -> None:
+        for region, threads in self._group_by_region(addresses, items.itemsize):
+            region.store(addresses[threads], items[threads])
+
+    def _group_by_region(self, addresses: np.ndarray, width: int) -> Iterator[tuple]:
+        region = self._region_holding(int(addresses[addresses.argmin()]), width)
+        if addresses[addresses.argmax()] <= region.end - width:
+            yield region, slice(None)
+            return
+        remaining = np.arange(addresses.size)
+        while remaining.size:
+            region = self._region_holding(int(addresses[remaining].min()), width)
+            inside = addresses[remaining] <= region.end - width
+            yield region, remaining[inside]
+            remaining = remaining[~inside]
+
+    def _region_holding(self, address: int, nbytes: int) -> _Region:
+        index = bisect.bisect_right(self._regions, address, key=_start_of) - 1
+        if index >= 0 and address + nbytes <= self._regions[index].end:
+            return self._regions[index]
+        message = f"out-of-bounds global access of {nbytes} bytes at {address:#x}"
+        if self._regions:
+            nearest = min(self._regions, key=lambda r: max(r.start - address, address - r.end))
+            message += f" ({nearest.describe(address)})"
+        raise Fault(message)
+
+    def _overlapping(self, address: int, nbytes: int) -> slice:
+        first = bisect.bisect_right(self._regions, address, key=attrgetter("end"))
+        return slice(first, bisect.bisect_left(self._regions, address + nbytes, key=_start_of))
