@@ -1,0 +1,1 @@
+"""GGUF in, artifact out, and back; and the tools that read either."""

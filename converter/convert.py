@@ -1,0 +1,67 @@
+"""Convert a GGUF into an artifact."""
+
+from pathlib import Path
+
+import msgspec
+
+from ..format_spec.container import list_entries
+from ..format_spec.errors import FormatError
+from ..format_spec.input_file import StrPath
+from ..format_spec.manifest import Target
+from ..format_spec.shards import model_name
+from ..format_spec.store import Store
+from ..format_spec.targets import gpus_served
+from ..format_spec.workers import Progress
+from .output import check_destination, writing
+from .packing import Options, draft_manifest
+from .summary import Group, group_tensors
+from .writer import Writer, reserve_header
+
+
+class Conversion(msgspec.Struct, frozen=True):
+    """What was written. A dry run gives the size before any compression."""
+
+    output: str
+    dry_run: bool
+    storage: str
+    target: Target
+    serves: str
+    sources: list[str]
+    source_bytes: int
+    artifact_bytes: int
+    groups: list[Group]
+
+
+def convert(
+    model: StrPath,
+    output: StrPath | None,
+    options: Options,
+    *,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Conversion:
+    with Store(model) as store:
+        if store.is_artifact:
+            raise FormatError(f"{store.path}: {store.files[0].describe_foreign()}")
+        path = Path(f"{model_name(store.path)}.qpack" if output is None else output)
+        draft = draft_manifest(store.manifest, options)
+        data_start = reserve_header(draft)
+        if dry_run:
+            check_destination(path, store.files, force=True)
+            size = data_start + sum(entry.nbytes for entry in list_entries(draft))
+        else:
+            with writing([path], store.files, force) as (out,):
+                Writer(store, draft, progress).write(out, data_start)
+            size = out.position
+        return Conversion(
+            output=str(path),
+            dry_run=dry_run,
+            storage=draft.storage,
+            target=draft.target,
+            serves=gpus_served(draft.target.family),
+            sources=[source.name for source in draft.sources],
+            source_bytes=store.nbytes,
+            artifact_bytes=size,
+            groups=group_tensors(draft),
+        )

@@ -1,0 +1,163 @@
+"""Compare two models, each a GGUF or an artifact."""
+
+import math
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..format_spec.digests import running_digest
+from ..format_spec.ggml_types import decode
+from ..format_spec.manifest import Manifest, Tensor
+from ..format_spec.store import Store
+from ..format_spec.workers import Progress, Tally, in_order
+
+# A multiple of every block size.
+_WEIGHTS_AT_ONCE = 1 << 22
+
+
+class Change(msgspec.Struct, frozen=True):
+    """`a` or `b` is None where that side has no such thing."""
+
+    name: str
+    a: Any
+    b: Any
+
+
+class ValueChange(msgspec.Struct, frozen=True):
+    """`relative_rms` is |b - a| / |a|. Both are None where `note` says why."""
+
+    name: str
+    largest: float | None
+    relative_rms: float | None
+    note: str = ""
+
+
+class Difference(msgspec.Struct, frozen=True):
+    """`packing` is None if it was not compared; `values` if they were not asked for."""
+
+    same: bool
+    metadata: list[Change]
+    added: list[str]
+    removed: list[str]
+    reshaped: list[Change]
+    retyped: list[Change]
+    changed: list[str]
+    packing: list[Change] | None
+    values: list[ValueChange] | None
+
+
+def diff(
+    a: Store, b: Store, *, values: bool, weights_only: bool, progress: Progress | None = None
+) -> Difference:
+    pairs = [(tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors]
+    alike = [(x, y) for x, y in pairs if (x.type.id, x.shape) == (y.type.id, y.shape)]
+    digests_a = _source_digests(a, [x for x, _ in alike], progress)
+    digests_b = _source_digests(b, [y for _, y in alike], progress)
+    changed = [x.name for x, _ in alike if digests_a[x.name] != digests_b[x.name]]
+    unchanged = {x.name for x, _ in alike}.difference(changed)
+
+    metadata = _metadata_changes(a.manifest, b.manifest)
+    added = [name for name in b.tensors if name not in a.tensors]
+    removed = [name for name in a.tensors if name not in b.tensors]
+    packing = None
+    if a.is_artifact and b.is_artifact and not weights_only:
+        packing = _packing_changes(a.manifest, b.manifest, pairs)
+    differing = [(x, y) for x, y in pairs if x.name not in unchanged]
+    return Difference(
+        same=not (metadata or added or removed or differing or packing),
+        metadata=metadata,
+        added=added,
+        removed=removed,
+        reshaped=[Change(x.name, x.shape, y.shape) for x, y in pairs if x.shape != y.shape],
+        retyped=[Change(x.name, x.type.name, y.type.name) for x, y in pairs if x.type.id != y.type.id],
+        changed=changed,
+        packing=packing,
+        values=_value_changes(a, b, differing, progress) if values else None,
+    )
+
+
+def _source_digests(
+    store: Store, tensors: list[Tensor], progress: Progress | None
+) -> dict[str, str]:
+    if store.is_artifact:
+        return {tensor.name: tensor.digest for tensor in tensors}
+
+    def digest_of(tensor: Tensor) -> str:
+        whole = running_digest()
+        for index in range(tensor.chunks.count):
+            whole.update(store.read_chunk(tensor, index).data)
+        return whole.hexdigest()
+
+    digests, tally = {}, Tally(sum(tensor.nbytes for tensor in tensors), progress)
+    for tensor, found in zip(tensors, in_order(partial(digest_of, t) for t in tensors), strict=True):
+        digests[tensor.name] = found
+        tally.add(tensor.nbytes)
+    return digests
+
+
+def _metadata_changes(a: Manifest, b: Manifest) -> list[Change]:
+    changes = []
+    for key in sorted(a.metadata.keys() | b.metadata.keys()):
+        x, y = a.metadata.get(key), b.metadata.get(key)
+        if x is None or y is None or x.digest != y.digest:
+            changes.append(Change(key, x and x.preview, y and y.preview))
+    return changes
+
+
+def _packing_changes(a: Manifest, b: Manifest, pairs: list[tuple[Tensor, Tensor]]) -> list[Change]:
+    facts: list[tuple[str, Any, Any]] = [
+        ("version", "{}.{}".format(*a.version), "{}.{}".format(*b.version)),
+        ("target arch", a.target.arch, b.target.arch),
+        ("target family", a.target.family, b.target.family),
+    ]
+    for name in sorted(a.layouts.keys() & b.layouts.keys()):
+        facts.append((f"contract of {name}", a.layouts[name].digest, b.layouts[name].digest))
+    for x, y in pairs:
+        facts.append((f"layout of {x.name}", x.layout, y.layout))
+        steps = [", ".join(map(str, tensor.transforms)) for tensor in (x, y)]
+        facts.append((f"transforms of {x.name}", steps[0], steps[1]))
+    return [Change(*fact) for fact in facts if fact[1] != fact[2]]
+
+
+def _value_changes(
+    a: Store, b: Store, pairs: list[tuple[Tensor, Tensor]], progress: Progress | None
+) -> list[ValueChange]:
+    if pairs:
+        a.open_sources()
+        b.open_sources()
+    changes, tally = [], Tally(sum(x.nbytes for x, _ in pairs), progress)
+    for x, y in pairs:
+        changes.append(_value_change(a, x, b, y))
+        tally.add(x.nbytes)
+    return changes
+
+
+def _value_change(a: Store, x: Tensor, b: Store, y: Tensor) -> ValueChange:
+    if x.shape != y.shape:
+        return ValueChange(x.name, None, None, "the shapes differ")
+    for kind in (x.type, y.type):
+        if not kind.decodable:
+            return ValueChange(x.name, None, None, f"{kind.name} cannot be decoded")
+    largest = squared_error = squared_norm = 0.0
+    total = math.prod(x.shape)
+    for start in range(0, total, _WEIGHTS_AT_ONCE):
+        weights = range(start, min(start + _WEIGHTS_AT_ONCE, total))
+        before = _weights(a, x, weights).astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            error = before - _weights(b, y, weights)
+        if not np.isfinite(error).all():
+            return ValueChange(x.name, None, None, "some values are not finite")
+        largest = max(largest, error.max(), -error.min())
+        squared_error += error @ error
+        squared_norm += before @ before
+    if squared_error and not squared_norm:
+        return ValueChange(x.name, float(largest), None, "the first is all zeros")
+    return ValueChange(x.name, float(largest), math.sqrt(squared_error / (squared_norm or 1)))
+
+
+def _weights(store: Store, tensor: Tensor, weights: range) -> np.typing.NDArray[np.float32]:
+    kind = tensor.type
+    start, stop = (at // kind.block_weights * kind.block_bytes for at in (weights.start, weights.stop))
+    return decode(kind, store.read_source(tensor, range(start, stop)))

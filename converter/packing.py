@@ -1,0 +1,132 @@
+"""Decide each tensor's layout, and draft the manifest that says so."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from msgspec.structs import replace
+
+from ..format_spec.errors import UsageError, warn
+from ..format_spec.layouts import WIDE, Layout, find_layout
+from ..format_spec.manifest import (
+    REQUIRES_ZSTD,
+    ChangeLayout,
+    Manifest,
+    Target,
+    Tensor,
+    cut_into_chunks,
+)
+from ..format_spec.targets import DEFAULT_ARCH, families_of, parse_arch
+from ..format_spec.transforms import (
+    SHIPPED_CONTRACTS,
+    choose_layout,
+    tiling_into,
+    transforms_into,
+)
+
+_HEAD, _TOKEN_EMBEDDING = "output.weight", "token_embd.weight"
+
+
+@dataclass(frozen=True)
+class Options:
+    arch: str = DEFAULT_ARCH
+    weightless: bool = False
+    compress: bool = False
+    only: Sequence[str] = ()
+    scales: str | None = None
+    budget: int | None = None
+
+    def __post_init__(self) -> None:
+        parse_arch(self.arch)
+        if self.scales not in (None, "compact", "wide"):
+            raise UsageError(f"scales is {self.scales!r}; it must be 'compact' or 'wide'")
+        if self.scales == "compact" and self.budget is not None:
+            raise UsageError("--budget limits --scales wide; compact scales cost nothing extra")
+        if self.weightless and self.compress:
+            raise UsageError("a --weightless artifact holds no weights to --compress")
+
+    @property
+    def family(self) -> str:
+        return families_of(parse_arch(self.arch))[0]
+
+    @property
+    def wants_wide(self) -> bool:
+        return self.scales == "wide" or self.budget is not None
+
+
+def draft_manifest(source: Manifest, options: Options) -> Manifest:
+    """The artifact's manifest, but for its digests and frames."""
+    for pattern in options.only:
+        if not any(fnmatchcase(tensor.name, pattern) for tensor in source.tensors):
+            raise UsageError(f"--only {pattern!r} matches no tensor")
+    choices = {tensor.name: _choose(tensor, options) for tensor in source.tensors}
+    notes = _widen(source.tensors, choices, options) if options.wants_wide else {}
+    tensors = tuple(
+        _draft_tensor(tensor, choices[tensor.name], notes.get(tensor.name, ""), options)
+        for tensor in source.tensors
+    )
+    changes = {step for t in tensors for step in t.transforms if isinstance(step, ChangeLayout)}
+    names = {name for change in changes for name in (change.source, change.target)}
+    return replace(
+        source,
+        requires=(REQUIRES_ZSTD,) if options.compress else (),
+        storage="weightless" if options.weightless else "self-contained",
+        target=Target(options.arch, options.family),
+        layouts={name: SHIPPED_CONTRACTS[name] for name in names},
+        tensors=tensors,
+    )
+
+
+def _choose(tensor: Tensor, options: Options) -> Layout | str:
+    choice = choose_layout(tensor, options.family)
+    selected = not options.only or any(fnmatchcase(tensor.name, glob) for glob in options.only)
+    return choice if selected or isinstance(choice, str) else "left out by --only"
+
+
+def _widen(
+    tensors: Sequence[Tensor], choices: dict[str, Layout | str], options: Options
+) -> dict[str, str]:
+    """Switch choices to wide scales. Returns why each of the others stayed compact."""
+    notes, left = {}, options.budget
+    tied_head = _HEAD not in choices
+    if not WIDE.startswith(options.family):
+        warn(f"{options.family} has no wide variant, so scales stay compact; row32 (sm_70) has one")
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
+        compact, wide = choices[tensor.name], find_layout(tensor.type.name, WIDE)
+        if isinstance(compact, str):
+            continue
+        if wide is None or wide.family != compact.family:
+            notes[tensor.name] = f"stayed compact: {compact.name} has no wide variant"
+            continue
+        if left is not None:
+            cost = tiling_into(wide, tensor).nbytes - tiling_into(compact, tensor).nbytes
+            if not _is_read_in_full(tensor, tied_head):
+                notes[tensor.name] = "stayed compact: a token reads only part of it"
+                continue
+            if cost > left:
+                notes[tensor.name] = "stayed compact: over the budget"
+                continue
+            left -= cost
+        choices[tensor.name] = wide
+    return notes
+
+
+def _is_read_in_full(tensor: Tensor, tied_head: bool) -> bool:
+    if tensor.name == _TOKEN_EMBEDDING:
+        return tied_head
+    return tensor.experts == 1 and not tensor.name.endswith("_embd.weight")
+
+
+def _draft_tensor(tensor: Tensor, choice: Layout | str, note: str, options: Options) -> Tensor:
+    if isinstance(choice, str):
+        return replace(tensor, reason=choice)
+    tiling = tiling_into(choice, tensor)
+    tile_chunks = cut_into_chunks(tiling.nbytes, tiling.tile_row_bytes)
+    return replace(
+        tensor,
+        padded_shape=(*tensor.shape[:-2], tiling.padded_rows, tensor.cols),
+        layout=choice.name,
+        transforms=transforms_into(choice, tensor),
+        reason=note,
+        chunks=tensor.chunks if options.weightless else tile_chunks,
+    )

@@ -1,0 +1,41 @@
+"""What a manifest's tensors add up to, by type and layout."""
+
+from collections import defaultdict
+
+import msgspec
+
+from ..format_spec.manifest import AS_IS, Manifest, Tensor
+from ..format_spec.transforms import trace
+
+
+class Group(msgspec.Struct, frozen=True):
+    """Tensors of one type that were treated alike."""
+
+    type: str
+    layout: str
+    reason: str
+    tensors: list[str]
+    source_bytes: int
+    layout_bytes: int
+
+
+def layout_bytes(tensor: Tensor, manifest: Manifest) -> int:
+    tiling = trace(tensor, tensor.transforms, manifest.layouts)
+    return tiling.nbytes if tiling else tensor.nbytes
+
+
+def group_tensors(manifest: Manifest) -> list[Group]:
+    """Packed groups first, then by size."""
+    members = defaultdict(list)
+    for tensor in manifest.tensors:
+        members[tensor.type.name, tensor.layout, tensor.reason].append(tensor)
+    groups = [
+        Group(
+            *key,
+            tensors=[tensor.name for tensor in tensors],
+            source_bytes=sum(tensor.nbytes for tensor in tensors),
+            layout_bytes=sum(layout_bytes(tensor, manifest) for tensor in tensors),
+        )
+        for key, tensors in members.items()
+    ]
+    return sorted(groups, key=lambda group: (group.layout == AS_IS, -group.source_bytes))

@@ -1,0 +1,136 @@
+"""Stream a GGUF through its transforms into an artifact."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import zstandard
+from msgspec.structs import replace
+
+from ..format_spec import container, limits
+from ..format_spec.digests import Bytes, canonical_json, digest, running_digest
+from ..format_spec.errors import warn
+from ..format_spec.ggml_types import first_bad_scale
+from ..format_spec.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
+from ..format_spec.store import Store
+from ..format_spec.transforms import trace
+from ..format_spec.workers import Progress, Tally, in_order
+from .output import Output
+
+# Level 1 finds all there is: these bytes have no repeats, only a skewed histogram.
+_ZSTD_LEVEL = 1
+# Compression shifts offsets, so any tensor may come to need a padding entry.
+_PADDING_ENTRY_BYTES = 128
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    source: Bytes
+    stored: memoryview
+    digest: str
+    first_bad_block: int | None = None
+
+
+def reserve_header(draft: Manifest) -> int:
+    """Where the data will start. Digests have one length, and frames can only shrink."""
+    compress = REQUIRES_ZSTD in draft.requires
+    blank = digest(b"")
+
+    def fill(chunks: Chunks) -> Chunks:
+        frames = tuple(len(chunks.span(i)) for i in range(chunks.count)) if compress else ()
+        return replace(chunks, digests=(blank,) * chunks.count, frames=frames)
+
+    largest = replace(
+        draft,
+        sources=tuple(replace(source, rest=fill(source.rest)) for source in draft.sources),
+        tensors=tuple(replace(t, digest=blank, chunks=fill(t.chunks)) for t in draft.tensors),
+    )
+    slack = compress * _PADDING_ENTRY_BYTES * len(draft.tensors)
+    data_start = container.data_start_for(len(_header_json(largest)) + slack)
+    limits.enforce("the size of the manifest", data_start, limits.MAX_ARTIFACT_HEADER_BYTES)
+    return data_start
+
+
+def _header_json(manifest: Manifest) -> bytes:
+    return container.header_json(canonical_json(manifest), container.list_entries(manifest))
+
+
+class Writer:
+    def __init__(self, store: Store, draft: Manifest, progress: Progress | None) -> None:
+        self._store, self._draft = store, draft
+        self._compress = REQUIRES_ZSTD in draft.requires
+        self._tally = Tally(store.nbytes, progress)
+
+    def write(self, output: Output, data_start: int) -> None:
+        draft = self._draft
+        output.position = data_start
+        with closing(in_order(self._jobs())) as chunks:
+            sources = tuple(
+                replace(source, rest=self._drain(chunks, source.rest, output)[0])
+                for source in draft.sources
+            )
+            tensors = tuple(self._write_tensor(chunks, tensor, output) for tensor in draft.tensors)
+        manifest = replace(draft, sources=sources, tensors=tensors)
+        output.write_at(0, container.frame_header(_header_json(manifest), data_start))
+
+    def _write_tensor(self, chunks: Iterator[_Chunk], tensor: Tensor, output: Output) -> Tensor:
+        if not self._draft.weightless:
+            output.append(bytes(-output.position % container.alignment_of(tensor, self._draft)))
+        written, source_digest, bad_block = self._drain(chunks, tensor.chunks, output)
+        if bad_block is not None:
+            expert, row = divmod(bad_block // tensor.blocks, tensor.rows)
+            where = f"row {row}" + (f" of expert {expert}" if len(tensor.shape) > 2 else "")
+            warn(f"tensor {tensor.name!r} has a scale that is not finite, first in {where}")
+        return replace(tensor, digest=source_digest, chunks=written)
+
+    def _drain(
+        self, chunks: Iterator[_Chunk], plan: Chunks, output: Output
+    ) -> tuple[Chunks, str, int | None]:
+        digests, frames, whole, bad_block = [], [], running_digest(), None
+        for chunk in islice(chunks, plan.count):
+            if not self._draft.weightless:
+                output.append(chunk.stored)
+            digests.append(chunk.digest)
+            frames.append(len(chunk.stored))
+            whole.update(chunk.source.data)
+            bad_block = chunk.first_bad_block if bad_block is None else bad_block
+            self._tally.add(len(chunk.source))
+        shrank = sum(frames) < plan.nbytes
+        written = replace(plan, digests=tuple(digests), frames=tuple(frames) if shrank else ())
+        return written, whole.hexdigest(), bad_block
+
+    def _jobs(self) -> Iterator[Callable[[], _Chunk]]:
+        for file, source in enumerate(self._draft.sources):
+            for index in range(source.rest.count):
+                yield partial(self._rest_chunk, file, index)
+        for tensor in self._draft.tensors:
+            for index in range(tensor.chunks.count):
+                yield partial(self._tensor_chunk, tensor, index)
+
+    def _rest_chunk(self, file: int, index: int) -> _Chunk:
+        source = self._store.read_rest_chunk(file, index)
+        return _Chunk(source, *self._seal(source))
+
+    def _tensor_chunk(self, tensor: Tensor, index: int) -> _Chunk:
+        span = tensor.chunks.span(index)
+        tiling = trace(tensor, tensor.transforms, self._draft.layouts)
+        if tiling is None or self._draft.weightless:
+            plain = source = self._store.read_unchecked(tensor, span)
+        else:
+            tile_rows = tiling.tile_rows_in(span)
+            rows = tiling.rows_in(tile_rows)
+            span = range(rows.start * tensor.row_bytes, rows.stop * tensor.row_bytes)
+            source = self._store.read_unchecked(tensor, span)
+            plain = tiling.apply(source, tile_rows)
+        bad = first_bad_scale(tensor.type, source)
+        first_bad_block = None if bad is None else span.start // tensor.type.block_bytes + bad
+        return _Chunk(source, *self._seal(plain), first_bad_block)
+
+    def _seal(self, plain: Bytes) -> tuple[memoryview, str]:
+        stored = plain.data
+        if self._compress:
+            frame = zstandard.ZstdCompressor(level=_ZSTD_LEVEL).compress(stored)
+            stored = memoryview(frame) if len(frame) < len(stored) else stored
+        return stored, digest(stored)

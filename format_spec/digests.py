@@ -1,0 +1,23 @@
+"""xxh3-128 digests and canonical JSON. They find accidents, not tampering."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def digest(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def running_digest() -> xxhash.xxh3_128:
+    return xxhash.xxh3_128()
+
+
+def canonical_json(value: Any) -> bytes:
+    """UTF-8 with sorted keys and no white space."""
+    return msgspec.json.encode(value, order="sorted")

@@ -1,0 +1,58 @@
+"""Every error and warning that qpack raises."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+class QpackError(Exception):
+    """Base of all of qpack's errors."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class FormatError(QpackError):
+    """The file is not something that this release can read."""
+
+
+class DamageError(QpackError):
+    """An artifact, or its source, is not what the manifest describes."""
+
+
+class MissingSourceError(QpackError):
+    """The GGUF that an artifact was made from is not where it should be."""
+
+
+class UsageError(QpackError, ValueError):
+    """An argument is wrong."""
+
+
+class DeviceError(QpackError):
+    """The GPU is missing, full, or cannot run what was asked."""
+
+
+class QpackWarning(UserWarning):
+    """Base of all of qpack's warnings."""
+
+
+class FallbackWarning(QpackWarning):
+    """Some weights take a slower or larger path than they could."""
+
+
+def warn(message: str, category: type[QpackWarning] = QpackWarning) -> None:
+    warnings.warn(printable(message), category, stacklevel=3)
+
+
+@contextmanager
+def os_errors(action: str) -> Iterator[None]:
+    """Report a failed system call as "cannot <action>: <cause>"."""
+    try:
+        yield
+    except OSError as error:
+        raise QpackError(f"cannot {action}: {error.strerror or error}") from error

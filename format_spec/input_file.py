@@ -1,0 +1,89 @@
+"""An open input file, read by position from any thread, and recognised by its content."""
+
+import os
+import stat
+from pathlib import Path
+from typing import TypeAlias
+
+from .errors import DamageError, FormatError, QpackError, os_errors
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+_HEAD_BYTES = 256
+# Either is enough, so that an artifact with one damaged byte is still known for one.
+_ARTIFACT_MARKS = (b'{"__metadata__":{"qpack.digest":"', b'","qpack.manifest":"')
+
+
+class InputFile:
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        with os_errors(f"read {self.path}"):
+            # Checked first, since opening a pipe would wait for its writer.
+            if not stat.S_ISREG((mode := self.path.stat().st_mode)):
+                kind = "a directory" if stat.S_ISDIR(mode) else "a pipe or device"
+                raise FormatError(f"{self.path} is {kind}, not a GGUF or artifact file")
+            self._file = self.path.open("rb", buffering=0)
+            self.opened = os.fstat(self.fileno())
+        self.size = self.opened.st_size
+
+    def fileno(self) -> int:
+        if self._file.closed:
+            raise QpackError(f"{self.path} is closed")
+        return self._file.fileno()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        with os_errors(f"read {self.path}"):
+            while out.nbytes:
+                count = os.preadv(self.fileno(), [out], offset)
+                if count == 0:
+                    raise DamageError(f"{self.path} changed while it was being read: it shrank")
+                out, offset = out[count:], offset + count
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        out = bytearray(nbytes)
+        self.read_into(memoryview(out), offset)
+        return bytes(out)
+
+    def check_unchanged(self, *, strictly: bool = False) -> None:
+        """`strictly` also catches a writer that put the old time back, and a mere rename."""
+        now, then = os.fstat(self.fileno()), self.opened
+        written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+        if written or (strictly and now.st_ctime_ns != then.st_ctime_ns):
+            raise DamageError(f"{self.path} changed while it was being read; try again")
+
+    @property
+    def head(self) -> bytes:
+        return self.read(0, min(self.size, _HEAD_BYTES))
+
+    @property
+    def is_artifact(self) -> bool:
+        head = self.head
+        return not head.startswith(b"GGUF") and any(mark in head for mark in _ARTIFACT_MARKS)
+
+    def describe_foreign(self) -> str:
+        """Why a file without GGUF's magic is refused, and what to do about it."""
+        head = self.head
+        if not head:
+            return "the file is empty; download or copy it again"
+        if b"GGUF".startswith(head):
+            return f"truncated: {self.size} bytes found, at least 24 needed; download it again"
+        return f"not a GGUF file{self._guess_format(head)}"
+
+    def _guess_format(self, head: bytes) -> str:
+        text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        if self.is_artifact:
+            return ": it is a qpack artifact; `qpack unpack` gives back its GGUF"
+        if text.startswith(b"version https://git-lfs"):
+            return ": it is a Git LFS pointer; run `git lfs pull` to fetch the model"
+        if text.startswith((b"<!doctype html", b"<html", b"<head", b"<!--")):
+            return ": it is an HTML page; download the model by its direct link, signed in if need be"
+        if head.startswith((b"lmgg", b"fmgg", b"tjgg")):
+            return ": it is in the older GGML format; use llama.cpp's convert_llama_ggml_to_gguf.py"
+        if head[8:10] == b'{"':
+            return ": it looks like safetensors; use llama.cpp's convert_hf_to_gguf.py"
+        if head.startswith((b"PK\3\4", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
+            return ": it is an archive or a PyTorch checkpoint; extract or convert it first"
+        return f": it starts with {head[:4]!r}, not b'GGUF'"

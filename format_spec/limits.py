@@ -1,0 +1,33 @@
+"""Bounds on what a file may ask of a reader. SPEC.md lists them."""
+
+from .errors import FormatError
+
+MIB = 1 << 20
+
+MAX_TENSORS = 32_768
+MAX_KEYS = 16_384
+MAX_SHARDS = 512
+MAX_RANK = 32
+MAX_WEIGHTS = 1 << 48
+MAX_NAME_BYTES = 65_535
+MAX_GGUF_HEADER_BYTES = 128 * MIB
+MAX_STRINGS = 6_000_000
+MAX_ARRAYS = 131_072
+MAX_NESTING = 16
+
+MAX_ARTIFACT_HEADER_BYTES = 64 * MIB
+MAX_CHUNK_BYTES = 32 * MIB
+MAX_LAYOUTS = 64
+MAX_PLANES = 4
+MAX_PIECES = 256
+MAX_TILE_ROWS = 256
+MAX_TILE_BYTES = 65_536
+MAX_ALIGNMENT = 4096
+
+# Keeps a tile row of any shipped layout within one chunk.
+MAX_PACKED_ROW_BYTES = MIB // 2
+
+
+def enforce(what: str, found: int, limit: int) -> None:
+    if found > limit:
+        raise FormatError(f"{what} is {found:,}, over the limit of {limit:,}")

@@ -1,0 +1,23 @@
+"""Byte counts as people write them."""
+
+import re
+
+from .errors import UsageError
+
+_PREFIXES = "KMGT"
+
+
+def format_size(nbytes: float) -> str:
+    for power in range(len(_PREFIXES), 0, -1):
+        if abs(nbytes) >= 1024**power:
+            return f"{nbytes / 1024**power:.1f} {_PREFIXES[power - 1]}iB"
+    return f"{nbytes:.0f} B"
+
+
+def parse_size(size: int | str) -> int:
+    """64MB is decimal; 64MiB and 64M are binary; a bare number is bytes."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?B|I)?|B)?", str(size).strip().upper())
+    if match is None:
+        raise UsageError(f"{size!r} is not a size; write it like 500000, 64MB or 1.5GiB")
+    power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1000 if match[3] == "B" else 1024) ** power)

@@ -1,0 +1,254 @@
+"""One way to read a model, whether it is a GGUF, an artifact, or a weightless one with its source."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cached_property, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import zstandard
+
+from .container import Container, read_container, rest_entry_name, tensor_entry_name
+from .digests import Bytes, digest
+from .errors import DamageError, FormatError, MissingSourceError, UsageError
+from .input_file import InputFile, StrPath
+from .manifest import Chunks, Manifest, Tensor
+from .shards import open_gguf, shard_paths
+from .transforms import Tiling, trace
+
+
+class Store:
+    """Reads chunks and checks their digests. Safe to read from several threads.
+
+    A plain GGUF looks like a weightless artifact with no transforms and no digests.
+    """
+
+    def __init__(self, path: StrPath, source: StrPath | None = None) -> None:
+        self.path = Path(path)
+        self._source = None if source is None else Path(source)
+        self._container: Container | None = None
+        with ExitStack() as cleanup:
+            self._file = InputFile(path)
+            cleanup.callback(self._file.close)
+            if self._file.is_artifact:
+                self._container = read_container(self._file)
+                self.manifest: Manifest = self._container.manifest
+                self._sources: list[InputFile] = []
+            else:
+                self.manifest, self._sources = open_gguf(self._file, cleanup)
+            self._cleanup = cleanup.pop_all()
+        self.tensors = {tensor.name: tensor for tensor in self.manifest.tensors}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @property
+    def is_artifact(self) -> bool:
+        return self._container is not None
+
+    @property
+    def kind(self) -> str:
+        return self.manifest.storage if self.is_artifact else "gguf"
+
+    @property
+    def files(self) -> list[InputFile]:
+        """Every file that is open, the one that was named first."""
+        return [self._file, *self._sources]
+
+    @property
+    def nbytes(self) -> int:
+        return self._file.size if self.is_artifact else sum(file.size for file in self._sources)
+
+    def require_artifact(self) -> None:
+        if not self.is_artifact:
+            raise UsageError(f"{self.path} is a GGUF, not an artifact; `qpack convert` makes one")
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise UsageError(f"{self.path} has no tensor {name!r}")
+        return self.tensors[name]
+
+    def open_sources(self) -> None:
+        """Find a weightless artifact's GGUF. Call this before reading any chunk."""
+        if self.manifest.weightless and not self._sources:
+            self._sources = self.find_sources()
+
+    def find_sources(self) -> list[InputFile]:
+        files = []
+        for path, expected in zip(self._source_paths(), self.manifest.sources, strict=True):
+            if not path.exists():
+                raise MissingSourceError(
+                    f"the source of {self.path} is missing: there is no {path}; "
+                    "give its place with --source (source= in Python)"
+                )
+            files.append(file := InputFile(path))
+            self._cleanup.callback(file.close)
+            if file.size != expected.nbytes:
+                inside = self.manifest.tensors_in(len(files) - 1)
+                cut = [t.name for t in inside if t.offset + t.nbytes > file.size]
+                raise DamageError(
+                    f"{path} is not the source of {self.path}: {file.size} bytes found, "
+                    f"{expected.nbytes} expected" + (f" (it ends in {cut[0]!r})" if cut else "")
+                )
+        return files
+
+    def _source_paths(self) -> list[Path]:
+        names = [source.name for source in self.manifest.sources]
+        if self._source is None:
+            folders = [self.path.parent, self.path.resolve().parent]
+            folder = next((f for f in folders if (f / names[0]).exists()), folders[0])
+        elif self._source.is_dir():
+            folder = self._source
+        else:
+            return shard_paths(self._source, len(names)) if names[1:] else [self._source]
+        return [folder / name for name in names]
+
+    def stored_tiling(self, tensor: Tensor) -> Tiling | None:
+        """The tiles that the tensor's chunks hold, or None if they hold source bytes."""
+        if self.manifest.weightless:
+            return None
+        return trace(tensor, tensor.transforms, self.manifest.layouts)
+
+    def source_span(self, tensor: Tensor, index: int) -> range:
+        """The bytes of the source tensor that a chunk stands for."""
+        span, tiling = tensor.chunks.span(index), self.stored_tiling(tensor)
+        if tiling is None:
+            return span
+        rows = tiling.rows_in(tiling.tile_rows_in(span))
+        return range(rows.start * tensor.row_bytes, rows.stop * tensor.row_bytes)
+
+    def chunks_covering(self, tensor: Tensor, span: range) -> range:
+        """The chunks that hold some of these bytes of the source tensor."""
+        if not span:
+            return range(0)
+        if tiling := self.stored_tiling(tensor):
+            rows = range(span.start // tensor.row_bytes, -(-span.stop // tensor.row_bytes))
+            tile_rows, size = tiling.tile_rows_of(rows), tiling.tile_row_bytes
+            span = range(tile_rows.start * size, tile_rows.stop * size)
+        step = tensor.chunks.chunk_bytes
+        return range(span.start // step, -(-span.stop // step))
+
+    def read_chunk(self, tensor: Tensor, index: int, buffer: Bytes | None = None) -> Bytes:
+        """A chunk in its stored layout: checked, decompressed, and in `buffer` if one is given."""
+        span = tensor.chunks.span(index)
+        out = np.empty(len(span), np.uint8) if buffer is None else buffer[: len(span)]
+        what = f"tensor {tensor.name!r}"
+        if not self.manifest.weightless:
+            return self._read_stored(tensor_entry_name(tensor), what, tensor.chunks, index, out)
+        file = self._sources[tensor.file]
+        file.read_into(out.data, tensor.offset + span.start)
+        self._check(file, what, tensor.chunks, index, out)
+        return out
+
+    def read_source_chunk(self, tensor: Tensor, index: int) -> Bytes:
+        """The bytes of `source_span`."""
+        chunk, tiling = self.read_chunk(tensor, index), self.stored_tiling(tensor)
+        if tiling is None:
+            return chunk
+        return tiling.undo(chunk, tiling.tile_rows_in(tensor.chunks.span(index)))
+
+    def read_source(self, tensor: Tensor, span: range) -> Bytes:
+        """Any bytes of the source tensor."""
+        out = np.empty(len(span), np.uint8)
+        for index in self.chunks_covering(tensor, span):
+            held, chunk = self.source_span(tensor, index), self.read_source_chunk(tensor, index)
+            start, stop = max(span.start, held.start), min(span.stop, held.stop)
+            wanted = chunk[start - held.start : stop - held.start]
+            out[start - span.start : stop - span.start] = wanted
+        return out
+
+    def read_unchecked(self, tensor: Tensor, span: range) -> Bytes:
+        """Bytes of a plain GGUF's tensor, with no regard for chunks."""
+        assert not self.is_artifact
+        out = np.empty(len(span), np.uint8)
+        self._sources[tensor.file].read_into(out.data, tensor.offset + span.start)
+        return out
+
+    def read_rest_chunk(self, file: int, index: int) -> Bytes:
+        source = self.manifest.sources[file]
+        span, what = source.rest.span(index), f"the header and gaps of {source.name!r}"
+        out = np.empty(len(span), np.uint8)
+        if not self.manifest.weightless:
+            return self._read_stored(rest_entry_name(file), what, source.rest, index, out)
+        gaps = self.manifest.rest_spans(file)
+        for gap, before in zip(gaps, accumulate(map(len, gaps), initial=0), strict=False):
+            start, stop = max(span.start, before), min(span.stop, before + len(gap))
+            if start < stop:
+                part = out[start - span.start : stop - span.start]
+                self._sources[file].read_into(part.data, gap.start + start - before)
+        self._check(self._sources[file], what, source.rest, index, out)
+        return out
+
+    def read_gguf_header(self, file: int) -> bytes:
+        source = self.manifest.sources[file]
+        count = -(-source.header_bytes // source.rest.chunk_bytes)
+        chunks = (self.read_rest_chunk(file, index).data for index in range(count))
+        return b"".join(chunks)[: source.header_bytes]
+
+    def surrounding_checks(self) -> Iterator[Callable[[], object]]:
+        """A call for each stretch of bytes outside the tensors, which raises if it is damaged."""
+        if self._container is None:
+            return
+        yield self._check_padding
+        for file, source in enumerate(self.manifest.sources):
+            for index in range(source.rest.count):
+                yield partial(self.read_rest_chunk, file, index)
+
+    def _check_padding(self) -> None:
+        assert self._container is not None
+        for entry in self._container.entries.values():
+            offset = self._container.data_start + entry.start
+            if entry.chunks is None and any(self._file.read(offset, entry.nbytes)):
+                raise DamageError(f"{self.path}: the padding at byte {offset} is damaged")
+
+    @cached_property
+    def _frame_starts(self) -> dict[str, list[int]]:
+        assert self._container is not None
+        return {
+            name: list(accumulate(entry.chunks.frames, initial=0))
+            for name, entry in self._container.entries.items()
+            if entry.chunks and entry.chunks.frames
+        }
+
+    def chunk_offset(self, entry: str, chunks: Chunks, index: int) -> int:
+        """Where a self-contained artifact keeps a chunk."""
+        assert self._container is not None
+        within = self._frame_starts[entry][index] if chunks.frames else chunks.span(index).start
+        return self._container.data_start + self._container.entries[entry].start + within
+
+    def _read_stored(self, entry: str, what: str, chunks: Chunks, index: int, out: Bytes) -> Bytes:
+        size = chunks.frames[index] if chunks.frames else len(out)
+        stored = out if size == len(out) else np.empty(size, np.uint8)
+        self._file.read_into(stored.data, self.chunk_offset(entry, chunks, index))
+        self._check(self._file, what, chunks, index, stored)
+        if stored is not out:
+            _decompress(stored, out, f"{self.path}: chunk {index} of {what}")
+        return out
+
+    def _check(self, file: InputFile, what: str, chunks: Chunks, index: int, data: Bytes) -> None:
+        if not self.is_artifact:
+            file.check_unchanged()
+        elif digest(data.data) != chunks.digests[index]:
+            problem = f"is not the source of {self.path}" if self._sources else "is damaged"
+            raise DamageError(
+                f"{file.path} {problem}: chunk {index} of {what} does not match its digest"
+            )
+
+
+def _decompress(frame: Bytes, out: Bytes, what: str) -> None:
+    try:
+        # Checked first, since the decoder allocates whatever the frame declares.
+        if zstandard.frame_content_size(frame.data) != len(out):
+            raise FormatError(f"{what} does not decompress to its {len(out)} bytes")
+        plain = zstandard.ZstdDecompressor().decompress(frame.data, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise FormatError(f"{what} is not a zstd frame: {error}") from None
+    out[:] = np.frombuffer(plain, np.uint8)
