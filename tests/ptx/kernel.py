@@ -21,6 +21,10 @@ from .traffic import Traffic
 # Enough threads to hide the cost of a NumPy call, and few enough to stay in the CPU's cache.
 THREADS_PER_BATCH = 8192
 
+# Once glibc has freed a block this large, it keeps smaller ones instead of returning their pages
+# to the system. Otherwise page faults on temporary arrays take half the time of a large launch.
+np.empty(16 << 20, np.uint8)
+
 
 class Kernel:
     """Parses and decodes at once, so that unsupported PTX raises NotImplementedError here."""

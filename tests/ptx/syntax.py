@@ -17,7 +17,7 @@ _VARIABLE = re.compile(
     r"\.(?P<type>\w+)\s+(?:\.ptr\s*(?:\.global\s*)?\.align\s+\d+\s+)?"
     r"(?P<name>[\w$]+)(?:\[(?P<count>\d+)\])?(?:\s*=\s*\{?(?P<initial>[^}]*)\}?)?"
 )
-_MODULE_VARIABLE = re.compile(r"^(?:\.visible |\.weak )?(\.(?:shared|global|const)\s[^;]*);", re.M)
+_MODULE_VARIABLE = re.compile(r"\n(?:\.visible |\.weak )?(\.(?:shared|global|const)\s[^;]*);")
 _WITHOUT_RESULT = {"st", "red", "bra", "bar", "barrier", "prefetch"}
 
 

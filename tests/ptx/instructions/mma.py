@@ -34,13 +34,12 @@ def matrix_multiply(decoder: Decoder) -> Step:
         _check_whole_warps(batch)
         a, b, c = [np.array([read(batch.registers) for read in each]) for each in fragments]
         a, b = _rows_along_k(a, k_groups, half), _rows_along_k(b, k_groups, half)
-        c = c.reshape(2, 2, -1, 8, 4).transpose(2, 0, 3, 4, 1).reshape(-1, 16, 8)
         if (bits := batch.launch.truncate_mma_bits) is None:
-            d = (a @ b.transpose(0, 2, 1) + c).astype(np.float32)
+            # BLAS is twice as fast on contiguous operands.
+            d = (_to_registers(a @ b.mT.copy()) + c).astype(np.float32)
         else:
-            d = _truncated_product(a, b, c, half, bits)
-        registers = d.reshape(-1, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).copy().reshape(4, -1)
-        for write, values in zip(writers, registers, strict=True):
+            d = _to_registers(_truncated_product(a, b, _to_tiles(c), half, bits))
+        for write, values in zip(writers, d, strict=True):
             write(batch, values)
 
     return multiply
@@ -59,7 +58,16 @@ def _rows_along_k(registers: np.ndarray, k_groups: int, half: str) -> np.ndarray
     # The four lanes of a row move as one item, which is much faster than word by word.
     quads = registers.view("V16").reshape(k_groups, row_groups, -1, 8).transpose(2, 1, 3, 0)
     bits = quads.copy().view(np.uint16).reshape(-1, 8 * row_groups, 8 * k_groups)
-    return HALF_VALUES[half].take(bits)
+    return HALF_VALUES[half].take(bits, mode="wrap")  # Nothing wraps, but this mode is faster.
+
+
+def _to_tiles(registers: np.ndarray) -> np.ndarray:
+    """An accumulator, from [register, thread] to [warp, row, column]."""
+    return registers.reshape(2, 2, -1, 8, 4).transpose(2, 0, 3, 4, 1).reshape(-1, 16, 8)
+
+
+def _to_registers(tiles: np.ndarray) -> np.ndarray:
+    return tiles.reshape(-1, 2, WARP_SIZE, 2).transpose(1, 3, 0, 2).copy().reshape(4, -1)
 
 
 def _truncated_product(a, b, c, half: str, fraction_bits: int) -> np.ndarray:
