@@ -71,7 +71,9 @@ def diff(
         added=added,
         removed=removed,
         reshaped=[Change(x.name, x.shape, y.shape) for x, y in pairs if x.shape != y.shape],
-        retyped=[Change(x.name, x.type.name, y.type.name) for x, y in pairs if x.type.id != y.type.id],
+        retyped=[
+            Change(x.name, x.type.name, y.type.name) for x, y in pairs if x.type.id != y.type.id
+        ],
         changed=changed,
         packing=packing,
         values=_value_changes(a, b, differing, progress) if values else None,
@@ -91,7 +93,9 @@ def _source_digests(
         return whole.hexdigest()
 
     digests, tally = {}, Tally(sum(tensor.nbytes for tensor in tensors), progress)
-    for tensor, found in zip(tensors, in_order(partial(digest_of, t) for t in tensors), strict=True):
+    for tensor, found in zip(
+        tensors, in_order(partial(digest_of, t) for t in tensors), strict=True
+    ):
         digests[tensor.name] = found
         tally.add(tensor.nbytes)
     return digests
@@ -159,5 +163,7 @@ def _value_change(a: Store, x: Tensor, b: Store, y: Tensor) -> ValueChange:
 
 def _weights(store: Store, tensor: Tensor, weights: range) -> np.typing.NDArray[np.float32]:
     kind = tensor.type
-    start, stop = (at // kind.block_weights * kind.block_bytes for at in (weights.start, weights.stop))
+    start, stop = (
+        at // kind.block_weights * kind.block_bytes for at in (weights.start, weights.stop)
+    )
     return decode(kind, store.read_source(tensor, range(start, stop)))

@@ -137,7 +137,9 @@ def _chunk_bits(
 
     row_in_tile = row % tensor.rows % contract.rows
     return {
-        name: [in_chunk(int(at)) for at in table[row_in_tile, within * table.shape[1] // contract.cols]]
+        name: [
+            in_chunk(int(at)) for at in table[row_in_tile, within * table.shape[1] // contract.cols]
+        ]
         for name, table in bit_addresses(contract).items()
     }
 

@@ -122,7 +122,9 @@ def _check_sizes(contract: Contract) -> None:
     _require(0 < len(contract.fields) <= pieces, "a field has no piece")
     names = {field.name for field in contract.fields}
     _require(len(names) == len(contract.fields), "two fields share a name")
-    _require(contract.rows * contract.block_bits <= contract.tile_bytes * 8, "the tile is too small")
+    _require(
+        contract.rows * contract.block_bits <= contract.tile_bytes * 8, "the tile is too small"
+    )
     for plane in contract.planes:
         _require(plane.nbytes % plane.strips == 0, "a plane's strips are unequal")
         _require(plane.order == "columns" or plane.strips == 1, "strips need column order")

@@ -79,7 +79,9 @@ class InputFile:
         if text.startswith(b"version https://git-lfs"):
             return ": it is a Git LFS pointer; run `git lfs pull` to fetch the model"
         if text.startswith((b"<!doctype html", b"<html", b"<head", b"<!--")):
-            return ": it is an HTML page; download the model by its direct link, signed in if need be"
+            return (
+                ": it is an HTML page; download the model by its direct link, signed in if need be"
+            )
         if head.startswith((b"lmgg", b"fmgg", b"tjgg")):
             return ": it is in the older GGML format; use llama.cpp's convert_llama_ggml_to_gguf.py"
         if head[8:10] == b'{"':

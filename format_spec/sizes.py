@@ -16,7 +16,9 @@ def format_size(nbytes: float) -> str:
 
 def parse_size(size: int | str) -> int:
     """64MB is decimal; 64MiB and 64M are binary; a bare number is bytes."""
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?B|I)?|B)?", str(size).strip().upper())
+    match = re.fullmatch(
+        r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?B|I)?|B)?", str(size).strip().upper()
+    )
     if match is None:
         raise UsageError(f"{size!r} is not a size; write it like 500000, 64MB or 1.5GiB")
     power = _PREFIXES.index(match[2]) + 1 if match[2] else 0

@@ -1,0 +1,139 @@
+"""Every kernel, as one self-contained source text each, compiled only when it is first used."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from ..format_spec.layouts import LAYOUTS, RAW, WIDE, Layout
+from ..format_spec.targets import FAMILIES, OLDEST_ARCH
+
+BFLOAT16_ARCH = 80
+ACTIVATION_DTYPES = ("float16", "bfloat16")
+CUDA_TYPES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
+
+# How loads of packed weights use the caches; `qpack bench --tune` tries each.
+CACHE_MODES = {"stream": ".L1::no_allocate", "prefetch": ".L1::no_allocate.L2::128B", "keep": ""}
+DEFAULT_CACHE_MODE = "stream"
+
+_READERS = {RAW: "RawReader", "mma16": "Mma16Reader", "row32": "Row32Reader", WIDE: "WideReader"}
+_DECODER_PARTS = ("readers", "types/k_header", "types/five_bit_codes")
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A way to multiply a tile. `warps` gives, by tokens a pass, the most warps in a block."""
+
+    name: str
+    source: str
+    oldest_arch: int
+    warps: tuple[tuple[int, int], ...]
+    largest_batch: int
+
+    def tokens_for(self, batch: int) -> int:
+        return next((tokens for tokens, _ in self.warps if tokens >= batch), self.warps[-1][0])
+
+    def max_warps(self, tokens: int) -> int:
+        return dict(self.warps)[tokens]
+
+
+# 16 warps leave a thread 128 registers; 8 leave it 255.
+TENSOR_CORE = Engine(
+    "TensorCore", "tensor_core_engine", FAMILIES["mma16"], ((8, 16), (16, 16), (32, 8), (64, 8)), 64
+)
+ROW32 = Engine("Row32", "fma_engines", FAMILIES["row32"], ((1, 8), (4, 8)), 16)
+PORTABLE = Engine("Portable", "fma_engines", OLDEST_ARCH, ((1, 8), (4, 8)), 16)
+ENGINES = {"mma16": TENSOR_CORE, "row32": ROW32, RAW: PORTABLE}
+
+# The benchmark runs the tensor cores on these raw blocks too, to see what packing itself gains.
+TENSOR_CORE_BASELINE = LAYOUTS["q4_k/raw"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    parts: tuple[str, ...]
+    entry: str = ""
+    prelude: str = ""
+    oldest_arch: int = OLDEST_ARCH
+
+    @property
+    def source(self) -> str:
+        # One string, because CuPy's disk cache ignores the contents of included files.
+        texts = [_read_part(part) for part in ("ptx", "numbers", *self.parts)]
+        return "\n".join([self.prelude, *texts, self.entry])
+
+
+@cache
+def _read_part(part: str) -> str:
+    return files(__package__).joinpath(f"kernels/{part}.cu").read_text(encoding="utf-8")
+
+
+MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
+COPY_ROWS = Kernel("copy_rows", ("dense",))
+MIXED_MATMUL = Kernel("mixed_matmul", ("dense",))
+KEYS_TO_IDS = Kernel("keys_to_ids", ("ranking", "select"))
+TOP_K = Kernel("top_k", ("ranking", "select"))
+
+
+def _decoder(layout_name: str) -> tuple[str, str, tuple[str, ...]]:
+    """A layout's part of a kernel name, its C++ type, and the sources that define that."""
+    layout = LAYOUTS[layout_name]
+    kind = layout.contract.type
+    label = layout_name.replace("/", "_").replace("-", "_")
+    return label, f"{kind}<{_READERS[layout.variant]}>", (*_DECODER_PARTS, f"types/{kind.lower()}")
+
+
+@cache
+def matmul_kernel(
+    layout_name: str, engine: Engine, dtype: str, tokens: int, cache_mode: str = DEFAULT_CACHE_MODE
+) -> Kernel:
+    label, block, parts = _decoder(layout_name)
+    name = f"matmul_{label}_{engine.name.lower()}_{dtype}_m{tokens}_{cache_mode}"
+    warps = engine.max_warps(tokens)
+    entry = (
+        f'extern "C" __global__ __launch_bounds__({32 * warps}) void {name}(const Product product) '
+        f"{{ matmul<{engine.name}Engine<{block}, {CUDA_TYPES[dtype]}, {tokens}, {warps}>>(product); }}"
+    )
+    return Kernel(
+        name,
+        (*parts, "ranking", "matmul", engine.source),
+        entry,
+        prelude=f'#define WEIGHT_CACHE "{CACHE_MODES[cache_mode]}"',
+        oldest_arch=max(
+            engine.oldest_arch,
+            BFLOAT16_ARCH if dtype == "bfloat16" else OLDEST_ARCH,
+            75 if cache_mode == "prefetch" else OLDEST_ARCH,
+        ),
+    )
+
+
+@cache
+def dequantize_kernel(layout_name: str, dtype: str) -> Kernel:
+    label, block, parts = _decoder(layout_name)
+    name = f"dequantize_{label}_{dtype}"
+    entry = (
+        f'extern "C" __global__ void {name}'
+        "(const Matrix matrix, int row_blocks, RowIds wanted, int items, u8* out) "
+        f"{{ dequantize<{block}, {CUDA_TYPES[dtype]}>(matrix, row_blocks, wanted, items, out); }}"
+    )
+    return Kernel(name, (*parts, "dequantize"), entry)
+
+
+def cache_modes_for(layout: Layout, dtype: str, tokens: int) -> list[str]:
+    """Only the decode kernels that the benchmark times have a choice."""
+    tunable = layout.family == "mma16" and dtype == "float16" and tokens <= 16
+    return list(CACHE_MODES) if tunable else [DEFAULT_CACHE_MODE]
+
+
+def all_kernels() -> Iterator[Kernel]:
+    yield from (MOVE_BYTES, COPY_ROWS, MIXED_MATMUL, KEYS_TO_IDS, TOP_K)
+    for name, layout in LAYOUTS.items():
+        engine = ENGINES[layout.family]
+        yield from (dequantize_kernel(name, dtype) for dtype in CUDA_TYPES)
+        for dtype in ACTIVATION_DTYPES:
+            for tokens, _ in engine.warps:
+                for mode in cache_modes_for(layout, dtype, tokens):
+                    yield matmul_kernel(name, engine, dtype, tokens, mode)
+    for tokens, _ in TENSOR_CORE.warps:
+        yield matmul_kernel(TENSOR_CORE_BASELINE.name, TENSOR_CORE, "float16", tokens)

@@ -1,0 +1,2 @@
+def resolve_arch(arch: str) -> str:
+    return arch

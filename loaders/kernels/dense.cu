@@ -1,0 +1,34 @@
+// Kernels for weights that are plain floating-point matrices.
+
+// Copies chosen rows, changing their type. A source stride of 0 repeats one row, as for a bias.
+extern "C" __global__ void copy_rows(const void* source, Dtype source_dtype, i64 source_stride,
+                                     i64 source_rows, RowIds wanted, void* out, Dtype out_dtype,
+                                     i64 out_stride, i64 cols, int pieces_in_row) {
+  const i64 item = blockIdx.x / pieces_in_row, row = wanted[item];
+  const i64 first = blockIdx.x % pieces_in_row * blockDim.x + threadIdx.x;
+  const bool exists = row >= 0 && row < source_rows;
+  for (i64 col = first; col < cols; col += pieces_in_row * blockDim.x) {
+    const float value =
+        exists ? load_number(source, source_dtype, row * source_stride + col) : not_a_number();
+    store_number(out, out_dtype, item * out_stride + col, value);
+  }
+}
+
+// A warp to an output. For a few tokens whose type is not the weights', which cuBLAS would make us
+// round.
+extern "C" __global__ void mixed_matmul(const void* weights, Dtype weight_dtype, const void* x,
+                                        Dtype x_dtype, const void* bias, Dtype bias_dtype, void* y,
+                                        Dtype y_dtype, i64 y_stride, int rows, i64 cols) {
+  const i64 row = blockIdx.x * blockDim.y + threadIdx.y, token = blockIdx.y;
+  if (row >= rows) return;
+  float sum = 0;
+  _Pragma("unroll 4") for (i64 col = threadIdx.x; col < cols; col += WARP) {
+    const float weight = load_number(weights, weight_dtype, row * cols + col);
+    sum = fmaf(weight, load_number(x, x_dtype, token * cols + col), sum);
+  }
+  UNROLL for (int distance = WARP / 2; distance; distance /= 2) {
+    sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
+  }
+  if (bias) sum += load_number(bias, bias_dtype, row);
+  if (threadIdx.x == 0) store_number(y, y_dtype, token * y_stride + row, sum);
+}

@@ -1,0 +1,116 @@
+// y = x @ w.T for a few tokens. This is the skeleton; an engine multiplies one tile.
+//
+// A thread block is (lane, split, tile row): its warps share the columns of a tile row between
+// them, and meet in shared memory, where their sums are added in a fixed order.
+
+constexpr int MAX_SEGMENTS = 4;
+
+// Mirrors PRODUCT in arguments.py. Segments are matrices of one layout that share the input.
+struct Product {
+  Matrix segments[MAX_SEGMENTS];
+  const u8* x;
+  void* y;
+  const void* bias;
+  u64* best;  // If set, receives each token's rank key, and y is not written.
+  int tokens;
+  int row_blocks;
+  int y_stride;
+  Dtype y_dtype;
+  Dtype bias_dtype;
+};
+
+DEVICE Matrix own_segment(const Product& product) {
+  Matrix segment = product.segments[0];
+  UNROLL for (int i = 1; i < MAX_SEGMENTS; i++) {
+    if (int(blockIdx.x) >= product.segments[i].first_thread_block) segment = product.segments[i];
+  }
+  return segment;
+}
+
+// A lane's place in the activations of `token`. Lanes past the last token read it again.
+template <class Block>
+DEVICE const u8* activations_of(const Product& product, int token, int column) {
+  const i64 block = i64(min(token, product.tokens - 1)) * product.row_blocks + threadIdx.y;
+  return product.x + 2 * (block * Block::COLS + column);
+}
+
+// The activations that go with a lane's two words of a strip, as four pairs.
+template <class Block>
+DEVICE void load_strip_activations(const u8* x, int strip, u32 (&pairs)[4]) {
+  if constexpr (Block::RUN == 8) {
+    load_cached<16>(x + 64 * strip, pairs);
+  } else {
+    load_cached<8>(x + 64 * strip, pairs);
+    load_cached<8>(x + 64 * strip + 32, pairs + 2);
+  }
+}
+
+template <class Engine>
+DEVICE void multiply_tile_row(Engine& engine, const Matrix& matrix, int tile_row, int row_blocks) {
+  using Block = typename Engine::Block;
+  // Small blocks need more of them on the way to keep memory busy.
+  constexpr int AHEAD = Block::COLS == 256 ? 1 : 4;
+  const int split = blockDim.y;
+  typename Block::Reader reader(matrix, tile_row, threadIdx.y, row_blocks, threadIdx.x);
+  Block coming[AHEAD] = {};
+  int left = row_blocks - threadIdx.y;
+
+  UNROLL for (int i = 0; i < AHEAD; i++) {
+    if (i * split < left) coming[i].read(reader);
+    reader.advance(split);
+  }
+  NO_UNROLL while (left > 0) {
+    UNROLL for (int i = 0; i < AHEAD; i++) {
+      if (i > 0 && left <= 0) break;
+      const Block block = coming[i];
+      if (AHEAD * split < left) coming[i].read(reader);
+      reader.advance(split);
+      engine.multiply(block);
+      engine.advance(split);
+      left -= split;
+    }
+  }
+}
+
+template <class Engine>
+DEVICE void matmul(const Product& product) {
+  constexpr int TILE_ROWS = Engine::Block::Reader::TILE_ROWS, TOKENS = Engine::TOKENS;
+  // The 4 spare words put the tokens that a warp stores at once in different banks.
+  __shared__ float partial_sums[Engine::MAX_WARPS][TOKENS][TILE_ROWS + 4];
+
+  const int lane = threadIdx.x, split = blockDim.y, warp = threadIdx.z * split + threadIdx.y;
+  const Matrix matrix = own_segment(product);
+  const int first_tile_row = (blockIdx.x - matrix.first_thread_block) * blockDim.z;
+  const int first_row = first_tile_row * TILE_ROWS, first_token = blockIdx.y * TOKENS;
+  const int rows = min(matrix.rows - first_row, int(blockDim.z) * TILE_ROWS);
+
+  if (int(threadIdx.z) * TILE_ROWS < rows) {
+    Engine engine(product, first_token);
+    multiply_tile_row(engine, matrix, first_tile_row + threadIdx.z, product.row_blocks);
+    engine.store(partial_sums[warp]);
+  }
+  __syncthreads();
+
+  const int tokens = min(product.tokens - first_token, TOKENS);
+  NO_UNROLL for (int token = warp; token < tokens; token += split * blockDim.z) {
+    u64 best = 0;
+    NO_UNROLL for (int row = lane; row < rows; row += WARP) {
+      const int output = matrix.first_output + first_row + row;
+      float sum = 0;
+      for (int part = 0; part < split; part++) {
+        sum += partial_sums[row / TILE_ROWS * split + part][token][row % TILE_ROWS];
+      }
+      if (product.bias) sum += load_number(product.bias, product.bias_dtype, output);
+      if (product.best) {
+        best = max(best, rank_key(sum, output));
+      } else {
+        const i64 index = i64(first_token + token) * product.y_stride + output;
+        store_number(product.y, product.y_dtype, index, sum);
+      }
+    }
+    if (product.best) {
+      best = best_in_warp(best);
+      if (lane == 0) atomicMax(product.best + first_token + token, best);
+    }
+  }
+}

@@ -1,0 +1,66 @@
+// Replays or undoes any layout, from the table of byte moves that its contract gives.
+// A thread block takes one tile, and a thread gathers one target byte at a time.
+
+constexpr int MAX_PLANES = 4;
+
+// Mirrors PLANE in arguments.py. Unused planes have a tile_offset past the tile's end.
+struct Plane {
+  i64 start, tile_row_stride, block_stride, strip_stride;
+  u32 tile_offset, strip_bytes;
+};
+
+// Mirrors MOVE in arguments.py. Rows are numbered through all experts, without their padding.
+struct Move {
+  Plane planes[MAX_PLANES];
+  const u32* table;  // [depth][target byte]: source byte | mask << 16 | (shift + 8) << 24
+  u8* tiles;         // starts at tile row `tiles_start`
+  u8* raw;           // holds rows [first_row, end_row)
+  int to_tiles, depth, target_bytes;
+  int rows_in_tile, block_bytes, row_blocks;
+  int expert_rows, expert_tile_rows;
+  int tiles_start, first_tile_row, first_row, end_row;
+};
+
+extern "C" __global__ void move_bytes(const Move move) {
+  const int tile_row = move.first_tile_row + blockIdx.x / move.row_blocks;
+  const int block = blockIdx.x % move.row_blocks;
+  const int expert_start = tile_row / move.expert_tile_rows * move.expert_rows;
+  const int first_row = expert_start + tile_row % move.expert_tile_rows * move.rows_in_tile;
+  const int end_row = min(move.end_row, expert_start + move.expert_rows);
+
+  const auto in_tile = [&](u32 byte) {
+    Plane plane = move.planes[0];
+    UNROLL for (int i = 1; i < MAX_PLANES; i++) {
+      if (byte >= move.planes[i].tile_offset) plane = move.planes[i];
+    }
+    byte -= plane.tile_offset;
+    const i64 tile = (tile_row - move.tiles_start) * plane.tile_row_stride + block * plane.block_stride;
+    const i64 strip = byte / plane.strip_bytes * plane.strip_stride;
+    return move.tiles + plane.start + tile + strip + byte % plane.strip_bytes;
+  };
+  // Null for a row that is padding, or that another launch brings.
+  const auto in_raw = [&](u32 byte) -> u8* {
+    const int row = first_row + byte / move.block_bytes;
+    if (row < move.first_row || row >= end_row) return nullptr;
+    const i64 raw_block = i64(row - move.first_row) * move.row_blocks + block;
+    return move.raw + raw_block * move.block_bytes + byte % move.block_bytes;
+  };
+
+  for (int target = threadIdx.x; target < move.target_bytes; target += blockDim.x) {
+    u8* to = move.to_tiles ? in_tile(target) : in_raw(target);
+    if (to == nullptr) continue;
+    u32 bits = 0;
+    NO_UNROLL for (int level = 0; level < move.depth; level++) {
+      const u32 entry = move.table[level * move.target_bytes + target];
+      const u32 source = entry & 0xffff, mask = byte_of(entry, 2);
+      const u8* from = move.to_tiles ? in_raw(source) : in_tile(source);
+      if (from) bits |= (*from & mask) << byte_of(entry, 3) >> 8;
+    }
+    // Tiles start out zeroed, and a tile may take its rows from two launches.
+    if (!move.to_tiles) {
+      *to = bits;
+    } else if (bits) {
+      *to |= bits;
+    }
+  }
+}

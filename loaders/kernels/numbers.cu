@@ -1,0 +1,79 @@
+// The floating-point types of activations and results. A `pair` is two 16-bit values in a word.
+
+enum class Dtype : int { FLOAT32, FLOAT16, BFLOAT16 };
+
+struct Float32 {
+  static constexpr int BYTES = 4;
+};
+
+struct Float16 {
+  static constexpr int BYTES = 2;
+
+  static DEVICE float widen(u32 pair, int index) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(pair >> 16 * index)));
+    return value;
+  }
+
+  static DEVICE u32 narrow(float first, float second) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+#else
+    asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+        : "=r"(pair) : "f"(first), "f"(second));
+#endif
+    return pair;
+  }
+};
+
+struct BFloat16 {
+  static constexpr int BYTES = 2;
+
+  static DEVICE float widen(u32 pair, int index) {
+    return __uint_as_float(index ? pair & 0xffff0000 : pair << 16);
+  }
+
+  static DEVICE u32 narrow(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+#else
+    return round_to_even(first) | round_to_even(second) << 16;
+#endif
+  }
+
+  static DEVICE u32 round_to_even(float value) {
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+DEVICE float not_a_number() { return __uint_as_float(0x7fffffff); }
+
+DEVICE float load_number(const void* array, Dtype dtype, i64 index) {
+  if (dtype == Dtype::FLOAT32) return static_cast<const float*>(array)[index];
+  const u32 bits = static_cast<const u16*>(array)[index];
+  return dtype == Dtype::FLOAT16 ? Float16::widen(bits, 0) : BFloat16::widen(bits, 0);
+}
+
+DEVICE void store_number(void* array, Dtype dtype, i64 index, float value) {
+  if (dtype == Dtype::FLOAT32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    static_cast<u16*>(array)[index] =
+        dtype == Dtype::FLOAT16 ? Float16::narrow(value, 0) : BFloat16::narrow(value, 0);
+  }
+}
+
+// Row numbers that the caller chose, as 4- or 8-byte integers. With none, item i is row i.
+struct RowIds {
+  const void* ids;
+  i64 id_bytes;
+
+  DEVICE i64 operator[](i64 item) const {
+    if (ids == nullptr) return item;
+    return id_bytes == 8 ? static_cast<const i64*>(ids)[item] : static_cast<const int*>(ids)[item];
+  }
+};

@@ -1,0 +1,173 @@
+// A reader fetches one lane's share of a tile. Types ask for spans by their offset in a raw block;
+// a packed tile keeps the spans in that order, each as many times larger as the tile has rows.
+//
+//   header<BYTES>   bytes that the whole row shares
+//   strip<RUN>      32 bytes, one for each of 32 columns; a lane takes WORDS words of them
+//   half_strip      16 bytes; a lane takes one word
+
+// Mirrors MATRIX in arguments.py.
+struct Matrix {
+  const u8* tiles;
+  const u8* side_plane;
+  int side_stride;
+  int rows;
+  int first_output;
+  int first_thread_block;
+};
+
+// The tensor cores' view of 16 rows: four lanes share rows g and g + 8.
+struct QuadLanes {
+  static constexpr int TILE_ROWS = 16, ROWS = 2, WORDS = 2;
+
+  static DEVICE int row(int lane, int index) { return lane / 4 + 8 * index; }
+
+  // An mma takes one word from each of four lanes, and all 16 weights must share a scale.
+  // Runs of 4 guarantee that for groups of 16; runs of 8 let a lane load 16 bytes of activations.
+  template <int RUN>
+  static DEVICE int column(int lane, int word) {
+    return RUN == 8 ? 8 * (lane % 4) + 4 * word : 4 * (lane % 4) + 16 * word;
+  }
+};
+
+template <int BLOCK_BYTES>
+struct RawReader : QuadLanes {
+  static constexpr int ALIGNED = BLOCK_BYTES & -BLOCK_BYTES;
+  const u8* blocks[ROWS];
+  int lane;
+
+  // Raw rows are not padded, so lanes past the end read the last row again.
+  DEVICE RawReader(const Matrix& matrix, int tile_row, int block, int row_blocks, int lane)
+      : lane(lane) {
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      const i64 index = min(tile_row * TILE_ROWS + row(lane, r), matrix.rows - 1);
+      blocks[r] = matrix.tiles + (index * row_blocks + block) * BLOCK_BYTES;
+    }
+  }
+
+  DEVICE void advance(int count) {
+    UNROLL for (int r = 0; r < ROWS; r++) blocks[r] += count * BLOCK_BYTES;
+  }
+
+  template <int BYTES, int N>
+  DEVICE void header(int offset, u32 (&to)[ROWS][N]) const {
+    UNROLL for (int r = 0; r < ROWS; r++) load_cached<BYTES, ALIGNED>(blocks[r] + offset, to[r]);
+  }
+
+  template <int RUN>
+  DEVICE void strip(int offset, u32 (&to)[ROWS][WORDS]) const {
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      UNROLL for (int word = 0; word < WORDS; word += RUN / 4) {
+        load_cached<RUN, ALIGNED>(blocks[r] + offset + column<RUN>(lane, word), to[r] + word);
+      }
+    }
+  }
+
+  DEVICE void half_strip(int offset, u32 (&to)[ROWS][1]) const {
+    header<4>(offset + column<4>(lane, 0), to);
+  }
+};
+
+template <int BLOCK_BYTES, int TILE_ROWS>
+struct TileCursor {
+  const u8* tile;
+  int lane;
+
+  DEVICE TileCursor(const Matrix& matrix, int tile_row, int block, int row_blocks, int lane)
+      : tile(matrix.tiles + (i64(tile_row) * row_blocks + block) * (TILE_ROWS * BLOCK_BYTES)),
+        lane(lane) {}
+
+  DEVICE void advance(int count) { tile += count * (TILE_ROWS * BLOCK_BYTES); }
+  DEVICE const u8* span(int offset) const { return tile + TILE_ROWS * offset; }
+};
+
+template <int BLOCK_BYTES>
+struct Mma16Reader : QuadLanes, TileCursor<BLOCK_BYTES, 16> {
+  using TileCursor<BLOCK_BYTES, 16>::TileCursor;
+
+  template <int BYTES, int N>
+  DEVICE void header(int offset, u32 (&to)[ROWS][N]) const {
+    if constexpr (BYTES == 16) {
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        load_weights<4>(this->span(offset) + 16 * row(this->lane, r), to[r]);
+      }
+    } else {
+      // The small headers of a lane's two rows lie side by side.
+      load_weights<BYTES / 2>(this->span(offset) + 2 * BYTES * (this->lane / 4), &to[0][0]);
+      if constexpr (BYTES == 2) to[1][0] = to[0][0] >> 16;
+    }
+  }
+
+  template <int RUN>
+  DEVICE void strip(int offset, u32 (&to)[ROWS][WORDS]) const {
+    load_weights<4>(this->span(offset) + 16 * this->lane, &to[0][0]);
+  }
+
+  DEVICE void half_strip(int offset, u32 (&to)[ROWS][1]) const {
+    load_weights<2>(this->span(offset) + 8 * this->lane, &to[0][0]);
+  }
+};
+
+// A lane to a row.
+template <int BLOCK_BYTES>
+struct Row32Reader : TileCursor<BLOCK_BYTES, 32> {
+  static constexpr int TILE_ROWS = 32, ROWS = 1, WORDS = 8;
+  using TileCursor<BLOCK_BYTES, 32>::TileCursor;
+
+  static DEVICE int row(int lane, int) { return lane; }
+
+  template <int RUN>
+  static DEVICE int column(int, int word) { return 4 * word; }
+
+  template <int BYTES, int N>
+  DEVICE void header(int offset, u32 (&to)[ROWS][N]) const {
+    const u8* from = this->span(offset) + BYTES * this->lane;
+    if constexpr (BYTES == 2) {
+      load_cached<2>(from, to[0]);
+    } else {
+      load_weights<N>(from, to[0]);
+    }
+  }
+
+  template <int RUN>
+  DEVICE void strip(int offset, u32 (&to)[ROWS][WORDS]) const {
+    load_weights<4>(this->span(offset) + 16 * this->lane, to[0]);
+    load_weights<4>(this->span(offset + 16) + 16 * this->lane, to[0] + 4);
+  }
+};
+
+// row32 with a side plane of [group of 32 columns][row] (scale, min) byte pairs.
+template <int BLOCK_BYTES>
+struct WideReader : Row32Reader<BLOCK_BYTES> {
+  static constexpr int GROUPS = 8;
+  const u8* pairs;
+  i64 stride;
+
+  DEVICE WideReader(const Matrix& matrix, int tile_row, int block, int row_blocks, int lane)
+      : Row32Reader<BLOCK_BYTES>(matrix, tile_row, block, row_blocks, lane),
+        stride(2 * i64(matrix.side_stride)) {
+    pairs = matrix.side_plane + block * GROUPS * stride + 2 * (i64(tile_row) * 32 + lane);
+  }
+
+  DEVICE void advance(int count) {
+    Row32Reader<BLOCK_BYTES>::advance(count);
+    pairs += count * GROUPS * stride;
+  }
+
+  DEVICE void side(u32 (&to)[GROUPS]) const {
+    UNROLL for (int group = 0; group < GROUPS; group++) {
+      load_cached<2>(pairs + group * stride, to + group);
+    }
+  }
+};
+
+// A decoder (types/*.cu) holds what a lane has read, and says what it means:
+//
+//   weight = scale(row, group) * (code - ZERO) - minimum(row, group)
+//
+// codes(row, strip, word) gives four codes of BITS bits, a byte each. A scale covers GROUP columns.
+template <class Block>
+DEVICE constexpr int group_of(int strip, int word) {
+  return Block::GROUP == 32 ? strip : 2 * strip + word / (Block::Reader::WORDS / 2);
+}
+
+constexpr u32 LOW_NIBBLES = 0x0f0f0f0f;

@@ -1,0 +1,45 @@
+// Picks the best logits on the device.
+
+// Finishes a fused argmax in place.
+extern "C" __global__ void keys_to_ids(u64* keys, int count) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < count) keys[index] = index_of_key(keys[index]);
+}
+
+DEVICE u64 best_in_block(u64 key) {
+  __shared__ u64 best_by_warp[WARP];
+  const int lane = threadIdx.x % WARP;
+  key = best_in_warp(key);
+  if (lane == 0) best_by_warp[threadIdx.x / WARP] = key;
+  __syncthreads();
+  key = best_in_warp(lane < blockDim.x / WARP ? best_by_warp[lane] : 0);
+  __syncthreads();
+  return key;
+}
+
+// A thread block to a token. Each thread knows the best of its own stripe of the logits; when that
+// one is taken, the whole block searches the stripe for the next.
+extern "C" __global__ __launch_bounds__(1024) void top_k(const float* all_logits, int rows, int k,
+                                                         float* values, i64* ids) {
+  const float* logits = all_logits + i64(blockIdx.x) * rows;
+  const u32 threads = blockDim.x;
+  u64 own_best = 0;
+  for (u32 row = threadIdx.x; row < rows; row += threads) {
+    own_best = max(own_best, rank_key(logits[row], row));
+  }
+  for (int place = 0; place < k; place++) {
+    const u64 taken = best_in_block(own_best);
+    const u32 winner = index_of_key(taken), stripe = winner % threads;
+    if (threadIdx.x == 0) {
+      ids[i64(blockIdx.x) * k + place] = winner;
+      if (values) values[i64(blockIdx.x) * k + place] = logits[winner];
+    }
+    u64 next = 0;
+    for (u32 row = stripe + threadIdx.x * threads; row < rows; row += threads * threads) {
+      const u64 key = rank_key(logits[row], row);
+      if (key < taken) next = max(next, key);
+    }
+    next = best_in_block(next);
+    if (threadIdx.x == stripe) own_best = next;
+  }
+}

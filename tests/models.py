@@ -1,0 +1,61 @@
+"""Small GGUF models with random weights, written by the gguf package, and their true values."""
+
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+# Where each type keeps its fp16 scales. Random bytes there would often be NaN or huge.
+SCALE_BYTES = {
+    "Q2_K": slice(80, 84),
+    "Q3_K": slice(108, 110),
+    "Q4_K": slice(0, 4),
+    "Q5_K": slice(0, 4),
+    "Q6_K": slice(208, 210),
+    "Q4_0": slice(0, 2),
+    "Q4_1": slice(0, 4),
+    "Q5_0": slice(0, 2),
+    "Q5_1": slice(0, 4),
+    "Q8_0": slice(0, 2),
+}
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A tensor's bytes, shaped [..., row bytes]."""
+
+    type: str
+    data: np.ndarray
+
+    @property
+    def values(self):
+        return gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
+
+
+def random_blocks(type_name, *shape, seed=0):
+    """Scales take both signs, and some are subnormal, as in real models."""
+    rng = np.random.default_rng([seed, *shape])
+    kind = gguf.GGMLQuantizationType[type_name]
+    if type_name not in SCALE_BYTES:
+        values = rng.standard_normal(shape, np.float32)
+        return Blocks(type_name, gguf.quantize(values, kind).view(np.uint8))
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (*shape[:-1], shape[-1] // weights, size), np.uint8)
+    scales = blocks[..., SCALE_BYTES[type_name]]
+    halves = rng.uniform(-3e-4, 1e-3, (*scales.shape[:-1], scales.shape[-1] // 2))
+    scales[...] = halves.astype(np.float16).view(np.uint8)
+    return Blocks(type_name, blocks.reshape(*shape[:-1], shape[-1] // weights * size))
+
+
+def write_gguf(path, tensors, architecture="llama", **strings):
+    """`tensors` maps names to Blocks, and `strings` adds metadata."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in strings.items():
+        writer.add_string(key, value)
+    for name, blocks in tensors.items():
+        writer.add_tensor(name, blocks.data, raw_dtype=gguf.GGMLQuantizationType[blocks.type])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
