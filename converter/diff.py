@@ -154,8 +154,8 @@ def _value_change(a: Store, x: Tensor, b: Store, y: Tensor) -> ValueChange:
         if not np.isfinite(error).all():
             return ValueChange(x.name, None, None, "some values are not finite")
         largest = max(largest, error.max(), -error.min())
-        squared_error += error @ error
-        squared_norm += before @ before
+        squared_error += float(error @ error)
+        squared_norm += float(before @ before)
     if squared_error and not squared_norm:
         return ValueChange(x.name, float(largest), None, "the first is all zeros")
     return ValueChange(x.name, float(largest), math.sqrt(squared_error / (squared_norm or 1)))

@@ -100,7 +100,7 @@ def _place_tensors(header: Header, data_start: int, file_size: int) -> list[Tens
 
 
 def _tensor(info: TensorInfo, offset: int, room: int) -> Tensor:
-    """The tensor as its file has it. One of an unknown type takes all the `room` before the next."""
+    """The tensor as its file has it. One of an unknown type takes all `room` before the next."""
     kind, weights = type_by_id(info.type_id), math.prod(info.shape)
     cols = info.shape[-1] if info.shape else 1
     if not kind.known:

@@ -1,4 +1,4 @@
-"""One way to read a model, whether it is a GGUF, an artifact, or a weightless one with its source."""
+"""One way to read a model: a GGUF, an artifact, or a weightless artifact with its source."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack

@@ -1,0 +1,5 @@
+"""`python -m qpack`."""
+
+from .cli import main
+
+main(prog_name="qpack")

@@ -1,0 +1,61 @@
+"""The `qpack` command."""
+
+from importlib import import_module, metadata
+from typing import Any
+
+import click
+
+from ..format_spec.manifest import FORMAT_VERSION
+from .display import say
+from .failures import reporting_failures
+
+# Each is a module here that defines a command of the same name.
+_COMMANDS = ["convert", "unpack", "inspect", "verify", "check", "diff", "bench", "generate"]
+
+
+class _Commands(click.Group):
+    """Imports only the command that runs: some of the others need torch."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f".{cmd_name}", __name__), cmd_name)
+        return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with reporting_failures():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with reporting_failures():
+            return super().invoke(ctx)
+
+
+def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if not wanted:
+        return
+    try:
+        release = metadata.version("qpack-gguf")
+    except metadata.PackageNotFoundError:
+        release = "from a checkout"
+    say("qpack {} (format {}.{})".format(release, *FORMAT_VERSION))
+    ctx.exit()
+
+
+@click.group("qpack", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the release and the format version that it writes.",
+)
+def main() -> None:
+    """Prepack GGUF weights, and multiply by them on NVIDIA GPUs.
+
+    Exit status: 0 for yes, 1 for no (differences, damage, a fallback), 2 for an error.
+    """

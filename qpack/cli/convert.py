@@ -1,0 +1,85 @@
+"""`qpack convert`."""
+
+from typing import Any
+
+import click
+
+from .. import conversion
+from ..converter.convert import Conversion
+from ..format_spec.manifest import AS_IS
+from ..format_spec.sizes import format_size
+from ..format_spec.targets import DEFAULT_ARCH
+from .display import counted, print_facts, print_json, say
+from .groups import print_groups
+from .options import PATH, force_option, json_option
+from .progress import showing_progress
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, help="By default, MODEL.qpack in the current folder.")
+@click.option(
+    "--arch",
+    default=DEFAULT_ARCH,
+    show_default=True,
+    metavar="ARCH",
+    help="The GPU architecture to pack for; native asks the local GPU.",
+)
+@click.option("--weightless", is_flag=True, help="Write only the manifest; loads read the GGUF.")
+@click.option("--compress", is_flag=True, help="Compress with zstd, which saves a few percent.")
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="GLOB",
+    help="Pack only the tensors that match, and carry the rest. Can be repeated.",
+)
+@click.option(
+    "--scales",
+    type=click.Choice(["compact", "wide"]),
+    help="wide stores Q4_K's scales as whole bytes (sm_70 only). By default, compact.",
+)
+@click.option(
+    "--budget", metavar="SIZE", help="Use wide scales for at most this many extra GPU bytes."
+)
+@click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing.")
+@force_option
+@json_option
+def convert(model: str, output: str | None, as_json: bool, **options: Any) -> None:
+    """Convert a GGUF into a prepacked artifact.
+
+    For a split model, name any one of its shards.
+    """
+    with showing_progress("Converting") as progress:
+        result = conversion.convert(model, output, progress=progress, **options)
+    if as_json:
+        print_json(result)
+    else:
+        _print_summary(result, options["compress"])
+
+
+def _print_summary(result: Conversion, compressed: bool) -> None:
+    packed = [group for group in result.groups if group.layout != AS_IS]
+    tensors = sum(len(group.tensors) for group in result.groups)
+    share = sum(group.source_bytes for group in packed) / result.source_bytes
+    size = f"{format_size(result.artifact_bytes)}, {result.storage}"
+    if result.storage == "weightless":
+        size += " (loads read the source)"
+    elif result.dry_run and compressed:
+        size += ", before compression"
+    else:
+        size += f" ({result.artifact_bytes / result.source_bytes - 1:+.2%} against the source)"
+    shards = f" in {len(result.sources)} shards" if result.sources[1:] else ""
+    say(f"{'Would write' if result.dry_run else 'Wrote'} {result.output}")
+    print_facts(
+        {
+            "size": size,
+            "source": f"{result.sources[0]}, {format_size(result.source_bytes)}{shards}",
+            "target": f"{result.target.arch}, {result.target.family} tiles",
+            "serves": result.serves,
+            "packed": f"{sum(len(group.tensors) for group in packed):,} of "
+            f"{counted(tensors, 'tensor')}, {share:.1%} of the source's bytes",
+        }
+    )
+    if result.groups:
+        say()
+        print_groups(result.groups)

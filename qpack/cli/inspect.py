@@ -1,0 +1,160 @@
+"""`qpack inspect`."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import click
+
+from ..converter.inspection import describe_model, describe_tensor, describe_weight
+from ..format_spec.contracts import Contract
+from ..format_spec.sizes import format_size
+from ..format_spec.store import Store
+from .display import counted, format_shape, print_facts, print_json, print_table, say
+from .groups import print_groups
+from .options import PATH, json_option, source_option
+
+
+def _parse_place(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d{1,18})\s*,\s*(\d{1,18})\s*", text)
+    if match is None:
+        raise click.BadParameter(f"{text!r} is not ROW,COL; write it like 17,300")
+    return int(match[1]), int(match[2])
+
+
+@click.command()
+@click.argument("file", type=PATH)
+@click.option("--tensor", "name", metavar="NAME", help="Show one tensor and its layout contract.")
+@click.option(
+    "--at",
+    metavar="ROW,COL",
+    callback=_parse_place,
+    help="With --tensor: show where one weight's bits lie, and its value.",
+)
+@source_option
+@json_option
+def inspect(
+    file: str, name: str | None, at: tuple[int, int] | None, source: str | None, as_json: bool
+) -> None:
+    """Describe a GGUF or an artifact, one tensor, or one weight."""
+    if at is not None and name is None:
+        raise click.UsageError("--at needs --tensor")
+    with Store(file, source) as store:
+        if name is None:
+            found = describe_model(store)
+        else:
+            tensor = store.tensor(name)
+            found = describe_tensor(store, tensor)
+            if at is not None:
+                found["weight"] = describe_weight(store, tensor, *at)
+    if as_json:
+        print_json(found)
+    elif name is None:
+        _print_model(found)
+    elif at is None:
+        _print_tensor(found)
+    else:
+        _print_weight(found, found["weight"])
+
+
+def _print_model(model: dict[str, Any]) -> None:
+    target, sources = model["target"], model["sources"]
+    kind = f"{model['kind']} artifact, format {model['version']}" if target else "GGUF"
+    print_facts(
+        {
+            "file": model["file"],
+            "kind": f"{kind}, {format_size(model['bytes'])}",
+            "model": model["name"],
+            "architecture": model["architecture"],
+            "target": target and f"{target.arch}, {target.family} tiles",
+            "serves": model["serves"],
+            "requires": ", ".join(model["requires"] or ()),
+            "source": ", ".join(sources) if target or sources[1:] else None,
+            "contents": f"{counted(len(model['tensors']), 'tensor')}, "
+            f"{counted(len(model['metadata']), 'metadata key')}",
+        }
+    )
+    if model["groups"]:
+        say()
+        print_groups(model["groups"])
+    alike = defaultdict(list)
+    for tensor in model["tensors"]:
+        row = (tensor["name"], format_shape(tensor["shape"]), format_size(tensor["layout_bytes"]))
+        alike[tensor["type"], _transforms(tensor)].append(row)
+    for (type_name, transforms), rows in alike.items():
+        say()
+        say(f"{type_name}, transforms: {transforms}" if target else type_name)
+        print_table(None, rows, right={1, 2}, indent=2)
+
+
+def _transforms(tensor: dict[str, Any]) -> str:
+    return ", ".join(map(str, tensor["transforms"])) or "none"
+
+
+def _print_tensor(tensor: dict[str, Any]) -> None:
+    padded = tensor["padded_shape"] != tensor["shape"]
+    print_facts(
+        {
+            "tensor": tensor["name"],
+            "type": tensor["type"],
+            "shape": format_shape(tensor["shape"]),
+            "padded to": format_shape(tensor["padded_shape"]) if padded else None,
+            "layout": tensor["layout"],
+            "reason": tensor["reason"],
+            "transforms": _transforms(tensor),
+            "size": f"{tensor['layout_bytes']:,} bytes ({tensor['source_bytes']:,} in the source), "
+            f"{counted(tensor['chunks'], 'chunk')}",
+            "digest": tensor["digest"],
+        }
+    )
+    if tensor["contract"]:
+        say()
+        _print_contract(tensor["contract"])
+
+
+def _print_contract(contract: Contract) -> None:
+    print_facts(
+        {
+            "contract": contract.digest,
+            "tile": f"{contract.rows} x {contract.cols} weights in {contract.tile_bytes} bytes",
+            "padding": f"rows to a multiple of {contract.row_multiple}",
+            "alignment": counted(contract.alignment, "byte"),
+            "fields": ", ".join(f"{f.name} ({f.count} x {f.bits} bits)" for f in contract.fields),
+        }
+    )
+    for index, plane in enumerate(contract.planes):
+        strips = f", in {plane.strips} strips" if plane.strips > 1 else ""
+        say()
+        say(f"Plane {index}: {plane.nbytes} bytes a tile, tiles ordered by {plane.order}{strips}")
+        rows = [(p.field, ",".join(map(str, p.origin)), p.at, p.modes) for p in plane.pieces]
+        header = ["field", "from n,k,b", "at bit", "modes (axis:size:stride)"]
+        print_table(header, rows, right={1, 2}, indent=2)
+
+
+def _print_weight(tensor: dict[str, Any], weight: dict[str, Any]) -> None:
+    print_facts(
+        {
+            "weight": f"{tensor['name']}[{weight['row']}, {weight['col']}]",
+            "value": f"{weight['value']:.9g}",
+            "formula": weight["formula"],
+            "layout": f"{tensor['layout']} ({tensor['type']})",
+            "chunk": weight["chunk"],
+            "offsets in": weight["offsets_in"],
+            "block at byte": weight["block_offset"],
+        }
+    )
+    rows = [
+        ("", "", *_place(place)) if index else (name, f"{field['value']:.9g}", *_place(place))
+        for name, field in weight["fields"].items()
+        for index, place in enumerate(field["places"])
+    ]
+    if rows:
+        say()
+        print_table(["field", "value", "byte", "bits (low first)"], rows, right={1, 2})
+
+
+def _place(place: dict[str, int]) -> tuple[int, str]:
+    first, last = place["bit"], place["bit"] + place["bits"] - 1
+    return place["byte"], f"{first}-{last}" if last > first else str(first)

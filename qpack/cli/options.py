@@ -1,0 +1,17 @@
+"""Options that several commands share."""
+
+import click
+
+# qpack opens files itself, to say what is wrong with them.
+PATH = click.Path(readable=False)
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object instead of a summary."
+)
+force_option = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+source_option = click.option(
+    "--source",
+    type=PATH,
+    metavar="GGUF",
+    help="A weightless artifact's GGUF, if it is not beside the artifact.",
+)
