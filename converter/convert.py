@@ -1,5 +1,6 @@
 """Convert a GGUF into an artifact."""
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -27,6 +28,7 @@ class Conversion(msgspec.Struct, frozen=True):
     target: Target
     serves: str
     sources: list[str]
+    source_is_beside: bool
     source_bytes: int
     artifact_bytes: int
     groups: list[Group]
@@ -61,6 +63,7 @@ def convert(
             target=draft.target,
             serves=gpus_served(draft.target.family),
             sources=[source.name for source in draft.sources],
+            source_is_beside=os.path.exists(path.with_name(draft.sources[0].local_name)),
             source_bytes=store.nbytes,
             artifact_bytes=size,
             groups=group_tensors(draft),

@@ -1,6 +1,7 @@
 """Compare two models, each a GGUF or an artifact."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,9 @@ from ..format_spec.manifest import Manifest, Tensor
 from ..format_spec.store import Store
 from ..format_spec.workers import Progress, Tally, in_order
 
-# A multiple of every block size.
-_WEIGHTS_AT_ONCE = 1 << 22
+# Multiples of every block size: about a chunk, and what stays in the cache once decoded.
+_WEIGHTS_READ_AT_ONCE = 1 << 23
+_WEIGHTS_DECODED_AT_ONCE = 1 << 17
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -23,6 +25,15 @@ class Change(msgspec.Struct, frozen=True):
     name: str
     a: Any
     b: Any
+
+
+class PackingChange(msgspec.Struct, frozen=True):
+    """`tensors` all changed in this way. It is empty for a change to the whole artifact."""
+
+    name: str
+    a: str
+    b: str
+    tensors: list[str]
 
 
 class ValueChange(msgspec.Struct, frozen=True):
@@ -44,7 +55,7 @@ class Difference(msgspec.Struct, frozen=True):
     reshaped: list[Change]
     retyped: list[Change]
     changed: list[str]
-    packing: list[Change] | None
+    packing: list[PackingChange] | None
     values: list[ValueChange] | None
 
 
@@ -110,19 +121,22 @@ def _metadata_changes(a: Manifest, b: Manifest) -> list[Change]:
     return changes
 
 
-def _packing_changes(a: Manifest, b: Manifest, pairs: list[tuple[Tensor, Tensor]]) -> list[Change]:
-    facts: list[tuple[str, Any, Any]] = [
-        ("version", "{}.{}".format(*a.version), "{}.{}".format(*b.version)),
-        ("target arch", a.target.arch, b.target.arch),
-        ("target family", a.target.family, b.target.family),
-    ]
+def _packing_changes(
+    a: Manifest, b: Manifest, pairs: list[tuple[Tensor, Tensor]]
+) -> list[PackingChange]:
+    facts: dict[tuple[str, str, str], list[str]] = {
+        ("version", "{}.{}".format(*a.version), "{}.{}".format(*b.version)): [],
+        ("target arch", a.target.arch, b.target.arch): [],
+        ("target family", a.target.family, b.target.family): [],
+    }
     for name in sorted(a.layouts.keys() & b.layouts.keys()):
-        facts.append((f"contract of {name}", a.layouts[name].digest, b.layouts[name].digest))
+        facts[f"contract of {name}", a.layouts[name].digest, b.layouts[name].digest] = []
     for x, y in pairs:
-        facts.append((f"layout of {x.name}", x.layout, y.layout))
-        steps = [", ".join(map(str, tensor.transforms)) for tensor in (x, y)]
-        facts.append((f"transforms of {x.name}", steps[0], steps[1]))
-    return [Change(*fact) for fact in facts if fact[1] != fact[2]]
+        facts.setdefault(("layout", x.layout, y.layout), []).append(x.name)
+    for x, y in pairs:
+        before, after = (", ".join(map(str, t.transforms)) or "none" for t in (x, y))
+        facts.setdefault(("transforms", before, after), []).append(x.name)
+    return [PackingChange(*fact, names) for fact, names in facts.items() if fact[1] != fact[2]]
 
 
 def _value_changes(
@@ -145,25 +159,26 @@ def _value_change(a: Store, x: Tensor, b: Store, y: Tensor) -> ValueChange:
         if not kind.decodable:
             return ValueChange(x.name, None, None, f"{kind.name} cannot be decoded")
     largest = squared_error = squared_norm = 0.0
-    total = math.prod(x.shape)
-    for start in range(0, total, _WEIGHTS_AT_ONCE):
-        weights = range(start, min(start + _WEIGHTS_AT_ONCE, total))
-        before = _weights(a, x, weights).astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            error = before - _weights(b, y, weights)
-        if not np.isfinite(error).all():
-            return ValueChange(x.name, None, None, "some values are not finite")
-        largest = max(largest, error.max(), -error.min())
-        squared_error += float(error @ error)
-        squared_norm += float(before @ before)
+    with np.errstate(invalid="ignore"):
+        for before, after in zip(_weights(a, x), _weights(b, y), strict=True):
+            error = np.abs(after - before)
+            if not np.isfinite(error).all():
+                return ValueChange(x.name, None, None, "some values are not finite")
+            largest = max(largest, float(error.max()))
+            squared_error += float(np.square(error).sum())
+            squared_norm += float(np.square(before).sum())
     if squared_error and not squared_norm:
-        return ValueChange(x.name, float(largest), None, "the first is all zeros")
-    return ValueChange(x.name, float(largest), math.sqrt(squared_error / (squared_norm or 1)))
+        return ValueChange(x.name, largest, None, "the first is all zeros")
+    return ValueChange(x.name, largest, math.sqrt(squared_error / (squared_norm or 1)))
 
 
-def _weights(store: Store, tensor: Tensor, weights: range) -> np.typing.NDArray[np.float32]:
+def _weights(store: Store, tensor: Tensor) -> Iterator[np.typing.NDArray[np.float64]]:
     kind = tensor.type
-    start, stop = (
-        at // kind.block_weights * kind.block_bytes for at in (weights.start, weights.stop)
+    read, decoded = (
+        weights // kind.block_weights * kind.block_bytes
+        for weights in (_WEIGHTS_READ_AT_ONCE, _WEIGHTS_DECODED_AT_ONCE)
     )
-    return decode(kind, store.read_source(tensor, range(start, stop)))
+    for start in range(0, tensor.nbytes, read):
+        blocks = store.read_source(tensor, range(start, min(start + read, tensor.nbytes)))
+        for at in range(0, len(blocks), decoded):
+            yield decode(kind, blocks[at : at + decoded]).astype(np.float64)

@@ -94,21 +94,25 @@ def describe_weight(store: Store, tensor: Tensor, row: int, col: int) -> dict[st
     base = 0 if compressed else chunk_offset
 
     chunk = store.read_chunk(tensor, index)
+    tiling, shipped = store.stored_tiling(tensor), _raw_contract(tensor)
+    # The formulas speak of this release's fields. Others are shown as plain bits.
+    has_formula = shipped is not None and (tiling is None or tiling.raw == shipped)
     fields: dict[str, Any] = {}
     for name, addresses in _chunk_bits(store, tensor, chunk_span, row, col).items():
         bits = sum((int(chunk[at >> 3]) >> (at & 7) & 1) << i for i, at in enumerate(addresses))
         fields[name] = {
-            "value": field_value(kind.name, name, bits),
+            "value": field_value(kind.name, name, bits) if has_formula else bits,
             "places": _places([8 * base + at for at in addresses]),
         }
     return {
         "row": row,
         "col": col,
         "value": float(decode(kind, store.read_source(tensor, span))[within]),
-        "formula": FORMULAS.get(kind.name),
+        "formula": FORMULAS[kind.name] if has_formula else None,
+        "stored_layout": tensor.layout if tiling else AS_IS,
         "chunk": index,
         "offsets_in": "the decompressed chunk" if compressed else str(file),
-        "block_offset": None if store.stored_tiling(tensor) else base + start - chunk_span.start,
+        "block_offset": None if tiling else base + start - chunk_span.start,
         "fields": fields,
     }
 

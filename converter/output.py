@@ -1,6 +1,7 @@
 """Output files that appear whole or not at all."""
 
 import fcntl
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +18,7 @@ _WRITE_BACK_BYTES = 32 * MIB
 class Output:
     """A file written under a temporary name, which only one process at a time can hold.
 
-    The name follows from the final one, so the next run clears what a killed run left.
+    The name follows from the final one, so two writers of one output take turns.
     """
 
     def __init__(self, path: Path) -> None:
@@ -85,12 +86,28 @@ def _claim(partial: Path) -> int:
                     return fd
 
 
+def _clear_leftovers(folder: Path, inputs: Sequence[InputFile]) -> None:
+    """Remove what killed runs left. A run that is alive holds its file's lock."""
+    for name in glob.glob(f".qpack-{'[0-9a-f]' * 16}.partial", root_dir=folder):
+        partial = folder / name
+        with suppress(OSError), ExitStack() as cleanup:
+            fd = os.open(partial, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            cleanup.callback(os.close, fd)
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(fd), partial.stat()) and not _is_input(partial, inputs):
+                partial.unlink()
+
+
+def _is_input(path: Path, inputs: Sequence[InputFile]) -> bool:
+    return path.exists() and any(os.path.samestat(path.stat(), file.opened) for file in inputs)
+
+
 def check_destination(path: Path, inputs: Sequence[InputFile], force: bool) -> None:
     with os_errors(f"write {path}"):
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is a folder or a device; name a file to write")
         for target in (path, _partial_path(path)):
-            if target.exists() and any(os.path.samestat(target.stat(), f.opened) for f in inputs):
+            if _is_input(target, inputs):
                 raise UsageError(f"{target} is the input, which is never overwritten")
         if os.path.lexists(path) and not force:
             raise UsageError(f"{path} exists; pass --force (force=True in Python) to replace it")
@@ -102,12 +119,13 @@ def check_destination(path: Path, inputs: Sequence[InputFile], force: bool) -> N
 def writing(
     paths: Sequence[Path], inputs: Sequence[InputFile], force: bool
 ) -> Iterator[list[Output]]:
-    """No path changes until every output is complete and on disk."""
+    """Write files in one folder. No path changes until every one is complete and on disk."""
 
     def check_destinations() -> None:
         for path in paths:
             check_destination(path, inputs, force)
 
+    _clear_leftovers(paths[0].parent, inputs)
     check_destinations()
     with ExitStack() as cleanup:
         outputs = []

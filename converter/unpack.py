@@ -1,7 +1,7 @@
 """Give back the GGUF that an artifact was made from."""
 
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 from ..format_spec.digests import Bytes, running_digest
 from ..format_spec.errors import DamageError, os_errors
 from ..format_spec.input_file import StrPath
+from ..format_spec.manifest import SourceFile
 from ..format_spec.store import Store
 from ..format_spec.workers import Progress, Tally, in_order
 from .output import writing
@@ -27,19 +28,35 @@ def unpack(
     with Store(artifact, source) as store:
         store.require_artifact()
         store.open_sources()
-        sources, paths = store.manifest.sources, [Path(output)]
-        if len(sources) > 1:
-            with os_errors(f"make the folder {output} for a split model's shards"):
-                Path(output).mkdir(exist_ok=True)
-            paths = [Path(output, source.name) for source in sources]
+        sources = store.manifest.sources
         tally = Tally(sum(source.nbytes for source in sources), progress)
-        with writing(paths, store.files, force) as outputs:
+        with (
+            _destinations(Path(output), sources) as paths,
+            writing(paths, store.files, force) as outputs,
+        ):
             for file, out in enumerate(outputs):
                 with closing(source_bytes(store, file)) as pieces:
                     for _, piece in pieces:
                         out.append(piece.data)
                         tally.add(len(piece))
     return paths
+
+
+@contextmanager
+def _destinations(output: Path, sources: Sequence[SourceFile]) -> Iterator[list[Path]]:
+    if len(sources) == 1:
+        yield [output]
+        return
+    with os_errors(f"make the folder {output} for a split model's shards"):
+        is_new = not output.exists()
+        output.mkdir(exist_ok=True)
+    try:
+        yield [output / source.local_name for source in sources]
+    except BaseException:
+        if is_new:
+            with suppress(OSError):
+                output.rmdir()
+        raise
 
 
 def source_bytes(store: Store, file: int) -> Generator[tuple[str | None, Bytes], None, None]:

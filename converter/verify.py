@@ -38,11 +38,16 @@ def _verify(store: Store, source_given: bool, progress: Progress | None) -> Veri
             raise
         warn(f"only the manifest was checked: {error}")
         return Verification(True, [], False)
-    problems = _damaged_chunks(store, progress)
-    compare = source_given and not store.manifest.weightless and not problems
-    if compare:
+    if store.manifest.weightless or not source_given:
+        problems = _damaged_chunks(store, progress)
+        return Verification(not problems, problems, store.manifest.weightless)
+    try:
+        store.check_padding()
         problems = _differences_from_source(store, progress)
-    return Verification(not problems, problems, compare or store.manifest.weightless)
+    except DamageError as error:
+        # Comparing checks every digest too, but stops at the first that fails.
+        return Verification(False, _damaged_chunks(store, progress) or [str(error)], False)
+    return Verification(not problems, problems, True)
 
 
 def _damaged_chunks(store: Store, progress: Progress | None) -> list[str]:
@@ -61,9 +66,10 @@ def _damaged_chunks(store: Store, progress: Progress | None) -> list[str]:
         for i in range(tensor.chunks.count)
     ]
     problems, tally = [], Tally(sum(tensor.chunks.nbytes for tensor in tensors), progress)
-    for problem, nbytes in in_order(jobs):
-        problems += [problem] if problem else []
-        tally.add(nbytes)
+    with closing(in_order(jobs)) as results:
+        for problem, nbytes in results:
+            problems += [problem] if problem else []
+            tally.add(nbytes)
     return problems
 
 
@@ -74,7 +80,9 @@ def _differences_from_source(store: Store, progress: Progress | None) -> list[st
         offset = 0
         with closing(source_bytes(store, index)) as pieces:
             for name, piece in pieces:
-                if file.read(offset, len(piece)) != piece.tobytes():
+                found = bytearray(len(piece))
+                file.read_into(memoryview(found), offset)
+                if found != piece.data:
                     where = "its header or gaps" if name is None else f"tensor {name!r}"
                     problems.append(f"{file.path} differs from {store.path} in {where}")
                 offset += len(piece)

@@ -16,6 +16,7 @@ from ..format_spec.ggml_types import first_bad_scale
 from ..format_spec.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
 from ..format_spec.store import Store
 from ..format_spec.transforms import trace
+from ..format_spec.validation import check_manifest_size
 from ..format_spec.workers import Progress, Tally, in_order
 from .output import Output
 
@@ -35,6 +36,7 @@ class _Chunk:
 
 def reserve_header(draft: Manifest) -> int:
     """Where the data will start. Digests have one length, and frames can only shrink."""
+    limits.enforce("the number of chunks", draft.chunk_count, limits.MAX_CHUNKS)
     compress = REQUIRES_ZSTD in draft.requires
     blank = digest(b"")
 
@@ -47,14 +49,16 @@ def reserve_header(draft: Manifest) -> int:
         sources=tuple(replace(source, rest=fill(source.rest)) for source in draft.sources),
         tensors=tuple(replace(t, digest=blank, chunks=fill(t.chunks)) for t in draft.tensors),
     )
+    text = canonical_json(largest)
+    check_manifest_size(text)
+    limits.enforce("the size of the manifest", len(text), limits.MAX_ARTIFACT_HEADER_BYTES)
+    json = container.header_json(text, container.list_entries(largest))
     slack = compress * _PADDING_ENTRY_BYTES * len(draft.tensors)
-    data_start = container.data_start_for(len(_header_json(largest)) + slack)
-    limits.enforce("the size of the manifest", data_start, limits.MAX_ARTIFACT_HEADER_BYTES)
+    data_start = container.data_start_for(len(json) + slack)
+    limits.enforce(
+        "the size of the artifact's header", data_start, limits.MAX_ARTIFACT_HEADER_BYTES
+    )
     return data_start
-
-
-def _header_json(manifest: Manifest) -> bytes:
-    return container.header_json(canonical_json(manifest), container.list_entries(manifest))
 
 
 class Writer:
@@ -73,7 +77,8 @@ class Writer:
             )
             tensors = tuple(self._write_tensor(chunks, tensor, output) for tensor in draft.tensors)
         manifest = replace(draft, sources=sources, tensors=tensors)
-        output.write_at(0, container.frame_header(_header_json(manifest), data_start))
+        json = container.header_json(canonical_json(manifest), container.list_entries(manifest))
+        output.write_at(0, container.frame_header(json, data_start))
 
     def _write_tensor(self, chunks: Iterator[_Chunk], tensor: Tensor, output: Output) -> Tensor:
         if not self._draft.weightless:

@@ -113,6 +113,8 @@ def _check_sizes(contract: Contract) -> None:
     limits.enforce("the alignment", contract.alignment, limits.MAX_ALIGNMENT)
     pieces = sum(len(plane.pieces) for plane in contract.planes)
     limits.enforce("the number of pieces", pieces, limits.MAX_PIECES)
+    widest = max((field.bits for field in contract.fields), default=0)
+    limits.enforce("the bits of a field", widest, limits.MAX_FIELD_BITS)
     sizes = [contract.rows, contract.cols, contract.row_multiple, contract.alignment, pieces]
     sizes += [size for field in contract.fields for size in (field.count, field.bits)]
     sizes += [size for plane in contract.planes for size in (plane.nbytes, plane.strips)]

@@ -18,6 +18,7 @@ from .transforms import has_short_rows
 
 _DEFAULT_ALIGNMENT = 32
 _LARGEST_SCALAR_BYTES = 12
+_SPLIT_KEYS = ("no", "count", "tensors.count")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def describe_gguf(data: Buffer, file_size: int) -> GgufFile:
             key: MetadataEntry(digest(view[span]), preview_value(view[span]))
             for key, span in header.values.items()
         }
-    split = [integer(f"split.{key}", 0) for key in ("no", "count", "tensors.count")]
+    is_shard = integer("split.count", 0) > 1
+    split = [integer(f"split.{key}", 0) if is_shard else 0 for key in _SPLIT_KEYS]
     return GgufFile(header.nbytes, metadata, header.repeated_keys, tensors, *split)
 
 

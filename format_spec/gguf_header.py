@@ -42,7 +42,7 @@ class Header:
 class _Cursor:
     def __init__(self, data: Buffer) -> None:
         self.data, self.at = data, 0
-        self._strings = self._arrays = 0
+        self._strings = self._arrays = self._name_bytes = 0
 
     def need(self, nbytes: int) -> None:
         end = self.at + nbytes
@@ -64,6 +64,8 @@ class _Cursor:
     def name(self) -> str:
         length = self.number("<Q")
         limits.enforce("the length of a name", length, limits.MAX_NAME_BYTES)
+        self._name_bytes += length
+        limits.enforce("the length of all names", self._name_bytes, limits.MAX_ALL_NAMES_BYTES)
         return self.data[self.skip(length) : self.at].decode(errors="backslashreplace")
 
     def skip_values(self, kind: int, count: int, depth: int = 0) -> None:
@@ -164,4 +166,5 @@ def preview_value(value: memoryview, width: int = 80) -> str:
         text = bytes(value[12 : 12 + width]).decode(errors="replace")
         return text if len(value) <= 12 + width else text + "..."
     number = decode_value(bytes(value))
-    return str(np.float32(number) if _SCALARS[kind] == "<f" else number)
+    # NumPy finds a float32's shortest digits; Python spells them alike under every NumPy.
+    return str(float(str(np.float32(number))) if _SCALARS[kind] == "<f" else number)

@@ -1,6 +1,7 @@
 """The manifest's types. manifest.schema.json is generated from them."""
 
 import math
+import os
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
@@ -109,6 +110,11 @@ class SourceFile(msgspec.Struct, frozen=True):
     header_bytes: Size
     rest: Chunks
 
+    @property
+    def local_name(self) -> str:
+        """The name as a path, which has the same bytes in every locale."""
+        return os.fsdecode(self.name.encode())
+
 
 class MetadataEntry(msgspec.Struct, frozen=True):
     """The digest of a metadata value, and a few characters to show for it."""
@@ -141,6 +147,11 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def weightless(self) -> bool:
         return self.storage == "weightless"
+
+    @property
+    def chunk_count(self) -> int:
+        rests = sum(source.rest.count for source in self.sources)
+        return rests + sum(tensor.chunks.count for tensor in self.tensors)
 
     def tensors_in(self, file: int) -> list[Tensor]:
         """The tensors that take up bytes in a source file, in file order."""

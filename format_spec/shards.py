@@ -24,7 +24,7 @@ def model_name(path: Path) -> str:
 
 def shard_paths(path: Path, count: int) -> list[Path]:
     # The name as given comes first: the Hub's cache links shard names to nameless blobs.
-    for candidate in (path, path.resolve()):
+    for candidate in (path, Path(os.path.realpath(path))):
         if match := _SHARD_NAME.fullmatch(candidate.name):
             names = (f"{match[1]}-{i + 1:05}-of-{count:05}{match[2]}" for i in range(count))
             return [candidate.with_name(name) for name in names]
@@ -64,29 +64,33 @@ def _open_shards(
 ) -> list[tuple[InputFile, GgufFile]]:
     count = first.shard_count
     limits.enforce(f"{given.path}: the number of shards", count, limits.MAX_SHARDS)
+    tensors = first.tensors_in_all_shards
+    limits.enforce(f"{given.path}: the number of tensors", tensors, limits.MAX_TENSORS)
     shards = []
     for index, path in enumerate(shard_paths(given.path, count)):
-        if not path.exists():
+        if not os.path.exists(path):
             raise FormatError(f"shard {index + 1} of {count} is missing: {path}; download it")
         file = InputFile(path)
         cleanup.callback(file.close)
         shard = first if os.path.samestat(file.opened, given.opened) else read_gguf(file)
         found = (shard.shard_index, shard.shard_count, shard.tensors_in_all_shards)
-        if found != (index, count, first.tensors_in_all_shards):
+        if found != (index, count, tensors):
             raise FormatError(
                 f"{path} is a foreign shard: it is number {found[0] + 1} of {found[1]} with "
                 f"{found[2]} tensors in all, where {given.path.name} needs number {index + 1} of "
-                f"{count} with {first.tensors_in_all_shards}"
+                f"{count} with {tensors}"
             )
         shards.append((file, shard))
-    if not any(shard is first for _, shard in shards):
-        raise FormatError(f"{given.path} is a foreign shard: its name and its header disagree")
-    if (total := sum(len(shard.tensors) for _, shard in shards)) != first.tensors_in_all_shards:
+        if sum(len(shard.tensors) for _, shard in shards) > limits.MAX_TENSORS:
+            break
+    if (total := sum(len(shard.tensors) for _, shard in shards)) != tensors:
         held = ", ".join(f"{file.path.name} has {len(shard.tensors)}" for file, shard in shards)
         raise FormatError(
-            f"a shard is foreign: the model has {first.tensors_in_all_shards} tensors, "
+            f"a shard is foreign: the model has {tensors} tensors, "
             f"but the shards have {total} ({held})"
         )
+    if not any(shard is first for _, shard in shards):
+        raise FormatError(f"{given.path} is a foreign shard: its name and its header disagree")
     return shards
 
 
@@ -100,7 +104,6 @@ def _join_tensors(shards: list[tuple[InputFile, GgufFile]]) -> tuple[Tensor, ...
                     f"{file.path} or {other} is a foreign shard: both hold {tensor.name!r}"
                 )
             tensors[tensor.name] = replace(tensor, file=index)
-        limits.enforce("the number of tensors", len(tensors), limits.MAX_TENSORS)
     return tuple(tensors.values())
 
 

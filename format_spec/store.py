@@ -1,5 +1,6 @@
 """One way to read a model: a GGUF, an artifact, or a weightless artifact with its source."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -84,7 +85,7 @@ class Store:
     def find_sources(self) -> list[InputFile]:
         files = []
         for path, expected in zip(self._source_paths(), self.manifest.sources, strict=True):
-            if not path.exists():
+            if not os.path.exists(path):
                 raise MissingSourceError(
                     f"the source of {self.path} is missing: there is no {path}; "
                     "give its place with --source (source= in Python)"
@@ -101,11 +102,11 @@ class Store:
         return files
 
     def _source_paths(self) -> list[Path]:
-        names = [source.name for source in self.manifest.sources]
+        names = [source.local_name for source in self.manifest.sources]
         if self._source is None:
             folders = [self.path.parent, self.path.resolve().parent]
-            folder = next((f for f in folders if (f / names[0]).exists()), folders[0])
-        elif self._source.is_dir():
+            folder = next((f for f in folders if os.path.exists(f / names[0])), folders[0])
+        elif os.path.isdir(self._source):
             folder = self._source
         else:
             return shard_paths(self._source, len(names)) if names[1:] else [self._source]
@@ -197,12 +198,12 @@ class Store:
         """A call for each stretch of bytes outside the tensors, which raises if it is damaged."""
         if self._container is None:
             return
-        yield self._check_padding
+        yield self.check_padding
         for file, source in enumerate(self.manifest.sources):
             for index in range(source.rest.count):
                 yield partial(self.read_rest_chunk, file, index)
 
-    def _check_padding(self) -> None:
+    def check_padding(self) -> None:
         assert self._container is not None
         for entry in self._container.entries.values():
             offset = self._container.data_start + entry.start

@@ -30,7 +30,14 @@ class _Envelope(msgspec.Struct):
     requires: tuple[str, ...]
 
 
+def check_manifest_size(text: bytes) -> None:
+    """Bound the memory that decoding will take, without decoding."""
+    values = sum(map(text.count, (b",", b"[", b"{")))
+    limits.enforce("the number of values in the manifest", values, limits.MAX_MANIFEST_VALUES)
+
+
 def parse_manifest(text: bytes) -> Manifest:
+    check_manifest_size(text)
     try:
         _check_envelope(msgspec.json.decode(text, type=_Envelope))
         tree = msgspec.json.decode(text)
@@ -75,6 +82,7 @@ def validate(manifest: Manifest) -> None:
         _validate_source_tensor(tensor, manifest)
         _validate_transforms(tensor, manifest)
     _validate_sources(manifest)
+    limits.enforce("the number of chunks", manifest.chunk_count, limits.MAX_CHUNKS)
 
 
 def check_shape(name: str, shape: tuple[int, ...]) -> None:
@@ -116,6 +124,7 @@ def _validate_transforms(tensor: Tensor, manifest: Manifest) -> None:
         if not isinstance(change, ChangeLayout):
             raise FormatError(f"invalid manifest: the transforms of {what} end in no layout")
         _require(len(tensor.shape) >= 2 and tensor.nbytes > 0, f"{what} is not a matrix")
+        limits.enforce(f"the row size of {what}", tensor.row_bytes, limits.MAX_PACKED_ROW_BYTES)
         _validate_change(what, change, tensor, manifest)
         rows = padded_rows_for(tensor.rows, manifest.layouts[change.target])
         needed = [PadRows(rows)] if rows > tensor.rows else []
@@ -128,8 +137,7 @@ def _validate_transforms(tensor: Tensor, manifest: Manifest) -> None:
     if tiling is not None and not manifest.weightless:
         _validate_chunks(what, tensor.chunks, tiling.nbytes, tiling.tile_row_bytes, manifest)
     else:
-        whole_rows = tiling is not None or has_short_rows(tensor)
-        unit = tensor.row_bytes if whole_rows else tensor.type.block_bytes or 1
+        unit = tensor.row_bytes if has_short_rows(tensor) else tensor.type.block_bytes or 1
         _validate_chunks(what, tensor.chunks, tensor.nbytes, unit, manifest)
 
 

@@ -18,6 +18,6 @@ FORMULAS = {
 
 
 def field_value(type_name: str, field: str, bits: int) -> float | int:
-    if type_name in FORMULAS and field in _HALF_FIELDS:
+    if field in _HALF_FIELDS:
         return float(np.uint16(bits).view(np.float16))
     return int(np.uint8(bits).view(np.int8)) if (type_name, field) in _SIGNED_FIELDS else bits

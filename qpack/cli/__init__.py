@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from ..format_spec.manifest import FORMAT_VERSION
 from .display import say
 from .failures import reporting_failures
 
@@ -37,6 +36,8 @@ class _Commands(click.Group):
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     if not wanted:
         return
+    from ..format_spec.manifest import FORMAT_VERSION
+
     try:
         release = metadata.version("qpack-gguf")
     except metadata.PackageNotFoundError:

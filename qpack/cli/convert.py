@@ -14,6 +14,8 @@ from .groups import print_groups
 from .options import PATH, force_option, json_option
 from .progress import showing_progress
 
+_SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source or source=)"
+
 
 @click.command()
 @click.argument("model", type=PATH)
@@ -63,7 +65,7 @@ def _print_summary(result: Conversion, compressed: bool) -> None:
     share = sum(group.source_bytes for group in packed) / result.source_bytes
     size = f"{format_size(result.artifact_bytes)}, {result.storage}"
     if result.storage == "weightless":
-        size += " (loads read the source)"
+        size += " (loads read the source)" if result.source_is_beside else _SOURCE_IS_ELSEWHERE
     elif result.dry_run and compressed:
         size += ", before compression"
     else:

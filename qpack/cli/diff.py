@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from ..converter import diff as differ
-from ..converter.diff import Change, Difference
+from ..converter.diff import Change, Difference, PackingChange
 from ..format_spec.store import Store
 from .display import format_shape, print_json, print_table, say
 from .failures import EXIT_NO
@@ -51,7 +51,21 @@ def _print_sections(found: Difference) -> None:
         rows = [(v.name, _figure(v.largest), _figure(v.relative_rms), v.note) for v in found.values]
         print_table(["tensor", "largest", "relative RMS", ""], rows, right={1, 2}, indent=2)
         say()
-    _section("Packing", [(c.name, _from_to(c)) for c in found.packing or []])
+    if found.packing:
+        say("Packing")
+        print_table(None, [row for c in found.packing for row in _packing_rows(c)], indent=2)
+        say()
+
+
+def _packing_rows(change: PackingChange) -> list[tuple[str, str]]:
+    if change.name == "transforms":
+        rows = [(change.name, change.a), ("", f"-> {change.b}")]
+    else:
+        rows = [(change.name, f"{change.a} -> {change.b}")]
+    if change.tensors:
+        more = f" and {len(change.tensors) - 1:,} more" if change.tensors[1:] else ""
+        rows.append(("", f"in {change.tensors[0]}{more}"))
+    return rows
 
 
 def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
@@ -62,6 +76,8 @@ def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
 
 
 def _from_to(change: Change) -> str:
+    if change.a == change.b:
+        return f"{change.a} (the contents or the type changed)"
     return " -> ".join("(none)" if side is None else side or '""' for side in (change.a, change.b))
 
 

@@ -2,9 +2,9 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, TextIO
 
 import msgspec
@@ -16,10 +16,6 @@ from ..format_spec.errors import QpackError, printable
 
 # Only a terminal has a right edge. In a pipe, each row stays on one line, for grep.
 _PIPE_WIDTH = 1 << 20
-
-
-class OutputError(QpackError):
-    """Standard output cannot be written."""
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -34,8 +30,16 @@ def say(line: str = "") -> None:
 
 def tell(line: str) -> None:
     """A line on stderr. If that is closed, the work still goes on."""
-    with suppress(OSError):
+    try:
         print(_encodable(printable(line), sys.stderr), file=sys.stderr, flush=True)
+    except OSError:
+        abandon(sys.stderr)
+
+
+def abandon(stream: TextIO) -> None:
+    """After a failed write. Python would otherwise try it again as it exits, and complain."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def print_json(result: object) -> None:
@@ -97,7 +101,8 @@ def _write_out(text: str) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise OutputError(f"cannot write to standard output: {error.strerror}") from error
+        abandon(sys.stdout)
+        raise QpackError(f"cannot write to standard output: {error.strerror}") from error
 
 
 def _finite(value: Any) -> Any:

@@ -1,13 +1,12 @@
 """Turn errors and warnings into one line on stderr, and into an exit status."""
 
-import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..format_spec.errors import QpackError, QpackWarning
-from .display import OutputError, tell
+from .display import abandon, tell
 
 EXIT_NO = 1
 EXIT_ERROR = 2
@@ -23,10 +22,10 @@ def reporting_failures() -> Iterator[None]:
         except KeyboardInterrupt:
             tell("interrupted")
             sys.exit(EXIT_INTERRUPTED)
+        except BrokenPipeError:
+            # The reader has seen enough, as `head` does.
+            abandon(sys.stdout)
+            sys.exit(EXIT_ERROR)
         except (QpackError, OSError) as error:
-            if isinstance(error, OutputError | BrokenPipeError):
-                # Python would try the unwritten text again as it exits, and complain.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if not isinstance(error, BrokenPipeError):
-                tell(f"error: {error}")
+            tell(f"error: {error}")
             sys.exit(EXIT_ERROR)

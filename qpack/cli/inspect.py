@@ -139,7 +139,7 @@ def _print_weight(tensor: dict[str, Any], weight: dict[str, Any]) -> None:
             "weight": f"{tensor['name']}[{weight['row']}, {weight['col']}]",
             "value": f"{weight['value']:.9g}",
             "formula": weight["formula"],
-            "layout": f"{tensor['layout']} ({tensor['type']})",
+            "stored as": f"{tensor['type']}, {weight['stored_layout']}",
             "chunk": weight["chunk"],
             "offsets in": weight["offsets_in"],
             "block at byte": weight["block_offset"],
