@@ -1,2 +1,46 @@
+"""Find a GPU by name. CuPy is imported only when one is asked for."""
+
+import importlib
+import re
+
+from ..format_spec.errors import DeviceError, UsageError
+from ..format_spec.targets import OLDEST_ARCH, parse_arch
+from .gpu.device import Device
+
+_INSTALL = (
+    "install qpack's cuda12 or cuda13 extra to match the driver (pip install '.[cuda12]' in a "
+    "checkout, or pip install cupy-cuda12x), or pass device='cpu'"
+)
+
+
+def find_device(name: object) -> Device | None:
+    """None stands for the CPU. `name` may be a torch.device."""
+    match = re.fullmatch(r"cpu|cuda(?::(\d{1,4}))?", str(name))
+    if match is None:
+        raise UsageError(f"device is {name!r}; it must be 'cpu', 'cuda' or like 'cuda:1'")
+    return None if match[0] == "cpu" else open_gpu(int(match[1]) if match[1] else None)
+
+
+def open_gpu(index: int | None) -> Device:
+    """With no index, the current GPU."""
+    try:
+        importlib.import_module("cupy")
+    except ImportError as error:
+        cause = str(error).strip().strip("=").strip().splitlines()[0]
+        raise DeviceError(f"using a CUDA GPU needs CuPy ({cause}); {_INSTALL}") from error
+    from .gpu.cupy_device import open_device
+
+    return open_device(index)
+
+
 def resolve_arch(arch: str) -> str:
-    return arch
+    return f"sm_{open_gpu(None).arch}" if arch == "native" else arch
+
+
+def arch_to_plan_for(device: Device, arch: str | None) -> int:
+    if device.arch < OLDEST_ARCH:
+        raise DeviceError(f"{device.name} is sm_{device.arch}; the kernels need sm_{OLDEST_ARCH}")
+    wanted = device.arch if arch in (None, "native") else parse_arch(str(arch))
+    if wanted > device.arch:
+        raise UsageError(f"arch={arch!r} is newer than {device.name}, which is sm_{device.arch}")
+    return wanted

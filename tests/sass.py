@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qpack.format_spec.layouts import LAYOUTS
-from qpack.loaders import catalog
+from qpack.loaders.gpu import catalog
 
 from .ptx.nvrtc import compile_cuda
 

@@ -56,11 +56,7 @@ extern "C" __global__ void move_bytes(const Move move) {
       const u8* from = move.to_tiles ? in_raw(source) : in_tile(source);
       if (from) bits |= (*from & mask) << byte_of(entry, 3) >> 8;
     }
-    // Tiles start out zeroed, and a tile may take its rows from two launches.
-    if (!move.to_tiles) {
-      *to = bits;
-    } else if (bits) {
-      *to |= bits;
-    }
+    // Tiles start out zeroed, and may take their rows from two launches. No byte serves two rows.
+    if (bits || !move.to_tiles) *to = bits;
   }
 }

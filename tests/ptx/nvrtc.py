@@ -41,6 +41,14 @@ def compile_ptx(source: str, arch: int) -> str:
     return _compile_cached(source, (*CUPY_OPTIONS, f"--gpu-architecture=compute_{arch}")).ptx
 
 
+def is_installed() -> bool:
+    try:
+        _library_path()
+    except ImportError:
+        return False
+    return True
+
+
 def _compile_cached(source: str, options: tuple[str, ...]) -> Compiled:
     key = hashlib.sha256(json.dumps([source, options, _version()]).encode()).hexdigest()
     path = CACHE_DIRECTORY / key

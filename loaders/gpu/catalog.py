@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-from ..format_spec.layouts import LAYOUTS, RAW, WIDE, Layout
-from ..format_spec.targets import FAMILIES, OLDEST_ARCH
+from ...format_spec.layouts import LAYOUTS, RAW, WIDE, Layout
+from ...format_spec.targets import FAMILIES, OLDEST_ARCH
 
+WARP = 32
 BFLOAT16_ARCH = 80
 ACTIVATION_DTYPES = ("float16", "bfloat16")
 CUDA_TYPES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
@@ -66,7 +67,7 @@ class Kernel:
 
 @cache
 def _read_part(part: str) -> str:
-    return files(__package__).joinpath(f"kernels/{part}.cu").read_text(encoding="utf-8")
+    return files("qpack.loaders").joinpath(f"kernels/{part}.cu").read_text(encoding="utf-8")
 
 
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
@@ -91,9 +92,10 @@ def matmul_kernel(
     label, block, parts = _decoder(layout_name)
     name = f"matmul_{label}_{engine.name.lower()}_{dtype}_m{tokens}_{cache_mode}"
     warps = engine.max_warps(tokens)
+    engine_type = f"{engine.name}Engine<{block}, {CUDA_TYPES[dtype]}, {tokens}, {warps}>"
     entry = (
-        f'extern "C" __global__ __launch_bounds__({32 * warps}) void {name}(const Product product) '
-        f"{{ matmul<{engine.name}Engine<{block}, {CUDA_TYPES[dtype]}, {tokens}, {warps}>>(product); }}"
+        f'extern "C" __global__ __launch_bounds__({WARP * warps}) '
+        f"void {name}(const Product product) {{ matmul<{engine_type}>(product); }}"
     )
     return Kernel(
         name,

@@ -1,0 +1,1 @@
+"""Everything that runs on a GPU, above one narrow interface to it."""

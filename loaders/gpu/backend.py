@@ -1,0 +1,170 @@
+"""Weights on a GPU: one allocation for a model, and the bridge from arrays to addresses."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+
+from ...format_spec.errors import UsageError
+from ...format_spec.limits import MIB
+from ...format_spec.store import Store
+from ..arrays import Array, Arrays, dtype_name
+from ..backend import Backend, Selection
+from ..dtypes import ITEM_BYTES
+from ..plan import ALIGNMENT, Placement
+from .call import Call
+from .catalog import BFLOAT16_ARCH
+from .device import Device, Table
+from .expand import expand
+from .layer import Layer, top_k
+from .matrix import Matrix
+from .replay import Replayer
+from .tuning import Tuning
+from .upload import Uploader
+
+# Kernels read activations 16 bytes at a time.
+_ACTIVATION_ALIGNMENT = 16
+_LOGIT_BYTES = 64 * MIB
+
+
+class GpuBackend(Backend):
+    def __init__(
+        self, store: Store, placements: Sequence[Placement], gpu: Device, arch: int
+    ) -> None:
+        super().__init__(store, gpu.label)
+        self._gpu, self._arch = gpu, arch
+        self._tuning, self._replayer = Tuning(gpu), Replayer(gpu)
+        self._layers: dict[tuple[tuple[str, int], ...], Layer] = {}
+        # A call is several launches, which must not mix with another thread's, or with `close`.
+        self._lock = threading.Lock()
+        *offsets, nbytes = accumulate((p.aligned_bytes for p in placements), initial=0)
+        with gpu.active(), ExitStack() as unless_loaded:
+            self._memory = gpu.allocate(max(nbytes, ALIGNMENT), f"loading {store.path}")
+            unless_loaded.callback(self._release)
+            self._addresses = {
+                placement.tensor.name: self._memory.address + offset
+                for placement, offset in zip(placements, offsets, strict=True)
+            }
+            # torch may hand out memory that work on its own stream is still using.
+            gpu.wait()
+            with gpu.new_stream() as stream:
+                gpu.zero(stream, self._memory.address, nbytes)
+            Uploader(store, gpu, self._replayer, self._addresses).upload(placements, nbytes)
+            unless_loaded.pop_all()
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed:
+                with self._gpu.active(), ExitStack() as afterwards:
+                    afterwards.callback(super().close)
+                    afterwards.callback(self._release)
+                    self._gpu.wait()
+
+    def _release(self) -> None:
+        self._memory.release()
+        self._replayer.release()
+
+    def _open_arrays(self, torch: bool) -> Arrays:
+        return self._gpu.arrays(torch)
+
+    def matrix(self, placement: Placement, expert: int = 0) -> Matrix | Table:
+        tensor, address = placement.tensor, self._addresses[placement.tensor.name]
+        if placement.layout:
+            shape = (tensor.rows, tensor.cols, expert, tensor.experts)
+            return Matrix.at(address, placement.layout, *shape)
+        assert placement.dtype is not None
+        stack = Table.dense(address, placement.dtype, tensor.experts * tensor.rows, tensor.cols)
+        return stack.some_rows(range(expert * tensor.rows, (expert + 1) * tensor.rows))
+
+    def matmul(
+        self, segments: Sequence[Selection], arrays: Arrays, x: Array, bias: Array, out: Array
+    ) -> None:
+        with self._call(arrays) as call:
+            x_table = self._activations(call, x)
+            bias_table = None if bias is None else call.readable(bias)
+            with call.writable(out, apart_from=[x_table, bias_table]) as y:
+                self._layer(segments).multiply(call.queue, x_table, bias_table, y, call.scratch)
+
+    def argmax(self, segments: Sequence[Selection], arrays: Arrays, x: Array) -> Array:
+        with self._call(arrays) as call:
+            layer, x_table = self._layer(segments), self._activations(call, x)
+            ids, id_table = call.result(x_table.rows, 1, "int64")
+            if not layer.fused_argmax(call.queue, x_table, id_table):
+                _rank_logits(call, layer, x_table, None, id_table)
+            return ids
+
+    def topk(
+        self, segments: Sequence[Selection], arrays: Arrays, x: Array, k: int
+    ) -> tuple[Array, Array]:
+        with self._call(arrays) as call:
+            x_table = self._activations(call, x)
+            values, value_table = call.result(x_table.rows, k, "float32")
+            ids, id_table = call.result(x_table.rows, k, "int64")
+            _rank_logits(call, self._layer(segments), x_table, value_table, id_table)
+            return values, ids
+
+    def rows(self, selection: Selection, arrays: Arrays, ids: Array, dtype: str) -> Array:
+        with self._call(arrays) as call:
+            values, table = call.result(math.prod(ids.shape), selection.cols, dtype)
+            matrix = self.matrix(selection.placement, selection.experts.start)
+            expand(call.queue, matrix, table, call.readable(ids))
+            return values
+
+    def dequantize(self, placement: Placement, rows: range, arrays: Arrays, dtype: str) -> Array:
+        with self._call(arrays) as call:
+            if placement.is_expanded:
+                return super().dequantize(placement, rows, arrays, dtype)
+            height, tiling = placement.tensor.rows, placement.tiling
+            unwanted = rows.start % height % tiling.tiled.rows if tiling else 0
+            start = rows.start - unwanted
+            values, table = call.result(rows.stop - start, placement.tensor.cols, dtype)
+            for expert in range(start // height, -(-rows.stop // height)):
+                base = expert * height
+                first, stop = max(start, base), min(rows.stop, base + height)
+                source = self.matrix(placement, expert).some_rows(range(first - base, stop - base))
+                expand(call.queue, source, table.some_rows(range(first - start, stop - start)))
+            return values[unwanted:]
+
+    def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
+        placement, rows = selection.placement, selection.all_rows
+        with self._call(arrays) as call:
+            if placement.is_expanded or placement.path == "unsupported":
+                return super().raw_blocks(selection, arrays)
+            address, width = self._addresses[placement.tensor.name], placement.tensor.row_bytes
+            blocks, table = call.result(len(rows), width, "uint8")
+            if tiling := placement.tiling:
+                held = range(tiling.tile_rows)
+                self._replayer.undo(call.queue, tiling, address, held, table.address, rows)
+            else:
+                start = address + rows.start * width
+                self._gpu.copy(call.queue.stream, table.address, start, len(rows) * width)
+            return blocks
+
+    @contextmanager
+    def _call(self, arrays: Arrays) -> Iterator[Call]:
+        with self._lock, self._gpu.active():
+            self.check_open()
+            yield Call(self._gpu, arrays)
+
+    def _activations(self, call: Call, x: Array) -> Table:
+        if self._arch < BFLOAT16_ARCH and dtype_name(x.dtype) == "bfloat16":
+            raise UsageError(f"bfloat16 needs sm_{BFLOAT16_ARCH}, not sm_{self._arch}; use float16")
+        return call.readable(x, _ACTIVATION_ALIGNMENT)
+
+    def _layer(self, segments: Sequence[Selection]) -> Layer:
+        key = tuple((s.placement.tensor.name, s.experts.start) for s in segments)
+        if key not in self._layers:
+            matrices = [self.matrix(s.placement, s.experts.start) for s in segments]
+            self._layers[key] = Layer(matrices, self._tuning.shape_for)
+        return self._layers[key]
+
+
+def _rank_logits(call: Call, layer: Layer, x: Table, values: Table | None, ids: Table) -> None:
+    step = min(x.rows, max(1, _LOGIT_BYTES // (layer.rows * ITEM_BYTES["float32"])))
+    buffer = call.temporary(step, layer.rows, "float32")
+    for first in range(0, x.rows, step):
+        tokens = range(first, min(first + step, x.rows))
+        logits = buffer.some_rows(range(len(tokens)))
+        layer.multiply(call.queue, x.some_rows(tokens), None, logits, call.scratch)
+        top_k(call.queue, logits, values and values.some_rows(tokens), ids.some_rows(tokens))

@@ -1,0 +1,49 @@
+"""The launch shapes that `qpack bench --tune` found best on a model of GPU."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from ...format_spec.digests import digest
+from ...format_spec.errors import os_errors, warn
+from .device import Device
+from .shapes import LaunchShape, Problem
+
+
+class Tuning:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        card = digest(f"{device.name} {device.multiprocessors}".encode())[:16]
+        self.path = cache / "qpack" / f"tuning-{card}.json"
+        self._winners: dict[str, LaunchShape] = {}
+        try:
+            self._winners = msgspec.json.decode(self.path.read_bytes(), type=dict[str, LaunchShape])
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            warn(f"ignoring the tuning in {self.path} ({error}); `qpack bench --tune` rewrites it")
+
+    def shape_for(self, problem: Problem) -> LaunchShape:
+        stored = self._winners.get(_key(problem)) if self._winners else None
+        # A file decides only between shapes that the kernel is known to take.
+        if stored and stored in problem.candidates(self._device.arch):
+            return stored
+        return problem.default_shape(self._device.multiprocessors)
+
+    def record(self, problem: Problem, shape: LaunchShape) -> None:
+        self._winners[_key(problem)] = shape
+
+    def save(self) -> None:
+        with os_errors(f"write {self.path}"):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self.path.parent, delete=False) as draft:
+                draft.write(msgspec.json.format(msgspec.json.encode(self._winners, order="sorted")))
+            os.replace(draft.name, self.path)
+
+
+def _key(problem: Problem) -> str:
+    # A changed kernel makes its old winners stale.
+    return f"{problem.key} {digest(problem.kernel().source.encode())[:16]}"

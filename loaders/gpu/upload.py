@@ -1,0 +1,152 @@
+"""Stream tensors to the GPU through a ring of pinned buffers.
+
+Threads read and check chunks while earlier ones are copied and replayed, each on its slot's stream.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+
+from ...format_spec.digests import Bytes
+from ...format_spec.limits import MIB
+from ...format_spec.store import Store
+from ...format_spec.transforms import Tiling
+from ...format_spec.workers import in_order
+from ..backend import decode_rows
+from ..dtypes import ITEM_BYTES
+from ..plan import ALIGNMENT, Placement
+from .device import Device, Queue
+from .replay import Replayer
+
+STAGING_BYTES = 256 * MIB
+_MAX_READERS = 12
+# Slots that the GPU may still be working on while the others are being filled.
+_SLOTS_IN_FLIGHT = 2
+# A pinned buffer; on the device, one for a chunk and one for its raw blocks.
+_BUFFERS_IN_SLOT = 3
+
+
+@dataclass(frozen=True)
+class _Slot:
+    queue: Queue
+    pinned: Bytes
+    chunk: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Bytes for a placement: tile rows `span` of `tiling`, or with none, bytes `span` of blocks."""
+
+    placement: Placement
+    slot: _Slot
+    data: Bytes
+    span: range
+    tiling: Tiling | None = None
+
+
+@dataclass(frozen=True)
+class RingSize:
+    slots: int
+    buffer_bytes: int
+
+    @staticmethod
+    def of(placements: Sequence[Placement], cores: int = _MAX_READERS) -> "RingSize":
+        chunks = [placement.part.source.chunks for placement in placements]
+        largest = max((min(c.chunk_bytes, c.nbytes) for c in chunks), default=0)
+        nbytes = max(largest + -largest % ALIGNMENT, ALIGNMENT)
+        slots = min(cores, _MAX_READERS) + _SLOTS_IN_FLIGHT
+        return RingSize(min(slots, STAGING_BYTES // (_BUFFERS_IN_SLOT * nbytes)), nbytes)
+
+    @property
+    def device_bytes(self) -> int:
+        return self.slots * (_BUFFERS_IN_SLOT - 1) * self.buffer_bytes
+
+
+class Uploader:
+    """Fills zeroed memory at `addresses`, by tensor name."""
+
+    def __init__(
+        self, store: Store, device: Device, replayer: Replayer, addresses: Mapping[str, int]
+    ) -> None:
+        self._store, self._device = store, device
+        self._replayer, self._addresses = replayer, addresses
+
+    def upload(self, placements: Sequence[Placement], taken: int) -> None:
+        """`taken` is the memory that this load holds already, for the out-of-memory message."""
+        size = RingSize.of(placements, os.cpu_count() or 1)
+        with ExitStack() as cleanup:
+            staging = self._device.allocate(size.device_bytes, f"loading {self._store.path}", taken)
+            cleanup.callback(staging.release)
+            self._device.wait()
+            pinned = self._device.pinned(size.slots * size.buffer_bytes).reshape(size.slots, -1)
+            slots = []
+            for i in range(size.slots):
+                queue = Queue(self._device, cleanup.enter_context(self._device.new_stream()))
+                start = staging.address + 2 * i * size.buffer_bytes
+                slots.append(_Slot(queue, pinned[i], start, start + size.buffer_bytes))
+            ahead = max(1, size.slots - _SLOTS_IN_FLIGHT)
+            with closing(in_order(self._jobs(placements, slots), ahead)) as pieces:
+                for piece in pieces:
+                    self._send(piece)
+
+    def _jobs(
+        self, placements: Sequence[Placement], slots: Sequence[_Slot]
+    ) -> Iterator[Callable[[], _Piece]]:
+        reads = (read for placement in placements for read in self._reads(placement))
+        for read, slot in zip(reads, cycle(slots)):
+            self._device.wait(slot.queue.stream)
+            yield partial(read, slot)
+
+    def _reads(self, placement: Placement) -> Iterator[Callable[[_Slot], _Piece]]:
+        part = placement.part
+        if part.is_whole and not placement.is_expanded:
+            for index in range(part.source.chunks.count):
+                yield partial(self._read_chunk, placement, index)
+        else:
+            for group in part.groups(self._store, part.all_rows):
+                yield partial(self._read_rows, placement, group)
+
+    def _read_chunk(self, placement: Placement, index: int, slot: _Slot) -> _Piece:
+        tensor = placement.part.source
+        data = self._store.read_chunk(tensor, index, slot.pinned)
+        span, tiling = tensor.chunks.span(index), self._store.stored_tiling(tensor)
+        return _Piece(placement, slot, data, tiling.tile_rows_in(span) if tiling else span, tiling)
+
+    def _read_rows(self, placement: Placement, rows: range, slot: _Slot) -> _Piece:
+        data = placement.part.read(self._store, rows)
+        if placement.is_expanded:
+            assert placement.dtype is not None
+            width = placement.tensor.cols * ITEM_BYTES[placement.dtype]
+            blocks, data = data, np.empty((len(rows), width), np.uint8)
+            for some, values in decode_rows(placement, range(len(rows)), blocks):
+                data.view(placement.dtype)[some.start : some.stop] = values
+        span = range(rows.start * data.shape[1], rows.stop * data.shape[1])
+        return _Piece(placement, slot, data.reshape(-1), span)
+
+    def _send(self, piece: _Piece) -> None:
+        placement, slot, stored = piece.placement, piece.slot, piece.tiling
+        if placement.nbytes == 0:
+            return  # It is unsupported, and was read only to check its digest.
+        address, wanted = self._addresses[placement.tensor.name], placement.tiling
+        upload = partial(self._device.upload, slot.queue.stream, data=piece.data)
+        if stored is None and wanted is None:
+            upload(address=address + piece.span.start)
+        elif stored is None and wanted is not None:
+            upload(address=slot.blocks)
+            rows = range(piece.span.start // wanted.row_bytes, piece.span.stop // wanted.row_bytes)
+            self._replayer.apply(slot.queue, wanted, slot.blocks, rows, address)
+        elif stored is not None and stored == wanted and stored.tiled.is_sequential:
+            upload(address=address + piece.span.start * stored.tile_row_bytes)
+        elif stored is not None:
+            upload(address=slot.chunk)
+            rows = stored.rows_in(piece.span)
+            blocks = slot.blocks if wanted else address + rows.start * stored.row_bytes
+            self._replayer.undo(slot.queue, stored, slot.chunk, piece.span, blocks, rows)
+            if wanted:
+                self._replayer.apply(slot.queue, wanted, blocks, rows, address)

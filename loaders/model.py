@@ -1,0 +1,157 @@
+"""Load a model, and hold its weights."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+from ..format_spec.errors import DeviceError, FallbackWarning, QpackWarning, UsageError, warn
+from ..format_spec.input_file import StrPath
+from ..format_spec.metadata import Metadata
+from ..format_spec.store import Store
+from ..format_spec.targets import parse_arch
+from . import devices
+from .backend import Backend, Selection
+from .cpu import CpuBackend
+from .gpu.backend import GpuBackend
+from .gpu.device import Device
+from .gpu.known_answer import failed_families
+from .parts import Part, Shard
+from .plan import Concern, Gpu, Placement, Planner
+from .report import Report, make_report
+from .weight import Weight
+
+
+class MissingTensorError(UsageError, KeyError):
+    """A KeyError too, as a Mapping must raise."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Model(Mapping[str, Weight]):
+    """Tensor names to weights. They work until `close`, even if the model object is dropped."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        placements: Sequence[Placement],
+        metadata: Mapping[str, Any],
+        report: Report,
+    ) -> None:
+        self._backend, self.metadata, self.report = backend, metadata, report
+        self._weights = {
+            p.tensor.name: Weight(backend, Selection(p, range(p.tensor.experts)), p.tensor.shape)
+            for p in placements
+        }
+
+    @property
+    def device(self) -> str:
+        return self._backend.device
+
+    def __getitem__(self, name: str) -> Weight:
+        if name not in self._weights:
+            raise MissingTensorError(f"no tensor {name!r} was loaded from {self.report.file!r}")
+        return self._weights[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __repr__(self) -> str:
+        return f"<qpack.Model {self.report.file!r}: {len(self)} tensors on {self.device}>"
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load(
+    path: StrPath,
+    device: object = "cuda",
+    *,
+    source: StrPath | None = None,
+    on_mismatch: str = "raw",
+    arch: str | None = None,
+    only: str | Sequence[str] | None = None,
+    shards: Mapping[str, Shard] | None = None,
+) -> Model:
+    """Load an artifact or a GGUF. `only` and the keys of `shards` are globs of tensor names."""
+    started = time.perf_counter()
+    if arch not in (None, "native"):
+        parse_arch(str(arch))
+    gpu = devices.find_device(device)
+    with ExitStack() as unless_loaded:
+        store = unless_loaded.enter_context(Store(path, source))
+        parts = _choose_parts(store, only, shards or {})
+        store.open_sources()
+        planner, placements = _plan(store, parts, gpu, arch, on_mismatch)
+        for message, category in _warnings(store, planner, placements):
+            warn(message, category)
+        for check in store.surrounding_checks():
+            check()
+        metadata = Metadata(store.read_gguf_header(0))
+        backend: Backend
+        if gpu and planner.gpu:
+            backend = GpuBackend(store, placements, gpu, planner.gpu.arch)
+        else:
+            backend = CpuBackend(store, placements)
+        unless_loaded.pop_all()
+    seconds = time.perf_counter() - started
+    report = make_report(str(path), backend.device, planner, placements, seconds)
+    return Model(backend, placements, metadata, report)
+
+
+def _choose_parts(
+    store: Store, only: str | Sequence[str] | None, shards: Mapping[str, Shard]
+) -> list[Part]:
+    globs = [only] if isinstance(only, str) else only
+    for glob in [*(globs or ()), *shards]:
+        if not any(_matches(name, glob) for name in store.tensors):
+            raise UsageError(f"{glob!r} matches no tensor of {store.path}")
+    return [
+        Part.of(tensor, next((s for glob, s in shards.items() if _matches(name, glob)), None))
+        for name, tensor in store.tensors.items()
+        if globs is None or any(_matches(name, glob) for glob in globs)
+    ]
+
+
+def _matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)
+
+
+def _plan(
+    store: Store, parts: Sequence[Part], device: Device | None, arch: str | None, on_mismatch: str
+) -> tuple[Planner, list[Placement]]:
+    """Plan again without any family that gives a wrong answer, until all that are left pass."""
+    gpu = Gpu(devices.arch_to_plan_for(device, arch)) if device else None
+    while True:
+        planner = Planner(store.manifest, gpu, on_mismatch)
+        placements = [planner.place(part) for part in parts]
+        if on_mismatch == "error":
+            for concern, message in planner.concerns(placements).items():
+                if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
+                    raise DeviceError(f"{store.path} does not match this GPU. {message}")
+        if not (device and gpu and (failed := failed_families(device, placements))):
+            return planner, placements
+        gpu = Gpu(gpu.arch, gpu.failed | failed)
+
+
+def _warnings(
+    store: Store, planner: Planner, placements: Sequence[Placement]
+) -> Iterator[tuple[str, type[QpackWarning]]]:
+    # Opening a GGUF has already named its unknown types.
+    unnamed = [p for p in placements if store.is_artifact or p.tensor.type.known]
+    concerns = planner.concerns(unnamed)
+    if unsupported := concerns.pop(Concern.UNSUPPORTED, None):
+        yield f"{store.path}: {unsupported}", QpackWarning
+    if concerns:
+        yield f"{store.path}: {' '.join(concerns.values())}", FallbackWarning

@@ -1,0 +1,121 @@
+"""The part of a tensor that one rank loads."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..format_spec.digests import Bytes
+from ..format_spec.errors import UsageError
+from ..format_spec.manifest import Tensor
+from ..format_spec.store import Store
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Part `rank` of `ranks`, cut at multiples of `multiple`, and never inside a block.
+
+    Earlier ranks take the units that are left over. Either axis of a vector is its only one.
+    """
+
+    by: Literal["rows", "cols"]
+    rank: int
+    ranks: int
+    multiple: int = 1
+
+    def __post_init__(self) -> None:
+        if self.by not in ("rows", "cols"):
+            raise UsageError(f"a shard is cut by 'rows' or 'cols', not {self.by!r}")
+        if not 0 <= self.rank < self.ranks:
+            raise UsageError(f"there is no rank {self.rank} among {self.ranks}")
+        if self.multiple < 1:
+            raise UsageError(f"a shard's multiple must be positive, not {self.multiple}")
+
+    def span(self, length: int, block: int = 1) -> range:
+        unit = math.lcm(self.multiple, block)
+        each, extra = divmod(-(-length // unit), self.ranks)
+        start, stop = (unit * (r * each + min(r, extra)) for r in (self.rank, self.rank + 1))
+        return range(min(start, length), min(stop, length))
+
+
+@dataclass(frozen=True)
+class Part:
+    """These rows and columns of each expert of `source`."""
+
+    source: Tensor
+    rows: range
+    cols: range
+
+    @staticmethod
+    def of(source: Tensor, shard: Shard | None = None) -> "Part":
+        rows, cols = range(source.rows), range(source.cols)
+        if shard is None:
+            return Part(source, rows, cols)
+        if not (source.shape and source.type.decodable):
+            raise UsageError(f"tensor {source.name!r} is a scalar or of an unknown type: no shards")
+        if shard.by == "rows" and len(source.shape) > 1:
+            return Part(source, shard.span(source.rows), cols)
+        return Part(source, rows, shard.span(source.cols, source.type.block_weights))
+
+    @property
+    def is_whole(self) -> bool:
+        return (len(self.rows), len(self.cols)) == (self.source.rows, self.source.cols)
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        """The part as a tensor of its own. Only its name, type, shape and size mean anything."""
+        if self.is_whole:
+            return self.source
+        shape = (*self.source.shape[:-2], len(self.rows), len(self.cols))
+        nbytes = self.source.experts * len(self.rows) * len(self._col_bytes)
+        return replace(self.source, shape=shape[-len(self.source.shape) :], nbytes=nbytes)
+
+    @property
+    def all_rows(self) -> range:
+        """The part's rows, numbered through all experts, as the methods below take them."""
+        return range(self.source.experts * len(self.rows) if self.tensor.nbytes else 0)
+
+    def groups(self, store: Store, rows: range) -> Iterator[range]:
+        """Cut `rows` so that reading a group takes one chunk, unless its one row spans several."""
+        row = rows.start
+        while row < rows.stop:
+            start = self._start_of(row)
+            chunk = store.chunks_covering(self.source, range(start, start + 1)).start
+            count = (store.source_span(self.source, chunk).stop - start) // self.source.row_bytes
+            if len(self.rows) < self.source.rows:
+                count = min(count, len(self.rows) - row % len(self.rows))
+            stop = min(row + max(count, 1), rows.stop)
+            yield range(row, stop)
+            row = stop
+
+    def read(self, store: Store, group: range) -> Bytes:
+        """One of `groups`, as [row, byte]."""
+        start, width = self._start_of(group.start), self.source.row_bytes
+        whole_rows = store.read_source(self.source, range(start, start + len(group) * width))
+        wanted = whole_rows.reshape(-1, width)[:, self._col_bytes.start : self._col_bytes.stop]
+        return np.ascontiguousarray(wanted)
+
+    def chunks(self, store: Store) -> list[int]:
+        """The chunks that hold some of the part."""
+        if self.is_whole:
+            return list(range(self.source.chunks.count))
+        found: set[int] = set()
+        for group in self.groups(store, self.all_rows):
+            start = self._start_of(group.start)
+            span = range(start, start + len(group) * self.source.row_bytes)
+            found.update(store.chunks_covering(self.source, span))
+        return sorted(found)
+
+    @property
+    def _col_bytes(self) -> range:
+        kind = self.source.type
+        start, stop = (col // kind.block_weights for col in (self.cols.start, self.cols.stop))
+        return range(start * kind.block_bytes, stop * kind.block_bytes)
+
+    def _start_of(self, row: int) -> int:
+        expert, within = divmod(row, len(self.rows))
+        return (expert * self.source.rows + self.rows.start + within) * self.source.row_bytes

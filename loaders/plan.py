@@ -1,0 +1,216 @@
+"""What a load does with each tensor: a pure function of a manifest and a few device facts."""
+
+import math
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ..format_spec.errors import UsageError
+from ..format_spec.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
+from ..format_spec.layouts import RAW, Layout, find_layout, recognise
+from ..format_spec.manifest import Manifest, Tensor
+from ..format_spec.targets import FAMILIES, families_of
+from ..format_spec.transforms import Tiling, choose_layout, tiling_into, trace
+from .dtypes import ITEM_BYTES
+from .parts import Part
+
+MISMATCH_POLICIES = ("raw", "repack", "error")
+# What cudaMalloc gives, so a weight that shares an allocation is as well placed as one alone.
+ALIGNMENT = 256
+# Kernels count rows and columns in 32 bits; the margin is for padding.
+MAX_EXTENT = 2**31 - 2**16
+
+
+class Concern(Enum):
+    """Why a load warns about a tensor."""
+
+    MISMATCH = auto()
+    FAILED_CHECK = auto()
+    SLOWER_FAMILY = auto()
+    EXPANDED = auto()
+    UNSUPPORTED = auto()
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`failed` holds the families whose kernels gave a wrong answer on it."""
+
+    arch: int
+    failed: frozenset[str] = frozenset()
+
+    @property
+    def families(self) -> list[str]:
+        return [family for family in families_of(self.arch) if family not in self.failed]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A tensor on its device: in `layout`, as numbers of `dtype`, or with neither, in the file."""
+
+    part: Part
+    path: str
+    reason: str
+    layout: Layout | None = None
+    dtype: str | None = None
+    concern: Concern | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.part.tensor
+
+    @property
+    def tiling(self) -> Tiling | None:
+        if self.layout is None or self.layout.variant == RAW:
+            return None
+        return tiling_into(self.layout, self.tensor)
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.concern is Concern.EXPANDED
+
+    @property
+    def nbytes(self) -> int:
+        if self.path == "unsupported":
+            return 0
+        if self.dtype:
+            return math.prod(self.tensor.shape) * ITEM_BYTES[self.dtype]
+        return tiling.nbytes if (tiling := self.tiling) else self.tensor.nbytes
+
+    @property
+    def aligned_bytes(self) -> int:
+        return self.nbytes + -self.nbytes % ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans for `gpu`, or with none for the CPU. A plain GGUF's manifest has no target."""
+
+    manifest: Manifest
+    gpu: Gpu | None
+    on_mismatch: str = "raw"
+
+    def __post_init__(self) -> None:
+        if self.on_mismatch not in MISMATCH_POLICIES:
+            raise UsageError(
+                f"on_mismatch is {self.on_mismatch!r}; it must be 'raw', 'repack' or 'error'"
+            )
+
+    def place(self, part: Part) -> Placement:
+        kind = part.tensor.type
+        if not kind.decodable:
+            reason = f"{kind.name} is unknown" if not kind.known else f"{kind.name} has no decoder"
+            return Placement(part, "unsupported", reason, concern=Concern.UNSUPPORTED)
+        if self.gpu and max(len(part.all_rows), len(part.cols)) > MAX_EXTENT:
+            reason = f"it has over {MAX_EXTENT:,} rows or columns"
+            return Placement(part, "unsupported", reason, concern=Concern.UNSUPPORTED)
+        if kind.name in FLOAT_DTYPES:
+            dtype = FLOAT_DTYPES[kind.name]
+            return Placement(part, "dense", f"{kind.name} is not quantized", dtype=dtype)
+        if self.gpu is None:
+            return Placement(part, "raw", "the CPU decodes raw blocks on demand")
+        if find_layout(kind.name, RAW) is None:
+            dtype = "float32" if kind.name in NUMBER_DTYPES else "float16"
+            reason = f"{kind.name} has no kernels, so it is expanded to {dtype}"
+            return Placement(part, "dense", reason, dtype=dtype, concern=Concern.EXPANDED)
+        return self._place_quantized(part, self.gpu)
+
+    def _place_quantized(self, part: Part, gpu: Gpu) -> Placement:
+        family, repack = self.manifest.target.family, self.on_mismatch == "repack"
+        if not family:
+            return _own_layout(part, gpu, "a plain GGUF holds raw blocks")
+        stored = trace(part.source, part.source.transforms, self.manifest.layouts)
+        if stored is None:
+            if repack and [family] != gpu.families[:1]:
+                return _own_layout(part, gpu, f"the artifact is for {family}")
+            return _raw(part, part.source.reason or "the artifact holds raw blocks")
+
+        layout = _shipped_layout(stored)
+        if layout is None:
+            mismatch = f"this release has no kernel for the layout {part.source.layout!r}"
+        elif gpu.arch < FAMILIES[layout.family]:
+            mismatch = f"{layout.family} needs sm_{FAMILIES[layout.family]}, not sm_{gpu.arch}"
+        elif layout.family in gpu.failed:
+            mismatch = _failed_check(layout.family)
+        else:
+            return self._place_runnable(part, gpu, layout)
+        return (
+            _own_layout(part, gpu, mismatch) if repack else _raw(part, mismatch, Concern.MISMATCH)
+        )
+
+    def _place_runnable(self, part: Part, gpu: Gpu, layout: Layout) -> Placement:
+        if part.tensor.nbytes == 0:
+            return _raw(part, "it is empty")
+        if self.manifest.weightless:
+            path, reason = "replayed", f"the source's blocks are replayed into {layout.family}"
+        elif not part.is_whole:
+            path, reason = "replayed", f"a shard gets {layout.family} tiles of its own"
+        else:
+            path, reason = "packed", f"sm_{gpu.arch} runs {layout.family}"
+        if layout.family == gpu.families[0]:
+            return Placement(part, path, reason, layout)
+        slower = f"sm_{gpu.arch} runs {layout.family}, but {gpu.families[0]} is faster"
+        if self.on_mismatch == "repack":
+            return _own_layout(part, gpu, slower)
+        return Placement(part, path, slower, layout, concern=Concern.SLOWER_FAMILY)
+
+    def concerns(self, placements: Sequence[Placement]) -> dict[Concern, str]:
+        """A sentence or two for each kind of concern: which tensors, why, and what to do."""
+        found: dict[Concern, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for placement in placements:
+            if placement.concern:
+                found[placement.concern][placement.reason].append(placement.tensor.name)
+        return {
+            concern: "; ".join(f"{_some(names)}: {why}" for why, names in by_reason.items())
+            + f". {self._advice(concern)}"
+            for concern, by_reason in found.items()
+        }
+
+    def _advice(self, concern: Concern) -> str:
+        if concern is Concern.UNSUPPORTED:
+            return "Using these raises an error; the rest of the model loads."
+        if concern is Concern.EXPANDED:
+            return "To save that memory, use a Q4_K_M, Q4_K_S, Q5_K_M, Q6_K or Q8_0 file."
+        assert self.gpu is not None
+        if self.gpu.failed:
+            return "They run on slower kernels. Please report this, with the GPU and its driver."
+        command = [
+            "qpack",
+            "convert",
+            self.manifest.sources[0].name,
+            "--arch",
+            f"sm_{self.gpu.arch}",
+        ]
+        command += ["--weightless"] * self.manifest.weightless
+        state = "They need the raw-block kernels. " if concern is Concern.MISMATCH else ""
+        return f"{state}Run `{shlex.join(command)} --force`, or load with on_mismatch='repack'."
+
+
+def _shipped_layout(stored: Tiling) -> Layout | None:
+    """Contents decide, not names. The raw side counts too, since it gives fields their meaning."""
+    source, target = recognise(stored.raw), recognise(stored.tiled)
+    return target if source and target and source.variant == RAW != target.variant else None
+
+
+def _raw(part: Part, reason: str, concern: Concern | None = None) -> Placement:
+    return Placement(part, "raw", reason, find_layout(part.tensor.type.name, RAW), concern=concern)
+
+
+def _own_layout(part: Part, gpu: Gpu, reason: str) -> Placement:
+    """The fastest way that this GPU has, whatever the file holds."""
+    fastest, concern = families_of(gpu.arch)[0], None
+    if fastest in gpu.failed:
+        reason, concern = _failed_check(fastest), Concern.FAILED_CHECK
+    choice = choose_layout(part.tensor, gpu.families[0]) if gpu.families else reason
+    if isinstance(choice, str):
+        return _raw(part, reason if concern else choice, concern)
+    return Placement(part, "replayed", reason, choice, concern=concern)
+
+
+def _failed_check(family: str) -> str:
+    return f"{family} failed its known-answer check on this GPU"
+
+
+def _some(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")

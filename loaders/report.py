@@ -1,0 +1,84 @@
+"""The path that each tensor took, and why."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from ..format_spec.errors import printable
+from ..format_spec.sizes import format_size
+from .plan import Concern, Placement, Planner
+
+_FALLBACKS = {Concern.MISMATCH, Concern.FAILED_CHECK, Concern.EXPANDED, Concern.UNSUPPORTED}
+
+
+class TensorReport(msgspec.Struct, frozen=True):
+    name: str
+    type: str
+    path: str
+    layout: str | None
+    reason: str
+    fallback: bool
+    nbytes: int
+    source_bytes: int
+
+
+class Report(msgspec.Struct, frozen=True):
+    """`arch` is what the load planned for; None on the CPU. A mere plan has no `seconds`."""
+
+    file: str
+    device: str
+    arch: str | None
+    nbytes: int
+    seconds: float | None
+    warnings: list[str]
+    tensors: list[TensorReport]
+
+    def __str__(self) -> str:
+        where = f"{self.device} ({self.arch})" if self.arch else self.device
+        took = "" if self.seconds is None else f" in {self.seconds:.2f} s"
+        lines = [f"{self.file} on {where}: {format_size(self.nbytes)}{took}"]
+        groups = defaultdict(list)
+        for tensor in self.tensors:
+            groups[tensor.path, tensor.type, tensor.reason].append(tensor)
+        for (path, kind, reason), tensors in sorted(groups.items()):
+            nbytes = sum(tensor.nbytes for tensor in tensors)
+            lines.append(
+                f"  {path:<9}{len(tensors):>5} x {kind:<6}{format_size(nbytes):>11}  {reason}"
+            )
+            larger = [tensor for tensor in tensors if tensor.nbytes > tensor.source_bytes]
+            if larger:
+                extra = format_size(sum(tensor.nbytes - tensor.source_bytes for tensor in larger))
+                more = f" and {len(larger) - 1} more" if larger[1:] else ""
+                lines.append(f"{'':<38}{extra} over the file's size in {larger[0].name}{more}")
+        return "\n".join(map(printable, lines))
+
+
+def make_report(
+    file: str,
+    device: str,
+    planner: Planner,
+    placements: Sequence[Placement],
+    seconds: float | None = None,
+) -> Report:
+    return Report(
+        file=file,
+        device=device,
+        arch=f"sm_{planner.gpu.arch}" if planner.gpu else None,
+        nbytes=sum(placement.nbytes for placement in placements),
+        seconds=seconds,
+        warnings=list(planner.concerns(placements).values()),
+        tensors=[
+            TensorReport(
+                name=placement.tensor.name,
+                type=placement.tensor.type.name,
+                path=placement.path,
+                layout=placement.layout.name if placement.layout else None,
+                reason=placement.reason,
+                fallback=placement.concern in _FALLBACKS,
+                nbytes=placement.nbytes,
+                source_bytes=placement.tensor.nbytes,
+            )
+            for placement in placements
+        ],
+    )

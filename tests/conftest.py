@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from .gpus import Gpu, default_device, real_gpu
+from .interpreted_device import InterpretedDevice
+from .ptx import nvrtc
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"kernel tests use {default_device().name}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"gpu", "interpreter"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.kernel)
+
+
+@pytest.fixture(autouse=True)
+def no_stored_tuning(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A real GPU if there is one, and if not, the interpreter as sm_90."""
+    return Gpu(default_device(), monkeypatch)
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Makes an interpreted GPU of any architecture or size, for what real ones cannot show."""
+    if real_gpu() and not nvrtc.is_installed():
+        pytest.skip("the interpreter needs NVRTC 12")
+    return lambda *args, **options: Gpu(InterpretedDevice(*args, **options), monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def real_gguf():
+    if "QPACK_TEST_GGUF" not in os.environ:
+        pytest.skip("QPACK_TEST_GGUF names no model")
+    return Path(os.environ["QPACK_TEST_GGUF"])
