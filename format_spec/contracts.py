@@ -15,7 +15,6 @@ from .errors import FormatError
 
 _AXES = "nkb"
 _MODE = re.compile(r"([nkb]):([1-9][0-9]{0,5}):([0-9]{1,6})")
-_MAX_MODES = 24
 
 
 class Field(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -134,8 +133,8 @@ def _check_sizes(contract: Contract) -> None:
 
 def _place(piece: Piece, table: dict[str, NDArray[np.int32]], start: int, plane_bits: int) -> None:
     _require(piece.field in table, f"a piece names the unknown field {piece.field!r}")
-    words = piece.modes.split(" ")
-    _require(len(words) <= _MAX_MODES, "a piece has too many modes")
+    words = piece.modes.split(" ", limits.MAX_MODES)
+    limits.enforce("the number of modes", len(words), limits.MAX_MODES)
     steps: dict[str, list[tuple[int, int]]] = {axis: [] for axis in _AXES}
     for word in words:
         mode = _MODE.fullmatch(word)

@@ -1,0 +1,27 @@
+"""Contracts interpreted one bit at a time: slow, plain, and the judge of the derived moves."""
+
+import msgspec
+import numpy as np
+
+from .independent_reader import bit_addresses as addresses_from_json
+
+
+def _addresses(contract):
+    return addresses_from_json(msgspec.to_builtins(contract))
+
+
+def pack_bit_by_bit(raw, tiled, rows):
+    """Lay out [whole tiles of rows, row bytes] as one matrix."""
+    blocks = rows.reshape(len(rows) // tiled.rows, tiled.rows, -1, raw.tile_bytes).swapaxes(1, 2)
+    field_bits = np.unpackbits(blocks, axis=3, bitorder="little")[..., _addresses(raw)[0]]
+    tile_bits = np.zeros((*blocks.shape[:2], 8 * tiled.tile_bytes), np.uint8)
+    tile_bits[:, :, _addresses(tiled)] = field_bits
+    tiles = np.packbits(tile_bits, axis=2, bitorder="little")
+    planes, at = [], 0
+    for plane in tiled.planes:
+        share = tiles[:, :, at : at + plane.nbytes]
+        if plane.order == "columns":
+            share = share.reshape(*share.shape[:2], plane.strips, -1).transpose(1, 2, 0, 3)
+        planes.append(share.ravel())
+        at += plane.nbytes
+    return np.concatenate(planes)
