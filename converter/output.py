@@ -29,6 +29,11 @@ class Output:
         with os_errors(f"write {path}"):
             self._fd = _claim(self._partial)
 
+    def clear(self) -> None:
+        """The writer that we waited for may have been killed."""
+        with os_errors(f"write {self.path}"):
+            os.ftruncate(self._fd, 0)
+
     def append(self, data: bytes | memoryview) -> None:
         self.write_at(self.position, data)
         self.position += len(data)
@@ -81,7 +86,6 @@ def _claim(partial: Path) -> int:
             # The writer that we waited for may have renamed or removed this very file.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(fd), partial.stat()):
-                    os.ftruncate(fd, 0)
                     unless_claimed.pop_all()
                     return fd
 
@@ -132,6 +136,7 @@ def writing(
         for path in paths:
             outputs.append(Output(path))
             cleanup.callback(outputs[-1].close)
+            outputs[-1].clear()
         check_destinations()
         yield outputs
         for output in outputs:

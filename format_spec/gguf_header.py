@@ -3,6 +3,7 @@
 import mmap
 import struct
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -85,13 +86,15 @@ class _Cursor:
     def _skip_strings(self, count: int) -> None:
         self._strings += count
         limits.enforce("the number of strings", self._strings, limits.MAX_STRINGS)
-        # A vocabulary has up to a million strings, so this loop checks bounds only once.
-        data, at, length_at = self.data, self.at, _LENGTH.unpack_from
-        end = min(len(data), limits.MAX_GGUF_HEADER_BYTES) - 8
-        while count and at <= end:
-            at += 8 + length_at(data, at)[0]
-            count -= 1
-        self.skip(at - self.at + 8 * count)
+        # A vocabulary has up to a million strings, so this loop leaves its bounds to struct.
+        at, length_at = self.at, _LENGTH.unpack_from
+        with memoryview(self.data)[: limits.MAX_GGUF_HEADER_BYTES] as header:
+            try:
+                for _ in repeat(None, count):
+                    at += 8 + length_at(header, at)[0]
+            except (struct.error, OverflowError):
+                at += _LENGTH.size
+        self.skip(at - self.at)
 
     def value(self, kind: int) -> Any:
         if kind == STRING:

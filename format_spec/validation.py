@@ -30,6 +30,12 @@ class _Envelope(msgspec.Struct):
     requires: tuple[str, ...]
 
 
+class _Outline(msgspec.Struct):
+    """Enough to count the tensors without decoding them."""
+
+    tensors: list[msgspec.Raw]
+
+
 def check_manifest_size(text: bytes) -> None:
     """Bound the memory that decoding will take, without decoding."""
     values = sum(map(text.count, (b",", b"[", b"{")))
@@ -40,6 +46,8 @@ def parse_manifest(text: bytes) -> Manifest:
     check_manifest_size(text)
     try:
         _check_envelope(msgspec.json.decode(text, type=_Envelope))
+        tensors = len(msgspec.json.decode(text, type=_Outline).tensors)
+        limits.enforce("the number of tensors", tensors, limits.MAX_TENSORS)
         tree = msgspec.json.decode(text)
         _require(canonical_json(tree) == text, "it is not canonical JSON, or repeats a key")
         manifest = msgspec.convert(tree, Manifest)
@@ -67,7 +75,6 @@ def _check_envelope(envelope: _Envelope) -> None:
 
 
 def validate(manifest: Manifest) -> None:
-    limits.enforce("the number of tensors", len(manifest.tensors), limits.MAX_TENSORS)
     limits.enforce("the number of layouts", len(manifest.layouts), limits.MAX_LAYOUTS)
     limits.enforce("the number of source files", len(manifest.sources), limits.MAX_SHARDS)
     for name, contract in manifest.layouts.items():

@@ -67,10 +67,11 @@ def print_table(
     for row in cells:
         table.add_row(*row)
     screen = console()
-    with screen.capture() as capture:
-        screen.print(table, width=screen.width - indent)
-    if lines := capture.get().splitlines():
-        _write_out("\n".join((" " * indent + line).rstrip() for line in lines))
+    drawn = screen.render_lines(
+        table, screen.options.update_width(screen.width - indent), pad=False
+    )
+    lines = ["".join(segment.text for segment in line) for line in drawn]
+    _write_out("\n".join((" " * indent + line).rstrip() for line in lines))
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
