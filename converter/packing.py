@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -45,7 +46,7 @@ class Options:
         if self.weightless and self.compress:
             raise UsageError("a --weightless artifact holds no weights to --compress")
 
-    @property
+    @cached_property
     def family(self) -> str:
         return families_of(parse_arch(self.arch))[0]
 

@@ -4,7 +4,7 @@ from .errors import FormatError
 
 MIB = 1 << 20
 
-MAX_TENSORS = 32_768
+MAX_TENSORS = 16_384
 MAX_KEYS = 16_384
 MAX_SHARDS = 512
 MAX_RANK = 32

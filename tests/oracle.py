@@ -3,6 +3,9 @@
 import msgspec
 import numpy as np
 
+from qpack.format_spec.contracts import bit_addresses
+from qpack.format_spec.values import FORMULAS
+
 from .independent_reader import bit_addresses as addresses_from_json
 
 
@@ -25,3 +28,16 @@ def pack_bit_by_bit(raw, tiled, rows):
         planes.append(share.ravel())
         at += plane.nbytes
     return np.concatenate(planes)
+
+
+def weights_of_tile(contract, tile):
+    """Read each field through the contract, and apply the published formula."""
+    bits, fields = np.unpackbits(tile, bitorder="little").astype(np.int64), {}
+    for name, addresses in bit_addresses(contract).items():
+        found = bits[addresses] @ (1 << np.arange(addresses.shape[2]))
+        if name in ("d", "dmin", "m"):
+            found = found.astype(np.uint16).view(np.float16)
+        elif (contract.type, name) in [("Q6_K", "scale"), ("Q8_0", "q")]:
+            found = found.astype(np.uint8).view(np.int8)
+        fields[name] = found.astype(np.float32).repeat(contract.cols // found.shape[1], axis=1)
+    return eval(FORMULAS[contract.type], fields)

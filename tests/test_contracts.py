@@ -10,11 +10,10 @@ from qpack.format_spec.contracts import Contract, Field, Piece, Plane, bit_addre
 from qpack.format_spec.errors import FormatError
 from qpack.format_spec.ggml_types import decode, first_bad_scale, type_by_id, type_by_name
 from qpack.format_spec.layouts import LAYOUTS, RAW, find_layout, recognise
-from qpack.format_spec.values import FORMULAS
 
 from .forge import unseen_contract
 from .models import random_blocks
-from .oracle import pack_bit_by_bit
+from .oracle import pack_bit_by_bit, weights_of_tile
 
 TILED = {name: layout.contract for name, layout in LAYOUTS.items() if layout.variant != RAW}
 UNSEEN = {f"{name}/unseen": unseen_contract(name) for name in ("Q4_K", "Q6_K", "Q8_0")}
@@ -22,19 +21,6 @@ UNSEEN = {f"{name}/unseen": unseen_contract(name) for name in ("Q4_K", "Q6_K", "
 
 def raw_of(contract):
     return find_layout(contract.type, RAW).contract
-
-
-def weights_of_tile(contract, tile):
-    """Read each field through the contract, and apply the published formula."""
-    bits, fields = np.unpackbits(tile, bitorder="little").astype(np.int64), {}
-    for name, addresses in bit_addresses(contract).items():
-        found = bits[addresses] @ (1 << np.arange(addresses.shape[2]))
-        if name in ("d", "dmin", "m"):
-            found = found.astype(np.uint16).view(np.float16)
-        elif (contract.type, name) in [("Q6_K", "scale"), ("Q8_0", "q")]:
-            found = found.astype(np.uint8).view(np.int8)
-        fields[name] = found.astype(np.float32).repeat(contract.cols // found.shape[1], axis=1)
-    return eval(FORMULAS[contract.type], fields)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

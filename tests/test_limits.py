@@ -57,7 +57,7 @@ def shard(count, tensors):
 # Zeros follow each, so that no refusal is for mere truncation.
 GGUFS = {
     "the number of tensors is 4,611": lambda: header(1 << 62, 0),
-    "the number of tensors is 32,769": lambda: shard(2, limits.MAX_TENSORS + 1),
+    "the number of tensors is 16,385": lambda: shard(2, limits.MAX_TENSORS + 1),
     "the number of metadata keys": lambda: header(0, limits.MAX_KEYS + 1),
     "the number of shards": lambda: shard(limits.MAX_SHARDS + 1, 1),
     "the length of a name": lambda: header(0, 1, struct.pack("<Q", 1 << 28)),
@@ -70,8 +70,8 @@ GGUFS = {
     "the nesting of arrays": lambda: build([], [("k", nested(limits.MAX_NESTING + 1))]),
     "the rank of tensor 'w'": lambda: header(1, 0, counted("w"), struct.pack("<I", 1 << 24)),
     "the size of tensor 'w'": lambda: build([RawTensor("w", 0, (1 << 63, 1 << 63))]),
-    "the size of the manifest": lambda: build(
-        [RawTensor(f"{i:\1>125}", 0, (0,)) for i in range(limits.MAX_TENSORS)]
+    "the size of the artifact's header": lambda: build(
+        [RawTensor(f"{i:\1>250}", 0, (0,)) for i in range(limits.MAX_TENSORS)]
     ),
     "the number of chunks": lambda: build([RawTensor("w", 0, (1 << 19, 1 << 20))]),
 }
