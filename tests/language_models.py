@@ -38,7 +38,7 @@ _SIZES = {
     "max_position_embeddings": 64,
     "rms_norm_eps": 1e-5,
 }
-_GPT2_SIZES = {"n_embd": 128, "n_inner": 512, "n_layer": 2, "n_head": 4, "n_positions": 64}
+_GPT2_SIZES = {"n_embd": 128, "n_inner": 512, "n_layer": 2, "n_head": 4, "n_positions": 1024}
 _ARCHITECTURES = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
 
 

@@ -71,7 +71,7 @@ def test_parity_on_the_fixture():
         ("mistral", {"head_dim": 48, "sliding_window": None}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"head_dim": 64, "attention_bias": True}),
-        ("gpt2", {"n_inner": 160}),
+        ("gpt2", {"n_inner": 160, "n_positions": 64}),
         ("gpt2", {"tie_word_embeddings": False, "types": {"position_embd": "F32"}}),
     ],
     ids=str,
@@ -97,7 +97,7 @@ def test_gpt2s_conv1d_become_linears_with_their_biases(tmp_path):
     for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"):
         mine, theirs = (m.transformer.h[1].get_submodule(name) for m in (model, written.reference))
         assert isinstance(mine, Linear) and torch.equal(mine.bias, theirs.bias)
-        assert torch.equal(mine.weight.dequantize(torch.float32), theirs.weight.T)
+        assert torch.equal(mine.qpack.dequantize(torch.float32), theirs.weight.T)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -276,7 +276,7 @@ def test_a_tied_head_is_one_buffer_and_the_weights_are_no_bigger_than_the_file(i
     device = interpreter().device
     model, _ = from_pretrained(FIXTURE, "cuda")
     assert paths_of(model) == {"replayed"}
-    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.lm_head.qpack is model.model.embed_tokens.qpack
     held = device.used + sum(t.nbytes for t in [*model.parameters(), *model.buffers()])
     assert model.qpack.report.nbytes <= held <= 1.1 * FIXTURE.stat().st_size
 

@@ -186,9 +186,17 @@ def test_one_compiled_function_tells_layers_of_one_shape_apart(weights):
 
 def test_copies_share_the_weight_and_pickles_are_refused(weights):
     layer = Linear(weights["up"])
-    assert copy.deepcopy(layer).weight is layer.weight
+    assert copy.deepcopy(layer).qpack is layer.qpack
     with pytest.raises(qpack.QpackError, match="'up' cannot be pickled"):
         pickle.dumps(layer)
+
+
+def test_linear_looks_like_a_quantized_nn_linear_to_adapter_libraries(weights):
+    layer = Linear(weights["up"]).half()
+    assert isinstance(layer, nn.Linear) and layer.state_dict() == {}
+    assert (layer.weight.device.type, layer.weight.dtype) == ("cpu", torch.int8)
+    with pytest.raises(RuntimeError):
+        nn.functional.linear(activations(3, 256), layer.weight)
 
 
 def test_a_closed_model_raises(weights):
@@ -226,7 +234,7 @@ def test_swap_fills_a_model_on_the_meta_device(weights, make_layer):
     swap_weights(model, {key: weights[name] for key, name in names.items()})
     normed = nn.functional.rms_norm(VALUES["table"][:5], [256], VALUES["norm"])
     assert_near(model(torch.arange(5)), normed @ VALUES["up"].T + VALUES["bias"])
-    assert (model[0].weight, model[2][0].weight) == (weights["table"], weights["up"])
+    assert (model[0].qpack, model[2][0].qpack) == (weights["table"], weights["up"])
     assert not any(parameter.requires_grad for parameter in model.parameters())
 
 

@@ -14,7 +14,7 @@ def expand_in_place(model: Any) -> None:
     matrices: dict[str, nn.Parameter] = {}
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear | Embedding):
-            weight = module.weight
+            weight = module.qpack
             if weight.name not in matrices:
                 matrices[weight.name] = frozen(_values(weight, model.dtype))
             dense: nn.Module

@@ -63,7 +63,7 @@ def _fuse(parent: nn.Module, names: Sequence[str]) -> Linear:
         setattr(parent, name, Columns(start, start + member.out_features))
         start += member.out_features
     bias = None if members[0].bias is None else torch.cat([member.bias for member in members])
-    return Linear(fuse(member.weight for member in members), bias)
+    return Linear(fuse(member.qpack for member in members), bias)
 
 
 def _project_qkv(

@@ -1,4 +1,7 @@
-"""Stand-ins for torch's Linear and Embedding, over a loaded weight."""
+"""Stand-ins for torch's Linear and Embedding, over a loaded weight, which is their `qpack`.
+
+Their `weight` is an empty tensor, for libraries that ask it for a device and a dtype.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +13,20 @@ from ..weight import FusedWeight, Weight
 from . import ops
 
 
-class Linear(nn.Module):
+class Linear(nn.Linear):
     """`x @ weight.T + bias`. Gradients reach x, and a bias that asks for them; never the weight."""
 
     def __init__(self, weight: Weight | FusedWeight, bias: Tensor | Weight | None = None) -> None:
-        super().__init__()
+        # Adapter libraries look for nn.Linear, whose own __init__ would allocate a matrix.
+        nn.Module.__init__(self)
         self.out_features, self.in_features = matrix_shape(weight)
         self._handle = ops.Handle(weight)
-        self.bias = None if bias is None else _bias_for(weight, bias)
+        # An integer type tells those libraries that the weight is quantized.
+        _add_empty_weight(self, torch.int8, weight.device)
+        self.register_parameter("bias", None if bias is None else _bias_for(weight, bias))
 
     @property
-    def weight(self) -> Weight | FusedWeight:
+    def qpack(self) -> Weight | FusedWeight:
         return self._handle.weight
 
     def forward(self, x: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ class Linear(nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, {_storage(self.weight)}"
+        return f"{sizes}, bias={self.bias is not None}, {_storage(self.qpack)}"
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y: Tensor = ops.matmul(self._input(x), bias, self._handle.number, self.out_features)
@@ -57,7 +63,7 @@ class Linear(nn.Module):
 class Embedding(nn.Module):
     """Looks up rows of `weight`, as `dtype`: by default, torch's default."""
 
-    _like: Tensor
+    weight: Tensor
 
     def __init__(self, weight: Weight, dtype: torch.dtype | None = None) -> None:
         super().__init__()
@@ -66,20 +72,19 @@ class Embedding(nn.Module):
         self.num_embeddings, self.embedding_dim = matrix_shape(weight)
         self._handle = ops.Handle(weight)
         # Through this, `model.half()` and the like set the type of the rows.
-        like = torch.empty(0, dtype=float_dtype(dtype), device=weight.device)
-        self.register_buffer("_like", like, persistent=False)
+        _add_empty_weight(self, float_dtype(dtype), weight.device)
 
     @property
-    def weight(self) -> Weight:
+    def qpack(self) -> Weight:
         assert isinstance(self._handle.weight, Weight)
         return self._handle.weight
 
     def forward(self, ids: Tensor) -> Tensor:
-        rows: Tensor = ops.rows(ids, self._handle.number, self.embedding_dim, self._like.dtype)
+        rows: Tensor = ops.rows(ids, self._handle.number, self.embedding_dim, self.weight.dtype)
         return rows
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, {_storage(self.weight)}"
+        return f"{self.num_embeddings}, {self.embedding_dim}, {_storage(self.qpack)}"
 
 
 def matrix_shape(weight: object) -> tuple[int, int]:
@@ -106,6 +111,10 @@ def float_dtype(dtype: object) -> torch.dtype:
 
 def frozen(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values, requires_grad=False)
+
+
+def _add_empty_weight(module: nn.Module, dtype: torch.dtype, device: str) -> None:
+    module.register_buffer("weight", torch.empty(0, dtype=dtype, device=device), persistent=False)
 
 
 def _bias_for(weight: Weight | FusedWeight, bias: Tensor | Weight) -> nn.Parameter:

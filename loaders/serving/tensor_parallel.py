@@ -50,14 +50,14 @@ def parallelize(model: Any, group: dist.ProcessGroup) -> None:
     """For a model with fused layers, whose weights were loaded by `plan_shards`."""
 
     def by_rows(linear: Any, gather: bool = False) -> nn.Module:
-        return ColumnParallelLinear(linear.weight, linear.bias, group=group, gather=gather)
+        return ColumnParallelLinear(linear.qpack, linear.bias, group=group, gather=gather)
 
     def by_cols(linear: Any) -> nn.Module:
-        return RowParallelLinear(linear.weight, linear.bias, group=group)
+        return RowParallelLinear(linear.qpack, linear.bias, group=group)
 
     body = model.model
     body.embed_tokens = ParallelEmbedding(
-        body.embed_tokens.weight, model.dtype, model.config.vocab_size, group
+        body.embed_tokens.qpack, model.dtype, model.config.vocab_size, group
     )
     model.lm_head = by_rows(model.lm_head, gather=True)
     for layer in body.layers:
@@ -65,7 +65,7 @@ def parallelize(model: Any, group: dist.ProcessGroup) -> None:
         if attention.o_proj.out_features == model.config.hidden_size:
             attention.o_proj = by_cols(attention.o_proj)
         else:
-            heads = Gather(attention.qkv_proj.weight.weights[0], group)
+            heads = Gather(attention.qkv_proj.qpack.weights[0], group)
             attention.o_proj = nn.Sequential(heads, by_rows(attention.o_proj, gather=True))
         attention.qkv_proj = by_rows(attention.qkv_proj)
         mlp.gate_up_proj, mlp.down_proj = by_rows(mlp.gate_up_proj), by_cols(mlp.down_proj)

@@ -77,11 +77,12 @@ def read_tokenizer(header: Header, config: Any) -> Any:
         "".join(tokens).encode()
     except UnicodeEncodeError:
         header.refuse(f"not all of its tokens are UTF-8; {_ADVICE}")
+    vocab = {token: index for index, token in enumerate(tokens)}
     if kind == "gpt2":
         splitting = _splitting(header)
-        backend, adds_bos = _byte_level(header, tokens, splitting), splitting.adds_bos
+        backend, adds_bos = _byte_level(header, vocab, splitting), splitting.adds_bos
     else:
-        backend, adds_bos = _sentencepiece(header, tokens, special["unk_token"]), True
+        backend, adds_bos = _sentencepiece(header, tokens, vocab, special["unk_token"]), True
     backend.add_tokens(
         [
             AddedToken(token, normalized=False, special=type_ != TokenType.USER_DEFINED)
@@ -89,7 +90,9 @@ def read_tokenizer(header: Header, config: Any) -> Any:
             if type_ in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
     )
-    return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+    # transformers copies the backend through JSON, and Llama 3's merges would take it a second.
+    complete, backend.model = backend.model, models.BPE(vocab, [])
+    tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_object=backend,
         add_bos_token=header.get("tokenizer.ggml.add_bos_token", bool, adds_bos),
         add_eos_token=header.get("tokenizer.ggml.add_eos_token", bool, False),
@@ -100,6 +103,8 @@ def read_tokenizer(header: Header, config: Any) -> Any:
         padding_side="left",
         **special,
     )
+    tokenizer.backend_tokenizer.model = complete
+    return tokenizer
 
 
 def _splitting(header: Header) -> _Splitting:
@@ -112,8 +117,7 @@ def _splitting(header: Header) -> _Splitting:
     return _SPLITTINGS[name]
 
 
-def _byte_level(header: Header, tokens: list[str], splitting: _Splitting) -> Any:
-    vocab = {token: index for index, token in enumerate(tokens)}
+def _byte_level(header: Header, vocab: dict[str, int], splitting: _Splitting) -> Any:
     merges = _listed_merges(header, vocab)
     backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=splitting.prefers_whole_words))
     words = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -123,8 +127,9 @@ def _byte_level(header: Header, tokens: list[str], splitting: _Splitting) -> Any
     return backend
 
 
-def _sentencepiece(header: Header, tokens: list[str], unknown: str | None) -> Any:
-    vocab = {token: index for index, token in enumerate(tokens)}
+def _sentencepiece(
+    header: Header, tokens: list[str], vocab: dict[str, int], unknown: str | None
+) -> Any:
     merges = _implied_merges(header, tokens)
     backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
