@@ -75,7 +75,8 @@ class Count:
             found.append(f"{self.per_weight:.2f} is over the budget of {self.case.budget}")
         # Packed weights alone bypass L1, which tells their loads from those of activations.
         wide = sum(n for op, n in self.opcodes.items() if re.match(r"LDG.*\.NA\b.*\.128", op))
-        if wide < WIDE_LOADS.get(self.case.layout, 0):
+        ring = self.case.engine.ring(LAYOUTS[self.case.layout], self.case.tokens)
+        if wide < ring * WIDE_LOADS.get(self.case.layout, 0):
             found.append(f"only {wide} weight loads are 16 bytes wide")
         return found
 
@@ -86,7 +87,7 @@ def all_cases():
         for name, layout in LAYOUTS.items()
         for engine, arch in [(catalog.ENGINES[layout.family], COUNTED_ON[layout.family])]
         for dtype in catalog.ACTIVATION_DTYPES
-        for tokens, _ in engine.warps
+        for tokens in engine.passes
         if dtype == "float16" or arch >= catalog.BFLOAT16_ARCH
     ]
     cases += [
@@ -130,9 +131,10 @@ def main_loop(listing):
 def count(case, source=None):
     compiled = compile_cuda(source or case.kernel.source, case.arch)
     loop = main_loop(disassemble(compiled.cubin))
-    contract = LAYOUTS[case.layout].contract
-    # A pass of the loop takes one tile of 256 columns, or four of 32.
-    weights_in_lane = max(contract.rows, 16) * max(contract.cols, 128) // 32
+    layout = LAYOUTS[case.layout]
+    # A pass of the loop takes each tile of the ring.
+    tile_weights = max(layout.contract.rows, 16) * layout.contract.cols
+    weights_in_lane = case.engine.ring(layout, case.tokens) * tile_weights // catalog.WARP
     registers = int(re.search(r"Used (\d+) registers", compiled.log)[1])
     return Count(
         case, Counter(loop), len(loop) / weights_in_lane, registers, local_bytes(compiled.log)

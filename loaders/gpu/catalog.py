@@ -17,33 +17,42 @@ CUDA_TYPES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"
 CACHE_MODES = {"stream": ".L1::no_allocate", "prefetch": ".L1::no_allocate.L2::128B", "keep": ""}
 DEFAULT_CACHE_MODE = "stream"
 
+_LEAN_BLOCK_BYTES = 144
 _READERS = {RAW: "RawReader", "mma16": "Mma16Reader", "row32": "Row32Reader", WIDE: "WideReader"}
 _DECODER_PARTS = ("readers", "types/k_header", "types/five_bit_codes")
 
 
 @dataclass(frozen=True)
 class Engine:
-    """A way to multiply a tile. `warps` gives, by tokens a pass, the most warps in a block."""
+    """A way to multiply a tile, with a kernel for each number of tokens in `passes`."""
 
     name: str
     source: str
     oldest_arch: int
-    warps: tuple[tuple[int, int], ...]
+    passes: tuple[int, ...]
     largest_batch: int
 
     def tokens_for(self, batch: int) -> int:
-        return next((tokens for tokens, _ in self.warps if tokens >= batch), self.warps[-1][0])
+        return next((tokens for tokens in self.passes if tokens >= batch), self.passes[-1])
 
-    def max_warps(self, tokens: int) -> int:
-        return dict(self.warps)[tokens]
+    def warps(self, layout: Layout, dtype: str, tokens: int) -> int:
+        """How many fit a multiprocessor without spills, at 128, 168 or 255 registers a thread."""
+        if tokens > self.passes[0]:
+            return 8
+        is_lean = dtype == "float16" and layout.contract.block_bits <= 8 * _LEAN_BLOCK_BYTES
+        return 16 if is_lean else 12
+
+    def ring(self, layout: Layout, tokens: int) -> int:
+        """How many tiles a warp keeps on their way from memory."""
+        if layout.contract.cols < 256:
+            return 4
+        # At its most tokens an engine is bound by arithmetic, and needs the registers for that.
+        return 1 if tokens == self.passes[-1] else 2
 
 
-# 16 warps leave a thread 128 registers; 8 leave it 255.
-TENSOR_CORE = Engine(
-    "TensorCore", "tensor_core_engine", FAMILIES["mma16"], ((8, 16), (16, 16), (32, 8), (64, 8)), 64
-)
-ROW32 = Engine("Row32", "fma_engines", FAMILIES["row32"], ((1, 8), (4, 8)), 16)
-PORTABLE = Engine("Portable", "fma_engines", OLDEST_ARCH, ((1, 8), (4, 8)), 16)
+TENSOR_CORE = Engine("TensorCore", "tensor_core_engine", FAMILIES["mma16"], (8, 16, 32, 64), 64)
+ROW32 = Engine("Row32", "fma_engines", FAMILIES["row32"], (1, 4), 16)
+PORTABLE = Engine("Portable", "fma_engines", OLDEST_ARCH, (1, 4), 16)
 ENGINES = {"mma16": TENSOR_CORE, "row32": ROW32, RAW: PORTABLE}
 
 # The benchmark runs the tensor cores on these raw blocks too, to see what packing itself gains.
@@ -91,15 +100,16 @@ def matmul_kernel(
 ) -> Kernel:
     label, block, parts = _decoder(layout_name)
     name = f"matmul_{label}_{engine.name.lower()}_{dtype}_m{tokens}_{cache_mode}"
-    warps = engine.max_warps(tokens)
+    layout = LAYOUTS[layout_name]
+    warps, ring = engine.warps(layout, dtype, tokens), engine.ring(layout, tokens)
     engine_type = f"{engine.name}Engine<{block}, {CUDA_TYPES[dtype]}, {tokens}, {warps}>"
     entry = (
-        f'extern "C" __global__ __launch_bounds__({WARP * warps}) '
-        f"void {name}(const Product product) {{ matmul<{engine_type}>(product); }}"
+        f'extern "C" __global__ __launch_bounds__({WARP * warps}, 1) '
+        f"void {name}(const Product product) {{ matmul<{engine_type}, {ring}>(product); }}"
     )
     return Kernel(
         name,
-        (*parts, "ranking", "matmul", engine.source),
+        (*parts, "group_decoder", "ranking", "matmul", engine.source),
         entry,
         prelude=f'#define WEIGHT_CACHE "{CACHE_MODES[cache_mode]}"',
         oldest_arch=max(
@@ -134,8 +144,8 @@ def all_kernels() -> Iterator[Kernel]:
         engine = ENGINES[layout.family]
         yield from (dequantize_kernel(name, dtype) for dtype in CUDA_TYPES)
         for dtype in ACTIVATION_DTYPES:
-            for tokens, _ in engine.warps:
+            for tokens in engine.passes:
                 for mode in cache_modes_for(layout, dtype, tokens):
                     yield matmul_kernel(name, engine, dtype, tokens, mode)
-    for tokens, _ in TENSOR_CORE.warps:
+    for tokens in TENSOR_CORE.passes:
         yield matmul_kernel(TENSOR_CORE_BASELINE.name, TENSOR_CORE, "float16", tokens)

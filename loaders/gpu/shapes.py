@@ -9,10 +9,13 @@ import msgspec
 from .catalog import DEFAULT_CACHE_MODE, Engine, Kernel, cache_modes_for, matmul_kernel
 from .matrix import Matrix
 
-# At 128 registers a thread. With a tile on the way for each, an H100 has 5 MB in flight.
-_RESIDENT_WARPS = 16
-# A last multiprocessor or two left idle costs less than halving each warp's work.
-_FULL = 0.9
+# The weights of a rough model, which only has to rank shapes. `qpack bench --tune` times them.
+_STEPS_TO_START_AND_END = 1
+_SMALL_BLOCK_WARPS = 4
+# With many tokens, activations outweigh the weights, unless several tile rows share them in L1.
+_MANY_TOKENS = 16
+_ACTIVATION_SHARE = 1.0
+_SHARING_ROW_WARPS = 4
 
 
 class LaunchShape(msgspec.Struct, frozen=True):
@@ -42,31 +45,37 @@ class Problem:
         return f"{self.kernel().name} {rows}x{self.matrices[0].cols}"
 
     def candidates(self, arch: int) -> list[LaunchShape]:
-        most, first = self.engine.max_warps(self.tokens), self.matrices[0]
-        modes = cache_modes_for(first.layout, self.dtype, self.tokens)
+        modes = cache_modes_for(self.matrices[0].layout, self.dtype, self.tokens)
         return [
-            LaunchShape(split, row_warps, mode)
-            for split in range(1, min(most, first.blocks) + 1)
-            if split.bit_count() == 1 or first.blocks % split == 0
-            for row_warps in (1, 2, 4, 8)
-            if split * row_warps <= most
+            LaunchShape(shape.split, shape.row_warps, mode)
+            for shape in self._shapes()
             for mode in modes
             if self.kernel(mode).oldest_arch <= arch
         ]
 
     def default_shape(self, multiprocessors: int) -> LaunchShape:
-        most, blocks = self.engine.max_warps(self.tokens), self.matrices[0].blocks
-        tile_rows = sum(matrix.tile_rows for matrix in self.matrices)
-        wanted_warps = _FULL * multiprocessors * min(_RESIDENT_WARPS, 256 // min(self.tokens, 32))
-        split = 1
-        while tile_rows * split < wanted_warps and 2 * split <= min(most, blocks):
-            split *= 2
-        # Tile rows of one thread block share their activations in L1, which from 16 tokens on
-        # outweigh the weights. Below that, small blocks spread more evenly.
-        wanted_rows = 4 if self.tokens >= 16 else max(1, 4 // split)
-        row_warps = 1
-        while 2 * row_warps <= min(wanted_rows, most // split):
-            if tile_rows / (2 * row_warps) < _FULL * multiprocessors:
-                break
-            row_warps *= 2
-        return LaunchShape(split, row_warps)
+        return min(self._shapes(), key=lambda shape: self._cost(shape, multiprocessors))
+
+    @property
+    def _warps(self) -> int:
+        return self.engine.warps(self.matrices[0].layout, self.dtype, self.tokens)
+
+    def _shapes(self) -> list[LaunchShape]:
+        """Those whose thread blocks fill a multiprocessor exactly."""
+        return [
+            LaunchShape(split, row_warps)
+            for split in range(1, min(self._warps, self.matrices[0].blocks) + 1)
+            for row_warps in (1, 2, 4, 8)
+            if self._warps % (split * row_warps) == 0
+        ]
+
+    def _cost(self, shape: LaunchShape, multiprocessors: int) -> tuple[float, int, int]:
+        """The time of the busiest multiprocessor, in steps of one tile. Ties go to fewer splits."""
+        thread_blocks = sum(-(-matrix.tile_rows // shape.row_warps) for matrix in self.matrices)
+        warps = -(-thread_blocks // multiprocessors) * shape.split * shape.row_warps
+        steps = -(-self.matrices[0].blocks // shape.split) + _STEPS_TO_START_AND_END
+        # Too few warps cannot hide memory's latency, so they finish no sooner than a full set.
+        time = steps * max(warps, self._warps)
+        if self.tokens >= _MANY_TOKENS:
+            time *= 1 + _ACTIVATION_SHARE / min(shape.row_warps, _SHARING_ROW_WARPS)
+        return time, shape.split, abs(shape.row_warps * shape.split - _SMALL_BLOCK_WARPS)

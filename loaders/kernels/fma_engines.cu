@@ -1,27 +1,5 @@
 // Engines that need no tensor cores: weights and activations both become fp32.
 
-// Decodes a group's codes in two instructions each. A byte permutation drops the code into the
-// mantissa of BASE, where its last place is worth 1, and one fma scales it and takes BASE off.
-template <class Block>
-struct GroupDecoder {
-  static constexpr bool FITS_7_BITS = Block::BITS < 8;
-  static constexpr float BASE = FITS_7_BITS ? 128 : 32768;
-  float scale, offset;
-
-  DEVICE GroupDecoder(const Block& block, int row, int group) : scale(block.scale(row, group)) {
-    if constexpr (Block::HAS_MIN) {
-      offset = fmaf(scale, -BASE, -block.minimum(row, group));
-    } else {
-      offset = scale * -(BASE + Block::ZERO);
-    }
-  }
-
-  DEVICE float weight(u32 codes, int index) const {
-    const u32 select = FITS_7_BITS ? 0x7044 + 0x100 * index : 0x7404 + 0x10 * index;
-    return fmaf(__uint_as_float(__byte_perm(codes, __float_as_uint(BASE), select)), scale, offset);
-  }
-};
-
 // For raw blocks. Four lanes share two rows, and read activations straight from memory.
 template <class BlockType, class Activation, int TOKEN_COUNT, int WARP_LIMIT>
 struct PortableEngine {
@@ -37,7 +15,7 @@ struct PortableEngine {
     }
   }
 
-  DEVICE void advance(int blocks) {
+  DEVICE void advance(u32 blocks) {
     UNROLL for (int t = 0; t < TOKENS; t++) x[t] += blocks * 2 * Block::COLS;
   }
 
@@ -93,7 +71,7 @@ struct Row32Engine {
     }
   }
 
-  DEVICE void advance(int blocks) {
+  DEVICE void advance(u32 blocks) {
     UNROLL for (int t = 0; t < TOKENS; t++) x[t] += blocks * 2 * Block::COLS;
   }
 
@@ -116,6 +94,8 @@ struct Row32Engine {
     __syncwarp();
     UNROLL for (int quad = 0; quad < QUADS; quad++) {
       const int strip = quad / 8, word = quad % 8;
+      // Never taken. Without a branch, the compiler decodes so far ahead that registers spill.
+      if (TOKENS > 1 && word == 0 && strip == blockDim.x) break;
       const GroupDecoder<Block> decoder(block, 0, group_of<Block>(strip, word));
       const u32 codes = block.codes(0, strip, word);
       UNROLL for (int t = 0; t < TOKENS; t++) {

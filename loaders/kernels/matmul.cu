@@ -45,34 +45,33 @@ DEVICE void load_strip_activations(const u8* x, int strip, u32 (&pairs)[4]) {
   }
 }
 
-template <class Engine>
+// A ring of tiles stays on its way from memory: each is asked for again as soon as it is used up.
+// The exit between two steps also keeps the compiler from delaying those loads.
+template <int RING, class Engine>
 DEVICE void multiply_tile_row(Engine& engine, const Matrix& matrix, int tile_row, int row_blocks) {
   using Block = typename Engine::Block;
-  // Small blocks need more of them on the way to keep memory busy.
-  constexpr int AHEAD = Block::COLS == 256 ? 1 : 4;
   const int split = blockDim.y;
   typename Block::Reader reader(matrix, tile_row, threadIdx.y, row_blocks, threadIdx.x);
-  Block coming[AHEAD] = {};
+  Block ring[RING] = {};
   int left = row_blocks - threadIdx.y;
 
-  UNROLL for (int i = 0; i < AHEAD; i++) {
-    if (i * split < left) coming[i].read(reader);
+  UNROLL for (int i = 0; i < RING; i++) {
+    if (i * split < left) ring[i].read(reader);
     reader.advance(split);
   }
   NO_UNROLL while (left > 0) {
-    UNROLL for (int i = 0; i < AHEAD; i++) {
+    UNROLL for (int i = 0; i < RING; i++) {
       if (i > 0 && left <= 0) break;
-      const Block block = coming[i];
-      if (AHEAD * split < left) coming[i].read(reader);
+      engine.multiply(ring[i]);
+      if (RING * split < left) ring[i].read(reader);
       reader.advance(split);
-      engine.multiply(block);
       engine.advance(split);
       left -= split;
     }
   }
 }
 
-template <class Engine>
+template <class Engine, int RING>
 DEVICE void matmul(const Product& product) {
   constexpr int TILE_ROWS = Engine::Block::Reader::TILE_ROWS, TOKENS = Engine::TOKENS;
   // The 4 spare words put the tokens that a warp stores at once in different banks.
@@ -86,7 +85,7 @@ DEVICE void matmul(const Product& product) {
 
   if (int(threadIdx.z) * TILE_ROWS < rows) {
     Engine engine(product, first_token);
-    multiply_tile_row(engine, matrix, first_tile_row + threadIdx.z, product.row_blocks);
+    multiply_tile_row<RING>(engine, matrix, first_tile_row + threadIdx.z, product.row_blocks);
     engine.store(partial_sums[warp]);
   }
   __syncthreads();

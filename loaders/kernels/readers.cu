@@ -33,7 +33,7 @@ template <int BLOCK_BYTES>
 struct RawReader : QuadLanes {
   static constexpr int ALIGNED = BLOCK_BYTES & -BLOCK_BYTES;
   const u8* blocks[ROWS];
-  int lane;
+  u32 lane;
 
   // Raw rows are not padded, so lanes past the end read the last row again.
   DEVICE RawReader(const Matrix& matrix, int tile_row, int block, int row_blocks, int lane)
@@ -44,7 +44,7 @@ struct RawReader : QuadLanes {
     }
   }
 
-  DEVICE void advance(int count) {
+  DEVICE void advance(u32 count) {
     UNROLL for (int r = 0; r < ROWS; r++) blocks[r] += count * BLOCK_BYTES;
   }
 
@@ -70,13 +70,13 @@ struct RawReader : QuadLanes {
 template <int BLOCK_BYTES, int TILE_ROWS>
 struct TileCursor {
   const u8* tile;
-  int lane;
+  u32 lane;
 
   DEVICE TileCursor(const Matrix& matrix, int tile_row, int block, int row_blocks, int lane)
       : tile(matrix.tiles + (i64(tile_row) * row_blocks + block) * (TILE_ROWS * BLOCK_BYTES)),
         lane(lane) {}
 
-  DEVICE void advance(int count) { tile += count * (TILE_ROWS * BLOCK_BYTES); }
+  DEVICE void advance(u32 count) { tile += count * (TILE_ROWS * BLOCK_BYTES); }
   DEVICE const u8* span(int offset) const { return tile + TILE_ROWS * offset; }
 };
 
@@ -88,7 +88,7 @@ struct Mma16Reader : QuadLanes, TileCursor<BLOCK_BYTES, 16> {
   DEVICE void header(int offset, u32 (&to)[ROWS][N]) const {
     if constexpr (BYTES == 16) {
       UNROLL for (int r = 0; r < ROWS; r++) {
-        load_weights<4>(this->span(offset) + 16 * row(this->lane, r), to[r]);
+        load_weights<4>(this->span(offset + 8 * r) + 16 * (this->lane / 4), to[r]);
       }
     } else {
       // The small headers of a lane's two rows lie side by side.
@@ -148,7 +148,7 @@ struct WideReader : Row32Reader<BLOCK_BYTES> {
     pairs = matrix.side_plane + block * GROUPS * stride + 2 * (i64(tile_row) * 32 + lane);
   }
 
-  DEVICE void advance(int count) {
+  DEVICE void advance(u32 count) {
     Row32Reader<BLOCK_BYTES>::advance(count);
     pairs += count * GROUPS * stride;
   }

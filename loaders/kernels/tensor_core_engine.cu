@@ -1,5 +1,6 @@
-// Weights are the A operand of an mma and tokens the B operand. Only the integer codes enter the
-// tensor cores, so products are exact; scales are applied to each group's sum, in fp32.
+// Weights are the A operand of an mma and tokens the B operand. Up to 16 tokens, only the integer
+// codes enter the tensor cores, so products are exact, and each group's sum is scaled in fp32.
+// That scaling grows with the tokens, so for more of them the weights are rounded to 16 bits.
 
 // How byte codes become mma operands, for each type of activation.
 template <class Activation>
@@ -53,7 +54,7 @@ struct Operands<BFloat16> {
   template <int BITS, int ZERO>
   static DEVICE u32 pair(u32 codes, u32 select) {
     constexpr u32 ONE = 0x3f803f80, MINUS_128 = 0xc300c300;
-    u32 biased = __byte_perm(codes, 0x43, select), bias = MINUS_128 + ZERO * 0x10001;
+    u32 biased = __byte_perm(codes, 0x4343, select), bias = MINUS_128 + ZERO * 0x10001;
     if constexpr (BITS == 8) {
       // Only 7 bits fit. The eighth decides whether 128 is taken off, or 256.
       bias = and_or(~biased, 0x00800080, MINUS_128);
@@ -78,7 +79,8 @@ struct TensorCoreEngine {
   using Ops = Operands<Activation>;
   static constexpr int TOKENS = TOKEN_COUNT, MAX_WARPS = WARP_LIMIT, OCTETS = TOKENS / 8;
   static constexpr int MIN_BITS = 6;
-  static constexpr float UNIT = Ops::template UNIT<Block::BITS, Block::ZERO>;
+  static constexpr bool EXACT = TOKENS <= 16;
+  static constexpr float UNIT = EXACT ? Ops::template UNIT<Block::BITS, Block::ZERO> : 1;
 
   // [octet of tokens][2 * row + token of the lane's two], in units of UNIT.
   float sums[OCTETS][4] = {};
@@ -91,16 +93,20 @@ struct TensorCoreEngine {
     }
   }
 
-  DEVICE void advance(int blocks) {
+  DEVICE void advance(u32 blocks) {
     UNROLL for (int n = 0; n < OCTETS; n++) x[n] += blocks * 2 * Block::COLS;
   }
 
   DEVICE void multiply(const Block& block) {
     float min_sums[OCTETS][4] = {};
     UNROLL for (int strip = 0; strip < Block::COLS / 32; strip++) {
-      multiply_strip(block, strip, min_sums);
+      if constexpr (EXACT) {
+        multiply_codes(block, strip, min_sums);
+      } else {
+        multiply_rounded(block, strip);
+      }
     }
-    if constexpr (Block::HAS_MIN) {
+    if constexpr (EXACT && Block::HAS_MIN) {
       constexpr float RATIO = Ops::template UNIT<MIN_BITS, 0> / UNIT;
       UNROLL for (int n = 0; n < OCTETS; n++) {
         add_scaled(sums[n], min_sums[n], block.dmin(0) * (-1 / RATIO), block.dmin(1) * (-1 / RATIO));
@@ -108,7 +114,25 @@ struct TensorCoreEngine {
     }
   }
 
-  DEVICE void multiply_strip(const Block& block, int strip, float (&min_sums)[OCTETS][4]) {
+  DEVICE void multiply_rounded(const Block& block, int strip) {
+    u32 weights[2][4];
+    UNROLL for (int word = 0; word < 2; word++) {
+      UNROLL for (int i = 0; i < 4; i++) {
+        const int row = i % 2, first = i / 2 * 2;
+        const GroupDecoder<Block> decoder(block, row, group_of<Block>(strip, word));
+        const u32 codes = block.codes(row, strip, word);
+        weights[word][i] =
+            Activation::narrow(decoder.weight(codes, first), decoder.weight(codes, first + 1));
+      }
+    }
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      u32 pairs[4];
+      load_strip_activations<Block>(x[n], strip, pairs);
+      UNROLL for (int word = 0; word < 2; word++) Ops::mma(sums[n], weights[word], pairs + 2 * word);
+    }
+  }
+
+  DEVICE void multiply_codes(const Block& block, int strip, float (&min_sums)[OCTETS][4]) {
     u32 codes[2][4], mins[4];
     UNROLL for (int i = 0; i < 4; i++) {
       const int row = i % 2;
@@ -118,7 +142,8 @@ struct TensorCoreEngine {
       }
       // A second mma, with the min in every column, spares a pass to sum the activations.
       if constexpr (Block::HAS_MIN) {
-        const u32 twice = 0x4040 + 0x101 * (strip % 4);
+        // Bytes 4 and 5 act alike, but equal selectors would be merged and then copied apart.
+        const u32 twice = (i < 2 ? 0x4040 : 0x5050) + 0x101 * (strip % 4);
         mins[i] = Ops::template pair<MIN_BITS, 0>(block.four_mins(row, strip), twice);
       }
     }

@@ -7,7 +7,7 @@ struct KHeader {
 
   // The first four values have a byte each. The last four are a nibble plus those bytes' top bits.
   static DEVICE u32 four_values(u32 bytes, u32 nibbles, int group) {
-    return group < 4 ? bytes & 0x3f3f3f3f : and_or(nibbles, LOW_NIBBLES, bytes >> 2 & 0x30303030);
+    return group < 4 ? and_or(bytes, 0x3f3f3f3f, 0) : and_or(nibbles, LOW_NIBBLES, bytes >> 2 & 0x30303030);
   }
 
   DEVICE u32 four_mins(int row, int group) const {
