@@ -53,7 +53,8 @@ def write_model(
 ):
     """`settings` configure the model. In `metadata` and `tensors`, None leaves an item out.
 
-    `types` maps ends of tensor names to types; other matrices are Q8_0.
+    `types` maps ends of tensor names to types; other matrices are Q8_0. One of `tensors` is an
+    array, or its bytes and their type.
     """
     sizes = _GPT2_SIZES if name == "gpt2" else _SIZES
     common = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": 1}
@@ -70,7 +71,7 @@ def write_model(
             kind = gguf.GGUFValueType.get_type(value)
             is_count = kind == gguf.GGUFValueType.INT32 and value >= 0
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
-    extras = {key: None if v is None else (v, None) for key, v in (tensors or {}).items()}
+    extras = {k: (v, None) if isinstance(v, np.ndarray) else v for k, v in (tensors or {}).items()}
     for key, item in (dict(_fill(reference, name, types or {})) | extras).items():
         if item is not None:
             writer.add_tensor(key, item[0], raw_dtype=item[1])

@@ -1,6 +1,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -345,6 +346,20 @@ def test_a_file_is_refused_by_name_before_any_weight_loads(tmp_path, monkeypatch
     monkeypatch.delattr(pretrained, "load")
     with pytest.raises(qpack.QpackError, match=f"cannot serve .*llama.gguf: .*{message}"):
         from_pretrained(path, "cpu")
+
+
+def test_a_type_that_cannot_be_decoded_is_refused(tmp_path):
+    blocks = np.zeros((128, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K
+    path = write_model(tmp_path, head_dim=64, tensors={"blk.0.attn_output.weight": blocks}).path
+    with pytest.raises(qpack.QpackError, match=r"attn_output\.weight' is Q8_K, which qpack cannot"):
+        from_pretrained(path, "cpu")
+
+
+def test_a_torch_without_cuda_is_named(interpreter, monkeypatch):
+    interpreter().device.label = "cuda:0"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(qpack.QpackError, match="cannot use cuda:0; install a CUDA build"):
+        from_pretrained(FIXTURE, "cuda")
 
 
 def test_rope_freqs_must_be_positive(tmp_path):
