@@ -28,8 +28,6 @@ def one_round(model: Path, folder: Path) -> dict[str, Cost]:
     costs["convert"] = cost_of(*QPACK, "convert", model, "-o", artifact)
     costs["unpack"] = cost_of(*QPACK, "unpack", artifact, "-o", copy)
     copy.unlink()
-    # Written files leave the page cache. The first read brings the artifact back.
-    cost_of("cat", artifact)
     commands = {
         "cat": ("cat", artifact),
         "verify": (*QPACK, "verify", artifact),

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 
+import numpy as np
 import zstandard
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from ..format_spec.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
 from ..format_spec.store import Store
 from ..format_spec.transforms import trace
 from ..format_spec.validation import check_manifest_size
-from ..format_spec.workers import Progress, Tally, in_order
+from ..format_spec.workers import JOBS_AHEAD, Progress, Tally, in_order
 from .output import Output
 
 # Level 1 finds all there is: these bytes have no repeats, only a skewed histogram.
@@ -110,25 +111,30 @@ class Writer:
         for file, source in enumerate(self._draft.sources):
             for index in range(source.rest.count):
                 yield partial(self._rest_chunk, file, index)
+        # Each job in flight has two buffers of its own. Fresh ones would fault in page by page.
+        largest = max((len(tensor.chunks.span(0)) for tensor in self._draft.tensors), default=0)
+        buffers = cycle([np.empty((2, largest), np.uint8) for _ in range(JOBS_AHEAD)])
         for tensor in self._draft.tensors:
             for index in range(tensor.chunks.count):
-                yield partial(self._tensor_chunk, tensor, index)
+                yield partial(self._tensor_chunk, tensor, index, *next(buffers))
 
     def _rest_chunk(self, file: int, index: int) -> _Chunk:
         source = self._store.read_rest_chunk(file, index)
         return _Chunk(source, *self._seal(source))
 
-    def _tensor_chunk(self, tensor: Tensor, index: int) -> _Chunk:
+    def _tensor_chunk(
+        self, tensor: Tensor, index: int, for_source: Bytes, for_tiles: Bytes
+    ) -> _Chunk:
         span = tensor.chunks.span(index)
         tiling = trace(tensor, tensor.transforms, self._draft.layouts)
         if tiling is None or self._draft.weightless:
-            plain = source = self._store.read_unchecked(tensor, span)
+            plain = source = self._store.read_unchecked(tensor, span, for_source)
         else:
             tile_rows = tiling.tile_rows_in(span)
             rows = tiling.rows_in(tile_rows)
             span = range(rows.start * tensor.row_bytes, rows.stop * tensor.row_bytes)
-            source = self._store.read_unchecked(tensor, span)
-            plain = tiling.apply(source, tile_rows)
+            source = self._store.read_unchecked(tensor, span, for_source)
+            plain = tiling.apply(source, tile_rows, for_tiles)
         bad = first_bad_scale(tensor.type, source)
         first_bad_block = None if bad is None else span.start // tensor.type.block_bytes + bad
         return _Chunk(source, *self._seal(plain), first_bad_block)

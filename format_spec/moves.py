@@ -50,14 +50,15 @@ def derive_moves(raw: Contract, tiled: Contract, to_tiles: bool) -> Moves:
     return moves
 
 
-def pack(raw: Contract, tiled: Contract, rows: Bytes) -> Bytes:
-    """Lay out [whole tiles of rows, row bytes] as one flat matrix of tiles."""
+def pack(raw: Contract, tiled: Contract, rows: Bytes, buffer: Bytes | None = None) -> Bytes:
+    """Lay out [whole tiles of rows, row bytes] as one flat matrix, in `buffer` if given."""
     tile_rows, blocks = len(rows) // tiled.rows, rows.shape[1] // raw.tile_bytes
+    nbytes = tile_rows * blocks * tiled.tile_bytes
+    matrix = np.empty(nbytes, np.uint8) if buffer is None else buffer[:nbytes]
     if words := _word_gather(raw, tiled, blocks, True):
-        return _gather(rows.reshape(tile_rows, -1), *words).reshape(-1)
+        return _gather(rows.reshape(tile_rows, -1), *words, matrix)
     blocks_by_tile = rows.reshape(tile_rows, tiled.rows, blocks, -1).swapaxes(1, 2)
     tiles = _move(derive_moves(raw, tiled, True), blocks_by_tile.reshape(tile_rows * blocks, -1))
-    matrix = np.empty(tiles.size, np.uint8)
     for part, view in _plane_views(tiled, matrix, tile_rows, blocks):
         view[...] = tiles[:, part].reshape(view.shape)
     return matrix
@@ -68,7 +69,7 @@ def unpack(raw: Contract, tiled: Contract, matrix: Bytes, blocks: int) -> Bytes:
     tile_rows = matrix.size // (blocks * tiled.tile_bytes)
     shape = (tile_rows * tiled.rows, blocks * raw.tile_bytes)
     if words := _word_gather(raw, tiled, blocks, False):
-        return _gather(matrix.reshape(tile_rows, -1), *words).reshape(shape)
+        return _gather(matrix.reshape(tile_rows, -1), *words, np.empty(shape, np.uint8))
     tiles = np.empty((tile_rows * blocks, tiled.tile_bytes), np.uint8)
     for part, view in _plane_views(tiled, matrix, tile_rows, blocks):
         tiles[:, part] = view.reshape(len(tiles), -1)
@@ -133,8 +134,10 @@ def _move(moves: Moves, tiles: Bytes) -> Bytes:
     return result
 
 
-def _gather(tile_rows: Bytes, index: NDArray[np.intp], word: str) -> Bytes:
-    return tile_rows.view(word).take(index, axis=1, mode="clip").view(np.uint8)
+def _gather(tile_rows: Bytes, index: NDArray[np.intp], word: str, out: Bytes) -> Bytes:
+    words = out.reshape(tile_rows.shape).view(word)
+    tile_rows.view(word).take(index, axis=1, mode="clip", out=words)
+    return out
 
 
 @lru_cache(maxsize=16)

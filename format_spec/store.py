@@ -166,10 +166,10 @@ class Store:
             out[start - span.start : stop - span.start] = wanted
         return out
 
-    def read_unchecked(self, tensor: Tensor, span: range) -> Bytes:
+    def read_unchecked(self, tensor: Tensor, span: range, buffer: Bytes | None = None) -> Bytes:
         """Bytes of a plain GGUF's tensor, with no regard for chunks."""
         assert not self.is_artifact
-        out = np.empty(len(span), np.uint8)
+        out = np.empty(len(span), np.uint8) if buffer is None else buffer[: len(span)]
         self._sources[tensor.file].read_into(out.data, tensor.offset + span.start)
         return out
 

@@ -70,14 +70,14 @@ class Tiling:
         padded = np.arange(tile_rows.start * self.tiled.rows, tile_rows.stop * self.tiled.rows)
         return padded % self.padded_rows < self.rows
 
-    def apply(self, source: Bytes, tile_rows: range) -> Bytes:
+    def apply(self, source: Bytes, tile_rows: range, buffer: Bytes | None = None) -> Bytes:
         """Turn the source bytes of `rows_in(tile_rows)` into a chunk."""
         rows = source.reshape(-1, self.row_bytes)
         if len(rows) < len(tile_rows) * self.tiled.rows:
             padded = np.zeros((len(tile_rows) * self.tiled.rows, self.row_bytes), np.uint8)
             padded[self._real_rows(tile_rows)] = rows
             rows = padded
-        return moves.pack(self.raw, self.tiled, rows)
+        return moves.pack(self.raw, self.tiled, rows, buffer)
 
     def undo(self, chunk: Bytes, tile_rows: range) -> Bytes:
         rows = moves.unpack(self.raw, self.tiled, chunk, self.blocks)

@@ -11,13 +11,13 @@ T = TypeVar("T")
 # Called with the bytes done so far and the bytes in all.
 Progress: TypeAlias = Callable[[int, int], None]
 
-_MAX_THREADS = 4
+_THREADS = min(4, os.cpu_count() or 1)
+JOBS_AHEAD = _THREADS + 2
 
 
 def in_order(jobs: Iterable[Callable[[], T]], ahead: int | None = None) -> Generator[T, None, None]:
     """The jobs' results. Job i + `ahead` is taken only once result i has been used."""
-    threads = min(_MAX_THREADS, os.cpu_count() or 1) if ahead is None else ahead
-    ahead = ahead or threads + 2
+    threads, ahead = (_THREADS, JOBS_AHEAD) if ahead is None else (ahead, ahead)
     pending: deque[Future[T]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in jobs:
