@@ -26,6 +26,8 @@ def one_round(model: Path, folder: Path) -> dict[str, Cost]:
     costs = {"cp + sync": cost_of(*COPY, model, copy)}
     copy.unlink()
     costs["convert"] = cost_of(*QPACK, "convert", model, "-o", artifact)
+    # Conversion keeps its output out of the page cache; the other commands start with it in.
+    cost_of("cat", artifact)
     costs["unpack"] = cost_of(*QPACK, "unpack", artifact, "-o", copy)
     copy.unlink()
     commands = {

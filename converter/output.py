@@ -38,10 +38,10 @@ class Output:
         self.write_at(self.position, data)
         self.position += len(data)
         if self.position - self._written_back >= _WRITE_BACK_BYTES:
-            # Starts the disk now, so that it works while we do and the final fsync is short.
+            # Starts the disk now, so that the final fsync is short, and frees the pages that it
+            # has finished with, so that a large output does not fill the page cache.
             with os_errors(f"write {self.path}"):
-                unsent = self.position - self._written_back
-                os.posix_fadvise(self._fd, self._written_back, unsent, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._fd, 0, self.position, os.POSIX_FADV_DONTNEED)
             self._written_back = self.position
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
