@@ -305,8 +305,11 @@ def test_saving_without_the_weights_is_refused(tmp_path):
 def test_the_tokenizer_can_be_overridden(tmp_path):
     _, other = from_pretrained(FIXTURE, "cpu")
     other.save_pretrained(tmp_path / "tokenizer")
-    path = write_model(tmp_path, metadata={"tokenizer.ggml.model": "rwkv"}).path
-    assert from_pretrained(path, "cpu", tokenizer=other)[1] is other
+    metadata = {"tokenizer.ggml.model": "rwkv", "tokenizer.ggml.eos_token_id": None}
+    path = write_model(tmp_path, metadata=metadata).path
+    model, tokenizer = from_pretrained(path, "cpu", tokenizer=other)
+    assert paths_of(model) == {"raw"} and tokenizer is other
+    assert model.generation_config.eos_token_id == other.eos_token_id == 1
     _, reloaded = from_pretrained(path, "cpu", tokenizer=tmp_path / "tokenizer")
     assert isinstance(reloaded, transformers.PreTrainedTokenizerBase)
     assert reloaded.encode(PROMPT) == other.encode(PROMPT)

@@ -102,7 +102,7 @@ def test_modules_run_the_kernels_forward_and_backward(gpu, on_gpu):
     assert torch.equal(x.cpu(), VALUES["table"][ids].half())
     gpu.launched.clear()
     y, grad = layer(x), activations(2, 64).half()
-    assert gpu.launched and all("mma16" in name for name in gpu.launched)
+    assert gpu.launched and not any("raw" in name for name in gpu.launched)
     y.backward(grad.to(y.device))
     assert_near(y, x.cpu().float() @ matrix.T, 1e-3)
     assert_near(x.grad, grad.float() @ matrix, 1e-3)

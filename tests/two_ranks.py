@@ -19,6 +19,7 @@ from qpack.torch import ColumnParallelLinear, RowParallelLinear
 from .commands import ROOT
 from .interpreted_device import InterpretedDevice
 from .language_models import FIXTURE, IDS, logits_of, paths_of
+from .ptx import nvrtc
 
 X = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
 
@@ -110,7 +111,8 @@ def main(folder, device):
     }
     results["fixture"] = run_model(FIXTURE, device)
     results["layers"] = run_layers(folder / "layers.gguf", device)
-    results["kernels"] = run_kernels(folder, device)
+    if device == "cuda" or nvrtc.is_installed():
+        results["kernels"] = run_kernels(folder, device)
     torch.save(results, folder / f"rank{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

@@ -43,6 +43,8 @@ def from_pretrained(
     header = Header.read(path, source)
     config = read_config(header)
     tokenizer = read_tokenizer(header, config) if tokenizer is None else given_tokenizer(tokenizer)
+    if config.eos_token_id is None:
+        config.eos_token_id = tokenizer.eos_token_id
     options = {"source": source, "on_mismatch": on_mismatch, "arch": arch}
     return build_model(header, config, device, dtype, group, **options), tokenizer
 

@@ -118,7 +118,7 @@ def _continue(
     from ..loaders.serving.text_stream import stream_text
 
     eos = model.generation_config.eos_token_id
-    stops = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id}
+    stops = eos if isinstance(eos, list) else [eos]
     decoder = GreedyDecoder(model, len(ids) + count)
     tokens = _Timed(decoder.generate(ids, count, stops))
     pieces = stream_text(tokenizer, ids, (token for token in tokens if token not in stops))
