@@ -1,5 +1,6 @@
 """What a weight asks of its device. Arguments arrive checked and not empty, in any strides."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Backend(ABC):
         self.store, self.device = store, device
         self.closed = False
         self._arrays: dict[bool, Arrays] = {}
+        weakref.finalize(self, store.close)
 
     def close(self) -> None:
         self.closed = True

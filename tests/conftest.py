@@ -17,6 +17,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"gpu", "interpreter"} & set(item.fixturenames):
             item.add_marker(pytest.mark.kernel)
+        if "interpreter" in item.fixturenames:
+            item.add_marker(pytest.mark.interpreted)
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,7 @@ class _Mapped:
 
     def __init__(self, device, *args):
         super().__init__(*args)
-        self._gpu = device
+        self._gpu, self._live = device, []
 
     def empty(self, shape, dtype):
         array = super().empty(shape, dtype)
@@ -53,7 +53,13 @@ class _Mapped:
     def address(self, array):
         address = super().address(array)
         if self.is_contiguous(array):
-            self._gpu.memory.map(address, array.nbytes)
+            span = range(address, address + array.nbytes)
+            self._live = [(ref, other) for ref, other in self._live if ref() is not None]
+            self._live.append((weakref.ref(array), span))
+            # A view must not push out the larger array that the same call has just admitted.
+            around = (s for _, s in self._live if s.start <= span.start and span.stop <= s.stop)
+            span = max(around, key=len)
+            self._gpu.memory.map(span.start, len(span))
         return address
 
 

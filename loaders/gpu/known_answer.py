@@ -41,8 +41,9 @@ def failed_families(device: Device, placements: Sequence[Placement]) -> frozense
 def gives_known_answer(device: Device, layout: Layout) -> bool:
     kind = type_by_name(layout.contract.type)
     cols = _BLOCKS * kind.block_weights
-    blocks = random_blocks(kind, _ROWS, cols)
-    x = np.random.default_rng(1).standard_normal(cols).astype(np.float16)
+    random = np.random.default_rng(0)
+    blocks = random_blocks(kind, _ROWS, cols, random)
+    x = random.standard_normal(cols).astype(np.float16)
     expected = decode(kind, blocks).reshape(_ROWS, cols).astype(np.float64) @ x
     with device.active():
         found = _multiply(device, layout, blocks, x.view(np.uint8)).view(np.float32)

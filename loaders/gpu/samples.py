@@ -6,9 +6,9 @@ from ...format_spec.digests import Bytes
 from ...format_spec.ggml_types import GgmlType
 
 
-def random_blocks(kind: GgmlType, rows: int, cols: int, seed: int = 0) -> Bytes:
+def random_blocks(kind: GgmlType, rows: int, cols: int, random: np.random.Generator) -> Bytes:
     """Shaped [row, byte]. Some scales are fp16 subnormals, as in real models."""
-    random, count = np.random.default_rng(seed), rows * cols // kind.block_weights
+    count = rows * cols // kind.block_weights
     blocks = np.frombuffer(bytearray(random.bytes(count * kind.block_bytes)), np.uint8)
     for offset in kind.scale_offsets:
         scales = random.uniform(2e-5, 2e-4, (count, 1)).astype(np.float16)

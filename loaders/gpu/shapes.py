@@ -75,7 +75,7 @@ class Problem:
         warps = -(-thread_blocks // multiprocessors) * shape.split * shape.row_warps
         steps = -(-self.matrices[0].blocks // shape.split) + _STEPS_TO_START_AND_END
         # Too few warps cannot hide memory's latency, so they finish no sooner than a full set.
-        time = steps * max(warps, self._warps)
+        time: float = steps * max(warps, self._warps)
         if self.tokens >= _MANY_TOKENS:
             time *= 1 + _ACTIVATION_SHARE / min(shape.row_warps, _SHARING_ROW_WARPS)
         return time, shape.split, abs(shape.row_warps * shape.split - _SMALL_BLOCK_WARPS)

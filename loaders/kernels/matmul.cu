@@ -71,13 +71,21 @@ DEVICE void multiply_tile_row(Engine& engine, const Matrix& matrix, int tile_row
   }
 }
 
+// One warp's sums. The spare words keep apart, in shared memory's banks, the tokens that a warp
+// stores at once, and the two tiles of 16 rows that it reads at once.
+template <int TOKENS, int TILE_ROWS>
+struct PartialSums {
+  static constexpr int WIDTH = TILE_ROWS + 4;
+  float by_token[TOKENS][WIDTH];
+  float spare[WARP - (TOKENS * WIDTH + WARP / 2) % WARP];
+};
+
 template <class Engine, int RING>
 DEVICE void matmul(const Product& product) {
   constexpr int TILE_ROWS = Engine::Block::Reader::TILE_ROWS, TOKENS = Engine::TOKENS;
-  // The 4 spare words put the tokens that a warp stores at once in different banks.
-  __shared__ float partial_sums[Engine::MAX_WARPS][TOKENS][TILE_ROWS + 4];
+  __shared__ PartialSums<TOKENS, TILE_ROWS> partial_sums[Engine::MAX_WARPS];
 
-  const int lane = threadIdx.x, split = blockDim.y, warp = threadIdx.z * split + threadIdx.y;
+  const int lane = threadIdx.x, split = blockDim.y, warp = threadIdx.y * blockDim.z + threadIdx.z;
   const Matrix matrix = own_segment(product);
   const int first_tile_row = (blockIdx.x - matrix.first_thread_block) * blockDim.z;
   const int first_row = first_tile_row * TILE_ROWS, first_token = blockIdx.y * TOKENS;
@@ -86,7 +94,7 @@ DEVICE void matmul(const Product& product) {
   if (int(threadIdx.z) * TILE_ROWS < rows) {
     Engine engine(product, first_token);
     multiply_tile_row<RING>(engine, matrix, first_tile_row + threadIdx.z, product.row_blocks);
-    engine.store(partial_sums[warp]);
+    engine.store(partial_sums[warp].by_token);
   }
   __syncthreads();
 
@@ -97,7 +105,7 @@ DEVICE void matmul(const Product& product) {
       const int output = matrix.first_output + first_row + row;
       float sum = 0;
       for (int part = 0; part < split; part++) {
-        sum += partial_sums[row / TILE_ROWS * split + part][token][row % TILE_ROWS];
+        sum += partial_sums[part * blockDim.z + row / TILE_ROWS].by_token[token][row % TILE_ROWS];
       }
       if (product.bias) sum += load_number(product.bias, product.bias_dtype, output);
       if (product.best) {
