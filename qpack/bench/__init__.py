@@ -1,0 +1,1 @@
+"""`qpack bench`: the kernels beside their peers, in one run."""

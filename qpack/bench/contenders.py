@@ -1,0 +1,110 @@
+"""The ways to multiply by one matrix that the benchmark sets side by side."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..format_spec.digests import Bytes
+from ..format_spec.ggml_types import decode
+from ..format_spec.layouts import RAW
+from ..loaders.gpu.catalog import ENGINES, TENSOR_CORE, TENSOR_CORE_BASELINE, Engine
+from ..loaders.gpu.device import Table
+from ..loaders.gpu.expand import expand
+from ..loaders.gpu.layer import Layer
+from ..loaders.gpu.matrix import Matrix
+from .rig import Rig
+from .workload import MatrixShape
+
+# With results in fp16.
+_TOLERANCE = 1e-3
+_CHECKED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A call for each copy of the weights, and the relative error of the last one made."""
+
+    calls: Sequence[Callable[[], object]]
+    error: Callable[[], float]
+
+
+class Contender(Protocol):
+    nbytes: int
+    tolerance: float
+
+    def trial(self, x: NDArray[np.float16], on_device: Table) -> Trial | None: ...
+
+
+def checked_rows(rows: int) -> NDArray[np.intp]:
+    """Spread over the matrix, with its first and last."""
+    return np.unique(np.linspace(0, rows - 1, _CHECKED_ROWS).astype(np.intp))
+
+
+def relative_error(found: NDArray[np.floating], expected: NDArray[np.floating]) -> float:
+    return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
+
+
+class LayerContender:
+    """Anything that qpack's own launch code can run: its kernels, and cuBLAS on dense weights."""
+
+    tolerance = _TOLERANCE
+
+    def __init__(
+        self,
+        rig: Rig,
+        copies: Sequence[Matrix | Table],
+        nbytes: int,
+        truth: NDArray[np.float64],
+        engines: Mapping[str, Engine] = ENGINES,
+    ) -> None:
+        self._rig, self.nbytes, self._truth = rig, nbytes, truth
+        self._layers = [Layer([copy], rig.tuning.shape_for, engines) for copy in copies]
+        self._largest_batch = None if engines is ENGINES else engines[RAW].largest_batch
+
+    def trial(self, x: NDArray[np.float16], on_device: Table) -> Trial | None:
+        rig = self._rig
+        if self._largest_batch and len(x) > self._largest_batch:
+            return None
+        y = rig.table(len(x), self._layers[0].rows)
+
+        def error() -> float:
+            tokens = sorted({0, len(x) // 2, len(x) - 1})
+            rows = [y.some_rows(range(token, token + 1)) for token in tokens]
+            found = [rig.device.download(rig.queue.stream, r.address, 2 * r.cols) for r in rows]
+            picked = np.stack(found).view(np.float16)[:, checked_rows(y.cols)]
+            return relative_error(picked, x[tokens].astype(np.float64) @ self._truth.T)
+
+        arguments = (rig.queue, on_device, None, y, rig.scratch)
+        return Trial([partial(layer.multiply, *arguments) for layer in self._layers], error)
+
+
+def own_contenders(
+    rig: Rig, shape: MatrixShape, sample: Bytes, raw: int, packed: tuple[int, int]
+) -> dict[str, Contender]:
+    blocks = sample[checked_rows(shape.rows) % len(sample)]
+    truth = decode(shape.kind, blocks).reshape(len(blocks), -1).astype(np.float64)
+
+    def rotated(address: int, nbytes: int) -> list[int]:
+        return rig.copies(address, nbytes, rig.copies_to_rotate(nbytes))
+
+    size, raw_bytes = (shape.rows, shape.cols), shape.rows * shape.row_bytes
+    raws = [Matrix.at(at, shape.raw_layout, *size) for at in rotated(raw, raw_bytes)]
+    contenders: dict[str, Contender] = {}
+    if shape.layout and shape.tiling:
+        tiles = [Matrix.at(at, shape.layout, *size) for at in rotated(*packed)]
+        contenders["packed"] = LayerContender(rig, tiles, packed[1], truth)
+    contenders["raw"] = LayerContender(rig, raws, raw_bytes, truth)
+    if shape.raw_layout == TENSOR_CORE_BASELINE and shape.layout and shape.layout.family == "mma16":
+        engines = {RAW: TENSOR_CORE}
+        contenders["raw_tensor_core"] = LayerContender(rig, raws, raw_bytes, truth, engines)
+
+    dense = rig.table(*size)
+    expand(rig.queue, raws[0], dense)
+    dense_bytes = dense.end - dense.address
+    tables = [Table.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]
+    contenders["cublas_fp16"] = LayerContender(rig, tables, dense_bytes, truth)
+    return contenders

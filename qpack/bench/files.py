@@ -1,0 +1,122 @@
+"""Converting, unpacking and loading a model's files, beside a plain read and upload."""
+
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..conversion import convert
+from ..converter.unpack import unpack
+from ..format_spec.errors import QpackWarning
+from ..format_spec.input_file import InputFile
+from ..format_spec.manifest import CHUNK_BYTES
+from ..format_spec.store import Store
+from ..format_spec.targets import DEFAULT_ARCH, OLDEST_ARCH
+from ..loaders.gpu.device import Device
+from ..loaders.model import Model, load
+from .results import ColdStart, FileResult
+
+_POLL_SECONDS = 0.001
+
+
+def measure_files(model: Path, name: str, folder: Path, gpu: Device | None) -> FileResult:
+    """Files are in the page cache and kernels are compiled, so this times qpack's own work."""
+    with warnings.catch_warnings(action="ignore", category=QpackWarning):
+        with Store(model) as store:
+            gguf = unpack(model, folder / "source")[0] if store.is_artifact else model
+        packed, weightless = folder / "packed.qpack", folder / "weightless.qpack"
+        arch = f"sm_{gpu.arch}" if gpu else DEFAULT_ARCH
+        convert_seconds = _seconds(lambda: convert(gguf, packed, arch=arch))
+        convert(gguf, weightless, arch=arch, weightless=True)
+        unpack_seconds = _seconds(lambda: unpack(packed, folder / "unpacked"))
+
+        on_device = partial(load, device=gpu.label if gpu else "cpu")
+        loads = {
+            "packed": partial(on_device, packed),
+            "weightless": partial(on_device, weightless, source=gguf),
+        }
+        if gpu:
+            loads["raw"] = partial(on_device, packed, arch=f"sm_{OLDEST_ARCH}")
+        plain = min(_plain_read_seconds(packed, gpu) for _ in range(2))
+        starts = {mode: _cold_start(start, plain, gpu) for mode, start in loads.items()}
+    return FileResult(name, packed.stat().st_size, convert_seconds, unpack_seconds, plain, starts)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _cold_start(start: Callable[[], Model], plain: float, gpu: Device | None) -> ColdStart:
+    start().close()
+    peak = _peak_bytes(start, gpu) if gpu else None
+    with start() as model:
+        report = model.report
+    assert report.seconds is not None
+    paths = sorted({tensor.path for tensor in report.tensors})
+    return ColdStart(report.seconds, report.seconds / plain, paths, report.nbytes, peak)
+
+
+def _peak_bytes(start: Callable[[], Model], gpu: Device) -> int:
+    """The most that the driver's free memory fell during a load, polled from another thread."""
+    _empty_torch_cache()
+    free, loaded = [gpu.free_bytes()], threading.Event()
+
+    def poll() -> None:
+        with gpu.active():
+            while not loaded.wait(_POLL_SECONDS):
+                free.append(gpu.free_bytes())
+
+    poller = threading.Thread(target=poll)
+    poller.start()
+    try:
+        with start():
+            free.append(gpu.free_bytes())
+    finally:
+        loaded.set()
+        poller.join()
+    _empty_torch_cache()
+    return free[0] - min(free)
+
+
+def _empty_torch_cache() -> None:
+    torch: Any = sys.modules.get("torch")
+    if torch:
+        torch.cuda.empty_cache()
+
+
+def _plain_read_seconds(path: Path, gpu: Device | None) -> float:
+    """One thread reads into two pinned buffers in turn, and uploads each, checking nothing."""
+    _empty_torch_cache()
+    started = time.perf_counter()
+    with ExitStack() as cleanup:
+        file = InputFile(path)
+        cleanup.callback(file.close)
+        if gpu:
+            target = gpu.allocate(file.size, "a plain upload")
+            cleanup.callback(target.release)
+        slots = [
+            (gpu.pinned(CHUNK_BYTES), cleanup.enter_context(gpu.new_stream()))
+            if gpu
+            else (np.empty(CHUNK_BYTES, np.uint8), 0)
+            for _ in range(2)
+        ]
+        for offset, (buffer, stream) in zip(range(0, file.size, CHUNK_BYTES), cycle(slots)):
+            data = buffer[: file.size - offset]
+            if gpu:
+                gpu.wait(stream)
+            file.read_into(data.data, offset)
+            if gpu:
+                gpu.upload(stream, target.address + offset, data)
+        if gpu:
+            gpu.wait()
+        return time.perf_counter() - started

@@ -1,0 +1,102 @@
+"""What the benchmark found. `--json` prints a Result. Dictionaries go by batch size."""
+
+import msgspec
+
+from .generation import GenerationResult
+
+
+class Timing(msgspec.Struct, frozen=True):
+    """One contender's call. Its GB/s counts its own weights; `error` is relative, by norm."""
+
+    microseconds: float
+    gb_per_second: float
+    bandwidth_share: float
+    error: float
+    correct: bool
+
+
+class BatchResult(msgspec.Struct, frozen=True):
+    """`speedups` is packed over each other contender. Packing's own gain is over its baseline."""
+
+    timings: dict[str, Timing]
+    speedups: dict[str, float]
+    break_even_calls: int | None
+
+
+class MatrixResult(msgspec.Struct, frozen=True):
+    """`count` matrices of the model have this shape. Packing and unpacking run on the GPU."""
+
+    type: str
+    layout: str
+    rows: int
+    cols: int
+    count: int
+    nbytes: int
+    packing_baseline: str
+    pack_microseconds: float | None
+    unpack_microseconds: float | None
+    batches: dict[int, BatchResult]
+
+
+class StepTiming(msgspec.Struct, frozen=True):
+    microseconds: float
+    gb_per_second: float
+    bandwidth_share: float
+
+
+class DecodeStep(msgspec.Struct, frozen=True):
+    layers: int
+    weight_bytes: int
+    batches: dict[int, StepTiming]
+
+
+class ColdStart(msgspec.Struct, frozen=True):
+    """`paths` are those that the load took; `ratio` is its time over the plain read's."""
+
+    seconds: float
+    ratio: float
+    paths: list[str]
+    weight_bytes: int
+    peak_gpu_bytes: int | None
+
+
+class FileResult(msgspec.Struct, frozen=True):
+    model: str
+    nbytes: int
+    convert_seconds: float
+    unpack_seconds: float
+    plain_read_seconds: float
+    cold_start: dict[str, ColdStart]
+
+
+class CpuResult(msgspec.Struct, frozen=True):
+    """Gigabytes of raw blocks a second, on one core."""
+
+    layout: str
+    pack_gb_per_second: float | None
+    unpack_gb_per_second: float | None
+    decode_gb_per_second: float
+
+
+class Card(msgspec.Struct, frozen=True):
+    name: str
+    arch: str
+    multiprocessors: int
+    l2_bytes: int
+    copy_gb_per_second: float
+
+
+class Result(msgspec.Struct):
+    """With no `gpu`, no GPU figure is filled in. `notes` says what was left out, and why."""
+
+    model: str
+    ok: bool = True
+    gpu: Card | None = None
+    decode_bandwidth_share: dict[int, float] | None = None
+    decode_step: DecodeStep | None = None
+    matrices: list[MatrixResult] = []
+    tuning_file: str | None = None
+    generation: GenerationResult | None = None
+    files: FileResult | None = None
+    cpu: list[CpuResult] = []
+    notes: list[str] = []

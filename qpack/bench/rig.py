@@ -1,0 +1,123 @@
+"""A GPU set up for timing: its memory, copies of weights, and inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..format_spec.digests import Bytes
+from ..loaders.dtypes import ITEM_BYTES
+from ..loaders.gpu.device import Queue, Table
+from ..loaders.gpu.matrix import Matrix
+from ..loaders.gpu.replay import Replayer
+from ..loaders.gpu.tuning import Tuning
+from ..loaders.plan import ALIGNMENT
+from .timer import Timer
+from .workload import MatrixShape
+
+# Weights come round again only after this many L2 caches of others.
+_CACHES_BETWEEN_USES = 3
+_MAX_COPIES = 1024
+_CACHES_IN_A_COPY = 16
+
+
+class Rig:
+    """Memory lasts until the end of the innermost `scope`."""
+
+    def __init__(self, queue: Queue, timer: Timer) -> None:
+        self.queue, self.device, self._timer = queue, queue.device, timer
+        self.tuning, self.replayer = Tuning(self.device), Replayer(self.device)
+        self._scope = ExitStack()
+        self._scratch = range(0)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer = self._scope, self._scratch
+        try:
+            with ExitStack() as self._scope:
+                try:
+                    yield
+                finally:
+                    self.device.wait()
+        finally:
+            self._scope, self._scratch = outer
+
+    def allocate(self, nbytes: int) -> int:
+        allocation = self.device.allocate(nbytes, "the benchmark")
+        self._scope.callback(allocation.release)
+        self.device.wait()
+        self.device.zero(self.queue.stream, allocation.address, nbytes)
+        return allocation.address
+
+    def scratch(self, nbytes: int) -> int:
+        if nbytes > len(self._scratch):
+            address = self.allocate(nbytes)
+            self._scratch = range(address, address + nbytes)
+        return self._scratch.start
+
+    def table(self, rows: int, cols: int, dtype: str = "float16") -> Table:
+        return Table.dense(self.allocate(rows * cols * ITEM_BYTES[dtype]), dtype, rows, cols)
+
+    def activations(self, batch: int, cols: int) -> tuple[NDArray[np.float16], Table]:
+        x = np.random.default_rng(1).standard_normal((batch, cols), np.float32).astype(np.float16)
+        table = self.table(batch, cols)
+        self.device.upload(self.queue.stream, table.address, x.view(np.uint8).reshape(-1))
+        return x, table
+
+    def seconds_for_each(self, calls: Sequence[Callable[[], object]]) -> float:
+        def enqueue() -> None:
+            for call in calls:
+                call()
+
+        return self._timer(self.queue, enqueue) / len(calls)
+
+    def copy_bandwidth(self) -> float:
+        """Bytes read plus bytes written in a second, by a copy too large for the L2 cache."""
+        nbytes = _CACHES_IN_A_COPY * self.device.l2_bytes
+        with self.scope():
+            target, source = self.allocate(nbytes), self.allocate(nbytes)
+            stream = self.queue.stream
+            seconds = self.seconds_for_each(
+                [lambda: self.device.copy(stream, target, source, nbytes)]
+            )
+        return 2 * nbytes / seconds
+
+    def copies_to_rotate(self, nbytes: int) -> int:
+        return min(-(-_CACHES_BETWEEN_USES * self.device.l2_bytes // nbytes), _MAX_COPIES)
+
+    def copies(self, address: int, nbytes: int, count: int) -> list[int]:
+        """Their addresses, the original's first."""
+        stride = nbytes + -nbytes % ALIGNMENT
+        start = self.allocate(stride * (count - 1)) if count > 1 else 0
+        others = [start + i * stride for i in range(count - 1)]
+        for other in others:
+            self.device.copy(self.queue.stream, other, address, nbytes)
+        return [address, *others]
+
+    def raw_blocks(self, shape: MatrixShape, sample: Bytes) -> int:
+        """The sample's rows, repeated on the device until they fill the shape."""
+        nbytes, stream = shape.rows * shape.row_bytes, self.queue.stream
+        address = self.allocate(nbytes)
+        self.device.upload(stream, address, sample.reshape(-1))
+        for at in range(sample.size, nbytes, sample.size):
+            self.device.copy(stream, address + at, address, min(sample.size, nbytes - at))
+        return address
+
+    def packed(self, shape: MatrixShape, raw: int) -> tuple[int, int]:
+        """The address and size of the matrix in its layout."""
+        if (tiling := shape.tiling) is None:
+            return raw, shape.rows * shape.row_bytes
+        address = self.allocate(tiling.nbytes)
+        self.replayer.apply(self.queue, tiling, raw, range(shape.rows), address)
+        return address, tiling.nbytes
+
+    def matrices(self, shape: MatrixShape, count: int) -> tuple[list[Matrix | Table], int]:
+        """Separate copies of a matrix as a load would leave it, and the size of one."""
+        if shape.layout is None:
+            assert shape.dtype is not None
+            tables = [self.table(shape.rows, shape.cols, shape.dtype) for _ in range(count)]
+            return [*tables], tables[0].end - tables[0].address
+        address, nbytes = self.packed(shape, self.raw_blocks(shape, shape.sample()))
+        copies = self.copies(address, nbytes, count)
+        return [Matrix.at(at, shape.layout, shape.rows, shape.cols) for at in copies], nbytes

@@ -1,0 +1,125 @@
+"""Run the whole benchmark."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from ..format_spec.errors import DeviceError, QpackError
+from ..format_spec.store import Store
+from ..format_spec.targets import DEFAULT_ARCH, parse_arch
+from ..loaders import devices
+from ..loaders.gpu.device import Device, Queue
+from . import random_model, torch_int4
+from .cpu import measure_cpu
+from .decode_step import measure_decode_step
+from .files import measure_files
+from .generation import measure_generation
+from .matrices import measure_matrix
+from .results import Card, Result
+from .rig import Rig
+from .timer import time_graph
+from .tune import tune
+from .workload import Workload, model_workload, synthetic_workload
+
+DEFAULT_BATCHES = (1, 4, 16, 64, 512, 2048)
+SYNTHETIC_SHAPE = random_model.Shape()
+# Layers of the random model that is written to disk, with no vocabulary, to time its files.
+_FILE_LAYERS = {"gpu": 8, "cpu": 2}
+_GENERATED_TOKENS = 128
+
+
+def run_benchmark(
+    model: Path | None, batches: Sequence[int], tuning: bool, announce: Callable[[str], None]
+) -> Result:
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(Store(model)) if model else None
+        gpu, notes = None, []
+        try:
+            gpu = devices.open_gpu(None)
+            cleanup.enter_context(gpu.active())
+        except DeviceError as error:
+            notes.append(f"No GPU was measured{' or tuned' * tuning}: {error}")
+        arch = devices.arch_to_plan_for(gpu, None) if gpu else parse_arch(DEFAULT_ARCH)
+        workload = (
+            model_workload(store, arch) if store else synthetic_workload(arch, SYNTHETIC_SHAPE)
+        )
+        result = Result(workload.name, notes=notes)
+        if gpu:
+            _measure_kernels(result, gpu, workload, batches, tuning, announce)
+        announce("Timing the CPU")
+        result.cpu = measure_cpu(workload)
+        announce("Timing conversion and loads")
+        _measure_files(result, model, gpu)
+        if gpu and model:
+            announce("Timing generation")
+            _measure_generation(result, model, gpu)
+        elif gpu:
+            notes.append("Generation was not timed: it needs a model's file.")
+    return result
+
+
+def _measure_kernels(
+    result: Result,
+    gpu: Device,
+    workload: Workload,
+    batches: Sequence[int],
+    tuning: bool,
+    announce: Callable[[str], None],
+) -> None:
+    with gpu.new_stream() as stream:
+        rig = Rig(Queue(gpu, stream), time_graph)
+        bandwidth = rig.copy_bandwidth()
+        size = (gpu.multiprocessors, gpu.l2_bytes)
+        result.gpu = Card(gpu.name, f"sm_{gpu.arch}", *size, bandwidth / 1e9)
+        if tuning:
+            announce("Tuning")
+            tune(rig, workload, batches)
+            result.tuning_file = str(rig.tuning.path)
+        if missing := torch_int4.why_unavailable(gpu.arch):
+            result.notes.append(f"torch's int4 matmul was not timed: {missing}.")
+        for shape, count in workload.quantized_shapes.items():
+            announce(f"Timing {shape.kind.name} {shape.rows} x {shape.cols}")
+            result.matrices.append(
+                measure_matrix(rig, shape, count, batches, bandwidth, not missing)
+            )
+        announce("Timing a decode step")
+        step = result.decode_step = measure_decode_step(rig, workload, batches, bandwidth)
+    result.decode_bandwidth_share = {batch: t.bandwidth_share for batch, t in step.batches.items()}
+    if step.weight_bytes < 2 * gpu.l2_bytes:
+        result.notes.append("The model is so small that the L2 cache serves part of a decode step.")
+    wrong = [
+        f"{name} gave a wrong result for {matrix.type} {matrix.rows} x {matrix.cols} "
+        f"at batch {batch}: a relative error of {timing.error:.1e}."
+        for matrix in result.matrices
+        for batch, found in matrix.batches.items()
+        for name, timing in found.timings.items()
+        if not timing.correct
+    ]
+    result.ok, result.notes = not wrong, result.notes + wrong
+
+
+def _measure_files(result: Result, model: Path | None, gpu: Device | None) -> None:
+    name = str(model)
+    try:
+        with tempfile.TemporaryDirectory(prefix="qpack-bench-") as folder:
+            if model is None:
+                layers = _FILE_LAYERS["gpu" if gpu else "cpu"]
+                model, name = Path(folder, "random.gguf"), f"{layers} layers of the same shapes"
+                rows = SYNTHETIC_SHAPE.width
+                shape = replace(
+                    SYNTHETIC_SHAPE, layers=layers, embedding_rows=rows, tokens=1, merges=1
+                )
+                random_model.write_model(model, shape)
+            result.files = measure_files(model, name, Path(folder), gpu)
+    except (OSError, QpackError) as error:
+        result.ok = False
+        result.notes.append(f"Files were not timed: {error}")
+
+
+def _measure_generation(result: Result, model: Path, gpu: Device) -> None:
+    try:
+        result.generation = measure_generation(model, gpu.label, _GENERATED_TOKENS)
+    except QpackError as error:
+        result.notes.append(f"Generation was not timed: {error}")

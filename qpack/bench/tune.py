@@ -1,0 +1,47 @@
+"""Time every launch shape for each matrix and fused layer, and keep the fastest."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ..loaders.gpu.device import Table
+from ..loaders.gpu.fused import FusedLaunch
+from ..loaders.gpu.layer import Layer
+from ..loaders.gpu.shapes import LaunchShape, Problem
+from .rig import Rig
+from .workload import MatrixShape, Workload
+
+
+def tune(rig: Rig, workload: Workload, batches: Sequence[int]) -> None:
+    singles = [(shape,) for shape in workload.quantized_shapes]
+    done: set[str] = set()
+    for shapes in dict.fromkeys([*workload.layers, *singles]):
+        with rig.scope():
+            _tune_layer(rig, shapes, batches, done)
+    rig.tuning.save()
+
+
+def _tune_layer(
+    rig: Rig, shapes: Sequence[MatrixShape], batches: Sequence[int], done: set[str]
+) -> None:
+    count = rig.copies_to_rotate(min(shape.rows * shape.row_bytes for shape in shapes))
+    copies = zip(*(rig.matrices(shape, count)[0] for shape in shapes), strict=True)
+    layers = [Layer(matrices, rig.tuning.shape_for) for matrices in copies]
+    for batch in batches:
+        for launch in zip(*(layer.problems("float16", batch)[0] for layer in layers), strict=True):
+            problem = launch[0][1]
+            if problem.key not in done:
+                done.add(problem.key)
+                x, y = rig.activations(batch, shapes[0].cols)[1], rig.table(batch, layers[0].rows)
+                seconds = partial(_seconds, rig, launch, x, y)
+                rig.tuning.record(problem, min(problem.candidates(rig.device.arch), key=seconds))
+
+
+def _seconds(
+    rig: Rig,
+    copies: Sequence[tuple[Sequence[int], Problem]],
+    x: Table,
+    y: Table,
+    shape: LaunchShape,
+) -> float:
+    launches = [FusedLaunch(problem, starts, shape) for starts, problem in copies]
+    return rig.seconds_for_each([partial(one.multiply, rig.queue, x, None, y) for one in launches])

@@ -1,0 +1,123 @@
+"""The matmuls of one decode step, from a model's file or from Llama-3-8B's shapes."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..format_spec.digests import Bytes
+from ..format_spec.errors import UsageError
+from ..format_spec.ggml_types import GgmlType, type_by_name
+from ..format_spec.layouts import RAW, Layout, find_layout
+from ..format_spec.metadata import Metadata
+from ..format_spec.store import Store
+from ..format_spec.targets import families_of
+from ..format_spec.transforms import Tiling, padded_rows_for
+from ..loaders.gpu.samples import random_blocks
+from ..loaders.parts import Part
+from ..loaders.plan import Gpu, Planner
+from . import random_model
+
+_HEAD, _TOKEN_EMBEDDING = "output.weight", "token_embd.weight"
+_SHARES_INPUT = re.compile(r"(?<=attn_)[qkv](?=\.)|(?<=ffn_)(gate|up)(?=(_exps|_shexp)?\.)")
+# Odd, so that repeats of these rows do not line up with tiles.
+_DISTINCT_RANDOM_ROWS = 1021
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """Without a `layout`, dense numbers of `dtype`. `sample` gives first rows, which repeat."""
+
+    kind: GgmlType
+    rows: int
+    cols: int
+    layout: Layout | None
+    dtype: str | None
+    sample: Callable[[], Bytes] = field(compare=False)
+
+    @property
+    def raw_layout(self) -> Layout:
+        raw = find_layout(self.kind.name, RAW)
+        assert raw is not None
+        return raw
+
+    @property
+    def row_bytes(self) -> int:
+        return self.cols // self.kind.block_weights * self.kind.block_bytes
+
+    @property
+    def tiling(self) -> Tiling | None:
+        if self.layout is None or self.layout.variant == RAW:
+            return None
+        tiled, blocks = self.layout.contract, self.cols // self.kind.block_weights
+        padded_rows = padded_rows_for(self.rows, tiled)
+        return Tiling(self.raw_layout.contract, tiled, 1, self.rows, padded_rows, blocks)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each of `layers` is matrices that share an input."""
+
+    name: str
+    layers: list[tuple[MatrixShape, ...]]
+
+    @property
+    def quantized_shapes(self) -> Counter[MatrixShape]:
+        return Counter(shape for layer in self.layers for shape in layer if shape.layout)
+
+
+def synthetic_workload(arch: int, shape: random_model.Shape) -> Workload:
+    def matrix(type_name: str, rows: int, cols: int) -> MatrixShape:
+        kind, layout = type_by_name(type_name), find_layout(type_name, families_of(arch)[0])
+        distinct = min(rows, _DISTINCT_RANDOM_ROWS)
+
+        def sample() -> Bytes:
+            return random_blocks(kind, distinct, cols, np.random.default_rng(0))
+
+        return MatrixShape(kind, rows, cols, layout, None, sample)
+
+    tensors = random_model.list_tensors(shape).items()
+    matrices = [(name, matrix(kind, *sizes)) for name, (kind, sizes) in tensors if sizes[1:]]
+    return Workload("Llama-3-8B's shapes, with random weights", _group(matrices))
+
+
+def model_workload(store: Store, arch: int) -> Workload:
+    """In the layouts that a load would give, with as many experts as one token uses."""
+    store.open_sources()
+    workload = Workload(str(store.path), _group(_matrices_of(store, arch)))
+    if not workload.quantized_shapes:
+        raise UsageError(f"{store.path} has no matrix of a type with kernels, so nothing to time")
+    return workload
+
+
+def _matrices_of(store: Store, arch: int) -> Iterator[tuple[str, MatrixShape]]:
+    planner, metadata = Planner(store.manifest, Gpu(arch)), Metadata(store.read_gguf_header(0))
+    used = metadata.get(f"{store.manifest.architecture}.expert_used_count")
+    for tensor in store.manifest.tensors:
+        placement = planner.place(Part.of(tensor))
+        if len(tensor.shape) < 2 or placement.nbytes == 0:
+            continue
+
+        def sample(part: Part = placement.part) -> Bytes:
+            span = range(part.source.rows * part.source.row_bytes)
+            return store.read_source(part.source, span).reshape(part.source.rows, -1)
+
+        shape = MatrixShape(
+            tensor.type, tensor.rows, tensor.cols, placement.layout, placement.dtype, sample
+        )
+        for _ in range(min(tensor.experts, used if isinstance(used, int) and used > 0 else 1)):
+            yield tensor.name, shape
+
+
+def _group(matrices: Iterable[tuple[str, MatrixShape]]) -> list[tuple[MatrixShape, ...]]:
+    """Fuse Q, K and V, and gate with up. Embeddings are looked up, unless one is the head too."""
+    named = list(matrices)
+    head = _HEAD if any(name == _HEAD for name, _ in named) else _TOKEN_EMBEDDING
+    layers: dict[object, list[MatrixShape]] = defaultdict(list)
+    for index, (name, shape) in enumerate(named):
+        if name == head or not name.endswith("_embd.weight"):
+            fused_name, fuses = _SHARES_INPUT.subn("*", name)
+            layers[(fused_name, shape.cols) if fuses else index].append(shape)
+    return [tuple(layer) for layer in layers.values()]

@@ -1,0 +1,137 @@
+"""`qpack bench`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from ..bench import plot
+from ..bench.results import DecodeStep, FileResult, MatrixResult, Result
+from ..bench.run import DEFAULT_BATCHES, run_benchmark
+from ..format_spec.sizes import format_size
+from .display import print_json, print_table, say, tell
+from .failures import EXIT_NO
+from .options import PATH, json_option
+
+_MAX_BATCH = 1 << 16
+
+
+def _parse_batches(context: click.Context, option: click.Parameter, text: str) -> list[int]:
+    batch: click.ParamType = click.IntRange(1, _MAX_BATCH)
+    return sorted({batch.convert(word, option, context) for word in text.split(",")})
+
+
+@click.command()
+@click.argument("file", type=PATH, required=False)
+@click.option(
+    "--batch",
+    "batches",
+    default=",".join(map(str, DEFAULT_BATCHES)),
+    show_default=True,
+    callback=_parse_batches,
+    help="Batch sizes, with commas between.",
+)
+@click.option("--tune", is_flag=True, help="First find and store this GPU's best launch shapes.")
+@click.option("--plot", "picture", type=PATH, metavar="OUT.svg", help="Draw the results.")
+@json_option
+def bench(
+    file: str | None, batches: list[int], tune: bool, picture: str | None, as_json: bool
+) -> None:
+    """Time the kernels beside their peers, on a model or on Llama-3-8B's shapes.
+
+    Exits with 1 if a result is wrong, or if a part of the run failed.
+    """
+    figure = plot.new_figure(Path(picture)) if picture else None
+    result = run_benchmark(None if file is None else Path(file), batches, tune, tell)
+    if as_json:
+        print_json(result)
+    else:
+        _show(result)
+    if picture:
+        plot.draw(figure, result, Path(picture))
+    if not result.ok:
+        sys.exit(EXIT_NO)
+
+
+def _show(result: Result) -> None:
+    say(result.model)
+    if card := result.gpu:
+        say(
+            f"{card.name} ({card.arch}) copies {card.copy_gb_per_second:,.0f} GB/s, read plus write"
+        )
+    for matrix in result.matrices:
+        _show_matrix(matrix)
+    _heading("One CPU core, in GB of raw blocks a second")
+    rates = [
+        (
+            c.layout,
+            *map(_figure, (c.pack_gb_per_second, c.unpack_gb_per_second, c.decode_gb_per_second)),
+        )
+        for c in result.cpu
+    ]
+    print_table(["layout", "pack", "unpack", "decode"], rates, right=range(1, 4), indent=2)
+    if result.files:
+        _show_files(result.files, "read and upload" if result.gpu else "read")
+    if found := result.generation:
+        _heading(
+            f"Generation: {found.qpack.tokens_per_second:,.1f} tokens a second, "
+            f"{found.speedup:.2f} x the same model in fp16"
+        )
+    if result.decode_step:
+        _show_step(result.decode_step)
+    if result.tuning_file:
+        _heading(f"Later loads use the launch shapes in {result.tuning_file}")
+    for note in result.notes:
+        _heading(note)
+
+
+def _heading(text: str) -> None:
+    say()
+    say(text)
+
+
+def _figure(value: float | None, digits: int = 2) -> str:
+    return "" if value is None else f"{value:,.{digits}f}"
+
+
+def _show_matrix(matrix: MatrixResult) -> None:
+    _heading(f"{matrix.layout}, {matrix.rows} x {matrix.cols}, {format_size(matrix.nbytes)}")
+    rows = [
+        (
+            batch,
+            name if timing.correct else f"{name} (WRONG)",
+            _figure(timing.microseconds, 1),
+            _figure(timing.gb_per_second, 0),
+            f"{timing.bandwidth_share:.0%}",
+            _figure(found.speedups.get(name)),
+            _figure(found.break_even_calls if name == matrix.packing_baseline else None, 0),
+        )
+        for batch, found in matrix.batches.items()
+        for name, timing in found.timings.items()
+    ]
+    header = ["batch", "kernel", "us", "GB/s", "of copy", "packed is", "break-even calls"]
+    print_table(header, rows, right={0, *range(2, 7)}, indent=2)
+    if matrix.pack_microseconds:
+        pack, unpack = _figure(matrix.pack_microseconds, 0), _figure(matrix.unpack_microseconds, 0)
+        say(f"  On the GPU, packing takes {pack} us and unpacking {unpack} us")
+
+
+def _show_files(files: FileResult, plain: str) -> None:
+    _heading(f"Files of {files.model}, {format_size(files.nbytes)}")
+    say(f"  convert {files.convert_seconds:.2f} s, unpack {files.unpack_seconds:.2f} s")
+    rows = [(f"plain {plain}", "", _figure(files.plain_read_seconds, 3), "", "")]
+    for mode, start in files.cold_start.items():
+        peak = "" if start.peak_gpu_bytes is None else format_size(start.peak_gpu_bytes)
+        figures = (_figure(start.seconds, 3), _figure(start.ratio), peak)
+        rows.append((f"load {mode}", ", ".join(start.paths), *figures))
+    header = ["cold start", "paths", "seconds", "x plain", "peak GPU memory"]
+    print_table(header, rows, right=range(2, 5), indent=2)
+
+
+def _show_step(step: DecodeStep) -> None:
+    _heading(f"One decode step: {step.layers} fused matmuls, {format_size(step.weight_bytes)}")
+    rows = [
+        (batch, _figure(t.microseconds, 1), _figure(t.gb_per_second, 0), f"{t.bandwidth_share:.0%}")
+        for batch, t in step.batches.items()
+    ]
+    print_table(["batch", "us", "GB/s", "of copy"], rows, right=range(4), indent=2)
