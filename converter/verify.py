@@ -77,10 +77,10 @@ def _differences_from_source(store: Store, progress: Progress | None) -> list[st
     problems = []
     tally = Tally(sum(source.nbytes for source in store.manifest.sources), progress)
     for index, file in enumerate(store.find_sources()):
-        offset = 0
+        offset, found = 0, bytearray()
         with closing(source_bytes(store, index)) as pieces:
             for name, piece in pieces:
-                found = bytearray(len(piece))
+                found = found if len(found) == len(piece) else bytearray(len(piece))
                 file.read_into(memoryview(found), offset)
                 if found != piece.data:
                     where = "its header or gaps" if name is None else f"tensor {name!r}"

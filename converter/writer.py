@@ -52,14 +52,17 @@ def reserve_header(draft: Manifest) -> int:
     )
     text = canonical_json(largest)
     check_manifest_size(text)
-    limits.enforce("the size of the manifest", len(text), limits.MAX_ARTIFACT_HEADER_BYTES)
+    # The header quotes the manifest. Checked first, so that an oversized one is never built.
+    _check_header_size(len(text) + text.count(b'"') + text.count(b"\\"))
     json = container.header_json(text, container.list_entries(largest))
     slack = compress * _PADDING_ENTRY_BYTES * len(draft.tensors)
     data_start = container.data_start_for(len(json) + slack)
-    limits.enforce(
-        "the size of the artifact's header", data_start, limits.MAX_ARTIFACT_HEADER_BYTES
-    )
+    _check_header_size(data_start)
     return data_start
+
+
+def _check_header_size(nbytes: int) -> None:
+    limits.enforce("the size of the artifact's header", nbytes, limits.MAX_ARTIFACT_HEADER_BYTES)
 
 
 class Writer:

@@ -47,6 +47,20 @@ def test_help_and_bad_usage(command):
     assert "Missing argument" in run(command, status=2).stderr
 
 
+def test_help_lists_every_command():
+    listed = re.findall(r"^  (\w+)  ", run("--help").stdout, re.MULTILINE)
+    assert listed == [
+        "convert",
+        "unpack",
+        "inspect",
+        "verify",
+        "check",
+        "diff",
+        "bench",
+        "generate",
+    ]
+
+
 def test_an_unknown_command_is_bad_usage():
     assert "No such command" in run("display", status=2).stderr
 
