@@ -18,7 +18,7 @@ test: lint sass
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p qpack
+	$(BIN)/mypy -p qpack -p benchmarks -p examples
 
 sass: $(VENV)/.dev
 	$(BIN)/python -m tests.sass

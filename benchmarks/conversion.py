@@ -12,10 +12,10 @@ from pathlib import Path
 
 import click
 
+from qpack.bench.random_model import Shape, write_model
 from qpack.cli.display import print_table, say
 
 from .process_cost import QPACK, Cost, cost_of, typical
-from .random_model import Shape, write_model
 
 # A reflink would copy nothing.
 COPY = ("sh", "-c", 'cp --reflink=never -- "$0" "$1" && sync -- "$1"')

@@ -3,93 +3,11 @@
 python -m benchmarks.random_model OUT.gguf
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import click
-import gguf
-import numpy as np
 
-from qpack.format_spec.digests import Bytes
-from qpack.format_spec.ggml_types import type_by_name
-
-HEAD_SIZE = 128
-
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int = 32
-    width: int = 4096
-    key_width: int = 1024
-    hidden: int = 14336
-    embedding_rows: int = 128_256
-    tokens: int = 128_256
-    merges: int = 280_147
-
-
-def random_tensor(type_name: str, shape: Sequence[int], rng: np.random.Generator) -> Bytes:
-    """Random codes under small, finite scales, shaped [..., row bytes]."""
-    kind = type_by_name(type_name)
-    if kind.block_weights == 1:
-        values = rng.standard_normal(shape, np.float32)
-        return gguf.quantize(values, gguf.GGMLQuantizationType[type_name]).view(np.uint8)
-    count = math.prod(shape) // kind.block_weights
-    blocks = rng.integers(0, 1 << 16, (count, kind.block_bytes // 2), np.uint16)
-    for offset in kind.scale_offsets:
-        blocks[:, offset // 2] = rng.uniform(1e-5, 1e-3, count).astype(np.float16).view(np.uint16)
-    return blocks.view(np.uint8).reshape(*shape[:-1], -1)
-
-
-def list_tensors(shape: Shape) -> dict[str, tuple[str, list[int]]]:
-    """Q4_K_M keeps six bits in the head, and in two matrices of half the layers."""
-    width = shape.width
-    tensors = {"token_embd": ("Q4_K", [shape.embedding_rows, width])}
-    for layer in range(shape.layers):
-        sensitive = "Q6_K" if layer % 2 else "Q4_K"
-        parts = {
-            "attn_norm": ("F32", [width]),
-            "attn_q": ("Q4_K", [width, width]),
-            "attn_k": ("Q4_K", [shape.key_width, width]),
-            "attn_v": (sensitive, [shape.key_width, width]),
-            "attn_output": ("Q4_K", [width, width]),
-            "ffn_norm": ("F32", [width]),
-            "ffn_gate": ("Q4_K", [shape.hidden, width]),
-            "ffn_up": ("Q4_K", [shape.hidden, width]),
-            "ffn_down": (sensitive, [width, shape.hidden]),
-        }
-        tensors |= {f"blk.{layer}.{name}": part for name, part in parts.items()}
-    tensors |= {"output_norm": ("F32", [width]), "output": ("Q6_K", [shape.embedding_rows, width])}
-    return {f"{name}.weight": tensor for name, tensor in tensors.items()}
-
-
-def write_model(path: Path, shape: Shape) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_name("random weights")
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(8192)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.hidden)
-    writer.add_head_count(shape.width // HEAD_SIZE)
-    writer.add_head_count_kv(shape.key_width // HEAD_SIZE)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_token_list([f"t{i}" for i in range(shape.tokens)])
-    writer.add_token_merges([f"t{i} t" for i in range(shape.merges)])
-
-    tensors = list_tensors(shape)
-    for name, (type_name, sizes) in tensors.items():
-        kind = type_by_name(type_name)
-        in_bytes = [*sizes[:-1], sizes[-1] // kind.block_weights * kind.block_bytes]
-        raw_dtype = gguf.GGMLQuantizationType[type_name]
-        writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), raw_dtype)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    rng = np.random.default_rng(0)
-    for type_name, sizes in tensors.values():
-        writer.write_tensor_data(random_tensor(type_name, sizes, rng))
-    writer.close()
+from qpack.bench.random_model import Shape, write_model
 
 
 @click.command(help=__doc__)

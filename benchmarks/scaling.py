@@ -12,12 +12,12 @@ from pathlib import Path
 
 import click
 
+from qpack.bench.random_model import Shape, write_model
 from qpack.cli.display import print_table, say
 from qpack.format_spec.sizes import format_size
 from qpack.format_spec.store import Store
 
 from .process_cost import QPACK, Cost, cost_of, typical
-from .random_model import Shape, write_model
 
 SHAPES = [
     Shape(layers, 1024, 256, 1024, embedding_rows=1024, tokens=tokens, merges=tokens)

@@ -4,6 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,10 @@ class Backend(ABC):
         self.closed = False
         self._arrays: dict[bool, Arrays] = {}
         weakref.finalize(self, store.close)
+
+    def __deepcopy__(self, _: object) -> Self:
+        """Weights never change, so copies of a model share them."""
+        return self
 
     def close(self) -> None:
         self.closed = True

@@ -1,13 +1,37 @@
 """Prepack GGUF weights, and multiply by them on NVIDIA GPUs."""
 
-import importlib
-from types import ModuleType
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from .conversion import convert
 from .format_spec.errors import FallbackWarning, QpackError, QpackWarning
-from .loaders.model import Model, load
-from .loaders.parts import Shard
-from .loaders.weight import FusedWeight, Weight, fuse
+
+if TYPE_CHECKING:
+    from . import hf as hf
+    from . import torch as torch
+    from .conversion import convert
+    from .loaders.model import Model, load
+    from .loaders.parts import Shard
+    from .loaders.weight import FusedWeight, Weight, fuse
+else:
+    # Names wait until they are used: the file tools need no loader, and only serving needs torch.
+    _HOMES = {
+        "convert": "conversion",
+        "Shard": "loaders.parts",
+        **dict.fromkeys(["Model", "load"], "loaders.model"),
+        **dict.fromkeys(["FusedWeight", "Weight", "fuse"], "loaders.weight"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name in ("hf", "torch"):
+            return import_module(f".{name}", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})
+
 
 __all__ = [
     "FallbackWarning",
@@ -21,10 +45,3 @@ __all__ = [
     "fuse",
     "load",
 ]
-
-
-def __getattr__(name: str) -> ModuleType:
-    """`qpack.torch` and `qpack.hf` import torch, so they wait until they are used."""
-    if name in ("hf", "torch"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

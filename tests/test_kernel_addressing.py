@@ -31,7 +31,6 @@ def far(gpu):
         def allocate(nbytes):
             allocation = device.allocate(nbytes, "a test")
             cleanup.callback(allocation.release)
-            device.wait()
             return allocation.address
 
         def send(array, address=None):

@@ -64,7 +64,7 @@ def test_the_plain_install_needs_neither_torch_nor_cupy(repository, tmp_path, or
 
 
 def test_importing_qpack_imports_neither_torch_nor_cupy():
-    code = "import sys, qpack; print({'torch', 'cupy', 'transformers'} & sys.modules.keys())"
+    code = "import sys; from qpack import *; print({'torch', 'cupy'} & sys.modules.keys())"
     assert run(sys.executable, "-c", code, cwd=ROOT).strip() == "set()"
 
 

@@ -1,5 +1,6 @@
 """The calls of a weight, which behave alike on the GPU and on the CPU."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -299,3 +300,11 @@ def test_a_closed_model_refuses_every_call(on, model):
     for call in calls:
         with pytest.raises(qpack.QpackError, match="closed"):
             call()
+
+
+def test_a_deep_copy_shares_the_weights(on, model):
+    twin = copy.deepcopy(model)
+    assert same_bits(on.get(twin["q"].dequantize()), Q)
+    model.close()
+    with pytest.raises(qpack.QpackError, match="closed"):
+        twin["q"].dequantize()

@@ -46,8 +46,6 @@ class GpuBackend(Backend):
                 placement.tensor.name: self._memory.address + offset
                 for placement, offset in zip(placements, offsets, strict=True)
             }
-            # torch may hand out memory that work on its own stream is still using.
-            gpu.wait()
             with gpu.new_stream() as stream:
                 gpu.zero(stream, self._memory.address, nbytes)
             Uploader(store, gpu, self._replayer, self._addresses).upload(placements, nbytes)

@@ -113,6 +113,8 @@ class Device(ABC):
     def allocate(self, nbytes: int, purpose: str, also_needed: int = 0) -> Allocation:
         """`also_needed` is what the same purpose has taken already and will now give back."""
         if allocation := self.try_allocate(nbytes):
+            # torch may hand out memory that work on its own stream is still using.
+            self.wait()
             return allocation
         raise self.out_of_memory(nbytes, purpose, also_needed)
 

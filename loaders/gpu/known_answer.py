@@ -59,7 +59,6 @@ def _multiply(device: Device, layout: Layout, blocks: Bytes, x: Bytes) -> Bytes:
         def send(data: Bytes) -> int:
             allocation = device.allocate(data.size, "the known-answer check")
             cleanup.callback(allocation.release)
-            device.wait()
             device.upload(queue.stream, allocation.address, data.reshape(-1))
             return allocation.address
 

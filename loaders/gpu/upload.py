@@ -58,7 +58,9 @@ class RingSize:
     @staticmethod
     def of(placements: Sequence[Placement], cores: int = _MAX_READERS) -> "RingSize":
         chunks = [placement.part.source.chunks for placement in placements]
-        largest = max((min(c.chunk_bytes, c.nbytes) for c in chunks), default=0)
+        # A shard is replayed by whole rows, even where its source's chunks are shorter.
+        rows = [placement.tensor.row_bytes for placement in placements if placement.tiling]
+        largest = max([0, *rows, *(min(c.chunk_bytes, c.nbytes) for c in chunks)])
         nbytes = max(largest + -largest % ALIGNMENT, ALIGNMENT)
         slots = min(cores, _MAX_READERS) + _SLOTS_IN_FLIGHT
         return RingSize(min(slots, STAGING_BYTES // (_BUFFERS_IN_SLOT * nbytes)), nbytes)
@@ -83,7 +85,6 @@ class Uploader:
         with ExitStack() as cleanup:
             staging = self._device.allocate(size.device_bytes, f"loading {self._store.path}", taken)
             cleanup.callback(staging.release)
-            self._device.wait()
             pinned = self._device.pinned(size.slots * size.buffer_bytes).reshape(size.slots, -1)
             slots = []
             for i in range(size.slots):

@@ -46,7 +46,6 @@ class Rig:
     def allocate(self, nbytes: int) -> int:
         allocation = self.device.allocate(nbytes, "the benchmark")
         self._scope.callback(allocation.release)
-        self.device.wait()
         self.device.zero(self.queue.stream, allocation.address, nbytes)
         return allocation.address
 

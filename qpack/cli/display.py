@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TextIO
@@ -16,6 +17,7 @@ from ..format_spec.errors import QpackError, printable
 
 # Only a terminal has a right edge. In a pipe, each row stays on one line, for grep.
 _PIPE_WIDTH = 1 << 20
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -26,6 +28,11 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(line: str = "") -> None:
     _write_out(printable(line))
+
+
+def say_piece(text: str) -> None:
+    """Part of a running text, whose own tabs and newlines are kept."""
+    _write_out(_CONTROLS.sub(lambda found: printable(found[0]), text), end="")
 
 
 def tell(line: str) -> None:
@@ -96,9 +103,9 @@ def _encodable(text: str, stream: TextIO) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _write_out(text: str) -> None:
+def _write_out(text: str, end: str = "\n") -> None:
     try:
-        print(_encodable(text, sys.stdout), flush=True)
+        print(_encodable(text, sys.stdout), end=end, flush=True)
     except BrokenPipeError:
         raise
     except OSError as error:

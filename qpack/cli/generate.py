@@ -1,7 +1,5 @@
 """`qpack generate`."""
 
-import re
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -9,13 +7,10 @@ from typing import Any, Literal
 import click
 import msgspec
 
-from ..format_spec.errors import QpackError, UsageError, printable
+from ..format_spec.errors import QpackError, UsageError
 from ..loaders.serving.extras import require_extra
-from .display import abandon, counted, print_json, tell
+from .display import counted, print_json, say_piece, tell
 from .options import PATH, json_option, source_option
-
-# Every control character but the tab and the newline.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Generation(msgspec.Struct, frozen=True):
@@ -159,22 +154,11 @@ class _Timed:
 
 
 def _shown(echo: str, pieces: Iterable[str]) -> Iterator[str]:
-    _show(echo)
+    say_piece(echo)
     for piece in pieces:
-        _show(piece)
+        say_piece(piece)
         yield piece
-    _show("\n")
-
-
-def _show(text: str) -> None:
-    text, encoding = _CONTROLS.sub(lambda found: printable(found[0]), text), sys.stdout.encoding
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        abandon(sys.stdout)
-        raise QpackError(f"cannot write to standard output: {error.strerror}") from error
+    say_piece("\n")
 
 
 def _tell_timings(result: Generation) -> None:

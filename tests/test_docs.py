@@ -1,9 +1,10 @@
-"""Run the examples of docs/serving.md."""
+"""Run the examples in the docs."""
 
 import json
 import re
 import shlex
 import shutil
+import sys
 
 import pytest
 import torch
@@ -17,8 +18,8 @@ from .two_ranks import torchrun
 PAGE = (ROOT / "docs" / "serving.md").read_text()
 
 
-def examples(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+def examples(language, page=PAGE):
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +38,22 @@ def test_the_python_examples(gpu, capsys):
     assert "torch.Size([2, 384]) torch.Size([2])" in printed
     assert "out_features=512, bias=False, Q4_K replayed" in printed
     assert names["down"].weight.grad.abs().sum() > 0
+
+
+def test_the_python_api_page():
+    names = {}
+    for code in examples("python", (ROOT / "docs" / "python.md").read_text()):
+        exec(code, names)
+    assert [names[part].shape for part in "qkv"] == [(2, 256), (2, 128), (2, 128)]
+    assert names["cols"] == range(256, 512)
+
+
+def test_the_readme(gpu, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cupy", gpu.xp)
+    run("convert", "model.gguf", "--arch", "sm_90")
+    names = {}
+    exec(*examples("python", (ROOT / "README.md").read_text()), names)
+    assert names["y"].shape == (4, 256) and "  packed " in capsys.readouterr().out
 
 
 def test_the_commands(gpu):
