@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,14 +19,19 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor | torch.dtype)
 
 
-def dtype_name(dtype: object) -> str:
-    if is_torch(dtype) or (isinstance(dtype, str) and dtype == "bfloat16"):
-        return str(dtype).removeprefix("torch.")
+def dtype_name(dtype: Any) -> str:
     try:
-        parsed = np.dtype(dtype)  # type: ignore[call-overload]
+        return _dtype_name(dtype)
     except TypeError:
         raise UsageError(f"{dtype!r} is not a dtype") from None
-    return str(parsed)
+
+
+# Spelling out a dtype takes NumPy longer than a small matmul takes a GPU.
+@lru_cache(maxsize=64, typed=True)
+def _dtype_name(dtype: Any) -> str:
+    if is_torch(dtype) or (isinstance(dtype, str) and dtype == "bfloat16"):
+        return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype))
 
 
 def describe(value: object) -> str:

@@ -120,7 +120,7 @@ def test_generate_prints_the_text_and_its_timings():
 
 def test_generate_shows_each_piece_before_making_the_next(monkeypatch):
     events, step = [], GreedyDecoder.step
-    monkeypatch.setattr(command, "_show", events.append)
+    monkeypatch.setattr(command, "say_piece", events.append)
     monkeypatch.setattr(GreedyDecoder, "step", lambda self: (events.append(None), step(self)))
     run("generate", FIXTURE, "-p", PROMPT, "-n", 2, *ON_CPU)
     assert events == [PROMPT, ",", None, " and", "\n"]

@@ -10,8 +10,8 @@ using i64 = long long;
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-constexpr int WARP = 32;
-constexpr u32 WHOLE_WARP = 0xffffffff;
+[[maybe_unused]] constexpr int WARP = 32;
+[[maybe_unused]] constexpr u32 WHOLE_WARP = 0xffffffff;
 
 // Packed weights are read once, so by default they leave L1 to the activations.
 #ifndef WEIGHT_CACHE

@@ -170,4 +170,4 @@ DEVICE constexpr int group_of(int strip, int word) {
   return Block::GROUP == 32 ? strip : 2 * strip + word / (Block::Reader::WORDS / 2);
 }
 
-constexpr u32 LOW_NIBBLES = 0x0f0f0f0f;
+[[maybe_unused]] constexpr u32 LOW_NIBBLES = 0x0f0f0f0f;

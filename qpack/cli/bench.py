@@ -17,8 +17,8 @@ _MAX_BATCH = 1 << 16
 
 
 def _parse_batches(context: click.Context, option: click.Parameter, text: str) -> list[int]:
-    batch: click.ParamType = click.IntRange(1, _MAX_BATCH)
-    return sorted({batch.convert(word, option, context) for word in text.split(",")})
+    batch = click.IntRange(1, _MAX_BATCH)
+    return sorted({batch(word, option, context) for word in text.split(",")})
 
 
 @click.command()
