@@ -104,6 +104,13 @@ def test_figures_follow_from_the_times(clocked, int4_on_the_cpu, tmp_path):
     assert any("Generation was not timed" in note for note in found["notes"])
 
 
+def test_a_failing_peer_costs_only_its_own_figures(clocked, int4_on_the_cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch_int4, "multiply", lambda x, w, factors: x @ x)
+    found = bench(make_artifact(tmp_path, TENSORS), "--batch", "1", "--json")
+    assert found["decode_bandwidth_share"] and len(found["matrices"]) == 2
+    assert any("int4 matmul was not timed: mat1" in note for note in found["notes"])
+
+
 def test_weights_rotate_past_the_cache(clocked, tmp_path, monkeypatch):
     tiles, launch = set(), clocked.device.launch
 

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 
+import qpack
 from qpack.converter.output import Output
 
 from .commands import run, run_json
@@ -41,6 +42,12 @@ def assert_far_weights_are_found(file):
         weight = run_json("inspect", file, "--tensor", name, "--at", f"{row},{col}")["weight"]
         assert weight["value"] == expected != 0
         assert weight["fields"]["q"]["places"][0]["byte"] > 1 << 32
+    last_rows = {"huge": qpack.Shard("rows", 999, 1000)}
+    with qpack.load(file, "cpu", shards=last_rows) as model:
+        assert model["huge"].path == "raw" and model["huge"].span[0].stop == ROWS
+        last = model["huge"].rows([model["huge"].shape[0] - 1])
+        np.testing.assert_array_equal(last, LAST_ROW.values)
+        np.testing.assert_array_equal(model["small"].dequantize(), SMALL.values)
 
 
 def tail(path):

@@ -10,7 +10,7 @@ from .results import Card, MatrixResult, Result
 
 _PEERS = {
     "raw": "raw blocks",
-    "raw_tensor_core": "raw blocks on tensor cores",
+    "raw_tensor_core": "raw on tensor cores",
     "cublas_fp16": "cuBLAS fp16",
     "torch_int4": "torch int4",
 }
@@ -84,6 +84,9 @@ def _draw_speedups(axes: Any, matrices: list[MatrixResult], peer: str) -> None:
             axes.plot(list(found), list(found.values()), "o-", color=f"C{index}", label=label)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="batch", ylabel="speed-up", title=f"Packed over {_PEERS[peer]}")
+    batches = sorted({batch for matrix in matrices for batch in _speedups(matrix, peer)})
+    axes.set_xticks(batches, map(str, batches))
+    axes.minorticks_off()
 
 
 def _draw_cpu(axes: Any, result: Result) -> None:

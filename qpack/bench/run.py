@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..format_spec.errors import DeviceError, QpackError
@@ -77,13 +78,7 @@ def _measure_kernels(
             announce("Tuning")
             tune(rig, workload, batches)
             result.tuning_file = str(rig.tuning.path)
-        if missing := torch_int4.why_unavailable(gpu.arch):
-            result.notes.append(f"torch's int4 matmul was not timed: {missing}.")
-        for shape, count in workload.quantized_shapes.items():
-            announce(f"Timing {shape.kind.name} {shape.rows} x {shape.cols}")
-            result.matrices.append(
-                measure_matrix(rig, shape, count, batches, bandwidth, not missing)
-            )
+        _measure_matrices(result, rig, workload, batches, bandwidth, announce)
         announce("Timing a decode step")
         step = result.decode_step = measure_decode_step(rig, workload, batches, bandwidth)
     result.decode_bandwidth_share = {batch: t.bandwidth_share for batch, t in step.batches.items()}
@@ -98,6 +93,27 @@ def _measure_kernels(
         if not timing.correct
     ]
     result.ok, result.notes = not wrong, result.notes + wrong
+
+
+def _measure_matrices(
+    result: Result,
+    rig: Rig,
+    workload: Workload,
+    batches: Sequence[int],
+    bandwidth: float,
+    announce: Callable[[str], None],
+) -> None:
+    no_int4 = torch_int4.why_unavailable(rig.device.arch)
+    for shape, count in workload.quantized_shapes.items():
+        announce(f"Timing {shape.kind.name} {shape.rows} x {shape.cols}")
+        measure = partial(measure_matrix, rig, shape, count, batches, bandwidth)
+        try:
+            result.matrices.append(measure(with_int4=not no_int4))
+        except RuntimeError as error:  # torch's. A peer's failure should not cost the whole run.
+            no_int4 = str(error)
+            result.matrices.append(measure(with_int4=False))
+    if no_int4:
+        result.notes.append(f"torch's int4 matmul was not timed: {no_int4}.")
 
 
 def _measure_files(result: Result, model: Path | None, gpu: Device | None) -> None:
