@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 
 from ..format_spec.errors import UsageError
 from ..format_spec.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
 from ..format_spec.layouts import RAW, Layout, find_layout, recognise
 from ..format_spec.manifest import Manifest, Tensor
+from ..format_spec.shards import model_name
 from ..format_spec.targets import FAMILIES, families_of
 from ..format_spec.transforms import Tiling, choose_layout, tiling_into, trace
 from .dtypes import ITEM_BYTES
@@ -175,16 +177,12 @@ class Planner:
         assert self.gpu is not None
         if self.gpu.failed:
             return "They run on slower kernels. Please report this, with the GPU and its driver."
-        command = [
-            "qpack",
-            "convert",
-            self.manifest.sources[0].name,
-            "--arch",
-            f"sm_{self.gpu.arch}",
-        ]
+        source, arch = self.manifest.sources[0].name, f"sm_{self.gpu.arch}"
+        command = ["qpack", "convert", source, "--arch", arch]
         command += ["--weightless"] * self.manifest.weightless
+        command += ["-o", f"{model_name(Path(source))}-{arch}.qpack"]
         state = "They need the raw-block kernels. " if concern is Concern.MISMATCH else ""
-        return f"{state}Run `{shlex.join(command)} --force`, or load with on_mismatch='repack'."
+        return f"{state}Run `{shlex.join(command)}`, or load with on_mismatch='repack'."
 
 
 def _shipped_layout(stored: Tiling) -> Layout | None:

@@ -63,7 +63,9 @@ def steps():
     toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "compute-sanitizer")
     for tool in ("memcheck", "racecheck"):
-        command = [sanitizer, "--tool", tool, "--error-exitcode", "1", *PYTEST, *SANITIZED_TESTS]
+        # Libraries probe the driver with calls that may fail; qpack's own failures raise.
+        options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        command = [sanitizer, *options, *PYTEST, *SANITIZED_TESTS]
         yield tool, command, SANITIZER_SECONDS
     yield "benchmark", [sys.executable, "-m", "qpack", "bench", "--json"], TOTAL_SECONDS
 

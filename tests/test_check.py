@@ -1,6 +1,7 @@
 """The plan for every family on every architecture, as `qpack check` and a load both follow it."""
 
 import json
+import shlex
 import warnings
 
 import msgspec
@@ -59,6 +60,17 @@ def test_only_strict_makes_a_fallback_a_failure(tmp_path):
     status, text = check(make_artifact(tmp_path, TENSORS), "--arch", "sm_70")
     assert status == 0
     assert "FALLBACK: 1 tensor" in text and "qpack convert model.gguf --arch sm_70" in text
+
+
+@pytest.mark.parametrize("weightless", [False, True])
+def test_the_command_in_the_warning_fixes_it(tmp_path, monkeypatch, weightless):
+    monkeypatch.chdir(tmp_path)
+    _, plan = check(
+        make_artifact(tmp_path, TENSORS, weightless=weightless), "--arch", "sm_70", "--json"
+    )
+    _, *command = shlex.split(plan["warnings"][0].split("`")[1])
+    assert CliRunner().invoke(main, command).exit_code == 0
+    assert check(command[-1], "--arch", "sm_70", "--strict")[0] == 0
 
 
 def test_strict_fails_on_an_unseen_layout_and_on_an_expanded_type(tmp_path):

@@ -5,7 +5,6 @@ import json
 import sys
 from pathlib import Path
 
-import jsonschema
 import pytest
 
 from qpack.format_spec import limits
@@ -42,6 +41,8 @@ def test_the_schema_is_current():
 
 
 def test_the_schema_accepts_a_manifest_and_refuses_a_broken_one(tmp_path):
+    import jsonschema  # Here, so that `make gpu-check` can collect the tests without it.
+
     validator = jsonschema.Draft202012Validator(json.loads(generated_spec.SCHEMA.read_bytes()))
     _, artifact = convert_mixed(tmp_path, arch="sm_70", scales="wide", compress=True)
     manifest = forge.read_manifest(artifact)
