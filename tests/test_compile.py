@@ -16,9 +16,7 @@ def test_compiles_without_warnings_or_spills(kernel):
         log = compile_cuda(kernel.source, arch).log
         assert f"'{kernel.name}' for 'sm_{arch}'" in log
         assert "warning #" not in log
-        # The benchmark's baseline must keep the packed kernel's launch bounds, to be a fair one.
-        if "raw_tensorcore" not in kernel.name:
-            assert sass.local_bytes(log) == 0, f"sm_{arch}"
+        assert sass.local_bytes(log) == 0, f"sm_{arch}"
 
 
 @pytest.mark.parametrize(

@@ -37,10 +37,11 @@ class Engine:
 
     def warps(self, layout: Layout, dtype: str, tokens: int) -> int:
         """How many fit a multiprocessor without spills, at 128, 168 or 255 registers a thread."""
-        if tokens > self.passes[0]:
-            return 8
-        is_lean = dtype == "float16" and layout.contract.block_bits <= 8 * _LEAN_BLOCK_BYTES
-        return 16 if is_lean else 12
+        block_bytes = layout.contract.tile_bytes // layout.contract.rows
+        is_lean = dtype == "float16" and block_bytes <= _LEAN_BLOCK_BYTES
+        if tokens == self.passes[0]:
+            return 16 if is_lean else 12
+        return 12 if is_lean and tokens == 16 else 8
 
     def ring(self, layout: Layout, tokens: int) -> int:
         """How many tiles a warp keeps on their way from memory."""

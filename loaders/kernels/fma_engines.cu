@@ -94,8 +94,7 @@ struct Row32Engine {
     __syncwarp();
     UNROLL for (int quad = 0; quad < QUADS; quad++) {
       const int strip = quad / 8, word = quad % 8;
-      // Never taken. Without a branch, the compiler decodes so far ahead that registers spill.
-      if (TOKENS > 1 && word == 0 && strip == blockDim.x) break;
+      if (TOKENS > 1 && word == 0 && never(strip)) break;
       const GroupDecoder<Block> decoder(block, 0, group_of<Block>(strip, word));
       const u32 codes = block.codes(0, strip, word);
       UNROLL for (int t = 0; t < TOKENS; t++) {

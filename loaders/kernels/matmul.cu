@@ -27,6 +27,12 @@ DEVICE Matrix own_segment(const Product& product) {
   return segment;
 }
 
+// False for any strip, but the compiler cannot tell. It will not schedule across a branch on this,
+// where otherwise it works so far ahead that registers spill.
+DEVICE bool never(int strip) { return strip == blockDim.x; }
+
+DEVICE int own_warp() { return threadIdx.y * blockDim.z + threadIdx.z; }
+
 // A lane's place in the activations of `token`. Lanes past the last token read it again.
 template <class Block>
 DEVICE const u8* activations_of(const Product& product, int token, int column) {
@@ -80,26 +86,16 @@ struct PartialSums {
   float spare[WARP - (TOKENS * WIDTH + WARP / 2) % WARP];
 };
 
-template <class Engine, int RING>
-DEVICE void matmul(const Product& product) {
-  constexpr int TILE_ROWS = Engine::Block::Reader::TILE_ROWS, TOKENS = Engine::TOKENS;
-  __shared__ PartialSums<TOKENS, TILE_ROWS> partial_sums[Engine::MAX_WARPS];
-
-  const int lane = threadIdx.x, split = blockDim.y, warp = threadIdx.y * blockDim.z + threadIdx.z;
+// Adds up each row's partial sums, and writes it out or ranks it. A warp takes a token at a time.
+template <int TOKENS, int TILE_ROWS>
+DEVICE void finish(const Product& product, const PartialSums<TOKENS, TILE_ROWS>* partial_sums) {
   const Matrix matrix = own_segment(product);
-  const int first_tile_row = (blockIdx.x - matrix.first_thread_block) * blockDim.z;
-  const int first_row = first_tile_row * TILE_ROWS, first_token = blockIdx.y * TOKENS;
-  const int rows = min(matrix.rows - first_row, int(blockDim.z) * TILE_ROWS);
+  const int lane = threadIdx.x, split = blockDim.y, block_rows = blockDim.z * TILE_ROWS;
+  const int first_row = (blockIdx.x - matrix.first_thread_block) * block_rows;
+  const int rows = min(matrix.rows - first_row, block_rows);
+  const int first_token = blockIdx.y * TOKENS, tokens = min(product.tokens - first_token, TOKENS);
 
-  if (int(threadIdx.z) * TILE_ROWS < rows) {
-    Engine engine(product, first_token);
-    multiply_tile_row<RING>(engine, matrix, first_tile_row + threadIdx.z, product.row_blocks);
-    engine.store(partial_sums[warp].by_token);
-  }
-  __syncthreads();
-
-  const int tokens = min(product.tokens - first_token, TOKENS);
-  NO_UNROLL for (int token = warp; token < tokens; token += split * blockDim.z) {
+  NO_UNROLL for (int token = own_warp(); token < tokens; token += split * blockDim.z) {
     u64 best = 0;
     NO_UNROLL for (int row = lane; row < rows; row += WARP) {
       const int output = matrix.first_output + first_row + row;
@@ -120,4 +116,20 @@ DEVICE void matmul(const Product& product) {
       if (lane == 0) atomicMax(product.best + first_token + token, best);
     }
   }
+}
+
+template <class Engine, int RING>
+DEVICE void matmul(const Product& product) {
+  constexpr int TILE_ROWS = Engine::Block::Reader::TILE_ROWS;
+  __shared__ PartialSums<Engine::TOKENS, TILE_ROWS> partial_sums[Engine::MAX_WARPS];
+
+  const Matrix matrix = own_segment(product);
+  const int tile_row = (blockIdx.x - matrix.first_thread_block) * blockDim.z + threadIdx.z;
+  if (tile_row * TILE_ROWS < matrix.rows) {
+    Engine engine(product, blockIdx.y * Engine::TOKENS);
+    multiply_tile_row<RING>(engine, matrix, tile_row, product.row_blocks);
+    engine.store(partial_sums[own_warp()].by_token);
+  }
+  __syncthreads();
+  finish(product, partial_sums);
 }

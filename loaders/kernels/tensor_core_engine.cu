@@ -100,6 +100,7 @@ struct TensorCoreEngine {
   DEVICE void multiply(const Block& block) {
     float min_sums[OCTETS][4] = {};
     UNROLL for (int strip = 0; strip < Block::COLS / 32; strip++) {
+      if (EXACT && strip == 4 && never(strip)) break;
       if constexpr (EXACT) {
         multiply_codes(block, strip, min_sums);
       } else {
