@@ -18,14 +18,13 @@ from ..format_spec.manifest import (
     cut_into_chunks,
 )
 from ..format_spec.targets import DEFAULT_ARCH, families_of, parse_arch
+from ..format_spec.tensor_roles import is_only_looked_up
 from ..format_spec.transforms import (
     SHIPPED_CONTRACTS,
     choose_layout,
     tiling_into,
     transforms_into,
 )
-
-_HEAD, _TOKEN_EMBEDDING = "output.weight", "token_embd.weight"
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,6 @@ def _widen(
 ) -> dict[str, str]:
     """Switch choices to wide scales. Returns why each of the others stayed compact."""
     notes, left = {}, options.budget
-    tied_head = _HEAD not in choices
     if not WIDE.startswith(options.family):
         warn(f"{options.family} has no wide variant, so scales stay compact; row32 (sm_70) has one")
     for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
@@ -101,7 +99,7 @@ def _widen(
             continue
         if left is not None:
             cost = tiling_into(wide, tensor).nbytes - tiling_into(compact, tensor).nbytes
-            if not _is_read_in_full(tensor, tied_head):
+            if tensor.experts > 1 or is_only_looked_up(tensor.name, choices):
                 notes[tensor.name] = "stayed compact: a token reads only part of it"
                 continue
             if cost > left:
@@ -110,12 +108,6 @@ def _widen(
             left -= cost
         choices[tensor.name] = wide
     return notes
-
-
-def _is_read_in_full(tensor: Tensor, tied_head: bool) -> bool:
-    if tensor.name == _TOKEN_EMBEDDING:
-        return tied_head
-    return tensor.experts == 1 and not tensor.name.endswith("_embd.weight")
 
 
 def _draft_tensor(tensor: Tensor, choice: Layout | str, note: str, options: Options) -> Tensor:

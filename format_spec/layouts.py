@@ -124,7 +124,7 @@ def _q8_0(tile: _Interleave) -> list[Piece]:
 _D = Field("d", 1, 16)
 _K_SCALES = (_D, Field("dmin", 1, 16), Field("scale", 8, 6), Field("min", 8, 6))
 
-# type: (fields, pieces, the families that pack it)
+# For each type: its fields, its pieces, and the families that pack it.
 _TYPES = {
     "Q4_K": ((*_K_SCALES, Field("q", 256, 4)), _q4_k, ["mma16", "row32"]),
     "Q5_K": ((*_K_SCALES, Field("q", 256, 5)), _q5_k, ["mma16"]),

@@ -110,10 +110,13 @@ def transforms_into(layout: Layout, tensor: Tensor) -> tuple[Transform, ...]:
     return (change,) if padded_rows == tensor.rows else (PadRows(padded_rows), change)
 
 
+def tiling_of(layout: Layout, rows: int, cols: int, experts: int = 1) -> Tiling:
+    raw, tiled = SHIPPED_CONTRACTS[replace(layout, variant=RAW).name], layout.contract
+    return Tiling(raw, tiled, experts, rows, padded_rows_for(rows, tiled), cols // tiled.cols)
+
+
 def tiling_into(layout: Layout, tensor: Tensor) -> Tiling:
-    tiling = trace(tensor, transforms_into(layout, tensor), SHIPPED_CONTRACTS)
-    assert tiling is not None
-    return tiling
+    return tiling_of(layout, tensor.rows, tensor.cols, tensor.experts)
 
 
 def has_short_rows(tensor: Tensor) -> bool:

@@ -9,8 +9,8 @@ import numpy as np
 from ...format_spec.digests import Bytes
 from ...format_spec.errors import DeviceError
 from ...format_spec.ggml_types import decode, type_by_name
-from ...format_spec.layouts import RAW, Layout, find_layout
-from ...format_spec.transforms import Tiling, padded_rows_for
+from ...format_spec.layouts import RAW, Layout
+from ...format_spec.transforms import tiling_of
 from ..plan import Placement
 from .catalog import ENGINES
 from .device import Device, Queue, Table
@@ -62,13 +62,12 @@ def _multiply(device: Device, layout: Layout, blocks: Bytes, x: Bytes) -> Bytes:
             device.upload(queue.stream, allocation.address, data.reshape(-1))
             return allocation.address
 
-        address, raw = send(blocks), find_layout(layout.contract.type, RAW)
-        if raw and layout != raw:
-            padded_rows = padded_rows_for(_ROWS, layout.contract)
-            tiling = Tiling(raw.contract, layout.contract, 1, _ROWS, padded_rows, _BLOCKS)
+        address, cols = send(blocks), _BLOCKS * layout.contract.cols
+        if layout.variant != RAW:
+            tiling = tiling_of(layout, _ROWS, cols)
             source, address = address, send(np.zeros(tiling.nbytes, np.uint8))
             replayer.apply(queue, tiling, source, range(_ROWS), address)
-        matrix = Matrix.at(address, layout, _ROWS, _BLOCKS * layout.contract.cols)
+        matrix = Matrix.at(address, layout, _ROWS, cols)
         engine = ENGINES[layout.family]
         problem = Problem([matrix], engine, "float16", engine.tokens_for(1))
         y = Table.dense(send(np.zeros(4 * _ROWS, np.uint8)), "float32", 1, _ROWS)

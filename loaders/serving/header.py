@@ -23,8 +23,6 @@ class Header:
     def read(path: StrPath, source: StrPath | None) -> "Header":
         with Store(path, source) as store:
             store.open_sources()
-            for check in store.surrounding_checks():
-                check()
             return Header(str(path), Metadata(store.read_gguf_header(0)), store.tensors)
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:

@@ -14,13 +14,13 @@ from ..format_spec.layouts import RAW, Layout, find_layout
 from ..format_spec.metadata import Metadata
 from ..format_spec.store import Store
 from ..format_spec.targets import families_of
-from ..format_spec.transforms import Tiling, padded_rows_for
+from ..format_spec.tensor_roles import is_only_looked_up
+from ..format_spec.transforms import Tiling, tiling_of
 from ..loaders.gpu.samples import random_blocks
 from ..loaders.parts import Part
 from ..loaders.plan import Gpu, Planner
 from . import random_model
 
-_HEAD, _TOKEN_EMBEDDING = "output.weight", "token_embd.weight"
 _SHARES_INPUT = re.compile(r"(?<=attn_)[qkv](?=\.)|(?<=ffn_)(gate|up)(?=(_exps|_shexp)?\.)")
 # Odd, so that repeats of these rows do not line up with tiles.
 _DISTINCT_RANDOM_ROWS = 1021
@@ -51,9 +51,7 @@ class MatrixShape:
     def tiling(self) -> Tiling | None:
         if self.layout is None or self.layout.variant == RAW:
             return None
-        tiled, blocks = self.layout.contract, self.cols // self.kind.block_weights
-        padded_rows = padded_rows_for(self.rows, tiled)
-        return Tiling(self.raw_layout.contract, tiled, 1, self.rows, padded_rows, blocks)
+        return tiling_of(self.layout, self.rows, self.cols)
 
 
 @dataclass(frozen=True)
@@ -114,10 +112,10 @@ def _matrices_of(store: Store, arch: int) -> Iterator[tuple[str, MatrixShape]]:
 def _group(matrices: Iterable[tuple[str, MatrixShape]]) -> list[tuple[MatrixShape, ...]]:
     """Fuse Q, K and V, and gate with up. Embeddings are looked up, unless one is the head too."""
     named = list(matrices)
-    head = _HEAD if any(name == _HEAD for name, _ in named) else _TOKEN_EMBEDDING
+    names = {name for name, _ in named}
     layers: dict[object, list[MatrixShape]] = defaultdict(list)
     for index, (name, shape) in enumerate(named):
-        if name == head or not name.endswith("_embd.weight"):
+        if not is_only_looked_up(name, names):
             fused_name, fuses = _SHARES_INPUT.subn("*", name)
             layers[(fused_name, shape.cols) if fuses else index].append(shape)
     return [tuple(layer) for layer in layers.values()]
