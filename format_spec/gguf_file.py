@@ -1,7 +1,6 @@
 """One GGUF file, checked: its tensors' places, and digests of its metadata."""
 
 import math
-import mmap
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,9 +8,9 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from .digests import digest
-from .errors import FormatError, os_errors, warn
+from .errors import FormatError, warn
 from .ggml_types import type_by_id
-from .gguf_header import Buffer, Header, TensorInfo, decode_value, preview_value, walk_header
+from .gguf_header import Header, TensorInfo, decode_value, preview_value, walk_header
 from .input_file import InputFile
 from .manifest import AS_IS, MetadataEntry, Tensor, cut_into_chunks
 from .transforms import has_short_rows
@@ -36,11 +35,7 @@ def read_gguf(file: InputFile) -> GgufFile:
     try:
         if not file.head.startswith(b"GGUF"):
             raise FormatError(file.describe_foreign())
-        with (
-            os_errors(f"read {file.path}"),
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            parsed = describe_gguf(data, file.size)
+        parsed = _describe(walk_header(file), file.size)
     except FormatError as error:
         raise FormatError(f"{file.path}: {error}") from None
     for key in dict.fromkeys(parsed.repeated_keys):
@@ -48,15 +43,14 @@ def read_gguf(file: InputFile) -> GgufFile:
     return parsed
 
 
-def describe_gguf(data: Buffer, file_size: int) -> GgufFile:
-    """Check a GGUF of `file_size` bytes, of which `data` holds at least the header."""
-    header = walk_header(data)
+def _describe(header: Header, file_size: int) -> GgufFile:
+    values = {key: header.data[span] for key, span in header.values.items()}
+    nbytes = len(header.data)
 
     def integer(key: str, default: int) -> int:
-        if (span := header.values.get(key)) is None:
+        if key not in values:
             return default
-        small = span.stop - span.start <= _LARGEST_SCALAR_BYTES
-        value = decode_value(data[span]) if small else None
+        value = decode_value(values[key]) if len(values[key]) <= _LARGEST_SCALAR_BYTES else None
         if type(value) is not int or value < 0:
             raise FormatError(f"{key} is not a whole number; the file is damaged")
         return value
@@ -64,15 +58,13 @@ def describe_gguf(data: Buffer, file_size: int) -> GgufFile:
     alignment = integer("general.alignment", _DEFAULT_ALIGNMENT)
     if alignment == 0:
         raise FormatError("general.alignment is 0; the file is damaged")
-    tensors = _place_tensors(header, header.nbytes + -header.nbytes % alignment, file_size)
-    with memoryview(data) as view:
-        metadata = {
-            key: MetadataEntry(digest(view[span]), preview_value(view[span]))
-            for key, span in header.values.items()
-        }
+    tensors = _place_tensors(header, nbytes + -nbytes % alignment, file_size)
+    metadata = {
+        key: MetadataEntry(digest(value), preview_value(value)) for key, value in values.items()
+    }
     is_shard = integer("split.count", 0) > 1
     split = [integer(f"split.{key}", 0) if is_shard else 0 for key in _SPLIT_KEYS]
-    return GgufFile(header.nbytes, metadata, header.repeated_keys, tensors, *split)
+    return GgufFile(nbytes, metadata, header.repeated_keys, tensors, *split)
 
 
 def _place_tensors(header: Header, data_start: int, file_size: int) -> list[Tensor]:

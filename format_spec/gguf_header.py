@@ -1,18 +1,16 @@
 """Walk a GGUF header, noting where values lie without decoding them."""
 
-import mmap
 import struct
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from . import limits
 from .errors import FormatError
+from .input_file import InputFile
 from .validation import check_shape
-
-Buffer: TypeAlias = bytes | mmap.mmap
 
 STRING, ARRAY = 8, 9
 _SCALARS = {
@@ -20,6 +18,7 @@ _SCALARS = {
     10: "<Q", 11: "<q", 12: "<d",
 }  # fmt: skip
 _LENGTH = struct.Struct("<Q")
+_READ_BYTES = limits.MIB
 
 
 @dataclass(frozen=True)
@@ -32,27 +31,34 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    """`values` gives the bytes of each metadata value, starting at its type."""
+    """`values` gives each metadata value's place in `data`, starting at its type."""
 
-    nbytes: int
+    data: memoryview
     values: dict[str, slice]
     repeated_keys: list[str]
     tensors: list[TensorInfo]
 
 
 class _Cursor:
-    def __init__(self, data: Buffer) -> None:
-        self.data, self.at = data, 0
+    """A file is read as far as needed, and not mapped: a map that shrinks kills the process."""
+
+    def __init__(self, source: bytes | InputFile) -> None:
+        self._source, self.at = source, 0
+        self.data: bytes | bytearray = source if isinstance(source, bytes) else bytearray()
+        self._size = len(source) if isinstance(source, bytes) else source.size
         self._strings = self._arrays = self._name_bytes = 0
 
     def need(self, nbytes: int) -> None:
         end = self.at + nbytes
-        if len(self.data) < end <= limits.MAX_GGUF_HEADER_BYTES:
+        limits.enforce("the header's size in bytes", end, limits.MAX_GGUF_HEADER_BYTES)
+        if end > self._size:
             raise FormatError(
-                f"truncated in its header: {len(self.data)} bytes found, at least {end} needed; "
+                f"truncated in its header: {self._size} bytes found, at least {end} needed; "
                 "download it again"
             )
-        limits.enforce("the header's size in bytes", end, limits.MAX_GGUF_HEADER_BYTES)
+        while (held := len(self.data)) < end:
+            assert isinstance(self._source, InputFile)
+            self.data += self._source.read(held, min(_READ_BYTES, self._size - held))
 
     def skip(self, nbytes: int) -> int:
         self.need(nbytes)
@@ -87,13 +93,13 @@ class _Cursor:
         self._strings += count
         limits.enforce("the number of strings", self._strings, limits.MAX_STRINGS)
         # A vocabulary has up to a million strings, so this loop leaves its bounds to struct.
-        at, length_at = self.at, _LENGTH.unpack_from
-        with memoryview(self.data)[: limits.MAX_GGUF_HEADER_BYTES] as header:
+        at, data, length_at = self.at, self.data, _LENGTH.unpack_from
+        for _ in repeat(None, count):
             try:
-                for _ in repeat(None, count):
-                    at += 8 + length_at(header, at)[0]
+                at += 8 + length_at(data, at)[0]
             except (struct.error, OverflowError):
-                at += _LENGTH.size
+                self.need(at + 8 - self.at)
+                at += 8 + length_at(data, at)[0]
         self.skip(at - self.at)
 
     def value(self, kind: int) -> Any:
@@ -109,8 +115,8 @@ class _Cursor:
         return [self.value(kind) for _ in range(count)]
 
 
-def walk_header(data: Buffer) -> Header:
-    cursor = _Cursor(data)
+def walk_header(source: bytes | InputFile) -> Header:
+    cursor = _Cursor(source)
     cursor.skip(len(b"GGUF"))
     _check_version(cursor.number("<I"))
     tensor_count, key_count = cursor.number("<Q"), cursor.number("<Q")
@@ -124,7 +130,8 @@ def walk_header(data: Buffer) -> Header:
         cursor.skip_values(cursor.number("<I"), 1)
         if key not in values:
             values[key] = slice(start, cursor.at)
-        elif data[values[key]] == data[start : cursor.at]:
+        # A value states its own length, so an equal start is an equal value. This copies nothing.
+        elif cursor.data.startswith(memoryview(cursor.data)[values[key]], start):
             repeated.append(key)
         else:
             raise FormatError(
@@ -132,7 +139,7 @@ def walk_header(data: Buffer) -> Header:
                 "write the file again with one of them"
             )
     tensors = [_tensor_info(cursor) for _ in range(tensor_count)]
-    return Header(cursor.at, values, repeated, tensors)
+    return Header(memoryview(cursor.data)[: cursor.at], values, repeated, tensors)
 
 
 def _check_version(version: int) -> None:
@@ -154,9 +161,9 @@ def _tensor_info(cursor: _Cursor) -> TensorInfo:
     return TensorInfo(name, shape, cursor.number("<I"), cursor.number("<Q"))
 
 
-def decode_value(value: bytes) -> Any:
+def decode_value(value: bytes | memoryview) -> Any:
     """Decode one of `Header.values`. Strings keep bytes that are not UTF-8 as surrogates."""
-    cursor = _Cursor(value)
+    cursor = _Cursor(bytes(value))
     return cursor.value(cursor.number("<I"))
 
 
@@ -168,6 +175,6 @@ def preview_value(value: memoryview, width: int = 80) -> str:
     if kind == STRING:
         text = bytes(value[12 : 12 + width]).decode(errors="replace")
         return text if len(value) <= 12 + width else text + "..."
-    number = decode_value(bytes(value))
+    number = decode_value(value)
     # NumPy finds a float32's shortest digits; Python spells them alike under every NumPy.
     return str(float(str(np.float32(number))) if _SCALARS[kind] == "<f" else number)

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
+from qpack.format_spec import gguf_header
 from qpack.format_spec.metadata import Metadata
 
 from . import forge, independent_reader
@@ -98,6 +99,17 @@ def convert_and_unpack(folder, content, *flags):
 @pytest.mark.parametrize("kind", ACCEPTED)
 def test_accepted(tmp_path, kind, flags):
     assert convert_and_unpack(tmp_path, ACCEPTED[kind], *flags) == ""
+
+
+@pytest.mark.parametrize("step", [1, 7, 50])
+def test_a_header_means_the_same_wherever_its_reads_end(tmp_path, monkeypatch, step):
+    tokens = ("tokens", array(STRING, [value(STRING, "x" * length) for length in range(60)]))
+    model = tmp_path / "model.gguf"
+    model.write_bytes(with_metadata(tokens, ("nested", NESTED), tokens))
+    run("convert", model, "-o", tmp_path / "at-once")
+    monkeypatch.setattr(gguf_header, "_READ_BYTES", step)
+    run("convert", model, "-o", tmp_path / "in-steps")
+    assert (tmp_path / "in-steps").read_bytes() == (tmp_path / "at-once").read_bytes()
 
 
 def with_scale(source, block, half):

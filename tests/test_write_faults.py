@@ -214,3 +214,15 @@ def test_a_source_that_changes_during_conversion_is_an_error(model, change, weig
     with chunks_of(1000), pytest.raises(DamageError, match="changed while it was being read"):
         qpack.convert(model, "out", force=True, weightless=weightless, progress=meddle)
     assert_nothing_changed()
+
+
+def test_a_source_that_shrinks_while_its_header_is_read_is_an_error(model):
+    prelude = f"""
+import os
+from qpack.format_spec import gguf_header
+gguf_header._check_version = lambda version: os.truncate({str(model)!r}, 0)
+"""
+    result = finish(start("convert", model, "-o", "out", "--force", prelude=prelude))
+    assert result.returncode == 2
+    assert "changed while it was being read" in result.stderr
+    assert_nothing_changed()
