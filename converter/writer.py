@@ -12,9 +12,8 @@ from msgspec.structs import replace
 
 from ..format_spec import container, limits
 from ..format_spec.digests import Bytes, canonical_json, digest, running_digest
-from ..format_spec.errors import warn
-from ..format_spec.ggml_types import first_bad_scale
 from ..format_spec.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
+from ..format_spec.scales import ScaleWatch
 from ..format_spec.store import Store
 from ..format_spec.transforms import trace
 from ..format_spec.validation import check_manifest_size
@@ -32,7 +31,6 @@ class _Chunk:
     source: Bytes
     stored: memoryview
     digest: str
-    first_bad_block: int | None = None
 
 
 def reserve_header(draft: Manifest) -> int:
@@ -70,6 +68,7 @@ class Writer:
         self._store, self._draft = store, draft
         self._compress = REQUIRES_ZSTD in draft.requires
         self._tally = Tally(store.nbytes, progress)
+        self._scales = ScaleWatch()
 
     def write(self, output: Output, data_start: int) -> None:
         draft = self._draft
@@ -80,6 +79,7 @@ class Writer:
                 for source in draft.sources
             )
             tensors = tuple(self._write_tensor(chunks, tensor, output) for tensor in draft.tensors)
+        self._scales.report()
         manifest = replace(draft, sources=sources, tensors=tensors)
         json = container.header_json(canonical_json(manifest), container.list_entries(manifest))
         output.write_at(0, container.frame_header(json, data_start))
@@ -87,28 +87,21 @@ class Writer:
     def _write_tensor(self, chunks: Iterator[_Chunk], tensor: Tensor, output: Output) -> Tensor:
         if not self._draft.weightless:
             output.append(bytes(-output.position % container.alignment_of(tensor, self._draft)))
-        written, source_digest, bad_block = self._drain(chunks, tensor.chunks, output)
-        if bad_block is not None:
-            expert, row = divmod(bad_block // tensor.blocks, tensor.rows)
-            where = f"row {row}" + (f" of expert {expert}" if len(tensor.shape) > 2 else "")
-            warn(f"tensor {tensor.name!r} has a scale that is not finite, first in {where}")
+        written, source_digest = self._drain(chunks, tensor.chunks, output)
         return replace(tensor, digest=source_digest, chunks=written)
 
-    def _drain(
-        self, chunks: Iterator[_Chunk], plan: Chunks, output: Output
-    ) -> tuple[Chunks, str, int | None]:
-        digests, frames, whole, bad_block = [], [], running_digest(), None
+    def _drain(self, chunks: Iterator[_Chunk], plan: Chunks, output: Output) -> tuple[Chunks, str]:
+        digests, frames, whole = [], [], running_digest()
         for chunk in islice(chunks, plan.count):
             if not self._draft.weightless:
                 output.append(chunk.stored)
             digests.append(chunk.digest)
             frames.append(len(chunk.stored))
             whole.update(chunk.source.data)
-            bad_block = chunk.first_bad_block if bad_block is None else bad_block
             self._tally.add(len(chunk.source))
         shrank = sum(frames) < plan.nbytes
         written = replace(plan, digests=tuple(digests), frames=tuple(frames) if shrank else ())
-        return written, whole.hexdigest(), bad_block
+        return written, whole.hexdigest()
 
     def _jobs(self) -> Iterator[Callable[[], _Chunk]]:
         for file, source in enumerate(self._draft.sources):
@@ -138,9 +131,8 @@ class Writer:
             span = range(rows.start * tensor.row_bytes, rows.stop * tensor.row_bytes)
             source = self._store.read_unchecked(tensor, span, for_source)
             plain = tiling.apply(source, tile_rows, for_tiles)
-        bad = first_bad_scale(tensor.type, source)
-        first_bad_block = None if bad is None else span.start // tensor.type.block_bytes + bad
-        return _Chunk(source, *self._seal(plain), first_bad_block)
+        self._scales.look(tensor, span.start, source)
+        return _Chunk(source, *self._seal(plain))
 
     def _seal(self, plain: Bytes) -> tuple[memoryview, str]:
         stored = plain.data

@@ -87,15 +87,3 @@ def decode(kind: GgmlType, blocks: Bytes) -> NDArray[np.float32]:
             return flat.view(NUMBER_DTYPES[kind.name]).astype(np.float32)
         # gguf decodes 16 rows at a time, so one long row avoids a Python loop over blocks.
         return gguf.dequantize(flat, gguf.GGMLQuantizationType(kind.id))
-
-
-def first_bad_scale(kind: GgmlType, blocks: Bytes) -> int | None:
-    """The index of the first block with an infinite or NaN scale."""
-    step, exponent = kind.block_bytes, 0x7C
-    flat = blocks.reshape(-1)
-    high_bytes = [flat[offset + 1 :: step] for offset in kind.scale_offsets]
-    if kind.name == "IQ1_M":
-        # Its one scale is spread over the top nibbles of the block's last four words.
-        high_bytes = [(flat[55::step] & 0xF0 | flat[53::step] >> 4).view(np.uint8)]
-    found = [int(bad.argmax()) for high in high_bytes if (bad := high & exponent == exponent).any()]
-    return min(found, default=None)

@@ -16,6 +16,7 @@ from .digests import Bytes, digest
 from .errors import DamageError, FormatError, MissingSourceError, UsageError
 from .input_file import InputFile, StrPath
 from .manifest import Chunks, Manifest, Tensor
+from .scales import ScaleWatch
 from .shards import open_gguf, shard_paths
 from .transforms import Tiling, trace
 
@@ -23,11 +24,12 @@ from .transforms import Tiling, trace
 class Store:
     """Reads chunks and checks their digests. Safe to read from several threads.
 
-    A plain GGUF looks like a weightless artifact with no transforms and no digests.
+    A plain GGUF looks like a weightless artifact with no transforms and no digests. No
+    conversion has looked at its scales, so its chunks are shown to `scales`.
     """
 
     def __init__(self, path: StrPath, source: StrPath | None = None) -> None:
-        self.path = Path(path)
+        self.path, self.scales = Path(path), ScaleWatch()
         self._source = None if source is None else Path(source)
         self._container: Container | None = None
         with ExitStack() as cleanup:
@@ -147,6 +149,8 @@ class Store:
         file = self._sources[tensor.file]
         file.read_into(out.data, tensor.offset + span.start)
         self._check(file, what, tensor.chunks, index, out)
+        if not self.is_artifact:
+            self.scales.look(tensor, span.start, out)
         return out
 
     def read_source_chunk(self, tensor: Tensor, index: int) -> Bytes:

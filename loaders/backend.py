@@ -14,6 +14,7 @@ from ..format_spec.errors import QpackError
 from ..format_spec.ggml_types import decode
 from ..format_spec.store import Store
 from .arrays import Array, Arrays, is_torch
+from .parts import Part
 from .plan import Placement
 
 # Decoding makes several temporary arrays; at this size they stay in the CPU's cache.
@@ -102,16 +103,19 @@ class Backend(ABC):
         else:
             blocks = np.empty((len(rows), part.tensor.row_bytes), np.uint8)
             for group in part.groups(self.store, rows):
-                blocks[group.start - rows.start : group.stop - rows.start] = part.read(
-                    self.store, group
-                )
+                blocks[group.start - rows.start : group.stop - rows.start] = self._read(part, group)
         return arrays.from_numpy(blocks, "uint8")
 
     def _decode(
         self, placement: Placement, rows: range
     ) -> Iterator[tuple[range, NDArray[np.float32]]]:
         for group in placement.part.groups(self.store, rows):
-            yield from decode_rows(placement, group, placement.part.read(self.store, group))
+            yield from decode_rows(placement, group, self._read(placement.part, group))
+
+    def _read(self, part: Part, group: range) -> Bytes:
+        blocks = part.read(self.store, group)
+        self.store.scales.report()
+        return blocks
 
 
 def decode_rows(

@@ -55,7 +55,7 @@ class CpuBackend(Backend):
         for group in part.groups(self.store, selection.all_rows):
             inside = (wanted >= group.start) & (wanted < group.stop)
             if inside.any():
-                blocks = part.read(self.store, group)[wanted[inside] - group.start]
+                blocks = self._read(part, group)[wanted[inside] - group.start]
                 values[inside] = decode(part.tensor.type, blocks).reshape(-1, selection.cols)
         return arrays.from_numpy(values, dtype)
 

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from qpack.format_spec import limits, moves
 from qpack.format_spec.contracts import Contract, Field, Piece, Plane, bit_addresses
 from qpack.format_spec.errors import FormatError
-from qpack.format_spec.ggml_types import decode, first_bad_scale, type_by_id, type_by_name
+from qpack.format_spec.ggml_types import decode, type_by_id, type_by_name
 from qpack.format_spec.layouts import LAYOUTS, RAW, find_layout, recognise
+from qpack.format_spec.scales import first_bad_scale
 
 from .forge import unseen_contract
 from .models import random_blocks

@@ -14,7 +14,7 @@ from qpack.loaders.parts import Part
 from qpack.loaders.plan import Gpu, Planner
 
 from . import forge
-from .models import random_blocks
+from .models import random_blocks, write_gguf
 from .products import make_artifact, same_bits
 
 TENSORS = {"first": random_blocks("Q4_K", 64, 256), "second": random_blocks("Q4_K", 320, 256)}
@@ -138,3 +138,38 @@ def test_staging_stays_within_256_mib_for_any_valid_chunk(tmp_path, chunk_bytes)
         size = upload.RingSize.of([Planner(store.manifest, Gpu(90)).place(Part.of(tensor))], 512)
     assert size.slots >= 2 and size.buffer_bytes == chunk_bytes
     assert size.device_bytes + size.slots * size.buffer_bytes <= 256 * limits.MIB
+
+
+@pytest.fixture
+def bad_scales(tmp_path):
+    tensors = TENSORS | {"second": random_blocks("Q4_K", 320, 256)}
+    tensors["second"].data.view(np.float16)[[70, 300], [1, 0]] = np.inf, np.nan
+    return write_gguf(tmp_path / "model.gguf", tensors)
+
+
+@pytest.mark.parametrize(
+    "shards, row", [(None, 70), ({"*": qpack.Shard("rows", 1, 2)}, 300)], ids=["whole", "shard"]
+)
+def test_a_plain_gguf_s_bad_scale_is_named_by_the_load(gpu, bad_scales, shards, row):
+    with pytest.warns(qpack.QpackWarning) as caught:
+        assert gpu.load(bad_scales, shards=shards)["second"].path == "replayed"
+    assert [str(warning.message) for warning in caught] == [
+        f"tensor 'second' has a scale that is not finite, first in row {row}"
+    ]
+
+
+@pytest.mark.parametrize("use", [lambda w: w.dequantize(), lambda w: w.rows([70])])
+def test_on_the_cpu_a_bad_scale_is_named_once_when_it_is_read(bad_scales, use):
+    weight = qpack.load(bad_scales, "cpu")["second"]
+    with pytest.warns(qpack.QpackWarning, match=r"'second'.*not finite.*row 70") as caught:
+        use(weight)
+        use(weight)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_load_that_a_bad_scale_stops_gives_its_memory_back(interpreter, bad_scales):
+    gpu = interpreter()
+    with pytest.raises(qpack.QpackWarning, match="not finite"):
+        gpu.load(bad_scales)
+    assert gpu.device.peak > WEIGHT_BYTES and gpu.device.used == 0

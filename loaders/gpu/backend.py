@@ -49,6 +49,7 @@ class GpuBackend(Backend):
             with gpu.new_stream() as stream:
                 gpu.zero(stream, self._memory.address, nbytes)
             Uploader(store, gpu, self._replayer, self._addresses).upload(placements, nbytes)
+            store.scales.report()
             unless_loaded.pop_all()
 
     def close(self) -> None:
