@@ -52,19 +52,16 @@ def finish(process):
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
-# CPU time, unlike wall time, does not depend on what else the machine is doing. The kernel's
-# own peak is used because ru_maxrss would start from that of the test process.
+# The kernel's own peak, because ru_maxrss would start from that of the test process.
 _MEASURE = """
-import atexit, pathlib, time, qpack.conversion
-def report(began=time.process_time()):
-    status = pathlib.Path("/proc/self/status").read_text()
-    print(time.process_time() - began, status.split("VmHWM:")[1].split()[0])
-atexit.register(report)
+import atexit, pathlib
+@atexit.register
+def report():
+    print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
 
 
 def measure(*args):
-    """The finished process, its CPU seconds after imports, and its peak memory in MiB."""
+    """The finished process, and its peak memory in MiB."""
     result = finish(start(*args, prelude=_MEASURE))
-    seconds, kib = result.stdout.splitlines()[-1].split()
-    return result, float(seconds), int(kib) / 1024
+    return result, int(result.stdout.splitlines()[-1]) / 1024

@@ -260,7 +260,7 @@ def test_a_real_model_round_trips_within_half_a_percent_of_its_size(tmp_path):
     if not (model := os.environ.get("QPACK_TEST_GGUF")):
         pytest.skip("QPACK_TEST_GGUF is not set")
     artifact = tmp_path / "model.qpack"
-    result, _, peak_mib = measure("convert", model, "-o", artifact)
+    result, peak_mib = measure("convert", model, "-o", artifact)
     assert (result.returncode, peak_mib <= 256) == (0, True)
     assert any(tensors_of(artifact, "transforms").values())
     assert artifact.stat().st_size <= 1.005 * os.path.getsize(model)

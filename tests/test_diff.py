@@ -154,6 +154,6 @@ def test_values_of_a_large_tensor_are_compared_in_bounded_memory(tmp_path):
     last_row = gguf.dequantize(rows[-1], gguf.GGMLQuantizationType.Q4_K)
     rows[-1] = 0
     b = write(tmp_path / "b", [RawTensor("w", 12, (len(rows), 4096), rows.tobytes())])
-    result, _, peak_mib = measure("diff", convert(a), b, "--values", "--json")
+    result, peak_mib = measure("diff", convert(a), b, "--values", "--json")
     assert f'"largest": {float(np.abs(last_row).max())}' in result.stdout
     assert peak_mib <= 256

@@ -1,163 +1,48 @@
-"""A file past a limit is refused by name, within a second of CPU time and 256 MiB."""
+"""A file past a limit is refused by name, within 256 MiB. `refusal_times` holds it to a second."""
 
-import os
-import struct
 from dataclasses import replace
 
 import pytest
 
 import qpack
 from qpack.format_spec import limits
-from qpack.format_spec.digests import canonical_json
 
-from . import forge
 from .artifacts import convert, names_in, unpacked
 from .commands import measure
+from .past_limits import ARTIFACTS, GGUFS, artifact_after, gguf_past, nest_without_end, nested
 from .raw_gguf import (
-    ARRAY,
-    STRING,
-    UINT8,
-    UINT32,
     RawTensor,
-    array,
-    build,
-    counted,
     tensor,
-    value,
     write,
 )
 
 
-def header(tensors, keys, *parts):
-    return struct.pack("<4sIQQ", b"GGUF", 3, tensors, keys) + b"".join(parts)
-
-
-def array_start(kind, count):
-    return struct.pack("<IIQ", ARRAY, kind, count)
-
-
-def nested(depth):
-    inner = array(UINT8, [])
-    for _ in range(depth - 1):
-        inner = array(ARRAY, [inner])
-    return inner
-
-
-def strings_in_two_arrays():
-    """The limit is passed only after walking as many strings as it allows, in a full header."""
-    strings = array_start(STRING, limits.MAX_STRINGS) + counted("x" * 30) * limits.MAX_STRINGS
-    return header(0, 2, counted("a"), strings, counted("b"), array_start(STRING, 1))
-
-
-def shard(count, tensors):
-    keys = {"split.no": 0, "split.count": count, "split.tensors.count": tensors}
-    return build([], [(key, value(UINT32, number)) for key, number in keys.items()])
-
-
-# Zeros follow each, so that no refusal is for mere truncation.
-GGUFS = {
-    "the number of tensors is 4,611": lambda: header(1 << 62, 0),
-    "the number of tensors is 16,385": lambda: shard(2, limits.MAX_TENSORS + 1),
-    "the number of metadata keys": lambda: header(0, limits.MAX_KEYS + 1),
-    "the number of shards": lambda: shard(limits.MAX_SHARDS + 1, 1),
-    "the length of a name": lambda: header(0, 1, struct.pack("<Q", 1 << 28)),
-    "the length of all names": lambda: build(
-        [RawTensor(f"{i:060000}", 0, (0,)) for i in range(80)]
-    ),
-    "the header's size": lambda: header(0, 1, counted("k"), array_start(UINT8, 1 << 28)),
-    "the number of strings": strings_in_two_arrays,
-    "the number of arrays": lambda: header(0, 1, counted("k"), array_start(ARRAY, 1 << 24)),
-    "the nesting of arrays": lambda: build([], [("k", nested(limits.MAX_NESTING + 1))]),
-    "the rank of tensor 'w'": lambda: header(1, 0, counted("w"), struct.pack("<I", 1 << 24)),
-    "the size of tensor 'w'": lambda: build([RawTensor("w", 0, (1 << 63, 1 << 63))]),
-    "the size of the artifact's header": lambda: build(
-        [RawTensor(f"{i:\1>250}", 0, (0,)) for i in range(limits.MAX_TENSORS)]
-    ),
-    "the number of chunks": lambda: build([RawTensor("w", 0, (1 << 19, 1 << 20))]),
-}
-
-
 def assert_refused_cheaply(limit, *args):
-    result, seconds, peak_mib = measure(*args)
+    result, peak_mib = measure(*args)
     assert result.returncode == 2
     assert limit in result.stderr
     assert "over the limit of" in result.stderr
-    assert seconds <= 1
     assert peak_mib <= 256
 
 
 @pytest.mark.parametrize("limit", GGUFS)
 def test_a_gguf_past_a_limit(tmp_path, limit):
-    model = tmp_path / "model.gguf"
-    model.write_bytes(GGUFS[limit]())
-    os.truncate(model, 3 << 40 if "chunks" in limit else 1 << 29)
+    model = gguf_past(limit, tmp_path)
     assert_refused_cheaply(limit, "convert", model, "-o", tmp_path / "out")
     assert names_in(tmp_path) == ["model.gguf"]
     model.unlink()
 
 
-def huge_header(path):
-    path.write_bytes(struct.pack("<Q", 1 << 30) + path.read_bytes()[8:])
-    os.truncate(path, 1 << 31)
-
-
-def edit(change):
-    return lambda path: forge.rewrite_manifest(path, change)
-
-
-def many_tensors(manifest):
-    manifest["tensors"] *= limits.MAX_TENSORS + 1
-
-
-def many_layouts(manifest):
-    contract = manifest["layouts"]["q4_k/mma16"]
-    manifest["layouts"] |= {str(i): contract for i in range(limits.MAX_LAYOUTS)}
-
-
-def long_rows(manifest):
-    manifest["tensors"][0] |= {"shape": [16, 1 << 20], "nbytes": 16 * 144 << 12}
-
-
-def many_chunks(manifest):
-    rest, extra = manifest["sources"][0]["rest"], limits.MAX_CHUNKS
-    manifest["sources"][0]["nbytes"] += extra
-    rest |= {"nbytes": rest["nbytes"] + extra, "chunk_bytes": 1}
-    rest["digests"] *= rest["nbytes"]
-
-
-ARTIFACTS = {
-    "the header is damaged: 1,073,741,824 bytes": huge_header,
-    "the number of values": edit(lambda m: m.update(annotations={"a": [{}] * 8_000_000})),
-    "the number of tensors": edit(many_tensors),
-    "the number of layouts": edit(many_layouts),
-    "the number of source files": edit(lambda m: m.update(sources=m["sources"] * 513)),
-    "the number of chunks": edit(many_chunks),
-    "the row size": edit(long_rows),
-    "the chunk size": edit(lambda m: m["tensors"][0]["chunks"].update(chunk_bytes=2304 << 30)),
-    "the size of a tile": edit(
-        lambda m: m["layouts"]["q4_k/mma16"]["planes"][0].update(nbytes=1 << 40)
-    ),
-}
-
-
-@pytest.fixture
-def artifact(tmp_path):
-    return convert(write(tmp_path / "model.gguf", [tensor("w", "Q4_K", 16, 256)]))
-
-
 @pytest.mark.parametrize("limit", ARTIFACTS)
-def test_an_artifact_past_a_limit(artifact, limit):
-    ARTIFACTS[limit](artifact)
+def test_an_artifact_past_a_limit(tmp_path, limit):
+    artifact = artifact_after(ARTIFACTS[limit], tmp_path)
     assert_refused_cheaply(limit, "inspect", artifact)
     artifact.unlink()
 
 
-def test_a_manifest_nested_without_end(artifact):
-    text = canonical_json(forge.read_manifest(artifact))
-    deep = b'"annotations":{"a":' + b"[" * 500_000 + b"]" * 500_000 + b"}"
-    forge.replace_manifest_text(artifact, text.replace(b'"annotations":{}', deep))
-    result, seconds, peak_mib = measure("inspect", artifact)
-    assert (result.returncode, seconds <= 1, peak_mib <= 256) == (2, True, True)
+def test_a_manifest_nested_without_end(tmp_path):
+    result, peak_mib = measure("inspect", artifact_after(nest_without_end, tmp_path))
+    assert (result.returncode, peak_mib <= 256) == (2, True)
     assert "invalid manifest: maximum recursion depth" in result.stderr
 
 
