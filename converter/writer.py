@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from ..format_spec import container, limits
 from ..format_spec.digests import Bytes, canonical_json, digest, running_digest
 from ..format_spec.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
-from ..format_spec.scales import ScaleWatch
 from ..format_spec.store import Store
 from ..format_spec.transforms import trace
 from ..format_spec.validation import check_manifest_size
@@ -68,7 +67,6 @@ class Writer:
         self._store, self._draft = store, draft
         self._compress = REQUIRES_ZSTD in draft.requires
         self._tally = Tally(store.nbytes, progress)
-        self._scales = ScaleWatch()
 
     def write(self, output: Output, data_start: int) -> None:
         draft = self._draft
@@ -79,7 +77,7 @@ class Writer:
                 for source in draft.sources
             )
             tensors = tuple(self._write_tensor(chunks, tensor, output) for tensor in draft.tensors)
-        self._scales.report()
+        self._store.scales.report()
         manifest = replace(draft, sources=sources, tensors=tensors)
         json = container.header_json(canonical_json(manifest), container.list_entries(manifest))
         output.write_at(0, container.frame_header(json, data_start))
@@ -131,7 +129,6 @@ class Writer:
             span = range(rows.start * tensor.row_bytes, rows.stop * tensor.row_bytes)
             source = self._store.read_unchecked(tensor, span, for_source)
             plain = tiling.apply(source, tile_rows, for_tiles)
-        self._scales.look(tensor, span.start, source)
         return _Chunk(source, *self._seal(plain))
 
     def _seal(self, plain: Bytes) -> tuple[memoryview, str]:

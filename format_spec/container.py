@@ -27,7 +27,6 @@ class Entry:
 
 @dataclass(frozen=True)
 class Container:
-    file: InputFile
     manifest: Manifest
     data_start: int
     entries: dict[str, Entry]
@@ -128,7 +127,7 @@ def _read_container(file: InputFile) -> Container:
     if json != header_json(text, entries) or data_start % DATA_ALIGNMENT:
         raise DamageError("the header is damaged: it is not the one that its manifest describes")
     _check_size(file.size, data_start, entries)
-    return Container(file, manifest, data_start, {entry.name: entry for entry in entries})
+    return Container(manifest, data_start, {entry.name: entry for entry in entries})
 
 
 def _check_size(found: int, data_start: int, entries: list[Entry]) -> None:

@@ -13,7 +13,7 @@ from .ggml_types import type_by_id
 from .gguf_header import Header, TensorInfo, decode_value, preview_value, walk_header
 from .input_file import InputFile
 from .manifest import AS_IS, MetadataEntry, Tensor, cut_into_chunks
-from .transforms import has_short_rows
+from .transforms import raw_chunk_unit
 
 _DEFAULT_ALIGNMENT = 32
 _LARGEST_SCALAR_BYTES = 12
@@ -120,5 +120,4 @@ def _tensor(info: TensorInfo, offset: int, room: int) -> Tensor:
         reason="",
         chunks=cut_into_chunks(nbytes),
     )
-    unit = tensor.row_bytes if has_short_rows(tensor) else kind.block_bytes or 1
-    return replace(tensor, chunks=cut_into_chunks(nbytes, unit))
+    return replace(tensor, chunks=cut_into_chunks(nbytes, raw_chunk_unit(tensor)))

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from . import limits
-from .errors import FormatError, warn
+from .errors import FormatError, first_and_more, warn
 from .gguf_file import GgufFile, read_gguf
 from .input_file import InputFile
 from .manifest import FORMAT_VERSION, Manifest, SourceFile, Target, Tensor, cut_into_chunks
@@ -39,9 +39,8 @@ def open_gguf(given: InputFile, cleanup: ExitStack) -> tuple[Manifest, list[Inpu
     shards = [(given, first)] if first.shard_count < 2 else _open_shards(given, first, cleanup)
     tensors = _join_tensors(shards)
     for kind in dict.fromkeys(tensor.type for tensor in tensors if not tensor.type.known):
-        names = [tensor.name for tensor in tensors if tensor.type == kind]
-        more = f" and {len(names) - 1} more" if names[1:] else ""
-        warn(f"{given.path}: {kind.name} is unknown; {names[0]!r}{more} can only be carried")
+        names = first_and_more([repr(tensor.name) for tensor in tensors if tensor.type == kind])
+        warn(f"{given.path}: {kind.name} is unknown; {names} can only be carried")
     metadata = shards[0][1].metadata
     architecture = metadata.get("general.architecture")
     manifest = Manifest(

@@ -25,7 +25,7 @@ class Store:
     """Reads chunks and checks their digests. Safe to read from several threads.
 
     A plain GGUF looks like a weightless artifact with no transforms and no digests. No
-    conversion has looked at its scales, so its chunks are shown to `scales`.
+    conversion has looked at its scales, so the blocks that are read are shown to `scales`.
     """
 
     def __init__(self, path: StrPath, source: StrPath | None = None) -> None:
@@ -171,10 +171,11 @@ class Store:
         return out
 
     def read_unchecked(self, tensor: Tensor, span: range, buffer: Bytes | None = None) -> Bytes:
-        """Bytes of a plain GGUF's tensor, with no regard for chunks."""
+        """Whole blocks of a plain GGUF's tensor, with no regard for chunks."""
         assert not self.is_artifact
         out = np.empty(len(span), np.uint8) if buffer is None else buffer[: len(span)]
         self._sources[tensor.file].read_into(out.data, tensor.offset + span.start)
+        self.scales.look(tensor, span.start, out)
         return out
 
     def read_rest_chunk(self, file: int, index: int) -> Bytes:

@@ -124,6 +124,11 @@ def has_short_rows(tensor: Tensor) -> bool:
     return 0 < tensor.row_bytes <= limits.MAX_PACKED_ROW_BYTES
 
 
+def raw_chunk_unit(tensor: Tensor) -> int:
+    """The bytes that a chunk of source bytes never cuts: a row, or else a block."""
+    return tensor.row_bytes if has_short_rows(tensor) else tensor.type.block_bytes or 1
+
+
 def choose_layout(tensor: Tensor, family: str) -> Layout | str:
     """The tensor's layout in a family, or the reason that it has none."""
     kind = tensor.type

@@ -20,7 +20,7 @@ from .manifest import (
     PadRows,
     Tensor,
 )
-from .transforms import has_short_rows, padded_rows_for, trace
+from .transforms import padded_rows_for, raw_chunk_unit, trace
 
 
 class _Envelope(msgspec.Struct):
@@ -144,8 +144,7 @@ def _validate_transforms(tensor: Tensor, manifest: Manifest) -> None:
     if tiling is not None and not manifest.weightless:
         _validate_chunks(what, tensor.chunks, tiling.nbytes, tiling.tile_row_bytes, manifest)
     else:
-        unit = tensor.row_bytes if has_short_rows(tensor) else tensor.type.block_bytes or 1
-        _validate_chunks(what, tensor.chunks, tensor.nbytes, unit, manifest)
+        _validate_chunks(what, tensor.chunks, tensor.nbytes, raw_chunk_unit(tensor), manifest)
 
 
 def _validate_change(what: str, change: ChangeLayout, tensor: Tensor, manifest: Manifest) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from ..format_spec.errors import UsageError
+from ..format_spec.errors import UsageError, first_and_more
 from ..format_spec.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
 from ..format_spec.layouts import RAW, Layout, find_layout, recognise
 from ..format_spec.manifest import Manifest, Tensor
@@ -162,9 +162,11 @@ class Planner:
         found: dict[Concern, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for placement in placements:
             if placement.concern:
-                found[placement.concern][placement.reason].append(placement.tensor.name)
+                found[placement.concern][placement.reason].append(repr(placement.tensor.name))
         return {
-            concern: "; ".join(f"{_some(names)}: {why}" for why, names in by_reason.items())
+            concern: "; ".join(
+                f"{first_and_more(names)}: {why}" for why, names in by_reason.items()
+            )
             + f". {self._advice(concern)}"
             for concern, by_reason in found.items()
         }
@@ -208,7 +210,3 @@ def _own_layout(part: Part, gpu: Gpu, reason: str) -> Placement:
 
 def _failed_check(family: str) -> str:
     return f"{family} failed its known-answer check on this GPU"
-
-
-def _some(names: list[str]) -> str:
-    return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")

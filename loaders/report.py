@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..format_spec.errors import printable
+from ..format_spec.errors import first_and_more, printable
 from ..format_spec.sizes import format_size
 from .plan import Concern, Placement, Planner
 
@@ -49,8 +49,8 @@ class Report(msgspec.Struct, frozen=True):
             larger = [tensor for tensor in tensors if tensor.nbytes > tensor.source_bytes]
             if larger:
                 extra = format_size(sum(tensor.nbytes - tensor.source_bytes for tensor in larger))
-                more = f" and {len(larger) - 1} more" if larger[1:] else ""
-                lines.append(f"{'':<38}{extra} over the file's size in {larger[0].name}{more}")
+                names = first_and_more([tensor.name for tensor in larger])
+                lines.append(f"{'':<38}{extra} over the file's size in {names}")
         return "\n".join(map(printable, lines))
 
 

@@ -134,6 +134,10 @@ class FusedWeight(Multiplier):
         return self._selections
 
 
+def members_of(weight: Weight | FusedWeight) -> tuple[Weight, ...]:
+    return weight.weights if isinstance(weight, FusedWeight) else (weight,)
+
+
 def fuse(weights: Iterable[Weight]) -> FusedWeight:
     """Join matrices of one model that share an input, such as Q, K and V. Nothing is copied."""
     members = [] if isinstance(weights, Weight) else list(weights)

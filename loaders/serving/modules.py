@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...format_spec.errors import DeviceError, UsageError
 from ..arrays import describe, dtype_name
 from ..dtypes import FLOATS
-from ..weight import FusedWeight, Weight
+from ..weight import FusedWeight, Weight, members_of
 from . import ops
 
 
@@ -133,5 +133,4 @@ def _bias_for(weight: Weight | FusedWeight, bias: Tensor | Weight) -> nn.Paramet
 
 
 def _storage(weight: Weight | FusedWeight) -> str:
-    members = weight.weights if isinstance(weight, FusedWeight) else (weight,)
-    return " + ".join(f"{member.type} {member.path}" for member in members)
+    return " + ".join(f"{member.type} {member.path}" for member in members_of(weight))

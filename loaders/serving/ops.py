@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...format_spec.errors import QpackError
-from ..weight import FusedWeight, Weight
+from ..weight import FusedWeight, Weight, members_of
 
 # The backward pass expands this many weights at a time: 32 MiB in float16.
 _WEIGHTS_AT_ONCE = 1 << 24
@@ -56,8 +56,7 @@ def _fake_matmul(x: Tensor, bias: Tensor | None, number: int, rows: int) -> Tens
 
 def _matmul_transposed(y: Tensor, number: int, cols: int) -> Tensor:
     """`y @ w`. Kernels only sum along rows, so this expands the weight a slice at a time."""
-    weight = _weight(number)
-    members = weight.weights if isinstance(weight, FusedWeight) else (weight,)
+    members = members_of(_weight(number))
     step = max(1, _WEIGHTS_AT_ONCE // max(cols, 1))
     total = y.new_zeros((*y.shape[:-1], cols), dtype=torch.float32)
     shares = torch.split(y, [member.shape[0] for member in members], -1)
