@@ -8,7 +8,7 @@ import numpy as np
 from . import flow
 from .arguments import check_shape, pack_arguments
 from .batch import Batch, Launch
-from .datatypes import WARP_SIZE
+from .datatypes import DTYPES, WARP_SIZE
 from .errors import Fault
 from .instructions.access import narrowest_shared_store
 from .layout import Layout, allocate_module_variable
@@ -47,6 +47,13 @@ class Kernel:
         self._blocks = flow.split_into_blocks(entry)
         self._program = decode_blocks(self._blocks, addresses)
         self._narrowest_shared_store = narrowest_shared_store(entry.statements)
+
+    @property
+    def parameter_types(self) -> list[np.dtype]:
+        return [
+            np.dtype(f"V{parameter.nbytes}" if parameter.is_array else DTYPES[parameter.type])
+            for parameter in self._layouts["param"].variables
+        ]
 
     def launch(
         self,
