@@ -56,7 +56,7 @@ class RowParallelLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = _apply(_SumValues, self._multiply(x, None), self.group)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return y if self.bias is None else (y + self.bias).to(y.dtype)
 
     def argmax(self, x: Tensor) -> Tensor:
         return self.forward(x).argmax(-1)
@@ -121,7 +121,9 @@ def checked_group(group: object) -> dist.ProcessGroup:
 class _SumValues(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
-        return _sum(part, group)
+        total = _sum(part, group)
+        # Compiled by torch 2.11, a result that was last changed in place gets a gradient of zero.
+        return total.view_as(part) if torch.compiler.is_compiling() else total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
