@@ -3,11 +3,16 @@
 import threading
 
 import numpy as np
+from numpy.typing import NDArray
 
+from . import moves
 from .digests import Bytes
 from .errors import warn
 from .ggml_types import GgmlType
 from .manifest import Tensor
+from .transforms import Tiling
+
+_NOT_FINITE = 31
 
 
 class ScaleWatch:
@@ -40,11 +45,34 @@ class ScaleWatch:
 
 def first_bad_scale(kind: GgmlType, blocks: Bytes) -> int | None:
     """The index of the first block with an infinite or NaN scale."""
-    step, exponent = kind.block_bytes, 0x7C
-    flat = blocks.reshape(-1)
-    high_bytes = [flat[offset + 1 :: step] for offset in kind.scale_offsets]
-    if kind.name == "IQ1_M":
-        # Its one scale is spread over the top nibbles of the block's last four words.
-        high_bytes = [(flat[55::step] & 0xF0 | flat[53::step] >> 4).view(np.uint8)]
-    found = [int(bad.argmax()) for high in high_bytes if (bad := high & exponent == exponent).any()]
-    return min(found, default=None)
+    bad = scale_exponents(kind, blocks) == _NOT_FINITE
+    return int(bad.any(axis=1).argmax()) if bad.any() else None
+
+
+def scale_exponents(kind: GgmlType, data: Bytes, tiling: Tiling | None = None) -> Bytes:
+    """Of the fp16 scales in raw blocks, or in a chunk of tiles: a row for each block or tile."""
+    tile_rows = range(data.size // tiling.tile_row_bytes if tiling else 0)
+    places = [offset + 1 for offset in kind.scale_offsets]
+    if tiling and (tile_places := _places_in_tile(tiling, places)) is not None:
+        width = tiling.tiled.planes[0].nbytes
+        tiles = data[: len(tile_rows) * tiling.blocks * width].reshape(-1, width)
+        high_bytes = tiles.take(tile_places, axis=1)
+    else:
+        if tiling:
+            data = moves.unpack(tiling.raw, tiling.tiled, data, tiling.blocks)
+        blocks = data.reshape(-1, kind.block_bytes or 1)
+        high_bytes = blocks.take(np.array(places, np.intp), axis=1)
+        if kind.name == "IQ1_M":
+            # Its one scale is spread over the top nibbles of the block's last four words.
+            high_bytes = (blocks[:, 55:56] & 0xF0 | blocks[:, 53:54] >> 4).view(np.uint8)
+    return np.asarray(high_bytes >> 2 & _NOT_FINITE, np.uint8)
+
+
+def _places_in_tile(tiling: Tiling, places: list[int]) -> NDArray[np.intp] | None:
+    """Where these bytes of each block lie, if all lie whole in a first plane that goes by rows."""
+    undoing, plane = moves.derive_moves(tiling.raw, tiling.tiled, False), tiling.tiled.planes[0]
+    in_rows = np.add.outer(np.arange(tiling.tiled.rows) * tiling.raw.tile_bytes, places).ravel()
+    if not places or plane.order != "rows" or (undoing.mask[0, in_rows] != 0xFF).any():
+        return None
+    found: NDArray[np.intp] = undoing.index[0, in_rows]
+    return found if found.max() < plane.nbytes else None

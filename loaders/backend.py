@@ -1,6 +1,5 @@
 """What a weight asks of its device. Arguments arrive checked and not empty, in any strides."""
 
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -48,7 +47,6 @@ class Backend(ABC):
         self.store, self.device = store, device
         self.closed = False
         self._arrays: dict[bool, Arrays] = {}
-        weakref.finalize(self, store.close)
 
     def __deepcopy__(self, _: object) -> Self:
         """Weights never change, so copies of a model share them."""
@@ -69,6 +67,10 @@ class Backend(ABC):
         if torch not in self._arrays:
             self._arrays[torch] = self._open_arrays(torch)
         return self._arrays[torch]
+
+    def fits_float16(self, placement: Placement) -> bool:
+        """Whether the weights are known to survive rounding to float16."""
+        return False
 
     @abstractmethod
     def _open_arrays(self, torch: bool) -> Arrays: ...

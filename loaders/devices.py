@@ -2,23 +2,34 @@
 
 import importlib
 import re
+from collections.abc import Callable
 
-from ..format_spec.errors import DeviceError, UsageError
+from ..format_spec.errors import DeviceError, FallbackWarning, UsageError, warn
 from ..format_spec.targets import OLDEST_ARCH, parse_arch
 from .gpu.device import Device
-
-_INSTALL = (
-    "install qpack's cuda12 or cuda13 extra to match the driver (pip install '.[cuda12]' in a "
-    "checkout, or pip install cupy-cuda12x), or pass device='cpu'"
-)
+from .gpu.install import install_command
 
 
 def find_device(name: object) -> Device | None:
     """None stands for the CPU. `name` may be a torch.device."""
-    match = re.fullmatch(r"cpu|cuda(?::(\d{1,4}))?", str(name))
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
     if match is None:
-        raise UsageError(f"device is {name!r}; it must be 'cpu', 'cuda' or like 'cuda:1'")
+        raise UsageError(f"device is {name!r}; it must be 'auto', 'cpu', 'cuda' or like 'cuda:1'")
+    if match[0] == "auto":
+        return usable_gpu()
     return None if match[0] == "cpu" else open_gpu(int(match[1]) if match[1] else None)
+
+
+def usable_gpu(check: Callable[[str], None] = lambda label: None) -> Device | None:
+    """The current GPU, or with a warning, None. `check` may raise a DeviceError too."""
+    try:
+        gpu = open_gpu(None)
+        arch_to_plan_for(gpu, None)
+        check(gpu.label)
+    except DeviceError as error:
+        warn(f"using the CPU, which is far slower, since {error}", FallbackWarning)
+        return None
+    return gpu
 
 
 def open_gpu(index: int | None) -> Device:
@@ -27,7 +38,10 @@ def open_gpu(index: int | None) -> Device:
         importlib.import_module("cupy")
     except ImportError as error:
         cause = str(error).strip().strip("=").strip().splitlines()[0]
-        raise DeviceError(f"using a CUDA GPU needs CuPy ({cause}); {_INSTALL}") from error
+        raise DeviceError(
+            f"using a CUDA GPU needs CuPy ({cause}); run `{install_command()}`, "
+            "or pass device='cpu'"
+        ) from error
     from .gpu.cupy_device import open_device
 
     return open_device(index)

@@ -1,22 +1,33 @@
 """Load a model, and hold its weights."""
 
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
-from ..format_spec.errors import DeviceError, FallbackWarning, QpackWarning, UsageError, warn
+from ..format_spec.errors import (
+    DeviceError,
+    FallbackWarning,
+    QpackWarning,
+    UsageError,
+    first_and_more,
+    warn,
+)
 from ..format_spec.input_file import StrPath
+from ..format_spec.layouts import RAW
 from ..format_spec.metadata import Metadata
 from ..format_spec.store import Store
 from ..format_spec.targets import parse_arch
 from . import devices
 from .backend import Backend, Selection
 from .cpu import CpuBackend
-from .gpu.backend import GpuBackend
+from .gpu.backend import GpuBackend, RangeExceededError
+from .gpu.catalog import MOVE_BYTES, first_kernels
 from .gpu.device import Device
-from .gpu.known_answer import failed_families
+from .gpu.known_answer import known_answers
 from .parts import Part, Shard
 from .plan import Concern, Gpu, Placement, Planner
 from .report import Report, make_report
@@ -101,9 +112,10 @@ def load(
         metadata = Metadata(store.read_gguf_header(0))
         backend: Backend
         if gpu and planner.gpu:
-            backend = GpuBackend(store, placements, gpu, planner.gpu.arch)
+            backend, planner, placements = _upload(store, planner, placements, gpu)
         else:
             backend = CpuBackend(store, placements)
+        weakref.finalize(backend, store.close)
         unless_loaded.pop_all()
     seconds = time.perf_counter() - started
     report = make_report(str(path), backend.device, planner, placements, seconds)
@@ -140,9 +152,34 @@ def _plan(
             for concern, message in planner.concerns(placements).items():
                 if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
                     raise DeviceError(f"{store.path} does not match this GPU. {message}")
-        if not (device and gpu and (failed := failed_families(device, placements))):
+        if not (device and gpu and (failed := _failed_families(device, placements))):
             return planner, placements
         gpu = Gpu(gpu.arch, gpu.failed | failed)
+
+
+def _failed_families(device: Device, placements: Sequence[Placement]) -> frozenset[str]:
+    answers, failed = known_answers(device), set()
+    for layout, is_moved in dict.fromkeys((p.layout, p.is_moved) for p in placements if p.layout):
+        floor, decoding = first_kernels(layout)
+        if layout.variant == RAW:
+            answers.require(floor)
+        elif any(map(answers.fault, [floor, decoding, *[MOVE_BYTES] * is_moved])):
+            failed.add(layout.family)
+    return frozenset(failed)
+
+
+def _upload(
+    store: Store, planner: Planner, placements: list[Placement], gpu: Device
+) -> tuple[Backend, Planner, list[Placement]]:
+    """Values show their range only as they are read, so a rare load has to start again."""
+    assert planner.gpu is not None
+    try:
+        return GpuBackend(store, placements, gpu, planner.gpu.arch), planner, placements
+    except RangeExceededError as error:
+        planner = replace(planner, beyond_float16=error.names)
+        names = first_and_more(sorted(map(repr, error.names)))
+    warn(f"{store.path}: {names}: outside float16's range, so expanded to float32", FallbackWarning)
+    return _upload(store, planner, [planner.place(p.part) for p in placements], gpu)
 
 
 def _warnings(

@@ -69,6 +69,12 @@ class Placement:
         return tiling_into(self.layout, self.tensor)
 
     @property
+    def is_moved(self) -> bool:
+        """Whether its tiles are made on the device, and not just copied there."""
+        tiling = self.tiling
+        return tiling is not None and not (self.path == "packed" and tiling.tiled.is_sequential)
+
+    @property
     def is_expanded(self) -> bool:
         return self.concern is Concern.EXPANDED
 
@@ -92,6 +98,7 @@ class Planner:
     manifest: Manifest
     gpu: Gpu | None
     on_mismatch: str = "raw"
+    beyond_float16: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.on_mismatch not in MISMATCH_POLICIES:
@@ -113,8 +120,10 @@ class Planner:
         if self.gpu is None:
             return Placement(part, "raw", "the CPU decodes raw blocks on demand")
         if find_layout(kind.name, RAW) is None:
-            dtype = "float32" if kind.name in NUMBER_DTYPES else "float16"
+            is_wide = part.tensor.name in self.beyond_float16
+            dtype = "float32" if is_wide or kind.name in NUMBER_DTYPES else "float16"
             reason = f"{kind.name} has no kernels, so it is expanded to {dtype}"
+            reason += ", since its values are outside float16's range" * is_wide
             return Placement(part, "dense", reason, dtype=dtype, concern=Concern.EXPANDED)
         return self._place_quantized(part, self.gpu)
 
@@ -178,7 +187,7 @@ class Planner:
             return "To save that memory, use a Q4_K_M, Q4_K_S, Q5_K_M, Q6_K or Q8_0 file."
         assert self.gpu is not None
         if self.gpu.failed:
-            return "They run on slower kernels. Please report this, with the GPU and its driver."
+            return "They run on slower kernels. Please report this, with what `qpack doctor` says."
         source, arch = self.manifest.sources[0].name, f"sm_{self.gpu.arch}"
         command = ["qpack", "convert", source, "--arch", arch]
         command += ["--weightless"] * self.manifest.weightless

@@ -80,6 +80,10 @@ class Weight(Multiplier):
             return arrays.empty(shape, "uint8")
         return self._backend.raw_blocks(self._selection, arrays).reshape(shape)
 
+    @property
+    def _fits_float16(self) -> bool:
+        return self._backend.fits_float16(self._selection.placement)
+
     def _check_usable(self) -> None:
         self._backend.check_open()
         if self.path == "unsupported":

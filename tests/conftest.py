@@ -1,11 +1,18 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
-from .gpus import Gpu, default_device, real_gpu
+from . import standin
+from .gpus import Gpu, cuda_device, default_device
 from .interpreted_device import InterpretedDevice
 from .ptx import nvrtc
+
+
+def pytest_configure():
+    if os.environ.get("QPACK_TEST_NO_CUPY_POOL") and cuda_device():
+        sys.modules["cupy"].cuda.set_allocator(None)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -17,6 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"gpu", "interpreter"} & set(item.fixturenames):
             item.add_marker(pytest.mark.kernel)
+        if item.get_closest_marker("standin") and not standin.is_installed():
+            item.add_marker(pytest.mark.skip("needs the stand-in runtime: see `make test-cuda`"))
         if "interpreter" in item.fixturenames:
             item.add_marker(pytest.mark.interpreted)
 
@@ -28,14 +37,14 @@ def no_stored_tuning(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """A real GPU if there is one, and if not, the interpreter as sm_90."""
+    """A GPU or the stand-in runtime if CuPy finds one, and if not, the interpreter as sm_90."""
     return Gpu(default_device(), monkeypatch)
 
 
 @pytest.fixture
 def interpreter(monkeypatch):
     """Makes an interpreted GPU of any architecture or size, for what real ones cannot show."""
-    if real_gpu() and not nvrtc.is_installed():
+    if cuda_device() and not nvrtc.is_installed():
         pytest.skip("the interpreter needs NVRTC 12")
     return lambda *args, **options: Gpu(InterpretedDevice(*args, **options), monkeypatch)
 

@@ -1,4 +1,4 @@
-"""One face for kernel tests, whether they run on a real GPU or in the PTX interpreter."""
+"""One face for kernel tests: on a GPU, on the stand-in runtime, or in the bare PTX interpreter."""
 
 import functools
 import sys
@@ -8,38 +8,46 @@ import numpy as np
 import qpack
 from qpack.format_spec.errors import DeviceError
 from qpack.loaders import devices
+from qpack.loaders.gpu import known_answer
 
+from . import standin
 from .interpreted_device import InterpretedDevice
 
 
 @functools.cache
-def real_gpu():
+def cuda_device():
+    """What CuPy finds, which may be the stand-in."""
     try:
         return devices.open_gpu(None)
     except DeviceError:
         return None
 
 
+def real_gpu():
+    return None if standin.is_installed() else cuda_device()
+
+
 @functools.cache
 def default_device():
-    return real_gpu() or InterpretedDevice()
+    return cuda_device() or InterpretedDevice()
 
 
 class Gpu:
-    """Makes `device` the one that "cuda" means, and notes the name of each kernel launched."""
+    """Makes `device` the one that "cuda" means, and notes the name of each kernel launched.
+
+    Known-answer checks, which depend on the tests that ran before, are noted apart, in `checked`.
+    Any other launch fails the test unless its kernel has passed, or `launches_unchecked` is set.
+    """
 
     def __init__(self, device, monkeypatch):
-        self.device, self.launched = device, []
-        self.is_real = not isinstance(device, InterpretedDevice)
-        self.xp = sys.modules["cupy"] if self.is_real else np
+        self.device, self.launched, self.checked = device, [], []
+        self.is_cuda = not isinstance(device, InterpretedDevice)
+        self.xp = sys.modules["cupy"] if self.is_cuda else np
         self.torch_device = device.label
-        launch = type(device).launch
-
-        def noting_launch(stream, kernel, *rest):
-            self.launched.append(kernel.name)
-            launch(device, stream, kernel, *rest)
-
-        monkeypatch.setattr(device, "launch", noting_launch)
+        self.launches_unchecked, self._is_checking = False, False
+        self._find_fault = known_answer.find_fault
+        monkeypatch.setattr(device, "launch", self._launch)
+        monkeypatch.setattr(known_answer, "find_fault", self._check)
         monkeypatch.setattr(devices, "open_gpu", lambda index: device)
 
     def load(self, path, **options):
@@ -51,4 +59,24 @@ class Gpu:
         return self.xp.array(array)
 
     def get(self, array):
-        return array.get() if self.is_real else array
+        return array.get() if self.is_cuda else array
+
+    def _launch(self, stream, kernel, *rest):
+        if not self._is_checking:
+            faults = known_answer.known_answers(self.device)._faults
+            assert self.launches_unchecked or faults.get(kernel.name, "unchecked") is None
+            self.launched.append(kernel.name)
+        type(self.device).launch(self.device, stream, kernel, *rest)
+
+    def _check(self, device, kernel):
+        if device is not self.device:
+            return self._find_fault(device, kernel)
+        self.checked.append(kernel.name)
+        self._is_checking = True
+        try:
+            if self.is_cuda:
+                return self._find_fault(device, kernel)
+            with device.uncounted():
+                return self._find_fault(device, kernel)
+        finally:
+            self._is_checking = False

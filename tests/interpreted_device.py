@@ -15,17 +15,20 @@ import ml_dtypes  # noqa: F401  (names bfloat16 to NumPy)
 import numpy as np
 
 from qpack.loaders.arrays import NumpyArrays, TorchArrays
-from qpack.loaders.gpu.device import Allocation, Device
+from qpack.loaders.gpu.device import Allocation, CompileError, Device
 
 from . import ptx
-from .ptx.nvrtc import compile_ptx
+from .ptx import nvrtc
 
 
 @functools.cache
 def _interpreted(kernel, arch):
     if arch < kernel.oldest_arch:
         raise ptx.Fault(f"{kernel.name} does not run on sm_{arch}")
-    return ptx.Kernel(compile_ptx(kernel.source, arch), kernel.name)
+    try:
+        return ptx.Kernel(nvrtc.compile_ptx(kernel.source, arch), kernel.name)
+    except nvrtc.CompileError as error:
+        raise CompileError(f"cannot compile {kernel.name}: {error}") from None
 
 
 @dataclass
@@ -71,13 +74,11 @@ class _Torch(_Mapped, TorchArrays):
     pass
 
 
-class _Owner:
-    pass
-
-
 class InterpretedDevice(Device):
     label = "cpu"
     l2_bytes = 1 << 14
+    rated_bandwidth = 1e10
+    versions = {"driver": "none", "NVRTC": "12"}  # noqa: RUF012
 
     def __init__(self, arch=90, multiprocessors=1, capacity=1 << 40):
         self.name = f"the PTX interpreter as sm_{arch}"
@@ -94,17 +95,29 @@ class InterpretedDevice(Device):
     def active(self):
         return contextlib.nullcontext()
 
+    beside_captures = active
+
+    @contextlib.contextmanager
+    def uncounted(self):
+        """For work that should show in none of the device's figures."""
+        names = ("capacity", "peak", "uploaded", "gemms", "launches")
+        kept = {name: getattr(self, name) for name in names}
+        self.capacity, self.launches = 1 << 40, []
+        try:
+            yield
+        finally:
+            vars(self).update(kept)
+
     def arrays(self, torch):
         return _Torch(self, "cpu") if torch else _Numpy(self)
 
     def try_allocate(self, nbytes):
         if nbytes > self.free_bytes():
             return None
-        address, owner = self.memory.allocate(nbytes), _Owner()
+        address = self.memory.allocate(nbytes)
         self.used += nbytes
         self.peak = max(self.peak, self.used)
-        weakref.finalize(owner, self._free, address, nbytes).atexit = False
-        return Allocation(address, owner)
+        return Allocation(address, functools.partial(self._free, address, nbytes))
 
     def _free(self, address, nbytes):
         self.memory.release(address)
@@ -115,8 +128,8 @@ class InterpretedDevice(Device):
 
     def pinned(self, nbytes):
         buffer = np.empty(nbytes, np.uint8)
-        self.pinned_bytes = max(self.pinned_bytes, nbytes)
         self._pinned = [ref for ref in self._pinned if ref() is not None] + [weakref.ref(buffer)]
+        self.pinned_bytes = max(self.pinned_bytes, nbytes * len(self._pinned))
         return buffer
 
     @contextlib.contextmanager
@@ -127,10 +140,15 @@ class InterpretedDevice(Device):
         finally:
             self.wait(stream)
 
-    def wait(self, stream=None):
-        for waited in list(self._pending) if stream is None else [stream]:
-            for work in self._pending.pop(waited, []):
-                work()
+    def wait(self, stream):
+        for work in self._pending.pop(stream, []):
+            work()
+
+    def note_use(self, stream):
+        assert stream == 0
+
+    def wait_for_uses(self):
+        self.wait(0)
 
     def _queue(self, stream, work, *args, **options):
         self._pending[stream].append(functools.partial(work, *args, **options))
@@ -143,7 +161,11 @@ class InterpretedDevice(Device):
     def upload(self, stream, address, data):
         assert data.flags.c_contiguous
         self.uploaded += data.size
-        is_pinned = any(data.base is ref() for ref in self._pinned if ref() is not None)
+        is_pinned = any(
+            ref() is (data if data.base is None else data.base)
+            for ref in self._pinned
+            if ref() is not None
+        )
         self._queue(stream, self.memory.write, address, data if is_pinned else data.copy())
 
     def download(self, stream, address, nbytes):

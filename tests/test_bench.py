@@ -16,6 +16,8 @@ from qpack.cli import main
 from qpack.format_spec.errors import DeviceError
 from qpack.format_spec.store import Store
 from qpack.loaders import devices
+from qpack.loaders.gpu.catalog import MOVE_BYTES
+from qpack.loaders.gpu.known_answer import known_answers
 from qpack.loaders.gpu.replay import Replayer
 
 from .models import random_blocks, write_gguf
@@ -28,7 +30,13 @@ TENSORS = {
     "blk.0.attn_norm.weight": random_blocks("F32", 256),
     "blk.0.ffn_gate_inp.weight": random_blocks("F32", 4, 256),
 }
-MICROSECONDS = {"mma16_tensorcore": 2, "raw_tensorcore": 3, "portable": 8, "move_bytes": 10}
+MICROSECONDS = {
+    "mma16_tensorcore": 2,
+    "raw_tensorcore": 3,
+    "portable": 8,
+    "move_bytes": 10,
+    "copy_bytes": 50,
+}
 
 
 def bench(*arguments, status=0):
@@ -44,7 +52,7 @@ def clocked(interpreter, monkeypatch):
     def clock(queue, enqueue):
         gpu.device.launches.clear()
         enqueue()
-        gpu.device.wait()
+        gpu.device.wait(queue.stream)
         times = [
             next((t for part, t in MICROSECONDS.items() if part in launch.name), 1)
             + (launch.block[1] not in (1, 3))
@@ -73,7 +81,7 @@ def int4_on_the_cpu(monkeypatch):
 
 def test_figures_follow_from_the_times(clocked, int4_on_the_cpu, tmp_path):
     found = bench(make_artifact(tmp_path, TENSORS), "--batch", "1,70", "--json")
-    bandwidth = 2 * 16 * clocked.device.l2_bytes / 100e-6
+    bandwidth = 2 * 16 * clocked.device.l2_bytes / 50e-6
     assert found["ok"] and found["gpu"]["copy_gb_per_second"] == pytest.approx(bandwidth / 1e9)
 
     head, q = found["matrices"]
@@ -104,6 +112,17 @@ def test_figures_follow_from_the_times(clocked, int4_on_the_cpu, tmp_path):
     assert any("Generation was not timed" in note for note in found["notes"])
 
 
+@pytest.mark.parametrize("kernel_time, best_time", [(50, 50), (400, 100)])
+def test_a_brief_run_takes_the_better_copy(clocked, tmp_path, monkeypatch, kernel_time, best_time):
+    monkeypatch.setitem(MICROSECONDS, "copy_bytes", kernel_time)
+    path, moved = make_artifact(tmp_path, TENSORS), 2 * 16 * clocked.device.l2_bytes / 1000
+    found = bench(path, "--brief", "--batch", "1", "--json")
+    rates = [found["gpu"][f"{way}_gb_per_second"] for way in ("memcpy", "kernel_copy", "copy")]
+    assert rates == pytest.approx([moved / 100, moved / kernel_time, moved / best_time])
+    assert found["decode_bandwidth_share"] and (found["matrices"], found["files"]) == ([], None)
+    assert "rated 10" in bench(path, "--brief", "--batch", "1")
+
+
 def test_a_failing_peer_costs_only_its_own_figures(clocked, int4_on_the_cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(torch_int4, "multiply", lambda x, w, factors: x @ x)
     found = bench(make_artifact(tmp_path, TENSORS), "--batch", "1", "--json")
@@ -125,6 +144,7 @@ def test_weights_rotate_past_the_cache(clocked, tmp_path, monkeypatch):
 
 
 def test_a_wrong_result_fails_the_run(clocked, tmp_path, monkeypatch):
+    known_answers(clocked.device).require(MOVE_BYTES)
     monkeypatch.setattr(Replayer, "apply", lambda *arguments: None)
     path = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q8_0", 64, 256)})
     assert "packed gave a wrong result for Q8_0" in bench(path, "--batch", "1", status=1)

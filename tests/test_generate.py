@@ -151,7 +151,7 @@ def test_generate_uses_the_gpu_by_default(gpu, tmp_path):
     found = run_json("generate", path, "-p", "Rain fell on", "-n", 2)
     assert (found["dtype"], found["paths"]) == ("float16", ["dense", "packed"])
     assert " the garden".startswith(found["text"]) and len(found["tokens"]) == 2
-    assert found["cuda_graph"] == gpu.is_real
+    assert found["cuda_graph"] == gpu.is_cuda
 
 
 def test_generate_takes_a_source_a_tokenizer_a_dtype_and_a_chat(tmp_path):
@@ -250,7 +250,7 @@ def test_the_benchmark_times_only_the_steps_of_each_model(monkeypatch):
 def test_the_benchmark_runs_on_the_kernels(gpu, tmp_path):
     path = write_model(tmp_path, num_hidden_layers=1, metadata={"tokenizer.ggml.model": None}).path
     result = measure_generation(path, "cuda", 2)
-    assert (result.paths, result.cuda_graph) == (["dense", "replayed"], gpu.is_real)
+    assert (result.paths, result.cuda_graph) == (["dense", "replayed"], gpu.is_cuda)
     assert result.matching_tokens == 2
 
 

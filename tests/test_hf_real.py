@@ -5,6 +5,7 @@ import transformers
 import qpack
 from qpack.hf import from_pretrained
 
+from .commands import run, run_json
 from .language_models import load_with_transformers, logits_of, mean_divergence, paths_of
 
 pytestmark = pytest.mark.real_model
@@ -48,3 +49,19 @@ def test_the_weights_are_no_bigger_than_the_file_and_a_tenth(real_gguf, served):
     model, _ = served
     copies = sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()])
     assert model.qpack.report.nbytes + copies <= 1.1 * real_gguf.stat().st_size
+
+
+def test_the_packed_kernels_write_the_cpu_s_first_three_tokens(gpu, real_gguf, served, tmp_path):
+    if not gpu.is_cuda:
+        pytest.skip("needs CUDA: see `make test-cuda`")
+    artifact, prompt = tmp_path / "model.qpack", "The capital of France is"
+    run("convert", real_gguf, "-o", artifact, "--arch", "native")
+    cpu, cuda = (
+        run_json("generate", artifact, "-p", prompt, "-n", 3, "--device", device)
+        for device in ("cpu", "cuda")
+    )
+    assert len(cpu["tokens"]) == 3 and cuda["tokens"] == cpu["tokens"]
+    assert cuda["cuda_graph"] and cuda["paths"] == ["dense", "packed"]
+    model, tokenizer = from_pretrained(artifact, "cuda")
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    assert mean_divergence(logits_of(served[0], ids), logits_of(model, ids)) < 1e-4

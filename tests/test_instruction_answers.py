@@ -12,6 +12,13 @@ from .instruction_answers import answer, questions, record
 RECORDS = sorted(ROOT.glob("fixtures/hardware/*.npz"))
 
 
+@pytest.fixture
+def device(interpreter):
+    gpu = interpreter()
+    gpu.launches_unchecked = True
+    return gpu.device
+
+
 def disagreements(path, device):
     """Rounded sums need only be as good as those that the kernels are tested to survive."""
     for name, rows in np.load(path).items():
@@ -31,20 +38,17 @@ def disagreements(path, device):
 
 
 @pytest.mark.parametrize("path", RECORDS, ids=lambda path: path.stem)
-def test_the_interpreter_gives_the_answers_of_each_recorded_gpu(interpreter, path):
-    assert list(disagreements(path, interpreter().device)) == []
+def test_the_interpreter_gives_the_answers_of_each_recorded_gpu(device, path):
+    assert list(disagreements(path, device)) == []
 
 
 @pytest.mark.parametrize("bits, expected", [(25, []), (23, []), (22, ["mma_f16 rounded"])])
-def test_only_coarser_sums_than_the_kernels_allow_for_disagree(
-    interpreter, tmp_path, bits, expected
-):
-    device = interpreter().device
+def test_only_coarser_sums_than_the_kernels_allow_for_disagree(device, tmp_path, bits, expected):
     device.truncate_mma_bits = bits
     assert list(disagreements(record(device, tmp_path), device)) == expected
 
 
-def test_a_gpu_that_flushed_subnormals_would_disagree(interpreter, tmp_path, monkeypatch):
+def test_a_gpu_that_flushed_subnormals_would_disagree(device, tmp_path, monkeypatch):
     def flushing(device, name, inputs):
         inputs = inputs.copy()
         if name.startswith("mma_f16"):
@@ -53,13 +57,11 @@ def test_a_gpu_that_flushed_subnormals_would_disagree(interpreter, tmp_path, mon
         return answer(device, name, inputs)
 
     monkeypatch.setattr(instruction_answers, "answer", flushing)
-    device = interpreter().device
     found = [name.split()[1] for name in disagreements(record(device, tmp_path), device)]
     assert found == ["subnormal_codes", "all_subnormal", "rounded"]
 
 
-def test_one_wrong_bit_disagrees_in_every_exact_case(interpreter, tmp_path):
-    device = interpreter().device
+def test_one_wrong_bit_disagrees_in_every_exact_case(device, tmp_path):
     cases = dict(np.load(path := record(device, tmp_path)))
     for rows in cases.values():
         rows[-1, -1] ^= 1

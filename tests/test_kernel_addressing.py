@@ -24,12 +24,13 @@ ROWS, COLS, TAIL = 17_000_000, 512, 32
 
 @pytest.fixture
 def far(gpu):
-    device = gpu.device
+    device, gpu.launches_unchecked = gpu.device, True
     with device.active(), ExitStack() as cleanup:
         queue = Queue(device, cleanup.enter_context(device.new_stream()))
 
         def allocate(nbytes):
-            allocation = device.allocate(nbytes, "a test")
+            if (allocation := device.try_allocate(nbytes)) is None:
+                pytest.skip("needs up to 13 GiB of free GPU memory")
             cleanup.callback(allocation.release)
             return allocation.address
 

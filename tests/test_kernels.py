@@ -129,6 +129,7 @@ def test_every_shape_that_tuning_may_choose(gpu, tmp_path, monkeypatch, name, ba
     assert len(shapes) > 8
     for shape in {*modes.values(), *(s for s in shapes if s.cache_mode == "stream")}:
         weight._backend._layers.clear()
+        gpu.launches_unchecked = shape.cache_mode != "stream"
         monkeypatch.setattr(Tuning, "shape_for", lambda self, problem, shape=shape: shape)
         limit = EXACT if batch <= 16 else ROUNDED["float16"]
         assert product_error(gpu, weight, blocks.values, batch) < limit, shape
@@ -163,7 +164,7 @@ def test_prefill_takes_slices_through_one_scratch_buffer(gpu, tmp_path, monkeypa
     y = gpu.get(weight.matmul(gpu.put(x), gpu.put(bias)))
     assert relative_error(y, true_product(x, blocks.values) + bias) < ROUNDED["float16"]
     assert sum(name.startswith("dequantize") for name in gpu.launched) == 3
-    assert asked == [general.WORKSPACE_BYTES + general.SLICE_BYTES]
+    assert asked == [general.workspace_bytes(gpu.device.arch) + general.SLICE_BYTES]
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])

@@ -13,9 +13,11 @@ import qpack
 from qpack.format_spec import manifest
 from qpack.format_spec.contracts import Contract
 from qpack.format_spec.layouts import LAYOUTS
+from qpack.loaders import devices
 from qpack.loaders.gpu.replay import Replayer
 
 from . import forge
+from .interpreted_device import InterpretedDevice
 from .models import Blocks, random_blocks, write_gguf
 from .products import (
     EXACT,
@@ -186,41 +188,6 @@ def test_skipping_a_replay_step_gives_a_wrong_product(gpu, tmp_path, monkeypatch
     assert not relative_error(y, true_product(x, blocks.values)) < 0.1
 
 
-def miscompile(gpu, monkeypatch, engine, old, new):
-    launch = gpu.device.launch
-
-    class Broken:
-        def __init__(self, kernel):
-            assert old in kernel.source
-            self.name, self.oldest_arch = kernel.name, kernel.oldest_arch
-            self.source = kernel.source.replace(old, new)
-
-    def launch_broken(stream, kernel, *rest):
-        launch(stream, Broken(kernel) if engine in kernel.name else kernel, *rest)
-
-    monkeypatch.setattr(gpu.device, "launch", launch_broken)
-
-
-def test_a_wrong_known_answer_rules_the_family_out(interpreter, tmp_path, monkeypatch):
-    gpu, tensors = interpreter(), {"a": TENSORS["a"]}
-    miscompile(gpu, monkeypatch, "tensorcore", "0x4140 : 0x4342", "0x4342 : 0x4140")
-    path = make_artifact(tmp_path, tensors)
-    with pytest.warns(qpack.FallbackWarning, match="known-answer"):
-        assert_loaded(gpu, gpu.load(path), "raw", "raw")
-    with pytest.warns(qpack.FallbackWarning, match="known-answer"):
-        assert_loaded(gpu, gpu.load(tmp_path / "model.gguf"), "replayed", "row32")
-    with pytest.raises(qpack.QpackError, match="known-answer"):
-        gpu.load(path, on_mismatch="error")
-
-
-def test_a_wrong_known_answer_from_the_raw_kernel_raises(interpreter, tmp_path, monkeypatch):
-    gpu = interpreter()
-    miscompile(gpu, monkeypatch, "portable", "sum, 2);", "sum, 3);")
-    miscompile(gpu, monkeypatch, "portable", "sum, 1);", "sum, 4);")
-    with pytest.raises(qpack.QpackError, match="q4_0/raw kernel failed"):
-        gpu.load(make_artifact(tmp_path, {"w": random_blocks("Q4_0", 4, 32)}))
-
-
 def test_tensors_left_unpacked_stay_quantized_without_a_warning(gpu, tmp_path):
     tensors = TENSORS | {"c": random_blocks("Q4_0", 5, 64)}
     model = gpu.load(make_artifact(tmp_path, tensors, only="a"), on_mismatch="error")
@@ -317,10 +284,27 @@ def test_cuda_without_cupy_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     path = make_artifact(tmp_path, TENSORS)
     for call in (lambda: qpack.load(path), lambda: qpack.convert(path, arch="native")):
-        with pytest.raises(qpack.QpackError, match=r"needs CuPy.*cuda12"):
+        with pytest.raises(
+            qpack.QpackError, match=r"needs CuPy.*pip install 'cupy-cuda1[23]x\[ctk\]"
+        ):
             call()
 
 
 def test_native_asks_the_gpu(gpu, tmp_path):
     path = make_artifact(tmp_path, TENSORS, arch="native")
     assert forge.read_manifest(path)["target"]["arch"] == f"sm_{gpu.device.arch}"
+
+
+def test_auto_takes_a_gpu_if_there_is_one(gpu, tmp_path):
+    assert qpack.load(make_artifact(tmp_path, TENSORS), "auto")["a"].path == "packed"
+
+
+@pytest.mark.parametrize("cause", ["needs CuPy", "the kernels need sm_70"])
+def test_auto_takes_the_cpu_with_a_warning_if_not(tmp_path, monkeypatch, cause):
+    if "CuPy" in cause:
+        monkeypatch.setitem(sys.modules, "cupy", None)
+    else:
+        monkeypatch.setattr(devices, "open_gpu", lambda index: InterpretedDevice(61))
+    with pytest.warns(qpack.FallbackWarning, match=f"using the CPU.*{cause}"):
+        model = qpack.load(make_artifact(tmp_path, TENSORS), "auto")
+    assert (model.device, model["a"].path) == ("cpu", "raw")

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: graph capture, compiled code and the order of streams."""
+"""What takes CUDA to show, or its stand-in: graphs, compiled code and the order of streams."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from qpack.hf import from_pretrained
 from qpack.loaders.serving.decoder import GreedyDecoder
 from qpack.torch import Embedding, Linear
 
+from .gpus import real_gpu
 from .language_models import (
     FIXTURE,
     IDS,
@@ -21,9 +22,9 @@ from .language_models import (
 
 
 @pytest.fixture(autouse=True)
-def only_on_a_real_gpu(gpu):
-    if not (gpu.is_real and torch.cuda.is_available()):
-        pytest.skip("needs a real GPU")
+def only_with_cuda(gpu):
+    if not (gpu.is_cuda and torch.cuda.is_available()):
+        pytest.skip("needs CUDA: see `make test-cuda`")
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_a_cuda_graph_replays_the_modules(gpu, layers, batch):
 
 def test_launches_wait_for_earlier_work_on_the_current_stream(layers):
     ids, late, side = random_ids(4), random_ids(4), torch.cuda.Stream()
-    expected, busy = layers(late), torch.eye(8192, device="cuda")
+    expected, busy = layers(late), torch.eye(8192 if real_gpu() else 1, device="cuda")
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         for _ in range(20):
@@ -90,6 +91,7 @@ def test_inductor_compiles_the_modules(layers, mode):
         assert torch.equal(compiled(ids), layers(ids))
 
 
+@pytest.mark.skipif(not real_gpu(), reason="Triton makes machine code, which needs a GPU")
 def test_inductor_compiles_the_model():
     model, _ = served(FIXTURE)
     torch.compiler.reset()

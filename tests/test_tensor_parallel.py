@@ -9,7 +9,8 @@ from qpack.loaders.serving.config import read_config
 from qpack.loaders.serving.header import Header
 from qpack.loaders.serving.tensor_parallel import plan_shards
 
-from .gpus import real_gpu
+from . import standin
+from .gpus import cuda_device
 from .language_models import FIXTURE, IDS, logits_of, mean_divergence, paths_of, write_model
 from .models import random_blocks, write_gguf
 from .two_ranks import X, continuation, input_gradient, torchrun
@@ -41,11 +42,11 @@ class Run:
     path: str
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.kernel)])
 def run(request, tmp_path_factory):
-    """Over gloo, and over NCCL where there are two GPUs."""
+    """Over gloo; and on two GPUs, over NCCL, or on the stand-in's two devices over gloo."""
     device = request.param
-    if device == "cuda" and not (real_gpu() and torch.cuda.device_count() > 1):
+    if device == "cuda" and not (cuda_device() and torch.cuda.device_count() > 1):
         pytest.skip("needs two GPUs")
     folder, files = tmp_path_factory.mktemp("ranks"), {"fixture": FIXTURE}
     for label, (name, options) in MODELS.items():
@@ -53,7 +54,8 @@ def run(request, tmp_path_factory):
         files[label] = write_model(folder / label, name, **options).path
     write_gguf(folder / "layers.gguf", LAYERS)
     qpack.convert(FIXTURE, folder / "fixture.qpack", arch="native" if device == "cuda" else "sm_90")
-    torchrun("-m", "tests.two_ranks", folder, device)
+    launcher = ["tests.standin"] * standin.is_installed()
+    torchrun("-m", *launcher, "tests.two_ranks", folder, device)
     ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
     return Run(files, ranks, "raw" if device == "cpu" else "replayed")
 
@@ -118,7 +120,7 @@ def test_parallel_linears_share_43_blocks(run):
 
 
 def test_two_ranks_run_the_kernels_on_an_artifact(run):
-    if real_gpu() and "kernels" not in run.ranks[0]:
+    if cuda_device() and "kernels" not in run.ranks[0]:
         pytest.skip("the interpreter needs NVRTC 12")
     expected = logits_of(whole(FIXTURE), IDS[:1, :4])
     for found in (rank["kernels"] for rank in run.ranks):

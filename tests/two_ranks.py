@@ -16,6 +16,7 @@ from qpack.hf import from_pretrained
 from qpack.loaders import devices
 from qpack.torch import ColumnParallelLinear, RowParallelLinear
 
+from . import standin
 from .commands import ROOT
 from .interpreted_device import InterpretedDevice
 from .language_models import FIXTURE, IDS, logits_of, paths_of
@@ -105,7 +106,7 @@ def run_kernels(folder, device):
 def main(folder, device):
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device == "cuda" and not standin.is_installed() else "gloo")
     results = {
         path.parent.name: run_model(path, device) for path in sorted(folder.glob("*/*.gguf"))
     }

@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..dtypes import ITEM_BYTES
+from .device import Table
+
 MAX_SEGMENTS = 4
 MAX_PLANES = 4
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
@@ -51,3 +54,7 @@ def struct(dtype: np.dtype[Any], **fields: Any) -> NDArray[Any]:
 
 def dtype_code(dtype: str) -> np.int32:
     return np.int32(DTYPE_CODES[dtype])
+
+
+def row_ids(ids: Table | None) -> NDArray[Any]:
+    return np.array([(ids.address, ITEM_BYTES[ids.dtype]) if ids else (0, 0)], ROW_IDS)

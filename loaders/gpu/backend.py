@@ -2,8 +2,10 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import accumulate
 
 from ...format_spec.errors import UsageError
@@ -14,10 +16,12 @@ from ..backend import Backend, Selection
 from ..dtypes import ITEM_BYTES
 from ..plan import ALIGNMENT, Placement
 from .call import Call
-from .catalog import BFLOAT16_ARCH
-from .device import Device, Table
+from .catalog import BFLOAT16_ARCH, COPY_ROWS, MOVE_BYTES, PLAIN_TOP_K, TOP_K, dequantize_kernel
+from .dense import top_k
+from .device import Allocation, Device, Table
 from .expand import expand
-from .layer import Layer, top_k
+from .known_answer import known_answers
+from .layer import Layer
 from .matrix import Matrix
 from .replay import Replayer
 from .tuning import Tuning
@@ -28,52 +32,65 @@ _ACTIVATION_ALIGNMENT = 16
 _LOGIT_BYTES = 64 * MIB
 
 
+class RangeExceededError(Exception):
+    """Tensors that were expanded to float16 do not fit it. The load must be planned again."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self.names = names
+
+
 class GpuBackend(Backend):
     def __init__(
         self, store: Store, placements: Sequence[Placement], gpu: Device, arch: int
     ) -> None:
         super().__init__(store, gpu.label)
-        self._gpu, self._arch = gpu, arch
+        self._gpu, self._arch, self._answers = gpu, arch, known_answers(gpu)
         self._tuning, self._replayer = Tuning(gpu), Replayer(gpu)
         self._layers: dict[tuple[tuple[str, int], ...], Layer] = {}
         # A call is several launches, which must not mix with another thread's, or with `close`.
         self._lock = threading.Lock()
         *offsets, nbytes = accumulate((p.aligned_bytes for p in placements), initial=0)
-        with gpu.active(), ExitStack() as unless_loaded:
-            self._memory = gpu.allocate(max(nbytes, ALIGNMENT), f"loading {store.path}")
+        with gpu.beside_captures(), ExitStack() as unless_loaded:
+            memory = gpu.allocate(max(nbytes, ALIGNMENT), f"loading {store.path}")
+            self._release = weakref.finalize(self, _release, gpu, memory, self._replayer)
+            self._release.atexit = False
             unless_loaded.callback(self._release)
             self._addresses = {
-                placement.tensor.name: self._memory.address + offset
+                placement.tensor.name: memory.address + offset
                 for placement, offset in zip(placements, offsets, strict=True)
             }
             with gpu.new_stream() as stream:
-                gpu.zero(stream, self._memory.address, nbytes)
-            Uploader(store, gpu, self._replayer, self._addresses).upload(placements, nbytes)
+                gpu.zero(stream, memory.address, nbytes)
+            uploader = Uploader(store, gpu, self._replayer, self._addresses)
+            self._beyond_float16 = uploader.upload(placements, nbytes)
+            rounded = {p.tensor.name for p in placements if p.dtype == "float16"}
+            if spoiled := self._beyond_float16 & rounded:
+                raise RangeExceededError(spoiled)
             store.scales.report()
             unless_loaded.pop_all()
 
     def close(self) -> None:
         with self._lock:
-            if not self.closed:
-                with self._gpu.active(), ExitStack() as afterwards:
-                    afterwards.callback(super().close)
-                    afterwards.callback(self._release)
-                    self._gpu.wait()
-
-    def _release(self) -> None:
-        self._memory.release()
-        self._replayer.release()
+            try:
+                self._release()
+            finally:
+                super().close()
 
     def _open_arrays(self, torch: bool) -> Arrays:
         return self._gpu.arrays(torch)
 
+    def fits_float16(self, placement: Placement) -> bool:
+        return placement.tensor.name not in self._beyond_float16
+
     def matrix(self, placement: Placement, expert: int = 0) -> Matrix | Table:
         tensor, address = placement.tensor, self._addresses[placement.tensor.name]
+        fits = self.fits_float16(placement)
         if placement.layout:
             shape = (tensor.rows, tensor.cols, expert, tensor.experts)
-            return Matrix.at(address, placement.layout, *shape)
+            return replace(Matrix.at(address, placement.layout, *shape), fits_float16=fits)
         assert placement.dtype is not None
-        stack = Table.dense(address, placement.dtype, tensor.experts * tensor.rows, tensor.cols)
+        rows = tensor.experts * tensor.rows
+        stack = Table(address, placement.dtype, rows, tensor.cols, tensor.cols, fits)
         return stack.some_rows(range(expert * tensor.rows, (expert + 1) * tensor.rows))
 
     def matmul(
@@ -107,7 +124,7 @@ class GpuBackend(Backend):
         with self._call(arrays) as call:
             values, table = call.result(math.prod(ids.shape), selection.cols, dtype)
             matrix = self.matrix(selection.placement, selection.experts.start)
-            expand(call.queue, matrix, table, call.readable(ids))
+            _expand(call, matrix, table, call.readable(ids))
             return values
 
     def dequantize(self, placement: Placement, rows: range, arrays: Arrays, dtype: str) -> Array:
@@ -122,13 +139,14 @@ class GpuBackend(Backend):
                 base = expert * height
                 first, stop = max(start, base), min(rows.stop, base + height)
                 source = self.matrix(placement, expert).some_rows(range(first - base, stop - base))
-                expand(call.queue, source, table.some_rows(range(first - start, stop - start)))
+                _expand(call, source, table.some_rows(range(first - start, stop - start)))
             return values[unwanted:]
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
         placement, rows = selection.placement, selection.all_rows
         with self._call(arrays) as call:
-            if placement.is_expanded or placement.path == "unsupported":
+            is_held = not (placement.is_expanded or placement.path == "unsupported")
+            if not is_held or (placement.tiling and not self._answers.trusts(MOVE_BYTES)):
                 return super().raw_blocks(selection, arrays)
             address, width = self._addresses[placement.tensor.name], placement.tensor.row_bytes
             blocks, table = call.result(len(rows), width, "uint8")
@@ -144,7 +162,11 @@ class GpuBackend(Backend):
     def _call(self, arrays: Arrays) -> Iterator[Call]:
         with self._lock, self._gpu.active():
             self.check_open()
-            yield Call(self._gpu, arrays)
+            call = Call(self._gpu, arrays)
+            try:
+                yield call
+            finally:
+                self._gpu.note_use(call.queue.stream)
 
     def _activations(self, call: Call, x: Array) -> Table:
         if self._arch < BFLOAT16_ARCH and dtype_name(x.dtype) == "bfloat16":
@@ -155,15 +177,40 @@ class GpuBackend(Backend):
         key = tuple((s.placement.tensor.name, s.experts.start) for s in segments)
         if key not in self._layers:
             matrices = [self.matrix(s.placement, s.experts.start) for s in segments]
-            self._layers[key] = Layer(matrices, self._tuning.shape_for)
+            self._layers[key] = Layer(self._gpu, matrices, self._tuning.shape_for)
         return self._layers[key]
 
 
+def _release(gpu: Device, memory: Allocation, replayer: Replayer) -> None:
+    """Whether the model was closed or only dropped, work on any stream may still read it."""
+    try:
+        gpu.wait_for_uses()
+    finally:
+        memory.release()
+        replayer.release()
+
+
+def _expand(call: Call, source: Matrix | Table, out: Table, ids: Table | None = None) -> None:
+    """A 16-bit kernel that fails its check gives way to the float32 one, which the load checked."""
+    answers = known_answers(call.queue.device)
+    if isinstance(source, Table):
+        answers.require(COPY_ROWS)
+    elif not answers.trusts(dequantize_kernel(source.layout.name, out.dtype)):
+        answers.require(COPY_ROWS)
+        expand(call.queue, source, exact := call.temporary(out.rows, out.cols, "float32"), ids)
+        source, ids = exact, None
+    expand(call.queue, source, out, ids)
+
+
 def _rank_logits(call: Call, layer: Layer, x: Table, values: Table | None, ids: Table) -> None:
+    answers = known_answers(call.queue.device)
+    answers.require(kernel := TOP_K if answers.trusts(TOP_K) else PLAIN_TOP_K)
     step = min(x.rows, max(1, _LOGIT_BYTES // (layer.rows * ITEM_BYTES["float32"])))
     buffer = call.temporary(step, layer.rows, "float32")
     for first in range(0, x.rows, step):
         tokens = range(first, min(first + step, x.rows))
         logits = buffer.some_rows(range(len(tokens)))
         layer.multiply(call.queue, x.some_rows(tokens), None, logits, call.scratch)
-        top_k(call.queue, logits, values and values.some_rows(tokens), ids.some_rows(tokens))
+        top_k(
+            call.queue, kernel, logits, values and values.some_rows(tokens), ids.some_rows(tokens)
+        )

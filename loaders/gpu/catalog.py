@@ -10,6 +10,8 @@ from ...format_spec.targets import FAMILIES, OLDEST_ARCH
 
 WARP = 32
 BFLOAT16_ARCH = 80
+# Up to this batch, no weight is rounded.
+EXACT_TOKENS = 16
 ACTIVATION_DTYPES = ("float16", "bfloat16")
 CUDA_TYPES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
 
@@ -69,10 +71,31 @@ class Kernel:
     oldest_arch: int = OLDEST_ARCH
 
     @property
+    def kind(self) -> str:
+        return self.name
+
+    @property
     def source(self) -> str:
         # One string, because CuPy's disk cache ignores the contents of included files.
         texts = [_read_part(part) for part in ("ptx", "numbers", *self.parts)]
         return "\n".join([self.prelude, *texts, self.entry])
+
+
+@dataclass(frozen=True, kw_only=True)
+class DequantizeKernel(Kernel):
+    kind = "dequantize"
+    layout: Layout
+    dtype: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulKernel(Kernel):
+    kind = "matmul"
+    layout: Layout
+    engine: Engine
+    dtype: str
+    tokens: int
+    cache_mode: str
 
 
 @cache
@@ -82,9 +105,12 @@ def _read_part(part: str) -> str:
 
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
 COPY_ROWS = Kernel("copy_rows", ("dense",))
+COPY_BYTES = Kernel("copy_bytes", ("dense",))
 MIXED_MATMUL = Kernel("mixed_matmul", ("dense",))
 KEYS_TO_IDS = Kernel("keys_to_ids", ("ranking", "select"))
 TOP_K = Kernel("top_k", ("ranking", "select"))
+PLAIN_TOP_K = Kernel("plain_top_k", ("ranking", "select"))
+UNTYPED_KERNELS = (MOVE_BYTES, COPY_ROWS, COPY_BYTES, MIXED_MATMUL, KEYS_TO_IDS, TOP_K, PLAIN_TOP_K)
 
 
 def _decoder(layout_name: str) -> tuple[str, str, tuple[str, ...]]:
@@ -108,7 +134,7 @@ def matmul_kernel(
         f'extern "C" __global__ __launch_bounds__({WARP * warps}, 1) '
         f"void {name}(const Product product) {{ matmul<{engine_type}, {ring}>(product); }}"
     )
-    return Kernel(
+    return MatmulKernel(
         name,
         (*parts, "group_decoder", "ranking", "matmul", engine.source),
         entry,
@@ -118,6 +144,11 @@ def matmul_kernel(
             BFLOAT16_ARCH if dtype == "bfloat16" else OLDEST_ARCH,
             75 if cache_mode == "prefetch" else OLDEST_ARCH,
         ),
+        layout=layout,
+        engine=engine,
+        dtype=dtype,
+        tokens=tokens,
+        cache_mode=cache_mode,
     )
 
 
@@ -130,7 +161,15 @@ def dequantize_kernel(layout_name: str, dtype: str) -> Kernel:
         "(const Matrix matrix, int row_blocks, RowIds wanted, int items, u8* out) "
         f"{{ dequantize<{block}, {CUDA_TYPES[dtype]}>(matrix, row_blocks, wanted, items, out); }}"
     )
-    return Kernel(name, (*parts, "dequantize"), entry)
+    layout = LAYOUTS[layout_name]
+    return DequantizeKernel(name, (*parts, "dequantize"), entry, layout=layout, dtype=dtype)
+
+
+def first_kernels(layout: Layout) -> tuple[Kernel, Kernel]:
+    """The kernel that all of a layout's others can fall back on, and the one for a single token."""
+    engine = ENGINES[layout.family]
+    decoding = matmul_kernel(layout.name, engine, "float16", engine.passes[0])
+    return dequantize_kernel(layout.name, "float32"), decoding
 
 
 def cache_modes_for(layout: Layout, dtype: str, tokens: int) -> list[str]:
@@ -140,7 +179,7 @@ def cache_modes_for(layout: Layout, dtype: str, tokens: int) -> list[str]:
 
 
 def all_kernels() -> Iterator[Kernel]:
-    yield from (MOVE_BYTES, COPY_ROWS, MIXED_MATMUL, KEYS_TO_IDS, TOP_K)
+    yield from UNTYPED_KERNELS
     for name, layout in LAYOUTS.items():
         engine = ENGINES[layout.family]
         yield from (dequantize_kernel(name, dtype) for dtype in CUDA_TYPES)

@@ -7,6 +7,7 @@ from functools import cache
 
 from ...format_spec.errors import DeviceError
 from .device import Table
+from .libraries import library
 
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
 _AS_IT_IS, _TRANSPOSED = 0, 1
@@ -28,18 +29,11 @@ _SIGNATURES: dict[str, list[type]] = {
 
 @cache
 def _library() -> ctypes.CDLL:
-    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
-
-    try:
-        library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
-    except DynamicLibNotFoundError as error:
-        raise DeviceError(
-            "large batches and float32 inputs need cuBLAS; install qpack's cuda12 or cuda13 extra"
-        ) from error
+    cublas = library("cublas")
     for name, arguments in _SIGNATURES.items():
-        getattr(library, name).argtypes = arguments
-    library.cublasGetStatusString.restype = c_char_p
-    return library
+        getattr(cublas, name).argtypes = arguments
+    cublas.cublasGetStatusString.restype = c_char_p
+    return cublas
 
 
 def _call(name: str, *arguments: object) -> None:

@@ -2,49 +2,58 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
-from numpy.typing import NDArray
+from cupy.cuda import driver, runtime
 
 from ...format_spec.digests import Bytes
 from ...format_spec.errors import DeviceError
-from ..arrays import Array, Arrays, TorchArrays, numpy_dtype
+from ..arrays import Arrays, TorchArrays
 from .catalog import Kernel
 from .cublas import Cublas
-from .device import Allocation, Device, Shape, Table
+from .cupy_arrays import CupyArrays
+from .device import Allocation, CompileError, Device, Shape, Table
+from .libraries import relaxed_capture, require_compiler
 
 _OUT_OF_MEMORY = 2
-_CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+# The driver's statuses for code that it cannot load: a bad image or PTX, or none for this GPU.
+_UNLOADABLE = (200, 209, 218, 222)
+_MEMORY_CLOCK_KHZ = 36
+_CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 
 
 def open_device(index: int | None) -> Device:
     try:
         count = runtime.getDeviceCount()
-        index = runtime.getDevice() if index is None else index
+        index = _current_index() if index is None else index
     except runtime.CUDARuntimeError as error:
         raise DeviceError(
-            f"CuPy found no CUDA GPU ({error}); install NVIDIA's driver, and the qpack extra that "
-            "matches it (cuda12 or cuda13), or pass device='cpu'"
+            f"CuPy found no CUDA GPU ({error}); install NVIDIA's driver, or pass device='cpu'. "
+            "`qpack doctor` says more"
         ) from error
     if index >= count:
         raise DeviceError(f"there is no cuda:{index}; this machine has {count} GPUs")
     return _device_at(index)
 
 
+def _current_index() -> int:
+    """torch tells CUDA of its current GPU only once that GPU has been used."""
+    torch = _torch_with_cuda()
+    asks_torch = torch and torch.cuda.is_initialized()
+    return int(torch.cuda.current_device() if asks_torch else runtime.getDevice())
+
+
 @cache
 def _device_at(index: int) -> Device:
+    require_compiler()
     return CupyDevice(index)
-
-
-@cache
-def _raw_kernel(kernel: Kernel) -> Any:
-    return cupy.RawKernel(kernel.source, kernel.name)
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class _Handle:
         return 0, self.stream
 
 
-@cache
+@lru_cache(maxsize=256)
 def cupy_stream(stream: int) -> Any:
     return cupy.cuda.Stream.from_external(_Handle(stream))
 
@@ -69,62 +78,134 @@ def _torch_with_cuda() -> Any:
 class CupyDevice(Device):
     def __init__(self, index: int) -> None:
         self._index, self.label = index, f"cuda:{index}"
-        properties = runtime.getDeviceProperties(index)
+        self._properties = properties = runtime.getDeviceProperties(index)
         self.name = properties["name"].decode()
         self.arch = 10 * properties["major"] + properties["minor"]
         self.multiprocessors = properties["multiProcessorCount"]
         self.l2_bytes = properties["l2CacheSize"]
+        self._functions: dict[str, Any] = {}
+        self._last_uses: dict[int, int] = {}
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        cuda = runtime.driverGetVersion()
+        found = {"driver": f"for CUDA {cuda // 1000}.{cuda % 1000 // 10}"}
+        with suppress(OSError):  # WSL has no such file.
+            release = Path("/sys/module/nvidia/version").read_text().strip()
+            found["driver"] = f"{release}, {found['driver']}"
+        nvrtc = "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
+        return found | {"NVRTC": nvrtc, "GPU": self._properties["uuid"][:16].hex()}
+
+    @property
+    def rated_bandwidth(self) -> float:
+        hertz = 1000 * runtime.deviceGetAttribute(_MEMORY_CLOCK_KHZ, self._index)
+        # Memory moves data on both edges of its clock.
+        return float(2 * hertz * self._properties["memoryBusWidth"] / 8)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            with cupy.cuda.Device(self._index):
+            if runtime.getDevice() == self._index:
                 yield
+                return
+            # Not cudaSetDevice: selecting the earlier GPU again would make a context on it.
+            earlier = driver.ctxGetCurrent()
+            driver.ctxSetCurrent(self._context)
+            try:
+                yield
+            finally:
+                driver.ctxSetCurrent(earlier)
         except _CUDA_ERRORS as error:
             raise DeviceError(f"CUDA failed on {self.name}: {error}") from error
 
+    @cached_property
+    def _context(self) -> int:
+        """CUDA remembers which GPU a thread last selected, so another thread does the selecting."""
+
+        def open_context() -> int:
+            cupy.cuda.Device(self._index).use()
+            # CuPy selects the GPU whenever it first needs this.
+            assert cupy.cuda.Device().compute_capability
+            return int(driver.ctxGetCurrent())
+
+        with ThreadPoolExecutor(1) as other_thread:
+            return other_thread.submit(open_context).result()
+
+    @contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        with self.active(), relaxed_capture():
+            yield
+
     def arrays(self, torch: bool) -> Arrays:
-        return TorchArrays(self.label) if torch else CupyArrays(self._index)
+        return TorchArrays(self.label) if torch else CupyArrays(self, self._index)
 
     def try_allocate(self, nbytes: int) -> Allocation | None:
-        if torch := _torch_with_cuda():
-            try:
-                tensor = torch.empty(nbytes, dtype=torch.uint8, device=self.label)
-            except torch.OutOfMemoryError:
-                return None
-            return Allocation(tensor.data_ptr(), tensor)
-        # Not from CuPy's pool, which would keep the memory after the model is closed.
-        for _ in range(2):
-            try:
-                memory = cupy.cuda.Memory(nbytes)
-            except runtime.CUDARuntimeError as error:
-                if error.status != _OUT_OF_MEMORY:
-                    raise
-                cupy.get_default_memory_pool().free_all_blocks()
-            else:
-                return Allocation(memory.ptr, memory)
+        with self.beside_captures():
+            if torch := _torch_with_cuda():
+                return self._allocate_from_torch(torch, nbytes)
+            # Not from CuPy's pool, which would keep the memory after the model is closed.
+            for _ in range(2):
+                try:
+                    address = runtime.malloc(nbytes)
+                except runtime.CUDARuntimeError as error:
+                    if error.status != _OUT_OF_MEMORY:
+                        raise
+                    cupy.get_default_memory_pool().free_all_blocks()
+                else:
+                    return Allocation(address, partial(self._free, address))
         return None
+
+    def _allocate_from_torch(self, torch: Any, nbytes: int) -> Allocation | None:
+        # torch reuses memory within a stream. No work is queued on ours, so none needs waiting for.
+        stream = torch.cuda.ExternalStream(self._allocation_stream, self.label)
+        try:
+            with torch.cuda.device(self._index), torch.cuda.stream(stream):
+                held = [torch.empty(nbytes, dtype=torch.uint8, device=self.label)]
+        except torch.OutOfMemoryError:
+            return None
+        # An allocator that orders its own work by stream hands the memory over only then.
+        self.wait(self._allocation_stream)
+        return Allocation(held[0].data_ptr(), held.clear)
+
+    @cached_property
+    def _allocation_stream(self) -> int:
+        return int(runtime.streamCreateWithFlags(runtime.streamNonBlocking))
+
+    def _free(self, address: int) -> None:
+        with self.beside_captures():
+            runtime.free(address)
 
     def free_bytes(self) -> int:
         return int(runtime.memGetInfo()[0])
 
     def pinned(self, nbytes: int) -> Bytes:
-        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
-        return np.frombuffer(memory, np.uint8, nbytes)
+        # From CuPy's pool, since freeing pinned memory waits for every GPU.
+        return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
 
     @contextmanager
     def new_stream(self) -> Iterator[int]:
-        stream = cupy.cuda.Stream(non_blocking=True)
+        stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
         try:
-            yield stream.ptr
+            yield stream
         finally:
-            stream.synchronize()
+            self.wait(stream)
+            runtime.streamDestroy(stream)
 
-    def wait(self, stream: int | None = None) -> None:
-        if stream is None:
-            runtime.deviceSynchronize()
-        else:
+    def wait(self, stream: int) -> None:
+        with relaxed_capture():
             runtime.streamSynchronize(stream)
+
+    def note_use(self, stream: int) -> None:
+        # An event, since the stream may be gone, or capturing, by the time that it is waited for.
+        if not runtime.streamIsCapturing(stream):
+            if stream not in self._last_uses:
+                self._last_uses[stream] = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            runtime.eventRecord(self._last_uses[stream], stream)
+
+    def wait_for_uses(self) -> None:
+        with self.beside_captures():
+            for event in list(self._last_uses.values()):
+                runtime.eventSynchronize(event)
 
     def zero(self, stream: int, address: int, nbytes: int) -> None:
         runtime.memsetAsync(address, 0, nbytes, stream)
@@ -146,70 +227,30 @@ class CupyDevice(Device):
     def launch(
         self, stream: int, kernel: Kernel, grid: Shape, block: Shape, arguments: Sequence[Any]
     ) -> None:
+        function = self._functions.get(kernel.name) or self._compile(kernel)
+        function(grid, block, tuple(arguments), stream=cupy_stream(stream))
+
+    def _compile(self, kernel: Kernel) -> Any:
+        function = cupy.RawKernel(kernel.source, kernel.name)
         try:
-            _raw_kernel(kernel)(grid, block, tuple(arguments), stream=cupy_stream(stream))
-        except cupy.cuda.compiler.CompileException as error:
-            advice = "; CUDA 13 has dropped sm_70, so use the cuda12 extra" * (self.arch < 75)
-            raise DeviceError(
-                f"cannot compile {kernel.name} for sm_{self.arch}: {error}{advice}"
+            with relaxed_capture():
+                function.compile()
+        except (cupy.cuda.compiler.CompileException, driver.CUDADriverError) as error:
+            if isinstance(error, driver.CUDADriverError) and error.status not in _UNLOADABLE:
+                raise
+            cause = " ".join(str(error).split())[:300]
+            raise CompileError(
+                f"cannot compile {kernel.name} for sm_{self.arch}: {cause}"
             ) from error
+        self._functions[kernel.name] = function
+        return function
 
     @cached_property
     def _cublas(self) -> Cublas:
-        return Cublas()
+        with relaxed_capture():
+            return Cublas()
 
     def gemm(
         self, stream: int, x: Table, weights: Table, y: Table, add: bool, workspace: range
     ) -> None:
         self._cublas.gemm(stream, x, weights, y, add, workspace)
-
-
-class CupyArrays(Arrays):
-    """CuPy's pool would hand a captured graph's temporaries to others, so they are kept here."""
-
-    def __init__(self, index: int) -> None:
-        self._index = index
-        self.description = f"a CuPy array or a torch tensor on cuda:{index}"
-        self._captured: list[Array] = []
-        self._captured_scratch: dict[int, Array] = {}
-
-    def holds(self, value: object) -> bool:
-        return isinstance(value, cupy.ndarray) and value.device.id == self._index
-
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
-        with cupy.cuda.Device(self._index):
-            return cupy.empty(shape, numpy_dtype(dtype))
-
-    def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
-        with cupy.cuda.Device(self._index):
-            return cupy.asarray(array.astype(numpy_dtype(dtype), copy=False), blocking=True)
-
-    def to_float32(self, array: Array) -> NDArray[np.float32]:
-        return np.asarray(array.get(), np.float32)
-
-    def assign(self, target: Array, source: Array) -> None:
-        with cupy.cuda.Device(self._index):
-            target[...] = source
-
-    def address(self, array: Array) -> int:
-        return int(array.data.ptr)
-
-    def is_contiguous(self, array: Array) -> bool:
-        return bool(array.flags.c_contiguous)
-
-    def stream(self) -> int:
-        return int(cupy.cuda.get_current_stream(self._index).ptr)
-
-    def temporary(self, shape: tuple[int, ...], dtype: str) -> Array:
-        array = self.empty(shape, dtype)
-        if runtime.streamIsCapturing(self.stream()):
-            self._captured.append(array)
-        return array
-
-    def scratch(self, nbytes: int) -> Array:
-        stream = self.stream()
-        if not runtime.streamIsCapturing(stream):
-            return self.empty((nbytes,), "uint8")
-        if stream not in self._captured_scratch or self._captured_scratch[stream].size < nbytes:
-            self._captured_scratch[stream] = self.temporary((nbytes,), "uint8")
-        return self._captured_scratch[stream]

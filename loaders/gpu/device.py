@@ -1,7 +1,8 @@
 """The narrow interface to a GPU. CuPy implements it, and so does the tests' PTX interpreter."""
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -16,15 +17,20 @@ from .catalog import Kernel
 Shape: TypeAlias = tuple[int, int, int]
 
 
-@dataclass
-class Allocation:
-    """Device memory that lives as long as `owner`."""
+class CompileError(DeviceError):
+    """A kernel does not compile, or the driver does not take its code."""
 
-    address: int
-    owner: object
+
+class Allocation:
+    """Device memory, until `release` is called or this object is dropped."""
+
+    def __init__(self, address: int, free: Callable[[], object]) -> None:
+        self.address = address
+        self._free = weakref.finalize(self, free)
+        self._free.atexit = False
 
     def release(self) -> None:
-        self.owner = None
+        self._free()
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Table:
     rows: int
     cols: int
     stride: int
+    fits_float16: bool = True
 
     @staticmethod
     def dense(address: int, dtype: str, rows: int, cols: int) -> "Table":
@@ -54,7 +61,10 @@ class Table:
 
 
 class Device(ABC):
-    """Streams are CUDA's handles. Call everything inside `active()`."""
+    """Streams are CUDA's handles. Call everything inside `active()`.
+
+    Nothing here waits for the whole GPU: that would stall other work, and spoil any capture.
+    """
 
     label: str
     name: str
@@ -62,9 +72,23 @@ class Device(ABC):
     multiprocessors: int
     l2_bytes: int
 
+    @property
+    @abstractmethod
+    def versions(self) -> dict[str, str]:
+        """Whatever else decides how a source runs here: the driver, the compiler, the very card."""
+
+    @property
+    @abstractmethod
+    def rated_bandwidth(self) -> float:
+        """Of the memory, in bytes a second."""
+
     @abstractmethod
     def active(self) -> AbstractContextManager[None]:
         """Make this the current GPU, and turn CUDA's errors into DeviceError."""
+
+    @abstractmethod
+    def beside_captures(self) -> AbstractContextManager[None]:
+        """Like `active`, for work on qpack's own streams while some thread may be capturing."""
 
     @abstractmethod
     def arrays(self, torch: bool) -> Arrays: ...
@@ -83,8 +107,15 @@ class Device(ABC):
         """Waits for the stream's work on the way out."""
 
     @abstractmethod
-    def wait(self, stream: int | None = None) -> None:
-        """With no stream, for all of them."""
+    def wait(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def note_use(self, stream: int) -> None:
+        """Work that reads weights has just been queued on a caller's stream."""
+
+    @abstractmethod
+    def wait_for_uses(self) -> None:
+        """For all the work that was noted. After this, weights may be freed."""
 
     @abstractmethod
     def zero(self, stream: int, address: int, nbytes: int) -> None: ...
@@ -113,8 +144,6 @@ class Device(ABC):
     def allocate(self, nbytes: int, purpose: str, also_needed: int = 0) -> Allocation:
         """`also_needed` is what the same purpose has taken already and will now give back."""
         if allocation := self.try_allocate(nbytes):
-            # torch may hand out memory that work on its own stream is still using.
-            self.wait()
             return allocation
         raise self.out_of_memory(nbytes, purpose, also_needed)
 

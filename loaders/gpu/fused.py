@@ -51,5 +51,9 @@ def argmax(queue: Queue, launches: Sequence[FusedLaunch], x: Table, ids: Table) 
     queue.device.zero(queue.stream, ids.address, ids.end - ids.address)
     for launch in launches:
         launch.rank(queue, x, ids)
-    grid, block = (-(-ids.rows // WARP), 1, 1), (WARP, 1, 1)
-    queue.launch(KEYS_TO_IDS, grid, block, np.uint64(ids.address), np.int32(ids.rows))
+    keys_to_ids(queue, ids)
+
+
+def keys_to_ids(queue: Queue, keys: Table) -> None:
+    grid, block = (-(-keys.rows // WARP), 1, 1), (WARP, 1, 1)
+    queue.launch(KEYS_TO_IDS, grid, block, np.uint64(keys.address), np.int32(keys.rows))

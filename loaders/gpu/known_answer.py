@@ -1,76 +1,73 @@
-"""Before a layout is trusted on a device: replay and multiply a small matrix, and compare."""
+"""No kernel is used on a device before it has answered a small problem rightly there."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import threading
+from contextlib import suppress
 from functools import cache
 
-import numpy as np
+from ...format_spec.digests import canonical_json, digest
+from ...format_spec.errors import DeviceError, FallbackWarning, warn
+from .cache_folder import cache_folder, replace_file
+from .catalog import Kernel
+from .device import Device
+from .probes import find_fault
 
-from ...format_spec.digests import Bytes
-from ...format_spec.errors import DeviceError
-from ...format_spec.ggml_types import decode, type_by_name
-from ...format_spec.layouts import RAW, Layout
-from ...format_spec.transforms import tiling_of
-from ..plan import Placement
-from .catalog import ENGINES
-from .device import Device, Queue, Table
-from .fused import FusedLaunch
-from .matrix import Matrix
-from .replay import Replayer
-from .samples import random_blocks
-from .shapes import LaunchShape, Problem
-
-# A padded tile, and columns for two warps to share.
-_ROWS, _BLOCKS = 33, 2
-_TOLERANCE = 1e-4
+_PASSED = "passed"
+_ADVICE = "`qpack doctor` checks again; please report this, with its output"
 
 
-def failed_families(device: Device, placements: Sequence[Placement]) -> frozenset[str]:
-    layouts = {placement.layout for placement in placements if placement.layout}
-    wrong = [layout for layout in layouts if not gives_known_answer(device, layout)]
-    for layout in wrong:
-        if layout.variant == RAW:
-            raise DeviceError(
-                f"the {layout.name} kernel failed its known-answer check on {device.name}, and "
-                "nothing is left to fall back on; check the GPU and its driver"
+class KnownAnswers:
+    """Outcomes are kept on disk, for the GPU, its driver, the compiler and the kernel's source."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._faults: dict[str, str | None] = {}
+        self._warned: set[str] = set()
+
+    def fault(self, kernel: Kernel) -> str | None:
+        if kernel.name not in self._faults:
+            with self._lock:
+                if outcome := self.remembered(kernel):
+                    self._faults[kernel.name] = None if outcome == _PASSED else outcome
+                else:
+                    self.check(kernel)
+        return self._faults[kernel.name]
+
+    def trusts(self, kernel: Kernel) -> bool:
+        """For a caller that has a simpler way. Warns the first time that it must take it."""
+        if (fault := self.fault(kernel)) and kernel.name not in self._warned:
+            warn(
+                f"using a slower kernel on {self._device.name}: {fault}. {_ADVICE}", FallbackWarning
             )
-    return frozenset(layout.family for layout in wrong)
+            self._warned.add(kernel.name)
+        return fault is None
+
+    def require(self, kernel: Kernel) -> None:
+        if fault := self.fault(kernel):
+            raise DeviceError(
+                f"nothing is left to fall back on, on {self._device.name}: {fault}. {_ADVICE}"
+            )
+
+    def check(self, kernel: Kernel) -> str | None:
+        """Whatever was remembered."""
+        fault = self._faults[kernel.name] = find_fault(self._device, kernel)
+        with suppress(OSError):  # With nowhere to write, each process checks for itself.
+            replace_file(cache_folder() / self._file(kernel), (fault or _PASSED).encode())
+        return fault
+
+    def has_failed(self, kernel: Kernel) -> bool:
+        return self.remembered(kernel) not in (None, _PASSED)
+
+    def remembered(self, kernel: Kernel) -> str | None:
+        with suppress(OSError):
+            return (cache_folder() / self._file(kernel)).read_text("utf-8", "replace") or None
+        return None
+
+    def _file(self, kernel: Kernel) -> str:
+        device = self._device
+        facts = [device.name, device.arch, device.versions, kernel.name, kernel.source]
+        return f"known-answers/{digest(canonical_json(facts))}"
 
 
 @cache
-def gives_known_answer(device: Device, layout: Layout) -> bool:
-    kind = type_by_name(layout.contract.type)
-    cols = _BLOCKS * kind.block_weights
-    random = np.random.default_rng(0)
-    blocks = random_blocks(kind, _ROWS, cols, random)
-    x = random.standard_normal(cols).astype(np.float16)
-    expected = decode(kind, blocks).reshape(_ROWS, cols).astype(np.float64) @ x
-    with device.active():
-        found = _multiply(device, layout, blocks, x.view(np.uint8)).view(np.float32)
-    return bool(np.linalg.norm(found - expected) <= _TOLERANCE * np.linalg.norm(expected))
-
-
-def _multiply(device: Device, layout: Layout, blocks: Bytes, x: Bytes) -> Bytes:
-    with ExitStack() as cleanup:
-        replayer = Replayer(device)
-        cleanup.callback(replayer.release)
-        queue = Queue(device, cleanup.enter_context(device.new_stream()))
-
-        def send(data: Bytes) -> int:
-            allocation = device.allocate(data.size, "the known-answer check")
-            cleanup.callback(allocation.release)
-            device.upload(queue.stream, allocation.address, data.reshape(-1))
-            return allocation.address
-
-        address, cols = send(blocks), _BLOCKS * layout.contract.cols
-        if layout.variant != RAW:
-            tiling = tiling_of(layout, _ROWS, cols)
-            source, address = address, send(np.zeros(tiling.nbytes, np.uint8))
-            replayer.apply(queue, tiling, source, range(_ROWS), address)
-        matrix = Matrix.at(address, layout, _ROWS, cols)
-        engine = ENGINES[layout.family]
-        problem = Problem([matrix], engine, "float16", engine.tokens_for(1))
-        y = Table.dense(send(np.zeros(4 * _ROWS, np.uint8)), "float32", 1, _ROWS)
-        launch = FusedLaunch(problem, [0], LaunchShape(split=_BLOCKS, row_warps=1))
-        launch.multiply(queue, Table.dense(send(x), "float16", 1, matrix.cols), None, y)
-        return device.download(queue.stream, y.address, 4 * _ROWS)
+def known_answers(device: Device) -> KnownAnswers:
+    return KnownAnswers(device)

@@ -4,27 +4,27 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 
-import numpy as np
-
-from . import fused, general
+from . import fused
 from .arguments import MAX_SEGMENTS
-from .catalog import ACTIVATION_DTYPES, ENGINES, TOP_K, WARP, Engine
-from .device import Queue, Table
+from .catalog import ACTIVATION_DTYPES, ENGINES, EXACT_TOKENS, KEYS_TO_IDS, Engine, matmul_kernel
+from .device import Device, Queue, Table
 from .fused import FusedLaunch
+from .general import GeneralProduct
+from .known_answer import known_answers
 from .matrix import Matrix
 from .shapes import LaunchShape, Problem
-
-_MAX_THREADS = 1024
 
 
 class Layer:
     def __init__(
         self,
+        device: Device,
         segments: Sequence[Matrix | Table],
         shape_for: Callable[[Problem], LaunchShape],
         engines: Mapping[str, Engine] = ENGINES,
     ) -> None:
         self._shape_for, self._engines = shape_for, engines
+        self._answers = known_answers(device)
         *starts, self.rows = accumulate((segment.rows for segment in segments), initial=0)
         self._segments = [(at, s) for at, s in zip(starts, segments, strict=True) if s.rows]
         self._routes: dict[
@@ -40,19 +40,28 @@ class Layer:
         for launch in launches:
             launch.multiply(queue, x, bias, y)
         if others:
-            nbytes = max(general.scratch_bytes(segment, x) for _, segment in others)
+            products = [
+                GeneralProduct.of(
+                    queue,
+                    segment,
+                    x,
+                    bias and bias.some_cols(first, segment.rows),
+                    y.some_cols(first, segment.rows),
+                )
+                for first, segment in others
+            ]
+            nbytes = max(product.scratch_bytes for product in products)
             address = scratch(nbytes) if nbytes else 0
-            for first, segment in others:
-                own_bias = bias.some_cols(first, segment.rows) if bias else None
-                own_y = y.some_cols(first, segment.rows)
-                general.multiply(queue, segment, x, own_bias, own_y, address)
+            for product in products:
+                product.multiply(address)
 
     def fused_argmax(self, queue: Queue, x: Table, ids: Table) -> bool:
         """Does nothing, and says so, if a segment has no fused kernel for x."""
         launches, others = self._route(x, any_batch=True)
-        if not others:
-            fused.argmax(queue, launches, x, ids)
-        return not others
+        if others or not self._answers.trusts(KEYS_TO_IDS):
+            return False
+        fused.argmax(queue, launches, x, ids)
+        return True
 
     def _route(
         self, x: Table, any_batch: bool
@@ -68,37 +77,32 @@ class Layer:
     def problems(
         self, dtype: str, batch: int, any_batch: bool = False
     ) -> tuple[list[tuple[Sequence[int], Problem]], list[tuple[int, Matrix | Table]]]:
-        by_layout: dict[str, list[tuple[int, Matrix]]] = defaultdict(list)
+        by_kernel: dict[tuple[str, int], list[tuple[int, Matrix]]] = defaultdict(list)
         others: list[tuple[int, Matrix | Table]] = []
         for first, segment in self._segments:
-            if (
-                isinstance(segment, Matrix)
-                and dtype in ACTIVATION_DTYPES
-                and (any_batch or batch <= self._engines[segment.layout.family].largest_batch)
+            if isinstance(segment, Matrix) and (
+                tokens := self._tokens_a_pass(segment, dtype, batch, any_batch)
             ):
-                by_layout[segment.layout.name].append((first, segment))
+                by_kernel[segment.layout.name, tokens].append((first, segment))
             else:
                 others.append((first, segment))
         problems: list[tuple[Sequence[int], Problem]] = []
-        for members in by_layout.values():
+        for (_, tokens), members in by_kernel.items():
             engine = self._engines[members[0][1].layout.family]
             for i in range(0, len(members), MAX_SEGMENTS):
                 starts, matrices = zip(*members[i : i + MAX_SEGMENTS], strict=True)
-                problems.append(
-                    (starts, Problem(matrices, engine, dtype, engine.tokens_for(batch)))
-                )
+                problems.append((starts, Problem(matrices, engine, dtype, tokens)))
         return problems, others
 
-
-def top_k(queue: Queue, logits: Table, values: Table | None, ids: Table) -> None:
-    threads = min(_MAX_THREADS, logits.cols + -logits.cols % WARP)
-    queue.launch(
-        TOP_K,
-        (logits.rows, 1, 1),
-        (threads, 1, 1),
-        np.uint64(logits.address),
-        np.int32(logits.cols),
-        np.int32(ids.cols),
-        np.uint64(values.address if values else 0),
-        np.uint64(ids.address),
-    )
+    def _tokens_a_pass(self, matrix: Matrix, dtype: str, batch: int, any_batch: bool) -> int | None:
+        """A kernel that fails its check gives way to one for fewer tokens, and at last to none."""
+        engine = self._engines[matrix.layout.family]
+        if dtype not in ACTIVATION_DTYPES or (batch > engine.largest_batch and not any_batch):
+            return None
+        if dtype == "float16" and not matrix.fits_float16:
+            batch = min(batch, EXACT_TOKENS)
+        for tokens in reversed(engine.passes):
+            kernel = matmul_kernel(matrix.layout.name, engine, dtype, tokens)
+            if tokens <= engine.tokens_for(batch) and self._answers.trusts(kernel):
+                return tokens
+        return None

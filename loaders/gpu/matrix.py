@@ -20,6 +20,7 @@ class Matrix:
     tiles: int
     side_plane: int = 0
     side_stride: int = 0
+    fits_float16: bool = True
 
     @staticmethod
     def at(

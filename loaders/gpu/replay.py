@@ -56,7 +56,7 @@ class Replayer:
         move = struct(
             MOVE,
             planes=planes + [_UNUSED_PLANE] * (MAX_PLANES - len(planes)),
-            table=self._table(queue, tiling, to_tiles),
+            table=self._table(tiling, to_tiles),
             tiles=tiles,
             raw=raw,
             to_tiles=to_tiles,
@@ -74,15 +74,15 @@ class Replayer:
         )
         queue.launch(MOVE_BYTES, (len(touched) * tiling.blocks, 1, 1), (_THREADS, 1, 1), move)
 
-    def _table(self, queue: Queue, tiling: Tiling, to_tiles: bool) -> int:
+    def _table(self, tiling: Tiling, to_tiles: bool) -> int:
         key = (tiling.raw, tiling.tiled, to_tiles)
         if key not in self._tables:
             moves = derive_moves(*key)
             index, mask = moves.index.astype(np.uint32), moves.mask.astype(np.uint32)
             table = index | mask << 16 | (moves.shift + 8).astype(np.uint32) << 24
             allocation = self._device.allocate(table.nbytes, "a table of byte moves")
-            self._device.upload(queue.stream, allocation.address, table.view(np.uint8).ravel())
-            # Other streams will read it too.
-            self._device.wait(queue.stream)
+            # Any stream may read it from now on, and the caller's may be capturing.
+            with self._device.beside_captures(), self._device.new_stream() as stream:
+                self._device.upload(stream, allocation.address, table.view(np.uint8).ravel())
             self._tables[key] = allocation
         return self._tables[key].address

@@ -1,23 +1,20 @@
 """The launch shapes that `qpack bench --tune` found best on a model of GPU."""
 
-import os
-import tempfile
-from pathlib import Path
-
 import msgspec
 
 from ...format_spec.digests import digest
 from ...format_spec.errors import os_errors, warn
+from .cache_folder import cache_folder, replace_file
 from .device import Device
+from .known_answer import known_answers
 from .shapes import LaunchShape, Problem
 
 
 class Tuning:
     def __init__(self, device: Device) -> None:
         self._device = device
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         card = digest(f"{device.name} {device.multiprocessors}".encode())[:16]
-        self.path = cache / "qpack" / f"tuning-{card}.json"
+        self.path = cache_folder() / f"tuning-{card}.json"
         self._winners: dict[str, LaunchShape] = {}
         try:
             self._winners = msgspec.json.decode(self.path.read_bytes(), type=dict[str, LaunchShape])
@@ -29,7 +26,12 @@ class Tuning:
     def shape_for(self, problem: Problem) -> LaunchShape:
         stored = self._winners.get(_key(problem)) if self._winners else None
         # A file decides only between shapes that the kernel is known to take.
-        if stored and stored in problem.candidates(self._device.arch):
+        is_valid = stored and stored in problem.candidates(self._device.arch)
+        if (
+            stored
+            and is_valid
+            and known_answers(self._device).trusts(problem.kernel(stored.cache_mode))
+        ):
             return stored
         return problem.default_shape(self._device.multiprocessors)
 
@@ -38,10 +40,8 @@ class Tuning:
 
     def save(self) -> None:
         with os_errors(f"write {self.path}"):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.path.parent, delete=False) as draft:
-                draft.write(msgspec.json.format(msgspec.json.encode(self._winners, order="sorted")))
-            os.replace(draft.name, self.path)
+            text = msgspec.json.format(msgspec.json.encode(self._winners, order="sorted"))
+            replace_file(self.path, text)
 
 
 def _key(problem: Problem) -> str:

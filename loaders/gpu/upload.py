@@ -20,7 +20,10 @@ from ...format_spec.workers import in_order
 from ..backend import decode_rows
 from ..dtypes import ITEM_BYTES
 from ..plan import ALIGNMENT, Placement
+from .catalog import MOVE_BYTES
 from .device import Device, Queue
+from .half_range import HalfRange
+from .known_answer import known_answers
 from .replay import Replayer
 
 STAGING_BYTES = 256 * MIB
@@ -78,23 +81,25 @@ class Uploader:
     ) -> None:
         self._store, self._device = store, device
         self._replayer, self._addresses = replayer, addresses
+        self._range = HalfRange()
 
-    def upload(self, placements: Sequence[Placement], taken: int) -> None:
-        """`taken` is the memory that this load holds already, for the out-of-memory message."""
+    def upload(self, placements: Sequence[Placement], taken: int) -> frozenset[str]:
+        """Gives the tensors that float16 cannot hold. `taken` is for the out-of-memory message."""
         size = RingSize.of(placements, os.cpu_count() or 1)
         with ExitStack() as cleanup:
             staging = self._device.allocate(size.device_bytes, f"loading {self._store.path}", taken)
             cleanup.callback(staging.release)
-            pinned = self._device.pinned(size.slots * size.buffer_bytes).reshape(size.slots, -1)
             slots = []
             for i in range(size.slots):
                 queue = Queue(self._device, cleanup.enter_context(self._device.new_stream()))
                 start = staging.address + 2 * i * size.buffer_bytes
-                slots.append(_Slot(queue, pinned[i], start, start + size.buffer_bytes))
+                pinned = self._device.pinned(size.buffer_bytes)
+                slots.append(_Slot(queue, pinned, start, start + size.buffer_bytes))
             ahead = max(1, size.slots - _SLOTS_IN_FLIGHT)
             with closing(in_order(self._jobs(placements, slots), ahead)) as pieces:
                 for piece in pieces:
                     self._send(piece)
+        return self._range.exceeded_by
 
     def _jobs(
         self, placements: Sequence[Placement], slots: Sequence[_Slot]
@@ -106,7 +111,12 @@ class Uploader:
 
     def _reads(self, placement: Placement) -> Iterator[Callable[[_Slot], _Piece]]:
         part = placement.part
-        if part.is_whole and not placement.is_expanded:
+        stored = self._store.stored_tiling(part.source)
+        # Rows come as raw blocks, so reading by rows undoes any tiles on the host.
+        undoes_on_host = (
+            stored and not placement.tiling and known_answers(self._device).fault(MOVE_BYTES)
+        )
+        if part.is_whole and not (placement.is_expanded or undoes_on_host):
             for index in range(part.source.chunks.count):
                 yield partial(self._read_chunk, placement, index)
         else:
@@ -117,6 +127,7 @@ class Uploader:
         tensor = placement.part.source
         data = self._store.read_chunk(tensor, index, slot.pinned)
         span, tiling = tensor.chunks.span(index), self._store.stored_tiling(tensor)
+        self._look(placement, span.start, data, tiling)
         return _Piece(placement, slot, data, tiling.tile_rows_in(span) if tiling else span, tiling)
 
     def _read_rows(self, placement: Placement, rows: range, slot: _Slot) -> _Piece:
@@ -126,9 +137,21 @@ class Uploader:
             width = placement.tensor.cols * ITEM_BYTES[placement.dtype]
             blocks, data = data, np.empty((len(rows), width), np.uint8)
             for some, values in decode_rows(placement, range(len(rows)), blocks):
-                data.view(placement.dtype)[some.start : some.stop] = values
+                start = (rows.start + some.start) * placement.tensor.cols
+                self._range.look_at_numbers(placement.tensor, start, values.view(np.uint8), 4)
+                with np.errstate(over="ignore"):
+                    data.view(placement.dtype)[some.start : some.stop] = values
+        else:
+            self._look(placement, rows.start * data.shape[1], data, None)
         span = range(rows.start * data.shape[1], rows.stop * data.shape[1])
         return _Piece(placement, slot, data.reshape(-1), span)
+
+    def _look(self, placement: Placement, start: int, data: Bytes, tiling: Tiling | None) -> None:
+        if placement.layout:
+            self._range.look_at_blocks(placement.tensor, data, tiling)
+        elif placement.dtype in ("float32", "bfloat16"):
+            size = ITEM_BYTES[placement.dtype]
+            self._range.look_at_numbers(placement.tensor, start // size, data, size)
 
     def _send(self, piece: _Piece) -> None:
         placement, slot, stored = piece.placement, piece.slot, piece.tiling

@@ -1,16 +1,32 @@
 // Kernels for weights that are plain floating-point matrices.
 
-// Copies chosen rows, changing their type. A source stride of 0 repeats one row, as for a bias.
-extern "C" __global__ void copy_rows(const void* source, Dtype source_dtype, i64 source_stride,
-                                     i64 source_rows, RowIds wanted, void* out, Dtype out_dtype,
+// Copies chosen rows, changing their type and adding any bias. A source stride of 0 repeats one row.
+extern "C" __global__ void copy_rows(const void* source, Dtype source_dtype, const void* bias,
+                                     Dtype bias_dtype, void* out, Dtype out_dtype,
+                                     i64 source_stride, i64 source_rows, RowIds wanted,
                                      i64 out_stride, i64 cols, int pieces_in_row) {
   const i64 item = blockIdx.x / pieces_in_row, row = wanted[item];
   const i64 first = blockIdx.x % pieces_in_row * blockDim.x + threadIdx.x;
   const bool exists = row >= 0 && row < source_rows;
   for (i64 col = first; col < cols; col += pieces_in_row * blockDim.x) {
-    const float value =
+    float value =
         exists ? load_number(source, source_dtype, row * source_stride + col) : not_a_number();
+    if (bias) value += load_number(bias, bias_dtype, col);
     store_number(out, out_dtype, item * out_stride + col, value);
+  }
+}
+
+// The benchmark's measure of bandwidth. A thread asks for all of its words before it stores one.
+extern "C" __global__ void copy_bytes(uint4* out, const u8* source, i64 words) {
+  constexpr int WORDS = 4;
+  const i64 first = i64(blockIdx.x) * blockDim.x * WORDS + threadIdx.x;
+  u32 held[WORDS][4];
+  UNROLL for (int i = 0; i < WORDS; i++) {
+    load_weights<4>(source + 16 * min(first + i * blockDim.x, words - 1), held[i]);
+  }
+  UNROLL for (int i = 0; i < WORDS; i++) {
+    const i64 word = first + i * blockDim.x;
+    if (word < words) out[word] = {held[i][0], held[i][1], held[i][2], held[i][3]};
   }
 }
 

@@ -43,3 +43,21 @@ extern "C" __global__ __launch_bounds__(1024) void top_k(const float* all_logits
     if (threadIdx.x == stripe) own_best = next;
   }
 }
+
+// The same result from one thread, for a GPU on which top_k fails its check.
+extern "C" __global__ __launch_bounds__(1024) void plain_top_k(const float* all_logits, int rows,
+                                                               int k, float* values, i64* ids) {
+  if (threadIdx.x > 0) return;
+  const float* logits = all_logits + i64(blockIdx.x) * rows;
+  u64 taken = 0;
+  for (int place = 0; place < k; place++) {
+    u64 best = 0;
+    for (int row = 0; row < rows; row++) {
+      const u64 key = rank_key(logits[row], row);
+      if (place == 0 || key < taken) best = max(best, key);
+    }
+    taken = best;
+    ids[i64(blockIdx.x) * k + place] = index_of_key(taken);
+    if (values) values[i64(blockIdx.x) * k + place] = logits[index_of_key(taken)];
+  }
+}

@@ -120,8 +120,11 @@ class GreedyDecoder:
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 self.step()
-            # Other threads of a server may go on using CUDA meanwhile.
-            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-                self.step()
+                # Other threads may be using the GPU, and `torch.cuda.graph` would wait for them.
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    self.step()
+                finally:
+                    graph.capture_end()
             torch.cuda.current_stream().wait_stream(side)
         return graph

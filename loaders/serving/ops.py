@@ -61,9 +61,10 @@ def _matmul_transposed(y: Tensor, number: int, cols: int) -> Tensor:
     total = y.new_zeros((*y.shape[:-1], cols), dtype=torch.float32)
     shares = torch.split(y, [member.shape[0] for member in members], -1)
     for member, own in zip(members, shares, strict=True):
+        dtype = torch.float32 if y.dtype == torch.float16 and not member._fits_float16 else y.dtype
         for first in range(0, member.shape[0], step):
             rows = slice(first, first + step)
-            total += own[..., rows] @ member.dequantize(y.dtype, rows=rows)
+            total += own[..., rows].to(dtype) @ member.dequantize(dtype, rows=rows)
     return total.to(y.dtype)
 
 

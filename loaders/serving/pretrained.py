@@ -1,6 +1,6 @@
 """A transformers model whose matrices stay quantized."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -58,6 +58,8 @@ def build_model(
     **load_options: Any,
 ) -> Any:
     """All that can be checked is, before the first weight is read."""
+    if device == "auto":
+        device = "cuda" if devices.usable_gpu(check_torch_reaches) else "cpu"
     if gpu := devices.find_device(device):
         check_torch_reaches(gpu.label)
     if dtype is None or dtype == "auto":
@@ -68,7 +70,7 @@ def build_model(
     shards = None
     if group is not None and checked_group(group).size() > 1:
         shards = plan_shards(header, config, group.rank(), group.size())
-    with ExitStack() as unless_built:
+    with gpu.beside_captures() if gpu else nullcontext(), ExitStack() as unless_built:
         weights = load(header.path, device, shards=shards, **load_options)
         unless_built.callback(weights.close)
         install(model, {name: weights[tensor] for name, tensor in names.items()})

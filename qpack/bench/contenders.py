@@ -11,7 +11,13 @@ from numpy.typing import NDArray
 from ..format_spec.digests import Bytes
 from ..format_spec.ggml_types import decode
 from ..format_spec.layouts import RAW
-from ..loaders.gpu.catalog import ENGINES, TENSOR_CORE, TENSOR_CORE_BASELINE, Engine
+from ..loaders.gpu.catalog import (
+    ENGINES,
+    TENSOR_CORE,
+    TENSOR_CORE_BASELINE,
+    Engine,
+    dequantize_kernel,
+)
 from ..loaders.gpu.device import Table
 from ..loaders.gpu.expand import expand
 from ..loaders.gpu.layer import Layer
@@ -62,7 +68,7 @@ class LayerContender:
         engines: Mapping[str, Engine] = ENGINES,
     ) -> None:
         self._rig, self.nbytes, self._truth = rig, nbytes, truth
-        self._layers = [Layer([copy], rig.tuning.shape_for, engines) for copy in copies]
+        self._layers = [Layer(rig.device, [copy], rig.tuning.shape_for, engines) for copy in copies]
         self._largest_batch = None if engines is ENGINES else engines[RAW].largest_batch
 
     def trial(self, x: NDArray[np.float16], on_device: Table) -> Trial | None:
@@ -103,6 +109,7 @@ def own_contenders(
         contenders["raw_tensor_core"] = LayerContender(rig, raws, raw_bytes, truth, engines)
 
     dense = rig.table(*size)
+    rig.answers.require(dequantize_kernel(shape.raw_layout.name, dense.dtype))
     expand(rig.queue, raws[0], dense)
     dense_bytes = dense.end - dense.address
     tables = [Table.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]

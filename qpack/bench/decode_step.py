@@ -21,7 +21,9 @@ def measure_decode_step(
         nbytes = sum(count * staged[shape][1] for shape, count in counts.items())
         layers = [
             (
-                Layer([staged[shape][0].pop() for shape in layer], rig.tuning.shape_for),
+                Layer(
+                    rig.device, [staged[shape][0].pop() for shape in layer], rig.tuning.shape_for
+                ),
                 layer[0].cols,
             )
             for layer in workload.layers

@@ -117,6 +117,7 @@ def _plain_read_seconds(path: Path, gpu: Device | None) -> float:
             file.read_into(data.data, offset)
             if gpu:
                 gpu.upload(stream, target.address + offset, data)
-        if gpu:
-            gpu.wait()
+        for _, stream in slots:
+            if gpu:
+                gpu.wait(stream)
         return time.perf_counter() - started

@@ -79,11 +79,16 @@ class CpuResult(msgspec.Struct, frozen=True):
 
 
 class Card(msgspec.Struct, frozen=True):
+    """`copy_gb_per_second` is the better of the two copies. The rated figure is the driver's."""
+
     name: str
     arch: str
     multiprocessors: int
     l2_bytes: int
     copy_gb_per_second: float
+    memcpy_gb_per_second: float
+    kernel_copy_gb_per_second: float
+    rated_gb_per_second: float
 
 
 class Result(msgspec.Struct):

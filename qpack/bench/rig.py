@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from ..format_spec.digests import Bytes
 from ..loaders.dtypes import ITEM_BYTES
+from ..loaders.gpu.catalog import COPY_BYTES, MOVE_BYTES
+from ..loaders.gpu.dense import copy_bytes
 from ..loaders.gpu.device import Queue, Table
+from ..loaders.gpu.known_answer import known_answers
 from ..loaders.gpu.matrix import Matrix
 from ..loaders.gpu.replay import Replayer
 from ..loaders.gpu.tuning import Tuning
@@ -28,6 +31,7 @@ class Rig:
     def __init__(self, queue: Queue, timer: Timer) -> None:
         self.queue, self.device, self._timer = queue, queue.device, timer
         self.tuning, self.replayer = Tuning(self.device), Replayer(self.device)
+        self.answers = known_answers(self.device)
         self._scope = ExitStack()
         self._scratch = range(0)
 
@@ -39,7 +43,7 @@ class Rig:
                 try:
                     yield
                 finally:
-                    self.device.wait()
+                    self.device.wait(self.queue.stream)
         finally:
             self._scope, self._scratch = outer
 
@@ -71,16 +75,15 @@ class Rig:
 
         return self._timer(self.queue, enqueue) / len(calls)
 
-    def copy_bandwidth(self) -> float:
-        """Bytes read plus bytes written in a second, by a copy too large for the L2 cache."""
+    def copy_bandwidths(self) -> tuple[float, float]:
+        """Bytes read plus written in a second, past the L2 cache: by memcpy, and by a kernel."""
         nbytes = _CACHES_IN_A_COPY * self.device.l2_bytes
+        self.answers.require(COPY_BYTES)
         with self.scope():
-            target, source = self.allocate(nbytes), self.allocate(nbytes)
-            stream = self.queue.stream
-            seconds = self.seconds_for_each(
-                [lambda: self.device.copy(stream, target, source, nbytes)]
-            )
-        return 2 * nbytes / seconds
+            ends = (self.allocate(nbytes), self.allocate(nbytes), nbytes)
+            memcpy = self.seconds_for_each([lambda: self.device.copy(self.queue.stream, *ends)])
+            kernel = self.seconds_for_each([lambda: copy_bytes(self.queue, *ends)])
+        return 2 * nbytes / memcpy, 2 * nbytes / kernel
 
     def copies_to_rotate(self, nbytes: int) -> int:
         return min(-(-_CACHES_BETWEEN_USES * self.device.l2_bytes // nbytes), _MAX_COPIES)
@@ -107,6 +110,7 @@ class Rig:
         """The address and size of the matrix in its layout."""
         if (tiling := shape.tiling) is None:
             return raw, shape.rows * shape.row_bytes
+        self.answers.require(MOVE_BYTES)
         address = self.allocate(tiling.nbytes)
         self.replayer.apply(self.queue, tiling, raw, range(shape.rows), address)
         return address, tiling.nbytes

@@ -32,8 +32,13 @@ _GENERATED_TOKENS = 128
 
 
 def run_benchmark(
-    model: Path | None, batches: Sequence[int], tuning: bool, announce: Callable[[str], None]
+    model: Path | None,
+    batches: Sequence[int],
+    tuning: bool,
+    announce: Callable[[str], None],
+    brief: bool = False,
 ) -> Result:
+    """A `brief` run times only the copies and the decode step."""
     with ExitStack() as cleanup:
         store = cleanup.enter_context(Store(model)) if model else None
         gpu, notes = None, []
@@ -48,7 +53,10 @@ def run_benchmark(
         )
         result = Result(workload.name, notes=notes)
         if gpu:
-            _measure_kernels(result, gpu, workload, batches, tuning, announce)
+            _measure_kernels(result, gpu, workload, batches, tuning, announce, brief)
+        if brief:
+            notes.append("This was a brief run: the copy bandwidth and the decode step only.")
+            return result
         announce("Timing the CPU")
         result.cpu = measure_cpu(workload)
         announce("Timing conversion and loads")
@@ -68,17 +76,22 @@ def _measure_kernels(
     batches: Sequence[int],
     tuning: bool,
     announce: Callable[[str], None],
+    brief: bool,
 ) -> None:
     with gpu.new_stream() as stream:
         rig = Rig(Queue(gpu, stream), time_graph)
-        bandwidth = rig.copy_bandwidth()
+        copies = rig.copy_bandwidths()
+        # A large memcpy in a graph can be slow, which would flatter every share.
+        bandwidth = max(copies)
+        rates = (rate / 1e9 for rate in (bandwidth, *copies, gpu.rated_bandwidth))
         size = (gpu.multiprocessors, gpu.l2_bytes)
-        result.gpu = Card(gpu.name, f"sm_{gpu.arch}", *size, bandwidth / 1e9)
+        result.gpu = Card(gpu.name, f"sm_{gpu.arch}", *size, *rates)
         if tuning:
             announce("Tuning")
             tune(rig, workload, batches)
             result.tuning_file = str(rig.tuning.path)
-        _measure_matrices(result, rig, workload, batches, bandwidth, announce)
+        if not brief:
+            _measure_matrices(result, rig, workload, batches, bandwidth, announce)
         announce("Timing a decode step")
         step = result.decode_step = measure_decode_step(rig, workload, batches, bandwidth)
     result.decode_bandwidth_share = {batch: t.bandwidth_share for batch, t in step.batches.items()}
@@ -92,7 +105,8 @@ def _measure_kernels(
         for name, timing in found.timings.items()
         if not timing.correct
     ]
-    result.ok, result.notes = not wrong, result.notes + wrong
+    result.ok = not wrong
+    result.notes += wrong
 
 
 def _measure_matrices(

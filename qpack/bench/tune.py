@@ -25,7 +25,7 @@ def _tune_layer(
 ) -> None:
     count = rig.copies_to_rotate(min(shape.rows * shape.row_bytes for shape in shapes))
     copies = zip(*(rig.matrices(shape, count)[0] for shape in shapes), strict=True)
-    layers = [Layer(matrices, rig.tuning.shape_for) for matrices in copies]
+    layers = [Layer(rig.device, matrices, rig.tuning.shape_for) for matrices in copies]
     for batch in batches:
         for launch in zip(*(layer.problems("float16", batch)[0] for layer in layers), strict=True):
             problem = launch[0][1]
@@ -33,7 +33,12 @@ def _tune_layer(
                 done.add(problem.key)
                 x, y = rig.activations(batch, shapes[0].cols)[1], rig.table(batch, layers[0].rows)
                 seconds = partial(_seconds, rig, launch, x, y)
-                rig.tuning.record(problem, min(problem.candidates(rig.device.arch), key=seconds))
+                trusted = (
+                    shape
+                    for shape in problem.candidates(rig.device.arch)
+                    if rig.answers.trusts(problem.kernel(shape.cache_mode))
+                )
+                rig.tuning.record(problem, min(trusted, key=seconds))
 
 
 def _seconds(

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ..bench import plot
-from ..bench.results import DecodeStep, FileResult, MatrixResult, Result
+from ..bench.results import CpuResult, DecodeStep, FileResult, MatrixResult, Result
 from ..bench.run import DEFAULT_BATCHES, run_benchmark
 from ..format_spec.sizes import format_size
 from .display import print_json, print_table, say, tell
@@ -32,17 +32,25 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
     help="Batch sizes, with commas between.",
 )
 @click.option("--tune", is_flag=True, help="First find and store this GPU's best launch shapes.")
+@click.option("--brief", is_flag=True, help="Time only the copy bandwidth and the decode step.")
 @click.option("--plot", "picture", type=PATH, metavar="OUT.svg", help="Draw the results.")
 @json_option
 def bench(
-    file: str | None, batches: list[int], tune: bool, picture: str | None, as_json: bool
+    file: str | None,
+    batches: list[int],
+    tune: bool,
+    brief: bool,
+    picture: str | None,
+    as_json: bool,
 ) -> None:
     """Time the kernels beside their peers, on a model or on Llama-3-8B's shapes.
 
     Exits with 1 if a result is wrong, or if a part of the run failed.
     """
+    if brief and picture:
+        raise click.UsageError("a --brief run leaves nothing to --plot")
     figure = plot.new_figure(Path(picture)) if picture else None
-    result = run_benchmark(None if file is None else Path(file), batches, tune, tell)
+    result = run_benchmark(None if file is None else Path(file), batches, tune, tell, brief)
     if as_json:
         print_json(result)
     else:
@@ -59,17 +67,14 @@ def _show(result: Result) -> None:
         say(
             f"{card.name} ({card.arch}) copies {card.copy_gb_per_second:,.0f} GB/s, read plus write"
         )
+        say(
+            f"  memcpy {card.memcpy_gb_per_second:,.0f}, a copy kernel "
+            f"{card.kernel_copy_gb_per_second:,.0f}, rated {card.rated_gb_per_second:,.0f}"
+        )
     for matrix in result.matrices:
         _show_matrix(matrix)
-    _heading("One CPU core, in GB of raw blocks a second")
-    rates = [
-        (
-            c.layout,
-            *map(_figure, (c.pack_gb_per_second, c.unpack_gb_per_second, c.decode_gb_per_second)),
-        )
-        for c in result.cpu
-    ]
-    print_table(["layout", "pack", "unpack", "decode"], rates, right=range(1, 4), indent=2)
+    if result.cpu:
+        _show_cpu(result.cpu)
     if result.files:
         _show_files(result.files, "read and upload" if result.gpu else "read")
     if found := result.generation:
@@ -114,6 +119,18 @@ def _show_matrix(matrix: MatrixResult) -> None:
     if matrix.pack_microseconds:
         pack, unpack = _figure(matrix.pack_microseconds, 0), _figure(matrix.unpack_microseconds, 0)
         say(f"  On the GPU, packing takes {pack} us and unpacking {unpack} us")
+
+
+def _show_cpu(results: list[CpuResult]) -> None:
+    _heading("One CPU core, in GB of raw blocks a second")
+    rates = [
+        (
+            c.layout,
+            *map(_figure, (c.pack_gb_per_second, c.unpack_gb_per_second, c.decode_gb_per_second)),
+        )
+        for c in results
+    ]
+    print_table(["layout", "pack", "unpack", "decode"], rates, right=range(1, 4), indent=2)
 
 
 def _show_files(files: FileResult, plain: str) -> None:

@@ -43,7 +43,7 @@ class Generation(msgspec.Struct, frozen=True):
     metavar="TOKENS",
     help="The most tokens to generate.",
 )
-@click.option("--device", default="cuda", show_default=True, help="cuda, cuda:1 and so on, or cpu.")
+@click.option("--device", default="cuda", show_default=True, help="cuda, cuda:1, cpu or auto.")
 @click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "float32"]),

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: streams, graphs, and the driver's own view of memory."""
+"""CuPy's streams, graphs and memory, on a GPU or the stand-in runtime."""
 
 import numpy as np
 import pytest
@@ -6,11 +6,11 @@ import pytest
 import qpack
 from qpack.format_spec.limits import MIB
 
-from .gpus import real_gpu
+from .gpus import cuda_device, real_gpu
 from .models import random_blocks
 from .products import activations, make_artifact, same_bits
 
-pytestmark = pytest.mark.skipif(real_gpu() is None, reason="needs a GPU")
+pytestmark = pytest.mark.skipif(cuda_device() is None, reason="needs CUDA: see `make test-cuda`")
 TENSORS = {"q": random_blocks("Q4_K", 512, 1024), "v": random_blocks("Q6_K", 100, 1024)}
 
 
@@ -39,7 +39,9 @@ def test_every_call_replays_from_a_graph(gpu, tmp_path, batch):
 def test_work_waits_its_turn_on_the_caller_s_stream(gpu, tmp_path, batch):
     cupy, weight = gpu.xp, gpu.load(make_artifact(tmp_path, TENSORS))["q"]
     given = gpu.put(activations(batch, 1024))
-    expected, x, busy = weight.matmul(given).get(), cupy.zeros_like(given), cupy.zeros(64 * MIB)
+    expected, x = weight.matmul(given).get(), cupy.zeros_like(given)
+    # The stand-in's streams are late without being kept busy.
+    busy = cupy.zeros(64 * MIB if real_gpu() else 1)
     cupy.cuda.runtime.deviceSynchronize()
     with cupy.cuda.Stream(non_blocking=True):
         for _ in range(100):
