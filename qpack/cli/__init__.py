@@ -9,7 +9,17 @@ from .display import say
 from .failures import reporting_failures
 
 # Each is a module here that defines a command of the same name.
-_COMMANDS = ["convert", "unpack", "inspect", "verify", "check", "diff", "bench", "generate"]
+_COMMANDS = [
+    "convert",
+    "unpack",
+    "inspect",
+    "verify",
+    "check",
+    "diff",
+    "bench",
+    "generate",
+    "doctor",
+]
 
 
 class _Commands(click.Group):

@@ -1,0 +1,34 @@
+"""`qpack doctor`."""
+
+import sys
+
+import click
+
+from ..doctor import diagnose
+from .display import counted, print_json, print_table, say, tell
+from .failures import EXIT_NO
+from .options import json_option
+
+_MARKS = {True: "ok", False: "PROBLEM", None: "-"}
+
+
+@click.command()
+@click.option("--gpu", "index", type=click.IntRange(0), help="Its number.  [default: the current]")
+@click.option("--all", "every_kernel", is_flag=True, help="Check every kernel; takes minutes.")
+@json_option
+def doctor(index: int | None, every_kernel: bool, as_json: bool) -> None:
+    """Say whether this machine is ready to run qpack on a GPU, and if not, what to run.
+
+    Exits with 1 if there is a problem.
+    """
+    diagnosis = diagnose(index, every_kernel, tell)
+    if as_json:
+        print_json(diagnosis)
+    else:
+        print_table(None, [(_MARKS[f.ok], f.subject, f.found) for f in diagnosis.findings])
+        problems = [finding for finding in diagnosis.findings if finding.ok is False]
+        say(f"NOT READY: {counted(len(problems), 'problem')}" if problems else "READY")
+        for problem in problems:
+            say(f"  for {problem.subject}: {problem.fix}")
+    if not diagnosis.ready:
+        sys.exit(EXIT_NO)

@@ -1,0 +1,171 @@
+"""Is this machine ready to run qpack on a GPU, and if not, what mends it."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from .format_spec.errors import DeviceError, first_and_more
+from .format_spec.layouts import LAYOUTS, RAW, find_layout
+from .format_spec.sizes import format_size
+from .format_spec.targets import OLDEST_ARCH, families_of
+from .loaders import devices
+from .loaders.gpu import catalog, install
+from .loaders.gpu.device import Device
+from .loaders.gpu.known_answer import known_answers
+from .loaders.gpu.libraries import library, require_compiler
+from .loaders.gpu.probes import cublas_is_right
+
+_INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
+_NO_GPU = "qpack generate MODEL --device cpu -p TEXT  # or use a machine with a V100 or later"
+_REPORT = "qpack doctor --all --json > doctor.json  # and report that file"
+# PyPI's last torch for CUDA 12, and for V100, is 2.10.
+_TORCH = {12: "'torch==2.10.*'", 13: "'torch>=2.11'"}
+_OLDEST_CUPY = (14, 2)
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """`ok` is None for what could not be checked, or is not needed. `fix` is a shell command."""
+
+    subject: str
+    ok: bool | None
+    found: str
+    fix: str | None = None
+
+
+class Diagnosis(msgspec.Struct, frozen=True):
+    ready: bool
+    findings: list[Finding]
+
+
+def diagnose(index: int | None, every_kernel: bool, announce: Callable[[str], None]) -> Diagnosis:
+    cupy, gpu, cause = _check_cupy(), None, "CuPy is not ready"
+    libraries = _check_libraries() if cupy.ok else Finding("NVRTC", None, "it comes with CuPy")
+    if libraries.ok:
+        try:
+            gpu = devices.open_gpu(index)
+        except DeviceError as error:
+            cause = str(error).partition(";")[0]
+    hardware = list(_check_open_gpu(gpu) if gpu else _check_closed_gpu(libraries.ok, cause))
+    findings = [*hardware, cupy, libraries, _check_torch(gpu)]
+    if gpu and all(finding.ok for finding in hardware):
+        findings.append(_check_answers(gpu, every_kernel, announce))
+    else:
+        findings.append(Finding("known answers", None, "not checked"))
+    return Diagnosis(all(finding.ok is not False for finding in findings), findings)
+
+
+def _check_cupy() -> Finding:
+    packages = install.installed_versions(r"cupy(-.*)?")
+    found = ", ".join(f"{name} {version}" for name, version in packages.items())
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError:
+        problem = f"{found} cannot be imported" if packages else "not installed"
+    else:
+        cuda, cards = cupy.cuda.runtime.runtimeGetVersion() // 1000, install.list_cards()
+        if len(packages) > 1:
+            problem = f"{found}, which overwrite each other"
+        elif tuple(map(int, cupy.__version__.split(".")[:2])) < _OLDEST_CUPY:
+            problem = f"{found}, which is too old"
+        elif cards and cards[0].cuda_versions and cuda not in cards[0].cuda_versions:
+            problem = f"{found}, but this GPU and driver do not run CUDA {cuda}"
+        else:
+            return Finding("CuPy", True, found)
+    return Finding("CuPy", False, problem, install.install_command())
+
+
+def _check_libraries() -> Finding:
+    try:
+        require_compiler()
+        library("cublas")
+    except DeviceError as error:
+        return Finding("NVRTC", False, str(error).partition(";")[0], install.install_command())
+    version = importlib.import_module("cupy").cuda.nvrtc.getVersion()
+    return Finding("NVRTC", True, "{}.{}, with CUDA's headers and cuBLAS".format(*version))
+
+
+def _check_open_gpu(gpu: Device) -> Iterator[Finding]:
+    try:
+        with gpu.active():
+            free = format_size(gpu.free_bytes())
+    except DeviceError as error:
+        yield Finding("GPU", False, str(error), "nvidia-smi  # to see what holds the GPU")
+    else:
+        yield _check_arch(f"{gpu.label}, {gpu.name}, sm_{gpu.arch}, {free} free", gpu.arch)
+    yield Finding("driver", True, gpu.versions["driver"])
+
+
+def _check_closed_gpu(cupy_has_tried: bool | None, cause: str) -> Iterator[Finding]:
+    """What the driver's own tool says of a GPU that CuPy could not open."""
+    if not (cards := install.list_cards()):
+        yield Finding("GPU", False, cause if cupy_has_tried else "none was found", _NO_GPU)
+        yield Finding("driver", False, "nvidia-smi is missing or lists no GPU", _INSTALL_DRIVER)
+        return
+    card = cards[0]
+    if cupy_has_tried and card.cuda_versions:
+        fix = "unset CUDA_VISIBLE_DEVICES; nvidia-smi -L  # and name one of these with --gpu"
+        yield Finding("GPU", False, cause, fix)
+    else:
+        yield _check_arch(f"{card.name}, sm_{card.arch}", card.arch)
+    if card.cuda_versions:
+        yield Finding("driver", True, card.driver)
+    else:
+        yield Finding("driver", False, f"{card.driver}, too old for CUDA 12", _INSTALL_DRIVER)
+
+
+def _check_arch(found: str, arch: int) -> Finding:
+    if arch < OLDEST_ARCH:
+        return Finding("GPU", False, f"{found}; the kernels need sm_{OLDEST_ARCH}", _NO_GPU)
+    return Finding("GPU", True, found)
+
+
+def _check_torch(gpu: Device | None) -> Finding:
+    if not install.installed_versions("torch"):
+        return Finding("torch", None, "not installed; only serving needs it (the hf extra)")
+    cuda = install.suitable_cuda()
+    fix = f"pip uninstall -y torch && pip install {_TORCH[cuda]} {install.PACKAGES[cuda]}"
+    try:
+        torch: Any = importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        return Finding("torch", False, f"it cannot be imported: {error}", fix)
+    built_for, cupy = torch.version.cuda, sys.modules.get("cupy")
+    found = f"{torch.__version__}, for {f'CUDA {built_for}' if built_for else 'the CPU only'}"
+    wanted = cupy.cuda.runtime.runtimeGetVersion() // 1000 if gpu and cupy else cuda
+    if built_for is None:
+        return Finding("torch", False, found, fix)
+    if int(built_for.partition(".")[0]) != wanted:
+        return Finding("torch", False, f"{found}, but qpack would use CUDA {wanted}", fix)
+    if gpu and not torch.cuda.is_available():
+        return Finding("torch", False, f"{found}, but it finds no GPU", _INSTALL_DRIVER)
+    if gpu and gpu.arch < min(
+        int(name.split("_")[1].rstrip("af")) for name in torch.cuda.get_arch_list()
+    ):
+        return Finding("torch", False, f"{found}, with no kernels for sm_{gpu.arch}", fix)
+    return Finding("torch", True, found)
+
+
+def _check_answers(gpu: Device, every_kernel: bool, announce: Callable[[str], None]) -> Finding:
+    """Those that a first load would check, and any that has failed here before."""
+    answers, family = known_answers(gpu), families_of(gpu.arch)[0]
+    types = [layout.contract.type for layout in LAYOUTS.values() if layout.variant == RAW]
+    layouts = [find_layout(name, family) or find_layout(name, RAW) for name in types]
+    first = {k.name for layout in layouts if layout for k in catalog.first_kernels(layout)}
+    first |= {kernel.name for kernel in catalog.UNTYPED_KERNELS}
+    kernels = [
+        kernel
+        for kernel in catalog.all_kernels()
+        if kernel.oldest_arch <= gpu.arch
+        and (every_kernel or kernel.name in first or answers.has_failed(kernel))
+    ]
+    announce(f"Checking {len(kernels)} kernels; compiling each takes a second or two, once")
+    try:
+        faults = [fault for kernel in kernels if (fault := answers.check(kernel))]
+        faults += [] if cublas_is_right(gpu) else ["cuBLAS failed its known-answer check"]
+    except DeviceError as error:
+        faults = [str(error)]
+    if faults:
+        return Finding("known answers", False, first_and_more(faults), _REPORT)
+    return Finding("known answers", True, f"{len(kernels)} kernels and cuBLAS are right")
