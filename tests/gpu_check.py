@@ -1,7 +1,7 @@
-"""Everything that needs a GPU, in one run: kernel tests, compute-sanitizer and the benchmark.
+"""Everything that needs a GPU, in one run: benchmarks, the recorder, tests and compute-sanitizer.
 
-`make gpu-check` runs this. It installs nothing, goes on after a failure, and writes one JSON
-object: the benchmark's, plus `checks` and `passed`.
+`make gpu-check` runs this. It installs nothing and goes on after a failure. After every step it
+writes one JSON object: the latest benchmark's, plus `checks` and `passed`.
 """
 
 import argparse
@@ -13,11 +13,10 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
-TOTAL_SECONDS = 465
-TEST_SECONDS = 170
-SANITIZER_SECONDS = 45
+TOTAL_SECONDS = 540
 _OUTPUT_TAIL = 4000
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -28,23 +27,35 @@ SANITIZED_TESTS = [
     "tests/test_weights.py::test_topk_of_many_rows_in_several_passes",
     "tests/test_weights.py::test_argmax_writes_no_logits",
 ]
+# A cache hands out parts of large blocks, inside which an overrun is no error to the sanitizer.
+NO_MEMORY_CACHES = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "QPACK_TEST_NO_CUPY_POOL": "1"}
 
 
-def run(command, seconds):
+@dataclass(frozen=True)
+class Step:
+    name: str
+    command: list
+    seconds: float
+    environment: dict = field(default_factory=dict)
+
+
+def run(step, seconds):
     """The outcome, and everything that the command wrote to stdout."""
     started = time.monotonic()
     try:
         process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True,
-            text=True, errors="replace",
+            step.command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True,
+            text=True, errors="replace", env=os.environ | step.environment,
         )  # fmt: skip
     except OSError as error:
         return {"outcome": "not run", "seconds": 0, "output": str(error)}, ""
     try:
         out, err = process.communicate(timeout=seconds)
         outcome = "failed" if process.returncode else "passed"
-    except subprocess.TimeoutExpired:
+    except BaseException as error:
         os.killpg(process.pid, signal.SIGKILL)
+        if not isinstance(error, subprocess.TimeoutExpired):
+            raise
         (out, err), outcome = process.communicate(), "timed out"
     tail = out[-_OUTPUT_TAIL:] + err[-_OUTPUT_TAIL:]
     return {
@@ -54,40 +65,49 @@ def run(command, seconds):
     }, out
 
 
-def steps():
-    """Names, commands and time limits. The benchmark comes last, and gets all that is left."""
+def steps(folder):
+    """What is shortest and worth most comes first. The full benchmark gets all that is left."""
+    qpack = [sys.executable, "-m", "qpack"]
+    yield Step("brief_benchmark", [*qpack, "bench", "--brief", "--batch", "1,16", "--json"], 60)
+    recorder = [sys.executable, "-m", "tests.instruction_answers", str(folder)]
+    yield Step("instruction_answers", recorder, 20)
+    yield Step("doctor", [*qpack, "doctor"], 50)
     workers = min(8, os.cpu_count() or 1)
     parallel = ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
     wanted = "kernel and not interpreted and not real_model"
-    yield "kernel_tests", [*PYTEST, *parallel, "-m", wanted], TEST_SECONDS
+    yield Step("kernel_tests", [*PYTEST, *parallel, "-m", wanted], 170)
     toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "compute-sanitizer")
     for tool in ("memcheck", "racecheck"):
         # Libraries probe the driver with calls that may fail; qpack's own failures raise.
         options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        command = [sanitizer, *options, *PYTEST, *SANITIZED_TESTS]
-        yield tool, command, SANITIZER_SECONDS
-    yield "benchmark", [sys.executable, "-m", "qpack", "bench", "--json"], TOTAL_SECONDS
+        yield Step(tool, [sanitizer, *options, *PYTEST, *SANITIZED_TESTS], 45, NO_MEMORY_CACHES)
+    yield Step("benchmark", [*qpack, "bench", "--json"], TOTAL_SECONDS)
 
 
-def check(all_steps):
-    deadline, checks, result = time.monotonic() + TOTAL_SECONDS, {}, {}
-    for name, command, seconds in all_steps:
-        checks[name], out = run(command, min(seconds, deadline - time.monotonic()))
-        print(f"{name}: {checks[name]['outcome']} ({checks[name]['seconds']} s)", flush=True)
-        if name == "benchmark" and out.rstrip().endswith("}"):
-            result = json.loads(out)
-            checks[name]["output"] = ""
-    passed = all(found["outcome"] == "passed" for found in checks.values())
-    return result | {"checks": checks, "passed": passed and result.get("gpu") is not None}
+def check(all_steps, output):
+    deadline, figures = time.monotonic() + TOTAL_SECONDS, {}
+    checks = {step.name: {"outcome": "not finished"} for step in all_steps}
+    for step in all_steps:
+        found, out = run(step, min(step.seconds, deadline - time.monotonic()))
+        print(f"{step.name}: {found['outcome']} ({found['seconds']} s)", flush=True)
+        if step.name.endswith("benchmark") and out.rstrip().endswith("}"):
+            figures, found["output"] = json.loads(out), ""
+        checks[step.name] = found
+        passed = all(found["outcome"] == "passed" for found in checks.values())
+        result = figures | {"checks": checks, "passed": passed and figures.get("gpu") is not None}
+        draft = output.with_name(f"{output.name}.partial")
+        draft.write_text(json.dumps(result, indent=1) + "\n")
+        draft.replace(output)
+    return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     output = parser.parse_args().output
-    result = check(steps())
-    output.write_text(json.dumps(result, indent=1) + "\n")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    result = check(list(steps(output.parent)), output)
     card = (result.get("gpu") or {}).get("name", "no GPU")
     print(f"{'PASSED' if result['passed'] else 'FAILED'} on {card}; the result is in {output}")
     return not result["passed"]
