@@ -2,23 +2,27 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RESULT ?= gpu-check.json
+WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
 # The CuPy extra for this machine's GPU, if it has one. V100 (7.0) needs CUDA 12.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null \
 	| awk -F', ' 'NR == 1 && NF == 2 {print ($$1 + 0 >= 7.5 && $$2 + 0 >= 580) ? "cuda13" : "cuda12"}')
+# CuPy stays out of the development environment, whose torch and NVRTC have CUDAs of their own.
+DEMO_VENV := $(VENV)$(if $(GPU),-$(GPU))
+STANDIN_VENV := $(VENV)-standin
 
-.PHONY: demo test lint sass test-real gpu-check
+.PHONY: demo test lint sass test-real test-cuda test-installs gpu-check
 
-demo: $(VENV)/.plain
-	$(BIN)/python examples/demo.py
+demo: $(DEMO_VENV)/.plain
+	$(DEMO_VENV)/bin/python examples/demo.py
 
 test: lint sass
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q $(WORKERS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p qpack -p benchmarks -p examples
+	$(BIN)/mypy -p qpack -p benchmarks -p examples -p tools
 
 sass: $(VENV)/.dev
 	$(BIN)/python -m tests.sass
@@ -28,14 +32,32 @@ test-real: $(VENV)/.dev
 	test -f "$(GGUF)"
 	QPACK_TEST_GGUF="$(GGUF)" $(BIN)/pytest -q -m real_model
 
+# The real CuPy and torch on a stand-in for CUDA. With GGUF=model.gguf, that model's tests too.
+test-cuda: $(STANDIN_VENV)/.ready
+	$(if $(GGUF),QPACK_TEST_GGUF="$(GGUF)") CUPY_CACHE_DIR=$(CURDIR)/.cache/cupy \
+		$(STANDIN_VENV)/bin/pytest -q $(WORKERS) -p tests.standin.plugin \
+		-m "(kernel or standin) and not interpreted"
+
+test-installs: $(VENV)/.dev
+	$(BIN)/python -m tools.check_installs
+
 gpu-check:
 	$(PYTHON) -m tests.gpu_check "$(RESULT)"
 
-$(VENV)/.plain: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e '.$(if $(GPU),[$(GPU)])'
+$(DEMO_VENV)/.plain: pyproject.toml
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install -q -e '.$(if $(GPU),[$(GPU)])'
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.plain
+# An older pip downloads whole wheels to resolve an install.
+$(VENV)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q 'pip>=25.3'
 	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+$(STANDIN_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(STANDIN_VENV)
+	$(STANDIN_VENV)/bin/pip install -q -e '.[cuda13,hf,test]' \
+		'cupy-cuda13x==14.2.*' 'torch==2.11.*' 'transformers==5.17.*'
 	touch $@
