@@ -14,7 +14,7 @@ import click
 
 from qpack.bench.random_model import Shape, write_model
 from qpack.cli.display import print_table, say
-from qpack.format_spec.sizes import format_size
+from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.store import Store
 
 from .process_cost import QPACK, Cost, cost_of, typical

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import msgspec
 
-from ..format_spec.container import list_entries
-from ..format_spec.errors import FormatError
-from ..format_spec.input_file import StrPath
-from ..format_spec.manifest import Target
-from ..format_spec.shards import model_name
+from ..format_spec.artifact.container import list_entries
+from ..format_spec.artifact.manifest import Target
+from ..format_spec.base.errors import FormatError
+from ..format_spec.base.input_file import StrPath
+from ..format_spec.base.workers import Progress
+from ..format_spec.gguf.shards import model_name
+from ..format_spec.layouts.targets import gpus_served
 from ..format_spec.store import Store
-from ..format_spec.targets import gpus_served
-from ..format_spec.workers import Progress
 from .output import check_destination, writing
 from .packing import Options, draft_manifest
 from .summary import Group, group_tensors

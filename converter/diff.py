@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..format_spec.digests import running_digest
-from ..format_spec.ggml_types import decode
-from ..format_spec.manifest import Manifest, Tensor
+from ..format_spec.artifact.manifest import Manifest, Tensor
+from ..format_spec.base.digests import running_digest
+from ..format_spec.base.workers import Progress, Tally, in_order
+from ..format_spec.layouts.ggml_types import decode
 from ..format_spec.store import Store
-from ..format_spec.workers import Progress, Tally, in_order
 
 # Multiples of every block size: about a chunk, and what stays in the cache once decoded.
 _WEIGHTS_READ_AT_ONCE = 1 << 23

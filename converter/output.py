@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ..format_spec.digests import digest
-from ..format_spec.errors import UsageError, os_errors
-from ..format_spec.input_file import InputFile
-from ..format_spec.limits import MIB
+from ..format_spec.base.digests import digest
+from ..format_spec.base.errors import UsageError, os_errors
+from ..format_spec.base.input_file import InputFile
+from ..format_spec.base.limits import MIB
 
 _WRITE_BACK_BYTES = 32 * MIB
 

@@ -7,9 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from ..format_spec.errors import UsageError, warn
-from ..format_spec.layouts import WIDE, Layout, find_layout
-from ..format_spec.manifest import (
+from ..format_spec.artifact.manifest import (
     REQUIRES_ZSTD,
     ChangeLayout,
     Manifest,
@@ -17,14 +15,16 @@ from ..format_spec.manifest import (
     Tensor,
     cut_into_chunks,
 )
-from ..format_spec.targets import DEFAULT_ARCH, families_of, parse_arch
-from ..format_spec.tensor_roles import is_only_looked_up
-from ..format_spec.transforms import (
+from ..format_spec.artifact.transforms import (
     SHIPPED_CONTRACTS,
     choose_layout,
     tiling_into,
     transforms_into,
 )
+from ..format_spec.base.errors import UsageError, warn
+from ..format_spec.gguf.tensor_roles import is_only_looked_up
+from ..format_spec.layouts.shipped import WIDE, Layout, find_layout
+from ..format_spec.layouts.targets import DEFAULT_ARCH, families_of, parse_arch
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..format_spec.digests import Bytes, running_digest
-from ..format_spec.errors import DamageError, os_errors
-from ..format_spec.input_file import StrPath
-from ..format_spec.manifest import SourceFile
+from ..format_spec.artifact.manifest import SourceFile
+from ..format_spec.base.digests import Bytes, running_digest
+from ..format_spec.base.errors import DamageError, os_errors
+from ..format_spec.base.input_file import StrPath
+from ..format_spec.base.workers import Progress, Tally, in_order
 from ..format_spec.store import Store
-from ..format_spec.workers import Progress, Tally, in_order
 from .output import writing
 
 

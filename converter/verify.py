@@ -6,10 +6,10 @@ from functools import partial
 
 import msgspec
 
-from ..format_spec.errors import DamageError, MissingSourceError, warn
-from ..format_spec.input_file import StrPath
+from ..format_spec.base.errors import DamageError, MissingSourceError, warn
+from ..format_spec.base.input_file import StrPath
+from ..format_spec.base.workers import Progress, Tally, in_order
 from ..format_spec.store import Store
-from ..format_spec.workers import Progress, Tally, in_order
 from .unpack import source_bytes
 
 

@@ -10,13 +10,14 @@ import numpy as np
 import zstandard
 from msgspec.structs import replace
 
-from ..format_spec import container, limits
-from ..format_spec.digests import Bytes, canonical_json, digest, running_digest
-from ..format_spec.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
+from ..format_spec.artifact import container
+from ..format_spec.artifact.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
+from ..format_spec.artifact.transforms import trace
+from ..format_spec.artifact.validation import check_manifest_size
+from ..format_spec.base import limits
+from ..format_spec.base.digests import Bytes, canonical_json, digest, running_digest
+from ..format_spec.base.workers import JOBS_AHEAD, Progress, Tally, in_order
 from ..format_spec.store import Store
-from ..format_spec.transforms import trace
-from ..format_spec.validation import check_manifest_size
-from ..format_spec.workers import JOBS_AHEAD, Progress, Tally, in_order
 from .output import Output
 
 # Level 1 finds all there is: these bytes have no repeats, only a skewed histogram.

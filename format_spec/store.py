@@ -11,14 +11,14 @@ from typing import Self
 import numpy as np
 import zstandard
 
-from .container import Container, read_container, rest_entry_name, tensor_entry_name
-from .digests import Bytes, digest
-from .errors import DamageError, FormatError, MissingSourceError, UsageError
-from .input_file import InputFile, StrPath
-from .manifest import Chunks, Manifest, Tensor
-from .scales import ScaleWatch
-from .shards import open_gguf, shard_paths
-from .transforms import Tiling, trace
+from .artifact.container import Container, read_container, rest_entry_name, tensor_entry_name
+from .artifact.manifest import Chunks, Manifest, Tensor
+from .artifact.scales import ScaleWatch
+from .artifact.transforms import Tiling, trace
+from .base.digests import Bytes, digest
+from .base.errors import DamageError, FormatError, MissingSourceError, UsageError
+from .base.input_file import InputFile, StrPath
+from .gguf.shards import open_gguf, shard_paths
 
 
 class Store:

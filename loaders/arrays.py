@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..format_spec.errors import UsageError
+from ..format_spec.base.errors import UsageError
 
 Array: TypeAlias = Any
 

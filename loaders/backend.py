@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..format_spec.digests import Bytes
-from ..format_spec.errors import QpackError
-from ..format_spec.ggml_types import decode
+from ..format_spec.base.digests import Bytes
+from ..format_spec.base.errors import QpackError
+from ..format_spec.layouts.ggml_types import decode
 from ..format_spec.store import Store
 from .arrays import Array, Arrays, is_torch
 from .parts import Part

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ..format_spec.ggml_types import decode
+from ..format_spec.base.workers import in_order
+from ..format_spec.layouts.ggml_types import decode
 from ..format_spec.store import Store
-from ..format_spec.workers import in_order
 from .arrays import Array, Arrays, NumpyArrays, TorchArrays
 from .backend import Backend, Selection
 from .plan import Placement

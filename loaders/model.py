@@ -8,7 +8,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
-from ..format_spec.errors import (
+from ..format_spec.base.errors import (
     DeviceError,
     FallbackWarning,
     QpackWarning,
@@ -16,18 +16,18 @@ from ..format_spec.errors import (
     first_and_more,
     warn,
 )
-from ..format_spec.input_file import StrPath
-from ..format_spec.layouts import RAW
-from ..format_spec.metadata import Metadata
+from ..format_spec.base.input_file import StrPath
+from ..format_spec.gguf.metadata import Metadata
+from ..format_spec.layouts.shipped import RAW
+from ..format_spec.layouts.targets import parse_arch
 from ..format_spec.store import Store
-from ..format_spec.targets import parse_arch
-from . import devices
+from . import discovery
 from .backend import Backend, Selection
 from .cpu import CpuBackend
 from .gpu.backend import GpuBackend, RangeExceededError
 from .gpu.catalog import MOVE_BYTES, first_kernels
-from .gpu.device import Device
-from .gpu.known_answer import known_answers
+from .gpu.checks.known_answer import known_answers
+from .gpu.runtime.device import Device
 from .parts import Part, Shard
 from .plan import Concern, Gpu, Placement, Planner
 from .report import Report, make_report
@@ -99,7 +99,7 @@ def load(
     started = time.perf_counter()
     if arch not in (None, "native"):
         parse_arch(str(arch))
-    gpu = devices.find_device(device)
+    gpu = discovery.find_device(device)
     with ExitStack() as unless_loaded:
         store = unless_loaded.enter_context(Store(path, source))
         parts = _choose_parts(store, only, shards or {})
@@ -144,7 +144,7 @@ def _plan(
     store: Store, parts: Sequence[Part], device: Device | None, arch: str | None, on_mismatch: str
 ) -> tuple[Planner, list[Placement]]:
     """Plan again without any family that gives a wrong answer, until all that are left pass."""
-    gpu = Gpu(devices.arch_to_plan_for(device, arch)) if device else None
+    gpu = Gpu(discovery.arch_to_plan_for(device, arch)) if device else None
     while True:
         planner = Planner(store.manifest, gpu, on_mismatch)
         placements = [planner.place(part) for part in parts]

@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
-from ..format_spec.digests import Bytes
-from ..format_spec.errors import UsageError
-from ..format_spec.manifest import Tensor
+from ..format_spec.artifact.manifest import Tensor
+from ..format_spec.base.digests import Bytes
+from ..format_spec.base.errors import UsageError
 from ..format_spec.store import Store
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from ..format_spec.errors import UsageError, first_and_more
-from ..format_spec.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
-from ..format_spec.layouts import RAW, Layout, find_layout, recognise
-from ..format_spec.manifest import Manifest, Tensor
-from ..format_spec.shards import model_name
-from ..format_spec.targets import FAMILIES, families_of
-from ..format_spec.transforms import Tiling, choose_layout, tiling_into, trace
+from ..format_spec.artifact.manifest import Manifest, Tensor
+from ..format_spec.artifact.transforms import Tiling, choose_layout, tiling_into, trace
+from ..format_spec.base.errors import UsageError, first_and_more
+from ..format_spec.gguf.shards import model_name
+from ..format_spec.layouts.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
+from ..format_spec.layouts.shipped import RAW, Layout, find_layout, recognise
+from ..format_spec.layouts.targets import FAMILIES, families_of
 from .dtypes import ITEM_BYTES
 from .parts import Part
 

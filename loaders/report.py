@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..format_spec.errors import first_and_more, printable
-from ..format_spec.sizes import format_size
+from ..format_spec.base.errors import first_and_more, printable
+from ..format_spec.base.sizes import format_size
 from .plan import Concern, Placement, Planner
 
 _FALLBACKS = {Concern.MISMATCH, Concern.FAILED_CHECK, Concern.EXPANDED, Concern.UNSUPPORTED}

@@ -6,11 +6,11 @@ from itertools import chain
 
 import numpy as np
 
-from ..format_spec.errors import QpackError, UsageError
+from ..format_spec.base.errors import QpackError, UsageError
 from .arrays import Array, Arrays, describe, dtype_name, is_torch
 from .backend import Backend, Selection
 from .dtypes import FLOATS, INDICES
-from .product import Multiplier, whole_number
+from .multiplier import Multiplier, whole_number
 
 
 class Weight(Multiplier):

@@ -3,19 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .format_spec.errors import FallbackWarning, QpackError, QpackWarning
+from .format_spec.base.errors import FallbackWarning, QpackError, QpackWarning
 
 if TYPE_CHECKING:
     from . import hf as hf
     from . import torch as torch
-    from .conversion import convert
+    from .facade import convert
     from .loaders.model import Model, load
     from .loaders.parts import Shard
     from .loaders.weight import FusedWeight, Weight, fuse
 else:
     # Names wait until they are used: the file tools need no loader, and only serving needs torch.
     _HOMES = {
-        "convert": "conversion",
+        "convert": "facade",
         "Shard": "loaders.parts",
         **dict.fromkeys(["Model", "load"], "loaders.model"),
         **dict.fromkeys(["FusedWeight", "Weight", "fuse"], "loaders.weight"),

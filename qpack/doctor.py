@@ -7,16 +7,17 @@ from typing import Any
 
 import msgspec
 
-from .format_spec.errors import DeviceError, first_and_more
-from .format_spec.layouts import LAYOUTS, RAW, find_layout
-from .format_spec.sizes import format_size
-from .format_spec.targets import OLDEST_ARCH, families_of
-from .loaders import devices
-from .loaders.gpu import catalog, install
-from .loaders.gpu.device import Device
-from .loaders.gpu.known_answer import known_answers
-from .loaders.gpu.libraries import library, require_compiler
-from .loaders.gpu.probes import cublas_is_right
+from .format_spec.base.errors import DeviceError, first_and_more
+from .format_spec.base.sizes import format_size
+from .format_spec.layouts.shipped import LAYOUTS, RAW, find_layout
+from .format_spec.layouts.targets import OLDEST_ARCH, families_of
+from .loaders import discovery
+from .loaders.gpu import catalog
+from .loaders.gpu.checks.known_answer import known_answers
+from .loaders.gpu.checks.probes import cublas_is_right
+from .loaders.gpu.runtime import install
+from .loaders.gpu.runtime.device import Device
+from .loaders.gpu.runtime.libraries import library, require_compiler
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
 _NO_GPU = "qpack generate MODEL --device cpu -p TEXT  # or use a machine with a V100 or later"
@@ -45,7 +46,7 @@ def diagnose(index: int | None, every_kernel: bool, announce: Callable[[str], No
     libraries = _check_libraries() if cupy.ok else Finding("NVRTC", None, "it comes with CuPy")
     if libraries.ok:
         try:
-            gpu = devices.open_gpu(index)
+            gpu = discovery.open_gpu(index)
         except DeviceError as error:
             cause = str(error).partition(";")[0]
     hardware = list(_check_open_gpu(gpu) if gpu else _check_closed_gpu(libraries.ok, cause))

@@ -1,9 +1,9 @@
 """transformers models whose matrices stay quantized."""
 
-from .loaders.serving.extras import require_extra as _require_extra
+from .loaders.extras import require_extra as _require_extra
 
 _require_extra("hf", "qpack.hf")
 
-from .loaders.serving.pretrained import from_pretrained  # noqa: E402
+from .loaders.hf.pretrained import from_pretrained  # noqa: E402
 
 __all__ = ["from_pretrained"]

@@ -1,11 +1,11 @@
 """torch modules over loaded weights."""
 
-from .loaders.serving.extras import require_extra as _require_extra
+from .loaders.extras import require_extra as _require_extra
 
 _require_extra("torch", "qpack.torch")
 
-from .loaders.serving.modules import Embedding, Linear  # noqa: E402
-from .loaders.serving.parallel import ColumnParallelLinear, RowParallelLinear  # noqa: E402
-from .loaders.serving.swap import swap_weights  # noqa: E402
+from .loaders.torch.modules import Embedding, Linear  # noqa: E402
+from .loaders.torch.parallel import ColumnParallelLinear, RowParallelLinear  # noqa: E402
+from .loaders.torch.swap import swap_weights  # noqa: E402
 
 __all__ = ["ColumnParallelLinear", "Embedding", "Linear", "RowParallelLinear", "swap_weights"]

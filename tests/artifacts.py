@@ -6,7 +6,7 @@ from unittest import mock
 
 import qpack
 from qpack.converter.unpack import unpack
-from qpack.format_spec import manifest
+from qpack.format_spec.artifact import manifest
 
 from .raw_gguf import write_mixed
 

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from qpack.converter.output import writing
 from qpack.converter.packing import Options, draft_manifest
 from qpack.converter.writer import Writer, reserve_header
-from qpack.format_spec import container
-from qpack.format_spec.contracts import Contract, Piece, Plane
-from qpack.format_spec.digests import canonical_json, digest
-from qpack.format_spec.layouts import RAW, find_layout
-from qpack.format_spec.manifest import ChangeLayout, PadRows, Target, cut_into_chunks
+from qpack.format_spec.artifact import container
+from qpack.format_spec.artifact.manifest import ChangeLayout, PadRows, Target, cut_into_chunks
+from qpack.format_spec.artifact.transforms import padded_rows_for, trace
+from qpack.format_spec.base.digests import canonical_json, digest
+from qpack.format_spec.layouts.contracts import Contract, Piece, Plane
+from qpack.format_spec.layouts.shipped import RAW, find_layout
 from qpack.format_spec.store import Store
-from qpack.format_spec.transforms import padded_rows_for, trace
 
 
 def split_artifact(path):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from qpack.format_spec import limits
-from qpack.format_spec.contracts import bit_addresses
-from qpack.format_spec.layouts import LAYOUTS, RAW
-from qpack.format_spec.manifest import json_schema
-from qpack.format_spec.values import FORMULAS
+from qpack.format_spec.artifact.manifest import json_schema
+from qpack.format_spec.base import limits
+from qpack.format_spec.layouts.contracts import bit_addresses
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
+from qpack.format_spec.layouts.values import FORMULAS
 
 SPEC = Path(__file__).parent.parent / "format_spec" / "SPEC.md"
 SCHEMA = SPEC.with_name("manifest.schema.json")

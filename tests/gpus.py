@@ -6,9 +6,9 @@ import sys
 import numpy as np
 
 import qpack
-from qpack.format_spec.errors import DeviceError
-from qpack.loaders import devices
-from qpack.loaders.gpu import known_answer
+from qpack.format_spec.base.errors import DeviceError
+from qpack.loaders import discovery
+from qpack.loaders.gpu.checks import known_answer
 
 from . import standin
 from .interpreted_device import InterpretedDevice
@@ -18,7 +18,7 @@ from .interpreted_device import InterpretedDevice
 def cuda_device():
     """What CuPy finds, which may be the stand-in."""
     try:
-        return devices.open_gpu(None)
+        return discovery.open_gpu(None)
     except DeviceError:
         return None
 
@@ -48,7 +48,7 @@ class Gpu:
         self._find_fault = known_answer.find_fault
         monkeypatch.setattr(device, "launch", self._launch)
         monkeypatch.setattr(known_answer, "find_fault", self._check)
-        monkeypatch.setattr(devices, "open_gpu", lambda index: device)
+        monkeypatch.setattr(discovery, "open_gpu", lambda index: device)
 
     def load(self, path, **options):
         model = qpack.load(path, "cuda", **options)

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from qpack.loaders.gpu.catalog import BFLOAT16_ARCH, WARP, Kernel
-from qpack.loaders.gpu.device import Queue
+from qpack.loaders.gpu.runtime.device import Queue
 
 from .gpus import real_gpu
 

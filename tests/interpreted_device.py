@@ -15,7 +15,7 @@ import ml_dtypes  # noqa: F401  (names bfloat16 to NumPy)
 import numpy as np
 
 from qpack.loaders.arrays import NumpyArrays, TorchArrays
-from qpack.loaders.gpu.device import Allocation, CompileError, Device
+from qpack.loaders.gpu.runtime.device import Allocation, CompileError, Device
 
 from . import ptx
 from .ptx import nvrtc

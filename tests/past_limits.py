@@ -3,8 +3,8 @@
 import os
 import struct
 
-from qpack.format_spec import limits
-from qpack.format_spec.digests import canonical_json
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.digests import canonical_json
 
 from . import forge
 from .artifacts import convert

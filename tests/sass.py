@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from qpack.format_spec.layouts import LAYOUTS
+from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
 
 from .ptx.nvrtc import compile_cuda

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
-from qpack.format_spec.contracts import Contract, Field, Piece, Plane
-from qpack.format_spec.ggml_types import type_by_name
+from qpack.format_spec.layouts.contracts import Contract, Field, Piece, Plane
+from qpack.format_spec.layouts.ggml_types import type_by_name
 
 from . import raw_gguf
 from .artifacts import LAYOUT_OPTIONS, MODE_OPTIONS

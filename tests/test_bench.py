@@ -13,12 +13,12 @@ import qpack
 from qpack.bench import random_model, run, torch_int4
 from qpack.bench.workload import model_workload, synthetic_workload
 from qpack.cli import main
-from qpack.format_spec.errors import DeviceError
+from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.store import Store
-from qpack.loaders import devices
+from qpack.loaders import discovery
 from qpack.loaders.gpu.catalog import MOVE_BYTES
-from qpack.loaders.gpu.known_answer import known_answers
-from qpack.loaders.gpu.replay import Replayer
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.launch.replay import Replayer
 
 from .models import random_blocks, write_gguf
 from .products import EXACT, activations, make_artifact, relative_error, true_product
@@ -61,7 +61,7 @@ def clocked(interpreter, monkeypatch):
         return (sum(times) or 100) * 1e-6
 
     monkeypatch.setattr(run, "time_graph", clock)
-    monkeypatch.setattr(devices, "find_device", lambda name: gpu.device)
+    monkeypatch.setattr(discovery, "find_device", lambda name: gpu.device)
     return gpu
 
 
@@ -201,7 +201,7 @@ def no_gpu(monkeypatch):
     def refuse(index):
         raise DeviceError("none here")
 
-    monkeypatch.setattr(devices, "open_gpu", refuse)
+    monkeypatch.setattr(discovery, "open_gpu", refuse)
 
 
 def test_with_no_gpu_it_says_so_and_gives_only_cpu_figures(no_gpu, tmp_path):

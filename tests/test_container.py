@@ -6,9 +6,9 @@ import pytest
 import safetensors
 import zstandard
 
-from qpack.format_spec.container import frame_header
-from qpack.format_spec.digests import canonical_json, digest
-from qpack.format_spec.errors import DamageError, FormatError
+from qpack.format_spec.artifact.container import frame_header
+from qpack.format_spec.base.digests import canonical_json, digest
+from qpack.format_spec.base.errors import DamageError, FormatError
 from qpack.format_spec.store import Store
 
 from . import forge, raw_gguf

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from qpack.format_spec import limits, moves
-from qpack.format_spec.contracts import Contract, Field, Piece, Plane, bit_addresses
-from qpack.format_spec.errors import FormatError
-from qpack.format_spec.ggml_types import decode, type_by_id, type_by_name
-from qpack.format_spec.layouts import LAYOUTS, RAW, find_layout, recognise
-from qpack.format_spec.scales import first_bad_scale
+from qpack.format_spec.artifact.scales import first_bad_scale
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.errors import FormatError
+from qpack.format_spec.layouts import moves
+from qpack.format_spec.layouts.contracts import Contract, Field, Piece, Plane, bit_addresses
+from qpack.format_spec.layouts.ggml_types import decode, type_by_id, type_by_name
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, find_layout, recognise
 
 from .forge import unseen_contract
 from .models import random_blocks

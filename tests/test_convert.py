@@ -9,8 +9,8 @@ import pytest
 
 import qpack
 from qpack.converter.unpack import unpack
-from qpack.format_spec.errors import QpackWarning, UsageError
-from qpack.format_spec.sizes import parse_size
+from qpack.format_spec.base.errors import QpackWarning, UsageError
+from qpack.format_spec.base.sizes import parse_size
 
 from . import forge, raw_gguf
 from .artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert, convert_mixed, names_in, unpacked

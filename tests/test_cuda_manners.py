@@ -12,8 +12,8 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.gpu.known_answer import known_answers
-from qpack.loaders.serving.decoder import GreedyDecoder
+from qpack.loaders.decoding.greedy import GreedyDecoder
+from qpack.loaders.gpu.checks.known_answer import known_answers
 
 from . import standin
 from .commands import ROOT
@@ -33,7 +33,7 @@ def path(tmp_path):
 @pytest.fixture(params=["torch's memory", "the driver's memory"])
 def allocator(request, monkeypatch):
     if "driver" in request.param:
-        monkeypatch.setattr("qpack.loaders.gpu.cupy_device._torch_with_cuda", lambda: None)
+        monkeypatch.setattr("qpack.loaders.gpu.runtime.cupy_device._torch_with_cuda", lambda: None)
 
 
 @pytest.fixture
@@ -208,7 +208,7 @@ def test_two_gpus_at_once(path):
 def test_a_missing_part_of_the_toolkit_names_its_install(gpu, path, monkeypatch, missing):
     from cuda import pathfinder
 
-    from qpack.loaders.gpu import cublas, cupy_device, libraries
+    from qpack.loaders.gpu.runtime import cublas, cupy_device, libraries
 
     def load(name):
         if name == missing:
@@ -222,7 +222,7 @@ def test_a_missing_part_of_the_toolkit_names_its_install(gpu, path, monkeypatch,
     for cached in (libraries.library, cublas._library):
         cached.cache_clear()
     monkeypatch.setattr(
-        "qpack.loaders.devices.open_gpu", lambda _: cupy_device._device_at.__wrapped__(0)
+        "qpack.loaders.discovery.open_gpu", lambda _: cupy_device._device_at.__wrapped__(0)
     )
     with pytest.raises(qpack.QpackError, match=r"cannot find.*pip install 'cupy-cuda13x\[ctk\]"):
         qpack.load(path)["w"].matmul(gpu.put(activations(70, 256)))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qpack
-from qpack.format_spec.limits import MIB
+from qpack.format_spec.base.limits import MIB
 
 from .gpus import cuda_device, real_gpu
 from .models import random_blocks

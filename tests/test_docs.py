@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from qpack.loaders.serving import tokenizer
+from qpack.loaders.hf.tokenizer import build
 
 from .commands import ROOT, run
 from .language_models import FIXTURE
@@ -74,4 +74,4 @@ def test_the_torchrun_example(tmp_path, monkeypatch):
 
 def test_the_page_lists_each_pre_tokenizer():
     row = re.search(r"^\| byte-level BPE \|(.*)", PAGE, re.MULTILINE)[1]
-    assert re.findall("`(.*?)`", row) == list(tokenizer._SPLITTINGS)
+    assert re.findall("`(.*?)`", row) == list(build._SPLITTINGS)

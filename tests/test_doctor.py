@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from qpack import doctor
-from qpack.format_spec.errors import DeviceError
-from qpack.loaders import devices
-from qpack.loaders.gpu import catalog, install, known_answer
+from qpack.format_spec.base.errors import DeviceError
+from qpack.loaders import discovery
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.checks import known_answer
+from qpack.loaders.gpu.runtime import install
 
 from .commands import ROOT, run, run_json
 
@@ -117,7 +119,7 @@ def test_a_hidden_gpu(machine, toolkit, monkeypatch):
     def refuse(index):
         raise DeviceError("CuPy found no CUDA GPU")
 
-    monkeypatch.setattr(devices, "open_gpu", refuse)
+    monkeypatch.setattr(discovery, "open_gpu", refuse)
     assert "CUDA_VISIBLE_DEVICES" in machine(H100, 13)["GPU"]["fix"]
 
 

@@ -9,14 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qpack
-from qpack.bench import generation
-from qpack.bench.generation import measure_generation
+from qpack.bench import tokens
+from qpack.bench.dense_model import expand_in_place
+from qpack.bench.tokens import measure_generation
 from qpack.cli import generate as command
 from qpack.hf import from_pretrained
+from qpack.loaders.decoding import greedy as decoder_module
+from qpack.loaders.decoding.greedy import GreedyDecoder
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, TOP_K
-from qpack.loaders.serving import decoder as decoder_module
-from qpack.loaders.serving.decoder import GreedyDecoder
-from qpack.loaders.serving.expansion import expand_in_place
 
 from .commands import finish, refusal, run, run_json, start
 from .language_models import FIXTURE, IDS, PROMPT, RECITED, logits_of, paths_of, write_model
@@ -239,7 +239,7 @@ def test_the_benchmark_times_only_the_steps_of_each_model(monkeypatch):
         step(self)
 
     monkeypatch.setattr(GreedyDecoder, "step", ticking)
-    monkeypatch.setattr(generation, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(tokens, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     result = measure_generation(FIXTURE, "cpu", 5)
     assert (result.qpack.tokens_per_second, result.fp16.tokens_per_second) == (4, 1)
     assert (result.speedup, result.tokens, result.matching_tokens) == (4, 5, 5)

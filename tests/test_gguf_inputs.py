@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 import pytest
 
-from qpack.format_spec import gguf_header
-from qpack.format_spec.metadata import Metadata
+from qpack.format_spec.gguf import header
+from qpack.format_spec.gguf.metadata import Metadata
 
 from . import forge, independent_reader
 from .artifacts import names_in
@@ -107,7 +107,7 @@ def test_a_header_means_the_same_wherever_its_reads_end(tmp_path, monkeypatch, s
     model = tmp_path / "model.gguf"
     model.write_bytes(with_metadata(tokens, ("nested", NESTED), tokens))
     run("convert", model, "-o", tmp_path / "at-once")
-    monkeypatch.setattr(gguf_header, "_READ_BYTES", step)
+    monkeypatch.setattr(header, "_READ_BYTES", step)
     run("convert", model, "-o", tmp_path / "in-steps")
     assert (tmp_path / "in-steps").read_bytes() == (tmp_path / "at-once").read_bytes()
 

@@ -10,8 +10,8 @@ import pytest
 
 from qpack.converter.unpack import unpack
 from qpack.converter.verify import verify
-from qpack.format_spec.ggml_types import decode
-from qpack.format_spec.layouts import LAYOUTS, RAW, recognise
+from qpack.format_spec.layouts.ggml_types import decode
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, recognise
 from qpack.format_spec.store import Store
 
 from . import forge, independent_reader

@@ -9,7 +9,7 @@ import transformers
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.serving import pretrained
+from qpack.loaders.hf import pretrained
 from qpack.torch import Linear
 
 from .language_models import (

@@ -2,7 +2,7 @@ import pytest
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.serving.text_stream import stream_text
+from qpack.loaders.decoding.text_stream import stream_text
 
 from .language_models import BYTE_TOKENS, TOKENS, paths_of, write_model
 

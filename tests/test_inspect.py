@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qpack.format_spec.layouts import LAYOUTS
+from qpack.format_spec.layouts.shipped import LAYOUTS
 
 from . import forge, raw_gguf
 from .artifacts import LAYOUT_OPTIONS, chunks_of, convert, convert_mixed

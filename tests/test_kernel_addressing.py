@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from qpack.format_spec.layouts import LAYOUTS
-from qpack.format_spec.transforms import Tiling
+from qpack.format_spec.artifact.transforms import Tiling
+from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.device import Queue, Table
-from qpack.loaders.gpu.expand import expand
-from qpack.loaders.gpu.fused import FusedLaunch
-from qpack.loaders.gpu.matrix import Matrix
-from qpack.loaders.gpu.replay import Replayer
-from qpack.loaders.gpu.shapes import LaunchShape, Problem
+from qpack.loaders.gpu.launch.dequantize import expand
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.quantized import FusedLaunch
+from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
+from qpack.loaders.gpu.runtime.device import Queue, Table
 
 from .models import random_blocks
 from .products import EXACT, activations, relative_error, same_bits, true_product

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import qpack
-from qpack.format_spec.layouts import LAYOUTS
-from qpack.loaders.gpu import catalog, general
-from qpack.loaders.gpu.shapes import Problem
-from qpack.loaders.gpu.tuning import Tuning
+from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.launch.shapes import Problem
+from qpack.loaders.gpu.matmul import gemm
+from qpack.loaders.gpu.matmul.winners import Tuning
 
 from .models import SCALE_BYTES, Blocks, random_blocks
 from .products import (
@@ -156,7 +157,7 @@ def test_bfloat16_keeps_its_range(gpu, tmp_path, name, size):
 @pytest.mark.parametrize("name", ["q4_k/mma16", "q4_k/row32-wide", "q5_1/raw"])
 def test_prefill_takes_slices_through_one_scratch_buffer(gpu, tmp_path, monkeypatch, name):
     weight, blocks = load_one(gpu, tmp_path, LAYOUTS[name], 150, 256)
-    monkeypatch.setattr(general, "SLICE_BYTES", 64 * 256 * 2)
+    monkeypatch.setattr(gemm, "SLICE_BYTES", 64 * 256 * 2)
     arrays, asked = weight._backend.arrays_for(None), []
     scratch = arrays.scratch
     monkeypatch.setattr(arrays, "scratch", lambda nbytes: asked.append(nbytes) or scratch(nbytes))
@@ -164,7 +165,7 @@ def test_prefill_takes_slices_through_one_scratch_buffer(gpu, tmp_path, monkeypa
     y = gpu.get(weight.matmul(gpu.put(x), gpu.put(bias)))
     assert relative_error(y, true_product(x, blocks.values) + bias) < ROUNDED["float16"]
     assert sum(name.startswith("dequantize") for name in gpu.launched) == 3
-    assert asked == [general.workspace_bytes(gpu.device.arch) + general.SLICE_BYTES]
+    assert asked == [gemm.workspace_bytes(gpu.device.arch) + gemm.SLICE_BYTES]
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])

@@ -8,7 +8,7 @@ import pytest
 
 import qpack
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.known_answer import known_answers
+from qpack.loaders.gpu.checks.known_answer import known_answers
 
 from .models import random_blocks
 from .products import (

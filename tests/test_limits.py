@@ -5,16 +5,12 @@ from dataclasses import replace
 import pytest
 
 import qpack
-from qpack.format_spec import limits
+from qpack.format_spec.base import limits
 
 from .artifacts import convert, names_in, unpacked
 from .commands import measure
 from .past_limits import ARTIFACTS, GGUFS, artifact_after, gguf_past, nest_without_end, nested
-from .raw_gguf import (
-    RawTensor,
-    tensor,
-    write,
-)
+from .raw_gguf import RawTensor, tensor, write
 
 
 def assert_refused_cheaply(limit, *args):

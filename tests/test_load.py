@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import qpack
-from qpack.format_spec import manifest
-from qpack.format_spec.contracts import Contract
-from qpack.format_spec.layouts import LAYOUTS
-from qpack.loaders import devices
-from qpack.loaders.gpu.replay import Replayer
+from qpack.format_spec.artifact import manifest
+from qpack.format_spec.layouts.contracts import Contract
+from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders import discovery
+from qpack.loaders.gpu.launch.replay import Replayer
 
 from . import forge
 from .interpreted_device import InterpretedDevice
@@ -304,7 +304,7 @@ def test_auto_takes_the_cpu_with_a_warning_if_not(tmp_path, monkeypatch, cause):
     if "CuPy" in cause:
         monkeypatch.setitem(sys.modules, "cupy", None)
     else:
-        monkeypatch.setattr(devices, "open_gpu", lambda index: InterpretedDevice(61))
+        monkeypatch.setattr(discovery, "open_gpu", lambda index: InterpretedDevice(61))
     with pytest.warns(qpack.FallbackWarning, match=f"using the CPU.*{cause}"):
         model = qpack.load(make_artifact(tmp_path, TENSORS), "auto")
     assert (model.device, model["a"].path) == ("cpu", "raw")

@@ -7,9 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 import qpack
-from qpack.format_spec import limits, manifest
+from qpack.format_spec.artifact import manifest
+from qpack.format_spec.base import limits
 from qpack.format_spec.store import Store
-from qpack.loaders.gpu import upload
+from qpack.loaders.gpu.loading import upload
 from qpack.loaders.parts import Part
 from qpack.loaders.plan import Gpu, Planner
 

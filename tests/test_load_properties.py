@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import qpack
+from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.store import Store
-from qpack.format_spec.transforms import Tiling
-from qpack.loaders.gpu.device import Queue
-from qpack.loaders.gpu.replay import Replayer
+from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.runtime.device import Queue
 
 from . import forge, strategies
 from .artifacts import convert

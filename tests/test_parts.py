@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qpack
-from qpack.format_spec import manifest
+from qpack.format_spec.artifact import manifest
 from qpack.format_spec.store import Store
 
 from .models import random_blocks

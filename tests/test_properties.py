@@ -14,16 +14,16 @@ from hypothesis import strategies as st
 
 from qpack import QpackError
 from qpack.converter.diff import diff
-from qpack.converter.inspection import describe_model, describe_tensor, describe_weight
+from qpack.converter.inspect import describe_model, describe_tensor, describe_weight
 from qpack.converter.verify import verify
-from qpack.format_spec import moves
+from qpack.format_spec.layouts import moves
 from qpack.format_spec.store import Store
 
 from . import forge, independent_reader, raw_gguf, strategies
 from .artifacts import convert, unpacked
 from .oracle import pack_bit_by_bit
 
-pytestmark = pytest.mark.filterwarnings("ignore::qpack.format_spec.errors.QpackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::qpack.format_spec.base.errors.QpackWarning")
 
 
 def examples(count):

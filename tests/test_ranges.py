@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import qpack
-from qpack.format_spec import manifest
-from qpack.loaders.gpu import general
+from qpack.format_spec.artifact import manifest
+from qpack.loaders.gpu.matmul import gemm
 from qpack.torch import Linear
 
 from . import forge
@@ -138,8 +138,8 @@ def test_a_bias_is_added_before_the_result_is_rounded(gpu, tmp_path, kind, dtype
 
 
 def test_float32_copies_go_a_few_tokens_and_rows_at_a_time(gpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(general, "_STAGING_BYTES", 40_000)
-    monkeypatch.setattr(general, "SLICE_BYTES", 40_000 + 64 * 256 * 4)
+    monkeypatch.setattr(gemm, "_STAGING_BYTES", 40_000)
+    monkeypatch.setattr(gemm, "SLICE_BYTES", 40_000 + 64 * 256 * 4)
     blocks, x, bias = with_large_block("Q8_0", 150, 256), activations(70, 256), activations(150)
     weight = gpu.load(make_artifact(tmp_path, {"w": blocks}))["w"]
     arrays, asked = weight._backend.arrays_for(None), []
@@ -149,7 +149,7 @@ def test_float32_copies_go_a_few_tokens_and_rows_at_a_time(gpu, tmp_path, monkey
     expected = true_product(x, blocks.values) + bias
     assert relative_error(y, expected) < EXACT > relative_error(y[:, :-1], expected[:, :-1])
     assert gpu.launched.count("copy_rows") == 3 * 3 * 2
-    assert asked[0] <= general.workspace_bytes(gpu.device.arch) + general.SLICE_BYTES
+    assert asked[0] <= gemm.workspace_bytes(gpu.device.arch) + gemm.SLICE_BYTES
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

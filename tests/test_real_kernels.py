@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qpack
-from qpack.format_spec.layouts import find_layout
+from qpack.format_spec.layouts.shipped import find_layout
 
 from .models import Blocks
 from .products import (

@@ -5,7 +5,7 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.serving.decoder import GreedyDecoder
+from qpack.loaders.decoding.greedy import GreedyDecoder
 from qpack.torch import Embedding, Linear
 
 from .gpus import real_gpu

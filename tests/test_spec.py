@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from qpack.format_spec import limits
-from qpack.format_spec.contracts import bit_addresses
-from qpack.format_spec.layouts import LAYOUTS
+from qpack.format_spec.base import limits
+from qpack.format_spec.layouts.contracts import bit_addresses
+from qpack.format_spec.layouts.shipped import LAYOUTS
 
 from . import forge, generated_spec, independent_reader
 from .artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert_mixed

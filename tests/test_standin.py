@@ -56,7 +56,7 @@ def test_a_launch_on_the_wrong_stream(gpu, weight, monkeypatch, library):
 
 
 def test_a_pinned_buffer_refilled_too_early(gpu, tmp_path, monkeypatch, complaints):
-    monkeypatch.setattr("qpack.format_spec.manifest.CHUNK_BYTES", 16 * 144)
+    monkeypatch.setattr("qpack.format_spec.artifact.manifest.CHUNK_BYTES", 16 * 144)
     blocks = random_blocks("Q4_K", 16 * 20, 256)
     path = make_artifact(tmp_path, {"w": blocks})
     assert same_bits(gpu.load(path)["w"].raw_blocks().get(), blocks.data)

@@ -5,9 +5,9 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.serving.config import read_config
-from qpack.loaders.serving.header import Header
-from qpack.loaders.serving.tensor_parallel import plan_shards
+from qpack.loaders.hf.config import read_config
+from qpack.loaders.hf.header import Header
+from qpack.loaders.hf.sharding import plan_shards
 
 from . import standin
 from .gpus import cuda_device

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from qpack.converter.verify import verify
-from qpack.format_spec.digests import digest
+from qpack.format_spec.base.digests import digest
 
 from . import forge, raw_gguf
 from .artifacts import MODE_OPTIONS, convert, convert_mixed, names_in

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qpack.format_spec.layouts import LAYOUTS, recognise
+from qpack.format_spec.layouts.shipped import LAYOUTS, recognise
 from qpack.format_spec.store import Store
 
 from . import forge

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import qpack
-from qpack.format_spec.errors import DamageError, UsageError
+from qpack.format_spec.base.errors import DamageError, UsageError
 
 from . import forge
 from .artifacts import chunks_of, convert, names_in, unpacked

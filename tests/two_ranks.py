@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders import devices
+from qpack.loaders import discovery
 from qpack.torch import ColumnParallelLinear, RowParallelLinear
 
 from . import standin
@@ -98,7 +98,7 @@ def run_layers(path, device):
 def run_kernels(folder, device):
     if device == "cpu":
         interpreter = InterpretedDevice()
-        devices.open_gpu = lambda index: interpreter
+        discovery.open_gpu = lambda index: interpreter
     model, _ = from_pretrained(folder / "fixture.qpack", "cuda", group=dist.group.WORLD)
     return {"paths": paths_of(model), "logits": logits_of(model, IDS[:1, :4])}
 

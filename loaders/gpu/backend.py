@@ -8,24 +8,25 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import accumulate
 
-from ...format_spec.errors import UsageError
-from ...format_spec.limits import MIB
-from ...format_spec.store import Store
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.store import Store
+
 from ..arrays import Array, Arrays, dtype_name
 from ..backend import Backend, Selection
 from ..dtypes import ITEM_BYTES
 from ..plan import ALIGNMENT, Placement
-from .call import Call
 from .catalog import BFLOAT16_ARCH, COPY_ROWS, MOVE_BYTES, PLAIN_TOP_K, TOP_K, dequantize_kernel
-from .dense import top_k
-from .device import Allocation, Device, Table
-from .expand import expand
-from .known_answer import known_answers
-from .layer import Layer
-from .matrix import Matrix
-from .replay import Replayer
-from .tuning import Tuning
-from .upload import Uploader
+from .checks.known_answer import known_answers
+from .launch.dense import top_k
+from .launch.dequantize import expand
+from .launch.matrix import Matrix
+from .launch.replay import Replayer
+from .loading.upload import Uploader
+from .matmul.call import Call
+from .matmul.layer import Layer
+from .matmul.winners import Tuning
+from .runtime.device import Allocation, Device, Table
 
 # Kernels read activations 16 bytes at a time.
 _ACTIVATION_ALIGNMENT = 16

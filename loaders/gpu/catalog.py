@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-from ...format_spec.layouts import LAYOUTS, RAW, WIDE, Layout
-from ...format_spec.targets import FAMILIES, OLDEST_ARCH
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, WIDE, Layout
+from qpack.format_spec.layouts.targets import FAMILIES, OLDEST_ARCH
 
 WARP = 32
 BFLOAT16_ARCH = 80
@@ -100,7 +100,7 @@ class MatmulKernel(Kernel):
 
 @cache
 def _read_part(part: str) -> str:
-    return files("qpack.loaders").joinpath(f"kernels/{part}.cu").read_text(encoding="utf-8")
+    return files("qpack.loaders.gpu").joinpath(f"kernels/{part}.cu").read_text(encoding="utf-8")
 
 
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))

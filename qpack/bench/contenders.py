@@ -8,9 +8,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..format_spec.digests import Bytes
-from ..format_spec.ggml_types import decode
-from ..format_spec.layouts import RAW
+from ..format_spec.base.digests import Bytes
+from ..format_spec.layouts.ggml_types import decode
+from ..format_spec.layouts.shipped import RAW
 from ..loaders.gpu.catalog import (
     ENGINES,
     TENSOR_CORE,
@@ -18,10 +18,10 @@ from ..loaders.gpu.catalog import (
     Engine,
     dequantize_kernel,
 )
-from ..loaders.gpu.device import Table
-from ..loaders.gpu.expand import expand
-from ..loaders.gpu.layer import Layer
-from ..loaders.gpu.matrix import Matrix
+from ..loaders.gpu.launch.dequantize import expand
+from ..loaders.gpu.launch.matrix import Matrix
+from ..loaders.gpu.matmul.layer import Layer
+from ..loaders.gpu.runtime.device import Table
 from .rig import Rig
 from .workload import MatrixShape
 

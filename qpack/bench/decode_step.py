@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from ..loaders.gpu.device import Table
-from ..loaders.gpu.layer import Layer
+from ..loaders.gpu.matmul.layer import Layer
+from ..loaders.gpu.runtime.device import Table
 from .results import DecodeStep, StepTiming
 from .rig import Rig
 from .workload import Workload

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from ..conversion import convert
 from ..converter.unpack import unpack
-from ..format_spec.errors import QpackWarning
-from ..format_spec.input_file import InputFile
-from ..format_spec.manifest import CHUNK_BYTES
+from ..facade import convert
+from ..format_spec.artifact.manifest import CHUNK_BYTES
+from ..format_spec.base.errors import QpackWarning
+from ..format_spec.base.input_file import InputFile
+from ..format_spec.layouts.targets import DEFAULT_ARCH, OLDEST_ARCH
 from ..format_spec.store import Store
-from ..format_spec.targets import DEFAULT_ARCH, OLDEST_ARCH
-from ..loaders.gpu.device import Device
+from ..loaders.gpu.runtime.device import Device
 from ..loaders.model import Model, load
 from .results import ColdStart, FileResult
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from .generation import GenerationResult
+from .tokens import GenerationResult
 
 
 class Timing(msgspec.Struct, frozen=True):

@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from ..format_spec.digests import Bytes
+from ..format_spec.base.digests import Bytes
 from ..loaders.dtypes import ITEM_BYTES
 from ..loaders.gpu.catalog import COPY_BYTES, MOVE_BYTES
-from ..loaders.gpu.dense import copy_bytes
-from ..loaders.gpu.device import Queue, Table
-from ..loaders.gpu.known_answer import known_answers
-from ..loaders.gpu.matrix import Matrix
-from ..loaders.gpu.replay import Replayer
-from ..loaders.gpu.tuning import Tuning
+from ..loaders.gpu.checks.known_answer import known_answers
+from ..loaders.gpu.launch.dense import copy_bytes
+from ..loaders.gpu.launch.matrix import Matrix
+from ..loaders.gpu.launch.replay import Replayer
+from ..loaders.gpu.matmul.winners import Tuning
+from ..loaders.gpu.runtime.device import Queue, Table
 from ..loaders.plan import ALIGNMENT
 from .timer import Timer
 from .workload import MatrixShape

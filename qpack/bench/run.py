@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..format_spec.errors import DeviceError, QpackError
+from ..format_spec.base.errors import DeviceError, QpackError
+from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from ..format_spec.store import Store
-from ..format_spec.targets import DEFAULT_ARCH, parse_arch
-from ..loaders import devices
-from ..loaders.gpu.device import Device, Queue
+from ..loaders import discovery
+from ..loaders.gpu.runtime.device import Device, Queue
 from . import random_model, torch_int4
+from .comparison import measure_matrix
 from .cpu import measure_cpu
 from .decode_step import measure_decode_step
 from .files import measure_files
-from .generation import measure_generation
-from .matrices import measure_matrix
 from .results import Card, Result
 from .rig import Rig
 from .timer import time_graph
+from .tokens import measure_generation
 from .tune import tune
 from .workload import Workload, model_workload, synthetic_workload
 
@@ -43,11 +43,11 @@ def run_benchmark(
         store = cleanup.enter_context(Store(model)) if model else None
         gpu, notes = None, []
         try:
-            gpu = devices.open_gpu(None)
+            gpu = discovery.open_gpu(None)
             cleanup.enter_context(gpu.active())
         except DeviceError as error:
             notes.append(f"No GPU was measured{' or tuned' * tuning}: {error}")
-        arch = devices.arch_to_plan_for(gpu, None) if gpu else parse_arch(DEFAULT_ARCH)
+        arch = discovery.arch_to_plan_for(gpu, None) if gpu else parse_arch(DEFAULT_ARCH)
         workload = (
             model_workload(store, arch) if store else synthetic_workload(arch, SYNTHETIC_SHAPE)
         )

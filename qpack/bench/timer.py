@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable
 from typing import TypeAlias
 
-from ..loaders.gpu.device import Queue
+from ..loaders.gpu.runtime.device import Queue
 
 # Takes a call that puts work on the queue, and gives the seconds that the GPU needs for that work.
 Timer: TypeAlias = Callable[[Queue, Callable[[], None]], float]
@@ -18,7 +18,7 @@ _MAX_REPLAYS = 200
 def time_graph(queue: Queue, enqueue: Callable[[], None]) -> float:
     import cupy
 
-    from ..loaders.gpu.cupy_device import cupy_stream
+    from ..loaders.gpu.runtime.cupy_device import cupy_stream
 
     stream = cupy_stream(queue.stream)
     # Compiling and allocating cannot be captured, so they happen in this first run.

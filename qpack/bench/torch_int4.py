@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..loaders.gpu.device import Table
+from ..loaders.gpu.runtime.device import Table
 from .contenders import Trial, checked_rows, relative_error
 from .rig import Rig
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ..loaders.gpu.device import Table
-from ..loaders.gpu.fused import FusedLaunch
-from ..loaders.gpu.layer import Layer
-from ..loaders.gpu.shapes import LaunchShape, Problem
+from ..loaders.gpu.launch.quantized import FusedLaunch
+from ..loaders.gpu.launch.shapes import LaunchShape, Problem
+from ..loaders.gpu.matmul.layer import Layer
+from ..loaders.gpu.runtime.device import Table
 from .rig import Rig
 from .workload import MatrixShape, Workload
 

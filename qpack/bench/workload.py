@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..format_spec.digests import Bytes
-from ..format_spec.errors import UsageError
-from ..format_spec.ggml_types import GgmlType, type_by_name
-from ..format_spec.layouts import RAW, Layout, find_layout
-from ..format_spec.metadata import Metadata
+from ..format_spec.artifact.transforms import Tiling, tiling_of
+from ..format_spec.base.digests import Bytes
+from ..format_spec.base.errors import UsageError
+from ..format_spec.gguf.metadata import Metadata
+from ..format_spec.gguf.tensor_roles import is_only_looked_up
+from ..format_spec.layouts.ggml_types import GgmlType, type_by_name
+from ..format_spec.layouts.shipped import RAW, Layout, find_layout
+from ..format_spec.layouts.targets import families_of
 from ..format_spec.store import Store
-from ..format_spec.targets import families_of
-from ..format_spec.tensor_roles import is_only_looked_up
-from ..format_spec.transforms import Tiling, tiling_of
-from ..loaders.gpu.samples import random_blocks
+from ..loaders.gpu.checks.samples import random_blocks
 from ..loaders.parts import Part
 from ..loaders.plan import Gpu, Planner
 from . import random_model

@@ -46,7 +46,7 @@ class _Commands(click.Group):
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     if not wanted:
         return
-    from ..format_spec.manifest import FORMAT_VERSION
+    from ..format_spec.artifact.manifest import FORMAT_VERSION
 
     try:
         release = metadata.version("qpack-gguf")

@@ -8,7 +8,7 @@ import click
 from ..bench import plot
 from ..bench.results import CpuResult, DecodeStep, FileResult, MatrixResult, Result
 from ..bench.run import DEFAULT_BATCHES, run_benchmark
-from ..format_spec.sizes import format_size
+from ..format_spec.base.sizes import format_size
 from .display import print_json, print_table, say, tell
 from .failures import EXIT_NO
 from .options import PATH, json_option

@@ -5,12 +5,12 @@ import sys
 import click
 import msgspec
 
-from ..format_spec.errors import MissingSourceError, warn
-from ..format_spec.sizes import format_size
+from ..format_spec.base.errors import MissingSourceError, warn
+from ..format_spec.base.sizes import format_size
+from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from ..format_spec.store import Store
-from ..format_spec.targets import DEFAULT_ARCH, parse_arch
-from ..loaders.devices import resolve_arch
-from ..loaders.gpu.upload import RingSize
+from ..loaders.discovery import resolve_arch
+from ..loaders.gpu.loading.upload import RingSize
 from ..loaders.parts import Part
 from ..loaders.plan import Gpu, Planner
 from ..loaders.report import make_report

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from .. import conversion
+from .. import facade
 from ..converter.convert import Conversion
-from ..format_spec.manifest import AS_IS
-from ..format_spec.sizes import format_size
-from ..format_spec.targets import DEFAULT_ARCH
+from ..format_spec.artifact.manifest import AS_IS
+from ..format_spec.base.sizes import format_size
+from ..format_spec.layouts.targets import DEFAULT_ARCH
 from .display import counted, print_facts, print_json, say
 from .groups import print_groups
 from .options import PATH, force_option, json_option
@@ -52,7 +52,7 @@ def convert(model: str, output: str | None, as_json: bool, **options: Any) -> No
     For a split model, name any one of its shards.
     """
     with showing_progress("Converting") as progress:
-        result = conversion.convert(model, output, progress=progress, **options)
+        result = facade.convert(model, output, progress=progress, **options)
     if as_json:
         print_json(result)
     else:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..format_spec.errors import QpackError, printable
+from ..format_spec.base.errors import QpackError, printable
 
 # Only a terminal has a right edge. In a pipe, each row stays on one line, for grep.
 _PIPE_WIDTH = 1 << 20

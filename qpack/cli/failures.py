@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..format_spec.errors import QpackError, QpackWarning
+from ..format_spec.base.errors import QpackError, QpackWarning
 from .display import abandon, tell
 
 EXIT_NO = 1

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import click
 import msgspec
 
-from ..format_spec.errors import QpackError, UsageError
-from ..loaders.serving.extras import require_extra
+from ..format_spec.base.errors import QpackError, UsageError
+from ..loaders.extras import require_extra
 from .display import counted, print_json, say_piece, tell
 from .options import PATH, json_option, source_option
 
@@ -109,8 +109,8 @@ def _continue(
     model: Any, tokenizer: Any, ids: list[int], count: int, echo: str | None, load_seconds: float
 ) -> Generation:
     """Prints `echo` and then the new text, unless it is None."""
-    from ..loaders.serving.decoder import GreedyDecoder
-    from ..loaders.serving.text_stream import stream_text
+    from ..loaders.decoding.greedy import GreedyDecoder
+    from ..loaders.decoding.text_stream import stream_text
 
     eos = model.generation_config.eos_token_id
     stops = eos if isinstance(eos, list) else [eos]

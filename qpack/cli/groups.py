@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ..converter.summary import Group
-from ..format_spec.manifest import AS_IS
-from ..format_spec.sizes import format_size
+from ..format_spec.artifact.manifest import AS_IS
+from ..format_spec.base.sizes import format_size
 from .display import print_table
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from ..converter.inspection import describe_model, describe_tensor, describe_weight
-from ..format_spec.contracts import Contract
-from ..format_spec.sizes import format_size
+from ..converter.inspect import describe_model, describe_tensor, describe_weight
+from ..format_spec.base.sizes import format_size
+from ..format_spec.layouts.contracts import Contract
 from ..format_spec.store import Store
 from .display import counted, format_shape, print_facts, print_json, print_table, say
 from .groups import print_groups

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import rich.progress
 
-from ..format_spec.sizes import format_size
-from ..format_spec.workers import Progress
+from ..format_spec.base.sizes import format_size
+from ..format_spec.base.workers import Progress
 from .display import console, tell
 
 _SECONDS_BETWEEN_LINES = 3.0

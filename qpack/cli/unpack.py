@@ -3,7 +3,7 @@
 import click
 
 from ..converter import unpack as unpacker
-from ..format_spec.sizes import format_size
+from ..format_spec.base.sizes import format_size
 from .display import print_json, say
 from .options import PATH, force_option, json_option, source_option
 from .progress import showing_progress

@@ -3,7 +3,8 @@
 import functools
 from ctypes import POINTER, c_char_p, c_int, c_uint
 
-from .. import ptx
+from tests import ptx
+
 from .errors import Refusal, Status
 from .hooks import Api
 from .machine import host_bytes, machine

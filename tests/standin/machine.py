@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .. import ptx
+from tests import ptx
+
 from .errors import Refusal, Status
 from .streams import CaptureMode, Stream
 

@@ -1,0 +1,1 @@
+"""An artifact's manifest and container."""

@@ -1,0 +1,78 @@
+"""Notice scales that are infinite or NaN, in blocks that are being read anyway."""
+
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..base.digests import Bytes
+from ..base.errors import warn
+from ..layouts import moves
+from ..layouts.ggml_types import GgmlType
+from .manifest import Tensor
+from .transforms import Tiling
+
+_NOT_FINITE = 31
+
+
+class ScaleWatch:
+    """Any thread can show it blocks, in any order. It warns once for each tensor."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._found: dict[str, tuple[int, Tensor]] = {}
+        self._reported: set[str] = set()
+
+    def look(self, tensor: Tensor, start: int, blocks: Bytes) -> None:
+        """`blocks` are the source tensor's bytes from `start` on."""
+        if (bad := first_bad_scale(tensor.type, blocks)) is None:
+            return
+        block = start // tensor.type.block_bytes + bad
+        with self._lock:
+            earlier = self._found.get(tensor.name)
+            if tensor.name not in self._reported and (earlier is None or block < earlier[0]):
+                self._found[tensor.name] = block, tensor
+
+    def report(self) -> None:
+        with self._lock:
+            found, self._found = self._found, {}
+            self._reported.update(found)
+        for block, tensor in sorted(found.values(), key=lambda f: (f[1].file, f[1].offset)):
+            expert, row = divmod(block // tensor.blocks, tensor.rows)
+            where = f"row {row}" + (f" of expert {expert}" if len(tensor.shape) > 2 else "")
+            warn(f"tensor {tensor.name!r} has a scale that is not finite, first in {where}")
+
+
+def first_bad_scale(kind: GgmlType, blocks: Bytes) -> int | None:
+    """The index of the first block with an infinite or NaN scale."""
+    bad = scale_exponents(kind, blocks) == _NOT_FINITE
+    return int(bad.any(axis=1).argmax()) if bad.any() else None
+
+
+def scale_exponents(kind: GgmlType, data: Bytes, tiling: Tiling | None = None) -> Bytes:
+    """Of the fp16 scales in raw blocks, or in a chunk of tiles: a row for each block or tile."""
+    tile_rows = range(data.size // tiling.tile_row_bytes if tiling else 0)
+    places = [offset + 1 for offset in kind.scale_offsets]
+    if tiling and (tile_places := _places_in_tile(tiling, places)) is not None:
+        width = tiling.tiled.planes[0].nbytes
+        tiles = data[: len(tile_rows) * tiling.blocks * width].reshape(-1, width)
+        high_bytes = tiles.take(tile_places, axis=1)
+    else:
+        if tiling:
+            data = moves.unpack(tiling.raw, tiling.tiled, data, tiling.blocks)
+        blocks = data.reshape(-1, kind.block_bytes or 1)
+        high_bytes = blocks.take(np.array(places, np.intp), axis=1)
+        if kind.name == "IQ1_M":
+            # Its one scale is spread over the top nibbles of the block's last four words.
+            high_bytes = (blocks[:, 55:56] & 0xF0 | blocks[:, 53:54] >> 4).view(np.uint8)
+    return np.asarray(high_bytes >> 2 & _NOT_FINITE, np.uint8)
+
+
+def _places_in_tile(tiling: Tiling, places: list[int]) -> NDArray[np.intp] | None:
+    """Where these bytes of each block lie, if all lie whole in a first plane that goes by rows."""
+    undoing, plane = moves.derive_moves(tiling.raw, tiling.tiled, False), tiling.tiled.planes[0]
+    in_rows = np.add.outer(np.arange(tiling.tiled.rows) * tiling.raw.tile_bytes, places).ravel()
+    if not places or plane.order != "rows" or (undoing.mask[0, in_rows] != 0xFF).any():
+        return None
+    found: NDArray[np.intp] = undoing.index[0, in_rows]
+    return found if found.max() < plane.nbytes else None

@@ -1,0 +1,1 @@
+"""Errors, limits, sizes, digests, input files and worker threads."""

@@ -1,0 +1,180 @@
+"""Walk a GGUF header, noting where values lie without decoding them."""
+
+import struct
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from ..artifact.validation import check_shape
+from ..base import limits
+from ..base.errors import FormatError
+from ..base.input_file import InputFile
+
+STRING, ARRAY = 8, 9
+_SCALARS = {
+    0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?",
+    10: "<Q", 11: "<q", 12: "<d",
+}  # fmt: skip
+_LENGTH = struct.Struct("<Q")
+_READ_BYTES = limits.MIB
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Header:
+    """`values` gives each metadata value's place in `data`, starting at its type."""
+
+    data: memoryview
+    values: dict[str, slice]
+    repeated_keys: list[str]
+    tensors: list[TensorInfo]
+
+
+class _Cursor:
+    """A file is read as far as needed, and not mapped: a map that shrinks kills the process."""
+
+    def __init__(self, source: bytes | InputFile) -> None:
+        self._source, self.at = source, 0
+        self.data: bytes | bytearray = source if isinstance(source, bytes) else bytearray()
+        self._size = len(source) if isinstance(source, bytes) else source.size
+        self._strings = self._arrays = self._name_bytes = 0
+
+    def need(self, nbytes: int) -> None:
+        end = self.at + nbytes
+        limits.enforce("the header's size in bytes", end, limits.MAX_GGUF_HEADER_BYTES)
+        if end > self._size:
+            raise FormatError(
+                f"truncated in its header: {self._size} bytes found, at least {end} needed; "
+                "download it again"
+            )
+        while (held := len(self.data)) < end:
+            assert isinstance(self._source, InputFile)
+            self.data += self._source.read(held, min(_READ_BYTES, self._size - held))
+
+    def skip(self, nbytes: int) -> int:
+        self.need(nbytes)
+        self.at += nbytes
+        return self.at - nbytes
+
+    def number(self, code: str) -> Any:
+        return struct.unpack_from(code, self.data, self.skip(struct.calcsize(code)))[0]
+
+    def name(self) -> str:
+        length = self.number("<Q")
+        limits.enforce("the length of a name", length, limits.MAX_NAME_BYTES)
+        self._name_bytes += length
+        limits.enforce("the length of all names", self._name_bytes, limits.MAX_ALL_NAMES_BYTES)
+        return self.data[self.skip(length) : self.at].decode(errors="backslashreplace")
+
+    def skip_values(self, kind: int, count: int, depth: int = 0) -> None:
+        if kind in _SCALARS:
+            self.skip(count * struct.calcsize(_SCALARS[kind]))
+        elif kind == STRING:
+            self._skip_strings(count)
+        elif kind == ARRAY:
+            self._arrays += count
+            limits.enforce("the number of arrays", self._arrays, limits.MAX_ARRAYS)
+            limits.enforce("the nesting of arrays", depth + 1, limits.MAX_NESTING)
+            for _ in range(count):
+                self.skip_values(self.number("<I"), self.number("<Q"), depth + 1)
+        elif count:
+            raise FormatError(f"a metadata value has the unknown type {kind}; the file is damaged")
+
+    def _skip_strings(self, count: int) -> None:
+        self._strings += count
+        limits.enforce("the number of strings", self._strings, limits.MAX_STRINGS)
+        # A vocabulary has up to a million strings, so this loop leaves its bounds to struct.
+        at, data, length_at = self.at, self.data, _LENGTH.unpack_from
+        for _ in repeat(None, count):
+            try:
+                at += 8 + length_at(data, at)[0]
+            except (struct.error, OverflowError):
+                self.need(at + 8 - self.at)
+                at += 8 + length_at(data, at)[0]
+        self.skip(at - self.at)
+
+    def value(self, kind: int) -> Any:
+        if kind == STRING:
+            start = self.skip(self.number("<Q"))
+            return self.data[start : self.at].decode(errors="surrogateescape")
+        if kind != ARRAY:
+            return self.number(_SCALARS[kind])
+        kind, count = self.number("<I"), self.number("<Q")
+        if kind in _SCALARS:
+            start = self.skip(count * struct.calcsize(_SCALARS[kind]))
+            return np.frombuffer(self.data[start : self.at], _SCALARS[kind]).tolist()
+        return [self.value(kind) for _ in range(count)]
+
+
+def walk_header(source: bytes | InputFile) -> Header:
+    cursor = _Cursor(source)
+    cursor.skip(len(b"GGUF"))
+    _check_version(cursor.number("<I"))
+    tensor_count, key_count = cursor.number("<Q"), cursor.number("<Q")
+    limits.enforce("the number of tensors", tensor_count, limits.MAX_TENSORS)
+    limits.enforce("the number of metadata keys", key_count, limits.MAX_KEYS)
+
+    values: dict[str, slice] = {}
+    repeated = []
+    for _ in range(key_count):
+        key, start = cursor.name(), cursor.at
+        cursor.skip_values(cursor.number("<I"), 1)
+        if key not in values:
+            values[key] = slice(start, cursor.at)
+        # A value states its own length, so an equal start is an equal value. This copies nothing.
+        elif cursor.data.startswith(memoryview(cursor.data)[values[key]], start):
+            repeated.append(key)
+        else:
+            raise FormatError(
+                f"metadata key {key!r} is repeated with another value, so it is ambiguous; "
+                "write the file again with one of them"
+            )
+    tensors = [_tensor_info(cursor) for _ in range(tensor_count)]
+    return Header(memoryview(cursor.data)[: cursor.at], values, repeated, tensors)
+
+
+def _check_version(version: int) -> None:
+    if version and version & 0xFFFF == 0:
+        raise FormatError(
+            "this GGUF is big-endian; convert a copy with `gguf-convert-endian FILE little`"
+        )
+    if version == 1:
+        raise FormatError("GGUF version 1 is too old; convert the original model again")
+    if version not in (2, 3):
+        raise FormatError(f"GGUF version {version} is unknown; this release reads 2 and 3")
+
+
+def _tensor_info(cursor: _Cursor) -> TensorInfo:
+    name, rank = cursor.name(), cursor.number("<I")
+    limits.enforce(f"the rank of tensor {name!r}", rank, limits.MAX_RANK)
+    shape = struct.unpack_from(f"<{rank}Q", cursor.data, cursor.skip(8 * rank))[::-1]
+    check_shape(name, shape)
+    return TensorInfo(name, shape, cursor.number("<I"), cursor.number("<Q"))
+
+
+def decode_value(value: bytes | memoryview) -> Any:
+    """Decode one of `Header.values`. Strings keep bytes that are not UTF-8 as surrogates."""
+    cursor = _Cursor(bytes(value))
+    return cursor.value(cursor.number("<I"))
+
+
+def preview_value(value: memoryview, width: int = 80) -> str:
+    """A short text for one of `Header.values`, without decoding all of a large one."""
+    (kind,) = struct.unpack_from("<I", value)
+    if kind == ARRAY:
+        return f"[{_LENGTH.unpack_from(value, 8)[0]} values]"
+    if kind == STRING:
+        text = bytes(value[12 : 12 + width]).decode(errors="replace")
+        return text if len(value) <= 12 + width else text + "..."
+    number = decode_value(value)
+    # NumPy finds a float32's shortest digits; Python spells them alike under every NumPy.
+    return str(float(str(np.float32(number))) if _SCALARS[kind] == "<f" else number)

@@ -1,0 +1,119 @@
+"""Open a GGUF with all of its shards, and describe it as a manifest that has no digests yet."""
+
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..artifact.manifest import (
+    FORMAT_VERSION,
+    Manifest,
+    SourceFile,
+    Target,
+    Tensor,
+    cut_into_chunks,
+)
+from ..base import limits
+from ..base.errors import FormatError, first_and_more, warn
+from ..base.input_file import InputFile
+from .file import GgufFile, read_gguf
+
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(.*)", re.DOTALL)
+
+
+def model_name(path: Path) -> str:
+    """A file's name without its shard number and .gguf."""
+    match = _SHARD_NAME.fullmatch(path.name)
+    return match[1] if match else re.sub(r"(?i)(?<=.)\.gguf$", "", path.name)
+
+
+def shard_paths(path: Path, count: int) -> list[Path]:
+    # The name as given comes first: the Hub's cache links shard names to nameless blobs.
+    for candidate in (path, Path(os.path.realpath(path))):
+        if match := _SHARD_NAME.fullmatch(candidate.name):
+            names = (f"{match[1]}-{i + 1:05}-of-{count:05}{match[2]}" for i in range(count))
+            return [candidate.with_name(name) for name in names]
+    raise FormatError(
+        f"{path} is one of {count} shards, but its name does not lead to the others; "
+        f"name them like MODEL-00001-of-{count:05}.gguf"
+    )
+
+
+def open_gguf(given: InputFile, cleanup: ExitStack) -> tuple[Manifest, list[InputFile]]:
+    first = read_gguf(given)
+    shards = [(given, first)] if first.shard_count < 2 else _open_shards(given, first, cleanup)
+    tensors = _join_tensors(shards)
+    for kind in dict.fromkeys(tensor.type for tensor in tensors if not tensor.type.known):
+        names = first_and_more([repr(tensor.name) for tensor in tensors if tensor.type == kind])
+        warn(f"{given.path}: {kind.name} is unknown; {names} can only be carried")
+    metadata = shards[0][1].metadata
+    architecture = metadata.get("general.architecture")
+    manifest = Manifest(
+        version=FORMAT_VERSION,
+        requires=(),
+        annotations={},
+        storage="weightless",
+        architecture=architecture.preview if architecture else "",
+        target=Target("", ""),
+        layouts={},
+        sources=tuple(_source_file(file, shard) for file, shard in shards),
+        metadata=metadata,
+        tensors=tensors,
+    )
+    return manifest, [file for file, _ in shards]
+
+
+def _open_shards(
+    given: InputFile, first: GgufFile, cleanup: ExitStack
+) -> list[tuple[InputFile, GgufFile]]:
+    count = first.shard_count
+    limits.enforce(f"{given.path}: the number of shards", count, limits.MAX_SHARDS)
+    tensors = first.tensors_in_all_shards
+    limits.enforce(f"{given.path}: the number of tensors", tensors, limits.MAX_TENSORS)
+    shards = []
+    for index, path in enumerate(shard_paths(given.path, count)):
+        if not os.path.exists(path):
+            raise FormatError(f"shard {index + 1} of {count} is missing: {path}; download it")
+        file = InputFile(path)
+        cleanup.callback(file.close)
+        shard = first if os.path.samestat(file.opened, given.opened) else read_gguf(file)
+        found = (shard.shard_index, shard.shard_count, shard.tensors_in_all_shards)
+        if found != (index, count, tensors):
+            raise FormatError(
+                f"{path} is a foreign shard: it is number {found[0] + 1} of {found[1]} with "
+                f"{found[2]} tensors in all, where {given.path.name} needs number {index + 1} of "
+                f"{count} with {tensors}"
+            )
+        shards.append((file, shard))
+        if sum(len(shard.tensors) for _, shard in shards) > limits.MAX_TENSORS:
+            break
+    if (total := sum(len(shard.tensors) for _, shard in shards)) != tensors:
+        held = ", ".join(f"{file.path.name} has {len(shard.tensors)}" for file, shard in shards)
+        raise FormatError(
+            f"a shard is foreign: the model has {tensors} tensors, "
+            f"but the shards have {total} ({held})"
+        )
+    if not any(shard is first for _, shard in shards):
+        raise FormatError(f"{given.path} is a foreign shard: its name and its header disagree")
+    return shards
+
+
+def _join_tensors(shards: list[tuple[InputFile, GgufFile]]) -> tuple[Tensor, ...]:
+    tensors: dict[str, Tensor] = {}
+    for index, (file, shard) in enumerate(shards):
+        for tensor in shard.tensors:
+            if tensor.name in tensors:
+                other = shards[tensors[tensor.name].file][0].path
+                raise FormatError(
+                    f"{file.path} or {other} is a foreign shard: both hold {tensor.name!r}"
+                )
+            tensors[tensor.name] = replace(tensor, file=index)
+    return tuple(tensors.values())
+
+
+def _source_file(file: InputFile, shard: GgufFile) -> SourceFile:
+    rest = file.size - sum(tensor.nbytes for tensor in shard.tensors)
+    name = os.fsencode(file.path.name).decode(errors="replace")
+    return SourceFile(name, file.size, shard.header_bytes, cut_into_chunks(rest))

@@ -1,0 +1,1 @@
+"""Quantization types, and the tiles that their blocks are packed into."""

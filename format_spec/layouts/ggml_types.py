@@ -1,0 +1,89 @@
+"""ggml's tensor types: their block sizes, and their values."""
+
+from functools import cache
+
+import gguf
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ..base.digests import Bytes
+
+FLOAT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+NUMBER_DTYPES = {"I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "F64": "<f8"}
+
+# The gguf package lists 40.
+_Q8_1_BLOCK_BYTES = 36
+
+# Where a block keeps its fp16 scales, for the types that do not start with exactly one.
+_SCALE_OFFSETS = {
+    **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
+    **dict.fromkeys(["IQ1_M", "MXFP4", "NVFP4", "Q8_K"], ()),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q6_K": (208,),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+}
+
+
+class GgmlType(msgspec.Struct, frozen=True):
+    """A tensor type. Both block sizes are 0 for a type that the writer did not know."""
+
+    id: int
+    name: str
+    block_weights: int
+    block_bytes: int
+
+    @property
+    def known(self) -> bool:
+        return self.block_bytes > 0 and self == type_by_id(self.id)
+
+    @property
+    def decodable(self) -> bool:
+        return self.known and _decodable(self)
+
+    @property
+    def scale_offsets(self) -> tuple[int, ...]:
+        if not self.decodable or self.block_weights == 1:
+            return ()
+        return _SCALE_OFFSETS.get(self.name, (0,))
+
+
+@cache
+def _known_types() -> dict[int, GgmlType]:
+    return {
+        kind.value: GgmlType(
+            kind.value, kind.name, weights, _Q8_1_BLOCK_BYTES if kind.name == "Q8_1" else nbytes
+        )
+        for kind, (weights, nbytes) in gguf.GGML_QUANT_SIZES.items()
+    }
+
+
+def type_by_id(type_id: int) -> GgmlType:
+    return _known_types().get(type_id) or GgmlType(type_id, f"type {type_id}", 0, 0)
+
+
+def type_by_name(name: str) -> GgmlType:
+    return type_by_id(gguf.GGMLQuantizationType[name].value)
+
+
+@cache
+def _decodable(kind: GgmlType) -> bool:
+    try:
+        decode(kind, np.zeros(kind.block_bytes, np.uint8))
+    except NotImplementedError:
+        return False
+    return True
+
+
+def decode(kind: GgmlType, blocks: Bytes) -> NDArray[np.float32]:
+    """The weights of whole raw blocks, as a flat array."""
+    if blocks.size == 0:
+        return np.zeros(0, np.float32)
+    flat = np.ascontiguousarray(blocks).reshape(-1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if kind.name in NUMBER_DTYPES:
+            return flat.view(NUMBER_DTYPES[kind.name]).astype(np.float32)
+        # gguf decodes 16 rows at a time, so one long row avoids a Python loop over blocks.
+        return gguf.dequantize(flat, gguf.GGMLQuantizationType(kind.id))

@@ -1,0 +1,16 @@
+"""Random but valid blocks, for checking and timing kernels."""
+
+import numpy as np
+
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.layouts.ggml_types import GgmlType
+
+
+def random_blocks(kind: GgmlType, rows: int, cols: int, random: np.random.Generator) -> Bytes:
+    """Shaped [row, byte]. Some scales are fp16 subnormals, as in real models."""
+    count = rows * cols // kind.block_weights
+    blocks = np.frombuffer(bytearray(random.bytes(count * kind.block_bytes)), np.uint8)
+    for offset in kind.scale_offsets:
+        scales = random.uniform(2e-5, 2e-4, (count, 1)).astype(np.float16)
+        blocks.reshape(count, -1)[:, offset : offset + 2] = scales.view(np.uint8)
+    return blocks.reshape(rows, -1)

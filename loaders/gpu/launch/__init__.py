@@ -1,0 +1,1 @@
+"""Each kernel's arguments and launch shape."""

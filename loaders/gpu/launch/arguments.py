@@ -1,0 +1,61 @@
+"""The kernels' structs and enums, as NumPy lays them out. CuPy passes them on unchecked."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpack.loaders.dtypes import ITEM_BYTES
+
+from ..runtime.device import Table
+
+MAX_SEGMENTS = 4
+MAX_PLANES = 4
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
+
+
+def _fields(kind: str, names: str) -> list[tuple[str, str]]:
+    return [(name, kind) for name in names.split()]
+
+
+MATRIX = np.dtype(
+    _fields("u8", "tiles side_plane")
+    + _fields("i4", "side_stride rows first_output first_thread_block"),
+    align=True,
+)
+PRODUCT = np.dtype(
+    [
+        ("segments", MATRIX, MAX_SEGMENTS),
+        *_fields("u8", "x y bias best"),
+        *_fields("i4", "tokens row_blocks y_stride y_dtype bias_dtype"),
+    ],
+    align=True,
+)
+ROW_IDS = np.dtype(_fields("u8", "ids") + _fields("i8", "id_bytes"), align=True)
+PLANE = np.dtype(
+    _fields("i8", "start tile_row_stride block_stride strip_stride")
+    + _fields("u4", "tile_offset strip_bytes"),
+    align=True,
+)
+MOVE = np.dtype(
+    [
+        ("planes", PLANE, MAX_PLANES),
+        *_fields("u8", "table tiles raw"),
+        *_fields("i4", "to_tiles depth target_bytes rows_in_tile block_bytes row_blocks"),
+        *_fields("i4", "expert_rows expert_tile_rows tiles_start first_tile_row first_row end_row"),
+    ],
+    align=True,
+)
+
+
+def struct(dtype: np.dtype[Any], **fields: Any) -> NDArray[Any]:
+    """CuPy passes an array of one item by value. Every field must be given."""
+    return np.array([tuple(fields[name] for name in dtype.names or ())], dtype)
+
+
+def dtype_code(dtype: str) -> np.int32:
+    return np.int32(DTYPE_CODES[dtype])
+
+
+def row_ids(ids: Table | None) -> NDArray[Any]:
+    return np.array([(ids.address, ITEM_BYTES[ids.dtype]) if ids else (0, 0)], ROW_IDS)

@@ -1,0 +1,73 @@
+"""Launch the kernels that read plain numbers."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..catalog import COPY_BYTES, COPY_ROWS, MIXED_MATMUL, WARP, Kernel
+from ..runtime.device import Queue, Table
+from .arguments import dtype_code, row_ids
+
+_COPY_THREADS = 256
+_ITEMS_FOR_EACH_THREAD = 8
+_WORD_BYTES, _WORDS_FOR_EACH_THREAD = 16, 4
+_MIXED_WARPS = 4
+_MAX_THREADS = 1024
+
+
+def copy_rows(
+    queue: Queue, source: Table, out: Table, ids: Table | None = None, bias: Table | None = None
+) -> None:
+    pieces = -(-source.cols // (_COPY_THREADS * _ITEMS_FOR_EACH_THREAD))
+    queue.launch(
+        COPY_ROWS,
+        (out.rows * pieces, 1, 1),
+        (_COPY_THREADS, 1, 1),
+        *_operands(source, bias, out),
+        np.int64(source.stride),
+        np.int64(source.rows),
+        row_ids(ids),
+        np.int64(out.stride),
+        np.int64(source.cols),
+        np.int32(pieces),
+    )
+
+
+def copy_bytes(queue: Queue, target: int, source: int, nbytes: int) -> None:
+    """All three are multiples of 16."""
+    words = nbytes // _WORD_BYTES
+    grid = (-(-words // (_COPY_THREADS * _WORDS_FOR_EACH_THREAD)), 1, 1)
+    arguments = (np.uint64(target), np.uint64(source), np.int64(words))
+    queue.launch(COPY_BYTES, grid, (_COPY_THREADS, 1, 1), *arguments)
+
+
+def mixed_matmul(queue: Queue, weights: Table, x: Table, bias: Table | None, y: Table) -> None:
+    queue.launch(
+        MIXED_MATMUL,
+        (-(-weights.rows // _MIXED_WARPS), x.rows, 1),
+        (WARP, _MIXED_WARPS, 1),
+        *_operands(weights, x, bias, y),
+        np.int64(y.stride),
+        np.int32(weights.rows),
+        np.int64(weights.cols),
+    )
+
+
+def top_k(queue: Queue, kernel: Kernel, logits: Table, values: Table | None, ids: Table) -> None:
+    threads = min(_MAX_THREADS, logits.cols + -logits.cols % WARP)
+    queue.launch(
+        kernel,
+        (logits.rows, 1, 1),
+        (threads, 1, 1),
+        np.uint64(logits.address),
+        np.int32(logits.cols),
+        np.int32(ids.cols),
+        np.uint64(values.address if values else 0),
+        np.uint64(ids.address),
+    )
+
+
+def _operands(first: Table, *others: Table | None) -> list[np.generic]:
+    """An address and a type for each. One that is left out has the address 0."""
+    tables = [first, *(table or replace(first, address=0) for table in others)]
+    return [part for t in tables for part in (np.uint64(t.address), dtype_code(t.dtype))]

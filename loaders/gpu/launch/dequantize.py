@@ -1,0 +1,30 @@
+"""Launch the kernels that turn rows of weights into plain numbers."""
+
+import numpy as np
+
+from ..catalog import WARP, dequantize_kernel
+from ..runtime.device import Queue, Table
+from .arguments import MATRIX, row_ids
+from .dense import copy_rows
+from .matrix import Matrix
+
+_WARPS = 4
+
+
+def expand(queue: Queue, source: Matrix | Table, out: Table, ids: Table | None = None) -> None:
+    """Fill `out` with all rows of `source`, or with those that `ids` name."""
+    if isinstance(source, Table):
+        copy_rows(queue, source, out, ids)
+        return
+    assert out.stride == out.cols
+    items = out.rows if ids else source.tile_rows
+    queue.launch(
+        dequantize_kernel(source.layout.name, out.dtype),
+        (-(-items * source.blocks // _WARPS), 1, 1),
+        (WARP, _WARPS, 1),
+        np.array([source.fields()], MATRIX),
+        np.int32(source.blocks),
+        row_ids(ids),
+        np.int32(items),
+        np.uint64(out.address),
+    )

@@ -1,0 +1,66 @@
+"""Where a quantized matrix lies in device memory."""
+
+from dataclasses import dataclass, replace
+
+from qpack.format_spec.artifact.transforms import padded_rows_for
+from qpack.format_spec.layouts.moves import plane_strides
+from qpack.format_spec.layouts.shipped import Layout
+
+# The kernels read raw blocks 16 rows at a time.
+_RAW_TILE_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """`side_plane` is the second plane, if any: a stride of `side_stride` rows for each group."""
+
+    layout: Layout
+    rows: int
+    cols: int
+    tiles: int
+    side_plane: int = 0
+    side_stride: int = 0
+    fits_float16: bool = True
+
+    @staticmethod
+    def at(
+        address: int, layout: Layout, rows: int, cols: int, expert: int = 0, experts: int = 1
+    ) -> "Matrix":
+        """One expert of the stack that starts at `address`."""
+        contract = layout.contract
+        padded = padded_rows_for(rows, contract)
+        planes = plane_strides(contract, experts * padded // contract.rows, cols // contract.cols)
+        side = (address + planes[1].start, experts * padded) if planes[1:] else ()
+        stack = Matrix(layout, experts * padded, cols, address, *side)
+        return stack.some_rows(range(expert * padded, expert * padded + rows))
+
+    @property
+    def blocks(self) -> int:
+        return self.cols // self.layout.contract.cols
+
+    @property
+    def tile_height(self) -> int:
+        """How many rows a warp takes."""
+        return max(self.layout.contract.rows, _RAW_TILE_ROWS)
+
+    @property
+    def tile_rows(self) -> int:
+        return -(-self.rows // self.tile_height)
+
+    def some_rows(self, rows: range) -> "Matrix":
+        """`rows` starts where a tile does."""
+        contract = self.layout.contract
+        skipped, within = divmod(rows.start, contract.rows)
+        assert within == 0
+        main, *side = plane_strides(contract, self.side_stride // contract.rows, self.blocks)
+        return replace(
+            self,
+            rows=len(rows),
+            tiles=self.tiles + skipped * main.tile_row,
+            side_plane=self.side_plane + skipped * side[0].tile_row if side else 0,
+        )
+
+    def fields(self, first_output: int = 0, first_thread_block: int = 0) -> tuple[int, ...]:
+        """In the order of MATRIX."""
+        place = (self.tiles, self.side_plane, self.side_stride)
+        return (*place, self.rows, first_output, first_thread_block)

@@ -1,0 +1,1 @@
+"""Bringing weights onto a GPU."""

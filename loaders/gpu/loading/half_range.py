@@ -1,0 +1,63 @@
+"""Notice, during a load, the matrices that rounding to float16 would spoil."""
+
+import threading
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpack.format_spec.artifact.manifest import Tensor
+from qpack.format_spec.artifact.scales import scale_exponents
+from qpack.format_spec.artifact.transforms import Tiling
+from qpack.format_spec.base.digests import Bytes
+
+# The float16 exponent of 8. No type multiplies a scale by more than 4,096.
+_LARGE_SCALE = 18
+# Sizes as the top half of a float32: 65,280, and the sign.
+_LARGE_NUMBER, _SIGN = 0x477F, 0x8000
+_SMALLEST_NORMAL = 2.0**-14
+_SAMPLE_STEP = 64
+
+
+class HalfRange:
+    """Any thread can show it any part of a tensor.
+
+    Quantized weights can only be too large, since all are multiples of float16's last place.
+    Plain numbers can also be too small: their root mean square, zeros aside, must be normal.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._too_large: set[str] = set()
+        self._surplus: dict[tuple[str, int], float] = defaultdict(float)
+
+    @property
+    def exceeded_by(self) -> frozenset[str]:
+        too_small = {name for (name, _), surplus in self._surplus.items() if surplus < 0}
+        return frozenset(self._too_large | too_small)
+
+    def look_at_blocks(self, tensor: Tensor, data: Bytes, tiling: Tiling | None) -> None:
+        if scale_exponents(tensor.type, data, tiling).max(initial=0) >= _LARGE_SCALE:
+            self._too_large.add(tensor.name)
+
+    def look_at_numbers(self, tensor: Tensor, start: int, data: Bytes, item_bytes: int) -> None:
+        """float32 or bfloat16 numbers, from item `start` of the tensor on."""
+        tops = data.reshape(-1).view(np.uint16)[item_bytes // 2 - 1 :: item_bytes // 2]
+        if max(int(tops.view(np.int16).max()), int(tops.max()) - _SIGN) >= _LARGE_NUMBER:
+            self._too_large.add(tensor.name)
+            return
+        each = tensor.rows * tensor.cols
+        for expert in range(start // each, (start + tops.size - 1) // each + 1):
+            own = tops[max(expert * each - start, 0) : (expert + 1) * each - start]
+            # For ordinary weights, a sample alone outweighs all that the rest could lack.
+            surplus = _energy(own[::_SAMPLE_STEP]) - own.size
+            if surplus < 0:
+                surplus = _energy(own) - int(np.count_nonzero(own & _SIGN - 1))
+            with self._lock:
+                self._surplus[tensor.name, expert] += surplus
+
+
+def _energy(tops: NDArray[np.uint16]) -> float:
+    """The sum of squares, in units of the smallest normal float16."""
+    values = (tops.astype(np.uint32) << 16).view(np.float32) / _SMALLEST_NORMAL
+    return float(np.square(values).sum())

@@ -1,0 +1,177 @@
+"""Stream tensors to the GPU through a ring of pinned buffers.
+
+Threads read and check chunks while earlier ones are copied and replayed, each on its slot's stream.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+
+from qpack.format_spec.artifact.transforms import Tiling
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.workers import in_order
+from qpack.format_spec.store import Store
+from qpack.loaders.backend import decode_rows
+from qpack.loaders.dtypes import ITEM_BYTES
+from qpack.loaders.plan import ALIGNMENT, Placement
+
+from ..catalog import MOVE_BYTES
+from ..checks.known_answer import known_answers
+from ..launch.replay import Replayer
+from ..runtime.device import Device, Queue
+from .half_range import HalfRange
+
+STAGING_BYTES = 256 * MIB
+_MAX_READERS = 12
+# Slots that the GPU may still be working on while the others are being filled.
+_SLOTS_IN_FLIGHT = 2
+# A pinned buffer; on the device, one for a chunk and one for its raw blocks.
+_BUFFERS_IN_SLOT = 3
+
+
+@dataclass(frozen=True)
+class _Slot:
+    queue: Queue
+    pinned: Bytes
+    chunk: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Bytes for a placement: tile rows `span` of `tiling`, or with none, bytes `span` of blocks."""
+
+    placement: Placement
+    slot: _Slot
+    data: Bytes
+    span: range
+    tiling: Tiling | None = None
+
+
+@dataclass(frozen=True)
+class RingSize:
+    slots: int
+    buffer_bytes: int
+
+    @staticmethod
+    def of(placements: Sequence[Placement], cores: int = _MAX_READERS) -> "RingSize":
+        chunks = [placement.part.source.chunks for placement in placements]
+        # A shard is replayed by whole rows, even where its source's chunks are shorter.
+        rows = [placement.tensor.row_bytes for placement in placements if placement.tiling]
+        largest = max([0, *rows, *(min(c.chunk_bytes, c.nbytes) for c in chunks)])
+        nbytes = max(largest + -largest % ALIGNMENT, ALIGNMENT)
+        slots = min(cores, _MAX_READERS) + _SLOTS_IN_FLIGHT
+        return RingSize(min(slots, STAGING_BYTES // (_BUFFERS_IN_SLOT * nbytes)), nbytes)
+
+    @property
+    def device_bytes(self) -> int:
+        return self.slots * (_BUFFERS_IN_SLOT - 1) * self.buffer_bytes
+
+
+class Uploader:
+    """Fills zeroed memory at `addresses`, by tensor name."""
+
+    def __init__(
+        self, store: Store, device: Device, replayer: Replayer, addresses: Mapping[str, int]
+    ) -> None:
+        self._store, self._device = store, device
+        self._replayer, self._addresses = replayer, addresses
+        self._range = HalfRange()
+
+    def upload(self, placements: Sequence[Placement], taken: int) -> frozenset[str]:
+        """Gives the tensors that float16 cannot hold. `taken` is for the out-of-memory message."""
+        size = RingSize.of(placements, os.cpu_count() or 1)
+        with ExitStack() as cleanup:
+            staging = self._device.allocate(size.device_bytes, f"loading {self._store.path}", taken)
+            cleanup.callback(staging.release)
+            slots = []
+            for i in range(size.slots):
+                queue = Queue(self._device, cleanup.enter_context(self._device.new_stream()))
+                start = staging.address + 2 * i * size.buffer_bytes
+                pinned = self._device.pinned(size.buffer_bytes)
+                slots.append(_Slot(queue, pinned, start, start + size.buffer_bytes))
+            ahead = max(1, size.slots - _SLOTS_IN_FLIGHT)
+            with closing(in_order(self._jobs(placements, slots), ahead)) as pieces:
+                for piece in pieces:
+                    self._send(piece)
+        return self._range.exceeded_by
+
+    def _jobs(
+        self, placements: Sequence[Placement], slots: Sequence[_Slot]
+    ) -> Iterator[Callable[[], _Piece]]:
+        reads = (read for placement in placements for read in self._reads(placement))
+        for read, slot in zip(reads, cycle(slots)):
+            self._device.wait(slot.queue.stream)
+            yield partial(read, slot)
+
+    def _reads(self, placement: Placement) -> Iterator[Callable[[_Slot], _Piece]]:
+        part = placement.part
+        stored = self._store.stored_tiling(part.source)
+        # Rows come as raw blocks, so reading by rows undoes any tiles on the host.
+        undoes_on_host = (
+            stored and not placement.tiling and known_answers(self._device).fault(MOVE_BYTES)
+        )
+        if part.is_whole and not (placement.is_expanded or undoes_on_host):
+            for index in range(part.source.chunks.count):
+                yield partial(self._read_chunk, placement, index)
+        else:
+            for group in part.groups(self._store, part.all_rows):
+                yield partial(self._read_rows, placement, group)
+
+    def _read_chunk(self, placement: Placement, index: int, slot: _Slot) -> _Piece:
+        tensor = placement.part.source
+        data = self._store.read_chunk(tensor, index, slot.pinned)
+        span, tiling = tensor.chunks.span(index), self._store.stored_tiling(tensor)
+        self._look(placement, span.start, data, tiling)
+        return _Piece(placement, slot, data, tiling.tile_rows_in(span) if tiling else span, tiling)
+
+    def _read_rows(self, placement: Placement, rows: range, slot: _Slot) -> _Piece:
+        data = placement.part.read(self._store, rows)
+        if placement.is_expanded:
+            assert placement.dtype is not None
+            width = placement.tensor.cols * ITEM_BYTES[placement.dtype]
+            blocks, data = data, np.empty((len(rows), width), np.uint8)
+            for some, values in decode_rows(placement, range(len(rows)), blocks):
+                start = (rows.start + some.start) * placement.tensor.cols
+                self._range.look_at_numbers(placement.tensor, start, values.view(np.uint8), 4)
+                with np.errstate(over="ignore"):
+                    data.view(placement.dtype)[some.start : some.stop] = values
+        else:
+            self._look(placement, rows.start * data.shape[1], data, None)
+        span = range(rows.start * data.shape[1], rows.stop * data.shape[1])
+        return _Piece(placement, slot, data.reshape(-1), span)
+
+    def _look(self, placement: Placement, start: int, data: Bytes, tiling: Tiling | None) -> None:
+        if placement.layout:
+            self._range.look_at_blocks(placement.tensor, data, tiling)
+        elif placement.dtype in ("float32", "bfloat16"):
+            size = ITEM_BYTES[placement.dtype]
+            self._range.look_at_numbers(placement.tensor, start // size, data, size)
+
+    def _send(self, piece: _Piece) -> None:
+        placement, slot, stored = piece.placement, piece.slot, piece.tiling
+        if placement.nbytes == 0:
+            return  # It is unsupported, and was read only to check its digest.
+        address, wanted = self._addresses[placement.tensor.name], placement.tiling
+        upload = partial(self._device.upload, slot.queue.stream, data=piece.data)
+        if stored is None and wanted is None:
+            upload(address=address + piece.span.start)
+        elif stored is None and wanted is not None:
+            upload(address=slot.blocks)
+            rows = range(piece.span.start // wanted.row_bytes, piece.span.stop // wanted.row_bytes)
+            self._replayer.apply(slot.queue, wanted, slot.blocks, rows, address)
+        elif stored is not None and stored == wanted and stored.tiled.is_sequential:
+            upload(address=address + piece.span.start * stored.tile_row_bytes)
+        elif stored is not None:
+            upload(address=slot.chunk)
+            rows = stored.rows_in(piece.span)
+            blocks = slot.blocks if wanted else address + rows.start * stored.row_bytes
+            self._replayer.undo(slot.queue, stored, slot.chunk, piece.span, blocks, rows)
+            if wanted:
+                self._replayer.apply(slot.queue, wanted, blocks, rows, address)

@@ -1,0 +1,1 @@
+"""Picking the kernels for a product, and running them."""

@@ -1,0 +1,151 @@
+"""The general matmul, for prefill, float32 activations and dense weights: expand, then cuBLAS."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from qpack.format_spec.base.limits import MIB
+from qpack.loaders.dtypes import ITEM_BYTES
+
+from ..catalog import COPY_ROWS, EXACT_TOKENS, MIXED_MATMUL, dequantize_kernel
+from ..checks.known_answer import known_answers
+from ..launch.dense import copy_rows, mixed_matmul
+from ..launch.dequantize import expand
+from ..launch.matrix import Matrix
+from ..runtime.device import Queue, Table
+
+# Holds a 14,336 x 4,096 matrix whole: thinner slices would leave cuBLAS too few tiles for a GPU.
+SLICE_BYTES = 112 * MIB
+# Of those bytes, for float32 copies of some tokens' activations and results.
+_STAGING_BYTES = 48 * MIB
+_SLICE_ROW_MULTIPLE = 32
+_ALIGNMENT = 256
+
+
+def workspace_bytes(arch: int) -> int:
+    """cuBLAS recommends 32 MiB from Hopper on."""
+    return (32 if arch >= 90 else 16) * MIB
+
+
+@dataclass(frozen=True)
+class GeneralProduct:
+    """y = x @ weights.T + bias, with the weights as `dtype`; or with none, exactly as they are."""
+
+    queue: Queue
+    weights: Matrix | Table
+    x: Table
+    bias: Table | None
+    y: Table
+    dtype: str | None
+
+    @staticmethod
+    def of(
+        queue: Queue, weights: Matrix | Table, x: Table, bias: Table | None, y: Table
+    ) -> "GeneralProduct":
+        """Rounds the weights to x's type only for a large batch, and only if they survive it."""
+        answers, dtype = known_answers(queue.device), None
+        is_small = x.rows <= EXACT_TOKENS
+        may_round = not is_small and (weights.fits_float16 or x.dtype != "float16")
+        if isinstance(weights, Matrix):
+            may_round = may_round and answers.trusts(
+                dequantize_kernel(weights.layout.name, x.dtype)
+            )
+            dtype = x.dtype if may_round else "float32"
+        elif weights.dtype == x.dtype:
+            dtype = x.dtype
+        elif not (is_small and answers.trusts(MIXED_MATMUL)):
+            dtype = x.dtype if may_round else "float32"
+        product = GeneralProduct(queue, weights, x, bias, y, dtype)
+        converts = isinstance(weights, Table) and weights.dtype != dtype
+        if dtype and (bias or converts or dtype != x.dtype):
+            answers.require(COPY_ROWS)
+        return product
+
+    @property
+    def scratch_bytes(self) -> int:
+        if self.dtype is None:
+            return 0
+        return workspace_bytes(self.queue.device.arch) + self._slice_bytes + self._staging_bytes
+
+    def multiply(self, scratch: int) -> None:
+        queue, weights, x, y = self.queue, self.weights, self.x, self.y
+        if self.dtype is None:
+            assert isinstance(weights, Table)
+            mixed_matmul(queue, weights, x, self.bias, y)
+            return
+        workspace = range(scratch, scratch + workspace_bytes(queue.device.arch))
+        for rows in _pieces(weights.rows, self._slice_rows):
+            some = weights.some_rows(rows)
+            if not (isinstance(some, Table) and some.dtype == self.dtype):
+                expanded = Table.dense(workspace.stop, self.dtype, len(rows), x.cols)
+                expand(queue, some, expanded)
+                some = expanded
+            bias = self.bias and self.bias.some_cols(rows.start, len(rows))
+            self._multiply_slice(some, bias, y.some_cols(rows.start, len(rows)), workspace)
+
+    def _multiply_slice(
+        self, weights: Table, bias: Table | None, y: Table, workspace: range
+    ) -> None:
+        queue = self.queue
+        if not self._is_staged:
+            if bias:
+                copy_rows(queue, replace(bias, rows=y.rows, stride=0), y)
+            queue.device.gemm(queue.stream, self.x, weights, y, bias is not None, workspace)
+            return
+        staging = workspace.stop + self._slice_bytes
+        for tokens in _pieces(y.rows, self._staged_tokens):
+            x, sums = self.x.some_rows(tokens), Table.dense(staging, "float32", len(tokens), y.cols)
+            if x.dtype != weights.dtype:
+                widened = Table.dense(_aligned(sums.end), "float32", x.rows, x.cols)
+                copy_rows(queue, x, widened)
+                x = widened
+            queue.device.gemm(queue.stream, x, weights, sums, False, workspace)
+            copy_rows(queue, sums, y.some_rows(tokens), bias=bias)
+
+    @property
+    def _is_staged(self) -> bool:
+        """cuBLAS takes inputs of one type, and adds only to what y holds, which may be rounded."""
+        rounds_bias = self.bias is not None and self.y.dtype not in ("float32", self.bias.dtype)
+        return rounds_bias or self.dtype != self.x.dtype
+
+    @property
+    def _is_ready(self) -> bool:
+        return isinstance(self.weights, Table) and self.weights.dtype == self.dtype
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.x.cols * ITEM_BYTES[self.dtype or self.x.dtype]
+
+    @property
+    def _slice_rows(self) -> int:
+        """For as few slices as fit, and about equal ones."""
+        unit, rows = _SLICE_ROW_MULTIPLE, self.weights.rows
+        if self._is_ready and not self._is_staged:
+            return rows
+        room = SLICE_BYTES - _STAGING_BYTES * self._is_staged
+        units, fitting = -(-rows // unit), max(room // (unit * self._row_bytes), 1)
+        count = -(-units // fitting)
+        return min(-(-units // count) * unit, rows)
+
+    @property
+    def _slice_bytes(self) -> int:
+        return 0 if self._is_ready else _aligned(self._slice_rows * self._row_bytes)
+
+    @property
+    def _token_bytes(self) -> int:
+        return 4 * (self._slice_rows + self.x.cols * (self.dtype != self.x.dtype))
+
+    @property
+    def _staged_tokens(self) -> int:
+        return min(max((_STAGING_BYTES - _ALIGNMENT) // self._token_bytes, 1), self.x.rows)
+
+    @property
+    def _staging_bytes(self) -> int:
+        return self._staged_tokens * self._token_bytes + _ALIGNMENT if self._is_staged else 0
+
+
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % _ALIGNMENT
+
+
+def _pieces(count: int, step: int) -> Iterator[range]:
+    return (range(count)[first : first + step] for first in range(0, count, step))

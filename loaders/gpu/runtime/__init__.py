@@ -1,0 +1,1 @@
+"""A GPU behind the Device interface, and the libraries that reach one."""

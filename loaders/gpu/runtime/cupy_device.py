@@ -1,0 +1,257 @@
+"""A real GPU, through CuPy."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import driver, runtime
+
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.errors import DeviceError
+from qpack.loaders.arrays import Arrays, TorchArrays
+
+from ..catalog import Kernel
+from .cublas import Cublas
+from .cupy_arrays import CupyArrays
+from .device import Allocation, CompileError, Device, Shape, Table
+from .libraries import relaxed_capture, require_compiler
+
+_OUT_OF_MEMORY = 2
+# The driver's statuses for code that it cannot load: a bad image or PTX, or none for this GPU.
+_UNLOADABLE = (200, 209, 218, 222)
+_MEMORY_CLOCK_KHZ = 36
+_CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
+
+
+def open_device(index: int | None) -> Device:
+    try:
+        count = runtime.getDeviceCount()
+        index = _current_index() if index is None else index
+    except runtime.CUDARuntimeError as error:
+        raise DeviceError(
+            f"CuPy found no CUDA GPU ({error}); install NVIDIA's driver, or pass device='cpu'. "
+            "`qpack doctor` says more"
+        ) from error
+    if index >= count:
+        raise DeviceError(f"there is no cuda:{index}; this machine has {count} GPUs")
+    return _device_at(index)
+
+
+def _current_index() -> int:
+    """torch tells CUDA of its current GPU only once that GPU has been used."""
+    torch = _torch_with_cuda()
+    asks_torch = torch and torch.cuda.is_initialized()
+    return int(torch.cuda.current_device() if asks_torch else runtime.getDevice())
+
+
+@cache
+def _device_at(index: int) -> Device:
+    require_compiler()
+    return CupyDevice(index)
+
+
+@dataclass(frozen=True)
+class _Handle:
+    stream: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream
+
+
+@lru_cache(maxsize=256)
+def cupy_stream(stream: int) -> Any:
+    return cupy.cuda.Stream.from_external(_Handle(stream))
+
+
+def _torch_with_cuda() -> Any:
+    """torch, if the program uses it: its allocator would not see memory taken behind its back."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_available() else None
+
+
+class CupyDevice(Device):
+    def __init__(self, index: int) -> None:
+        self._index, self.label = index, f"cuda:{index}"
+        self._properties = properties = runtime.getDeviceProperties(index)
+        self.name = properties["name"].decode()
+        self.arch = 10 * properties["major"] + properties["minor"]
+        self.multiprocessors = properties["multiProcessorCount"]
+        self.l2_bytes = properties["l2CacheSize"]
+        self._functions: dict[str, Any] = {}
+        self._last_uses: dict[int, int] = {}
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        cuda = runtime.driverGetVersion()
+        found = {"driver": f"for CUDA {cuda // 1000}.{cuda % 1000 // 10}"}
+        with suppress(OSError):  # WSL has no such file.
+            release = Path("/sys/module/nvidia/version").read_text().strip()
+            found["driver"] = f"{release}, {found['driver']}"
+        nvrtc = "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
+        return found | {"NVRTC": nvrtc, "GPU": self._properties["uuid"][:16].hex()}
+
+    @property
+    def rated_bandwidth(self) -> float:
+        hertz = 1000 * runtime.deviceGetAttribute(_MEMORY_CLOCK_KHZ, self._index)
+        # Memory moves data on both edges of its clock.
+        return float(2 * hertz * self._properties["memoryBusWidth"] / 8)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            if runtime.getDevice() == self._index:
+                yield
+                return
+            # Not cudaSetDevice: selecting the earlier GPU again would make a context on it.
+            earlier = driver.ctxGetCurrent()
+            driver.ctxSetCurrent(self._context)
+            try:
+                yield
+            finally:
+                driver.ctxSetCurrent(earlier)
+        except _CUDA_ERRORS as error:
+            raise DeviceError(f"CUDA failed on {self.name}: {error}") from error
+
+    @cached_property
+    def _context(self) -> int:
+        """CUDA remembers which GPU a thread last selected, so another thread does the selecting."""
+
+        def open_context() -> int:
+            cupy.cuda.Device(self._index).use()
+            # CuPy selects the GPU whenever it first needs this.
+            assert cupy.cuda.Device().compute_capability
+            return int(driver.ctxGetCurrent())
+
+        with ThreadPoolExecutor(1) as other_thread:
+            return other_thread.submit(open_context).result()
+
+    @contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        with self.active(), relaxed_capture():
+            yield
+
+    def arrays(self, torch: bool) -> Arrays:
+        return TorchArrays(self.label) if torch else CupyArrays(self, self._index)
+
+    def try_allocate(self, nbytes: int) -> Allocation | None:
+        with self.beside_captures():
+            if torch := _torch_with_cuda():
+                return self._allocate_from_torch(torch, nbytes)
+            # Not from CuPy's pool, which would keep the memory after the model is closed.
+            for _ in range(2):
+                try:
+                    address = runtime.malloc(nbytes)
+                except runtime.CUDARuntimeError as error:
+                    if error.status != _OUT_OF_MEMORY:
+                        raise
+                    cupy.get_default_memory_pool().free_all_blocks()
+                else:
+                    return Allocation(address, partial(self._free, address))
+        return None
+
+    def _allocate_from_torch(self, torch: Any, nbytes: int) -> Allocation | None:
+        # torch reuses memory within a stream. No work is queued on ours, so none needs waiting for.
+        stream = torch.cuda.ExternalStream(self._allocation_stream, self.label)
+        try:
+            with torch.cuda.device(self._index), torch.cuda.stream(stream):
+                held = [torch.empty(nbytes, dtype=torch.uint8, device=self.label)]
+        except torch.OutOfMemoryError:
+            return None
+        # An allocator that orders its own work by stream hands the memory over only then.
+        self.wait(self._allocation_stream)
+        return Allocation(held[0].data_ptr(), held.clear)
+
+    @cached_property
+    def _allocation_stream(self) -> int:
+        return int(runtime.streamCreateWithFlags(runtime.streamNonBlocking))
+
+    def _free(self, address: int) -> None:
+        with self.beside_captures():
+            runtime.free(address)
+
+    def free_bytes(self) -> int:
+        return int(runtime.memGetInfo()[0])
+
+    def pinned(self, nbytes: int) -> Bytes:
+        # From CuPy's pool, since freeing pinned memory waits for every GPU.
+        return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+    @contextmanager
+    def new_stream(self) -> Iterator[int]:
+        stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+        try:
+            yield stream
+        finally:
+            self.wait(stream)
+            runtime.streamDestroy(stream)
+
+    def wait(self, stream: int) -> None:
+        with relaxed_capture():
+            runtime.streamSynchronize(stream)
+
+    def note_use(self, stream: int) -> None:
+        # An event, since the stream may be gone, or capturing, by the time that it is waited for.
+        if not runtime.streamIsCapturing(stream):
+            if stream not in self._last_uses:
+                self._last_uses[stream] = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            runtime.eventRecord(self._last_uses[stream], stream)
+
+    def wait_for_uses(self) -> None:
+        with self.beside_captures():
+            for event in list(self._last_uses.values()):
+                runtime.eventSynchronize(event)
+
+    def zero(self, stream: int, address: int, nbytes: int) -> None:
+        runtime.memsetAsync(address, 0, nbytes, stream)
+
+    def upload(self, stream: int, address: int, data: Bytes) -> None:
+        runtime.memcpyAsync(
+            address, data.ctypes.data, data.size, runtime.memcpyHostToDevice, stream
+        )
+
+    def download(self, stream: int, address: int, nbytes: int) -> Bytes:
+        data = np.empty(nbytes, np.uint8)
+        runtime.memcpyAsync(data.ctypes.data, address, nbytes, runtime.memcpyDeviceToHost, stream)
+        self.wait(stream)
+        return data
+
+    def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDeviceToDevice, stream)
+
+    def launch(
+        self, stream: int, kernel: Kernel, grid: Shape, block: Shape, arguments: Sequence[Any]
+    ) -> None:
+        function = self._functions.get(kernel.name) or self._compile(kernel)
+        function(grid, block, tuple(arguments), stream=cupy_stream(stream))
+
+    def _compile(self, kernel: Kernel) -> Any:
+        function = cupy.RawKernel(kernel.source, kernel.name)
+        try:
+            with relaxed_capture():
+                function.compile()
+        except (cupy.cuda.compiler.CompileException, driver.CUDADriverError) as error:
+            if isinstance(error, driver.CUDADriverError) and error.status not in _UNLOADABLE:
+                raise
+            cause = " ".join(str(error).split())[:300]
+            raise CompileError(
+                f"cannot compile {kernel.name} for sm_{self.arch}: {cause}"
+            ) from error
+        self._functions[kernel.name] = function
+        return function
+
+    @cached_property
+    def _cublas(self) -> Cublas:
+        with relaxed_capture():
+            return Cublas()
+
+    def gemm(
+        self, stream: int, x: Table, weights: Table, y: Table, add: bool, workspace: range
+    ) -> None:
+        self._cublas.gemm(stream, x, weights, y, add, workspace)

@@ -1,0 +1,167 @@
+"""The narrow interface to a GPU. CuPy implements it, and so does the tests' PTX interpreter."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.errors import DeviceError
+from qpack.format_spec.base.sizes import format_size
+from qpack.loaders.arrays import Arrays
+from qpack.loaders.dtypes import ITEM_BYTES
+
+from ..catalog import Kernel
+
+Shape: TypeAlias = tuple[int, int, int]
+
+
+class CompileError(DeviceError):
+    """A kernel does not compile, or the driver does not take its code."""
+
+
+class Allocation:
+    """Device memory, until `release` is called or this object is dropped."""
+
+    def __init__(self, address: int, free: Callable[[], object]) -> None:
+        self.address = address
+        self._free = weakref.finalize(self, free)
+        self._free.atexit = False
+
+    def release(self) -> None:
+        self._free()
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of numbers in device memory, `stride` items apart."""
+
+    address: int
+    dtype: str
+    rows: int
+    cols: int
+    stride: int
+    fits_float16: bool = True
+
+    @staticmethod
+    def dense(address: int, dtype: str, rows: int, cols: int) -> "Table":
+        return Table(address, dtype, rows, cols, cols)
+
+    @property
+    def end(self) -> int:
+        return self.address + ((self.rows - 1) * self.stride + self.cols) * ITEM_BYTES[self.dtype]
+
+    def some_rows(self, rows: range) -> "Table":
+        offset = rows.start * self.stride * ITEM_BYTES[self.dtype]
+        return replace(self, address=self.address + offset, rows=len(rows))
+
+    def some_cols(self, first: int, count: int) -> "Table":
+        return replace(self, address=self.address + first * ITEM_BYTES[self.dtype], cols=count)
+
+
+class Device(ABC):
+    """Streams are CUDA's handles. Call everything inside `active()`.
+
+    Nothing here waits for the whole GPU: that would stall other work, and spoil any capture.
+    """
+
+    label: str
+    name: str
+    arch: int
+    multiprocessors: int
+    l2_bytes: int
+
+    @property
+    @abstractmethod
+    def versions(self) -> dict[str, str]:
+        """Whatever else decides how a source runs here: the driver, the compiler, the very card."""
+
+    @property
+    @abstractmethod
+    def rated_bandwidth(self) -> float:
+        """Of the memory, in bytes a second."""
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[None]:
+        """Make this the current GPU, and turn CUDA's errors into DeviceError."""
+
+    @abstractmethod
+    def beside_captures(self) -> AbstractContextManager[None]:
+        """Like `active`, for work on qpack's own streams while some thread may be capturing."""
+
+    @abstractmethod
+    def arrays(self, torch: bool) -> Arrays: ...
+
+    @abstractmethod
+    def try_allocate(self, nbytes: int) -> Allocation | None: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def pinned(self, nbytes: int) -> Bytes: ...
+
+    @abstractmethod
+    def new_stream(self) -> AbstractContextManager[int]:
+        """Waits for the stream's work on the way out."""
+
+    @abstractmethod
+    def wait(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def note_use(self, stream: int) -> None:
+        """Work that reads weights has just been queued on a caller's stream."""
+
+    @abstractmethod
+    def wait_for_uses(self) -> None:
+        """For all the work that was noted. After this, weights may be freed."""
+
+    @abstractmethod
+    def zero(self, stream: int, address: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, stream: int, address: int, data: Bytes) -> None:
+        """Pinned `data` must stay as it is until the stream has done this."""
+
+    @abstractmethod
+    def download(self, stream: int, address: int, nbytes: int) -> Bytes: ...
+
+    @abstractmethod
+    def copy(self, stream: int, target: int, source: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def launch(
+        self, stream: int, kernel: Kernel, grid: Shape, block: Shape, arguments: Sequence[Any]
+    ) -> None: ...
+
+    @abstractmethod
+    def gemm(
+        self, stream: int, x: Table, weights: Table, y: Table, add: bool, workspace: range
+    ) -> None:
+        """y = x @ weights.T, with fp32 sums. With `add`, on top of what y holds."""
+
+    def allocate(self, nbytes: int, purpose: str, also_needed: int = 0) -> Allocation:
+        """`also_needed` is what the same purpose has taken already and will now give back."""
+        if allocation := self.try_allocate(nbytes):
+            return allocation
+        raise self.out_of_memory(nbytes, purpose, also_needed)
+
+    def out_of_memory(self, nbytes: int, purpose: str, also_needed: int = 0) -> DeviceError:
+        needed, free = nbytes + also_needed, self.free_bytes() + also_needed
+        return DeviceError(
+            f"out of GPU memory on {self.name}: {purpose} needs {format_size(needed)} "
+            f"({needed:,} bytes), and {format_size(free)} ({free:,} bytes) is free"
+        )
+
+
+@dataclass(frozen=True)
+class Queue:
+    """A stream of a device."""
+
+    device: Device
+    stream: int
+
+    def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: Any) -> None:
+        self.device.launch(self.stream, kernel, grid, block, arguments)

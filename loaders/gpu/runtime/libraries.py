@@ -1,0 +1,49 @@
+"""NVIDIA's libraries, for the few calls that CuPy does not offer."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from qpack.format_spec.base.errors import DeviceError
+
+from .install import install_command
+
+_TITLES = {"nvrtc": "NVRTC, CUDA's compiler", "cudart": "CUDA's runtime", "cublas": "cuBLAS"}
+_RELAXED_CAPTURE = 2
+
+
+@cache
+def library(name: str) -> ctypes.CDLL:
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    try:
+        return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+    except DynamicLibNotFoundError as error:
+        raise _missing(_TITLES[name]) from error
+
+
+def require_compiler() -> None:
+    """CuPy imports without these, and fails only when it first compiles."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    library("nvrtc")
+    library("cudart")
+    if find_nvidia_header_directory("cudart") is None:
+        raise _missing("CUDA's header files")
+
+
+def _missing(what: str) -> DeviceError:
+    return DeviceError(f"CuPy cannot find {what}; run `{install_command()}`")
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """While any thread captures a graph, CUDA otherwise forbids this one to allocate or wait."""
+    exchange = library("cudart").cudaThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))

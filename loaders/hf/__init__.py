@@ -1,0 +1,1 @@
+"""transformers models over loaded weights."""

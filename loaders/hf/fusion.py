@@ -1,0 +1,78 @@
+"""Fewer launches in transformers' own Llama and Qwen layers.
+
+A hook hands attention the fused product in place of its input, and `q_proj`, `k_proj` and `v_proj`
+only pick their columns from it. So transformers' code runs unchanged, and nothing is remembered
+between calls, which threads and compilers would trip over. The MLP works the same way.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..torch.modules import Linear
+from ..weight import fuse
+
+
+class Columns(nn.Module):
+    """One projection's share of a fused product. A `head_size` undoes GGUF's interleaving."""
+
+    def __init__(self, start: int, stop: int, head_size: int | None = None) -> None:
+        super().__init__()
+        self.start, self.stop, self.head_size = start, stop, head_size
+
+    def forward(self, fused: Tensor) -> Tensor:
+        own = fused[..., self.start : self.stop]
+        if self.head_size is None:
+            return own
+        # llama.cpp rotates neighbouring values of a head, and transformers its two halves.
+        pairs = torch.unflatten(own, -1, (-1, self.head_size // 2, 2))
+        return pairs.transpose(-1, -2).flatten(-3)
+
+    def extra_repr(self) -> str:
+        return f"{self.start}:{self.stop}{', interleaved' * (self.head_size is not None)}"
+
+
+def fuse_layers(model: Any) -> None:
+    # Only Llama's converter reorders rows. Qwen's files are in transformers' order already.
+    interleaved = model.config.head_dim if model.config.model_type == "llama" else None
+    for layer in model.model.layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        attention.qkv_proj = _fuse(attention, ["q_proj", "k_proj", "v_proj"])
+        attention.q_proj.head_size = attention.k_proj.head_size = interleaved
+        attention.register_forward_pre_hook(_project_qkv, with_kwargs=True)
+        mlp.gate_up_proj = _fuse(mlp, ["gate_proj", "up_proj"])
+        mlp.register_forward_pre_hook(_project_gate_up)
+
+
+def fuse_norms(model: Any) -> None:
+    """torch's RMSNorm is one kernel on a GPU, where transformers' is eight."""
+    own_kind = type(model.model.norm)
+    for name, old in list(model.named_modules()):
+        if isinstance(old, own_kind):
+            norm = nn.RMSNorm(old.weight.shape, model.config.rms_norm_eps, device="meta")
+            norm.weight = old.weight
+            model.set_submodule(name, norm)
+
+
+def _fuse(parent: nn.Module, names: Sequence[str]) -> Linear:
+    members = [getattr(parent, name) for name in names]
+    start = 0
+    for name, member in zip(names, members, strict=True):
+        setattr(parent, name, Columns(start, start + member.out_features))
+        start += member.out_features
+    bias = None if members[0].bias is None else torch.cat([member.bias for member in members])
+    return Linear(fuse(member.qpack for member in members), bias)
+
+
+def _project_qkv(
+    attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        return (attention.qkv_proj(args[0]), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": attention.qkv_proj(kwargs["hidden_states"])}
+
+
+def _project_gate_up(mlp: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (mlp.gate_up_proj(args[0]),)

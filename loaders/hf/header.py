@@ -1,0 +1,38 @@
+"""What a file says about its model, read before any weight is loaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import msgspec
+
+from qpack.format_spec.artifact.manifest import Tensor
+from qpack.format_spec.base.errors import FormatError
+from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.gguf.metadata import Metadata
+from qpack.format_spec.store import Store
+
+
+@dataclass(frozen=True)
+class Header:
+    path: str
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    @staticmethod
+    def read(path: StrPath, source: StrPath | None) -> "Header":
+        with Store(path, source) as store:
+            store.open_sources()
+            return Header(str(path), Metadata(store.read_gguf_header(0)), store.tensors)
+
+    def get(self, key: str, kind: Any, default: Any = ...) -> Any:
+        """A metadata value, checked against the type `kind`. With no default, it must be there."""
+        if key not in self.metadata:
+            return self.refuse(f"its metadata has no {key!r}") if default is ... else default
+        try:
+            return msgspec.convert(self.metadata[key], kind)
+        except msgspec.ValidationError as error:
+            self.refuse(f"its {key!r} is wrong: {error}")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise FormatError(f"cannot serve {self.path}: {reason}") from None

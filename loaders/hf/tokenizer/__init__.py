@@ -1,0 +1,1 @@
+"""A tokenizer from a GGUF's metadata."""

@@ -1,1 +1,0 @@
-"""Loaded weights as torch modules and transformers models. Only `extras` imports without torch."""

@@ -1,0 +1,1 @@
+"""torch operators and modules over loaded weights."""

@@ -1,0 +1,158 @@
+"""Modules over one rank's part of a weight. Every rank is taken to compute the same loss."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qpack.format_spec.base.errors import UsageError
+
+from ..weight import FusedWeight, Weight
+from .modules import Embedding, Linear
+
+
+class ColumnParallelLinear(Linear):
+    """Over a shard by "rows", with the same part of the bias. Takes the whole input.
+
+    It gives this rank's outputs, or with `gather`, everyone's. All ranks must then build it
+    together, since they add up their sizes.
+    """
+
+    def __init__(
+        self,
+        weight: Weight | FusedWeight,
+        bias: Tensor | Weight | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        gather: bool = False,
+    ) -> None:
+        super().__init__(weight, bias)
+        self.group = checked_group(group)
+        self._gather = Gather(weight, self.group) if gather else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(_apply(_SumGradients, x, self.group))
+        return y if self._gather is None else self._gather.forward(y)
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return super().argmax(x) if self._gather is None else self.forward(x).argmax(-1)
+
+    def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return super().topk(x, k) if self._gather is None else _best(self.forward(x), k)
+
+
+class RowParallelLinear(Linear):
+    """Over a shard by "cols", with the whole bias. Takes this rank's inputs; gives the sum."""
+
+    def __init__(
+        self,
+        weight: Weight | FusedWeight,
+        bias: Tensor | Weight | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(weight, bias)
+        self.group = checked_group(group)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _apply(_SumValues, self._multiply(x, None), self.group)
+        return y if self.bias is None else (y + self.bias).to(y.dtype)
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return self.forward(x).argmax(-1)
+
+    def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return _best(self.forward(x), k)
+
+
+class ParallelEmbedding(Embedding):
+    """Over a shard by "rows" of a table of `total` rows. An id outside it gives a row of NaN."""
+
+    def __init__(
+        self, weight: Weight, dtype: torch.dtype, total: int, group: dist.ProcessGroup
+    ) -> None:
+        super().__init__(weight, dtype)
+        self.group, self._total = group, total
+        self._start, self._stop = weight.span[0].start, weight.span[0].stop
+
+    def forward(self, ids: Tensor) -> Tensor:
+        elsewhere = (ids < self._start) | (ids >= self._stop)
+        rows = super().forward((ids - self._start).masked_fill(elsewhere, 0))
+        rows = _apply(_SumValues, rows.masked_fill(elsewhere[..., None], 0), self.group)
+        return rows.masked_fill(((ids < 0) | (ids >= self._total))[..., None], torch.nan)
+
+
+class Gather(nn.Module):
+    """Joins values that are split among the ranks as the rows of `weight` are.
+
+    It pads with zeros and sums, since all_gather wants equal parts, and gloo has none for GPUs.
+    """
+
+    def __init__(self, weight: Weight | FusedWeight, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        if isinstance(weight, FusedWeight):
+            raise UsageError(f"cannot gather the outputs of {weight.name!r}, which is fused")
+        rows = weight.span[0]
+        ends = torch.tensor([len(rows), rows.stop], device=weight.device)
+        dist.all_reduce(ends[:1], group=group)
+        dist.all_reduce(ends[1:], dist.ReduceOp.MAX, group=group)
+        held, total = ends.tolist()
+        if held != total:
+            raise UsageError(
+                f"the ranks hold {held} rows of {weight.name!r} in all, not {total}; "
+                "each must load its own shard by 'rows'"
+            )
+        self.group, self._margins = group, (rows.start, total - rows.stop)
+
+    def forward(self, part: Tensor) -> Tensor:
+        return _apply(_SumValues, nn.functional.pad(part, self._margins), self.group)
+
+
+def checked_group(group: object) -> dist.ProcessGroup:
+    """None stands for all ranks."""
+    if not dist.is_initialized():
+        raise UsageError("call torch.distributed.init_process_group first")
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise UsageError(f"group is {group!r}; it must be a process group that this rank is in")
+    return group
+
+
+class _SumValues(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
+        total = _sum(part, group)
+        # Compiled by torch 2.11, a result that was last changed in place gets a gradient of zero.
+        return total.view_as(part) if torch.compiler.is_compiling() else total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _SumGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _sum(grad, ctx.group), None
+
+
+def _apply(function: Any, values: Tensor, group: dist.ProcessGroup) -> Tensor:
+    result: Tensor = function.apply(values, group)
+    return result
+
+
+def _sum(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = part.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def _best(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, ids = logits.detach().float().topk(k)
+    return values, ids

@@ -1,0 +1,39 @@
+"""`qpack.convert`: the converter, plus the one option that asks a GPU."""
+
+from collections.abc import Sequence
+
+from .converter import convert as converter
+from .converter.packing import Options
+from .format_spec.base.input_file import StrPath
+from .format_spec.base.sizes import parse_size
+from .format_spec.base.workers import Progress
+from .format_spec.layouts.targets import DEFAULT_ARCH
+from .loaders.discovery import resolve_arch
+
+
+def convert(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    arch: str = DEFAULT_ARCH,
+    weightless: bool = False,
+    compress: bool = False,
+    only: str | Sequence[str] | None = None,
+    scales: str | None = None,
+    budget: int | str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> converter.Conversion:
+    """Write a GGUF's artifact, by default to MODEL.qpack in the current folder."""
+    options = Options(
+        arch=resolve_arch(arch),
+        weightless=weightless,
+        compress=compress,
+        only=(only,) if isinstance(only, str) else tuple(only or ()),
+        scales=scales,
+        budget=None if budget is None else parse_size(budget),
+    )
+    return converter.convert(
+        model, output, options, dry_run=dry_run, force=force, progress=progress
+    )
