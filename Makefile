@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy -p qpack -p benchmarks -p examples -p tools
 
 sass: $(VENV)/.dev
-	$(BIN)/python -m tests.sass
+	$(BIN)/python -m tools.sass
 
 # make test-real GGUF=model.gguf
 test-real: $(VENV)/.dev
@@ -42,7 +42,7 @@ test-installs: $(VENV)/.dev
 	$(BIN)/python -m tools.check_installs
 
 gpu-check:
-	$(PYTHON) -m tests.gpu_check "$(RESULT)"
+	$(PYTHON) -m tools.gpu_check "$(RESULT)"
 
 $(DEMO_VENV)/.plain: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from . import standin
-from .gpus import Gpu, cuda_device, default_device
-from .interpreted_device import InterpretedDevice
 from .ptx import nvrtc
+from .support.gpus import Gpu, cuda_device, default_device
+from .support.interpreted_device import InterpretedDevice
 
 
 def pytest_configure():

@@ -1,0 +1,132 @@
+"""`qpack verify`."""
+
+import os
+
+import pytest
+
+from qpack.converter.verify import verify
+from qpack.format_spec.base.digests import digest
+from tests.support import forge, raw_gguf
+from tests.support.artifacts import MODE_OPTIONS, convert, convert_mixed, names_in
+from tests.support.commands import refusal, run, run_json
+
+
+def small_model(folder):
+    tensors = [raw_gguf.tensor("bias", "F16", 3), raw_gguf.tensor("w", "Q5_0", 1, 64)]
+    return raw_gguf.write(folder / "m.gguf", tensors)
+
+
+def unnoticed_bytes(path, check):
+    missed = []
+    for offset in range(path.stat().st_size):
+        forge.flip_bit(path, offset, offset % 8)
+        missed += [offset] * check().ok
+        forge.flip_bit(path, offset, offset % 8)
+    assert check().ok
+    return missed
+
+
+@pytest.mark.parametrize("mode", MODE_OPTIONS)
+def test_a_changed_byte_is_found_anywhere(tmp_path, mode):
+    artifact = convert(small_model(tmp_path), **MODE_OPTIONS[mode])
+    header, _ = forge.split_artifact(artifact)
+    assert mode == "weightless" or any(name.startswith("padding/") for name in header)
+    assert unnoticed_bytes(artifact, lambda: verify(artifact)) == []
+
+
+@pytest.mark.parametrize("mode", MODE_OPTIONS)
+def test_a_changed_byte_is_found_anywhere_in_the_source(tmp_path, mode):
+    model = small_model(tmp_path)
+    artifact = convert(model, **MODE_OPTIONS[mode])
+    assert unnoticed_bytes(model, lambda: verify(artifact, model)) == []
+
+
+def test_an_intact_artifact_passes(tmp_path):
+    model, artifact = convert_mixed(tmp_path)
+    assert run("verify", artifact).stdout == f"OK: {artifact} is intact\n"
+    assert "matches its source" in run("verify", artifact, "--source", model).stdout
+    assert run_json("verify", artifact) == {"ok": True, "problems": [], "source_checked": False}
+
+
+@pytest.mark.parametrize("with_source", [False, True])
+@pytest.mark.parametrize("compress", [False, True])
+def test_every_damaged_tensor_and_chunk_is_named(tmp_path, compress, with_source):
+    model, artifact = convert_mixed(tmp_path, compress=compress)
+    damaged = [("token_embd.weight", 1), ("blk.0.attn_q.weight", 0), ("output_norm.weight", 0)]
+    for name, index in damaged:
+        forge.flip_bit(artifact, forge.chunk_offset(artifact, name, index) + 9)
+    flags = ["--source", model] * with_source
+    problems = run_json("verify", artifact, *flags, status=1)["problems"]
+    for problem, (name, index) in zip(problems, damaged, strict=True):
+        assert f"chunk {index} of tensor {name!r}" in problem
+    assert run("verify", artifact, *flags, status=1).stdout.endswith("FAILED: 3 problems\n")
+
+
+def test_damaged_padding_is_found_with_a_source_too(tmp_path):
+    model, artifact = convert_mixed(tmp_path)
+    forge.flip_bit(artifact, forge.chunk_offset(artifact, "blk.0.attn_q.weight") - 1)
+    assert "the padding at byte" in run("verify", artifact, "--source", model, status=1).stdout
+
+
+def test_a_truncated_artifact_names_the_tensor_that_was_cut(tmp_path):
+    _, artifact = convert_mixed(tmp_path)
+    size, cut = artifact.stat().st_size, forge.chunk_offset(artifact, "blk.0.attn_k.weight") + 5
+    os.truncate(artifact, cut)
+    expected = f"truncated in 'tensor/blk.0.attn_k.weight': {cut} bytes found, {size} needed"
+    assert expected in run("verify", artifact, status=1).stdout
+    assert expected in refusal("inspect", artifact)
+    os.truncate(artifact, 500)
+    assert "header is truncated" in run("verify", artifact, status=1).stdout
+
+
+@pytest.mark.parametrize("mode", MODE_OPTIONS)
+def test_a_fine_tune_of_the_same_size_and_header_is_another_model(tmp_path, mode):
+    _, artifact = convert_mixed(tmp_path, **MODE_OPTIONS[mode])
+    tuned = raw_gguf.write_mixed(tmp_path / "tuned.gguf", seed=1)
+    problems = run_json("verify", artifact, "--source", tuned, status=1)["problems"]
+    assert problems
+    assert all("tensor 'token_embd.weight'" in problem for problem in problems)
+
+
+def test_a_source_of_another_size_is_another_model(tmp_path):
+    model, artifact = convert_mixed(tmp_path)
+    model.write_bytes(model.read_bytes() + b"\0")
+    assert "is not the source of" in run("verify", artifact, "--source", model, status=1).stdout
+
+
+def test_a_source_proves_the_packing_and_not_only_the_digests(tmp_path):
+    model = small_model(tmp_path)
+    artifact = convert(model)
+    start = forge.chunk_offset(artifact, "w")
+    stored = forge.flip_bit(artifact, start).read_bytes()[start:]
+    forge.rewrite_manifest(
+        artifact, lambda m: m["tensors"][1]["chunks"].update(digests=[digest(stored)])
+    )
+    run("verify", artifact)
+    assert "tensor 'w'" in run("verify", artifact, "--source", model, status=1).stdout
+
+
+def test_a_weightless_artifact_alone_says_that_only_its_manifest_was_checked(tmp_path):
+    model, artifact = convert_mixed(tmp_path, weightless=True)
+    model.unlink()
+    assert "warning: only the manifest was checked" in run("verify", artifact).stderr
+    assert not run_json("verify", artifact)["source_checked"]
+    assert "is missing" in refusal("verify", artifact, "--source", model)
+
+
+def test_what_is_no_artifact_is_an_error_and_not_damage(tmp_path):
+    assert "is a GGUF, not an artifact" in refusal("verify", small_model(tmp_path))
+    assert "No such file" in refusal("verify", tmp_path / "lost.qpack")
+
+
+@pytest.mark.parametrize("mode", MODE_OPTIONS)
+def test_one_wrong_bit_stops_unpack_and_inspect_with_the_tensors_name(tmp_path, mode):
+    model, artifact = convert_mixed(tmp_path, **MODE_OPTIONS[mode])
+    name = "token_embd.weight"
+    if mode == "weightless":
+        forge.flip_bit(model, forge.read_manifest(artifact)["tensors"][0]["offset"])
+    else:
+        forge.flip_bit(artifact, forge.chunk_offset(artifact, name))
+    assert repr(name) in refusal("unpack", artifact, "-o", tmp_path / "out.gguf")
+    assert repr(name) in refusal("inspect", artifact, "--tensor", name, "--at", "1,1")
+    assert names_in(tmp_path) == ["model.gguf", "model.qpack"]

@@ -1,0 +1,240 @@
+"""Every layout's kernels, against gguf.dequantize and float64."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import qpack
+from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.launch.shapes import Problem
+from qpack.loaders.gpu.matmul import gemm
+from qpack.loaders.gpu.matmul.winners import Tuning
+from tests.support.models import SCALE_BYTES, Blocks, random_blocks
+from tests.support.products import (
+    DTYPES,
+    EXACT,
+    ROUNDED,
+    activations,
+    load_in_layout,
+    make_artifact,
+    relative_error,
+    same_bits,
+    true_product,
+)
+
+every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+PACKED = [name for name, layout in LAYOUTS.items() if layout.variant != "raw"]
+
+
+def load_one(gpu, folder, layout, *shape):
+    """By default a padded last tile, and an odd number of blocks."""
+    shape = shape or (37, 768 if layout.contract.cols == 256 else 352)
+    blocks = random_blocks(layout.contract.type, *shape)
+    return load_in_layout(gpu, folder, {"w": blocks}, layout.variant)["w"], blocks
+
+
+def product_error(gpu, weight, values, batch, dtype="float16"):
+    x = activations(batch, values.shape[1], dtype=dtype)
+    y = gpu.get(weight.matmul(gpu.put(x), dtype="float32"))
+    return relative_error(y, true_product(x, values))
+
+
+@every_layout
+def test_dequantize_rows_and_raw_blocks_match_bit_for_bit(gpu, tmp_path, layout):
+    weight, blocks = load_one(gpu, tmp_path, layout)
+    assert same_bits(gpu.get(weight.dequantize()), blocks.values)
+    assert same_bits(gpu.get(weight.dequantize(rows=slice(33, 36))), blocks.values[33:36])
+    assert same_bits(gpu.get(weight.raw_blocks()), blocks.data)
+    ids = np.array([[36, 0, 17], [8, 8, 32]])
+    assert same_bits(gpu.get(weight.rows(ids)), blocks.values[ids])
+    for dtype in DTYPES.values():
+        assert same_bits(gpu.get(weight.dequantize(dtype)), blocks.values.astype(dtype))
+
+
+@every_layout
+def test_scales_at_the_edges_of_fp16_dequantize_bit_for_bit(gpu, tmp_path, layout):
+    kind = layout.contract.type
+    edges = np.array([0.0, -0.0, 6e-8, -6e-8, 6.1e-5, 65504, -65504], np.float16)
+    blocks = random_blocks(kind, len(edges) ** 2, layout.contract.cols)
+    pairs = np.stack(np.meshgrid(edges, edges), -1).reshape(-1, 2).view(np.uint8)
+    scales = blocks.data[:, SCALE_BYTES[kind]]
+    scales[...] = pairs[:, : scales.shape[1]]
+    weight = load_in_layout(gpu, tmp_path, {"w": blocks}, layout.variant)["w"]
+    assert same_bits(gpu.get(weight.dequantize()), blocks.values)
+
+
+@every_layout
+def test_decode_batches_are_exact_and_take_one_launch(gpu, tmp_path, layout):
+    weight, blocks = load_one(gpu, tmp_path, layout)
+    for batch in (1, 3, 8, 9, 16):
+        gpu.launched.clear()
+        assert product_error(gpu, weight, blocks.values, batch) < EXACT
+        engine = catalog.ENGINES[layout.family]
+        kernel = catalog.matmul_kernel(layout.name, engine, "float16", engine.tokens_for(batch))
+        assert gpu.launched == [kernel.name]
+
+
+@every_layout
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_larger_batches_and_other_types(gpu, tmp_path, layout, dtype):
+    if dtype == "bfloat16" and layout.family == "row32":
+        # Planned for sm_70, the load would refuse bfloat16.
+        blocks = random_blocks(layout.contract.type, 37, 768)
+        scales = "wide" if layout.variant != "row32" else None
+        with pytest.warns(qpack.FallbackWarning, match="faster"):
+            weight = gpu.load(make_artifact(tmp_path, {"w": blocks}, arch="sm_70", scales=scales))[
+                "w"
+            ]
+    else:
+        weight, blocks = load_one(gpu, tmp_path, layout)
+    for batch in (1, 16, 17, 33, 64, 65):
+        gpu.launched.clear()
+        limit = EXACT if batch <= 16 else ROUNDED[dtype]
+        assert product_error(gpu, weight, blocks.values, batch, dtype) < limit
+        is_fused = dtype != "float32" and batch <= (64 if layout.family == "mma16" else 16)
+        assert [name.split("_")[0] for name in gpu.launched] == [
+            "matmul" if is_fused else "dequantize"
+        ]
+
+
+@pytest.mark.parametrize("kind", ["Q5_0", "Q8_0"])
+@pytest.mark.parametrize("cols", [32, 576, 896])
+def test_rows_that_are_no_multiple_of_256_get_no_padded_columns(gpu, tmp_path, kind, cols):
+    weight, blocks = load_one(gpu, tmp_path, LAYOUTS[f"{kind.lower()}/mma16"], 32, cols)
+    assert weight.nbytes == blocks.data.nbytes
+    assert product_error(gpu, weight, blocks.values, 2) < EXACT
+
+
+@pytest.mark.parametrize("name", ["q4_k/mma16", "q6_k/row32", "q6_k/raw"])
+@pytest.mark.parametrize("rows", [1, 15, 16, 17, 32, 161])
+def test_any_row_count(gpu, tmp_path, name, rows):
+    weight, blocks = load_one(gpu, tmp_path, LAYOUTS[name], rows, 256)
+    assert product_error(gpu, weight, blocks.values, 4) < EXACT
+
+
+@pytest.mark.parametrize(
+    "name, batch",
+    [("q4_k/mma16", 1), ("q4_k/mma16", 40), ("q6_k/mma16", 2), ("q8_0/mma16", 16),
+     ("q4_k/row32-wide", 1), ("q5_0/raw", 4)],
+)  # fmt: skip
+def test_every_shape_that_tuning_may_choose(gpu, tmp_path, monkeypatch, name, batch):
+    layout = LAYOUTS[name]
+    weight, blocks = load_one(gpu, tmp_path, layout, 70, 17 * layout.contract.cols)
+    matrix = weight._backend.matrix(weight._selection.placement)
+    engine = catalog.ENGINES[layout.family]
+    shapes = Problem([matrix], engine, "float16", engine.tokens_for(batch)).candidates(90)
+    modes = {shape.cache_mode: shape for shape in shapes}
+    assert len(shapes) > 8
+    for shape in {*modes.values(), *(s for s in shapes if s.cache_mode == "stream")}:
+        weight._backend._layers.clear()
+        gpu.launches_unchecked = shape.cache_mode != "stream"
+        monkeypatch.setattr(Tuning, "shape_for", lambda self, problem, shape=shape: shape)
+        limit = EXACT if batch <= 16 else ROUNDED["float16"]
+        assert product_error(gpu, weight, blocks.values, batch) < limit, shape
+
+
+@pytest.mark.parametrize("name", ["q4_k/mma16", "q6_k/mma16", "q4_k/row32", "q4_k/raw"])
+def test_sums_are_fp32(gpu, tmp_path, name):
+    weight, blocks = load_one(gpu, tmp_path, LAYOUTS[name])
+    x = np.abs(activations(2, 768)) * np.float16(8000)
+    y = gpu.get(weight.matmul(gpu.put(x), dtype="float32"))
+    assert np.abs(y).max() > np.finfo(np.float16).max
+    assert relative_error(y, true_product(x, blocks.values)) < EXACT
+
+
+@pytest.mark.parametrize("name", ["q4_k/mma16", "q8_0/mma16", "q6_k/raw"])
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_bfloat16_keeps_its_range(gpu, tmp_path, name, size):
+    weight, blocks = load_one(gpu, tmp_path, LAYOUTS[name])
+    x = (activations(2, weight.shape[1], dtype="float32") * size).astype(DTYPES["bfloat16"])
+    y = gpu.get(weight.matmul(gpu.put(x), dtype="float32"))
+    assert relative_error(y, true_product(x, blocks.values)) < EXACT
+
+
+@pytest.mark.parametrize("name", ["q4_k/mma16", "q4_k/row32-wide", "q5_1/raw"])
+def test_prefill_takes_slices_through_one_scratch_buffer(gpu, tmp_path, monkeypatch, name):
+    weight, blocks = load_one(gpu, tmp_path, LAYOUTS[name], 150, 256)
+    monkeypatch.setattr(gemm, "SLICE_BYTES", 64 * 256 * 2)
+    arrays, asked = weight._backend.arrays_for(None), []
+    scratch = arrays.scratch
+    monkeypatch.setattr(arrays, "scratch", lambda nbytes: asked.append(nbytes) or scratch(nbytes))
+    x, bias = activations(70, 256), activations(150)
+    y = gpu.get(weight.matmul(gpu.put(x), gpu.put(bias)))
+    assert relative_error(y, true_product(x, blocks.values) + bias) < ROUNDED["float16"]
+    assert sum(name.startswith("dequantize") for name in gpu.launched) == 3
+    assert asked == [gemm.workspace_bytes(gpu.device.arch) + gemm.SLICE_BYTES]
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_dense_weights(gpu, tmp_path, kind, dtype):
+    blocks = random_blocks(kind, 21, 77)
+    weight = gpu.load(make_artifact(tmp_path, {"w": blocks}))["w"]
+    assert (weight.path, weight.nbytes) == ("dense", blocks.data.nbytes)
+    assert same_bits(gpu.get(weight.dequantize()), blocks.values)
+    assert same_bits(gpu.get(weight.rows([20, 3])), blocks.values[[20, 3]])
+    assert same_bits(gpu.get(weight.raw_blocks()), blocks.data)
+    assert product_error(gpu, weight, blocks.values, 16, dtype) < EXACT
+    assert product_error(gpu, weight, blocks.values, 17, dtype) < ROUNDED[dtype]
+
+
+@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("batch", [5, 40])
+def test_results_repeat_bit_for_bit(gpu, tmp_path, name, batch):
+    weight, _ = load_one(gpu, tmp_path, LAYOUTS[name])
+    x = gpu.put(activations(batch, weight.shape[1]))
+    first, second = (gpu.get(weight.matmul(x, dtype="float32")) for _ in range(2))
+    assert same_bits(first, second)
+
+
+def test_a_nan_scale_spoils_only_its_own_row(gpu, tmp_path):
+    data = random_blocks("Q4_K", 20, 512).data
+    data[3, 144:146] = np.array([np.nan], np.float16).view(np.uint8)
+    with warnings.catch_warnings(action="ignore"):
+        weight = load_in_layout(gpu, tmp_path, {"w": Blocks("Q4_K", data)}, "mma16")["w"]
+    y = gpu.get(weight.matmul(gpu.put(activations(2, 512))))
+    assert np.isnan(y).any(axis=0).nonzero()[0].tolist() == [3]
+
+
+@pytest.mark.parametrize("arch, name", [(70, "q4_k/row32"), (70, "q6_k/raw"), (75, "q4_k/mma16"),
+                                        (75, "q6_k/mma16"), (75, "q8_0/mma16")])  # fmt: skip
+def test_code_that_only_older_gpus_run(interpreter, tmp_path, arch, name):
+    gpu, layout = interpreter(arch), LAYOUTS[name]
+    blocks = random_blocks(layout.contract.type, 20, 512)
+    if name == "q6_k/raw":
+        with pytest.warns(qpack.FallbackWarning):
+            weight = gpu.load(make_artifact(tmp_path, {"w": blocks}))["w"]
+        assert weight.path == "raw"
+    else:
+        weight = load_in_layout(gpu, tmp_path, {"w": blocks}, layout.variant)["w"]
+    assert product_error(gpu, weight, blocks.values, 9) < EXACT
+    assert product_error(gpu, weight, blocks.values, 20) < ROUNDED["float16"]
+    for dtype in DTYPES.values():
+        assert same_bits(weight.dequantize(dtype), blocks.values.astype(dtype))
+    with pytest.raises(qpack.QpackError, match="bfloat16 needs sm_80"):
+        weight.matmul(activations(1, 512, dtype="bfloat16"))
+
+
+@pytest.mark.parametrize("name", ["q4_k/mma16", "q5_k/mma16"])
+def test_subnormal_codes_survive_tensor_cores_that_truncate(interpreter, tmp_path, name):
+    gpu = interpreter()
+    gpu.device.truncate_mma_bits = 23
+    weight, blocks = load_one(gpu, tmp_path, LAYOUTS[name])
+    assert product_error(gpu, weight, blocks.values, 4) < EXACT
+
+
+@pytest.mark.parametrize(
+    "name, batch", [(name, m) for name in PACKED for m in ((1, 16) if "mma16" in name else (1, 4))]
+)
+def test_decode_reads_each_weight_byte_once_in_whole_sectors(interpreter, tmp_path, name, batch):
+    gpu, layout = interpreter(), LAYOUTS[name]
+    weight, _ = load_one(gpu, tmp_path, layout, 100, 11 * layout.contract.cols)
+    gpu.device.count_traffic = True
+    weight.matmul(activations(batch, weight.shape[1]))
+    traffic, address = gpu.device.launches[-1].traffic, weight._backend._addresses["w"]
+    assert (traffic.read_counts(address, weight.nbytes) == 1).all()
+    assert traffic.partial_sectors(address, weight.nbytes) == 0
+    assert traffic.bank_conflicts() == 0
+    assert traffic.shared_accesses

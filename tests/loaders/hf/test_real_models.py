@@ -1,0 +1,71 @@
+import pytest
+import torch
+import transformers
+
+import qpack
+from qpack.hf import from_pretrained
+from tests.support.commands import run, run_json
+from tests.support.language_models import (
+    load_with_transformers,
+    logits_of,
+    mean_divergence,
+    paths_of,
+)
+
+pytestmark = pytest.mark.real_model
+
+TEXT = (
+    "The harbour froze in the winter of 1887, and for nine weeks the mail came over the ice by "
+    "sledge. People who had never met before took turns to clear the track.\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n"
+)
+
+
+@pytest.fixture(scope="module")
+def served(real_gguf):
+    with qpack.load(real_gguf, "cpu") as weights:
+        name = weights.metadata["general.architecture"]
+        has_experts = weights.metadata.get(f"{name}.expert_count")
+    if name not in ("llama", "qwen2", "qwen3", "gpt2") or has_experts:
+        pytest.skip(f"this {name} is not served")
+    model, tokenizer = from_pretrained(real_gguf, "cpu")
+    assert paths_of(model) == {"raw"}
+    return model, tokenizer
+
+
+def test_parity_with_transformers_own_loader(real_gguf, served):
+    model, tokenizer = served
+    if "rope_freqs.weight" in model.qpack:
+        pytest.skip("transformers' loader ignores rope_freqs")
+    ids = torch.tensor([tokenizer.encode(TEXT)])
+    expected = logits_of(load_with_transformers(real_gguf), ids)
+    assert mean_divergence(expected, logits_of(model, ids)) < 1e-4
+
+
+def test_the_tokenizer_agrees_with_transformers_own(real_gguf, served):
+    theirs = transformers.AutoTokenizer.from_pretrained(real_gguf.parent, gguf_file=real_gguf.name)
+    ids = served[1].encode(TEXT, add_special_tokens=False)
+    assert served[1].decode(ids) == TEXT
+    assert ids == theirs.encode(TEXT, add_special_tokens=False)
+
+
+def test_the_weights_are_no_bigger_than_the_file_and_a_tenth(real_gguf, served):
+    model, _ = served
+    copies = sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()])
+    assert model.qpack.report.nbytes + copies <= 1.1 * real_gguf.stat().st_size
+
+
+def test_the_packed_kernels_write_the_cpu_s_first_three_tokens(gpu, real_gguf, served, tmp_path):
+    if not gpu.is_cuda:
+        pytest.skip("needs CUDA: see `make test-cuda`")
+    artifact, prompt = tmp_path / "model.qpack", "The capital of France is"
+    run("convert", real_gguf, "-o", artifact, "--arch", "native")
+    cpu, cuda = (
+        run_json("generate", artifact, "-p", prompt, "-n", 3, "--device", device)
+        for device in ("cpu", "cuda")
+    )
+    assert len(cpu["tokens"]) == 3 and cuda["tokens"] == cpu["tokens"]
+    assert cuda["cuda_graph"] and cuda["paths"] == ["dense", "packed"]
+    model, tokenizer = from_pretrained(artifact, "cuda")
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    assert mean_divergence(logits_of(served[0], ids), logits_of(model, ids)) < 1e-4

@@ -1,0 +1,161 @@
+import pytest
+
+import qpack
+from qpack.hf import from_pretrained
+from qpack.loaders.decoding.text_stream import stream_text
+from tests.support.language_models import BYTE_TOKENS, TOKENS, paths_of, write_model
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
+AWKWARD = "  naïve 東京 🙂 , 12345\r\n\tI'M here  "
+
+
+def load(folder, keys):
+    metadata = {f"tokenizer.{key}": value for key, value in keys.items()}
+    model, tokenizer = from_pretrained(
+        write_model(folder, vocab_size=320, metadata=metadata).path, "cpu"
+    )
+    assert paths_of(model) == {"raw"}
+    return model, tokenizer
+
+
+def byte_level(merges=("h e",), added=None, **keys):
+    """`added` maps more tokens to their types."""
+    made, added = [merge.replace(" ", "") for merge in merges], added or {}
+    return {
+        "ggml.tokens": ["<s>", "</s>", *BYTE_TOKENS, *made, *added],
+        "ggml.token_type": [CONTROL] * 2 + [NORMAL] * (256 + len(made)) + [*added.values()],
+        "ggml.merges": list(merges),
+    } | {f"ggml.{key}": value for key, value in keys.items()}
+
+
+def sentencepiece(**keys):
+    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "bc": -1.0, "ab": -2.0, "▁a": -3.0}
+    pieces |= {"▁▁": -99.0, "▁▁▁": -99.0}
+    return {
+        "ggml.model": "llama",
+        "ggml.tokens": ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *pieces],
+        "ggml.token_type": [UNKNOWN, CONTROL, CONTROL] + [BYTE] * 256 + [NORMAL] * len(pieces),
+        "ggml.scores": [0.0] * 259 + [*pieces.values()],
+        **dict.fromkeys(["ggml.pre", "ggml.merges", "ggml.bos_token_id", "ggml.eos_token_id"]),
+    } | {f"ggml.{key}": value for key, value in keys.items()}
+
+
+def pieces_of(tokenizer, text):
+    return " ".join(tokenizer.convert_ids_to_tokens(tokenizer.encode(text)))
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("gpt-2", "1234 Ġ5 aB ' S"),
+        ("smollm", "1 2 3 4 Ġ 5 aB ' S"),
+        ("qwen2", "1 2 3 4 Ġ 5 aB 'S"),
+        ("llama-bpe", "<s> 12 3 4 Ġ 5 aB 'S"),
+        ("tekken", "<s> 1 2 3 4 Ġ 5 a B 'S"),
+    ],
+)
+def test_each_pre_tokenizer_cuts_words_its_own_way(tmp_path, pre, expected):
+    merges = ["1 2", "3 4", "12 34", "Ġ 5", "' S", "a B"]
+    _, tokenizer = load(tmp_path, byte_level(merges, pre=pre))
+    assert pieces_of(tokenizer, "1234 5aB'S") == expected
+
+
+@pytest.mark.parametrize(("pre", "expected"), [("llama-bpe", "<s> hex"), ("qwen2", "he x")])
+def test_llama_3_takes_a_whole_word_that_no_merge_makes(tmp_path, pre, expected):
+    _, tokenizer = load(tmp_path, byte_level(added={"hex": NORMAL}, pre=pre))
+    assert pieces_of(tokenizer, "hex") == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "text", "expected"),
+    [
+        ({}, "abc", "<s> ▁a bc"),
+        ({}, "ab", "<s> ▁ ab"),
+        ({}, "é", "<s> ▁ <0xC3> <0xA9>"),
+        ({}, "    c", "<s> ▁▁▁ ▁▁ c"),
+        ({}, "c</s>c", "<s> ▁ c </s> ▁ c"),
+        ({"add_space_prefix": False, "add_bos_token": False}, "abc a", "a bc ▁a"),
+        ({"add_eos_token": True}, "a", "<s> ▁a </s>"),
+    ],
+)
+def test_sentencepiece_joins_by_score(tmp_path, keys, text, expected):
+    _, tokenizer = load(tmp_path, sentencepiece(**keys))
+    assert pieces_of(tokenizer, text) == expected
+
+
+@pytest.mark.parametrize("keys", [byte_level(), sentencepiece()], ids=["bpe", "sentencepiece"])
+def test_text_comes_back_whole_or_streamed(tmp_path, keys):
+    _, tokenizer = load(tmp_path, keys)
+    ids = tokenizer.encode(AWKWARD)
+    assert tokenizer.decode(ids, skip_special_tokens=True) == AWKWARD
+    for rest in (" 東京", "京", " ,", "\n", "I'M"):
+        cut = AWKWARD.index(rest)
+        prompt = tokenizer.encode(AWKWARD[:cut])
+        assert "".join(stream_text(tokenizer, prompt, ids[len(prompt) :])) == AWKWARD[cut:]
+
+
+def test_a_stream_waits_for_a_whole_character_and_shows_an_unfinished_one(tmp_path):
+    _, tokenizer = load(tmp_path, byte_level())
+    ids = tokenizer.encode("a東b京")
+    assert list(stream_text(tokenizer, [0], ids[:-1])) == ["a", "東", "b", "\ufffd"]
+
+
+def test_added_tokens_stay_whole_and_only_control_ones_are_special(tmp_path):
+    added = {"<|im_start|>": CONTROL, "<think>": USER_DEFINED}
+    _, tokenizer = load(tmp_path, byte_level(added=added))
+    ids = tokenizer.encode("<|im_start|>a<think>")
+    assert ids == [259, tokenizer.convert_tokens_to_ids("a"), 260] and len(tokenizer) == 261
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "a<think>"
+
+
+def test_generation_stops_at_every_token_that_ends_a_turn(tmp_path):
+    added = {"<|im_end|>": CONTROL, "<turn>": CONTROL, "<|end|>": NORMAL}
+    model, tokenizer = load(tmp_path, byte_level(added=added, eot_token_id=260))
+    assert model.generation_config.eos_token_id == [1, 260, 259]
+    assert (tokenizer.bos_token_id, tokenizer.eos_token_id) == (0, 1)
+
+
+def test_absent_special_tokens_add_nothing_to_the_vocabulary(tmp_path):
+    keys = byte_level(bos_token_id=None, eos_token_id=None, padding_token_id=2**32 - 1)
+    model, tokenizer = load(tmp_path, keys)
+    assert (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token) == (None, None, None)
+    assert len(tokenizer) == 259 and model.generation_config.eos_token_id is None
+
+
+def test_chat_templates_come_from_the_file(tmp_path):
+    templates = {
+        "chat_template": "{{ bos_token }}[{{ messages[0]['content'] }}]",
+        "chat_templates": ["rag"],
+        "chat_template.rag": "{{ messages[0]['role'] }}",
+    }
+    _, tokenizer = load(tmp_path, templates)
+    messages = [{"role": "user", "content": "hi"}]
+    assert tokenizer.apply_chat_template(messages, tokenize=False) == "<s>[hi]"
+    assert tokenizer.apply_chat_template(messages, chat_template="rag", tokenize=False) == "user"
+
+
+def test_an_unnamed_pre_tokenizer_warns(tmp_path):
+    with pytest.warns(qpack.QpackWarning, match="GPT-2's way is used"):
+        _, tokenizer = load(tmp_path, {"ggml.pre": None})
+    assert pieces_of(tokenizer, "a the") == "a Ġthe"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"ggml.model": None}, "its tokenizer is 'none'.*tokenizer="),
+        ({"ggml.model": "bert"}, "its tokenizer is 'bert'"),
+        ({"ggml.pre": "newer"}, "pre-tokenizer 'newer' is unknown.*tokenizer="),
+        ({"ggml.merges": None}, "has no 'tokenizer.ggml.merges'"),
+        ({"ggml.merges": ["x y"]}, "merge 'x y'"),
+        ({"ggml.tokens": TOKENS * 2}, "522 tokens for 320 rows"),
+        ({"ggml.tokens": [b"\xff", *map(str.encode, TOKENS[1:])]}, "UTF-8"),
+        ({"ggml.token_type": [NORMAL]}, "has 1 items, not 261"),
+        (sentencepiece(scores=[0.0]), "scores' has 1 items"),
+        ({"chat_template": 3}, "'tokenizer.chat_template' is wrong"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_tokenizer_is_refused(tmp_path, keys, message):
+    with pytest.raises(qpack.QpackError, match=message):
+        load(tmp_path, keys)

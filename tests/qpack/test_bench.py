@@ -1,0 +1,239 @@
+"""The benchmark's logic. A stand-in clock runs the work and reports made-up times for it."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+from torch._subclasses import FakeTensorMode
+
+import qpack
+from qpack.bench import random_model, run, torch_int4
+from qpack.bench.workload import model_workload, synthetic_workload
+from qpack.cli import main
+from qpack.format_spec.base.errors import DeviceError
+from qpack.format_spec.store import Store
+from qpack.loaders import discovery
+from qpack.loaders.gpu.catalog import MOVE_BYTES
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.launch.replay import Replayer
+from tests.support.models import random_blocks, write_gguf
+from tests.support.products import EXACT, activations, make_artifact, relative_error, true_product
+
+TENSORS = {
+    "token_embd.weight": random_blocks("Q6_K", 50, 256),
+    "blk.0.attn_q.weight": random_blocks("Q4_K", 64, 256),
+    "blk.0.attn_k.weight": random_blocks("Q4_K", 64, 256, seed=1),
+    "blk.0.attn_norm.weight": random_blocks("F32", 256),
+    "blk.0.ffn_gate_inp.weight": random_blocks("F32", 4, 256),
+}
+MICROSECONDS = {
+    "mma16_tensorcore": 2,
+    "raw_tensorcore": 3,
+    "portable": 8,
+    "move_bytes": 10,
+    "copy_bytes": 50,
+}
+
+
+def bench(*arguments, status=0):
+    result = CliRunner().invoke(main, ["bench", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.output
+
+
+@pytest.fixture
+def clocked(interpreter, monkeypatch):
+    gpu = interpreter()
+
+    def clock(queue, enqueue):
+        gpu.device.launches.clear()
+        enqueue()
+        gpu.device.wait(queue.stream)
+        times = [
+            next((t for part, t in MICROSECONDS.items() if part in launch.name), 1)
+            + (launch.block[1] not in (1, 3))
+            for launch in gpu.device.launches
+        ]
+        return (sum(times) or 100) * 1e-6
+
+    monkeypatch.setattr(run, "time_graph", clock)
+    monkeypatch.setattr(discovery, "find_device", lambda name: gpu.device)
+    return gpu
+
+
+@pytest.fixture
+def int4_on_the_cpu(monkeypatch):
+    aten = torch.ops.aten
+    monkeypatch.setattr(torch_int4, "why_unavailable", lambda arch: None)
+    monkeypatch.setattr(torch_int4, "on_stream", lambda rig: contextlib.nullcontext())
+    monkeypatch.setattr(
+        torch_int4, "pack", lambda codes: aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    )
+    monkeypatch.setattr(
+        torch_int4, "multiply", lambda x, w, f: aten._weight_int4pack_mm_for_cpu(x, w, 32, f)
+    )
+    monkeypatch.setattr(torch_int4, "_ROW_MULTIPLE", 16)
+
+
+def test_figures_follow_from_the_times(clocked, int4_on_the_cpu, tmp_path):
+    found = bench(make_artifact(tmp_path, TENSORS), "--batch", "1,70", "--json")
+    bandwidth = 2 * 16 * clocked.device.l2_bytes / 50e-6
+    assert found["ok"] and found["gpu"]["copy_gb_per_second"] == pytest.approx(bandwidth / 1e9)
+
+    head, q = found["matrices"]
+    assert (q["type"], q["count"], q["packing_baseline"]) == ("Q4_K", 2, "raw_tensor_core")
+    assert head["packing_baseline"] == "raw"
+    one = q["batches"]["1"]
+    assert list(one["timings"]) == ["packed", "raw", "raw_tensor_core", "cublas_fp16", "torch_int4"]
+    assert one["timings"]["packed"]["microseconds"] == pytest.approx(2)
+    assert one["timings"]["packed"]["bandwidth_share"] == pytest.approx(64 * 144 / 2e-6 / bandwidth)
+    assert (one["speedups"]["raw"], one["speedups"]["raw_tensor_core"]) == pytest.approx((4, 1.5))
+    assert one["break_even_calls"] in (10, 11)
+    assert head["batches"]["1"]["break_even_calls"] == 2
+    assert "raw_tensor_core" not in q["batches"]["70"]["timings"]
+
+    # Q with K, the tied head with its padding, and the dense router.
+    nbytes = 2 * 64 * 144 + 64 * 210 + 4 * 256 * 4
+    assert (found["decode_step"]["layers"], found["decode_step"]["weight_bytes"]) == (3, nbytes)
+    assert found["decode_bandwidth_share"]["1"] == pytest.approx(nbytes / 6e-6 / bandwidth)
+    assert list(found["decode_bandwidth_share"]) == ["1", "70"]
+
+    starts = found["files"]["cold_start"]
+    assert {mode: start["paths"] for mode, start in starts.items()} == {
+        "packed": ["dense", "packed"],
+        "weightless": ["dense", "replayed"],
+        "raw": ["dense", "raw"],
+    }
+    assert all(start["peak_gpu_bytes"] >= start["weight_bytes"] for start in starts.values())
+    assert any("Generation was not timed" in note for note in found["notes"])
+
+
+@pytest.mark.parametrize("kernel_time, best_time", [(50, 50), (400, 100)])
+def test_a_brief_run_takes_the_better_copy(clocked, tmp_path, monkeypatch, kernel_time, best_time):
+    monkeypatch.setitem(MICROSECONDS, "copy_bytes", kernel_time)
+    path, moved = make_artifact(tmp_path, TENSORS), 2 * 16 * clocked.device.l2_bytes / 1000
+    found = bench(path, "--brief", "--batch", "1", "--json")
+    rates = [found["gpu"][f"{way}_gb_per_second"] for way in ("memcpy", "kernel_copy", "copy")]
+    assert rates == pytest.approx([moved / 100, moved / kernel_time, moved / best_time])
+    assert found["decode_bandwidth_share"] and (found["matrices"], found["files"]) == ([], None)
+    assert "rated 10" in bench(path, "--brief", "--batch", "1")
+
+
+def test_a_failing_peer_costs_only_its_own_figures(clocked, int4_on_the_cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch_int4, "multiply", lambda x, w, factors: x @ x)
+    found = bench(make_artifact(tmp_path, TENSORS), "--batch", "1", "--json")
+    assert found["decode_bandwidth_share"] and len(found["matrices"]) == 2
+    assert any("int4 matmul was not timed: mat1" in note for note in found["notes"])
+
+
+def test_weights_rotate_past_the_cache(clocked, tmp_path, monkeypatch):
+    tiles, launch = set(), clocked.device.launch
+
+    def noting(stream, kernel, grid, block, arguments):
+        if "q4_k_raw_tensorcore" in kernel.name:
+            tiles.add(int(arguments[0]["segments"]["tiles"][0, 0]))
+        launch(stream, kernel, grid, block, arguments)
+
+    monkeypatch.setattr(clocked.device, "launch", noting)
+    bench(write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q4_K", 64, 256)}), "--batch", "1")
+    assert len(tiles) * 64 * 144 >= 3 * clocked.device.l2_bytes
+
+
+def test_a_wrong_result_fails_the_run(clocked, tmp_path, monkeypatch):
+    known_answers(clocked.device).require(MOVE_BYTES)
+    monkeypatch.setattr(Replayer, "apply", lambda *arguments: None)
+    path = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q8_0", 64, 256)})
+    assert "packed gave a wrong result for Q8_0" in bench(path, "--batch", "1", status=1)
+
+
+def test_with_no_model_it_makes_one_and_plots(clocked, tmp_path, monkeypatch):
+    shape = random_model.Shape(2, 256, 128, 256, 200)
+    monkeypatch.setattr(run, "SYNTHETIC_SHAPE", shape)
+    monkeypatch.setattr(run, "_FILE_LAYERS", {"gpu": 1})
+    monkeypatch.setattr("qpack.bench.workload._DISTINCT_RANDOM_ROWS", 37)
+    text = bench("--batch", "1,4", "--plot", tmp_path / "out.svg")
+    assert "One decode step: 9 fused matmuls" in text and "WRONG" not in text
+    drawing = (tmp_path / "out.svg").read_text()
+    assert "Roofline" in drawing and "Packed over cuBLAS fp16" in drawing
+
+
+def test_the_default_workload_is_llama_3_8b():
+    workload = synthetic_workload(90, run.SYNTHETIC_SHAPE)
+    assert [len(layer) for layer in workload.layers] == [3, 1, 2, 1] * 32 + [1]
+    weights = sum(shape.rows * shape.cols for layer in workload.layers for shape in layer)
+    assert weights == 7_504_658_432
+
+
+def test_a_step_reads_only_the_experts_that_a_token_uses(tmp_path):
+    tensors = {
+        f"blk.0.ffn_{n}_exps.weight": random_blocks("Q8_0", 4, 16, 32) for n in ("up", "gate")
+    }
+    with Store(write_gguf(tmp_path / "m.gguf", tensors)) as store:
+        assert [len(layer) for layer in model_workload(store, 90).layers] == [2]
+
+
+def test_later_loads_use_what_tuning_found(clocked, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    blocks, x = random_blocks("Q6_K", 32, 1536), activations(1, 1536)
+    path = make_artifact(tmp_path, {"w": blocks})
+
+    def split():
+        y = qpack.load(path)["w"].matmul(x, dtype="float32")
+        assert relative_error(y, true_product(x, blocks.values)) < EXACT
+        return clocked.device.launches[-1].block[1]
+
+    assert split() == 6
+    stored = tmp_path / bench(path, "--batch", "1", "--tune", "--json")["tuning_file"]
+    assert split() == 1
+    stored.write_text(stored.read_text().replace('"split": 1', '"split": 999'))
+    assert split() == 6
+    stored.write_text("{")
+    with pytest.warns(qpack.QpackWarning, match="ignoring the tuning"):
+        assert split() == 6
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    def refuse(index):
+        raise DeviceError("none here")
+
+    monkeypatch.setattr(discovery, "open_gpu", refuse)
+
+
+def test_with_no_gpu_it_says_so_and_gives_only_cpu_figures(no_gpu, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", TENSORS)
+    found = bench(path, "--json", "--tune", "--plot", tmp_path / "out.svg")
+    assert (found["gpu"], found["decode_bandwidth_share"], found["matrices"]) == (None, None, [])
+    assert {cpu["layout"] for cpu in found["cpu"]} == {"q4_k/mma16", "q6_k/mma16"}
+    assert found["files"]["cold_start"]["packed"]["peak_gpu_bytes"] is None
+    assert "No GPU was measured" in bench(path)
+    assert "No GPU was measured" in (tmp_path / "out.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["--batch", "1,x"], "not a valid integer"),
+        (["--batch", "0"], "not in the range"),
+        (["--plot", "out.docx"], "end its name in .svg"),
+        (["--plot", "nowhere/out.svg"], "does not exist"),
+        (["missing.gguf"], "cannot read"),
+    ],
+)
+def test_bad_usage_is_refused_before_the_run(no_gpu, arguments, message):
+    assert message in bench(*arguments, status=2)
+
+
+def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert "plot extra" in bench("--plot", "out.svg", status=2)
+
+
+def test_torch_s_gpu_operators_take_our_arguments():
+    with FakeTensorMode():
+        codes = torch.empty(48, 576, dtype=torch.uint8)
+        x, factors = torch.empty(3, 576).bfloat16(), torch.empty(18, 48, 2).bfloat16()
+        assert torch_int4.multiply(x, torch_int4.pack(codes), factors).shape == (3, 48)

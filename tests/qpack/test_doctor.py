@@ -1,0 +1,151 @@
+"""`qpack doctor` on machines that lack something. The stand-in's tests have a ready one."""
+
+import shlex
+import sys
+import tomllib
+from types import SimpleNamespace
+
+import pytest
+
+from qpack import doctor
+from qpack.format_spec.base.errors import DeviceError
+from qpack.loaders import discovery
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.checks import known_answer
+from qpack.loaders.gpu.runtime import install
+from tests.support.commands import ROOT, run, run_json
+
+H100, V100 = "NVIDIA H100 80GB HBM3, 9.0, 580.95.05", "Tesla V100-SXM2-16GB, 7.0, 580.95.05"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Sets up what nvidia-smi lists and what is installed, and gives the findings by subject."""
+
+    def diagnose(card, cupy=None, torch=None, status=1, **packages):
+        tool = tmp_path / "nvidia-smi"
+        tool.write_text(f"#!/bin/sh\necho '{card}'\n")
+        tool.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        modules = {"cupy": None}
+        if cupy:
+            packages[f"cupy-cuda{cupy}x"] = "14.2.0"
+            runtime = SimpleNamespace(runtimeGetVersion=lambda: 1000 * cupy)
+            cuda = SimpleNamespace(
+                runtime=runtime, nvrtc=SimpleNamespace(getVersion=lambda: (cupy, 0))
+            )
+            modules["cupy"] = SimpleNamespace(__version__="14.2.0", cuda=cuda)
+        if torch:
+            packages["torch"] = "2.11.0"
+            cuda = SimpleNamespace(
+                is_available=lambda: True, get_arch_list=lambda: ["sm_75", "sm_90a"]
+            )
+            version = SimpleNamespace(cuda=None if torch == "cpu" else torch)
+            modules["torch"] = SimpleNamespace(__version__="2.11.0", version=version, cuda=cuda)
+        listed = [SimpleNamespace(name=name, version=at) for name, at in packages.items()]
+        with monkeypatch.context() as patch:
+            patch.setattr(install.metadata, "distributions", lambda: listed)
+            for name, module in modules.items():
+                patch.setitem(sys.modules, name, module)
+            found, text = run_json("doctor", status=status), run("doctor", status=status).stdout
+        problems = {f["subject"]: f for f in found["findings"] if f["ok"] is False}
+        assert found["ready"] == (not problems) and len(text.splitlines()) <= 24
+        assert all(problem["fix"] in text for problem in problems.values())
+        return problems
+
+    return diagnose
+
+
+@pytest.fixture
+def toolkit(monkeypatch):
+    monkeypatch.setattr(doctor, "require_compiler", lambda: None)
+    monkeypatch.setattr(doctor, "library", lambda name: None)
+
+
+@pytest.fixture
+def working(toolkit, interpreter, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(known_answer, "find_fault", lambda device, kernel: None)
+    return interpreter
+
+
+def test_with_no_gpu(machine):
+    assert list(machine("NVIDIA-SMI has failed")) == ["GPU", "driver", "CuPy"]
+
+
+@pytest.mark.parametrize(
+    "card, packages, cuda",
+    [
+        (H100, {}, 13),
+        (V100, {}, 12),
+        (H100.replace("580", "570"), {}, 12),
+        (H100, {"nvidia-cuda-runtime-cu12": "12.8.90"}, 12),
+        (V100, {"nvidia-cuda-runtime": "13.0.96"}, 12),
+    ],
+)
+def test_a_missing_cupy_gets_the_cuda_that_suits(machine, card, packages, cuda):
+    (problem,) = machine(card, **packages).values()
+    assert problem["fix"] == f"pip install {install.PACKAGES[cuda]}"
+
+
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_the_advice_installs_what_the_extra_does(cuda):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert shlex.split(install.PACKAGES[cuda]) == project["optional-dependencies"][f"cuda{cuda}"]
+
+
+@pytest.mark.parametrize("card, packages", [(V100, {}), (H100, {"cupy-cuda12x": "14.2.0"})])
+def test_the_wrong_cupy_is_removed_first(machine, card, packages):
+    fix = machine(card, 13, **packages)["CuPy"]["fix"]
+    assert fix.startswith("pip uninstall -y cupy-cuda13x cupy-cuda12x && pip install 'cupy-cuda12x")
+
+
+def test_an_old_driver_and_an_old_gpu(machine):
+    problems = machine("NVIDIA GeForce GTX 1080, 6.1, 470.82")
+    assert "sm_70" in problems["GPU"]["found"] and "too old" in problems["driver"]["found"]
+
+
+def test_cupy_without_its_toolkit(machine, monkeypatch):
+    def refuse():
+        raise DeviceError("CuPy cannot find NVRTC; run this")
+
+    monkeypatch.setattr(doctor, "require_compiler", refuse)
+    (problem,) = machine(H100, 13).values()
+    assert problem["found"] == "CuPy cannot find NVRTC" and "[ctk]" in problem["fix"]
+
+
+def test_a_hidden_gpu(machine, toolkit, monkeypatch):
+    def refuse(index):
+        raise DeviceError("CuPy found no CUDA GPU")
+
+    monkeypatch.setattr(discovery, "open_gpu", refuse)
+    assert "CUDA_VISIBLE_DEVICES" in machine(H100, 13)["GPU"]["fix"]
+
+
+@pytest.mark.parametrize(
+    "arch, cupy, torch, cause",
+    [(90, 13, "cpu", "CPU only"), (90, 13, "12.8", "use CUDA 13"), (70, 12, "12.8", "no kernels")],
+)
+def test_a_torch_that_does_not_fit(machine, working, arch, cupy, torch, cause):
+    working(arch)
+    (problem,) = machine(H100 if arch == 90 else V100, cupy, torch).values()
+    assert cause in problem["found"] and f"cupy-cuda{cupy}" in problem["fix"]
+
+
+@pytest.mark.parametrize("torch", [None, "13.0"])
+def test_a_ready_machine(machine, working, torch):
+    gpu = working()
+    assert not machine(H100, 13, torch, status=0)
+    assert set(catalog.UNTYPED_KERNELS) < {
+        k for k in catalog.all_kernels() if k.name in gpu.checked
+    }
+
+
+def test_a_failure_is_reported_until_it_passes_again(machine, working):
+    gpu, kernel = working(), catalog.dequantize_kernel("q8_0/mma16", "bfloat16")
+    gpu._find_fault = lambda device, asked: "it is wrong" if asked is kernel else None
+    known_answer.known_answers(gpu.device).check(kernel)
+    assert machine(H100, 13)["known answers"]["found"] == "it is wrong"
+    gpu._find_fault = lambda device, asked: None
+    assert not machine(H100, 13, status=0)
+    assert not known_answer.known_answers(gpu.device).has_failed(kernel)

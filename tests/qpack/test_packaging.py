@@ -1,0 +1,73 @@
+"""The plain install, from a wheel and from a git URL, used from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ["pyproject.toml", "README.md", "qpack", "converter", "format_spec", "loaders"]
+USE = """
+import sys
+sys.modules.update(torch=None, cupy=None, transformers=None)
+import numpy, qpack, qpack.cli.bench, qpack.cli.generate
+from qpack.loaders.gpu import catalog
+
+assert qpack.__file__.startswith(sys.argv[1])
+assert all(kernel.name in kernel.source for kernel in catalog.all_kernels())
+qpack.convert(sys.argv[2], "m.qpack")
+weight = qpack.load("m.qpack", "cpu")["blk.0.ffn_up.weight"]
+assert weight.matmul(numpy.ones(weight.shape[1], "float32")).any()
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("repository")
+    for name in SOURCES:
+        if (ROOT / name).is_dir():
+            ignore = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=ignore)
+        else:
+            shutil.copy(ROOT / name, copy)
+    git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        run(*git, *arguments)
+    return copy
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_plain_install_needs_neither_torch_nor_cupy(repository, tmp_path, origin):
+    pip, site = [sys.executable, "-m", "pip"], tmp_path / "site"
+    options = ["--no-deps", "--no-build-isolation", "--no-index"]
+    source = f"git+{repository.as_uri()}"
+    if origin == "wheel":
+        run(*pip, "wheel", *options, "-w", tmp_path, repository)
+        (source,) = tmp_path.glob("qpack_gguf-*.whl")
+        names = zipfile.ZipFile(source).namelist()
+        assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"qpack"}
+    run(*pip, "install", *options, "--target", site, source)
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    run(sys.executable, "-c", USE, site, ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf", **outside)
+    assert "intact" in run(site / "bin" / "qpack", "verify", "m.qpack", **outside)
+    assert (site / "qpack" / "format_spec" / "SPEC.md").exists()
+
+
+def test_importing_qpack_imports_neither_torch_nor_cupy():
+    code = "import sys; from qpack import *; print({'torch', 'cupy'} & sys.modules.keys())"
+    assert run(sys.executable, "-c", code, cwd=ROOT).strip() == "set()"
+
+
+def test_the_demo_runs():
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    assert "from gguf.dequantize" in run(sys.executable, ROOT / "examples" / "demo.py", env=env)

@@ -1,0 +1,82 @@
+"""One face for kernel tests: on a GPU, on the stand-in runtime, or in the bare PTX interpreter."""
+
+import functools
+import sys
+
+import numpy as np
+
+import qpack
+from qpack.format_spec.base.errors import DeviceError
+from qpack.loaders import discovery
+from qpack.loaders.gpu.checks import known_answer
+from tests import standin
+
+from .interpreted_device import InterpretedDevice
+
+
+@functools.cache
+def cuda_device():
+    """What CuPy finds, which may be the stand-in."""
+    try:
+        return discovery.open_gpu(None)
+    except DeviceError:
+        return None
+
+
+def real_gpu():
+    return None if standin.is_installed() else cuda_device()
+
+
+@functools.cache
+def default_device():
+    return cuda_device() or InterpretedDevice()
+
+
+class Gpu:
+    """Makes `device` the one that "cuda" means, and notes the name of each kernel launched.
+
+    Known-answer checks, which depend on the tests that ran before, are noted apart, in `checked`.
+    Any other launch fails the test unless its kernel has passed, or `launches_unchecked` is set.
+    """
+
+    def __init__(self, device, monkeypatch):
+        self.device, self.launched, self.checked = device, [], []
+        self.is_cuda = not isinstance(device, InterpretedDevice)
+        self.xp = sys.modules["cupy"] if self.is_cuda else np
+        self.torch_device = device.label
+        self.launches_unchecked, self._is_checking = False, False
+        self._find_fault = known_answer.find_fault
+        monkeypatch.setattr(device, "launch", self._launch)
+        monkeypatch.setattr(known_answer, "find_fault", self._check)
+        monkeypatch.setattr(discovery, "open_gpu", lambda index: device)
+
+    def load(self, path, **options):
+        model = qpack.load(path, "cuda", **options)
+        self.launched.clear()
+        return model
+
+    def put(self, array):
+        return self.xp.array(array)
+
+    def get(self, array):
+        return array.get() if self.is_cuda else array
+
+    def _launch(self, stream, kernel, *rest):
+        if not self._is_checking:
+            faults = known_answer.known_answers(self.device)._faults
+            assert self.launches_unchecked or faults.get(kernel.name, "unchecked") is None
+            self.launched.append(kernel.name)
+        type(self.device).launch(self.device, stream, kernel, *rest)
+
+    def _check(self, device, kernel):
+        if device is not self.device:
+            return self._find_fault(device, kernel)
+        self.checked.append(kernel.name)
+        self._is_checking = True
+        try:
+            if self.is_cuda:
+                return self._find_fault(device, kernel)
+            with device.uncounted():
+                return self._find_fault(device, kernel)
+        finally:
+            self._is_checking = False
