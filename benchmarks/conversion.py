@@ -14,7 +14,6 @@ import click
 
 from qpack.bench.random_model import Shape, write_model
 from qpack.cli.display import print_table, say
-
 from .process_cost import QPACK, Cost, cost_of, typical
 
 # A reflink would copy nothing.

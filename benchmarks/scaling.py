@@ -16,7 +16,6 @@ from qpack.bench.random_model import Shape, write_model
 from qpack.cli.display import print_table, say
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.store import Store
-
 from .process_cost import QPACK, Cost, cost_of, typical
 
 SHAPES = [

@@ -18,6 +18,7 @@ from .artifact.transforms import Tiling, trace
 from .base.digests import Bytes, digest
 from .base.errors import DamageError, FormatError, MissingSourceError, UsageError
 from .base.input_file import InputFile, StrPath
+from .base.sizes import ceil_div
 from .gguf.shards import open_gguf, shard_paths
 
 
@@ -133,11 +134,11 @@ class Store:
         if not span:
             return range(0)
         if tiling := self.stored_tiling(tensor):
-            rows = range(span.start // tensor.row_bytes, -(-span.stop // tensor.row_bytes))
+            rows = range(span.start // tensor.row_bytes, ceil_div(span.stop, tensor.row_bytes))
             tile_rows, size = tiling.tile_rows_of(rows), tiling.tile_row_bytes
             span = range(tile_rows.start * size, tile_rows.stop * size)
         step = tensor.chunks.chunk_bytes
-        return range(span.start // step, -(-span.stop // step))
+        return range(span.start // step, ceil_div(span.stop, step))
 
     def read_chunk(self, tensor: Tensor, index: int, buffer: Bytes | None = None) -> Bytes:
         """A chunk in its stored layout: checked, decompressed, and in `buffer` if one is given."""
@@ -195,7 +196,7 @@ class Store:
 
     def read_gguf_header(self, file: int) -> bytes:
         source = self.manifest.sources[file]
-        count = -(-source.header_bytes // source.rest.chunk_bytes)
+        count = ceil_div(source.header_bytes, source.rest.chunk_bytes)
         chunks = (self.read_rest_chunk(file, index).data for index in range(count))
         return b"".join(chunks)[: source.header_bytes]
 

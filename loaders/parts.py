@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ..format_spec.artifact.manifest import Tensor
 from ..format_spec.base.digests import Bytes
 from ..format_spec.base.errors import UsageError
+from ..format_spec.base.sizes import ceil_div
 from ..format_spec.store import Store
 
 
@@ -37,7 +38,7 @@ class Shard:
 
     def span(self, length: int, block: int = 1) -> range:
         unit = math.lcm(self.multiple, block)
-        each, extra = divmod(-(-length // unit), self.ranks)
+        each, extra = divmod(ceil_div(length, unit), self.ranks)
         start, stop = (unit * (r * each + min(r, extra)) for r in (self.rank, self.rank + 1))
         return range(min(start, length), min(stop, length))
 

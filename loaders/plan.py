@@ -11,6 +11,7 @@ from pathlib import Path
 from ..format_spec.artifact.manifest import Manifest, Tensor
 from ..format_spec.artifact.transforms import Tiling, choose_layout, tiling_into, trace
 from ..format_spec.base.errors import UsageError, first_and_more
+from ..format_spec.base.sizes import round_up
 from ..format_spec.gguf.shards import model_name
 from ..format_spec.layouts.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
 from ..format_spec.layouts.shipped import RAW, Layout, find_layout, recognise
@@ -88,7 +89,7 @@ class Placement:
 
     @property
     def aligned_bytes(self) -> int:
-        return self.nbytes + -self.nbytes % ALIGNMENT
+        return round_up(self.nbytes, ALIGNMENT)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.loaders.gpu.catalog import BFLOAT16_ARCH, WARP, Kernel
-from qpack.loaders.gpu.runtime.device import Device, Queue
+from qpack.loaders.gpu.runtime.device import Device, Stream
 from tests.support.gpus import real_gpu
 
 _THREADS = 8 * WARP
@@ -85,7 +85,7 @@ def answer(device: Device, name: str, inputs: NDArray[Any]) -> NDArray[Any]:
         device.upload(stream, given.address, inputs.view(np.uint8).ravel())
         addresses = np.uint64(given.address), np.uint64(found.address)
         kernel = kernel_for(name.split()[0])
-        Queue(device, stream).launch(kernel, (1, 1, 1), (len(inputs), 1, 1), *addresses)
+        Stream(device, stream).launch(kernel, (1, 1, 1), (len(inputs), 1, 1), *addresses)
         return device.download(stream, found.address, nbytes).view(np.uint32).reshape(-1, 4)
 
 

@@ -8,6 +8,7 @@ from ..base import limits
 from ..base.digests import canonical_json, digest
 from ..base.errors import DamageError, FormatError
 from ..base.input_file import InputFile
+from ..base.sizes import round_up
 from .manifest import AS_IS, Chunks, Manifest, Tensor
 from .validation import parse_manifest
 
@@ -76,7 +77,7 @@ def header_json(manifest_text: bytes, entries: list[Entry]) -> bytes:
 
 def data_start_for(json_bytes: int) -> int:
     start = _LENGTH_BYTES + json_bytes
-    return start + -start % DATA_ALIGNMENT
+    return round_up(start, DATA_ALIGNMENT)
 
 
 def frame_header(json: bytes, data_start: int) -> bytes:

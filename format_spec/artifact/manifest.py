@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 
 from ..base import limits
+from ..base.sizes import ceil_div
 from ..layouts.contracts import Contract
 from ..layouts.ggml_types import GgmlType
 
@@ -54,7 +55,7 @@ class Chunks(msgspec.Struct, frozen=True):
 
     @property
     def count(self) -> int:
-        return -(-self.nbytes // self.chunk_bytes)
+        return ceil_div(self.nbytes, self.chunk_bytes)
 
     @property
     def stored_bytes(self) -> int:

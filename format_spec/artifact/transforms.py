@@ -7,6 +7,7 @@ import numpy as np
 
 from ..base import limits
 from ..base.digests import Bytes
+from ..base.sizes import round_up
 from ..layouts import moves
 from ..layouts.contracts import Contract
 from ..layouts.shipped import LAYOUTS, RAW, Layout, find_layout
@@ -102,7 +103,7 @@ def trace(
 
 
 def padded_rows_for(rows: int, contract: Contract) -> int:
-    return rows + -rows % contract.row_multiple
+    return round_up(rows, contract.row_multiple)
 
 
 def transforms_into(layout: Layout, tensor: Tensor) -> tuple[Transform, ...]:

@@ -23,3 +23,11 @@ def parse_size(size: int | str) -> int:
         raise UsageError(f"{size!r} is not a size; write it like 500000, 64MB or 1.5GiB")
     power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
     return int(float(match[1]) * (1000 if match[3] == "B" else 1024) ** power)
+
+
+def ceil_div(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

@@ -12,6 +12,7 @@ from ..artifact.transforms import raw_chunk_unit
 from ..base.digests import digest
 from ..base.errors import FormatError, warn
 from ..base.input_file import InputFile
+from ..base.sizes import round_up
 from ..layouts.ggml_types import type_by_id
 from .header import Header, TensorInfo, decode_value, preview_value, walk_header
 
@@ -58,7 +59,7 @@ def _describe(header: Header, file_size: int) -> GgufFile:
     alignment = integer("general.alignment", _DEFAULT_ALIGNMENT)
     if alignment == 0:
         raise FormatError("general.alignment is 0; the file is damaged")
-    tensors = _place_tensors(header, nbytes + -nbytes % alignment, file_size)
+    tensors = _place_tensors(header, round_up(nbytes, alignment), file_size)
     metadata = {
         key: MetadataEntry(digest(value), preview_value(value)) for key, value in values.items()
     }

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import StaticCache
 
 from qpack.format_spec.base.errors import UsageError
-
+from qpack.format_spec.base.sizes import round_up
 from ..torch.modules import Linear
 
 # Bounds the attention mask and the activations of a long prompt.
@@ -29,7 +29,7 @@ class GreedyDecoder:
         self._body, self._head = model.base_model, model.get_output_embeddings()
         self._device, self._dtype = model.device, model.dtype
         self._vocabulary = model.config.vocab_size
-        slots = self.capacity + -self.capacity % _MASK_ALIGNMENT
+        slots = round_up(self.capacity, _MASK_ALIGNMENT)
         self._cache = StaticCache(config=model.config, max_cache_len=slots)
         # transformers is renaming this argument, and warns about the old name.
         is_renamed = "cache" in inspect.signature(self._body.forward).parameters

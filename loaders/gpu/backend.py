@@ -10,8 +10,8 @@ from itertools import accumulate
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.store import Store
-
 from ..arrays import Array, Arrays, dtype_name
 from ..backend import Backend, Selection
 from ..dtypes import ITEM_BYTES
@@ -19,7 +19,7 @@ from ..plan import ALIGNMENT, Placement
 from .catalog import BFLOAT16_ARCH, COPY_ROWS, MOVE_BYTES, PLAIN_TOP_K, TOP_K, dequantize_kernel
 from .checks.known_answer import known_answers
 from .launch.dense import top_k
-from .launch.dequantize import expand
+from .launch.dequantize import dequantize
 from .launch.matrix import Matrix
 from .launch.replay import Replayer
 from .loading.upload import Uploader
@@ -101,13 +101,13 @@ class GpuBackend(Backend):
             x_table = self._activations(call, x)
             bias_table = None if bias is None else call.readable(bias)
             with call.writable(out, apart_from=[x_table, bias_table]) as y:
-                self._layer(segments).multiply(call.queue, x_table, bias_table, y, call.scratch)
+                self._layer(segments).multiply(call.stream, x_table, bias_table, y, call.scratch)
 
     def argmax(self, segments: Sequence[Selection], arrays: Arrays, x: Array) -> Array:
         with self._call(arrays) as call:
             layer, x_table = self._layer(segments), self._activations(call, x)
             ids, id_table = call.result(x_table.rows, 1, "int64")
-            if not layer.fused_argmax(call.queue, x_table, id_table):
+            if not layer.fused_argmax(call.stream, x_table, id_table):
                 _rank_logits(call, layer, x_table, None, id_table)
             return ids
 
@@ -136,7 +136,7 @@ class GpuBackend(Backend):
             unwanted = rows.start % height % tiling.tiled.rows if tiling else 0
             start = rows.start - unwanted
             values, table = call.result(rows.stop - start, placement.tensor.cols, dtype)
-            for expert in range(start // height, -(-rows.stop // height)):
+            for expert in range(start // height, ceil_div(rows.stop, height)):
                 base = expert * height
                 first, stop = max(start, base), min(rows.stop, base + height)
                 source = self.matrix(placement, expert).some_rows(range(first - base, stop - base))
@@ -153,10 +153,10 @@ class GpuBackend(Backend):
             blocks, table = call.result(len(rows), width, "uint8")
             if tiling := placement.tiling:
                 held = range(tiling.tile_rows)
-                self._replayer.undo(call.queue, tiling, address, held, table.address, rows)
+                self._replayer.undo(call.stream, tiling, address, held, table.address, rows)
             else:
                 start = address + rows.start * width
-                self._gpu.copy(call.queue.stream, table.address, start, len(rows) * width)
+                self._gpu.copy(call.stream.handle, table.address, start, len(rows) * width)
             return blocks
 
     @contextmanager
@@ -167,7 +167,7 @@ class GpuBackend(Backend):
             try:
                 yield call
             finally:
-                self._gpu.note_use(call.queue.stream)
+                self._gpu.note_use(call.stream.handle)
 
     def _activations(self, call: Call, x: Array) -> Table:
         if self._arch < BFLOAT16_ARCH and dtype_name(x.dtype) == "bfloat16":
@@ -193,25 +193,25 @@ def _release(gpu: Device, memory: Allocation, replayer: Replayer) -> None:
 
 def _expand(call: Call, source: Matrix | Table, out: Table, ids: Table | None = None) -> None:
     """A 16-bit kernel that fails its check gives way to the float32 one, which the load checked."""
-    answers = known_answers(call.queue.device)
+    answers = known_answers(call.stream.device)
     if isinstance(source, Table):
         answers.require(COPY_ROWS)
     elif not answers.trusts(dequantize_kernel(source.layout.name, out.dtype)):
         answers.require(COPY_ROWS)
-        expand(call.queue, source, exact := call.temporary(out.rows, out.cols, "float32"), ids)
+        dequantize(call.stream, source, exact := call.temporary(out.rows, out.cols, "float32"), ids)
         source, ids = exact, None
-    expand(call.queue, source, out, ids)
+    dequantize(call.stream, source, out, ids)
 
 
 def _rank_logits(call: Call, layer: Layer, x: Table, values: Table | None, ids: Table) -> None:
-    answers = known_answers(call.queue.device)
+    answers = known_answers(call.stream.device)
     answers.require(kernel := TOP_K if answers.trusts(TOP_K) else PLAIN_TOP_K)
     step = min(x.rows, max(1, _LOGIT_BYTES // (layer.rows * ITEM_BYTES["float32"])))
     buffer = call.temporary(step, layer.rows, "float32")
     for first in range(0, x.rows, step):
         tokens = range(first, min(first + step, x.rows))
         logits = buffer.some_rows(range(len(tokens)))
-        layer.multiply(call.queue, x.some_rows(tokens), None, logits, call.scratch)
+        layer.multiply(call.stream, x.some_rows(tokens), None, logits, call.scratch)
         top_k(
-            call.queue, kernel, logits, values and values.some_rows(tokens), ids.some_rows(tokens)
+            call.stream, kernel, logits, values and values.some_rows(tokens), ids.some_rows(tokens)
         )

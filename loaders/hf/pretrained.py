@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.input_file import StrPath
-
 from .. import discovery
 from ..model import Model, load
 from ..torch.modules import check_torch_reaches, float_dtype

@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import nn
 
 from qpack.format_spec.base.errors import UsageError
-
 from ..parts import Shard
 from ..torch.parallel import ColumnParallelLinear, Gather, ParallelEmbedding, RowParallelLinear
 from .header import Header

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from qpack.format_spec.base.errors import DeviceError, UsageError
-
 from ..arrays import describe, dtype_name
 from ..dtypes import FLOATS
 from ..weight import FusedWeight, Weight, members_of

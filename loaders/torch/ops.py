@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from qpack.format_spec.base.errors import QpackError
-
 from ..weight import FusedWeight, Weight, members_of
 
 # The backward pass expands this many weights at a time: 32 MiB in float16.

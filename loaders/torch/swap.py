@@ -8,7 +8,6 @@ from torch import nn
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
-
 from ..arrays import describe
 from ..weight import FusedWeight, Weight
 from .modules import Embedding, Linear, check_torch_reaches, frozen

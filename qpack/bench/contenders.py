@@ -18,7 +18,7 @@ from ..loaders.gpu.catalog import (
     Engine,
     dequantize_kernel,
 )
-from ..loaders.gpu.launch.dequantize import expand
+from ..loaders.gpu.launch.dequantize import dequantize
 from ..loaders.gpu.launch.matrix import Matrix
 from ..loaders.gpu.matmul.layer import Layer
 from ..loaders.gpu.runtime.device import Table
@@ -80,11 +80,11 @@ class LayerContender:
         def error() -> float:
             tokens = sorted({0, len(x) // 2, len(x) - 1})
             rows = [y.some_rows(range(token, token + 1)) for token in tokens]
-            found = [rig.device.download(rig.queue.stream, r.address, 2 * r.cols) for r in rows]
+            found = [rig.device.download(rig.stream.handle, r.address, 2 * r.cols) for r in rows]
             picked = np.stack(found).view(np.float16)[:, checked_rows(y.cols)]
             return relative_error(picked, x[tokens].astype(np.float64) @ self._truth.T)
 
-        arguments = (rig.queue, on_device, None, y, rig.scratch)
+        arguments = (rig.stream, on_device, None, y, rig.scratch)
         return Trial([partial(layer.multiply, *arguments) for layer in self._layers], error)
 
 
@@ -110,7 +110,7 @@ def own_contenders(
 
     dense = rig.table(*size)
     rig.answers.require(dequantize_kernel(shape.raw_layout.name, dense.dtype))
-    expand(rig.queue, raws[0], dense)
+    dequantize(rig.stream, raws[0], dense)
     dense_bytes = dense.end - dense.address
     tables = [Table.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]
     contenders["cublas_fp16"] = LayerContender(rig, tables, dense_bytes, truth)

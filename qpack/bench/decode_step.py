@@ -35,7 +35,7 @@ def measure_decode_step(
                 calls = [
                     partial(
                         layer.multiply,
-                        rig.queue,
+                        rig.stream,
                         inputs[cols],
                         None,
                         Table.dense(out, "float16", batch, layer.rows),

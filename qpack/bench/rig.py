@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..format_spec.base.digests import Bytes
+from ..format_spec.base.sizes import ceil_div, round_up
 from ..loaders.dtypes import ITEM_BYTES
 from ..loaders.gpu.catalog import COPY_BYTES, MOVE_BYTES
 from ..loaders.gpu.checks.known_answer import known_answers
@@ -14,7 +15,7 @@ from ..loaders.gpu.launch.dense import copy_bytes
 from ..loaders.gpu.launch.matrix import Matrix
 from ..loaders.gpu.launch.replay import Replayer
 from ..loaders.gpu.matmul.winners import Tuning
-from ..loaders.gpu.runtime.device import Queue, Table
+from ..loaders.gpu.runtime.device import Stream, Table
 from ..loaders.plan import ALIGNMENT
 from .timer import Timer
 from .workload import MatrixShape
@@ -28,8 +29,8 @@ _CACHES_IN_A_COPY = 16
 class Rig:
     """Memory lasts until the end of the innermost `scope`."""
 
-    def __init__(self, queue: Queue, timer: Timer) -> None:
-        self.queue, self.device, self._timer = queue, queue.device, timer
+    def __init__(self, stream: Stream, timer: Timer) -> None:
+        self.stream, self.device, self._timer = stream, stream.device, timer
         self.tuning, self.replayer = Tuning(self.device), Replayer(self.device)
         self.answers = known_answers(self.device)
         self._scope = ExitStack()
@@ -43,14 +44,14 @@ class Rig:
                 try:
                     yield
                 finally:
-                    self.device.wait(self.queue.stream)
+                    self.device.wait(self.stream.handle)
         finally:
             self._scope, self._scratch = outer
 
     def allocate(self, nbytes: int) -> int:
         allocation = self.device.allocate(nbytes, "the benchmark")
         self._scope.callback(allocation.release)
-        self.device.zero(self.queue.stream, allocation.address, nbytes)
+        self.device.zero(self.stream.handle, allocation.address, nbytes)
         return allocation.address
 
     def scratch(self, nbytes: int) -> int:
@@ -65,7 +66,7 @@ class Rig:
     def activations(self, batch: int, cols: int) -> tuple[NDArray[np.float16], Table]:
         x = np.random.default_rng(1).standard_normal((batch, cols), np.float32).astype(np.float16)
         table = self.table(batch, cols)
-        self.device.upload(self.queue.stream, table.address, x.view(np.uint8).reshape(-1))
+        self.device.upload(self.stream.handle, table.address, x.view(np.uint8).reshape(-1))
         return x, table
 
     def seconds_for_each(self, calls: Sequence[Callable[[], object]]) -> float:
@@ -73,7 +74,7 @@ class Rig:
             for call in calls:
                 call()
 
-        return self._timer(self.queue, enqueue) / len(calls)
+        return self._timer(self.stream, enqueue) / len(calls)
 
     def copy_bandwidths(self) -> tuple[float, float]:
         """Bytes read plus written in a second, past the L2 cache: by memcpy, and by a kernel."""
@@ -81,25 +82,25 @@ class Rig:
         self.answers.require(COPY_BYTES)
         with self.scope():
             ends = (self.allocate(nbytes), self.allocate(nbytes), nbytes)
-            memcpy = self.seconds_for_each([lambda: self.device.copy(self.queue.stream, *ends)])
-            kernel = self.seconds_for_each([lambda: copy_bytes(self.queue, *ends)])
+            memcpy = self.seconds_for_each([lambda: self.device.copy(self.stream.handle, *ends)])
+            kernel = self.seconds_for_each([lambda: copy_bytes(self.stream, *ends)])
         return 2 * nbytes / memcpy, 2 * nbytes / kernel
 
     def copies_to_rotate(self, nbytes: int) -> int:
-        return min(-(-_CACHES_BETWEEN_USES * self.device.l2_bytes // nbytes), _MAX_COPIES)
+        return min(ceil_div(_CACHES_BETWEEN_USES * self.device.l2_bytes, nbytes), _MAX_COPIES)
 
     def copies(self, address: int, nbytes: int, count: int) -> list[int]:
         """Their addresses, the original's first."""
-        stride = nbytes + -nbytes % ALIGNMENT
+        stride = round_up(nbytes, ALIGNMENT)
         start = self.allocate(stride * (count - 1)) if count > 1 else 0
         others = [start + i * stride for i in range(count - 1)]
         for other in others:
-            self.device.copy(self.queue.stream, other, address, nbytes)
+            self.device.copy(self.stream.handle, other, address, nbytes)
         return [address, *others]
 
     def raw_blocks(self, shape: MatrixShape, sample: Bytes) -> int:
         """The sample's rows, repeated on the device until they fill the shape."""
-        nbytes, stream = shape.rows * shape.row_bytes, self.queue.stream
+        nbytes, stream = shape.rows * shape.row_bytes, self.stream.handle
         address = self.allocate(nbytes)
         self.device.upload(stream, address, sample.reshape(-1))
         for at in range(sample.size, nbytes, sample.size):
@@ -112,7 +113,7 @@ class Rig:
             return raw, shape.rows * shape.row_bytes
         self.answers.require(MOVE_BYTES)
         address = self.allocate(tiling.nbytes)
-        self.replayer.apply(self.queue, tiling, raw, range(shape.rows), address)
+        self.replayer.apply(self.stream, tiling, raw, range(shape.rows), address)
         return address, tiling.nbytes
 
     def matrices(self, shape: MatrixShape, count: int) -> tuple[list[Matrix | Table], int]:

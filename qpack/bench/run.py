@@ -11,7 +11,7 @@ from ..format_spec.base.errors import DeviceError, QpackError
 from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from ..format_spec.store import Store
 from ..loaders import discovery
-from ..loaders.gpu.runtime.device import Device, Queue
+from ..loaders.gpu.runtime.device import Device, Stream
 from . import random_model, torch_int4
 from .comparison import measure_matrix
 from .cpu import measure_cpu
@@ -79,7 +79,7 @@ def _measure_kernels(
     brief: bool,
 ) -> None:
     with gpu.new_stream() as stream:
-        rig = Rig(Queue(gpu, stream), time_graph)
+        rig = Rig(Stream(gpu, stream), time_graph)
         copies = rig.copy_bandwidths()
         # A large memcpy in a graph can be slow, which would flatter every share.
         bandwidth = max(copies)

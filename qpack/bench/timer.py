@@ -5,22 +5,22 @@ import statistics
 from collections.abc import Callable
 from typing import TypeAlias
 
-from ..loaders.gpu.runtime.device import Queue
+from ..loaders.gpu.runtime.device import Stream
 
-# Takes a call that puts work on the queue, and gives the seconds that the GPU needs for that work.
-Timer: TypeAlias = Callable[[Queue, Callable[[], None]], float]
+# Takes a call that puts work on the stream, and gives the seconds that the GPU needs for that work.
+Timer: TypeAlias = Callable[[Stream, Callable[[], None]], float]
 
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.004
 _MAX_REPLAYS = 200
 
 
-def time_graph(queue: Queue, enqueue: Callable[[], None]) -> float:
+def time_graph(stream: Stream, enqueue: Callable[[], None]) -> float:
     import cupy
 
     from ..loaders.gpu.runtime.cupy_device import cupy_stream
 
-    stream = cupy_stream(queue.stream)
+    stream = cupy_stream(stream.handle)
     # Compiling and allocating cannot be captured, so they happen in this first run.
     enqueue()
     stream.synchronize()

@@ -47,7 +47,7 @@ def on_stream(rig: Rig) -> AbstractContextManager[Any]:
     import torch
 
     external: Any = torch.cuda.ExternalStream
-    return torch.cuda.stream(external(rig.queue.stream, rig.device.label))
+    return torch.cuda.stream(external(rig.stream.handle, rig.device.label))
 
 
 class TorchInt4:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ..loaders.gpu.launch.quantized import FusedLaunch
+from ..loaders.gpu.launch.quantized import MatmulLaunch
 from ..loaders.gpu.launch.shapes import LaunchShape, Problem
 from ..loaders.gpu.matmul.layer import Layer
 from ..loaders.gpu.runtime.device import Table
@@ -48,5 +48,5 @@ def _seconds(
     y: Table,
     shape: LaunchShape,
 ) -> float:
-    launches = [FusedLaunch(problem, starts, shape) for starts, problem in copies]
-    return rig.seconds_for_each([partial(one.multiply, rig.queue, x, None, y) for one in launches])
+    launches = [MatmulLaunch(problem, starts, shape) for starts, problem in copies]
+    return rig.seconds_for_each([partial(one.multiply, rig.stream, x, None, y) for one in launches])

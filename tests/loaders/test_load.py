@@ -178,9 +178,9 @@ def test_skipping_a_replay_step_gives_a_wrong_product(gpu, tmp_path, monkeypatch
     path = make_artifact(tmp_path, {"w": blocks}, weightless=True)
     assert gpu.load(path)["w"].path == "replayed"
 
-    def copy_unchanged(self, queue, tiling, raw, rows, tiles):
+    def copy_unchanged(self, stream, tiling, raw, rows, tiles):
         start, nbytes = rows.start * tiling.row_bytes, len(rows) * tiling.row_bytes
-        queue.device.copy(queue.stream, tiles + start, raw, nbytes)
+        stream.device.copy(stream.handle, tiles + start, raw, nbytes)
 
     monkeypatch.setattr(Replayer, "apply", copy_unchanged)
     y = gpu.get(gpu.load(path)["w"].matmul(gpu.put(x), dtype="float32"))

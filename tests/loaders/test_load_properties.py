@@ -11,7 +11,7 @@ import qpack
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.store import Store
 from qpack.loaders.gpu.launch.replay import Replayer
-from qpack.loaders.gpu.runtime.device import Queue
+from qpack.loaders.gpu.runtime.device import Stream
 from tests.format_spec.test_properties import MODEL, TENSORS, artifact_bytes, examples, model_file
 from tests.support import forge, strategies
 from tests.support.artifacts import convert
@@ -76,10 +76,10 @@ def test_the_kernel_replays_and_undoes_any_contract(gpu, contracts, experts, row
         sizes = (source.size, tiling.nbytes, source.size)
         memory = [device.allocate(nbytes, "a test") for nbytes in sizes]
         given_at, tiles, back = (allocation.address for allocation in memory)
-        queue, replayer = Queue(device, stream), Replayer(device)
+        stream, replayer = Stream(device, stream), Replayer(device)
         device.upload(stream, given_at, source)
         device.zero(stream, tiles, tiling.nbytes)
-        replayer.apply(queue, tiling, given_at, all_rows, tiles)
-        replayer.undo(queue, tiling, tiles, held, back, all_rows)
+        replayer.apply(stream, tiling, given_at, all_rows, tiles)
+        replayer.undo(stream, tiling, tiles, held, back, all_rows)
         assert (device.download(stream, tiles, tiling.nbytes) == tiling.apply(source, held)).all()
         assert (device.download(stream, back, source.size) == source).all()

@@ -48,10 +48,10 @@ def bench(*arguments, status=0):
 def clocked(interpreter, monkeypatch):
     gpu = interpreter()
 
-    def clock(queue, enqueue):
+    def clock(stream, enqueue):
         gpu.device.launches.clear()
         enqueue()
-        gpu.device.wait(queue.stream)
+        gpu.device.wait(stream.handle)
         times = [
             next((t for part, t in MICROSECONDS.items() if part in launch.name), 1)
             + (launch.block[1] not in (1, 3))

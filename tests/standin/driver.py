@@ -4,7 +4,6 @@ import functools
 from ctypes import POINTER, c_char_p, c_int, c_uint
 
 from tests import ptx
-
 from .errors import Refusal, Status
 from .hooks import Api
 from .machine import host_bytes, machine

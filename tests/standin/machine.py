@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests import ptx
-
 from .errors import Refusal, Status
 from .streams import CaptureMode, Stream
 

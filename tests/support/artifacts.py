@@ -7,7 +7,6 @@ from unittest import mock
 import qpack
 from qpack.converter.unpack import unpack
 from qpack.format_spec.artifact import manifest
-
 from .raw_gguf import write_mixed
 
 LAYOUT_OPTIONS = {

@@ -10,7 +10,6 @@ from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders import discovery
 from qpack.loaders.gpu.checks import known_answer
 from tests import standin
-
 from .interpreted_device import InterpretedDevice
 
 

@@ -5,7 +5,6 @@ import numpy as np
 
 from qpack.format_spec.layouts.contracts import bit_addresses
 from qpack.format_spec.layouts.values import FORMULAS
-
 from .independent_reader import bit_addresses as addresses_from_json
 
 

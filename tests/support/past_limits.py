@@ -5,7 +5,6 @@ import struct
 
 from qpack.format_spec.base import limits
 from qpack.format_spec.base.digests import canonical_json
-
 from . import forge
 from .artifacts import convert
 from .raw_gguf import (

@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 
 import qpack
-
 from .models import random_blocks, write_gguf
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}

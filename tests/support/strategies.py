@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from qpack.format_spec.layouts.contracts import Contract, Field, Piece, Plane
 from qpack.format_spec.layouts.ggml_types import type_by_name
-
 from . import raw_gguf
 from .artifacts import LAYOUT_OPTIONS, MODE_OPTIONS
 

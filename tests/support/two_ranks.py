@@ -17,7 +17,6 @@ from qpack.loaders import discovery
 from qpack.torch import ColumnParallelLinear, RowParallelLinear
 from tests import standin
 from tests.ptx import nvrtc
-
 from .commands import ROOT
 from .interpreted_device import InterpretedDevice
 from .language_models import FIXTURE, IDS, logits_of, paths_of

@@ -8,18 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.artifact.transforms import tiling_of
+from qpack.format_spec.base.sizes import round_up
 from qpack.format_spec.layouts.ggml_types import decode, type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout
 from qpack.loaders.dtypes import FLOATS, ITEM_BYTES
-
 from .. import catalog
 from ..catalog import DequantizeKernel, Kernel, MatmulKernel
 from ..launch import dense, quantized
-from ..launch.dequantize import expand
+from ..launch.dequantize import dequantize
 from ..launch.matrix import Matrix
 from ..launch.replay import Replayer
 from ..launch.shapes import LaunchShape, Problem
-from ..runtime.device import CompileError, Device, Queue, Table
+from ..runtime.device import CompileError, Device, Stream, Table
 from .samples import random_blocks
 
 # The documented errors of a product: exact, and with weights or results rounded to 16 bits.
@@ -43,15 +43,15 @@ def cublas_is_right(device: Device) -> bool:
     with Bench.on(device) as bench:
         (x, given), (weights, held) = (bench.numbers(rows, 64, "float16") for rows in (20, _ROWS))
         y, space = bench.empty(20, _ROWS, "float32"), bench.empty(1, 1 << 16, "uint8")
-        device.gemm(bench.queue.stream, given, held, y, False, range(space.address, space.end))
+        device.gemm(bench.stream.handle, given, held, y, False, range(space.address, space.end))
         return _is_close(bench.get(y), x @ weights.T)
 
 
 class Bench:
     """A stream and some memory of a probe's own, so that it can run while others capture."""
 
-    def __init__(self, queue: Queue, memory: range) -> None:
-        self.queue, self._memory = queue, memory
+    def __init__(self, stream: Stream, memory: range) -> None:
+        self.stream, self._memory = stream, memory
         self.random = np.random.default_rng(0)
 
     @staticmethod
@@ -60,26 +60,26 @@ class Bench:
         with device.beside_captures(), ExitStack() as cleanup:
             memory = device.allocate(_MEMORY_BYTES, "a known-answer check")
             cleanup.callback(memory.release)
-            queue = Queue(device, cleanup.enter_context(device.new_stream()))
+            stream = Stream(device, cleanup.enter_context(device.new_stream()))
             # An earlier probe may have left the right answer here.
-            device.zero(queue.stream, memory.address, _MEMORY_BYTES)
-            yield Bench(queue, range(memory.address, memory.address + _MEMORY_BYTES))
+            device.zero(stream.handle, memory.address, _MEMORY_BYTES)
+            yield Bench(stream, range(memory.address, memory.address + _MEMORY_BYTES))
 
     def empty(self, rows: int, cols: int, dtype: str) -> Table:
         table = Table.dense(self._memory.start, dtype, rows, cols)
         assert table.end <= self._memory.stop
-        self._memory = range(table.end + -table.end % _ALIGNMENT, self._memory.stop)
+        self._memory = range(round_up(table.end, _ALIGNMENT), self._memory.stop)
         return table
 
     def put(self, array: NDArray[Any], dtype: str) -> Table:
         table = self.empty(array.size // array.shape[-1], array.shape[-1], dtype)
         data = _encoded(array, dtype).reshape(-1).view(np.uint8)
-        self.queue.device.upload(self.queue.stream, table.address, data)
+        self.stream.device.upload(self.stream.handle, table.address, data)
         return table
 
     def get(self, table: Table) -> NDArray[Any]:
         nbytes = table.rows * table.cols * ITEM_BYTES[table.dtype]
-        data = self.queue.device.download(self.queue.stream, table.address, nbytes)
+        data = self.stream.device.download(self.stream.handle, table.address, nbytes)
         return _decoded(data, table.dtype).reshape(table.rows, -1)
 
     def numbers(self, rows: int, cols: int, dtype: str) -> tuple[NDArray[np.float64], Table]:
@@ -130,15 +130,15 @@ def _matmul(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
     bias, added = bench.numbers(1, 2 * _ROWS, "float32")
     logits = x @ np.vstack(halves).T
     problem = Problem(matrices, kernel.engine, kernel.dtype, kernel.tokens)
-    launch = quantized.FusedLaunch(problem, [0, _ROWS], LaunchShape(2, 2, kernel.cache_mode))
+    launch = quantized.MatmulLaunch(problem, [0, _ROWS], LaunchShape(2, 2, kernel.cache_mode))
     precision = "float32" if kernel.tokens <= catalog.EXACT_TOKENS else kernel.dtype
 
     y, narrow = (bench.empty(tokens, 2 * _ROWS, dtype) for dtype in ("float32", kernel.dtype))
-    launch.multiply(bench.queue, given, None, y)
+    launch.multiply(bench.stream, given, None, y)
     yield _is_close(found := bench.get(y), logits, precision)
-    launch.multiply(bench.queue, given, added, narrow)
+    launch.multiply(bench.stream, given, added, narrow)
     yield _is_close(bench.get(narrow), found + bias, kernel.dtype)
-    launch.rank(bench.queue, given, keys := bench.empty(tokens, 1, "int64"))
+    launch.rank(bench.stream, given, keys := bench.empty(tokens, 1, "int64"))
     yield np.array_equal(~bench.get(keys)[:, 0] & 0xFFFFFFFF, found.argmax(1))
 
 
@@ -147,13 +147,13 @@ def _dequantize(bench: Bench, kernel: DequantizeKernel) -> Iterator[bool]:
     for ids in (None, np.array([_ROWS - 1, 0, 9])):
         expected = _rounded(values if ids is None else values[ids], kernel.dtype)
         out = bench.empty(len(expected), matrix.cols, kernel.dtype)
-        expand(bench.queue, matrix, out, None if ids is None else bench.put(ids, "int64"))
+        dequantize(bench.stream, matrix, out, None if ids is None else bench.put(ids, "int64"))
         yield np.array_equal(bench.get(out), expected)
 
 
 def _move_bytes(bench: Bench, kernel: Kernel) -> Iterator[bool]:
     """In a layout of each number of planes."""
-    replayer, queue = Replayer(bench.queue.device), bench.queue
+    replayer, stream = Replayer(bench.stream.device), bench.stream
     packed = {len(one.contract.planes): one for one in LAYOUTS.values() if one.variant != RAW}
     for layout in packed.values():
         tiling = tiling_of(layout, _ROWS, 2 * layout.contract.cols)
@@ -163,8 +163,8 @@ def _move_bytes(bench: Bench, kernel: Kernel) -> Iterator[bool]:
             bench.empty(_ROWS, tiling.row_bytes, "uint8"),
         )
         rows, held = range(_ROWS), range(tiling.tile_rows)
-        replayer.apply(queue, tiling, bench.put(blocks, "uint8").address, rows, tiles.address)
-        replayer.undo(queue, tiling, tiles.address, held, back.address, rows)
+        replayer.apply(stream, tiling, bench.put(blocks, "uint8").address, rows, tiles.address)
+        replayer.undo(stream, tiling, tiles.address, held, back.address, rows)
         yield np.array_equal(bench.get(tiles)[0], tiling.apply(blocks, held))
         yield np.array_equal(bench.get(back), blocks)
 
@@ -174,7 +174,7 @@ def _copy_rows(bench: Bench, kernel: Kernel) -> Iterator[bool]:
     for source, target in zip(FLOATS, (*FLOATS[1:], FLOATS[0]), strict=True):
         (values, given), (bias, added) = (bench.numbers(rows, 300, source) for rows in (3, 1))
         out = bench.empty(2, 300, target)
-        dense.copy_rows(bench.queue, given, out, bench.put(ids, "int32"), added)
+        dense.copy_rows(bench.stream, given, out, bench.put(ids, "int32"), added)
         yield np.array_equal(bench.get(out), _rounded((values[ids] + bias).astype("f4"), target))
 
 
@@ -182,20 +182,20 @@ def _mixed_matmul(bench: Bench, kernel: Kernel) -> Iterator[bool]:
     for own, other in zip(FLOATS, (*FLOATS[1:], FLOATS[0]), strict=True):
         (weights, held), (x, given) = bench.numbers(5, 150, own), bench.numbers(2, 150, other)
         (bias, added), y = bench.numbers(1, 5, own), bench.empty(2, 5, "float32")
-        dense.mixed_matmul(bench.queue, held, given, added, y)
+        dense.mixed_matmul(bench.stream, held, given, added, y)
         yield _is_close(bench.get(y), x @ weights.T + bias)
 
 
 def _keys_to_ids(bench: Bench, kernel: Kernel) -> Iterator[bool]:
     ids = np.arange(40)[:, None] * 1000
-    quantized.keys_to_ids(bench.queue, keys := bench.put(~ids, "int64"))
+    quantized.keys_to_ids(bench.stream, keys := bench.put(~ids, "int64"))
     yield np.array_equal(bench.get(keys), ids)
 
 
 def _top_k(bench: Bench, kernel: Kernel) -> Iterator[bool]:
     logits = bench.random.integers(-300, 300, (2, 1100))
     values, ids = bench.empty(2, 5, "float32"), bench.empty(2, 5, "int64")
-    dense.top_k(bench.queue, kernel, bench.put(logits, "float32"), values, ids)
+    dense.top_k(bench.stream, kernel, bench.put(logits, "float32"), values, ids)
     yield np.array_equal(bench.get(ids), np.argsort(-logits, kind="stable")[:, :5])
     yield np.array_equal(bench.get(values), -np.sort(-logits)[:, :5])
 
@@ -203,7 +203,7 @@ def _top_k(bench: Bench, kernel: Kernel) -> Iterator[bool]:
 def _copy_bytes(bench: Bench, kernel: Kernel) -> Iterator[bool]:
     data = bench.random.integers(0, 256, (1, 20_000), np.uint8)
     source, out = bench.put(data, "uint8"), bench.empty(1, data.size, "uint8")
-    dense.copy_bytes(bench.queue, out.address, source.address, data.size)
+    dense.copy_bytes(bench.stream, out.address, source.address, data.size)
     yield np.array_equal(bench.get(out), data)
 
 

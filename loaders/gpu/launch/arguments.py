@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.loaders.dtypes import ITEM_BYTES
-
 from ..runtime.device import Table
 
 MAX_SEGMENTS = 4

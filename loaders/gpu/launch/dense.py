@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from qpack.format_spec.base.sizes import ceil_div, round_up
 from ..catalog import COPY_BYTES, COPY_ROWS, MIXED_MATMUL, WARP, Kernel
-from ..runtime.device import Queue, Table
+from ..runtime.device import Stream, Table
 from .arguments import dtype_code, row_ids
 
 _COPY_THREADS = 256
@@ -16,10 +17,10 @@ _MAX_THREADS = 1024
 
 
 def copy_rows(
-    queue: Queue, source: Table, out: Table, ids: Table | None = None, bias: Table | None = None
+    stream: Stream, source: Table, out: Table, ids: Table | None = None, bias: Table | None = None
 ) -> None:
-    pieces = -(-source.cols // (_COPY_THREADS * _ITEMS_FOR_EACH_THREAD))
-    queue.launch(
+    pieces = ceil_div(source.cols, _COPY_THREADS * _ITEMS_FOR_EACH_THREAD)
+    stream.launch(
         COPY_ROWS,
         (out.rows * pieces, 1, 1),
         (_COPY_THREADS, 1, 1),
@@ -33,18 +34,18 @@ def copy_rows(
     )
 
 
-def copy_bytes(queue: Queue, target: int, source: int, nbytes: int) -> None:
+def copy_bytes(stream: Stream, target: int, source: int, nbytes: int) -> None:
     """All three are multiples of 16."""
     words = nbytes // _WORD_BYTES
-    grid = (-(-words // (_COPY_THREADS * _WORDS_FOR_EACH_THREAD)), 1, 1)
+    grid = (ceil_div(words, _COPY_THREADS * _WORDS_FOR_EACH_THREAD), 1, 1)
     arguments = (np.uint64(target), np.uint64(source), np.int64(words))
-    queue.launch(COPY_BYTES, grid, (_COPY_THREADS, 1, 1), *arguments)
+    stream.launch(COPY_BYTES, grid, (_COPY_THREADS, 1, 1), *arguments)
 
 
-def mixed_matmul(queue: Queue, weights: Table, x: Table, bias: Table | None, y: Table) -> None:
-    queue.launch(
+def mixed_matmul(stream: Stream, weights: Table, x: Table, bias: Table | None, y: Table) -> None:
+    stream.launch(
         MIXED_MATMUL,
-        (-(-weights.rows // _MIXED_WARPS), x.rows, 1),
+        (ceil_div(weights.rows, _MIXED_WARPS), x.rows, 1),
         (WARP, _MIXED_WARPS, 1),
         *_operands(weights, x, bias, y),
         np.int64(y.stride),
@@ -53,9 +54,9 @@ def mixed_matmul(queue: Queue, weights: Table, x: Table, bias: Table | None, y: 
     )
 
 
-def top_k(queue: Queue, kernel: Kernel, logits: Table, values: Table | None, ids: Table) -> None:
-    threads = min(_MAX_THREADS, logits.cols + -logits.cols % WARP)
-    queue.launch(
+def top_k(stream: Stream, kernel: Kernel, logits: Table, values: Table | None, ids: Table) -> None:
+    threads = min(_MAX_THREADS, round_up(logits.cols, WARP))
+    stream.launch(
         kernel,
         (logits.rows, 1, 1),
         (threads, 1, 1),

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from qpack.format_spec.base.sizes import ceil_div
 from ..catalog import WARP, dequantize_kernel
-from ..runtime.device import Queue, Table
+from ..runtime.device import Stream, Table
 from .arguments import MATRIX, row_ids
 from .dense import copy_rows
 from .matrix import Matrix
@@ -11,16 +12,18 @@ from .matrix import Matrix
 _WARPS = 4
 
 
-def expand(queue: Queue, source: Matrix | Table, out: Table, ids: Table | None = None) -> None:
+def dequantize(
+    stream: Stream, source: Matrix | Table, out: Table, ids: Table | None = None
+) -> None:
     """Fill `out` with all rows of `source`, or with those that `ids` name."""
     if isinstance(source, Table):
-        copy_rows(queue, source, out, ids)
+        copy_rows(stream, source, out, ids)
         return
     assert out.stride == out.cols
     items = out.rows if ids else source.tile_rows
-    queue.launch(
+    stream.launch(
         dequantize_kernel(source.layout.name, out.dtype),
-        (-(-items * source.blocks // _WARPS), 1, 1),
+        (ceil_div(items * source.blocks, _WARPS), 1, 1),
         (WARP, _WARPS, 1),
         np.array([source.fields()], MATRIX),
         np.int32(source.blocks),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from qpack.format_spec.artifact.transforms import padded_rows_for
+from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.layouts.moves import plane_strides
 from qpack.format_spec.layouts.shipped import Layout
 
@@ -45,7 +46,7 @@ class Matrix:
 
     @property
     def tile_rows(self) -> int:
-        return -(-self.rows // self.tile_height)
+        return ceil_div(self.rows, self.tile_height)
 
     def some_rows(self, rows: range) -> "Matrix":
         """`rows` starts where a tile does."""

@@ -5,9 +5,8 @@ import numpy as np
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.layouts.moves import derive_moves, plane_strides
-
 from ..catalog import MOVE_BYTES
-from ..runtime.device import Allocation, Device, Queue
+from ..runtime.device import Allocation, Device, Stream
 from .arguments import MAX_PLANES, MOVE, struct
 
 _THREADS = 256
@@ -25,19 +24,19 @@ class Replayer:
         while self._tables:
             self._tables.popitem()[1].release()
 
-    def apply(self, queue: Queue, tiling: Tiling, raw: int, rows: range, tiles: int) -> None:
+    def apply(self, stream: Stream, tiling: Tiling, raw: int, rows: range, tiles: int) -> None:
         """Move `rows`, at `raw`, into the whole stack at `tiles`, which started out zeroed."""
-        self._move(queue, tiling, True, raw, rows, tiles, range(tiling.tile_rows))
+        self._move(stream, tiling, True, raw, rows, tiles, range(tiling.tile_rows))
 
     def undo(
-        self, queue: Queue, tiling: Tiling, tiles: int, held: range, raw: int, rows: range
+        self, stream: Stream, tiling: Tiling, tiles: int, held: range, raw: int, rows: range
     ) -> None:
         """Write `rows` to `raw`, from a matrix at `tiles` of the tile rows `held`."""
-        self._move(queue, tiling, False, raw, rows, tiles, held)
+        self._move(stream, tiling, False, raw, rows, tiles, held)
 
     def _move(
         self,
-        queue: Queue,
+        stream: Stream,
         tiling: Tiling,
         to_tiles: bool,
         raw: int,
@@ -73,7 +72,7 @@ class Replayer:
             first_row=rows.start,
             end_row=rows.stop,
         )
-        queue.launch(MOVE_BYTES, (len(touched) * tiling.blocks, 1, 1), (_THREADS, 1, 1), move)
+        stream.launch(MOVE_BYTES, (len(touched) * tiling.blocks, 1, 1), (_THREADS, 1, 1), move)
 
     def _table(self, tiling: Tiling, to_tiles: bool) -> int:
         key = (tiling.raw, tiling.tiled, to_tiles)

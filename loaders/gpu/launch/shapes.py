@@ -6,6 +6,7 @@ from functools import cached_property
 
 import msgspec
 
+from qpack.format_spec.base.sizes import ceil_div
 from ..catalog import DEFAULT_CACHE_MODE, Engine, Kernel, cache_modes_for, matmul_kernel
 from .matrix import Matrix
 
@@ -71,9 +72,9 @@ class Problem:
 
     def _cost(self, shape: LaunchShape, multiprocessors: int) -> tuple[float, int, int]:
         """The time of the busiest multiprocessor, in steps of one tile. Ties go to fewer splits."""
-        thread_blocks = sum(-(-matrix.tile_rows // shape.row_warps) for matrix in self.matrices)
-        warps = -(-thread_blocks // multiprocessors) * shape.split * shape.row_warps
-        steps = -(-self.matrices[0].blocks // shape.split) + _STEPS_TO_START_AND_END
+        thread_blocks = sum(ceil_div(matrix.tile_rows, shape.row_warps) for matrix in self.matrices)
+        warps = ceil_div(thread_blocks, multiprocessors) * shape.split * shape.row_warps
+        steps = ceil_div(self.matrices[0].blocks, shape.split) + _STEPS_TO_START_AND_END
         # Too few warps cannot hide memory's latency, so they finish no sooner than a full set.
         time: float = steps * max(warps, self._warps)
         if self.tokens >= _MANY_TOKENS:

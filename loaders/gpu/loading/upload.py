@@ -15,16 +15,16 @@ import numpy as np
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.sizes import round_up
 from qpack.format_spec.base.workers import in_order
 from qpack.format_spec.store import Store
 from qpack.loaders.backend import decode_rows
 from qpack.loaders.dtypes import ITEM_BYTES
 from qpack.loaders.plan import ALIGNMENT, Placement
-
 from ..catalog import MOVE_BYTES
 from ..checks.known_answer import known_answers
 from ..launch.replay import Replayer
-from ..runtime.device import Device, Queue
+from ..runtime.device import Device, Stream
 from .half_range import HalfRange
 
 STAGING_BYTES = 256 * MIB
@@ -37,7 +37,7 @@ _BUFFERS_IN_SLOT = 3
 
 @dataclass(frozen=True)
 class _Slot:
-    queue: Queue
+    stream: Stream
     pinned: Bytes
     chunk: int
     blocks: int
@@ -65,7 +65,7 @@ class RingSize:
         # A shard is replayed by whole rows, even where its source's chunks are shorter.
         rows = [placement.tensor.row_bytes for placement in placements if placement.tiling]
         largest = max([0, *rows, *(min(c.chunk_bytes, c.nbytes) for c in chunks)])
-        nbytes = max(largest + -largest % ALIGNMENT, ALIGNMENT)
+        nbytes = max(round_up(largest, ALIGNMENT), ALIGNMENT)
         slots = min(cores, _MAX_READERS) + _SLOTS_IN_FLIGHT
         return RingSize(min(slots, STAGING_BYTES // (_BUFFERS_IN_SLOT * nbytes)), nbytes)
 
@@ -92,10 +92,10 @@ class Uploader:
             cleanup.callback(staging.release)
             slots = []
             for i in range(size.slots):
-                queue = Queue(self._device, cleanup.enter_context(self._device.new_stream()))
+                stream = Stream(self._device, cleanup.enter_context(self._device.new_stream()))
                 start = staging.address + 2 * i * size.buffer_bytes
                 pinned = self._device.pinned(size.buffer_bytes)
-                slots.append(_Slot(queue, pinned, start, start + size.buffer_bytes))
+                slots.append(_Slot(stream, pinned, start, start + size.buffer_bytes))
             ahead = max(1, size.slots - _SLOTS_IN_FLIGHT)
             with closing(in_order(self._jobs(placements, slots), ahead)) as pieces:
                 for piece in pieces:
@@ -107,7 +107,7 @@ class Uploader:
     ) -> Iterator[Callable[[], _Piece]]:
         reads = (read for placement in placements for read in self._reads(placement))
         for read, slot in zip(reads, cycle(slots)):
-            self._device.wait(slot.queue.stream)
+            self._device.wait(slot.stream.handle)
             yield partial(read, slot)
 
     def _reads(self, placement: Placement) -> Iterator[Callable[[_Slot], _Piece]]:
@@ -159,19 +159,19 @@ class Uploader:
         if placement.nbytes == 0:
             return  # It is unsupported, and was read only to check its digest.
         address, wanted = self._addresses[placement.tensor.name], placement.tiling
-        upload = partial(self._device.upload, slot.queue.stream, data=piece.data)
+        upload = partial(self._device.upload, slot.stream.handle, data=piece.data)
         if stored is None and wanted is None:
             upload(address=address + piece.span.start)
         elif stored is None and wanted is not None:
             upload(address=slot.blocks)
             rows = range(piece.span.start // wanted.row_bytes, piece.span.stop // wanted.row_bytes)
-            self._replayer.apply(slot.queue, wanted, slot.blocks, rows, address)
+            self._replayer.apply(slot.stream, wanted, slot.blocks, rows, address)
         elif stored is not None and stored == wanted and stored.tiled.is_sequential:
             upload(address=address + piece.span.start * stored.tile_row_bytes)
         elif stored is not None:
             upload(address=slot.chunk)
             rows = stored.rows_in(piece.span)
             blocks = slot.blocks if wanted else address + rows.start * stored.row_bytes
-            self._replayer.undo(slot.queue, stored, slot.chunk, piece.span, blocks, rows)
+            self._replayer.undo(slot.stream, stored, slot.chunk, piece.span, blocks, rows)
             if wanted:
-                self._replayer.apply(slot.queue, wanted, blocks, rows, address)
+                self._replayer.apply(slot.stream, wanted, blocks, rows, address)

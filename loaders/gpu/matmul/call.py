@@ -6,13 +6,12 @@ from contextlib import contextmanager
 
 from qpack.loaders.arrays import Array, Arrays, dtype_name
 from qpack.loaders.dtypes import ITEM_BYTES
-
-from ..runtime.device import Device, Queue, Table
+from ..runtime.device import Device, Stream, Table
 
 
 class Call:
     def __init__(self, device: Device, arrays: Arrays) -> None:
-        self.queue = Queue(device, arrays.stream())
+        self.stream = Stream(device, arrays.stream())
         self._arrays = arrays
         # Kept until all launches are queued; after that, the stream's order protects them.
         self._temporaries: list[Array] = []
@@ -63,7 +62,7 @@ class Call:
             return make(shape, dtype)
         except MemoryError:  # CuPy's. torch's own error has both figures, and servers catch it.
             nbytes = math.prod(shape) * ITEM_BYTES[dtype]
-            raise self.queue.device.out_of_memory(nbytes, f"an array of {shape}") from None
+            raise self.stream.device.out_of_memory(nbytes, f"an array of {shape}") from None
 
     def _is_plain(self, array: Array, alignment: int) -> bool:
         alignment = max(alignment, ITEM_BYTES[dtype_name(array.dtype)])

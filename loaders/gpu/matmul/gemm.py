@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.dtypes import ITEM_BYTES
-
 from ..catalog import COPY_ROWS, EXACT_TOKENS, MIXED_MATMUL, dequantize_kernel
 from ..checks.known_answer import known_answers
 from ..launch.dense import copy_rows, mixed_matmul
-from ..launch.dequantize import expand
+from ..launch.dequantize import dequantize
 from ..launch.matrix import Matrix
-from ..runtime.device import Queue, Table
+from ..runtime.device import Stream, Table
 
 # Holds a 14,336 x 4,096 matrix whole: thinner slices would leave cuBLAS too few tiles for a GPU.
 SLICE_BYTES = 112 * MIB
@@ -27,10 +27,10 @@ def workspace_bytes(arch: int) -> int:
 
 
 @dataclass(frozen=True)
-class GeneralProduct:
+class Gemm:
     """y = x @ weights.T + bias, with the weights as `dtype`; or with none, exactly as they are."""
 
-    queue: Queue
+    stream: Stream
     weights: Matrix | Table
     x: Table
     bias: Table | None
@@ -39,10 +39,10 @@ class GeneralProduct:
 
     @staticmethod
     def of(
-        queue: Queue, weights: Matrix | Table, x: Table, bias: Table | None, y: Table
-    ) -> "GeneralProduct":
+        stream: Stream, weights: Matrix | Table, x: Table, bias: Table | None, y: Table
+    ) -> "Gemm":
         """Rounds the weights to x's type only for a large batch, and only if they survive it."""
-        answers, dtype = known_answers(queue.device), None
+        answers, dtype = known_answers(stream.device), None
         is_small = x.rows <= EXACT_TOKENS
         may_round = not is_small and (weights.fits_float16 or x.dtype != "float16")
         if isinstance(weights, Matrix):
@@ -54,7 +54,7 @@ class GeneralProduct:
             dtype = x.dtype
         elif not (is_small and answers.trusts(MIXED_MATMUL)):
             dtype = x.dtype if may_round else "float32"
-        product = GeneralProduct(queue, weights, x, bias, y, dtype)
+        product = Gemm(stream, weights, x, bias, y, dtype)
         converts = isinstance(weights, Table) and weights.dtype != dtype
         if dtype and (bias or converts or dtype != x.dtype):
             answers.require(COPY_ROWS)
@@ -64,20 +64,20 @@ class GeneralProduct:
     def scratch_bytes(self) -> int:
         if self.dtype is None:
             return 0
-        return workspace_bytes(self.queue.device.arch) + self._slice_bytes + self._staging_bytes
+        return workspace_bytes(self.stream.device.arch) + self._slice_bytes + self._staging_bytes
 
     def multiply(self, scratch: int) -> None:
-        queue, weights, x, y = self.queue, self.weights, self.x, self.y
+        stream, weights, x, y = self.stream, self.weights, self.x, self.y
         if self.dtype is None:
             assert isinstance(weights, Table)
-            mixed_matmul(queue, weights, x, self.bias, y)
+            mixed_matmul(stream, weights, x, self.bias, y)
             return
-        workspace = range(scratch, scratch + workspace_bytes(queue.device.arch))
+        workspace = range(scratch, scratch + workspace_bytes(stream.device.arch))
         for rows in _pieces(weights.rows, self._slice_rows):
             some = weights.some_rows(rows)
             if not (isinstance(some, Table) and some.dtype == self.dtype):
                 expanded = Table.dense(workspace.stop, self.dtype, len(rows), x.cols)
-                expand(queue, some, expanded)
+                dequantize(stream, some, expanded)
                 some = expanded
             bias = self.bias and self.bias.some_cols(rows.start, len(rows))
             self._multiply_slice(some, bias, y.some_cols(rows.start, len(rows)), workspace)
@@ -85,21 +85,21 @@ class GeneralProduct:
     def _multiply_slice(
         self, weights: Table, bias: Table | None, y: Table, workspace: range
     ) -> None:
-        queue = self.queue
+        stream = self.stream
         if not self._is_staged:
             if bias:
-                copy_rows(queue, replace(bias, rows=y.rows, stride=0), y)
-            queue.device.gemm(queue.stream, self.x, weights, y, bias is not None, workspace)
+                copy_rows(stream, replace(bias, rows=y.rows, stride=0), y)
+            stream.device.gemm(stream.handle, self.x, weights, y, bias is not None, workspace)
             return
         staging = workspace.stop + self._slice_bytes
         for tokens in _pieces(y.rows, self._staged_tokens):
             x, sums = self.x.some_rows(tokens), Table.dense(staging, "float32", len(tokens), y.cols)
             if x.dtype != weights.dtype:
                 widened = Table.dense(_aligned(sums.end), "float32", x.rows, x.cols)
-                copy_rows(queue, x, widened)
+                copy_rows(stream, x, widened)
                 x = widened
-            queue.device.gemm(queue.stream, x, weights, sums, False, workspace)
-            copy_rows(queue, sums, y.some_rows(tokens), bias=bias)
+            stream.device.gemm(stream.handle, x, weights, sums, False, workspace)
+            copy_rows(stream, sums, y.some_rows(tokens), bias=bias)
 
     @property
     def _is_staged(self) -> bool:
@@ -122,9 +122,9 @@ class GeneralProduct:
         if self._is_ready and not self._is_staged:
             return rows
         room = SLICE_BYTES - _STAGING_BYTES * self._is_staged
-        units, fitting = -(-rows // unit), max(room // (unit * self._row_bytes), 1)
-        count = -(-units // fitting)
-        return min(-(-units // count) * unit, rows)
+        units, fitting = ceil_div(rows, unit), max(room // (unit * self._row_bytes), 1)
+        count = ceil_div(units, fitting)
+        return min(ceil_div(units, count) * unit, rows)
 
     @property
     def _slice_bytes(self) -> int:
@@ -144,7 +144,7 @@ class GeneralProduct:
 
 
 def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
+    return round_up(nbytes, _ALIGNMENT)
 
 
 def _pieces(count: int, step: int) -> Iterator[range]:

@@ -9,10 +9,10 @@ from ..checks.known_answer import known_answers
 from ..launch import quantized
 from ..launch.arguments import MAX_SEGMENTS
 from ..launch.matrix import Matrix
-from ..launch.quantized import FusedLaunch
+from ..launch.quantized import MatmulLaunch
 from ..launch.shapes import LaunchShape, Problem
-from ..runtime.device import Device, Queue, Table
-from .gemm import GeneralProduct
+from ..runtime.device import Device, Stream, Table
+from .gemm import Gemm
 
 
 class Layer:
@@ -28,21 +28,21 @@ class Layer:
         *starts, self.rows = accumulate((segment.rows for segment in segments), initial=0)
         self._segments = [(at, s) for at, s in zip(starts, segments, strict=True) if s.rows]
         self._routes: dict[
-            tuple[str, int, bool], tuple[list[FusedLaunch], list[tuple[int, Matrix | Table]]]
+            tuple[str, int, bool], tuple[list[MatmulLaunch], list[tuple[int, Matrix | Table]]]
         ] = {}
         self._largest_batch = max(engine.largest_batch for engine in engines.values())
 
     def multiply(
-        self, queue: Queue, x: Table, bias: Table | None, y: Table, scratch: Callable[[int], int]
+        self, stream: Stream, x: Table, bias: Table | None, y: Table, scratch: Callable[[int], int]
     ) -> None:
         """`scratch` gives the address of so many bytes. It is called at most once."""
         launches, others = self._route(x, any_batch=False)
         for launch in launches:
-            launch.multiply(queue, x, bias, y)
+            launch.multiply(stream, x, bias, y)
         if others:
             products = [
-                GeneralProduct.of(
-                    queue,
+                Gemm.of(
+                    stream,
                     segment,
                     x,
                     bias and bias.some_cols(first, segment.rows),
@@ -55,22 +55,22 @@ class Layer:
             for product in products:
                 product.multiply(address)
 
-    def fused_argmax(self, queue: Queue, x: Table, ids: Table) -> bool:
+    def fused_argmax(self, stream: Stream, x: Table, ids: Table) -> bool:
         """Does nothing, and says so, if a segment has no fused kernel for x."""
         launches, others = self._route(x, any_batch=True)
         if others or not self._answers.trusts(KEYS_TO_IDS):
             return False
-        quantized.argmax(queue, launches, x, ids)
+        quantized.argmax(stream, launches, x, ids)
         return True
 
     def _route(
         self, x: Table, any_batch: bool
-    ) -> tuple[list[FusedLaunch], list[tuple[int, Matrix | Table]]]:
+    ) -> tuple[list[MatmulLaunch], list[tuple[int, Matrix | Table]]]:
         """The fused launches, and the segments that are left for the general path."""
         key = (x.dtype, min(x.rows, self._largest_batch + 1), any_batch)
         if key not in self._routes:
             problems, others = self.problems(x.dtype, x.rows, any_batch)
-            launches = [FusedLaunch(p, starts, self._shape_for(p)) for starts, p in problems]
+            launches = [MatmulLaunch(p, starts, self._shape_for(p)) for starts, p in problems]
             self._routes[key] = launches, others
         return self._routes[key]
 

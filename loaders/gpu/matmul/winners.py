@@ -4,7 +4,6 @@ import msgspec
 
 from qpack.format_spec.base.digests import digest
 from qpack.format_spec.base.errors import os_errors, warn
-
 from ..checks.known_answer import known_answers
 from ..launch.shapes import LaunchShape, Problem
 from ..runtime.cache_folder import cache_folder, replace_file

@@ -6,7 +6,6 @@ from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_void_p
 from functools import cache
 
 from qpack.format_spec.base.errors import DeviceError
-
 from .device import Table
 from .libraries import library
 

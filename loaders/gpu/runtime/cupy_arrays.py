@@ -8,7 +8,6 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from qpack.loaders.arrays import Array, Arrays, numpy_dtype
-
 from .device import Device
 
 

@@ -12,7 +12,6 @@ from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.sizes import format_size
 from qpack.loaders.arrays import Arrays
 from qpack.loaders.dtypes import ITEM_BYTES
-
 from ..catalog import Kernel
 
 Shape: TypeAlias = tuple[int, int, int]
@@ -157,11 +156,11 @@ class Device(ABC):
 
 
 @dataclass(frozen=True)
-class Queue:
+class Stream:
     """A stream of a device."""
 
     device: Device
-    stream: int
+    handle: int
 
     def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: Any) -> None:
-        self.device.launch(self.stream, kernel, grid, block, arguments)
+        self.device.launch(self.handle, kernel, grid, block, arguments)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import cache
 
 from qpack.format_spec.base.errors import DeviceError
-
 from .install import install_command
 
 _TITLES = {"nvrtc": "NVRTC, CUDA's compiler", "cudart": "CUDA's runtime", "cublas": "cuBLAS"}

@@ -9,7 +9,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from qpack.format_spec.base.errors import UsageError, warn
 from qpack.loaders.arrays import describe
-
 from ..header import Header
 from .vocabulary import TokenType, special_id
 

@@ -9,12 +9,12 @@ import pytest
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.launch.dequantize import expand
+from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.launch.quantized import FusedLaunch
+from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
-from qpack.loaders.gpu.runtime.device import Queue, Table
+from qpack.loaders.gpu.runtime.device import Stream, Table
 from tests.support.models import random_blocks
 from tests.support.products import EXACT, activations, relative_error, same_bits, true_product
 
@@ -25,7 +25,7 @@ ROWS, COLS, TAIL = 17_000_000, 512, 32
 def far(gpu):
     device, gpu.launches_unchecked = gpu.device, True
     with device.active(), ExitStack() as cleanup:
-        queue = Queue(device, cleanup.enter_context(device.new_stream()))
+        stream = Stream(device, cleanup.enter_context(device.new_stream()))
 
         def allocate(nbytes):
             if (allocation := device.try_allocate(nbytes)) is None:
@@ -35,50 +35,50 @@ def far(gpu):
 
         def send(array, address=None):
             address = address or allocate(array.nbytes)
-            device.upload(queue.stream, address, array.view(np.uint8).reshape(-1))
+            device.upload(stream.handle, address, array.view(np.uint8).reshape(-1))
             return address
 
         def fetch(address, dtype, *shape):
             nbytes = np.dtype(dtype).itemsize * int(np.prod(shape))
-            return device.download(queue.stream, address, nbytes).view(dtype).reshape(shape)
+            return device.download(stream.handle, address, nbytes).view(dtype).reshape(shape)
 
-        yield SimpleNamespace(queue=queue, allocate=allocate, send=send, fetch=fetch)
+        yield SimpleNamespace(stream=stream, allocate=allocate, send=send, fetch=fetch)
 
 
 @pytest.mark.parametrize("name", ["q4_k/mma16", "q4_k/row32-wide", "q4_k/raw"])
 def test_quantized_kernels(far, name):
-    layout, raw, queue = LAYOUTS[name], LAYOUTS["q4_k/raw"], far.queue
+    layout, raw, stream = LAYOUTS[name], LAYOUTS["q4_k/raw"], far.stream
     blocks, rows = random_blocks("Q4_K", TAIL, COLS), range(ROWS - TAIL, ROWS)
     tiling = Tiling(raw.contract, layout.contract, 1, ROWS, ROWS, COLS // 256)
     assert ROWS * COLS > 2**32 and tiling.nbytes > 2**32 + 2**28
     address = far.allocate(tiling.nbytes)
-    matrix, replayer = Matrix.at(address, layout, ROWS, COLS), Replayer(queue.device)
+    matrix, replayer = Matrix.at(address, layout, ROWS, COLS), Replayer(stream.device)
     tail = matrix.some_rows(rows)
     if layout == raw:
         far.send(blocks.data, tail.tiles)
     else:
         main_bytes = TAIL // layout.contract.rows * 2 * layout.contract.planes[0].nbytes
-        queue.device.zero(queue.stream, tail.tiles, main_bytes)
+        stream.device.zero(stream.handle, tail.tiles, main_bytes)
         for group in range(16 * bool(tail.side_plane)):
-            queue.device.zero(queue.stream, tail.side_plane + 2 * ROWS * group, 2 * TAIL)
-        replayer.apply(queue, tiling, far.send(blocks.data), rows, address)
+            stream.device.zero(stream.handle, tail.side_plane + 2 * ROWS * group, 2 * TAIL)
+        replayer.apply(stream, tiling, far.send(blocks.data), rows, address)
         back = far.allocate(blocks.data.nbytes)
-        replayer.undo(queue, tiling, address, range(tiling.tile_rows), back, rows)
+        replayer.undo(stream, tiling, address, range(tiling.tile_rows), back, rows)
         assert same_bits(far.fetch(back, np.uint8, *blocks.data.shape), blocks.data)
 
     ids = Table.dense(far.send(np.array([ROWS - 1], np.int32)), "int32", 1, 1)
     row = Table.dense(far.allocate(4 * COLS), "float32", 1, COLS)
-    expand(queue, matrix, row, ids)
+    dequantize(stream, matrix, row, ids)
     assert same_bits(far.fetch(row.address, np.float32, COLS), blocks.values[-1])
 
     # Only the last thread blocks of the whole launch, into rows of y that lie 2^31 items apart.
     engine, x = catalog.ENGINES[layout.family], activations(3, COLS)
     problem = Problem([matrix], engine, "float16", engine.tokens_for(3))
-    launch = FusedLaunch(problem, [0], LaunchShape(2, 1))
+    launch = MatmulLaunch(problem, [0], LaunchShape(2, 1))
     launch._thread_blocks = TAIL // matrix.tile_height
     launch._segments[0] = matrix.fields(0, launch._thread_blocks - matrix.tile_rows)
     y = Table(far.allocate(4 * (2**31 + ROWS)), "float32", 3, ROWS, 2**30)
-    launch.multiply(queue, Table.dense(far.send(x), "float16", 3, COLS), None, y)
+    launch.multiply(stream, Table.dense(far.send(x), "float16", 3, COLS), None, y)
     last = y.some_rows(range(2, 3)).some_cols(ROWS - TAIL, TAIL)
     found = far.fetch(last.address, np.float32, TAIL)
     assert relative_error(found, true_product(x[2], blocks.values)) < EXACT
@@ -90,5 +90,5 @@ def test_dense_rows(far):
     far.send(values, weights.some_rows(range(ROWS - 1, ROWS)).address)
     ids = Table.dense(far.send(np.array([ROWS - 1], np.int32)), "int32", 1, 1)
     row = Table.dense(far.allocate(2 * 256), "float16", 1, 256)
-    expand(far.queue, weights, row, ids)
+    dequantize(far.stream, weights, row, ids)
     assert same_bits(far.fetch(row.address, np.float16, 256), values)
