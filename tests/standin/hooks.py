@@ -68,7 +68,7 @@ def _missing(name):
 def _callback(function):
     def guarded(*arguments):
         try:
-            with machine.lock:
+            with machine.locked():
                 return function(*arguments) or 0
         except Refusal as refusal:
             machine.complaints.append(str(refusal))

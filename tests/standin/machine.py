@@ -1,11 +1,13 @@
 """The stand-in's state: its devices, their memory, and what each thread has selected."""
 
 import ctypes
+import gc
 import itertools
 import mmap
 import os
 import threading
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -91,9 +93,21 @@ class Thread:
 class Machine:
     def __init__(self):
         self.gpus, self.pinned = [Gpu(0), Gpu(1)], Heap()
-        self.complaints, self.lock = [], threading.RLock()
+        self.complaints, self._lock = [], threading.RLock()
         self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
         self._threads = defaultdict(Thread)
+
+    @contextmanager
+    def locked(self):
+        """torch calls CUDA with its allocator locked, so no tensor may be made or freed in here."""
+        with self._lock:
+            was_collecting = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if was_collecting:
+                    gc.enable()
 
     @property
     def thread(self):

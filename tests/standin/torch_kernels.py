@@ -103,7 +103,7 @@ class _Kernel:
     def __call__(self, *args, **kwargs):
         device = self._device_of(args, kwargs)
         try:
-            with torch.cuda.device(device), machine.lock:
+            with torch.cuda.device(device):
                 torch.cuda.is_current_stream_capturing()  # Makes the context, as a launch would.
                 stream = machine.stream(torch.cuda.current_stream().cuda_stream)
                 if self._operator is aten.copy_.default:
@@ -147,7 +147,8 @@ class _Kernel:
                     if isinstance(out, _Pointer):
                         out.on_host().copy_(values)
 
-        stream.enqueue(run)
+        with machine.locked():
+            stream.enqueue(run)
         return result
 
     def _compute(self, args, kwargs):
@@ -160,8 +161,9 @@ def _allocate(like, device):
 
 
 def _wait(stream):
-    machine.check_safe("a wait for a stream")
-    stream.synchronize()
+    with machine.locked():
+        machine.check_safe("a wait for a stream")
+        stream.synchronize()
 
 
 def _copy(stream, target, source, non_blocking=False):
@@ -173,7 +175,8 @@ def _copy(stream, target, source, non_blocking=False):
         with _plain_torch():
             torch.Tensor.copy_(*_on_host(ends))
 
-    stream.enqueue(run)
+    with machine.locked():
+        stream.enqueue(run)
     if target.device != source.device and not (non_blocking and target.is_cuda):
         _wait(stream)
     return target
