@@ -11,7 +11,7 @@ from ..format_spec.layouts.ggml_types import decode
 from ..format_spec.layouts.moves import plane_strides
 from ..format_spec.layouts.shipped import RAW, find_layout
 from ..format_spec.layouts.targets import gpus_served
-from ..format_spec.layouts.values import FORMULAS, field_value
+from ..format_spec.layouts.types import record_of
 from ..format_spec.store import Store
 from .summary import group_tensors, layout_bytes
 
@@ -101,14 +101,14 @@ def describe_weight(store: Store, tensor: Tensor, row: int, col: int) -> dict[st
     for name, addresses in _chunk_bits(store, tensor, chunk_span, row, col).items():
         bits = sum((int(chunk[at >> 3]) >> (at & 7) & 1) << i for i, at in enumerate(addresses))
         fields[name] = {
-            "value": field_value(kind.name, name, bits) if has_formula else bits,
+            "value": record_of(kind.name).field_value(name, bits) if has_formula else bits,
             "places": _places([8 * base + at for at in addresses]),
         }
     return {
         "row": row,
         "col": col,
         "value": float(decode(kind, store.read_source(tensor, span))[within]),
-        "formula": FORMULAS[kind.name] if has_formula else None,
+        "formula": record_of(kind.name).formula if has_formula else None,
         "stored_layout": tensor.layout if tiling else AS_IS,
         "chunk": index,
         "offsets_in": "the decompressed chunk" if compressed else str(file),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from qpack.format_spec.layouts.types import RECORDS
 from ..format_spec.artifact.manifest import Manifest, Tensor
 from ..format_spec.artifact.transforms import Tiling, choose_layout, tiling_into, trace
 from ..format_spec.base.errors import UsageError, first_and_more
@@ -185,7 +186,8 @@ class Planner:
         if concern is Concern.UNSUPPORTED:
             return "Using these raises an error; the rest of the model loads."
         if concern is Concern.EXPANDED:
-            return "To save that memory, use a Q4_K_M, Q4_K_S, Q5_K_M, Q6_K or Q8_0 file."
+            packed = ", ".join(name for name, record in RECORDS.items() if record.families)
+            return f"To save that memory, use a file of these types: {packed}."
         assert self.gpu is not None
         if self.gpu.failed:
             return "They run on slower kernels. Please report this, with what `qpack doctor` says."

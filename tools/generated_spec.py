@@ -10,7 +10,7 @@ from qpack.format_spec.artifact.manifest import json_schema
 from qpack.format_spec.base import limits
 from qpack.format_spec.layouts.contracts import Contract, bit_addresses
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout
-from qpack.format_spec.layouts.values import FORMULAS
+from qpack.format_spec.layouts.types import RECORDS
 
 SPEC = Path(__file__).parent.parent / "format_spec" / "SPEC.md"
 SCHEMA = SPEC.with_name("manifest.schema.json")
@@ -69,7 +69,9 @@ def limit_table() -> list[str]:
 
 
 def formula_table() -> list[str]:
-    rows = [f"| {name} | `{formula}` |" for name, formula in FORMULAS.items()]
+    rows = [
+        f"| {name} | `{record.formula}` |" for name, record in RECORDS.items() if record.formula
+    ]
     return ["| type | weight |", "| --- | --- |", *rows]
 
 

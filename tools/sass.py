@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,22 +18,7 @@ from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
 from tests.ptx.nvrtc import compile_cuda
 
-# Instructions for each weight with fp16 activations, by layout and tokens a pass.
-BUDGETS = {
-    ("q4_k/mma16", 8): 2.6,
-    ("q4_k/mma16", 16): 3.4,
-    ("q6_k/mma16", 8): 4.0,
-    ("q4_k/row32", 1): 4.5,
-    ("q4_k/row32", 4): 8.5,
-}
-# 16-byte loads that a lane needs for the codes and 16-byte headers of one tile.
-WIDE_LOADS = {
-    "q4_k/mma16": 6,
-    "q6_k/mma16": 8,
-    "q4_k/row32": 9,
-    "q6_k/row32": 13,
-    "q4_k/row32-wide": 8,
-}
+BUDGETS = tomllib.loads(Path(__file__).with_name("budgets.toml").read_text(encoding="utf-8"))
 # nvdisasm no longer reads sm_70, so row32 is counted on its nearest successor.
 COUNTED_ON = {"mma16": 90, "raw": 90, "row32": 75}
 
@@ -54,7 +40,9 @@ class Case:
         # The mma16 budgets assume m16n8k16, which sm_75 has to issue as two instructions.
         emulated = self.engine is catalog.TENSOR_CORE and self.arch < 80
         counted = self.dtype == "float16" and not emulated
-        return BUDGETS.get((self.layout, self.tokens)) if counted else None
+        return (
+            BUDGETS["instructions"].get(self.layout, {}).get(str(self.tokens)) if counted else None
+        )
 
 
 @dataclass(frozen=True)
@@ -75,7 +63,7 @@ class Count:
         # Packed weights alone bypass L1, which tells their loads from those of activations.
         wide = sum(n for op, n in self.opcodes.items() if re.match(r"LDG.*\.NA\b.*\.128", op))
         ring = self.case.engine.ring(LAYOUTS[self.case.layout], self.case.tokens)
-        if wide < ring * WIDE_LOADS.get(self.case.layout, 0):
+        if wide < ring * BUDGETS["wide_loads"].get(self.case.layout, 0):
             found.append(f"only {wide} weight loads are 16 bytes wide")
         return found
 

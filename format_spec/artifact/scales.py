@@ -9,6 +9,7 @@ from ..base.digests import Bytes
 from ..base.errors import warn
 from ..layouts import moves
 from ..layouts.ggml_types import GgmlType
+from ..layouts.types import record_of
 from .manifest import Tensor
 from .transforms import Tiling
 
@@ -62,9 +63,8 @@ def scale_exponents(kind: GgmlType, data: Bytes, tiling: Tiling | None = None) -
             data = moves.unpack(tiling.raw, tiling.tiled, data, tiling.blocks)
         blocks = data.reshape(-1, kind.block_bytes or 1)
         high_bytes = blocks.take(np.array(places, np.intp), axis=1)
-        if kind.name == "IQ1_M":
-            # Its one scale is spread over the top nibbles of the block's last four words.
-            high_bytes = (blocks[:, 55:56] & 0xF0 | blocks[:, 53:54] >> 4).view(np.uint8)
+        if gather := record_of(kind.name).gather_scale:
+            high_bytes = gather(blocks)
     return np.asarray(high_bytes >> 2 & _NOT_FINITE, np.uint8)
 
 

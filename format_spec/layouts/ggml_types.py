@@ -8,23 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.digests import Bytes
+from .types import record_of
 
 FLOAT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 NUMBER_DTYPES = {"I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "F64": "<f8"}
-
-# The gguf package lists 40.
-_Q8_1_BLOCK_BYTES = 36
-
-# Where a block keeps its fp16 scales, for the types that do not start with exactly one.
-_SCALE_OFFSETS = {
-    **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
-    **dict.fromkeys(["IQ1_M", "MXFP4", "NVFP4", "Q8_K"], ()),
-    "Q2_K": (80, 82),
-    "Q3_K": (108,),
-    "Q6_K": (208,),
-    "TQ1_0": (52,),
-    "TQ2_0": (64,),
-}
 
 
 class GgmlType(msgspec.Struct, frozen=True):
@@ -47,14 +34,14 @@ class GgmlType(msgspec.Struct, frozen=True):
     def scale_offsets(self) -> tuple[int, ...]:
         if not self.decodable or self.block_weights == 1:
             return ()
-        return _SCALE_OFFSETS.get(self.name, (0,))
+        return record_of(self.name).scale_offsets
 
 
 @cache
 def _known_types() -> dict[int, GgmlType]:
     return {
         kind.value: GgmlType(
-            kind.value, kind.name, weights, _Q8_1_BLOCK_BYTES if kind.name == "Q8_1" else nbytes
+            kind.value, kind.name, weights, record_of(kind.name).block_bytes or nbytes
         )
         for kind, (weights, nbytes) in gguf.GGML_QUANT_SIZES.items()
     }

@@ -58,8 +58,8 @@ ROW32 = Engine("Row32", "fma_engines", FAMILIES["row32"], (1, 4), 16)
 PORTABLE = Engine("Portable", "fma_engines", OLDEST_ARCH, (1, 4), 16)
 ENGINES = {"mma16": TENSOR_CORE, "row32": ROW32, RAW: PORTABLE}
 
-# The benchmark runs the tensor cores on these raw blocks too, to see what packing itself gains.
-TENSOR_CORE_BASELINE = LAYOUTS["q4_k/raw"]
+# The benchmark runs the tensor cores on the first type's raw blocks, to see what packing gains.
+TENSOR_CORE_BASELINE = next(iter(LAYOUTS.values()))
 
 
 @dataclass(frozen=True)

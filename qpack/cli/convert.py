@@ -38,7 +38,7 @@ _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source o
 @click.option(
     "--scales",
     type=click.Choice(["compact", "wide"]),
-    help="wide stores Q4_K's scales as whole bytes (sm_70 only). By default, compact.",
+    help="wide stores 6-bit scales as whole bytes (sm_70 only). By default, compact.",
 )
 @click.option(
     "--budget", metavar="SIZE", help="Use wide scales for at most this many extra GPU bytes."

@@ -5,18 +5,14 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
+from qpack.format_spec.layouts.ggml_types import type_by_name
+from qpack.format_spec.layouts.types import RECORDS
+
 # Where each type keeps its fp16 scales. Random bytes there would often be NaN or huge.
 SCALE_BYTES = {
-    "Q2_K": slice(80, 84),
-    "Q3_K": slice(108, 110),
-    "Q4_K": slice(0, 4),
-    "Q5_K": slice(0, 4),
-    "Q6_K": slice(208, 210),
-    "Q4_0": slice(0, 2),
-    "Q4_1": slice(0, 4),
-    "Q5_0": slice(0, 2),
-    "Q5_1": slice(0, 4),
-    "Q8_0": slice(0, 2),
+    name: slice(offsets[0], offsets[-1] + 2)
+    for name in RECORDS
+    if (offsets := type_by_name(name).scale_offsets)
 }
 
 

@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 
 from qpack.format_spec.layouts.contracts import bit_addresses
-from qpack.format_spec.layouts.values import FORMULAS
+from qpack.format_spec.layouts.types import RECORDS
 from .independent_reader import bit_addresses as addresses_from_json
 
 
@@ -39,4 +39,4 @@ def weights_of_tile(contract, tile):
         elif (contract.type, name) in [("Q6_K", "scale"), ("Q8_0", "q")]:
             found = found.astype(np.uint8).view(np.int8)
         fields[name] = found.astype(np.float32).repeat(contract.cols // found.shape[1], axis=1)
-    return eval(FORMULAS[contract.type], fields)
+    return eval(RECORDS[contract.type].formula, fields)

@@ -1,0 +1,70 @@
+"""Blocks of 256 weights, in groups with small scales of their own."""
+
+from ..contracts import Field, Piece, Plane
+from ..interleave import INTERLEAVES, Interleave
+from .record import QuantType
+
+_D = Field("d", 1, 16)
+_SCALES_AND_MINS = (_D, Field("dmin", 1, 16), Field("scale", 8, 6), Field("min", 8, 6))
+
+
+def _header(tile: Interleave) -> list[Piece]:
+    return [
+        tile.header("d", 0, 16, "b:16:1"),
+        tile.header("dmin", 0, 16, "b:16:1", bit=16),
+        tile.header("scale", 0, 16, "b:6:1 k:4:8", bit=32),
+        tile.header("scale", 0, 16, "b:4:1 k:4:8", bit=96, k=4),
+        tile.header("scale", 0, 16, "b:2:1 k:4:8", bit=38, k=4, b=4),
+        tile.header("min", 0, 16, "b:6:1 k:4:8", bit=64),
+        tile.header("min", 0, 16, "b:4:1 k:4:8", bit=100, k=4),
+        tile.header("min", 0, 16, "b:2:1 k:4:8", bit=70, k=4, b=4),
+    ]
+
+
+def _nibbles(tile: Interleave, offset: int) -> Piece:
+    return tile.codes(offset, f"b:4:1 {tile.runs_of_8} k:2:4 k:4:{tile.strip}")
+
+
+def _wide_planes(tile: Interleave) -> tuple[Plane, Plane]:
+    factors = (tile.header("d", 0, 4, "b:16:1"), tile.header("dmin", 0, 4, "b:16:1", bit=16))
+    byte_pairs = "b:6:1 n:32:16 k:8:512"
+    scales = Plane(512, (Piece("scale", 0, byte_pairs), Piece("min", 8, byte_pairs)), "columns", 8)
+    return Plane(32 * (4 + 128), (*factors, _nibbles(tile, 4))), scales
+
+
+RECORDS = (
+    QuantType(
+        "Q4_K",
+        scale_offsets=(0, 2),
+        fields=(*_SCALES_AND_MINS, Field("q", 256, 4)),
+        formula="d * scale * q - dmin * min",
+        pieces=lambda tile: [*_header(tile), _nibbles(tile, 16)],
+        families=("mma16", "row32"),
+        wide_planes=_wide_planes(INTERLEAVES["row32"]),
+    ),
+    QuantType(
+        "Q5_K",
+        scale_offsets=(0, 2),
+        fields=(*_SCALES_AND_MINS, Field("q", 256, 5)),
+        formula="d * scale * q - dmin * min",
+        pieces=lambda t: [*_header(t), t.codes(16, f"{t.runs_of_8} k:8:1", b=4), _nibbles(t, 48)],
+        families=("mma16",),
+    ),
+    QuantType(
+        "Q6_K",
+        scale_offsets=(208,),
+        fields=(_D, Field("scale", 16, 8), Field("q", 256, 6)),
+        signed=("scale",),
+        formula="d * scale * (q - 32)",
+        pieces=lambda tile: [
+            tile.codes(0, f"b:4:1 {tile.runs_of_4} k:2:{tile.strip} k:2:4 k:2:{2 * tile.strip}"),
+            tile.codes(128, f"b:2:1 {tile.runs_of_4} k:4:2 k:2:{tile.strip}", b=4),
+            tile.header("scale", 192, 16, "b:8:1 k:16:8"),
+            tile.header("d", 208, 2, "b:16:1"),
+        ],
+        families=("mma16", "row32"),
+    ),
+    QuantType("Q2_K", scale_offsets=(80, 82)),
+    QuantType("Q3_K", scale_offsets=(108,)),
+    QuantType("Q8_K", scale_offsets=()),
+)
