@@ -1,4 +1,4 @@
-"""Fewer launches in transformers' own Llama and Qwen layers.
+"""Fewer launches in transformers' own layers.
 
 A hook hands attention the fused product in place of its input, and `q_proj`, `k_proj` and `v_proj`
 only pick their columns from it. So transformers' code runs unchanged, and nothing is remembered
@@ -6,6 +6,7 @@ between calls, which threads and compilers would trip over. The MLP works the sa
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from ..torch.modules import Linear
 from ..weight import fuse
+from .architectures.record import Architecture
 
 
 class Columns(nn.Module):
@@ -34,16 +36,14 @@ class Columns(nn.Module):
         return f"{self.start}:{self.stop}{', interleaved' * (self.head_size is not None)}"
 
 
-def fuse_layers(model: Any) -> None:
-    # Only Llama's converter reorders rows. Qwen's files are in transformers' order already.
-    interleaved = model.config.head_dim if model.config.model_type == "llama" else None
+def fuse_layers(model: Any, architecture: Architecture) -> None:
     for layer in model.model.layers:
-        attention, mlp = layer.self_attn, layer.mlp
-        attention.qkv_proj = _fuse(attention, ["q_proj", "k_proj", "v_proj"])
-        attention.q_proj.head_size = attention.k_proj.head_size = interleaved
-        attention.register_forward_pre_hook(_project_qkv, with_kwargs=True)
-        mlp.gate_up_proj = _fuse(mlp, ["gate_proj", "up_proj"])
-        mlp.register_forward_pre_hook(_project_gate_up)
+        for block in architecture.blocks:
+            parent = getattr(layer, block.name)
+            setattr(parent, block.fused, _fuse(parent, block.inputs))
+            for name in set(block.inputs) & set(architecture.interleaved):
+                getattr(parent, name).head_size = model.config.head_dim
+            parent.register_forward_pre_hook(partial(_project, block.fused), with_kwargs=True)
 
 
 def fuse_norms(model: Any) -> None:
@@ -66,13 +66,9 @@ def _fuse(parent: nn.Module, names: Sequence[str]) -> Linear:
     return Linear(fuse(member.qpack for member in members), bias)
 
 
-def _project_qkv(
-    attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+def _project(
+    name: str, parent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if args:
-        return (attention.qkv_proj(args[0]), *args[1:]), kwargs
-    return args, {**kwargs, "hidden_states": attention.qkv_proj(kwargs["hidden_states"])}
-
-
-def _project_gate_up(mlp: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (mlp.gate_up_proj(args[0]),)
+        return (getattr(parent, name)(args[0]), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": getattr(parent, name)(kwargs["hidden_states"])}

@@ -11,6 +11,8 @@ from qpack.format_spec.base.errors import FormatError
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.gguf.metadata import Metadata
 from qpack.format_spec.store import Store
+from .architectures import ARCHITECTURES
+from .architectures.record import Architecture
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,16 @@ class Header:
         with Store(path, source) as store:
             store.open_sources()
             return Header(str(path), Metadata(store.read_gguf_header(0)), store.tensors)
+
+    @property
+    def architecture(self) -> Architecture:
+        if (name := self.get("general.architecture", str)) not in ARCHITECTURES:
+            self.refuse(f"its architecture is {name!r}, not one of {', '.join(ARCHITECTURES)}")
+        return ARCHITECTURES[name]
+
+    def own(self, key: str, kind: Any, default: Any = ...) -> Any:
+        """Like `get`, for a key that starts with the architecture's name."""
+        return self.get(f"{self.architecture.name}.{key}", kind, default)
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         """A metadata value, checked against the type `kind`. With no default, it must be there."""

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+import transformers
 
 from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.input_file import StrPath
@@ -14,7 +14,8 @@ from ..model import Model, load
 from ..torch.modules import check_torch_reaches, float_dtype
 from ..torch.parallel import checked_group
 from ..torch.swap import install
-from .config import read_config, rope_attention_factor
+from .architectures.record import Positive
+from .config import read_settings
 from .fusion import fuse_layers, fuse_norms
 from .header import Header
 from .sharding import parallelize, plan_shards
@@ -49,6 +50,11 @@ def from_pretrained(
     return build_model(header, config, device, dtype, group, **options), tokenizer
 
 
+def read_config(header: Header) -> Any:
+    settings = read_settings(header)
+    return getattr(transformers, header.architecture.model_class).config_class(**settings)
+
+
 def build_model(
     header: Header,
     config: Any,
@@ -65,21 +71,22 @@ def build_model(
     if dtype is None or dtype == "auto":
         dtype = torch.float16 if gpu else torch.float32
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=float_dtype(dtype))  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=float_dtype(dtype))  # type: ignore[no-untyped-call]
     names = match_tensors(header, model)
     shards = None
     if group is not None and checked_group(group).size() > 1:
-        shards = plan_shards(header, config, group.rank(), group.size())
+        shards = plan_shards(header, config, names, group.rank(), group.size())
     with gpu.beside_captures() if gpu else nullcontext(), ExitStack() as unless_built:
         weights = load(header.path, device, shards=shards, **load_options)
         unless_built.callback(weights.close)
         install(model, {name: weights[tensor] for name, tensor in names.items()})
-        if config.model_type != "gpt2":
+        if header.architecture.rotary:
             _rebuild_rotary(model, header, weights)
-            fuse_layers(model)
+        if header.architecture.blocks:
+            fuse_layers(model, header.architecture)
             fuse_norms(model)
         if group is not None and shards:
-            parallelize(model, group)
+            parallelize(model, header.architecture, group)
         unless_built.pop_all()
     model.qpack, model.save_pretrained = weights, _refuse_to_save
     model.config.name_or_path = model.name_or_path = header.path
@@ -92,7 +99,7 @@ def _rebuild_rotary(model: Any, header: Header, weights: Model) -> None:
     with torch.device("cpu"):
         rotary = type(model.model.rotary_emb)(model.config)
     rotary.to(weights.device)
-    rotary.attention_scaling *= rope_attention_factor(header, model.config.model_type)
+    rotary.attention_scaling *= header.own("rope.scaling.attn_factor", Positive, 1.0)
     if ROPE_FACTORS in weights:
         # Llama 3 stretches its slow frequencies, and GGUF stores the outcome as divisors.
         factors = weights[ROPE_FACTORS].dequantize(torch.float32)

@@ -1,6 +1,8 @@
-"""Split a Llama or a Qwen among ranks: by heads, by the MLP's width and by vocabulary."""
+"""Split a model among ranks: each block by heads or by width, and the rest by vocabulary."""
 
 import math
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -9,51 +11,50 @@ from torch import nn
 from qpack.format_spec.base.errors import UsageError
 from ..parts import Shard
 from ..torch.parallel import ColumnParallelLinear, Gather, ParallelEmbedding, RowParallelLinear
+from .architectures.record import Architecture
 from .header import Header
 
 
-def plan_shards(header: Header, config: Any, rank: int, ranks: int) -> dict[str, Shard]:
-    if config.model_type == "gpt2":
-        raise UsageError(f"{header.path} is a 'gpt2'; only Llama and Qwen split among ranks")
+def plan_shards(
+    header: Header, config: Any, names: Mapping[str, str], rank: int, ranks: int
+) -> dict[str, Shard]:
+    """`names` gives each parameter's tensor."""
+    if not header.architecture.blocks:
+        raise UsageError(
+            f"{header.path} is a {header.architecture.name!r}, which ranks cannot share"
+        )
     if ranks > config.num_key_value_heads:
         raise UsageError(
             f"{header.path} has {config.num_key_value_heads} key and value heads, "
             f"too few for {ranks} ranks"
         )
-
-    def rows(multiple: int = 1) -> Shard:
-        return Shard("rows", rank, ranks, multiple)
-
+    rows = partial(Shard, "rows", rank, ranks)
     queries = config.num_attention_heads // config.num_key_value_heads
-    group_width = queries * config.head_dim
-    shards = {"token_embd.weight": rows()}
-    if not config.tie_word_embeddings:
-        shards["output.weight"] = rows()
+    shards = {"token_embd.weight": rows(), names["lm_head.weight"]: rows()}
     for index in range(config.num_hidden_layers):
-        layer = f"blk.{index}"
-        output, down = (header.tensors[f"{layer}.{n}.weight"] for n in ("attn_output", "ffn_down"))
-        # A cut in the output's columns must fall between groups of heads and between blocks.
-        unit = math.lcm(group_width, output.type.block_weights)
-        if output.cols >= unit * ranks:
-            shards[output.name] = Shard("cols", rank, ranks, unit)
-        else:
-            unit = group_width
-            shards[f"{layer}.attn_output.*"] = rows()
-        shards[f"{layer}.attn_q.*"] = rows(unit)
-        shards[f"{layer}.attn_[kv].*"] = rows(unit // queries)
-        shards[down.name] = Shard("cols", rank, ranks)
-        shards[f"{layer}.ffn_gate.*"] = shards[f"{layer}.ffn_up.*"] = rows(down.type.block_weights)
+        for block in header.architecture.blocks:
+            first, *others, last = (
+                names[f"model.layers.{index}.{block.name}.{name}.weight"].removesuffix("weight")
+                for name in (*block.inputs, block.output)
+            )
+            output, by_heads = header.tensors[f"{last}weight"], block.split == "heads"
+            # A cut in the output's columns must fall between groups of heads and between blocks.
+            group_width = queries * config.head_dim if by_heads else 1
+            unit = math.lcm(group_width, output.type.block_weights)
+            if output.cols >= unit * ranks or not by_heads:
+                shards[output.name] = Shard("cols", rank, ranks, unit)
+            else:
+                unit, shards[f"{last}*"] = group_width, rows()
+            shards[f"{first}*"] = rows(unit)
+            shards |= {f"{name}*": rows(unit // queries if by_heads else unit) for name in others}
     return shards
 
 
-def parallelize(model: Any, group: dist.ProcessGroup) -> None:
+def parallelize(model: Any, architecture: Architecture, group: dist.ProcessGroup) -> None:
     """For a model with fused layers, whose weights were loaded by `plan_shards`."""
 
     def by_rows(linear: Any, gather: bool = False) -> nn.Module:
         return ColumnParallelLinear(linear.qpack, linear.bias, group=group, gather=gather)
-
-    def by_cols(linear: Any) -> nn.Module:
-        return RowParallelLinear(linear.qpack, linear.bias, group=group)
 
     body = model.model
     body.embed_tokens = ParallelEmbedding(
@@ -61,11 +62,13 @@ def parallelize(model: Any, group: dist.ProcessGroup) -> None:
     )
     model.lm_head = by_rows(model.lm_head, gather=True)
     for layer in body.layers:
-        attention, mlp = layer.self_attn, layer.mlp
-        if attention.o_proj.out_features == model.config.hidden_size:
-            attention.o_proj = by_cols(attention.o_proj)
-        else:
-            heads = Gather(attention.qkv_proj.qpack.weights[0], group)
-            attention.o_proj = nn.Sequential(heads, by_rows(attention.o_proj, gather=True))
-        attention.qkv_proj = by_rows(attention.qkv_proj)
-        mlp.gate_up_proj, mlp.down_proj = by_rows(mlp.gate_up_proj), by_cols(mlp.down_proj)
+        for block in architecture.blocks:
+            parent = getattr(layer, block.name)
+            fused, output = getattr(parent, block.fused), getattr(parent, block.output)
+            if output.out_features == model.config.hidden_size:
+                output = RowParallelLinear(output.qpack, output.bias, group=group)
+            else:
+                heads = Gather(fused.qpack.weights[0], group)
+                output = nn.Sequential(heads, by_rows(output, gather=True))
+            setattr(parent, block.fused, by_rows(fused))
+            setattr(parent, block.output, output)

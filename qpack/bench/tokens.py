@@ -45,9 +45,8 @@ def measure_generation(
     require_extra("hf", "measuring generation")
     import torch
 
-    from ..loaders.hf.config import read_config
     from ..loaders.hf.header import Header
-    from ..loaders.hf.pretrained import build_model
+    from ..loaders.hf.pretrained import build_model, read_config
     from .dense_model import expand_in_place
 
     header = Header.read(path, load_options.get("source"))

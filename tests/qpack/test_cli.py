@@ -57,6 +57,7 @@ def test_help_lists_every_command():
         "diff",
         "bench",
         "generate",
+        "doctor",
     ]
 
 

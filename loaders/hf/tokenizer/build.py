@@ -4,13 +4,14 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from qpack.format_spec.base.errors import UsageError, warn
 from qpack.loaders.arrays import describe
 from ..header import Header
-from .vocabulary import TokenType, special_id
+from .vocabulary import special_id
 
 _ADVICE = "name another with tokenizer= (--tokenizer on the command line)"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"

@@ -1,16 +1,8 @@
 """The tokens that a GGUF gives a role."""
 
-from enum import IntEnum
+from gguf import TokenType
 
 from ..header import Header
-
-
-class TokenType(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-
 
 # Chat models end a turn with one of these, though many files name only one of them as eos.
 _ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")

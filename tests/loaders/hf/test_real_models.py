@@ -68,4 +68,7 @@ def test_the_packed_kernels_write_the_cpu_s_first_three_tokens(gpu, real_gguf, s
     assert cuda["cuda_graph"] and cuda["paths"] == ["dense", "packed"]
     model, tokenizer = from_pretrained(artifact, "cuda")
     ids = torch.tensor([tokenizer.encode(prompt)])
-    assert mean_divergence(logits_of(served[0], ids), logits_of(model, ids)) < 1e-4
+    # Rounding the activations moves the logits on the CPU too, and sets the scale.
+    exact, rounded = served[0], from_pretrained(artifact, "cpu", dtype=model.dtype)[0]
+    allowed = 2 * mean_divergence(logits_of(exact, ids), logits_of(rounded, ids))
+    assert mean_divergence(logits_of(exact, ids), logits_of(model, ids)) < allowed

@@ -5,8 +5,8 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.hf.config import read_config
 from qpack.loaders.hf.header import Header
+from qpack.loaders.hf.pretrained import read_config
 from qpack.loaders.hf.sharding import plan_shards
 from tests import standin
 from tests.support.gpus import cuda_device
@@ -136,9 +136,9 @@ def test_two_ranks_run_the_kernels_on_an_artifact(run):
 
 @pytest.mark.parametrize(
     ("name", "ranks", "message"),
-    [("gpt2", 2, "only Llama and Qwen"), ("qwen2", 3, "2 key and value heads, too few for 3")],
+    [("gpt2", 2, "ranks cannot share"), ("qwen2", 3, "2 key and value heads, too few for 3")],
 )
 def test_what_cannot_be_split_is_refused(tmp_path, name, ranks, message):
     header = Header.read(write_model(tmp_path, name).path, None)
     with pytest.raises(qpack.QpackError, match=message):
-        plan_shards(header, read_config(header), 0, ranks)
+        plan_shards(header, read_config(header), {}, 0, ranks)

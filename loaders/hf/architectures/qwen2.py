@@ -1,0 +1,8 @@
+"""Qwen2 and Qwen2.5, whose Q, K and V always have biases."""
+
+from . import llama
+from .record import Architecture
+
+RECORD = Architecture(
+    "qwen2", "Qwen2ForCausalLM", llama.RECORD.settings, blocks=llama.RECORD.blocks
+)
