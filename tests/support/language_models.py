@@ -126,7 +126,7 @@ def _fill(reference, name, types):
                 data = gguf.quantize(drawn.astype(np.float32), gguf.GGMLQuantizationType[kind])
         kind = gguf.GGMLQuantizationType[kind]
         values.detach().copy_(torch.from_numpy(gguf.dequantize(data, kind)))
-        if name == "llama" and (".attn_q." in tensor or ".attn_k." in tensor):
+        if name in ("llama", "granite") and (".attn_q." in tensor or ".attn_k." in tensor):
             halves = data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:])
             data = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(data.shape)
         yield tensor, (data, kind)
