@@ -11,7 +11,7 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,no
 DEMO_VENV := $(VENV)$(if $(GPU),-$(GPU))
 STANDIN_VENV := $(VENV)-standin
 
-.PHONY: demo test lint sass test-real test-cuda test-installs gpu-check
+.PHONY: demo quick test lint sass test-real test-cuda test-installs gpu-check
 
 demo: $(DEMO_VENV)/.plain
 	$(DEMO_VENV)/bin/python examples/demo.py
@@ -19,9 +19,18 @@ demo: $(DEMO_VENV)/.plain
 test: lint sass
 	$(BIN)/pytest -q $(WORKERS)
 
+QUICK := tests/format_spec/test_golden_files.py tests/format_spec/test_contracts.py \
+	tests/converter/test_convert.py tests/loaders/test_load.py tests/loaders/test_weights.py \
+	tests/loaders/gpu/test_kernels.py::test_decode_batches_are_exact_and_take_one_launch \
+	tests/loaders/hf/test_models.py::test_variants_compute_what_they_were_written_from \
+	tests/qpack/test_releases.py
+quick: lint
+	$(BIN)/pytest -q $(WORKERS) $(QUICK)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p qpack -p benchmarks -p examples -p tools
 
 sass: $(VENV)/.dev
@@ -36,7 +45,7 @@ test-real: $(VENV)/.dev
 test-cuda: $(STANDIN_VENV)/.ready
 	$(if $(GGUF),QPACK_TEST_GGUF="$(GGUF)") CUPY_CACHE_DIR=$(CURDIR)/.cache/cupy \
 		$(STANDIN_VENV)/bin/pytest -q $(WORKERS) -p tests.standin.plugin \
-		-m "(kernel or standin) and not interpreted"
+		-m "(kernel or standin or torch) and not interpreted"
 
 test-installs: $(VENV)/.dev
 	$(BIN)/python -m tools.check_installs

@@ -55,9 +55,7 @@ def time_load(loader: Loader, path: Path, device: str) -> Load:
     with torch.inference_mode():
         logits = model(ids).logits.cpu()
     first_logits = time.perf_counter() - started
-    nbytes = sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()])
-    if loader is from_pretrained:
-        nbytes += model.qpack.report.nbytes
+    nbytes = model.get_memory_footprint()
     return Load(ready, first_logits, nbytes, logits.double().log_softmax(-1))
 
 

@@ -20,7 +20,10 @@ from .writer import Writer, reserve_header
 
 
 class Conversion(msgspec.Struct, frozen=True):
-    """What was written. A dry run gives the size before any compression."""
+    """What `convert` wrote: its `output`, `artifact_bytes`, `target` and the GPUs that it `serves`.
+
+    `groups` has the tensors of each type and layout. A dry run gives the size before compression.
+    """
 
     output: str
     dry_run: bool

@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,14 +22,14 @@ def is_torch(value: object) -> bool:
 
 def dtype_name(dtype: Any) -> str:
     try:
-        return _dtype_name(dtype)
+        return name_of(dtype)
     except TypeError:
         raise UsageError(f"{dtype!r} is not a dtype") from None
 
 
 # Spelling out a dtype takes NumPy longer than a small matmul takes a GPU.
 @lru_cache(maxsize=64, typed=True)
-def _dtype_name(dtype: Any) -> str:
+def name_of(dtype: Any) -> str:
     if is_torch(dtype) or (isinstance(dtype, str) and dtype == "bfloat16"):
         return str(dtype).removeprefix("torch.")
     return str(np.dtype(dtype))
@@ -58,10 +59,12 @@ class Arrays(ABC):
     def to_float32(self, array: Array) -> NDArray[np.float32]: ...
 
     @abstractmethod
-    def address(self, array: Array) -> int: ...
+    def address(self, array: Array) -> int:
+        """0 if the array is not contiguous."""
 
-    @abstractmethod
-    def is_contiguous(self, array: Array) -> bool: ...
+    def view(self, address: int, nbytes: int, owner: object) -> Array:
+        """Device memory as an array of bytes, which keeps `owner` alive."""
+        raise NotImplementedError
 
     def assign(self, target: Array, source: Array) -> None:
         target[...] = source
@@ -95,12 +98,10 @@ class NumpyArrays(Arrays):
         return np.asarray(array, np.float32)
 
     def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
-
-    def is_contiguous(self, array: Array) -> bool:
-        return bool(array.flags.c_contiguous)
+        return int(array.__array_interface__["data"][0]) if array.flags.c_contiguous else 0
 
 
+@lru_cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     try:
         return np.dtype(name)
@@ -133,15 +134,19 @@ class TorchArrays(Arrays):
         return np.asarray(array.detach().float().numpy(force=True))
 
     def address(self, array: Array) -> int:
-        return int(array.data_ptr())
+        return int(array.data_ptr()) if array.is_contiguous() else 0
 
-    def is_contiguous(self, array: Array) -> bool:
-        return bool(array.is_contiguous())
+    def view(self, address: int, nbytes: int, owner: object) -> Array:
+        if not nbytes:
+            return self.empty((0,), "uint8")
+        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        memory = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
+        return self._torch.as_tensor(memory, device=self._device)
 
     def assign(self, target: Array, source: Array) -> None:
         target.detach().copy_(source.detach())
 
     def stream(self) -> int:
-        if self._device.type != "cuda":
-            return 0
-        return int(self._torch.cuda.current_stream(self._device).cuda_stream)
+        # What torch's own compiled code calls: `current_stream` takes longer than a small matmul.
+        index = self._device.index
+        return 0 if index is None else int(self._torch._C._cuda_getCurrentRawStream(index))

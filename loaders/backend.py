@@ -1,23 +1,19 @@
 """What a weight asks of its device. Arguments arrive checked and not empty, in any strides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from ..format_spec.base.digests import Bytes
 from ..format_spec.base.errors import QpackError
-from ..format_spec.layouts.ggml_types import decode
 from ..format_spec.store import Store
 from .arrays import Array, Arrays, is_torch
 from .parts import Part
 from .plan import Placement
-
-# Decoding makes several temporary arrays; at this size they stay in the CPU's cache.
-_WEIGHTS_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +24,48 @@ class Selection:
     experts: range
 
     @property
-    def rows(self) -> int:
-        return self.placement.tensor.rows
-
-    @property
-    def cols(self) -> int:
-        return self.placement.tensor.cols
-
-    @property
     def all_rows(self) -> range:
-        return range(self.experts.start * self.rows, self.experts.stop * self.rows)
+        rows = self.placement.tensor.rows
+        return range(self.experts.start * rows, self.experts.stop * rows)
+
+
+class Storage(msgspec.Struct, frozen=True, array_like=True):
+    """How some bytes hold a matrix: on a GPU of `arch`, in a layout or a dtype; else as blocks.
+
+    If its layout spreads an expert over its whole stack, they are the stack's bytes.
+    """
+
+    format: str
+    rows: int
+    cols: int
+    nbytes: int
+    arch: int | None = None
+    fits_float16: bool = False
+    expert: int = 0
+    experts: int = 1
+
+
+class Matrices(ABC):
+    """Matrices that share an input, their rows in order, ready for use."""
+
+    def __init__(self, arrays_for: Callable[[object], Arrays]) -> None:
+        self.arrays_for = arrays_for
+
+    @abstractmethod
+    def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None: ...
+
+    @abstractmethod
+    def argmax(self, arrays: Arrays, x: Array) -> Array: ...
+
+    @abstractmethod
+    def topk(self, arrays: Arrays, x: Array, k: int) -> tuple[Array, Array]: ...
+
+    @abstractmethod
+    def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
+        """Of the first matrix."""
+
+    @abstractmethod
+    def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array: ...
 
 
 class Backend(ABC):
@@ -46,7 +74,9 @@ class Backend(ABC):
     def __init__(self, store: Store, device: str) -> None:
         self.store, self.device = store, device
         self.closed = False
-        self._arrays: dict[bool, Arrays] = {}
+        self._arrays: dict[type, Arrays] = {}
+        self._libraries: dict[bool, Arrays] = {}
+        self._lent: dict[tuple[str, range], tuple[Array, Storage]] = {}
 
     def __deepcopy__(self, _: object) -> Self:
         """Weights never change, so copies of a model share them."""
@@ -54,7 +84,12 @@ class Backend(ABC):
 
     def close(self) -> None:
         self.closed = True
-        self._arrays.clear()
+        for tensor, _ in self._lent.values():
+            # Modules hold this very tensor. Its new shape tells the operators why it is empty.
+            tensor.data = tensor.new_empty((0, 0))
+            tensor.__dict__.clear()
+        for held in (self._arrays, self._libraries, self._lent):
+            held.clear()
         self.store.close()
 
     def check_open(self) -> None:
@@ -63,69 +98,42 @@ class Backend(ABC):
 
     def arrays_for(self, example: object) -> Arrays:
         """torch's if `example` is its tensor or dtype, and the device's own if not."""
-        torch = is_torch(example)
-        if torch not in self._arrays:
-            self._arrays[torch] = self._open_arrays(torch)
-        return self._arrays[torch]
+        if (arrays := self._arrays.get(type(example))) is None:
+            self.check_open()
+            if (torch := is_torch(example)) not in self._libraries:
+                self._libraries[torch] = self._open_arrays(torch)
+            arrays = self._arrays[type(example)] = self._libraries[torch]
+        return arrays
 
-    def fits_float16(self, placement: Placement) -> bool:
-        """Whether the weights are known to survive rounding to float16."""
-        return False
+    def lend(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
+        """A matrix's bytes as a torch tensor, the same one each time, which `close` empties."""
+        key = (selection.placement.tensor.name, selection.experts)
+        if key not in self._lent:
+            self._lent[key] = self._as_tensor(selection, arrays)
+        return self._lent[key]
 
     @abstractmethod
     def _open_arrays(self, torch: bool) -> Arrays: ...
 
     @abstractmethod
-    def matmul(
-        self, segments: Sequence[Selection], arrays: Arrays, x: Array, bias: Array, out: Array
-    ) -> None: ...
+    def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]: ...
 
     @abstractmethod
-    def argmax(self, segments: Sequence[Selection], arrays: Arrays, x: Array) -> Array: ...
-
-    @abstractmethod
-    def topk(
-        self, segments: Sequence[Selection], arrays: Arrays, x: Array, k: int
-    ) -> tuple[Array, Array]: ...
-
-    @abstractmethod
-    def rows(self, selection: Selection, arrays: Arrays, ids: Array, dtype: str) -> Array: ...
-
-    def dequantize(self, placement: Placement, rows: range, arrays: Arrays, dtype: str) -> Array:
-        """Rows numbered through all experts. This and `raw_blocks` read the file."""
-        values = np.empty((len(rows), placement.tensor.cols), np.float32)
-        for some, decoded in self._decode(placement, rows):
-            values[some.start - rows.start : some.stop - rows.start] = decoded
-        return arrays.from_numpy(values, dtype)
+    def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
+        """`exact` asks for the file's own values, even where the device holds rounded ones."""
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
+        """From the file."""
         part, rows = selection.placement.part, selection.all_rows
-        if not part.source.row_bytes:
+        if not part.source.type.block_bytes:
             blocks = self.store.read_source(part.source, range(part.source.nbytes))
         else:
             blocks = np.empty((len(rows), part.tensor.row_bytes), np.uint8)
-            for group in part.groups(self.store, rows):
-                blocks[group.start - rows.start : group.stop - rows.start] = self._read(part, group)
+            for group in part.groups(self.store, rows if blocks.size else range(0)):
+                blocks[group.start - rows.start : group.stop - rows.start] = self.read(part, group)
         return arrays.from_numpy(blocks, "uint8")
 
-    def _decode(
-        self, placement: Placement, rows: range
-    ) -> Iterator[tuple[range, NDArray[np.float32]]]:
-        for group in placement.part.groups(self.store, rows):
-            yield from decode_rows(placement, group, self._read(placement.part, group))
-
-    def _read(self, part: Part, group: range) -> Bytes:
+    def read(self, part: Part, group: range) -> Bytes:
         blocks = part.read(self.store, group)
         self.store.scales.report()
         return blocks
-
-
-def decode_rows(
-    placement: Placement, rows: range, blocks: Bytes
-) -> Iterator[tuple[range, NDArray[np.float32]]]:
-    """The values of [row, byte] blocks, a few rows at a time."""
-    tensor = placement.tensor
-    step = max(1, _WEIGHTS_AT_ONCE // tensor.cols)
-    for first in range(0, len(rows), step):
-        values = decode(tensor.type, blocks[first : first + step])
-        yield rows[first : first + step], values.reshape(-1, tensor.cols)

@@ -1,20 +1,100 @@
-"""Weights on the CPU: they stay in the file, and are read, checked and decoded at each use."""
+"""Weights on the CPU: raw blocks, which are decoded at each use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..format_spec.base.digests import Bytes
 from ..format_spec.base.workers import in_order
-from ..format_spec.layouts.ggml_types import decode
+from ..format_spec.layouts.ggml_types import GgmlType, decode, decode_rows
 from ..format_spec.store import Store
 from .arrays import Array, Arrays, NumpyArrays, TorchArrays
-from .backend import Backend, Selection
+from .backend import Backend, Matrices, Selection, Storage
 from .plan import Placement
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """Some `rows` of raw blocks. `groups` cuts any of them into what `read` takes at once."""
+
+    kind: GgmlType
+    rows: range
+    cols: int
+    read: Callable[[range], Bytes]
+    groups: Callable[[range], Iterable[range]] = lambda rows: [rows]
+
+    @staticmethod
+    def in_file(backend: Backend, selection: Selection) -> "Blocks":
+        part = selection.placement.part
+        reads = (partial(backend.read, part), partial(part.groups, backend.store))
+        return Blocks(part.tensor.type, selection.all_rows, part.tensor.cols, *reads)
+
+
+class CpuMatrices(Matrices):
+    def __init__(self, members: Sequence[Blocks], arrays_for: Callable[[object], Arrays]) -> None:
+        super().__init__(arrays_for)
+        self._members, self._rows = members, sum(len(member.rows) for member in members)
+
+    def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
+        y = self._product(arrays.to_float32(x))
+        if bias is not None:
+            y += arrays.to_float32(bias)
+        with np.errstate(over="ignore"):
+            arrays.assign(out, arrays.from_numpy(y.reshape(out.shape), "float32"))
+
+    def argmax(self, arrays: Arrays, x: Array) -> Array:
+        return arrays.from_numpy(self._product(arrays.to_float32(x)).argmax(1), "int64")
+
+    def topk(self, arrays: Arrays, x: Array, k: int) -> tuple[Array, Array]:
+        logits = self._product(arrays.to_float32(x))
+        # NumPy sorts NaN last, so reading backwards puts it first; reversing twice keeps ties.
+        backwards = np.argsort(logits[:, ::-1], axis=1, kind="stable")[:, : -k - 1 : -1]
+        ids = logits.shape[1] - 1 - backwards
+        values = np.take_along_axis(logits, ids, 1)
+        return arrays.from_numpy(values, "float32"), arrays.from_numpy(ids, "int64")
+
+    def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
+        table = self._members[0]
+        wanted = np.asarray(ids, np.int64).ravel() + table.rows.start
+        values = np.empty((len(wanted), table.cols), np.float32)
+        for group in table.groups(table.rows):
+            inside = (wanted >= group.start) & (wanted < group.stop)
+            if inside.any():
+                blocks = table.read(group)[wanted[inside] - group.start]
+                values[inside] = decode(table.kind, blocks).reshape(-1, table.cols)
+        return arrays.from_numpy(values, dtype)
+
+    def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array:
+        values = np.empty((len(rows), self._members[0].cols), np.float32)
+        for first, decoded in self._decode(rows):
+            values[first - rows.start :][: len(decoded)] = decoded
+        return arrays.from_numpy(values, dtype)
+
+    def _product(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
+        x = x.reshape(-1, x.shape[-1])
+        y = np.zeros((len(x), self._rows), np.float32)
+        for first, values in self._decode(range(self._rows)):
+            with np.errstate(invalid="ignore", over="ignore"):
+                y[:, first : first + len(values)] = x @ values.T
+        return y
+
+    def _decode(self, rows: range) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """A few rows at a time, with the number of the first."""
+        base = 0
+        for member in self._members:
+            own = member.rows[max(rows.start - base, 0) : max(rows.stop - base, 0)]
+            for group in member.groups(own) if own else ():
+                for first, values in decode_rows(member.kind, member.read(group)):
+                    yield base + group.start - member.rows.start + first, values
+            base += len(member.rows)
+
+
 class CpuBackend(Backend):
+    """Its weights stay in the file, and are read and checked at each use."""
+
     def __init__(self, store: Store, placements: Sequence[Placement]) -> None:
         super().__init__(store, "cpu")
         # Damage should fail the load, as on a GPU, and not some request hours later.
@@ -26,49 +106,10 @@ class CpuBackend(Backend):
     def _open_arrays(self, torch: bool) -> Arrays:
         return TorchArrays("cpu") if torch else NumpyArrays()
 
-    def matmul(
-        self, segments: Sequence[Selection], arrays: Arrays, x: Array, bias: Array, out: Array
-    ) -> None:
-        y = self._product(segments, arrays.to_float32(x))
-        if bias is not None:
-            y += arrays.to_float32(bias)
-        with np.errstate(over="ignore"):
-            arrays.assign(out, arrays.from_numpy(y.reshape(out.shape), "float32"))
+    def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
+        tensor, blocks = selection.placement.tensor, self.raw_blocks(selection, NumpyArrays())
+        storage = Storage(tensor.type.name, tensor.rows, tensor.cols, blocks.size)
+        return arrays.from_numpy(blocks.reshape(-1), "uint8"), storage
 
-    def argmax(self, segments: Sequence[Selection], arrays: Arrays, x: Array) -> Array:
-        return arrays.from_numpy(self._product(segments, arrays.to_float32(x)).argmax(1), "int64")
-
-    def topk(
-        self, segments: Sequence[Selection], arrays: Arrays, x: Array, k: int
-    ) -> tuple[Array, Array]:
-        logits = self._product(segments, arrays.to_float32(x))
-        # NumPy sorts NaN last, so reading backwards puts it first; reversing twice keeps ties.
-        backwards = np.argsort(logits[:, ::-1], axis=1, kind="stable")[:, : -k - 1 : -1]
-        ids = logits.shape[1] - 1 - backwards
-        values = np.take_along_axis(logits, ids, 1)
-        return arrays.from_numpy(values, "float32"), arrays.from_numpy(ids, "int64")
-
-    def rows(self, selection: Selection, arrays: Arrays, ids: Array, dtype: str) -> Array:
-        part = selection.placement.part
-        wanted = np.asarray(ids, np.int64).ravel() + selection.all_rows.start
-        values = np.empty((len(wanted), selection.cols), np.float32)
-        for group in part.groups(self.store, selection.all_rows):
-            inside = (wanted >= group.start) & (wanted < group.stop)
-            if inside.any():
-                blocks = self._read(part, group)[wanted[inside] - group.start]
-                values[inside] = decode(part.tensor.type, blocks).reshape(-1, selection.cols)
-        return arrays.from_numpy(values, dtype)
-
-    def _product(
-        self, segments: Sequence[Selection], x: NDArray[np.float32]
-    ) -> NDArray[np.float32]:
-        x = x.reshape(-1, x.shape[-1])
-        y = np.zeros((len(x), sum(segment.rows for segment in segments)), np.float32)
-        first = 0
-        for segment in segments:
-            shift = first - segment.all_rows.start
-            for rows, values in self._decode(segment.placement, segment.all_rows):
-                with np.errstate(invalid="ignore", over="ignore"):
-                    y[:, rows.start + shift : rows.stop + shift] = x @ values.T
-            first += segment.rows
-        return y
+    def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
+        return CpuMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)

@@ -42,7 +42,10 @@ class MissingTensorError(UsageError, KeyError):
 
 
 class Model(Mapping[str, Weight]):
-    """Tensor names to weights. They work until `close`, even if the model object is dropped."""
+    """What `load` gives: tensor names to weights, the GGUF's `metadata`, and a `report` to print.
+
+    The weights work until `close`, or the end of a `with`, even if this object is dropped.
+    """
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class Model(Mapping[str, Weight]):
 
     @property
     def device(self) -> str:
+        """Such as "cuda:0" or "cpu"."""
         return self._backend.device
 
     def __getitem__(self, name: str) -> Weight:
@@ -76,6 +80,7 @@ class Model(Mapping[str, Weight]):
         return f"<qpack.Model {self.report.file!r}: {len(self)} tensors on {self.device}>"
 
     def close(self) -> None:
+        """Free the weights, once the calls that are queued have finished. Later calls raise."""
         self._backend.close()
 
     def __enter__(self) -> Self:
@@ -95,7 +100,13 @@ def load(
     only: str | Sequence[str] | None = None,
     shards: Mapping[str, Shard] | None = None,
 ) -> Model:
-    """Load an artifact or a GGUF. `only` and the keys of `shards` are globs of tensor names."""
+    """Load an artifact or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
+
+    `source` is a weightless artifact's GGUF, if it is not beside it. If the GPU cannot run the
+    artifact's tiles, `on_mismatch` says to use "raw" blocks with a warning, to "repack", or to
+    raise an "error". `arch`, such as "sm_70", plans as an older GPU would. `only` is a glob of
+    the tensors to load, or a list of them, and `shards` maps globs to the `Shard` to load of each.
+    """
     started = time.perf_counter()
     if arch not in (None, "native"):
         parse_arch(str(arch))

@@ -1,88 +1,117 @@
-"""Multiplying by one weight, or by several that share an input. Every argument is checked here."""
+"""Using one matrix, or several that share an input. Every argument is checked here."""
 
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from ..format_spec.base.errors import UsageError
-from .arrays import Array, Arrays, describe, dtype_name
-from .backend import Backend, Selection
-from .dtypes import FLOATS
+from .arrays import Array, Arrays, describe, dtype_name, is_torch, name_of
+from .backend import Matrices
+from .dtypes import FLOATS, INDICES
+
+
+class RangeError(UsageError, IndexError):
+    """An IndexError too, so that a loop over a stack's experts ends."""
 
 
 class Multiplier(ABC):
-    def __init__(self, backend: Backend, name: str, shape: tuple[int, ...]) -> None:
-        self._backend = backend
+    """Arrays are torch's, or CuPy's on a GPU and NumPy's on the CPU, and results match them."""
+
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
         self.name, self.shape = name, shape
 
-    @property
-    def device(self) -> str:
-        return self._backend.device
-
     @abstractmethod
-    def _segments(self) -> Sequence[Selection]:
-        """The matrices to multiply by. Raises if there are none to be had."""
+    def _prepare(self) -> Matrices:
+        """Raises if there is nothing to multiply by."""
+
+    @cached_property
+    def _matrices(self) -> Matrices:
+        return self._prepare()
 
     def matmul(
         self, x: Array, bias: Array = None, out: Array = None, dtype: object = None
     ) -> Array:
-        """`x @ w.T + bias`, in x's own type or in float32."""
-        segments, arrays = self._segments(), self._arrays_of(x)
+        """`x @ w.T + bias`, for `x` of shape `(..., cols)` and `bias` of shape `(rows,)`.
+
+        The result has x's type, unless `dtype` or `out` is float32. `out` is filled and returned.
+        """
+        arrays, result = self._check_input(x)
         shape = (*x.shape[:-1], self.shape[0])
         if bias is not None:
-            _check_floats("bias", bias, arrays)
-            _check_shape("bias", bias, shape[-1:])
-        if out is not None:
-            _check_floats("out", out, arrays)
-            _check_shape("out", out, shape)
-        result = _result_dtype(x, out, dtype)
+            _check_floats("bias", bias, arrays, shape[-1:])
+        if out is not None or dtype is not None:
+            result = _result_dtype(result, out, dtype, arrays, shape)
         if out is None:
             out = arrays.empty(shape, result)
-        if math.prod(shape) == 0:
+        if 0 in shape:
             return out
         if self.shape[1] == 0:
             zero = arrays.from_numpy(np.zeros(1, np.float32), result)
             arrays.assign(out, zero if bias is None else bias)
         else:
-            self._backend.matmul(segments, arrays, x, bias, out)
+            self._matrices.matmul(arrays, x, bias, out)
         return out
 
     def argmax(self, x: Array) -> Array:
         """The int64 index of each token's largest logit. Ties go to the lowest."""
-        segments, arrays = self._segments(), self._arrays_of(x)
+        arrays, _ = self._check_input(x)
         self._check_rankable(1)
         if math.prod(x.shape) == 0:
             return arrays.empty(tuple(x.shape[:-1]), "int64")
-        return self._backend.argmax(segments, arrays, x).reshape(x.shape[:-1])
+        return self._matrices.argmax(arrays, x).reshape(x.shape[:-1])
 
     def topk(self, x: Array, k: int) -> tuple[Array, Array]:
         """Each token's `k` largest logits in float32, best first, and their int64 indices."""
-        segments, arrays = self._segments(), self._arrays_of(x)
+        arrays, _ = self._check_input(x)
         k = whole_number("k", k)
         self._check_rankable(k)
         shape = (*x.shape[:-1], k)
         if math.prod(shape) == 0:
             return arrays.empty(shape, "float32"), arrays.empty(shape, "int64")
-        values, ids = self._backend.topk(segments, arrays, x, k)
+        values, ids = self._matrices.topk(arrays, x, k)
         return values.reshape(shape), ids.reshape(shape)
 
-    def _arrays_of(self, x: Array) -> Arrays:
-        arrays = self._backend.arrays_for(x)
-        _check_floats("x", x, arrays)
-        if tuple(x.shape[-1:]) != self.shape[1:]:
-            raise UsageError(
-                f"x has shape {tuple(x.shape)}, but {self.name!r} has {self.shape[1]} columns"
-            )
-        return arrays
+    def _look_up(self, ids: Array, dtype: object) -> Array:
+        arrays, name = self._matrices.arrays_for(ids if is_torch(ids) else dtype), float_name(dtype)
+        ids = self._check_ids(ids, arrays)
+        shape = (*ids.shape, self.shape[1])
+        if math.prod(shape) == 0:
+            return arrays.empty(shape, name)
+        return self._matrices.rows(arrays, ids, name).reshape(shape)
+
+    def _check_input(self, x: Array) -> tuple[Arrays, str]:
+        arrays = self._matrices.arrays_for(x)
+        dtype = _check_floats("x", x, arrays)
+        if x.shape[-1:] != self.shape[1:]:
+            raise wrong_width(self.name, self.shape[1], x)
+        return arrays, dtype
 
     def _check_rankable(self, k: int) -> None:
         if not 0 <= k <= self.shape[0] or self.shape[1] == 0:
             raise UsageError(
                 f"cannot take the best {k} rows of {self.name!r}, of shape {self.shape}"
             )
+
+    def _check_ids(self, ids: Array, arrays: Arrays) -> Array:
+        """Ids on a GPU are not read back, which would stall it; a bad one gives a row of NaN."""
+        if str(getattr(ids, "device", "cpu")) != "cpu":
+            if not arrays.holds(ids):
+                raise UsageError(f"ids is {describe(ids)}; it must be {arrays.description}")
+            if dtype_name(ids.dtype) not in INDICES:
+                raise UsageError(f"ids is {ids.dtype}; it must be int32 or int64")
+            return ids
+        try:
+            host = np.asarray(ids)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"ids must be integers: {error}") from None
+        if host.size and host.dtype.kind not in "iu":
+            raise UsageError(f"ids must be integers, not {host.dtype}")
+        if (outside := host[(host < 0) | (host >= self.shape[0])]).size:
+            raise RangeError(f"{self.name!r} has {self.shape[0]} rows, so no row {outside[0]}")
+        return arrays.from_numpy(host.astype(np.int64), "int64")
 
 
 def whole_number(what: str, value: object) -> int:
@@ -92,23 +121,32 @@ def whole_number(what: str, value: object) -> int:
         raise UsageError(f"{what} must be an integer, not {value!r}") from None
 
 
-def _check_floats(what: str, array: Array, arrays: Arrays) -> None:
+def float_name(dtype: object) -> str:
+    name = "float32" if dtype is None else dtype_name(dtype)
+    if name not in FLOATS:
+        raise UsageError(f"dtype is {name}; it must be float32, float16 or bfloat16")
+    return name
+
+
+def wrong_width(name: str, cols: int, x: Array) -> UsageError:
+    return UsageError(f"x has shape {tuple(x.shape)}, but {name!r} has {cols} columns")
+
+
+def _check_floats(what: str, array: Array, arrays: Arrays, shape: object = None) -> str:
     if not arrays.holds(array):
         raise UsageError(f"{what} is {describe(array)}; it must be {arrays.description}")
-    if dtype_name(array.dtype) not in FLOATS:
+    if (dtype := name_of(array.dtype)) not in FLOATS:
         raise UsageError(f"{what} is {array.dtype}; it must be float16, bfloat16 or float32")
-
-
-def _check_shape(what: str, array: Array, shape: tuple[int, ...]) -> None:
-    if tuple(array.shape) != shape:
+    if shape is not None and array.shape != shape:
         raise UsageError(f"{what} has shape {tuple(array.shape)}; it must have {shape}")
+    return dtype
 
 
-def _result_dtype(x: Array, out: Array, dtype: object) -> str:
-    own = dtype_name(x.dtype)
-    asked = [dtype_name(d) for d in (dtype, None if out is None else out.dtype) if d is not None]
-    if len(set(asked)) > 1:
-        raise UsageError(f"dtype is {asked[0]}, but out is {asked[1]}")
-    if asked and asked[0] not in (own, "float32"):
-        raise UsageError(f"the result can be x's own type ({own}) or float32, not {asked[0]}")
-    return asked[0] if asked else own
+def _result_dtype(own: str, out: Array, dtype: object, arrays: Arrays, shape: object) -> str:
+    held = None if out is None else _check_floats("out", out, arrays, shape)
+    asked = held if dtype is None else dtype_name(dtype)
+    if held and held != asked:
+        raise UsageError(f"dtype is {asked}, but out is {held}")
+    if asked not in (own, "float32"):
+        raise UsageError(f"the result can be x's own type ({own}) or float32, not {asked}")
+    return asked or own

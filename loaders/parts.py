@@ -18,8 +18,9 @@ from ..format_spec.store import Store
 
 @dataclass(frozen=True)
 class Shard:
-    """Part `rank` of `ranks`, cut at multiples of `multiple`, and never inside a block.
+    """For `load`: part `rank` of `ranks` of a tensor, cut `by` "rows" or "cols".
 
+    Cuts fall at multiples of `multiple`, and never inside a block.
     Earlier ranks take the units that are left over. Either axis of a vector is its only one.
     """
 
@@ -37,6 +38,7 @@ class Shard:
             raise UsageError(f"a shard's multiple must be positive, not {self.multiple}")
 
     def span(self, length: int, block: int = 1) -> range:
+        """This part of an axis of `length` items, which come in blocks of `block`."""
         unit = math.lcm(self.multiple, block)
         each, extra = divmod(ceil_div(length, unit), self.ranks)
         start, stop = (unit * (r * each + min(r, extra)) for r in (self.rank, self.rank + 1))

@@ -24,7 +24,10 @@ class TensorReport(msgspec.Struct, frozen=True):
 
 
 class Report(msgspec.Struct, frozen=True):
-    """`arch` is what the load planned for; None on the CPU. A mere plan has no `seconds`."""
+    """What a load did. Print it, or read the `path` and `reason` of each of its `tensors`.
+
+    `nbytes` is the weights' size on the `device`, and `arch` the GPU that the load planned for.
+    """
 
     file: str
     device: str

@@ -2,24 +2,43 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import chain
-
-import numpy as np
+from typing import NoReturn, Self
 
 from ..format_spec.base.errors import QpackError, UsageError
-from .arrays import Array, Arrays, describe, dtype_name, is_torch
-from .backend import Backend, Selection
-from .dtypes import FLOATS, INDICES
-from .multiplier import Multiplier, whole_number
+from .arrays import Array
+from .backend import Backend, Matrices, Selection
+from .multiplier import Multiplier, RangeError, float_name, whole_number
 
 
-class Weight(Multiplier):
-    """One tensor of a model. `w[i]` is expert i of a stack, with no copy."""
+class _Loaded(Multiplier):
+    _backend: Backend
+
+    @property
+    def device(self) -> str:
+        """Such as "cuda:0" or "cpu"."""
+        return self._backend.device
+
+    def __deepcopy__(self, _: object = None) -> Self:
+        """Weights never change, so copies share them."""
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise QpackError(f"{self.name!r} cannot be pickled; load its file again instead")
+
+
+class Weight(_Loaded):
+    """One tensor of a model. `w[i]` is expert i of a stack, with no copy.
+
+    It has a `name`, a ggml `type`, a `shape` of `([experts,] rows, cols)`, its `nbytes` on the
+    device, the `path` that it took with the `reason`, and as `span`, the ranges that a shard holds.
+    """
 
     def __init__(self, backend: Backend, selection: Selection, shape: tuple[int, ...]) -> None:
         placement = selection.placement
-        super().__init__(backend, placement.tensor.name, shape)
-        self._selection = selection
+        super().__init__(placement.tensor.name, shape)
+        self._backend, self._selection = backend, selection
         self.type = placement.tensor.type.name
         self.path, self.reason = placement.path, placement.reason
         self.nbytes = placement.nbytes * len(selection.experts) // max(placement.tensor.experts, 1)
@@ -39,37 +58,32 @@ class Weight(Multiplier):
         return Weight(self._backend, Selection(self._selection.placement, experts), self.shape[1:])
 
     def dequantize(self, dtype: object = None, *, rows: slice | None = None) -> Array:
-        """The values, or a slice of a matrix's rows. A torch dtype gives a torch tensor."""
-        self._check_usable()
-        arrays, name = self._backend.arrays_for(dtype), _float_dtype(dtype)
-        wanted, shape = self._selection.all_rows, self.shape
+        """The values, or a slice of a matrix's rows, in `dtype`: by default, float32.
+
+        A torch dtype gives a torch tensor.
+        """
+        self._check_usable(as_matrix=rows is not None)
+        arrays, name = self._backend.arrays_for(dtype), float_name(dtype)
+        wanted, shape = range(len(self._selection.all_rows)), self.shape
         if rows is not None:
-            self._segments()
             if not isinstance(rows, slice) or rows.step not in (None, 1):
                 raise UsageError(f"rows must be a slice with no step, not {rows!r}")
             wanted = wanted[rows]
             shape = (len(wanted), shape[1])
         if math.prod(shape) == 0:
             return arrays.empty(shape, name)
-        placement = self._selection.placement
-        return self._backend.dequantize(placement, wanted, arrays, name).reshape(shape)
+        matrices = self._backend.matrices([self._selection], exact=True)
+        return matrices.dequantize(arrays, wanted, name).reshape(shape)
 
     def rows(self, ids: Array, dtype: object = None) -> Array:
-        """The rows that `ids` name, shaped `(*ids.shape, cols)`: an embedding lookup."""
-        (selection,) = self._segments()
-        arrays, name = (
-            self._backend.arrays_for(ids if is_torch(ids) else dtype),
-            _float_dtype(dtype),
-        )
-        ids = self._check_ids(ids, arrays)
-        shape = (*ids.shape, self.shape[1])
-        if math.prod(shape) == 0:
-            return arrays.empty(shape, name)
-        return self._backend.rows(selection, arrays, ids, name).reshape(shape)
+        """An embedding lookup: the rows that `ids` name, shaped `(*ids.shape, cols)`, in `dtype`.
+
+        An id out of range raises, unless the ids are on the GPU, where it gives a row of NaN.
+        """
+        return self._look_up(ids, dtype)
 
     def raw_blocks(self) -> Array:
         """The GGUF's own bytes, shaped `(..., rows, row bytes)`; flat for an unknown type."""
-        self._backend.check_open()
         tensor, arrays = self._selection.placement.tensor, self._backend.arrays_for(None)
         if not tensor.type.block_bytes:
             if self.shape != tensor.shape:
@@ -80,62 +94,35 @@ class Weight(Multiplier):
             return arrays.empty(shape, "uint8")
         return self._backend.raw_blocks(self._selection, arrays).reshape(shape)
 
-    @property
-    def _fits_float16(self) -> bool:
-        return self._backend.fits_float16(self._selection.placement)
-
-    def _check_usable(self) -> None:
+    def _check_usable(self, as_matrix: bool = True) -> None:
         self._backend.check_open()
         if self.path == "unsupported":
             raise QpackError(f"tensor {self.name!r} cannot be used: {self.reason}")
-
-    def _segments(self) -> Sequence[Selection]:
-        self._check_usable()
-        if len(self.shape) != 2:
+        if as_matrix and len(self.shape) != 2:
             advice = "; pick an expert with w[i]" if len(self.shape) > 2 else ""
             raise UsageError(f"{self.name!r} has shape {self.shape}, so it is no matrix{advice}")
-        return (self._selection,)
 
-    def _check_ids(self, ids: Array, arrays: Arrays) -> Array:
-        """Ids on a GPU are not read back, which would stall it; a bad one gives a row of NaN."""
-        if str(getattr(ids, "device", "cpu")) != "cpu":
-            if not arrays.holds(ids):
-                raise UsageError(f"ids is {describe(ids)}; it must be {arrays.description}")
-            if dtype_name(ids.dtype) not in INDICES:
-                raise UsageError(f"ids is {ids.dtype}; it must be int32 or int64")
-            return ids
-        try:
-            host = np.asarray(ids)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UsageError(f"ids must be integers: {error}") from None
-        if host.size and host.dtype.kind not in "iu":
-            raise UsageError(f"ids must be integers, not {host.dtype}")
-        if (outside := host[(host < 0) | (host >= self.shape[0])]).size:
-            raise RangeError(f"{self.name!r} has {self.shape[0]} rows, so no row {outside[0]}")
-        return arrays.from_numpy(host.astype(np.int64), "int64")
+    def _prepare(self) -> Matrices:
+        self._check_usable()
+        return self._backend.matrices([self._selection])
 
 
-class RangeError(UsageError, IndexError):
-    """An IndexError too, so that a loop over a stack's experts ends."""
-
-
-class FusedWeight(Multiplier):
-    """`weights` as one matrix, their rows in order. `splits` gives each one's rows."""
+class FusedWeight(_Loaded):
+    """What `fuse` gives: `weights` as one matrix, their rows in order. `splits` has each's rows."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
-        self.weights = tuple(weights)
+        self.weights, self._backend = tuple(weights), weights[0]._backend
         self.splits = tuple(weight.shape[0] for weight in weights)
         self.nbytes = sum(weight.nbytes for weight in weights)
         name = " + ".join(weight.name for weight in weights)
-        super().__init__(weights[0]._backend, name, (sum(self.splits), weights[0].shape[1]))
-        self._selections = tuple(chain.from_iterable(weight._segments() for weight in weights))
+        super().__init__(name, (sum(self.splits), weights[0].shape[1]))
 
     def __repr__(self) -> str:
         return f"<qpack.FusedWeight {self.name!r} {self.shape} on {self.device}>"
 
-    def _segments(self) -> Sequence[Selection]:
+    def _prepare(self) -> Matrices:
         self._backend.check_open()
-        return self._selections
+        return self._backend.matrices([weight._selection for weight in self.weights])
 
 
 def members_of(weight: Weight | FusedWeight) -> tuple[Weight, ...]:
@@ -149,7 +136,7 @@ def fuse(weights: Iterable[Weight]) -> FusedWeight:
         raise UsageError("fuse takes a list of one or more weights")
     first = members[0]
     for weight in members:
-        weight._segments()
+        weight._check_usable()
         if weight._backend is not first._backend:
             raise UsageError(f"{first.name!r} and {weight.name!r} are from different loads")
         if weight.shape[1] != first.shape[1]:
@@ -158,10 +145,3 @@ def fuse(weights: Iterable[Weight]) -> FusedWeight:
                 f"{weight.shape[1]}; fused weights share their input"
             )
     return FusedWeight(members)
-
-
-def _float_dtype(dtype: object) -> str:
-    name = "float32" if dtype is None else dtype_name(dtype)
-    if name not in FLOATS:
-        raise UsageError(f"dtype is {name}; it must be float32, float16 or bfloat16")
-    return name

@@ -3,19 +3,29 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .format_spec.base.errors import FallbackWarning, QpackError, QpackWarning
+from .format_spec.base.errors import (
+    DamageError,
+    DeviceError,
+    FallbackWarning,
+    QpackError,
+    QpackWarning,
+)
 
 if TYPE_CHECKING:
     from . import hf as hf
     from . import torch as torch
+    from .converter.convert import Conversion
     from .facade import convert
     from .loaders.model import Model, load
     from .loaders.parts import Shard
+    from .loaders.report import Report
     from .loaders.weight import FusedWeight, Weight, fuse
 else:
     # Names wait until they are used: the file tools need no loader, and only serving needs torch.
     _HOMES = {
         "convert": "facade",
+        "Conversion": "converter.convert",
+        "Report": "loaders.report",
         "Shard": "loaders.parts",
         **dict.fromkeys(["Model", "load"], "loaders.model"),
         **dict.fromkeys(["FusedWeight", "Weight", "fuse"], "loaders.weight"),
@@ -34,11 +44,15 @@ else:
 
 
 __all__ = [
+    "Conversion",
+    "DamageError",
+    "DeviceError",
     "FallbackWarning",
     "FusedWeight",
     "Model",
     "QpackError",
     "QpackWarning",
+    "Report",
     "Shard",
     "Weight",
     "convert",

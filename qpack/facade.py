@@ -25,7 +25,14 @@ def convert(
     force: bool = False,
     progress: Progress | None = None,
 ) -> converter.Conversion:
-    """Write a GGUF's artifact, by default to MODEL.qpack in the current folder."""
+    """Write the artifact of the GGUF `model` to `output`: by default, MODEL.qpack in this folder.
+
+    `arch` is the GPU to pack for, such as "sm_90" or "native". `weightless` writes only the
+    manifest, and `compress` uses zstd. `only` is a glob of the tensors to pack, or a list of them.
+    `scales` is "compact" or "wide", and `budget`, such as "64MB", limits what wide scales may add.
+    `dry_run` writes nothing, and `force` replaces the output. `progress` is called with the bytes
+    done and the bytes in all.
+    """
     options = Options(
         arch=resolve_arch(arch),
         weightless=weightless,

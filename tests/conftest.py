@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"gpu", "interpreter"} & set(item.fixturenames):
             item.add_marker(pytest.mark.kernel)
+        if item.path.parent.name in ("torch", "hf", "decoding"):
+            item.add_marker(pytest.mark.torch)
         if item.get_closest_marker("standin") and not standin.is_installed():
             item.add_marker(pytest.mark.skip("needs the stand-in runtime: see `make test-cuda`"))
         if "interpreter" in item.fixturenames:

@@ -15,7 +15,7 @@ def first_and_more(names: Sequence[str]) -> str:
 
 
 class QpackError(Exception):
-    """Base of all of qpack's errors."""
+    """Every error that qpack raises is one of these, and its message names the cause."""
 
     def __str__(self) -> str:
         return printable(super().__str__())
@@ -42,7 +42,7 @@ class DeviceError(QpackError):
 
 
 class QpackWarning(UserWarning):
-    """Base of all of qpack's warnings."""
+    """Every warning that qpack gives is one of these."""
 
 
 class FallbackWarning(QpackWarning):

@@ -1,6 +1,7 @@
 """Byte counts as people write them."""
 
 import re
+from collections.abc import Iterator
 
 from .errors import UsageError
 
@@ -31,3 +32,7 @@ def ceil_div(count: int, each: int) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
+
+
+def pieces_of(count: int, step: int) -> Iterator[range]:
+    return (range(count)[first : first + step] for first in range(0, count, step))

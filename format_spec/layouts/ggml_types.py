@@ -1,5 +1,6 @@
 """ggml's tensor types: their block sizes, and their values."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import gguf
@@ -12,6 +13,8 @@ from .types import record_of
 
 FLOAT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 NUMBER_DTYPES = {"I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "F64": "<f8"}
+# Decoding makes several temporary arrays; at this size they stay in the CPU's cache.
+_WEIGHTS_AT_ONCE = 1 << 19
 
 
 class GgmlType(msgspec.Struct, frozen=True):
@@ -74,3 +77,11 @@ def decode(kind: GgmlType, blocks: Bytes) -> NDArray[np.float32]:
             return flat.view(NUMBER_DTYPES[kind.name]).astype(np.float32)
         # gguf decodes 16 rows at a time, so one long row avoids a Python loop over blocks.
         return gguf.dequantize(flat, gguf.GGMLQuantizationType(kind.id))
+
+
+def decode_rows(kind: GgmlType, blocks: Bytes) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    """The values of [row, byte] blocks, a few rows at a time, with the number of the first."""
+    cols = blocks.shape[1] // kind.block_bytes * kind.block_weights
+    step = max(1, _WEIGHTS_AT_ONCE // cols)
+    for first in range(0, len(blocks), step):
+        yield first, decode(kind, blocks[first : first + step]).reshape(-1, cols)

@@ -1,13 +1,12 @@
 """A transformers model whose matrices stay quantized."""
 
 from contextlib import ExitStack, nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
 
-from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.input_file import StrPath
 from .. import discovery
 from ..model import Model, load
@@ -18,6 +17,7 @@ from .architectures.record import Positive
 from .config import read_settings
 from .fusion import fuse_layers, fuse_norms
 from .header import Header
+from .methods import override_methods
 from .sharding import parallelize, plan_shards
 from .tensor_names import ROPE_FACTORS, match_tensors
 from .tokenizer.build import given_tokenizer, read_tokenizer
@@ -34,7 +34,7 @@ def from_pretrained(
     on_mismatch: str = "raw",
     arch: str | None = None,
 ) -> tuple[Any, Any]:
-    """The model and the tokenizer of an artifact or a GGUF.
+    """The transformers model and the tokenizer of an artifact or a GGUF, on `device`.
 
     `dtype` is that of the activations: by default float16 on a GPU, and float32 on "cpu".
     `tokenizer` is a tokenizer, name or folder to use instead of the file's. With a `group`, each
@@ -88,7 +88,8 @@ def build_model(
         if group is not None and shards:
             parallelize(model, header.architecture, group)
         unless_built.pop_all()
-    model.qpack, model.save_pretrained = weights, _refuse_to_save
+    model.qpack = weights
+    override_methods(model)
     model.config.name_or_path = model.name_or_path = header.path
     _set_padding(model.generation_config)
     return model.eval()
@@ -114,7 +115,3 @@ def _set_padding(generation_config: Any) -> None:
     stops = generation_config.eos_token_id
     if generation_config.pad_token_id is None:
         generation_config.pad_token_id = stops[0] if isinstance(stops, list) else stops
-
-
-def _refuse_to_save(*_: object, **__: object) -> NoReturn:
-    raise QpackError("save_pretrained would leave out the quantized weights; keep the file instead")

@@ -1,90 +1,150 @@
-"""Stand-ins for torch's Linear and Embedding, over a loaded weight, which is their `qpack`.
+"""torch's Linear and Embedding, over a loaded weight."""
 
-Their `weight` is an empty tensor, for libraries that ask it for a device and a dtype.
-"""
+import copy
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from qpack.format_spec.base.errors import DeviceError, UsageError
-from ..arrays import describe, dtype_name
-from ..dtypes import FLOATS
+from qpack.format_spec.base.errors import DeviceError, QpackError, UsageError
+from ..arrays import describe
+from ..multiplier import float_name, wrong_width
 from ..weight import FusedWeight, Weight, members_of
 from . import ops
+from .stored import lend
 
 
-class Linear(nn.Linear):
-    """`x @ weight.T + bias`. Gradients reach x, and a bias that asks for them; never the weight."""
+class Quantized(nn.Module):
+    """A module over a loaded weight, whose bytes are buffers that `state_dict` omits."""
+
+    weight: Tensor
+
+    @property
+    def qpack(self) -> Weight | FusedWeight:
+        """The loaded weight."""
+        return self._loaded
+
+    def _hold(self, weight: Weight | FusedWeight, placeholder: Tensor) -> None:
+        self._loaded, (tensors, self._storage) = weight, lend(weight)
+        self._names = tuple(f"qpack_bytes{index}" for index in range(len(tensors)))
+        # Libraries ask `weight` for a device and a dtype.
+        for name, tensor in [("weight", placeholder), *zip(self._names, tensors, strict=True)]:
+            self.register_buffer(name, tensor, persistent=False)
+
+    def _stored(self) -> tuple[list[Any], str]:
+        return [self._buffers[name] for name in self._names], self._storage
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
+        copies.update({id(tensor): tensor for tensor in self._stored()[0]})
+        twin = copies[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), copies))
+        return twin
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._refuse_to_move(fn)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _refuse_to_move(self, fn: Callable[[Tensor], Tensor]) -> None:
+        held = self._stored()[0][0]
+        moved = fn(held.new_empty(0))
+        if (moved.device, moved.dtype) != (held.device, held.dtype):
+            raise QpackError(
+                f"{self.qpack.name!r} is laid out for {held.device}, so it cannot become "
+                f"{moved.dtype} on {moved.device}; load its file on that device instead"
+            )
+
+
+class _NoValues(Tensor):
+    """A Linear's `weight`. Merging an adapter would change it, and so change nothing."""
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").strip("_") in (
+            "add",
+            "iadd",
+            "sub",
+            "mul",
+            "imul",
+            "copy",
+        ):
+            raise QpackError("a quantized weight cannot be changed, so keep the adapter unmerged")
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+
+
+class Linear(Quantized, nn.Linear):
+    """`x @ weight.T + bias`, in x's dtype or autocast's.
+
+    `weight` is a loaded matrix or comes from `qpack.fuse`; `bias` is a tensor or a loaded vector.
+    Gradients reach x, and a bias that asks for them; never the weight.
+    """
 
     def __init__(self, weight: Weight | FusedWeight, bias: Tensor | Weight | None = None) -> None:
         # Adapter libraries look for nn.Linear, whose own __init__ would allocate a matrix.
         nn.Module.__init__(self)
         self.out_features, self.in_features = matrix_shape(weight)
-        self._handle = ops.Handle(weight)
         # An integer type tells those libraries that the weight is quantized.
-        _add_empty_weight(self, torch.int8, weight.device)
+        empty = torch.empty(0, dtype=torch.int8, device=weight.device)
+        self._hold(weight, empty.as_subclass(_NoValues))
         self.register_parameter("bias", None if bias is None else _bias_for(weight, bias))
 
-    @property
-    def qpack(self) -> Weight | FusedWeight:
-        return self._handle.weight
-
     def forward(self, x: Tensor) -> Tensor:
+        """For `x` of shape `(..., in_features)`."""
         return self._multiply(x, self.bias)
 
     def argmax(self, x: Tensor) -> Tensor:
         """`self(x).argmax(-1)`, without writing the logits out unless there is a bias."""
         if self.bias is not None:
             return self.forward(x).argmax(-1)
-        ids: Tensor = ops.argmax(self._input(x).detach(), self._handle.number)
+        ids: Tensor = ops.argmax(*self._stored(), self._input(x).detach())
         return ids
 
     def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest logits in float32, best first, and their indices. Has no gradient."""
         if self.bias is None:
-            values, ids = ops.topk(self._input(x).detach(), self._handle.number, k)
+            values, ids = ops.topk(*self._stored(), self._input(x).detach(), k)
         else:
             values, ids = self.forward(x).detach().float().topk(k)
         return values, ids
 
     def extra_repr(self) -> str:
+        """The sizes, and each weight's type and path."""
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, {_storage(self.qpack)}"
+        return f"{sizes}, bias={self.bias is not None}, {_paths(self.qpack)}"
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = ops.matmul(self._input(x), bias, self._handle.number, self.out_features)
+        y: Tensor = ops.matmul(*self._stored(), self._input(x), bias)
         return y
 
     def _input(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.in_features,):
+            raise wrong_width(self.qpack.name, self.in_features, x)
         kind = x.device.type
         return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
-class Embedding(nn.Module):
-    """Looks up rows of `weight`, as `dtype`: by default, torch's default."""
-
-    weight: Tensor
+class Embedding(Quantized):
+    """Looks up rows of the loaded matrix `weight`, as `dtype`: by default, torch's default."""
 
     def __init__(self, weight: Weight, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         if isinstance(weight, FusedWeight):
             raise UsageError(f"an Embedding takes one weight, but {weight.name!r} is fused")
         self.num_embeddings, self.embedding_dim = matrix_shape(weight)
-        self._handle = ops.Handle(weight)
         # Through this, `model.half()` and the like set the type of the rows.
-        _add_empty_weight(self, float_dtype(dtype), weight.device)
-
-    @property
-    def qpack(self) -> Weight:
-        assert isinstance(self._handle.weight, Weight)
-        return self._handle.weight
+        self._hold(weight, torch.empty(0, dtype=float_dtype(dtype), device=weight.device))
 
     def forward(self, ids: Tensor) -> Tensor:
-        rows: Tensor = ops.rows(ids, self._handle.number, self.embedding_dim, self.weight.dtype)
+        """An id out of range raises on the CPU, and gives a row of NaN on a GPU."""
+        rows: Tensor = ops.rows(*self._stored(), ids, self.weight.dtype)
         return rows
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, {_storage(self.qpack)}"
+        """The sizes, and the weight's type and path."""
+        return f"{self.num_embeddings}, {self.embedding_dim}, {_paths(self.qpack)}"
 
 
 def matrix_shape(weight: object) -> tuple[int, int]:
@@ -102,19 +162,13 @@ def check_torch_reaches(device: str) -> None:
 
 
 def float_dtype(dtype: object) -> torch.dtype:
-    name = dtype_name(torch.get_default_dtype() if dtype is None else dtype)
-    if name not in FLOATS:
-        raise UsageError(f"dtype is {name}; it must be float32, float16 or bfloat16")
+    name = float_name(torch.get_default_dtype() if dtype is None else dtype)
     found: torch.dtype = getattr(torch, name)
     return found
 
 
 def frozen(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values, requires_grad=False)
-
-
-def _add_empty_weight(module: nn.Module, dtype: torch.dtype, device: str) -> None:
-    module.register_buffer("weight", torch.empty(0, dtype=dtype, device=device), persistent=False)
 
 
 def _bias_for(weight: Weight | FusedWeight, bias: Tensor | Weight) -> nn.Parameter:
@@ -132,5 +186,5 @@ def _bias_for(weight: Weight | FusedWeight, bias: Tensor | Weight) -> nn.Paramet
     return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
 
 
-def _storage(weight: Weight | FusedWeight) -> str:
+def _paths(weight: Weight | FusedWeight) -> str:
     return " + ".join(f"{member.type} {member.path}" for member in members_of(weight))

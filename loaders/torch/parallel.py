@@ -31,13 +31,16 @@ class ColumnParallelLinear(Linear):
         self._gather = Gather(weight, self.group) if gather else None
 
     def forward(self, x: Tensor) -> Tensor:
+        """From the whole input."""
         y = super().forward(_apply(_SumGradients, x, self.group))
         return y if self._gather is None else self._gather.forward(y)
 
     def argmax(self, x: Tensor) -> Tensor:
+        """Among the outputs that `forward` gives."""
         return super().argmax(x) if self._gather is None else self.forward(x).argmax(-1)
 
     def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Among the outputs that `forward` gives."""
         return super().topk(x, k) if self._gather is None else _best(self.forward(x), k)
 
 
@@ -55,6 +58,7 @@ class RowParallelLinear(Linear):
         self.group = checked_group(group)
 
     def forward(self, x: Tensor) -> Tensor:
+        """From this rank's columns of the input."""
         y = _apply(_SumValues, self._multiply(x, None), self.group)
         return y if self.bias is None else (y + self.bias).to(y.dtype)
 

@@ -10,7 +10,8 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
 from ..arrays import describe
 from ..weight import FusedWeight, Weight
-from .modules import Embedding, Linear, check_torch_reaches, frozen
+from .modules import Embedding, Linear, Quantized, check_torch_reaches, frozen
+from .overrides import Override
 
 
 def swap_weights(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) -> None:
@@ -22,6 +23,15 @@ def swap_weights(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) 
     for name, weight in weights.items():
         _check_fit(model, name, weight)
     install(model, weights)
+    model._apply = Override(model, _apply_unless_it_moves)  # type: ignore[method-assign]
+
+
+def _apply_unless_it_moves(model: Any, fn: Any, recurse: bool = True) -> Any:
+    """`to` goes from module to module, and must not stop halfway."""
+    for module in model.modules():
+        if isinstance(module, Quantized):
+            module._refuse_to_move(fn)
+    return type(model)._apply(model, fn, recurse)
 
 
 def install(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) -> None:

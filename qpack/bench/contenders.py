@@ -20,7 +20,7 @@ from ..loaders.gpu.catalog import (
 )
 from ..loaders.gpu.launch.dequantize import dequantize
 from ..loaders.gpu.launch.matrix import Matrix
-from ..loaders.gpu.matmul.layer import Layer
+from ..loaders.gpu.matmul.product import Product
 from ..loaders.gpu.runtime.device import Table
 from .rig import Rig
 from .workload import MatrixShape
@@ -54,7 +54,7 @@ def relative_error(found: NDArray[np.floating], expected: NDArray[np.floating]) 
     return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
 
 
-class LayerContender:
+class ProductContender:
     """Anything that qpack's own launch code can run: its kernels, and cuBLAS on dense weights."""
 
     tolerance = _TOLERANCE
@@ -68,7 +68,7 @@ class LayerContender:
         engines: Mapping[str, Engine] = ENGINES,
     ) -> None:
         self._rig, self.nbytes, self._truth = rig, nbytes, truth
-        self._layers = [Layer(rig.device, [copy], rig.tuning.shape_for, engines) for copy in copies]
+        self._layers = [Product([copy], rig.tuning, engines) for copy in copies]
         self._largest_batch = None if engines is ENGINES else engines[RAW].largest_batch
 
     def trial(self, x: NDArray[np.float16], on_device: Table) -> Trial | None:
@@ -102,16 +102,16 @@ def own_contenders(
     contenders: dict[str, Contender] = {}
     if shape.layout and shape.tiling:
         tiles = [Matrix.at(at, shape.layout, *size) for at in rotated(*packed)]
-        contenders["packed"] = LayerContender(rig, tiles, packed[1], truth)
-    contenders["raw"] = LayerContender(rig, raws, raw_bytes, truth)
+        contenders["packed"] = ProductContender(rig, tiles, packed[1], truth)
+    contenders["raw"] = ProductContender(rig, raws, raw_bytes, truth)
     if shape.raw_layout == TENSOR_CORE_BASELINE and shape.layout and shape.layout.family == "mma16":
         engines = {RAW: TENSOR_CORE}
-        contenders["raw_tensor_core"] = LayerContender(rig, raws, raw_bytes, truth, engines)
+        contenders["raw_tensor_core"] = ProductContender(rig, raws, raw_bytes, truth, engines)
 
     dense = rig.table(*size)
     rig.answers.require(dequantize_kernel(shape.raw_layout.name, dense.dtype))
     dequantize(rig.stream, raws[0], dense)
     dense_bytes = dense.end - dense.address
     tables = [Table.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]
-    contenders["cublas_fp16"] = LayerContender(rig, tables, dense_bytes, truth)
+    contenders["cublas_fp16"] = ProductContender(rig, tables, dense_bytes, truth)
     return contenders

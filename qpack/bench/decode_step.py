@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from ..loaders.gpu.matmul.layer import Layer
+from ..loaders.gpu.matmul.product import Product
 from ..loaders.gpu.runtime.device import Table
 from .results import DecodeStep, StepTiming
 from .rig import Rig
@@ -21,9 +21,7 @@ def measure_decode_step(
         nbytes = sum(count * staged[shape][1] for shape, count in counts.items())
         layers = [
             (
-                Layer(
-                    rig.device, [staged[shape][0].pop() for shape in layer], rig.tuning.shape_for
-                ),
+                Product([staged[shape][0].pop() for shape in layer], rig.tuning),
                 layer[0].cols,
             )
             for layer in workload.layers

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..loaders.gpu.launch.quantized import MatmulLaunch
-from ..loaders.gpu.launch.shapes import LaunchShape, Problem
-from ..loaders.gpu.matmul.layer import Layer
+from ..loaders.gpu.launch.shapes import LaunchShape
+from ..loaders.gpu.matmul.product import Product
 from ..loaders.gpu.runtime.device import Table
 from .rig import Rig
 from .workload import MatrixShape, Workload
@@ -25,10 +25,10 @@ def _tune_layer(
 ) -> None:
     count = rig.copies_to_rotate(min(shape.rows * shape.row_bytes for shape in shapes))
     copies = zip(*(rig.matrices(shape, count)[0] for shape in shapes), strict=True)
-    layers = [Layer(rig.device, matrices, rig.tuning.shape_for) for matrices in copies]
+    layers = [Product(matrices, rig.tuning) for matrices in copies]
     for batch in batches:
-        for launch in zip(*(layer.problems("float16", batch)[0] for layer in layers), strict=True):
-            problem = launch[0][1]
+        for launch in zip(*(layer.steps("float16", batch)[0] for layer in layers), strict=True):
+            problem = launch[0].problem
             if problem.key not in done:
                 done.add(problem.key)
                 x, y = rig.activations(batch, shapes[0].cols)[1], rig.table(batch, layers[0].rows)
@@ -43,10 +43,10 @@ def _tune_layer(
 
 def _seconds(
     rig: Rig,
-    copies: Sequence[tuple[Sequence[int], Problem]],
+    copies: Sequence[MatmulLaunch],
     x: Table,
     y: Table,
     shape: LaunchShape,
 ) -> float:
-    launches = [MatmulLaunch(problem, starts, shape) for starts, problem in copies]
+    launches = [MatmulLaunch(copy.problem, shape) for copy in copies]
     return rig.seconds_for_each([partial(one.multiply, rig.stream, x, None, y) for one in launches])

@@ -72,14 +72,14 @@ def test_the_kernel_replays_and_undoes_any_contract(gpu, contracts, experts, row
     tiling = Tiling(raw, tiled, experts, rows, rows + -rows % tiled.rows, blocks)
     source = np.random.default_rng(0).integers(0, 256, experts * rows * tiling.row_bytes, np.uint8)
     all_rows, held = range(experts * rows), range(tiling.tile_rows)
-    with device.active(), device.new_stream() as stream:
+    with device.active(), device.new_stream() as handle:
         sizes = (source.size, tiling.nbytes, source.size)
         memory = [device.allocate(nbytes, "a test") for nbytes in sizes]
         given_at, tiles, back = (allocation.address for allocation in memory)
-        stream, replayer = Stream(device, stream), Replayer(device)
-        device.upload(stream, given_at, source)
-        device.zero(stream, tiles, tiling.nbytes)
+        stream, replayer = Stream(device, handle), Replayer(device)
+        device.upload(handle, given_at, source)
+        device.zero(handle, tiles, tiling.nbytes)
         replayer.apply(stream, tiling, given_at, all_rows, tiles)
         replayer.undo(stream, tiling, tiles, held, back, all_rows)
-        assert (device.download(stream, tiles, tiling.nbytes) == tiling.apply(source, held)).all()
-        assert (device.download(stream, back, source.size) == source).all()
+        assert (device.download(handle, tiles, tiling.nbytes) == tiling.apply(source, held)).all()
+        assert (device.download(handle, back, source.size) == source).all()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qpack
-from qpack.loaders.gpu import backend as gpu_backend
+from qpack.loaders.gpu.matmul import matrices
 from tests.support.models import Blocks, random_blocks
 from tests.support.products import (
     EXACT,
@@ -173,7 +173,7 @@ def test_a_bad_id_on_the_device_gives_nan(gpu, artifact):
     model = gpu.load(artifact)
     for name in ("q", "plain"):
         backend, ids = model._backend, gpu.put(np.array([-1, 2, 40, 1 << 32]))
-        found = backend.rows(model[name]._selection, backend.arrays_for(None), ids, "float32")
+        found = model[name]._matrices.rows(backend.arrays_for(None), ids, "float32")
         assert np.isnan(gpu.get(found)).all(axis=1).tolist() == [True, False, True, True]
 
 
@@ -258,7 +258,7 @@ def test_argmax_writes_no_logits(gpu, artifact, monkeypatch, batch):
 
 def test_topk_of_many_rows_in_several_passes(gpu, tmp_path, monkeypatch):
     blocks, x = random_blocks("Q8_0", 2500, 32), activations(3, 32)
-    monkeypatch.setattr(gpu_backend, "_LOGIT_BYTES", 2 * 2500 * 4)
+    monkeypatch.setattr(matrices, "_LOGIT_BYTES", 2 * 2500 * 4)
     values, ids = gpu.load(make_artifact(tmp_path, {"w": blocks}))["w"].topk(gpu.put(x), 6)
     logits = true_product(x, blocks.values)
     assert gpu.get(ids).tolist() == np.argsort(-logits)[:, :6].tolist()

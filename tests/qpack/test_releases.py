@@ -1,7 +1,10 @@
 """A program written against a release keeps working. If this fails, fix the code."""
 
+import inspect
+
 import pytest
 
+import qpack
 from tools.record_surface import FIXTURES, surface
 
 RECORDS = sorted(FIXTURES.glob("releases/*.txt"))
@@ -17,3 +20,15 @@ def test_every_released_fact_still_holds(today, record):
     facts = record.read_text().splitlines()
     assert "qpack.load(device='cuda')" in facts
     assert [fact for fact in facts if fact not in today] == []
+
+
+@pytest.mark.parametrize("module", [qpack, qpack.torch, qpack.hf], ids=lambda m: m.__name__)
+def test_every_public_name_has_a_docstring(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        own = [
+            base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("qpack")
+        ]
+        members = [getattr(value, key) for base in own for key in vars(base) if key[0] != "_"]
+        documented = [m for m in members if inspect.isfunction(m) or isinstance(m, property)]
+        assert value.__doc__ and all(map(inspect.getdoc, documented)), name

@@ -5,6 +5,7 @@ soon, gives a wrong result here too. The caller's own stream, 0, works at once.
 """
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import weakref
@@ -54,7 +55,7 @@ class _Mapped:
 
     def address(self, array):
         address = super().address(array)
-        if self.is_contiguous(array):
+        if address:
             span = range(address, address + array.nbytes)
             self._live = [(ref, other) for ref, other in self._live if ref() is not None]
             self._live.append((weakref.ref(array), span))
@@ -70,7 +71,10 @@ class _Numpy(_Mapped, NumpyArrays):
 
 
 class _Torch(_Mapped, TorchArrays):
-    pass
+    def view(self, address, nbytes, owner):
+        memory = (ctypes.c_uint8 * nbytes).from_address(address)
+        memory.owner = owner
+        return self._torch.from_numpy(np.frombuffer(memory, np.uint8))
 
 
 class InterpretedDevice(Device):
@@ -80,6 +84,7 @@ class InterpretedDevice(Device):
     versions = {"driver": "none", "NVRTC": "12"}  # noqa: RUF012
 
     def __init__(self, arch=90, multiprocessors=1, capacity=1 << 40):
+        super().__init__()
         self.name = f"the PTX interpreter as sm_{arch}"
         self.arch, self.multiprocessors, self.capacity = arch, multiprocessors, capacity
         self.memory = ptx.Memory()
@@ -91,10 +96,14 @@ class InterpretedDevice(Device):
         self._streams = itertools.count(1)
         self._pinned = []
 
-    def active(self):
-        return contextlib.nullcontext()
+    def enter(self):
+        return None
 
-    beside_captures = active
+    def leave(self, earlier, error, used):
+        assert used in (None, 0)
+
+    def beside_captures(self):
+        return self.active()
 
     @contextlib.contextmanager
     def uncounted(self):
@@ -142,9 +151,6 @@ class InterpretedDevice(Device):
     def wait(self, stream):
         for work in self._pending.pop(stream, []):
             work()
-
-    def note_use(self, stream):
-        assert stream == 0
 
     def wait_for_uses(self):
         self.wait(0)

@@ -129,8 +129,8 @@ def _matmul(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
     x, given = bench.numbers(tokens, matrices[0].cols, kernel.dtype)
     bias, added = bench.numbers(1, 2 * _ROWS, "float32")
     logits = x @ np.vstack(halves).T
-    problem = Problem(matrices, kernel.engine, kernel.dtype, kernel.tokens)
-    launch = quantized.MatmulLaunch(problem, [0, _ROWS], LaunchShape(2, 2, kernel.cache_mode))
+    problem = Problem(matrices, [0, _ROWS], kernel.engine, kernel.dtype, kernel.tokens)
+    launch = quantized.MatmulLaunch(problem, LaunchShape(2, 2, kernel.cache_mode))
     precision = "float32" if kernel.tokens <= catalog.EXACT_TOKENS else kernel.dtype
 
     y, narrow = (bench.empty(tokens, 2 * _ROWS, dtype) for dtype in ("float32", kernel.dtype))

@@ -1,8 +1,7 @@
 """Launch the kernels that read plain numbers."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from qpack.format_spec.base.sizes import ceil_div, round_up
 from ..catalog import COPY_BYTES, COPY_ROWS, MIXED_MATMUL, WARP, Kernel

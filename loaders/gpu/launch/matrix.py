@@ -25,14 +25,20 @@ class Matrix:
 
     @staticmethod
     def at(
-        address: int, layout: Layout, rows: int, cols: int, expert: int = 0, experts: int = 1
+        address: int,
+        layout: Layout,
+        rows: int,
+        cols: int,
+        expert: int = 0,
+        experts: int = 1,
+        fits_float16: bool = True,
     ) -> "Matrix":
         """One expert of the stack that starts at `address`."""
         contract = layout.contract
         padded = padded_rows_for(rows, contract)
         planes = plane_strides(contract, experts * padded // contract.rows, cols // contract.cols)
-        side = (address + planes[1].start, experts * padded) if planes[1:] else ()
-        stack = Matrix(layout, experts * padded, cols, address, *side)
+        side = (address + planes[1].start, experts * padded) if planes[1:] else (0, 0)
+        stack = Matrix(layout, experts * padded, cols, address, *side, fits_float16)
         return stack.some_rows(range(expert * padded, expert * padded + rows))
 
     @property

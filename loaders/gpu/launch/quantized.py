@@ -1,51 +1,50 @@
 """Launch the matmul kernels that read quantized weights directly."""
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
 
-from qpack.format_spec.base.sizes import ceil_div
+from qpack.format_spec.base.sizes import ceil_div, pieces_of
 from ..catalog import KEYS_TO_IDS, WARP
 from ..runtime.device import Stream, Table
-from .arguments import DTYPE_CODES, MAX_SEGMENTS, PRODUCT
+from .arguments import DTYPE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT
 from .shapes import LaunchShape, Problem
 
 _MAX_GRID_Y = 65_535
 _UNUSED_SEGMENT: tuple[int, ...] = (0, 0, 0, 0, 0, np.iinfo(np.int32).max)
+# The fields of PRODUCT that follow its segments. This is several times faster than NumPy.
+_CALL_FIELDS = struct.Struct("4Q5i4x")
 
 
 class MatmulLaunch:
     """All of a launch that does not depend on the activations, worked out once."""
 
-    def __init__(self, problem: Problem, first_outputs: Sequence[int], shape: LaunchShape) -> None:
-        self._kernel = problem.kernel(shape.cache_mode)
+    def __init__(self, problem: Problem, shape: LaunchShape) -> None:
+        self.problem, self._kernel = problem, problem.kernel(shape.cache_mode)
         self._tokens, self._row_blocks = problem.tokens, problem.matrices[0].blocks
         self._block = (WARP, shape.split, shape.row_warps)
-        self._segments = [_UNUSED_SEGMENT] * MAX_SEGMENTS
-        self._thread_blocks = 0
-        for i, (matrix, first) in enumerate(zip(problem.matrices, first_outputs, strict=True)):
-            self._segments[i] = matrix.fields(first, self._thread_blocks)
+        segments, self._thread_blocks = np.array([_UNUSED_SEGMENT] * MAX_SEGMENTS, MATRIX), 0
+        for i, matrix in enumerate(problem.matrices):
+            segments[i] = matrix.fields(problem.first_outputs[i], self._thread_blocks)
             self._thread_blocks += ceil_div(matrix.tile_rows, shape.row_warps)
+        self._segments = segments.tobytes()
 
-    def multiply(self, stream: Stream, x: Table, bias: Table | None, y: Table) -> None:
-        pointers = (x.address, y.address, bias.address if bias else 0, 0)
-        bias_dtype = DTYPE_CODES[bias.dtype] if bias else 0
-        self._launch(stream, pointers, x.rows, (y.stride, DTYPE_CODES[y.dtype], bias_dtype))
+    def multiply(
+        self, stream: Stream, x: Table, bias: Table | None, y: Table, keys: int = 0
+    ) -> None:
+        fields = _CALL_FIELDS.pack(
+            x.address, y.address, bias.address if bias else 0, keys, x.rows, self._row_blocks,
+            y.stride, DTYPE_CODES[y.dtype], DTYPE_CODES[bias.dtype] if bias else 0,
+        )  # fmt: skip
+        product = np.frombuffer(self._segments + fields, PRODUCT)
+        grid = (self._thread_blocks, (x.rows - 1) // self._tokens + 1, 1)
+        stream.device.launch(stream.handle, self._kernel, grid, self._block, (product,))
 
     def rank(self, stream: Stream, x: Table, keys: Table) -> None:
         """Raise each token's key to that of its best row here. No logit is written."""
-        step = _MAX_GRID_Y * self._tokens
-        for first in range(0, x.rows, step):
-            some = range(first, min(first + step, x.rows))
-            pointers = (x.some_rows(some).address, 0, 0, keys.some_rows(some).address)
-            self._launch(stream, pointers, len(some), (0, 0, 0))
-
-    def _launch(
-        self, stream: Stream, pointers: tuple[int, ...], batch: int, output: tuple[int, int, int]
-    ) -> None:
-        product = np.array([(self._segments, *pointers, batch, self._row_blocks, *output)], PRODUCT)
-        grid = (self._thread_blocks, ceil_div(batch, self._tokens), 1)
-        stream.launch(self._kernel, grid, self._block, product)
+        for some in pieces_of(x.rows, _MAX_GRID_Y * self._tokens):
+            self.multiply(stream, x.some_rows(some), None, x, keys.some_rows(some).address)
 
 
 def argmax(stream: Stream, launches: Sequence[MatmulLaunch], x: Table, ids: Table) -> None:

@@ -32,6 +32,7 @@ class Problem:
     """One launch: matrices of one layout that share an input, and the tokens of one pass."""
 
     matrices: Sequence[Matrix]
+    first_outputs: Sequence[int]
     engine: Engine
     dtype: str
     tokens: int

@@ -17,8 +17,8 @@ from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import round_up
 from qpack.format_spec.base.workers import in_order
+from qpack.format_spec.layouts.ggml_types import decode_rows
 from qpack.format_spec.store import Store
-from qpack.loaders.backend import decode_rows
 from qpack.loaders.dtypes import ITEM_BYTES
 from qpack.loaders.plan import ALIGNMENT, Placement
 from ..catalog import MOVE_BYTES
@@ -137,11 +137,11 @@ class Uploader:
             assert placement.dtype is not None
             width = placement.tensor.cols * ITEM_BYTES[placement.dtype]
             blocks, data = data, np.empty((len(rows), width), np.uint8)
-            for some, values in decode_rows(placement, range(len(rows)), blocks):
-                start = (rows.start + some.start) * placement.tensor.cols
+            for first, values in decode_rows(placement.tensor.type, blocks):
+                start = (rows.start + first) * placement.tensor.cols
                 self._range.look_at_numbers(placement.tensor, start, values.view(np.uint8), 4)
                 with np.errstate(over="ignore"):
-                    data.view(placement.dtype)[some.start : some.stop] = values
+                    data.view(placement.dtype)[first : first + len(values)] = values
         else:
             self._look(placement, rows.start * data.shape[1], data, None)
         span = range(rows.start * data.shape[1], rows.stop * data.shape[1])

@@ -1,74 +1,76 @@
 """One operation on the caller's stream, and the arrays that it needs on the way."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any, Self
 
-from qpack.loaders.arrays import Array, Arrays, dtype_name
+from qpack.loaders.arrays import Array, Arrays, name_of
 from qpack.loaders.dtypes import ITEM_BYTES
 from ..runtime.device import Device, Stream, Table
 
 
 class Call:
-    def __init__(self, device: Device, arrays: Arrays) -> None:
+    """Inside its `with`, the GPU is current, no other call runs, and the weights are open."""
+
+    def __init__(self, device: Device, arrays: Arrays, check_open: Callable[[], object]) -> None:
+        self._device, self._arrays, self._check_open = device, arrays, check_open
         self.stream = Stream(device, arrays.stream())
-        self._arrays = arrays
         # Kept until all launches are queued; after that, the stream's order protects them.
         self._temporaries: list[Array] = []
         self._scratch = range(0)
 
-    def readable(self, array: Array, alignment: int = 1) -> Table:
-        """The array's last dimension as columns, copied if a kernel could not read it in place."""
-        if not self._is_plain(array, alignment):
-            copy = self._temporary(tuple(array.shape), dtype_name(array.dtype))
-            self._arrays.assign(copy, array)
-            array = copy
-        return self._table(array)
+    def __enter__(self) -> Self:
+        self._device.lock.acquire()
+        try:
+            self._check_open()
+            self._earlier = self._device.enter()
+        except BaseException:
+            self._device.lock.release()
+            raise
+        return self
 
-    @contextmanager
-    def writable(self, out: Array, apart_from: Iterable[Table | None]) -> Iterator[Table]:
-        if self._is_plain(out, 1):
-            table = self._table(out)
-            if not any(t and t.address < table.end and table.address < t.end for t in apart_from):
-                yield table
-                return
-        stand_in = self._temporary(tuple(out.shape), dtype_name(out.dtype))
-        yield self._table(stand_in)
-        self._arrays.assign(out, stand_in)
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        try:
+            self._device.leave(self._earlier, error, self.stream.handle)
+        finally:
+            self._device.lock.release()
+
+    def in_place(self, array: Array, alignment: int = 1) -> Table | None:
+        """The array's last dimension as columns, if a kernel can use it where it is."""
+        address, dtype, shape = self._arrays.address(array), name_of(array.dtype), array.shape
+        if not address or address % alignment or address % ITEM_BYTES[dtype]:
+            return None
+        cols = shape[-1] if shape else 1
+        return Table(address, dtype, math.prod(shape) // cols, cols, cols)
+
+    def copy_of(self, array: Array) -> Table:
+        copy, table = self.stand_in(array)
+        self._arrays.assign(copy, array)
+        return table
+
+    def stand_in(self, array: Array) -> tuple[Array, Table]:
+        return self._allocate(self._arrays.temporary, tuple(array.shape), name_of(array.dtype))
 
     def result(self, rows: int, cols: int, dtype: str) -> tuple[Array, Table]:
-        array = self._allocate(self._arrays.empty, (rows, cols), dtype)
-        return array, self._table(array)
+        return self._allocate(self._arrays.empty, (rows, cols), dtype)
 
     def temporary(self, rows: int, cols: int, dtype: str) -> Table:
-        return self._table(self._temporary((rows, cols), dtype))
+        return self._allocate(self._arrays.temporary, (rows, cols), dtype)[1]
 
     def scratch(self, nbytes: int) -> int:
         if nbytes > len(self._scratch):
-            array = self._allocate(lambda *_: self._arrays.scratch(nbytes), (nbytes,), "uint8")
-            self._temporaries.append(array)
-            address = self._arrays.address(array)
-            self._scratch = range(address, address + nbytes)
+            _, table = self._allocate(lambda *_: self._arrays.scratch(nbytes), (nbytes,), "uint8")
+            self._scratch = range(table.address, table.end)
         return self._scratch.start
-
-    def _temporary(self, shape: tuple[int, ...], dtype: str) -> Array:
-        self._temporaries.append(self._allocate(self._arrays.temporary, shape, dtype))
-        return self._temporaries[-1]
 
     def _allocate(
         self, make: Callable[[tuple[int, ...], str], Array], shape: tuple[int, ...], dtype: str
-    ) -> Array:
+    ) -> tuple[Array, Table]:
         try:
-            return make(shape, dtype)
+            self._temporaries.append(array := make(shape, dtype))
         except MemoryError:  # CuPy's. torch's own error has both figures, and servers catch it.
             nbytes = math.prod(shape) * ITEM_BYTES[dtype]
-            raise self.stream.device.out_of_memory(nbytes, f"an array of {shape}") from None
-
-    def _is_plain(self, array: Array, alignment: int) -> bool:
-        alignment = max(alignment, ITEM_BYTES[dtype_name(array.dtype)])
-        return self._arrays.is_contiguous(array) and self._arrays.address(array) % alignment == 0
-
-    def _table(self, array: Array) -> Table:
-        *leading, cols = array.shape or (1,)
-        dtype = dtype_name(array.dtype)
-        return Table.dense(self._arrays.address(array), dtype, math.prod(leading), cols)
+            raise self._device.out_of_memory(nbytes, f"an array of {shape}") from None
+        table = self.in_place(array)
+        assert table is not None
+        return array, table

@@ -1,12 +1,13 @@
-"""The general matmul, for prefill, float32 activations and dense weights: expand, then cuBLAS."""
+"""The general path, for prefill, float32 inputs and dense weights: dequantize, then cuBLAS."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from qpack.format_spec.base.limits import MIB
-from qpack.format_spec.base.sizes import ceil_div, round_up
+from qpack.format_spec.base.sizes import ceil_div, pieces_of, round_up
 from qpack.loaders.dtypes import ITEM_BYTES
-from ..catalog import COPY_ROWS, EXACT_TOKENS, MIXED_MATMUL, dequantize_kernel
+from ..catalog import COPY_ROWS
 from ..checks.known_answer import known_answers
 from ..launch.dense import copy_rows, mixed_matmul
 from ..launch.dequantize import dequantize
@@ -28,37 +29,29 @@ def workspace_bytes(arch: int) -> int:
 
 @dataclass(frozen=True)
 class Gemm:
-    """y = x @ weights.T + bias, with the weights as `dtype`; or with none, exactly as they are."""
+    """The outputs from `first` on, with the weights as `dtype`; or with none, just as they are."""
 
+    first: int
+    weights: Matrix | Table
+    dtype: str | None
+
+    def call(self, stream: Stream, x: Table, bias: Table | None, y: Table) -> "GemmCall":
+        converts = isinstance(self.weights, Table) and self.weights.dtype != self.dtype
+        if self.dtype and (bias or converts or self.dtype != x.dtype):
+            known_answers(stream.device).require(COPY_ROWS)
+        own = (self.first, self.weights.rows)
+        bias = bias and bias.some_cols(*own)
+        return GemmCall(stream, self.weights, x, bias, y.some_cols(*own), self.dtype)
+
+
+@dataclass(frozen=True)
+class GemmCall:
     stream: Stream
     weights: Matrix | Table
     x: Table
     bias: Table | None
     y: Table
     dtype: str | None
-
-    @staticmethod
-    def of(
-        stream: Stream, weights: Matrix | Table, x: Table, bias: Table | None, y: Table
-    ) -> "Gemm":
-        """Rounds the weights to x's type only for a large batch, and only if they survive it."""
-        answers, dtype = known_answers(stream.device), None
-        is_small = x.rows <= EXACT_TOKENS
-        may_round = not is_small and (weights.fits_float16 or x.dtype != "float16")
-        if isinstance(weights, Matrix):
-            may_round = may_round and answers.trusts(
-                dequantize_kernel(weights.layout.name, x.dtype)
-            )
-            dtype = x.dtype if may_round else "float32"
-        elif weights.dtype == x.dtype:
-            dtype = x.dtype
-        elif not (is_small and answers.trusts(MIXED_MATMUL)):
-            dtype = x.dtype if may_round else "float32"
-        product = Gemm(stream, weights, x, bias, y, dtype)
-        converts = isinstance(weights, Table) and weights.dtype != dtype
-        if dtype and (bias or converts or dtype != x.dtype):
-            answers.require(COPY_ROWS)
-        return product
 
     @property
     def scratch_bytes(self) -> int:
@@ -73,7 +66,7 @@ class Gemm:
             mixed_matmul(stream, weights, x, self.bias, y)
             return
         workspace = range(scratch, scratch + workspace_bytes(stream.device.arch))
-        for rows in _pieces(weights.rows, self._slice_rows):
+        for rows in pieces_of(weights.rows, self._slice_rows):
             some = weights.some_rows(rows)
             if not (isinstance(some, Table) and some.dtype == self.dtype):
                 expanded = Table.dense(workspace.stop, self.dtype, len(rows), x.cols)
@@ -92,10 +85,10 @@ class Gemm:
             stream.device.gemm(stream.handle, self.x, weights, y, bias is not None, workspace)
             return
         staging = workspace.stop + self._slice_bytes
-        for tokens in _pieces(y.rows, self._staged_tokens):
+        for tokens in pieces_of(y.rows, self._staged_tokens):
             x, sums = self.x.some_rows(tokens), Table.dense(staging, "float32", len(tokens), y.cols)
             if x.dtype != weights.dtype:
-                widened = Table.dense(_aligned(sums.end), "float32", x.rows, x.cols)
+                widened = Table.dense(round_up(sums.end, _ALIGNMENT), "float32", x.rows, x.cols)
                 copy_rows(stream, x, widened)
                 x = widened
             stream.device.gemm(stream.handle, x, weights, sums, False, workspace)
@@ -128,7 +121,7 @@ class Gemm:
 
     @property
     def _slice_bytes(self) -> int:
-        return 0 if self._is_ready else _aligned(self._slice_rows * self._row_bytes)
+        return 0 if self._is_ready else round_up(self._slice_rows * self._row_bytes, _ALIGNMENT)
 
     @property
     def _token_bytes(self) -> int:
@@ -141,11 +134,3 @@ class Gemm:
     @property
     def _staging_bytes(self) -> int:
         return self._staged_tokens * self._token_bytes + _ALIGNMENT if self._is_staged else 0
-
-
-def _aligned(nbytes: int) -> int:
-    return round_up(nbytes, _ALIGNMENT)
-
-
-def _pieces(count: int, step: int) -> Iterator[range]:
-    return (range(count)[first : first + step] for first in range(0, count, step))

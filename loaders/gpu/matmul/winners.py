@@ -12,7 +12,7 @@ from ..runtime.device import Device
 
 class Tuning:
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self.device = device
         card = digest(f"{device.name} {device.multiprocessors}".encode())[:16]
         self.path = cache_folder() / f"tuning-{card}.json"
         self._winners: dict[str, LaunchShape] = {}
@@ -26,14 +26,14 @@ class Tuning:
     def shape_for(self, problem: Problem) -> LaunchShape:
         stored = self._winners.get(_key(problem)) if self._winners else None
         # A file decides only between shapes that the kernel is known to take.
-        is_valid = stored and stored in problem.candidates(self._device.arch)
+        is_valid = stored and stored in problem.candidates(self.device.arch)
         if (
             stored
             and is_valid
-            and known_answers(self._device).trusts(problem.kernel(stored.cache_mode))
+            and known_answers(self.device).trusts(problem.kernel(stored.cache_mode))
         ):
             return stored
-        return problem.default_shape(self._device.multiprocessors)
+        return problem.default_shape(self.device.multiprocessors)
 
     def record(self, problem: Problem, shape: LaunchShape) -> None:
         self._winners[_key(problem)] = shape

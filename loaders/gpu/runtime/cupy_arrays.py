@@ -24,8 +24,10 @@ class CupyArrays(Arrays):
         return isinstance(value, cupy.ndarray) and value.data.device_id == self._index
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        if runtime.getDevice() == self._index:
+            return cupy.ndarray(shape, numpy_dtype(dtype))
         with self._device.active():
-            return cupy.empty(shape, numpy_dtype(dtype))
+            return self.empty(shape, dtype)
 
     def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
         """Not `cupy.asarray`, whose event would outlive the GPU's turn as the current one."""
@@ -44,10 +46,7 @@ class CupyArrays(Arrays):
             target[...] = source
 
     def address(self, array: Array) -> int:
-        return int(array.data.ptr)
-
-    def is_contiguous(self, array: Array) -> bool:
-        return bool(array.flags.c_contiguous)
+        return int(array.data.ptr) if array.flags.c_contiguous else 0
 
     def stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self._index).ptr)

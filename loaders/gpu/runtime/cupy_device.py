@@ -1,6 +1,7 @@
 """A real GPU, through CuPy."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -77,6 +78,7 @@ def _torch_with_cuda() -> Any:
 
 class CupyDevice(Device):
     def __init__(self, index: int) -> None:
+        super().__init__()
         self._index, self.label = index, f"cuda:{index}"
         self._properties = properties = runtime.getDeviceProperties(index)
         self.name = properties["name"].decode()
@@ -84,7 +86,8 @@ class CupyDevice(Device):
         self.multiprocessors = properties["multiProcessorCount"]
         self.l2_bytes = properties["l2CacheSize"]
         self._functions: dict[str, Any] = {}
-        self._last_uses: dict[int, int] = {}
+        new_event = partial(runtime.eventCreateWithFlags, runtime.eventDisableTiming)
+        self._last_uses: dict[int, int] = defaultdict(new_event)
 
     @cached_property
     def versions(self) -> dict[str, str]:
@@ -102,20 +105,30 @@ class CupyDevice(Device):
         # Memory moves data on both edges of its clock.
         return float(2 * hertz * self._properties["memoryBusWidth"] / 8)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def enter(self) -> int | None:
         try:
             if runtime.getDevice() == self._index:
-                yield
-                return
+                return None
             # Not cudaSetDevice: selecting the earlier GPU again would make a context on it.
-            earlier = driver.ctxGetCurrent()
+            earlier = int(driver.ctxGetCurrent())
             driver.ctxSetCurrent(self._context)
-            try:
-                yield
-            finally:
-                driver.ctxSetCurrent(earlier)
         except _CUDA_ERRORS as error:
+            raise DeviceError(f"CUDA failed on {self.name}: {error}") from error
+        return earlier
+
+    def leave(self, earlier: int | None, error: BaseException | None, used: int | None) -> None:
+        try:
+            # An event, since the stream may be gone, or capturing, by the time it is waited for.
+            if not (
+                used is None or isinstance(error, _CUDA_ERRORS) or runtime.streamIsCapturing(used)
+            ):
+                runtime.eventRecord(self._last_uses[used], used)
+        except _CUDA_ERRORS as later:
+            error = later
+        finally:
+            if earlier is not None:
+                driver.ctxSetCurrent(earlier)
+        if isinstance(error, _CUDA_ERRORS):
             raise DeviceError(f"CUDA failed on {self.name}: {error}") from error
 
     @cached_property
@@ -194,13 +207,6 @@ class CupyDevice(Device):
     def wait(self, stream: int) -> None:
         with relaxed_capture():
             runtime.streamSynchronize(stream)
-
-    def note_use(self, stream: int) -> None:
-        # An event, since the stream may be gone, or capturing, by the time that it is waited for.
-        if not runtime.streamIsCapturing(stream):
-            if stream not in self._last_uses:
-                self._last_uses[stream] = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
-            runtime.eventRecord(self._last_uses[stream], stream)
 
     def wait_for_uses(self) -> None:
         with self.beside_captures():

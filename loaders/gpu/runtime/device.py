@@ -1,11 +1,14 @@
 """The narrow interface to a GPU. CuPy implements it, and so does the tests' PTX interpreter."""
 
+import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError
@@ -33,8 +36,7 @@ class Allocation:
         self._free()
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     """Rows of numbers in device memory, `stride` items apart."""
 
     address: int
@@ -51,6 +53,11 @@ class Table:
     @property
     def end(self) -> int:
         return self.address + ((self.rows - 1) * self.stride + self.cols) * ITEM_BYTES[self.dtype]
+
+    def overlaps(self, other: "Table") -> bool:
+        return (
+            self.address < other.end if other.address <= self.address else other.address < self.end
+        )
 
     def some_rows(self, rows: range) -> "Table":
         offset = rows.start * self.stride * ITEM_BYTES[self.dtype]
@@ -72,6 +79,10 @@ class Device(ABC):
     multiprocessors: int
     l2_bytes: int
 
+    def __init__(self) -> None:
+        # A call is several launches, which must not mix with another thread's, or with `close`.
+        self.lock = threading.RLock()
+
     @property
     @abstractmethod
     def versions(self) -> dict[str, str]:
@@ -83,8 +94,22 @@ class Device(ABC):
         """Of the memory, in bytes a second."""
 
     @abstractmethod
-    def active(self) -> AbstractContextManager[None]:
-        """Make this the current GPU, and turn CUDA's errors into DeviceError."""
+    def enter(self) -> int | None:
+        """Make this the current GPU. Gives what `leave` needs to undo that."""
+
+    @abstractmethod
+    def leave(self, earlier: int | None, error: BaseException | None, used: int | None) -> None:
+        """Raises a CUDA `error` as DeviceError. `used` is a caller's stream that reads weights."""
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        earlier = self.enter()
+        try:
+            yield
+        except BaseException as error:
+            self.leave(earlier, error, None)
+            raise
+        self.leave(earlier, None, None)
 
     @abstractmethod
     def beside_captures(self) -> AbstractContextManager[None]:
@@ -110,12 +135,8 @@ class Device(ABC):
     def wait(self, stream: int) -> None: ...
 
     @abstractmethod
-    def note_use(self, stream: int) -> None:
-        """Work that reads weights has just been queued on a caller's stream."""
-
-    @abstractmethod
     def wait_for_uses(self) -> None:
-        """For all the work that was noted. After this, weights may be freed."""
+        """For the work of every call so far. After this, weights may be freed."""
 
     @abstractmethod
     def zero(self, stream: int, address: int, nbytes: int) -> None: ...
@@ -155,8 +176,7 @@ class Device(ABC):
         )
 
 
-@dataclass(frozen=True)
-class Stream:
+class Stream(Struct, frozen=True):
     """A stream of a device."""
 
     device: Device

@@ -9,6 +9,7 @@ import pytest
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.launch.arguments import MATRIX
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch
@@ -73,10 +74,11 @@ def test_quantized_kernels(far, name):
 
     # Only the last thread blocks of the whole launch, into rows of y that lie 2^31 items apart.
     engine, x = catalog.ENGINES[layout.family], activations(3, COLS)
-    problem = Problem([matrix], engine, "float16", engine.tokens_for(3))
-    launch = MatmulLaunch(problem, [0], LaunchShape(2, 1))
+    problem = Problem([matrix], [0], engine, "float16", engine.tokens_for(3))
+    launch = MatmulLaunch(problem, LaunchShape(2, 1))
     launch._thread_blocks = TAIL // matrix.tile_height
-    launch._segments[0] = matrix.fields(0, launch._thread_blocks - matrix.tile_rows)
+    first = np.array([matrix.fields(0, launch._thread_blocks - matrix.tile_rows)], MATRIX)
+    launch._segments = first.tobytes() + launch._segments[first.nbytes :]
     y = Table(far.allocate(4 * (2**31 + ROWS)), "float32", 3, ROWS, 2**30)
     launch.multiply(stream, Table.dense(far.send(x), "float16", 3, COLS), None, y)
     last = y.some_rows(range(2, 3)).some_cols(ROWS - TAIL, TAIL)

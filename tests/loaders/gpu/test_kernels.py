@@ -1,14 +1,15 @@
 """Every layout's kernels, against gguf.dequantize and float64."""
 
+import sys
 import warnings
 
 import numpy as np
 import pytest
+import torch
 
 import qpack
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.launch.shapes import Problem
 from qpack.loaders.gpu.matmul import gemm
 from qpack.loaders.gpu.matmul.winners import Tuning
 from tests.support.models import SCALE_BYTES, Blocks, random_blocks
@@ -122,13 +123,12 @@ def test_any_row_count(gpu, tmp_path, name, rows):
 def test_every_shape_that_tuning_may_choose(gpu, tmp_path, monkeypatch, name, batch):
     layout = LAYOUTS[name]
     weight, blocks = load_one(gpu, tmp_path, layout, 70, 17 * layout.contract.cols)
-    matrix = weight._backend.matrix(weight._selection.placement)
-    engine = catalog.ENGINES[layout.family]
-    shapes = Problem([matrix], engine, "float16", engine.tokens_for(batch)).candidates(90)
+    product = weight._matrices._product
+    shapes = product.steps("float16", batch)[0][0].problem.candidates(gpu.device.arch)
     modes = {shape.cache_mode: shape for shape in shapes}
     assert len(shapes) > 8
     for shape in {*modes.values(), *(s for s in shapes if s.cache_mode == "stream")}:
-        weight._backend._layers.clear()
+        del weight._matrices
         gpu.launches_unchecked = shape.cache_mode != "stream"
         monkeypatch.setattr(Tuning, "shape_for", lambda self, problem, shape=shape: shape)
         limit = EXACT if batch <= 16 else ROUNDED["float16"]
@@ -238,3 +238,27 @@ def test_decode_reads_each_weight_byte_once_in_whole_sectors(interpreter, tmp_pa
     assert traffic.partial_sectors(address, weight.nbytes) == 0
     assert traffic.bank_conflicts() == 0
     assert traffic.shared_accesses
+
+
+@pytest.mark.parametrize("library", ["torch", "the device's own"])
+def test_a_matmul_takes_at_most_25_python_calls(gpu, tmp_path, library):
+    weight, _ = load_one(gpu, tmp_path, LAYOUTS["q4_k/mma16"])
+    x, calls, inside = activations(1, 768), [], []
+    x = torch.from_numpy(x).to(gpu.torch_device) if library == "torch" else gpu.put(x)
+
+    def count(frame, event, _):
+        """The tests' own devices stand for code in C, so a call into them counts as one."""
+        if event == "call":
+            calls.extend([] if inside else [frame.f_code.co_name])
+            inside.extend([frame] * ("/tests/" in frame.f_code.co_filename))
+        elif event == "return" and frame in inside:
+            inside.remove(frame)
+
+    weight.matmul(x)
+    del vars(gpu.device)["launch"]
+    sys.setprofile(count)
+    weight.matmul(x)
+    sys.setprofile(None)
+    gpu.device.launch = gpu._launch
+    ours = [name for name in calls if name != "guarded"]
+    assert "launch" in ours and len(ours) <= 25, ours

@@ -157,15 +157,14 @@ def test_rope_scaling_is_applied(tmp_path, keys, rope):
 
 
 def test_a_layer_makes_four_products(monkeypatch):
-    names, matmul = [], qpack.Weight.matmul
+    names, model, multiply = [], on_cpu(FIXTURE), Linear._multiply
 
-    def noting(weight, *args):
-        names.append(weight.name.replace("blk.0.", "").replace(".weight", ""))
-        return matmul(weight, *args)
+    def noting(layer, *args):
+        names.append(layer.qpack.name.replace("blk.0.", "").replace(".weight", ""))
+        return multiply(layer, *args)
 
-    monkeypatch.setattr(qpack.Weight, "matmul", noting)
-    monkeypatch.setattr(qpack.FusedWeight, "matmul", noting)
-    logits_of(on_cpu(FIXTURE))
+    monkeypatch.setattr(Linear, "_multiply", noting)
+    logits_of(model)
     assert names[:4] == ["attn_q + attn_k + attn_v", "attn_output", "ffn_gate + ffn_up", "ffn_down"]
     assert names[8:] == ["token_embd"]
 
@@ -277,7 +276,8 @@ def test_a_tied_head_is_one_buffer_and_the_weights_are_no_bigger_than_the_file(i
     model, _ = from_pretrained(FIXTURE, "cuda")
     assert paths_of(model) == {"replayed"}
     assert model.lm_head.qpack is model.model.embed_tokens.qpack
-    held = device.used + sum(t.nbytes for t in [*model.parameters(), *model.buffers()])
+    others = [t for t in [*model.parameters(), *model.buffers()] if t.dtype != torch.uint8]
+    held = device.used + sum(t.nbytes for t in others)
     assert model.qpack.report.nbytes <= held <= 1.1 * FIXTURE.stat().st_size
 
 

@@ -51,8 +51,9 @@ def test_the_tokenizer_agrees_with_transformers_own(real_gguf, served):
 
 def test_the_weights_are_no_bigger_than_the_file_and_a_tenth(real_gguf, served):
     model, _ = served
-    copies = sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()])
-    assert model.qpack.report.nbytes + copies <= 1.1 * real_gguf.stat().st_size
+    assert (
+        model.qpack.report.nbytes <= model.get_memory_footprint() <= 1.1 * real_gguf.stat().st_size
+    )
 
 
 def test_the_packed_kernels_write_the_cpu_s_first_three_tokens(gpu, real_gguf, served, tmp_path):

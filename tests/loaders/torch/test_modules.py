@@ -10,10 +10,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import qpack
+from qpack.loaders.cpu import CpuMatrices
 from qpack.loaders.torch import ops
+from qpack.loaders.torch.stored import lend
 from qpack.torch import ColumnParallelLinear, Embedding, Linear, swap_weights
 from tests.support.commands import ROOT
 from tests.support.models import random_blocks, write_gguf
+from tests.support.products import make_artifact
 
 TENSORS = {
     "up": random_blocks("Q4_K", 40, 256),
@@ -127,31 +130,31 @@ def test_gradients_have_gradients(weights):
 
 
 def test_backward_expands_a_slice_at_a_time_and_outlives_the_module(weights, monkeypatch):
-    heights, dequantize = [], qpack.Weight.dequantize
+    heights, dequantize = [], CpuMatrices.dequantize
 
     def noting(*args, **options):
         heights.append(len(values := dequantize(*args, **options)))
         return values
 
     monkeypatch.setattr(ops, "_WEIGHTS_AT_ONCE", 16 * 256)
-    monkeypatch.setattr(qpack.Weight, "dequantize", noting)
+    monkeypatch.setattr(CpuMatrices, "dequantize", noting)
     x = activations(256).requires_grad_()
     total = Linear(qpack.fuse([weights["up"], weights["gate"]]))(x).sum()
     gc.collect()
     total.backward()
-    assert heights == [16, 16, 8, 16, 8]
+    assert heights == [16, 16, 16, 16]
     assert_near(x.grad, VALUES["up"].sum(0) + VALUES["gate"].sum(0))
 
 
 def test_operators_pass_torchs_own_checks(weights):
-    handle, x = ops.Handle(weights["up"]), activations(2, 3, 256)
+    weight, x = lend(qpack.fuse([weights["up"]])), activations(2, 3, 256)
     trained = [x.clone().requires_grad_(), VALUES["bias"].clone().requires_grad_()]
     for operator, args in [
-        (torch.ops.qpack.matmul, (*trained, handle.number, 40)),
-        (torch.ops.qpack.matmul_transposed, (activations(3, 40), handle.number, 256)),
-        (torch.ops.qpack.rows, (torch.tensor([[1, 2]]), handle.number, 256, torch.float16)),
-        (torch.ops.qpack.argmax, (x, handle.number)),
-        (torch.ops.qpack.topk, (x, handle.number, 3)),
+        (torch.ops.qpack.matmul, (*weight, *trained)),
+        (torch.ops.qpack.matmul_transposed, (*weight, activations(3, 40))),
+        (torch.ops.qpack.rows, (*weight, torch.tensor([[1, 2]]), torch.float16)),
+        (torch.ops.qpack.argmax, (*weight, x)),
+        (torch.ops.qpack.topk, (*weight, x, 3)),
     ]:
         assert set(torch.library.opcheck(operator.default, args).values()) == {"SUCCESS"}
 
@@ -196,6 +199,38 @@ def test_linear_looks_like_a_quantized_nn_linear_to_adapter_libraries(weights):
     assert (layer.weight.device.type, layer.weight.dtype) == ("cpu", torch.int8)
     with pytest.raises(RuntimeError):
         nn.functional.linear(activations(3, 256), layer.weight)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_an_operator_reads_the_bytes_that_it_is_given(gpu, path, device):
+    with qpack.load(path, device) as model:
+        (own,), storage = lend(model["up"])
+        x, copied = activations(2, 256).half().to(model.device), own.clone()
+        expected = ops.matmul([own], storage, x, None)
+        if not gpu.is_cuda:
+            gpu.device.memory.map(copied.data_ptr(), copied.nbytes)
+    assert torch.equal(ops.matmul([copied], storage, x, None), expected)
+    assert not ops.matmul([copied.zero_()], storage, x, None).any()
+    with pytest.raises(qpack.QpackError, match="does not hold a weight"):
+        ops.matmul([copied[1:]], storage, x, None)
+    with pytest.raises(qpack.QpackError, match="is closed"):
+        ops.matmul([own], storage, x, None)
+
+
+@pytest.mark.parametrize("options", [{}, {"arch": "sm_70", "scales": "wide"}])
+def test_an_expert_s_module_on_the_kernels(gpu, tmp_path, options):
+    blocks, x = random_blocks("Q4_K", 3, 20, 256), activations(2, 256).half()
+    model = gpu.load(make_artifact(tmp_path, {"w": blocks}, **options), arch=options.get("arch"))
+    found = Linear(model["w"][2])(x.to(model.device))
+    assert_near(found, x.float() @ torch.from_numpy(blocks.values[2]).T, 1e-3)
+
+
+def test_a_swapped_model_refuses_to_move_before_any_part_has(weights):
+    model = nn.Sequential(nn.RMSNorm(256), nn.Linear(256, 40))
+    swap_weights(model, {"1.weight": weights["up"]})
+    with pytest.raises(qpack.QpackError, match="'up' is laid out for cpu"):
+        model.to("meta")
+    assert model.bfloat16()(activations(256).bfloat16()).device.type == "cpu"
 
 
 def test_a_closed_model_raises(weights):

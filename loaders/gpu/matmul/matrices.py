@@ -1,0 +1,132 @@
+"""Matrices on a GPU: the bridge from the caller's arrays to addresses and launches."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.sizes import pieces_of
+from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders.arrays import Array, Arrays
+from qpack.loaders.backend import Matrices, Storage
+from qpack.loaders.dtypes import ITEM_BYTES
+from .. import catalog
+from ..checks.known_answer import known_answers
+from ..launch import quantized
+from ..launch.dense import top_k
+from ..launch.dequantize import dequantize
+from ..launch.matrix import Matrix
+from ..runtime.device import Table
+from .call import Call
+from .product import Product
+from .winners import Tuning
+
+# Kernels read activations 16 bytes at a time.
+_ACTIVATION_ALIGNMENT = 16
+_LOGIT_BYTES = 64 * MIB
+
+
+class GpuMatrices(Matrices):
+    """It knows only addresses. `check_open` raises once they are no longer the weights'."""
+
+    def __init__(
+        self,
+        placed: Sequence[tuple[int, Storage]],
+        tuning: Tuning,
+        arrays_for: Callable[[object], Arrays],
+        check_open: Callable[[], object],
+    ) -> None:
+        super().__init__(arrays_for)
+        self._gpu, self._arch, self._check_open = tuning.device, placed[0][1].arch or 0, check_open
+        self._answers = known_answers(self._gpu)
+        self._product = Product([_matrix_at(*place) for place in placed], tuning)
+
+    def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
+        with Call(self._gpu, arrays, self._check_open) as call:
+            given, y, stand_in = self._activations(call, x), call.in_place(out), None
+            added = None if bias is None else call.in_place(bias) or call.copy_of(bias)
+            if y is None or y.overlaps(given) or (added and y.overlaps(added)):
+                stand_in, y = call.stand_in(out)
+            self._product.multiply(call.stream, given, added, y, call.scratch)
+            if stand_in is not None:
+                arrays.assign(out, stand_in)
+
+    def argmax(self, arrays: Arrays, x: Array) -> Array:
+        with Call(self._gpu, arrays, self._check_open) as call:
+            given = self._activations(call, x)
+            ids, id_table = call.result(given.rows, 1, "int64")
+            launches, gemms = self._product.steps(given.dtype, given.rows, ranking=True)
+            if not gemms and self._answers.trusts(catalog.KEYS_TO_IDS):
+                quantized.argmax(call.stream, launches, given, id_table)
+            else:
+                self._rank_logits(call, given, None, id_table)
+            return ids
+
+    def topk(self, arrays: Arrays, x: Array, k: int) -> tuple[Array, Array]:
+        with Call(self._gpu, arrays, self._check_open) as call:
+            given = self._activations(call, x)
+            values, value_table = call.result(given.rows, k, "float32")
+            ids, id_table = call.result(given.rows, k, "int64")
+            self._rank_logits(call, given, value_table, id_table)
+            return values, ids
+
+    def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
+        with Call(self._gpu, arrays, self._check_open) as call:
+            matrix = self._product.matrices[0]
+            values, table = call.result(math.prod(ids.shape), matrix.cols, dtype)
+            self._dequantize(call, matrix, table, call.in_place(ids) or call.copy_of(ids))
+            return values
+
+    def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array:
+        pieces, base = [], 0
+        for matrix in self._product.matrices:
+            if own := range(matrix.rows)[max(rows.start - base, 0) : max(rows.stop - base, 0)]:
+                # A kernel starts where a tile does.
+                tile_rows = matrix.layout.contract.rows if isinstance(matrix, Matrix) else 1
+                pieces.append(matrix.some_rows(range(own.start - own.start % tile_rows, own.stop)))
+            base += matrix.rows
+        with Call(self._gpu, arrays, self._check_open) as call:
+            values, table = call.result(sum(piece.rows for piece in pieces), pieces[0].cols, dtype)
+            for piece in pieces:
+                self._dequantize(call, piece, table.some_rows(range(piece.rows)))
+                table = table.some_rows(range(piece.rows, table.rows))
+            return values[-len(rows) :]
+
+    def _activations(self, call: Call, x: Array) -> Table:
+        table = call.in_place(x, _ACTIVATION_ALIGNMENT) or call.copy_of(x)
+        if table.dtype == "bfloat16" and self._arch < (needed := catalog.BFLOAT16_ARCH):
+            raise UsageError(f"bfloat16 needs sm_{needed}, not sm_{self._arch}; use float16")
+        return table
+
+    def _dequantize(
+        self, call: Call, source: Matrix | Table, out: Table, ids: Table | None = None
+    ) -> None:
+        """A 16-bit kernel that fails its check gives way to the float32 one."""
+        if isinstance(source, Matrix) and not self._answers.trusts(
+            catalog.dequantize_kernel(source.layout.name, out.dtype)
+        ):
+            exact = call.temporary(out.rows, out.cols, "float32")
+            dequantize(call.stream, source, exact, ids)
+            source, ids = exact, None
+        if isinstance(source, Table):
+            self._answers.require(catalog.COPY_ROWS)
+        dequantize(call.stream, source, out, ids)
+
+    def _rank_logits(self, call: Call, x: Table, values: Table | None, ids: Table) -> None:
+        kernel = catalog.TOP_K if self._answers.trusts(catalog.TOP_K) else catalog.PLAIN_TOP_K
+        self._answers.require(kernel)
+        rows = self._product.rows
+        step = min(x.rows, max(1, _LOGIT_BYTES // (rows * ITEM_BYTES["float32"])))
+        buffer = call.temporary(step, rows, "float32")
+        for tokens in pieces_of(x.rows, step):
+            logits, best = buffer.some_rows(range(len(tokens))), values and values.some_rows(tokens)
+            self._product.multiply(call.stream, x.some_rows(tokens), None, logits, call.scratch)
+            top_k(call.stream, kernel, logits, best, ids.some_rows(tokens))
+
+
+def _matrix_at(address: int, storage: Storage) -> Matrix | Table:
+    rows, cols, fits = storage.rows, storage.cols, storage.fits_float16
+    if storage.format in LAYOUTS:
+        place = (storage.expert, storage.experts)
+        return Matrix.at(address, LAYOUTS[storage.format], rows, cols, *place, fits)
+    return Table(address, storage.format, rows, cols, cols, fits)
