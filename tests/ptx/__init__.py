@@ -3,8 +3,8 @@
 `syntax` parses a kernel, `flow` cuts it into basic blocks, and `instructions` turns each statement
 into a closure over a `Batch` of threads. `scheduler` runs those, and `Kernel` ties it together.
 
-Not modelled: races in global memory, calls, dynamic shared memory, warp operations on part of a
-warp, and the last bits of the `.approx` instructions.
+Not modelled: races in global memory, calls, warp operations on part of a warp,
+ and the last bits of the `.approx` instructions.
 """
 
 from .errors import Fault

@@ -26,7 +26,7 @@ def is_block_barrier(statement: Statement) -> bool:
 
 
 def is_warp_operation(statement: Statement) -> bool:
-    return statement.opcode in ("shfl", "mma") or "warp" in statement.modifiers
+    return statement.opcode in ("shfl", "mma", "ldmatrix") or "warp" in statement.modifiers
 
 
 def split_into_blocks(entry: Entry) -> list[BasicBlock]:
@@ -117,7 +117,9 @@ def find_loops_with_global_loads(blocks: list[BasicBlock]) -> set[int]:
 
 def _may_load_global(statement: Statement) -> bool:
     other_spaces = {"shared", "shared::cta", "local", "param", "const"}
-    return statement.opcode == "ld" and other_spaces.isdisjoint(statement.modifiers)
+    return statement.opcode == "cp" or (
+        statement.opcode == "ld" and other_spaces.isdisjoint(statement.modifiers)
+    )
 
 
 def _reachable_from(start: int, blocks: list[BasicBlock]) -> set[int]:

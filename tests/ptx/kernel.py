@@ -32,7 +32,7 @@ class Kernel:
     def __init__(self, ptx: str, name: str):
         self.name = name
         entry = parse_entry(ptx, name)
-        self._max_threads = entry.max_threads
+        self._max_threads, self._variables = entry.max_threads, entry.variables
         self._layouts = {
             space: Layout(space, entry.variables) for space in ("param", "shared", "local")
         }
@@ -49,6 +49,10 @@ class Kernel:
         self._narrowest_shared_store = narrowest_shared_store(entry.statements)
 
     @property
+    def static_shared_bytes(self) -> int:
+        return self._layouts["shared"].static_bytes
+
+    @property
     def parameter_types(self) -> list[np.dtype]:
         return [
             np.dtype(f"V{parameter.nbytes}" if parameter.is_array else DTYPES[parameter.type])
@@ -63,6 +67,7 @@ class Kernel:
         args,
         traffic: Traffic | None = None,
         *,
+        shared_bytes: int = 0,
         truncate_mma_bits: int | None = None,
         max_instructions: int = 2_000_000,
     ) -> None:
@@ -78,7 +83,7 @@ class Kernel:
                 grid=tuple(map(int, grid)),
                 block=tuple(map(int, block)),
                 parameters=pack_arguments(self._layouts["param"], args),
-                layouts=self._layouts,
+                layouts=self._layouts | {"shared": Layout("shared", self._variables, shared_bytes)},
                 narrowest_shared_store=self._narrowest_shared_store,
                 traffic=traffic,
                 truncate_mma_bits=truncate_mma_bits,

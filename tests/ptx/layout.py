@@ -1,5 +1,7 @@
 """Where a kernel's variables lie."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from .datatypes import DTYPES
@@ -21,9 +23,15 @@ _GAP = 128
 class Layout:
     """The variables of one of the small state spaces: shared, local or param."""
 
-    def __init__(self, space: str, variables: list[Variable]):
+    def __init__(self, space: str, variables: list[Variable], dynamic_bytes: int = 0):
         self.space = space
-        self.variables = [variable for variable in variables if variable.space == space]
+        own = [variable for variable in variables if variable.space == space]
+        self.static_bytes = sum(variable.nbytes for variable in own)
+        # Last, so that a launch's size for it moves nothing else.
+        dynamic = [
+            replace(variable, nbytes=dynamic_bytes) for variable in own if not variable.nbytes
+        ]
+        self.variables = [variable for variable in own if variable.nbytes] + dynamic
         self.offsets = {}
         end = 0
         for variable in self.variables:

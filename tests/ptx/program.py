@@ -13,7 +13,7 @@ from .instructions import decode
 
 # NVRTC moves, and computes with, undefined values that it will never use. So they are an error
 # only where they have an effect.
-_WITH_EFFECTS = ("ld", "st", "atom", "red", "bar", "barrier")
+_WITH_EFFECTS = ("ld", "st", "atom", "red", "bar", "barrier", "cp", "ldmatrix")
 
 
 @dataclass(frozen=True)

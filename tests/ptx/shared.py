@@ -29,6 +29,10 @@ class SharedMemory:
         self._readers = np.zeros(cells, np.uint64)
         self._writers = np.zeros(cells, np.uint64)
 
+        self._in_flight = np.zeros(cells, bool)
+        self._copies: list[np.ndarray] = []  # For each cell on its way: it, its thread, its group.
+        self._groups = np.zeros(blocks * warps_per_block * WARP_SIZE, np.int64)
+
         thread = np.arange(warps_per_block * WARP_SIZE, dtype=np.uint64)
         self._block_start = np.repeat(np.arange(blocks) * layout.nbytes, thread.size)
         own_bits = (1 << 32 + thread // WARP_SIZE) | (1 << thread % WARP_SIZE)
@@ -53,6 +57,26 @@ class SharedMemory:
         self._written[cells] = True
         self._bytes.view(items.dtype)[positions // items.itemsize] = items
 
+    def hold_back(self, threads, offsets: np.ndarray, width: int) -> None:
+        """What these threads have just stored is a cp.async, which arrives when they wait."""
+        _, cells, _ = self._locate(threads, offsets, width)
+        owners = np.resize(np.arange(self._groups.size)[threads], cells.size)
+        self._in_flight[cells] = True
+        self._copies.append(np.stack([cells, owners, self._groups[owners]]))
+
+    def commit(self, mask: np.ndarray) -> None:
+        self._groups += mask
+
+    def wait(self, mask: np.ndarray, newest: int) -> None:
+        """Only its own thread sees a copy at once. To the others it is a store like any."""
+        if not self._copies:
+            return
+        cells, owners, groups = copies = np.hstack(self._copies)
+        arrived = mask[owners] & (groups < self._groups[owners] - newest)
+        self._in_flight[cells[arrived]] = False
+        self._writers[cells[arrived]] = self._own_bits[owners[arrived]]
+        self._copies = [copies[:, ~arrived]]
+
     def order_blocks(self, mask: np.ndarray) -> None:
         """The threads in `mask` have passed a block barrier."""
         blocks = mask.reshape(self._blocks, -1).any(axis=1)
@@ -74,6 +98,9 @@ class SharedMemory:
         if (count := width // self._cell_bytes) > 1:
             cells = (cells + np.arange(count)[:, None]).reshape(-1)
             own_bits = np.concatenate([own_bits] * count)
+        if self._copies and np.count_nonzero(early := self._in_flight.take(cells)):
+            offset = offsets[early.argmax() % offsets.size]
+            raise Fault(f"shared memory at {offset} is used before the wait for its cp.async")
         return positions, cells, own_bits
 
     @staticmethod

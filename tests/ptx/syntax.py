@@ -15,10 +15,12 @@ _REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+(.*)", re.S)
 _VARIABLE = re.compile(
     r"\.(?P<space>param|shared|local|global|const)\s+(?:\.align\s+(?P<align>\d+)\s+)?"
     r"\.(?P<type>\w+)\s+(?:\.ptr\s*(?:\.global\s*)?\.align\s+\d+\s+)?"
-    r"(?P<name>[\w$]+)(?:\[(?P<count>\d+)\])?(?:\s*=\s*\{?(?P<initial>[^}]*)\}?)?"
+    r"(?P<name>[\w$]+)(?:\[(?P<count>\d*)\])?(?:\s*=\s*\{?(?P<initial>[^}]*)\}?)?"
 )
-_MODULE_VARIABLE = re.compile(r"\n(?:\.visible |\.weak )?(\.(?:shared|global|const)\s[^;]*);")
-_WITHOUT_RESULT = {"st", "red", "bra", "bar", "barrier", "prefetch"}
+_MODULE_VARIABLE = re.compile(
+    r"\n(?:\.visible |\.weak |\.extern )?(\.(?:shared|global|const)\s[^;]*);"
+)
+_WITHOUT_RESULT = {"st", "red", "bra", "bar", "barrier", "prefetch", "cp"}
 
 
 @dataclass(eq=False)
@@ -111,7 +113,8 @@ def _parse_variable(text: str) -> Variable:
         name=match["name"],
         type=match["type"],
         is_array=match["count"] is not None,
-        nbytes=size * int(match["count"] or 1),
+        # An array of no stated size is the dynamic shared memory.
+        nbytes=0 if match["count"] == "" else size * int(match["count"] or 1),
         alignment=int(match["align"] or size),
         initial=match["initial"],
     )

@@ -684,3 +684,58 @@ class TestTraffic:
             for (int i = 0; i < rounds; i++) v[4 * TID] = i;""")
         assert traffic.bank_conflicts(in_loops_only=True) == 4 * 3
         assert traffic.bank_conflicts(in_loops_only=False) == 4 * 3 * (1 + 3)
+
+
+RING = r"""
+#define COPY(to, from) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" \
+    ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from) : "memory")
+#define COMMIT asm volatile("cp.async.commit_group;" ::: "memory")
+#define WAIT(n) asm volatile("cp.async.wait_group " #n ";" ::: "memory")
+KERNEL test(u32* out, const u32* in) {
+  extern __shared__ __align__(16) u32 ring[];
+  COPY(ring + 4 * TID, in + 4 * TID); COMMIT;
+  COPY(ring + 128 + 4 * TID, in + 128 + 4 * TID); COMMIT;
+  WAIT(1); __syncwarp();
+  out[TID] = ring[127 - TID];
+  __syncwarp(); COPY(ring + 4 * TID, in + 256 + 4 * TID); COMMIT;
+  WAIT(0); __syncwarp();
+  out[TID] += ring[TID] + ring[128 + TID];
+}"""
+
+
+def test_a_ring_of_asynchronous_copies():
+    out, given = np.zeros(32, np.uint32), np.arange(384, dtype=np.uint32) ** 2
+    run(RING, out, given, shared_bytes=1024)
+    assert (out == given[127:95:-1] + given[256:288] + given[128:160]).all()
+
+
+@pytest.mark.parametrize(
+    "old, new, shared_bytes, message",
+    [
+        ("WAIT(1)", "WAIT(2)", 1024, "cp.async"),
+        ("ring[127 - TID]", "ring[255 - TID]", 1024, "cp.async"),
+        ("WAIT(1); __syncwarp();", "WAIT(1);", 1024, "race"),
+        ("__syncwarp(); COPY", "COPY", 1024, "race"),
+        ("", "", 1008, "shared"),
+    ],
+    ids=["weak wait", "next stage", "another lane's copy", "early refill", "too little memory"],
+)
+def test_a_misused_ring_faults(old, new, shared_bytes, message):
+    arrays = np.zeros(32, np.uint32), np.zeros(384, np.uint32)
+    with pytest.raises(Fault, match=message):
+        run(RING.replace(old, new), *arrays, shared_bytes=shared_bytes)
+
+
+def test_ldmatrix_gives_each_lane_a_word_of_each_matrix():
+    source = """KERNEL test(u32* out) {
+      __shared__ __align__(16) u32 rows[32][4];
+      for (int i = 0; i < 4; i++) rows[TID][i] = 4 * TID + i;
+      __syncwarp();
+      u32* to = out + 4 * TID;
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+          : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+          : "r"(u32(__cvta_generic_to_shared(rows[31 - TID]))) : "memory");
+    }"""
+    run(source, out := np.zeros((32, 4), np.uint32))
+    lane, matrix = np.indices(out.shape)
+    assert (out == 4 * (31 - 8 * matrix - lane // 4) + lane % 4).all()

@@ -7,9 +7,11 @@ from tests import ptx
 from .errors import Refusal, Status
 from .hooks import Api
 from .machine import host_bytes, machine
-from .runtime import Handle, OutHandle, OutInt
+from .runtime import SHARED_BYTES, Handle, OutHandle, OutInt
 
 _FIRST_CONTEXT = 0x100
+_MAX_DYNAMIC_SHARED = 8
+_allowed_shared_bytes = {}
 _ERROR_NAMES = {status: status.name.encode() for status in Status}
 
 api = Api()
@@ -20,7 +22,7 @@ api.answer(Status.NO_DEVICE, "cuGetProcAddress", "cuGetProcAddress_v2")
 # Triton links against these when Inductor starts, even if it then has no kernel to make.
 api.answer(Status.NOT_SUPPORTED, "cuCtxGetLimit", "cuCtxSetLimit", "cuDevicePrimaryCtxRetain")
 api.answer(Status.NOT_SUPPORTED, "cuDeviceGet", "cuDeviceGetAttribute")
-api.answer(Status.NOT_SUPPORTED, "cuFuncSetAttribute", "cuFuncSetCacheConfig")
+api.answer(Status.NOT_SUPPORTED, "cuFuncSetCacheConfig")
 
 
 @api
@@ -74,6 +76,14 @@ def cuFuncGetAttribute(value: OutInt):
 
 
 @api
+def cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int):
+    _, kernel = machine.lookup(function)
+    if attribute != _MAX_DYNAMIC_SHARED or value + kernel.static_shared_bytes > SHARED_BYTES:
+        raise Refusal(Status.INVALID_VALUE, f"attribute {attribute} of a kernel set to {value}")
+    _allowed_shared_bytes[function] = value
+
+
+@api
 def cuLaunchKernel(
     function: Handle,
     grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
@@ -83,10 +93,14 @@ def cuLaunchKernel(
     (gpu, kernel), stream = machine.lookup(function), machine.own_stream(handle)
     if gpu is not stream.gpu:
         raise Refusal(Status.INVALID_HANDLE, f"{kernel.name} was loaded for another device")
+    if shared_bytes > _allowed_shared_bytes.get(function, (48 << 10) - kernel.static_shared_bytes):
+        raise Refusal(Status.INVALID_VALUE, f"{kernel.name} did not ask for its shared memory")
     grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
     ptx.arguments.check_shape(grid, block, None)
     arguments = [
         host_bytes(pointers[index], dtype.itemsize).copy().view(dtype)[0]
         for index, dtype in enumerate(kernel.parameter_types)
     ]
-    stream.enqueue(lambda: kernel.launch(gpu.kernel_memory, grid, block, arguments))
+    stream.enqueue(
+        lambda: kernel.launch(gpu.kernel_memory, grid, block, arguments, shared_bytes=shared_bytes)
+    )

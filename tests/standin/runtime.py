@@ -19,7 +19,7 @@ from .streams import Capture, CaptureMode, Event, Stream
 # The two that spell out an error stay NVIDIA's.
 NAMES = r"cuda(?!GetErrorName|GetErrorString)[A-Z]"
 VERSION = 13000
-MULTIPROCESSORS, L2_BYTES = 2, 4096
+MULTIPROCESSORS, L2_BYTES, SHARED_BYTES = 2, 4096, 227 << 10
 Handle, OutInt, OutHandle = c_size_t, POINTER(c_int), POINTER(c_size_t)
 
 _NON_BLOCKING = 1
@@ -99,7 +99,8 @@ def _properties():
         struct cudaDeviceProp all = {{
           .name = "{NAME}", .major = {ARCH // 10}, .minor = {ARCH % 10}, .warpSize = 32,
           .multiProcessorCount = {MULTIPROCESSORS}, .l2CacheSize = {L2_BYTES},
-          .totalGlobalMem = {CAPACITY}, .memoryBusWidth = 8, .maxThreadsPerBlock = 1024}};
+          .totalGlobalMem = {CAPACITY}, .memoryBusWidth = 8, .maxThreadsPerBlock = 1024,
+          .sharedMemPerBlockOptin = {SHARED_BYTES}}};
         int main() {{ fwrite(&all, sizeof all, 1, stdout); }}"""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "properties")

@@ -177,7 +177,9 @@ def _copy(stream, target, source, non_blocking=False):
 
     with machine.locked():
         stream.enqueue(run)
-    if target.device != source.device and not (non_blocking and target.is_cuda):
+    if target.device != source.device and not (
+        non_blocking and (target.is_cuda or target.is_pinned())
+    ):
         _wait(stream)
     return target
 

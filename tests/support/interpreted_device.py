@@ -20,6 +20,8 @@ from qpack.loaders.gpu.runtime.device import Allocation, CompileError, Device
 from tests import ptx
 from tests.ptx import nvrtc
 
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 90: 227, 100: 227}
+
 
 @functools.cache
 def _interpreted(kernel, arch):
@@ -87,7 +89,7 @@ class InterpretedDevice(Device):
         super().__init__()
         self.name = f"the PTX interpreter as sm_{arch}"
         self.arch, self.multiprocessors, self.capacity = arch, multiprocessors, capacity
-        self.memory = ptx.Memory()
+        self.memory, self.shared_bytes = ptx.Memory(), SHARED_KIB.get(arch, 99) << 10
         self.launches, self.gemms = [], 0
         self.used = self.peak = self.pinned_bytes = self.uploaded = 0
         self.count_traffic = False
@@ -180,12 +182,15 @@ class InterpretedDevice(Device):
     def copy(self, stream, target, source, nbytes):
         self._queue(stream, lambda: self.memory.write(target, self.memory.read(source, nbytes)))
 
-    def launch(self, stream, kernel, grid, block, arguments):
+    def launch(self, stream, kernel, grid, block, arguments, shared_bytes=0):
         traffic = ptx.Traffic() if self.count_traffic else None
         self.launches.append(Launch(kernel.name, grid, block, stream, traffic))
-        run = _interpreted(kernel, self.arch).launch
-        options = {"truncate_mma_bits": self.truncate_mma_bits}
-        self._queue(stream, run, self.memory, grid, block, arguments, traffic, **options)
+        interpreted = _interpreted(kernel, self.arch)
+        assert shared_bytes + interpreted.static_shared_bytes <= self.shared_bytes
+        options = {"truncate_mma_bits": self.truncate_mma_bits, "shared_bytes": shared_bytes}
+        self._queue(
+            stream, interpreted.launch, self.memory, grid, block, arguments, traffic, **options
+        )
 
     def gemm(self, stream, x, weights, y, add, workspace):
         # What cuBLAS demands of its arguments.

@@ -2,11 +2,22 @@
 
 from ..datatypes import is_float
 from ..decoder import Decoder, Step
-from . import access, bits, compare, convert, floating, integer, mma, move, synchronize
+from . import (
+    access,
+    asynchronous,
+    bits,
+    compare,
+    convert,
+    floating,
+    integer,
+    mma,
+    move,
+    synchronize,
+)
 
 _BY_OPCODE = {
     opcode: build
-    for module in (access, bits, compare, convert, integer, mma, move, synchronize)
+    for module in (access, asynchronous, bits, compare, convert, integer, mma, move, synchronize)
     for opcode, build in module.INSTRUCTIONS.items()
 }
 

@@ -36,7 +36,7 @@ def load(decoder: Decoder) -> Step:
     space, targets, width = _take_form(decoder, targets)
     dtype, pc = DTYPES[decoder.type], decoder.statement.pc
     writers = [decoder.writer(target, decoder.type) for target in targets]
-    read_addresses = _address_reader(decoder, address)
+    read_addresses = address_reader(decoder, address)
 
     def load_each(batch):
         addresses = read_addresses(batch.registers)[batch.active]
@@ -54,7 +54,7 @@ def store(decoder: Decoder) -> Step:
     # A copy of a struct to the stack includes its undefined padding.
     make_reader = decoder.lenient_reader if space == "local" else decoder.reader
     readers = [make_reader(source, decoder.type) for source in sources]
-    read_addresses, pc = _address_reader(decoder, address), decoder.statement.pc
+    read_addresses, pc = address_reader(decoder, address), decoder.statement.pc
 
     def store_each(batch):
         addresses = read_addresses(batch.registers)[batch.active]
@@ -72,7 +72,7 @@ def atomic(decoder: Decoder) -> Step:
     decoder.require(operation and space in ("global", "generic"))
     decoder.require(decoder.type in ("b32", "u32", "s32", "b64", "u64", "s64"))
     dtype = DTYPES[decoder.type]
-    read, read_addresses = decoder.reader(source, decoder.type), _address_reader(decoder, address)
+    read, read_addresses = decoder.reader(source, decoder.type), address_reader(decoder, address)
     write = decoder.writer(target[0] if target else "_", decoder.type)
 
     def as_items(numbers):
@@ -106,6 +106,7 @@ def narrowest_shared_store(statements: list[Statement]) -> int:
         for statement in statements
         if statement.opcode == "st" and {"global", "local"}.isdisjoint(statement.modifiers)
     ]
+    widths += [each.operands[2] for each in statements if each.opcode == "cp" and each.operands[2:]]
     return min(widths, default=WIDEST_ACCESS)
 
 
@@ -125,7 +126,7 @@ def _take_form(decoder: Decoder, values) -> tuple[str, list, int]:
     return space.removesuffix("::cta"), values, width
 
 
-def _address_reader(decoder: Decoder, address: Address) -> Reader:
+def address_reader(decoder: Decoder, address: Address) -> Reader:
     """Read addresses as int64."""
     decoder.require(isinstance(address, Address))
     if isinstance(address.base, Register) and DTYPES[address.base.type].itemsize == 4:

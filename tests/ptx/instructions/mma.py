@@ -31,7 +31,7 @@ def matrix_multiply(decoder: Decoder) -> Step:
     ]
 
     def multiply(batch):
-        _check_whole_warps(batch)
+        check_whole_warps(batch)
         a, b, c = [np.array([read(batch.registers) for read in each]) for each in fragments]
         a, b = _rows_along_k(a, k_groups, half), _rows_along_k(b, k_groups, half)
         if (bits := batch.launch.truncate_mma_bits) is None:
@@ -45,11 +45,11 @@ def matrix_multiply(decoder: Decoder) -> Step:
     return multiply
 
 
-def _check_whole_warps(batch) -> None:
+def check_whole_warps(batch) -> None:
     if batch.active is not EVERY_THREAD:
         warps = np.count_nonzero(batch.mask.reshape(-1, WARP_SIZE).any(axis=1))
         if batch.active.size != warps * WARP_SIZE:
-            raise Fault("divergent warp operation: mma needs all 32 lanes")
+            raise Fault("divergent warp operation: it needs all 32 lanes")
 
 
 def _rows_along_k(registers: np.ndarray, k_groups: int, half: str) -> np.ndarray:
