@@ -163,18 +163,20 @@ def _plan(
             for concern, message in planner.concerns(placements).items():
                 if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
                     raise DeviceError(f"{store.path} does not match this GPU. {message}")
-        if not (device and gpu and (failed := _failed_families(device, placements))):
+        if not (device and gpu and (failed := _failed_families(device, gpu.arch, placements))):
             return planner, placements
         gpu = Gpu(gpu.arch, gpu.failed | failed)
 
 
-def _failed_families(device: Device, placements: Sequence[Placement]) -> frozenset[str]:
+def _failed_families(device: Device, arch: int, placements: Sequence[Placement]) -> frozenset[str]:
     answers, failed = known_answers(device), set()
     for layout, is_moved in dict.fromkeys((p.layout, p.is_moved) for p in placements if p.layout):
-        floor, decoding = first_kernels(layout)
+        floor, decoding = first_kernels(layout, arch)
         if layout.variant == RAW:
             answers.require(floor)
-        elif any(map(answers.fault, [floor, decoding, *[MOVE_BYTES] * is_moved])):
+        elif any(map(answers.fault, [floor, *[MOVE_BYTES] * is_moved])) or all(
+            map(answers.fault, decoding)
+        ):
             failed.add(layout.family)
     return frozenset(failed)
 

@@ -153,7 +153,8 @@ def _check_answers(gpu: Device, every_kernel: bool, announce: Callable[[str], No
     answers, family = known_answers(gpu), families_of(gpu.arch)[0]
     types = [layout.contract.type for layout in LAYOUTS.values() if layout.variant == RAW]
     layouts = [find_layout(name, family) or find_layout(name, RAW) for name in types]
-    first = {k.name for layout in layouts if layout for k in catalog.first_kernels(layout)}
+    pairs = [catalog.first_kernels(layout, gpu.arch) for layout in layouts if layout]
+    first = {kernel.name for floor, decoding in pairs for kernel in (floor, decoding[0])}
     first |= {kernel.name for kernel in catalog.UNTYPED_KERNELS}
     kernels = [
         kernel

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout
 from qpack.loaders.dtypes import FLOATS, ITEM_BYTES
 from .. import catalog
 from ..catalog import DequantizeKernel, Kernel, MatmulKernel
-from ..launch import dense, quantized
+from ..launch import dense, quantized, rotary
 from ..launch.dequantize import dequantize
 from ..launch.matrix import Matrix
 from ..launch.replay import Replayer
-from ..launch.shapes import LaunchShape, Problem
+from ..launch.shapes import RING_STAGES, LaunchShape, Problem
 from ..runtime.device import CompileError, Device, Stream, Table
 from .samples import random_blocks
 
@@ -122,24 +123,70 @@ def _is_close(found: NDArray[Any], expected: NDArray[Any], dtype: str = "float32
 
 
 def _matmul(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
-    """Two matrices, a pass and a bit of tokens, and enough columns to go round the ring."""
-    layout, tokens = kernel.layout, kernel.tokens + 1
-    blocks = 2 * kernel.engine.ring(layout, kernel.tokens) + 1
-    halves, matrices = zip(*(bench.matrix(layout, blocks) for _ in range(2)), strict=True)
-    x, given = bench.numbers(tokens, matrices[0].cols, kernel.dtype)
-    bias, added = bench.numbers(1, 2 * _ROWS, "float32")
-    logits = x @ np.vstack(halves).T
-    problem = Problem(matrices, [0, _ROWS], kernel.engine, kernel.dtype, kernel.tokens)
-    launch = quantized.MatmulLaunch(problem, LaunchShape(2, 2, kernel.cache_mode))
-    precision = "float32" if kernel.tokens <= catalog.EXACT_TOKENS else kernel.dtype
+    """Every type, more than a pass of tokens, and enough columns to go round the ring."""
+    layouts = kernel.layouts if kernel.layouts[1:] else kernel.layouts * 2
+    cols, tokens = _probe_cols(kernel), 3 if kernel.normed else kernel.tokens + 1
+    parts, matrices = zip(
+        *(bench.matrix(one, cols // one.contract.cols) for one in layouts), strict=True
+    )
+    rows, epsilon = len(layouts) * _ROWS, 0.5
+    (x, given), (norm, held) = (bench.numbers(n, cols, kernel.dtype) for n in (tokens, 1))
+    if kernel.normed:
+        x = _rounded(x / np.sqrt(np.mean(x**2, 1, keepdims=True) + epsilon) * norm, kernel.dtype)
+    firsts = range(0, rows, _ROWS)
+    problem = Problem(
+        matrices, firsts, kernel.engine, kernel.dtype, kernel.tokens, tokens * kernel.normed
+    )
+    shape = LaunchShape(2, catalog.STAGED.get(kernel.feed, 2), kernel.feed)
+    if problem.shared_bytes(shape) > bench.stream.device.shared_bytes:
+        shape = LaunchShape(1, shape.row_warps, kernel.feed)
 
-    y, narrow = (bench.empty(tokens, 2 * _ROWS, dtype) for dtype in ("float32", kernel.dtype))
-    launch.multiply(bench.stream, given, None, y)
-    yield _is_close(found := bench.get(y), logits, precision)
-    launch.multiply(bench.stream, given, added, narrow)
-    yield _is_close(bench.get(narrow), found + bias, kernel.dtype)
-    launch.rank(bench.stream, given, keys := bench.empty(tokens, 1, "int64"))
+    def run(y: Table, bias: Table | None = None, gate: str | None = None, **addresses: int) -> Any:
+        launch = quantized.MatmulLaunch(replace(problem, gate=gate), shape)
+        launch.multiply(
+            bench.stream, given, bias, y, **addresses, norm=held.address, epsilon=epsilon
+        )
+        return bench.get(y)
+
+    found = run(y := bench.empty(tokens, rows, "float32"))
+    is_exact = kernel.tokens <= catalog.EXACT_TOKENS and not kernel.normed
+    yield _is_close(found, x @ np.vstack(parts).T, "float32" if is_exact else kernel.dtype)
+    run(y, keys=(keys := bench.empty(tokens, 1, "int64")).address)
     yield np.array_equal(~bench.get(keys)[:, 0] & 0xFFFFFFFF, found.argmax(1))
+    bias, added = bench.numbers(1, rows, "float32")
+    expected, gate = found + bias, None if kernel.layouts[1:] else "silu"
+    if gate:
+        expected = expected[:, :_ROWS] * expected[:, _ROWS:] / (1 + np.exp(-expected[:, :_ROWS]))
+    residual, kept = bench.numbers(tokens, expected.shape[1], kernel.dtype)
+    narrow = run(bench.empty(tokens, kept.cols, kernel.dtype), added, gate, residual=kept.address)
+    yield _is_close(narrow, expected + residual, kernel.dtype)
+
+
+def _probe_cols(kernel: MatmulKernel) -> int:
+    """For two warps. A type of small blocks ends in part of a step."""
+    widest = max(kernel.layouts, key=lambda layout: layout.contract.cols)
+    if kernel.feed == catalog.REGISTERS:
+        return (2 * kernel.engine.ring(widest, kernel.tokens) + 1) * widest.contract.cols
+    return 2 * RING_STAGES * catalog.STEP_COLS + widest.contract.cols
+
+
+def _rotate_and_cache(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+    for dtype, interleaved in zip(FLOATS, (True, False, True), strict=True):
+        heads = rotary.Heads(2, 1, 80, interleaved, 0.5)
+        (qkv, given), (angles, table) = bench.numbers(2, 4 * 80, dtype), bench.numbers(4, 80, dtype)
+        norm, held = bench.numbers(1, 80, dtype)
+        queries, cache = bench.empty(2 * 2, 80, dtype), bench.empty(2 * 4, 80, dtype)
+        position, norms = bench.put(np.array([1]), "int64"), (0, held.address)
+        rotary.rotate_and_cache(bench.stream, heads, norms, given, table, position, queries, cache)
+        by_head = qkv.reshape(2, 4, 80).swapaxes(0, 1)
+        if interleaved:
+            by_head[:3] = np.concatenate([by_head[:3, :, ::2], by_head[:3, :, 1::2]], -1)
+        by_head[2] *= norm / np.sqrt(np.mean(by_head[2] ** 2, 1, keepdims=True) + heads.epsilon)
+        turns = angles[1:3, :40] + 1j * angles[1:3, 40:]
+        turned = (by_head[:3, :, :40] + 1j * by_head[:3, :, 40:]) * turns
+        by_head[:3] = np.concatenate([turned.real, turned.imag], -1)
+        yield _is_close(bench.get(queries).reshape(2, 2, 80), by_head[:2], dtype)
+        yield _is_close(bench.get(cache).reshape(2, 4, 80)[:, 1:3], by_head[2:], dtype)
 
 
 def _dequantize(bench: Bench, kernel: DequantizeKernel) -> Iterator[bool]:
@@ -209,6 +256,7 @@ def _copy_bytes(bench: Bench, kernel: Kernel) -> Iterator[bool]:
 
 _PROBES: dict[str, Callable[[Bench, Any], Iterator[bool]]] = {
     "matmul": _matmul,
+    "rotate_and_cache": _rotate_and_cache,
     "dequantize": _dequantize,
     "move_bytes": _move_bytes,
     "copy_rows": _copy_rows,

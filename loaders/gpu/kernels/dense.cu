@@ -42,9 +42,7 @@ extern "C" __global__ void mixed_matmul(const void* weights, Dtype weight_dtype,
     const float weight = load_number(weights, weight_dtype, row * cols + col);
     sum = fmaf(weight, load_number(x, x_dtype, token * cols + col), sum);
   }
-  UNROLL for (int distance = WARP / 2; distance; distance /= 2) {
-    sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
-  }
+  sum = sum_in_warp(sum);
   if (bias) sum += load_number(bias, bias_dtype, row);
   if (threadIdx.x == 0) store_number(y, y_dtype, token * y_stride + row, sum);
 }

@@ -1,28 +1,35 @@
 // Engines that need no tensor cores: weights and activations both become fp32.
 
+// A lane's place in each token's activations.
+template <int TOKENS, int LANES_IN_ROW, int RUN>
+struct TokenPointers {
+  const u8* of[TOKENS];
+
+  DEVICE TokenPointers(const Product& product, int first_col, u8*) {
+    const int col = first_col + RUN * (threadIdx.x % LANES_IN_ROW);
+    UNROLL for (int t = 0; t < TOKENS; t++) of[t] = activations_of(product, blockIdx.y * TOKENS + t, col);
+  }
+
+  DEVICE void prepare(const Product&) {}
+
+  DEVICE void advance(u32 cols) {
+    UNROLL for (int t = 0; t < TOKENS; t++) of[t] += 2 * cols;
+  }
+};
+
 // For raw blocks. Four lanes share two rows, and read activations straight from memory.
-template <class BlockType, class Activation, int TOKEN_COUNT, int WARP_LIMIT>
+template <class BlockType, class Activation, int TOKENS>
 struct PortableEngine {
   using Block = BlockType;
-  static constexpr int TOKENS = TOKEN_COUNT, MAX_WARPS = WARP_LIMIT;
+  using Activations = TokenPointers<TOKENS, 4, Block::RUN>;
   float sums[TOKENS][2] = {};
-  const u8* x[TOKENS];
 
-  DEVICE PortableEngine(const Product& product, int first_token) {
-    const int column = QuadLanes::column<Block::RUN>(threadIdx.x, 0);
-    UNROLL for (int t = 0; t < TOKENS; t++) {
-      x[t] = activations_of<Block>(product, first_token + t, column);
-    }
-  }
+  DEVICE Activations hold(const Activations& x, u32&) const { return x; }
 
-  DEVICE void advance(u32 blocks) {
-    UNROLL for (int t = 0; t < TOKENS; t++) x[t] += blocks * 2 * Block::COLS;
-  }
-
-  DEVICE void multiply(const Block& block) {
+  DEVICE void multiply(const Block& block, const Activations& x, int) {
     UNROLL for (int strip = 0; strip < Block::COLS / 32; strip++) {
       u32 pairs[TOKENS][4];
-      UNROLL for (int t = 0; t < TOKENS; t++) load_strip_activations<Block>(x[t], strip, pairs[t]);
+      UNROLL for (int t = 0; t < TOKENS; t++) load_strip_activations<Block>(x.of[t], strip, pairs[t]);
       UNROLL for (int word = 0; word < 2; word++) {
         UNROLL for (int row = 0; row < 2; row++) multiply_word(block, row, strip, word, pairs);
       }
@@ -55,50 +62,46 @@ struct PortableEngine {
   }
 };
 
+// Outside the engine, so that a kernel with two types has it once.
+template <class Staged, int WARPS>
+DEVICE Staged& warp_stage() {
+  __shared__ Staged by_warp[WARPS];
+  return by_warp[own_warp()];
+}
+
 // A lane to a row. The warp widens a block's activations once, into shared memory, and every lane
 // then reads the same address, which costs one broadcast.
-template <class BlockType, class Activation, int TOKEN_COUNT, int WARP_LIMIT>
+template <class BlockType, class Activation, int TOKENS>
 struct Row32Engine {
   using Block = BlockType;
-  static constexpr int TOKENS = TOKEN_COUNT, MAX_WARPS = WARP_LIMIT, QUADS = Block::COLS / 4;
+  using Activations = TokenPointers<TOKENS, WARP, 4>;
+  static constexpr int MAX_WARPS = TOKENS == 1 ? 16 : 8, QUADS = Block::COLS / 4;
   using Staged = float4[TOKENS][QUADS];
   float sums[TOKENS] = {};
-  const u8* x[TOKENS];
 
-  DEVICE Row32Engine(const Product& product, int first_token) {
-    UNROLL for (int t = 0; t < TOKENS; t++) {
-      x[t] = activations_of<Block>(product, first_token + t, 4 * threadIdx.x);
-    }
-  }
-
-  DEVICE void advance(u32 blocks) {
-    UNROLL for (int t = 0; t < TOKENS; t++) x[t] += blocks * 2 * Block::COLS;
-  }
-
-  DEVICE void stage(Staged& staged) const {
+  DEVICE Staged* hold(const Activations& x, u32&) const {
+    Staged& staged = warp_stage<Staged, MAX_WARPS>();
     UNROLL for (int t = 0; t < TOKENS; t++) {
       UNROLL for (int first = 0; first < QUADS; first += WARP) {
         u32 pairs[2];
-        load_cached<8>(x[t] + 8 * first, pairs);
+        load_cached<8>(x.of[t] + 8 * first, pairs);
         staged[t][first + threadIdx.x] = {
             Activation::widen(pairs[0], 0), Activation::widen(pairs[0], 1),
             Activation::widen(pairs[1], 0), Activation::widen(pairs[1], 1)};
       }
     }
+    __syncwarp();
+    return &staged;
   }
 
-  DEVICE void multiply(const Block& block) {
-    __shared__ Staged staged_by_warp[MAX_WARPS];
-    Staged& staged = staged_by_warp[threadIdx.z * blockDim.y + threadIdx.y];
-    stage(staged);
-    __syncwarp();
+  DEVICE void multiply(const Block& block, const Staged* staged, int) {
     UNROLL for (int quad = 0; quad < QUADS; quad++) {
       const int strip = quad / 8, word = quad % 8;
-      if (TOKENS > 1 && word == 0 && never(strip)) break;
+      if (word == 0 && (TOKENS > 1 || strip == 1) && never(strip)) break;
       const GroupDecoder<Block> decoder(block, 0, group_of<Block>(strip, word));
       const u32 codes = block.codes(0, strip, word);
       UNROLL for (int t = 0; t < TOKENS; t++) {
-        const float4 four = staged[t][quad];
+        const float4 four = (*staged)[t][quad];
         sums[t] = fmaf(decoder.weight(codes, 0), four.x, sums[t]);
         sums[t] = fmaf(decoder.weight(codes, 1), four.y, sums[t]);
         sums[t] = fmaf(decoder.weight(codes, 2), four.z, sums[t]);

@@ -13,22 +13,18 @@ using i64 = long long;
 [[maybe_unused]] constexpr int WARP = 32;
 [[maybe_unused]] constexpr u32 WHOLE_WARP = 0xffffffff;
 
-// Packed weights are read once, so by default they leave L1 to the activations.
-#ifndef WEIGHT_CACHE
-#define WEIGHT_CACHE ".L1::no_allocate"
-#endif
-
+// Packed weights are read once, so they leave L1 to the activations.
 // Inline PTX, because NVRTC splits some vector reads into 32-bit loads.
 template <int WORDS>
 DEVICE void load_weights(const u8* from, u32* to) {
   if constexpr (WORDS == 4) {
-    asm volatile("ld.global.nc" WEIGHT_CACHE ".v4.u32 {%0,%1,%2,%3}, [%4];"
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
   } else if constexpr (WORDS == 2) {
-    asm volatile("ld.global.nc" WEIGHT_CACHE ".v2.u32 {%0,%1}, [%2];"
+    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];"
                  : "=r"(to[0]), "=r"(to[1]) : "l"(from));
   } else {
-    asm volatile("ld.global.nc" WEIGHT_CACHE ".u32 %0, [%1];" : "=r"(to[0]) : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(to[0]) : "l"(from));
   }
 }
 
@@ -49,6 +45,53 @@ DEVICE void load_cached(const u8* from, u32* to) {
   } else {
     asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(to[0]) : "l"(from));
   }
+}
+
+// An address in shared memory that the compiler must keep. It would otherwise work it out afresh at
+// every use, from the thread's and the cluster's indices.
+DEVICE u32 shared_address(const u8* pointer) {
+  u32 address = __cvta_generic_to_shared(pointer);
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+template <int WORDS>
+DEVICE void load_shared(u32 from, u32* to) {
+  if constexpr (WORDS == 4) {
+    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from));
+  } else if constexpr (WORDS == 2) {
+    asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from));
+  } else {
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to[0]) : "r"(from));
+  }
+}
+
+// From global to shared memory, on sm_80 and later. Only a copy of 16 bytes can bypass L1.
+// A predicate is cheaper than a branch round it.
+template <int BYTES>
+DEVICE void copy_async(u32 to, const u8* from, bool wanted) {
+  if constexpr (BYTES == 16) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}"
+                 ::"r"(to), "l"(from), "r"(int(wanted)));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 8;}"
+                 ::"r"(to), "l"(from), "r"(int(wanted)));
+  }
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int NEWEST_GROUPS>
+DEVICE void wait_for_all_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(NEWEST_GROUPS) : "memory");
+}
+
+DEVICE float sum_in_warp(float value) {
+  UNROLL for (int distance = WARP / 2; distance; distance /= 2) {
+    value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  }
+  return value;
 }
 
 // (a & mask) | b in one instruction; left alone, the compiler spends two on the constants.

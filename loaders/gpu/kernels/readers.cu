@@ -3,6 +3,7 @@
 //
 //   header<BYTES>   bytes that the whole row shares
 //   strip<RUN>      32 bytes, one for each of 32 columns; a lane takes WORDS words of them
+//   scale_in        the fp16 of one row, from what header<2> has read
 //   half_strip      16 bytes; a lane takes one word
 
 // Mirrors MATRIX in arguments.py.
@@ -13,6 +14,7 @@ struct Matrix {
   int rows;
   int first_output;
   int first_thread_block;
+  int type;  // Its place among the kernel's types.
 };
 
 // The tensor cores' view of 16 rows: four lanes share rows g and g + 8.
@@ -65,6 +67,8 @@ struct RawReader : QuadLanes {
   DEVICE void half_strip(int offset, u32 (&to)[ROWS][1]) const {
     header<4>(offset + column<4>(lane, 0), to);
   }
+
+  static DEVICE float scale_in(const u32 (&d)[ROWS][1], int row) { return Float16::widen(d[row][0], 0); }
 };
 
 template <int BLOCK_BYTES, int TILE_ROWS>
@@ -76,36 +80,61 @@ struct TileCursor {
       : tile(matrix.tiles + (i64(tile_row) * row_blocks + block) * (TILE_ROWS * BLOCK_BYTES)),
         lane(lane) {}
 
+  template <int WORDS>
+  static DEVICE void load(const u8* from, u32* to) { load_weights<WORDS>(from, to); }
+
   DEVICE void advance(u32 count) { tile += count * (TILE_ROWS * BLOCK_BYTES); }
   DEVICE const u8* span(int offset) const { return tile + TILE_ROWS * offset; }
 };
 
+// A tile that has been copied, as it is, to shared memory.
 template <int BLOCK_BYTES>
-struct Mma16Reader : QuadLanes, TileCursor<BLOCK_BYTES, 16> {
-  using TileCursor<BLOCK_BYTES, 16>::TileCursor;
+struct SharedTile {
+  static constexpr int TILE_BYTES = 16 * BLOCK_BYTES;
+  u32 tile, lane;
+
+  DEVICE SharedTile(u32 tile) : tile(tile), lane(threadIdx.x) {}
+
+  template <int WORDS>
+  static DEVICE void load(u32 from, u32* to) { load_shared<WORDS>(from, to); }
+
+  DEVICE u32 span(int offset) const { return tile + 16 * offset; }
+};
+
+template <class Tile>
+struct Mma16Spans : QuadLanes, Tile {
+  using Tile::Tile;
 
   template <int BYTES, int N>
   DEVICE void header(int offset, u32 (&to)[ROWS][N]) const {
     if constexpr (BYTES == 16) {
       UNROLL for (int r = 0; r < ROWS; r++) {
-        load_weights<4>(this->span(offset + 8 * r) + 16 * (this->lane / 4), to[r]);
+        Tile::template load<4>(this->span(offset + 8 * r) + 16 * (this->lane / 4), to[r]);
       }
     } else {
       // The small headers of a lane's two rows lie side by side.
-      load_weights<BYTES / 2>(this->span(offset) + 2 * BYTES * (this->lane / 4), &to[0][0]);
-      if constexpr (BYTES == 2) to[1][0] = to[0][0] >> 16;
+      Tile::template load<BYTES / 2>(this->span(offset) + 2 * BYTES * (this->lane / 4), &to[0][0]);
     }
   }
 
+  // Parting the two rows' scales as they are read would make the warp wait for the load at once.
+  static DEVICE float scale_in(const u32 (&d)[ROWS][1], int row) { return Float16::widen(d[0][0], row); }
+
   template <int RUN>
   DEVICE void strip(int offset, u32 (&to)[ROWS][WORDS]) const {
-    load_weights<4>(this->span(offset) + 16 * this->lane, &to[0][0]);
+    Tile::template load<4>(this->span(offset) + 16 * this->lane, &to[0][0]);
   }
 
   DEVICE void half_strip(int offset, u32 (&to)[ROWS][1]) const {
-    load_weights<2>(this->span(offset) + 8 * this->lane, &to[0][0]);
+    Tile::template load<2>(this->span(offset) + 8 * this->lane, &to[0][0]);
   }
 };
+
+template <int BLOCK_BYTES>
+using Mma16Reader = Mma16Spans<TileCursor<BLOCK_BYTES, 16>>;
+
+template <int BLOCK_BYTES>
+using SharedReader = Mma16Spans<SharedTile<BLOCK_BYTES>>;
 
 // A lane to a row.
 template <int BLOCK_BYTES>
@@ -114,6 +143,7 @@ struct Row32Reader : TileCursor<BLOCK_BYTES, 32> {
   using TileCursor<BLOCK_BYTES, 32>::TileCursor;
 
   static DEVICE int row(int lane, int) { return lane; }
+  static DEVICE float scale_in(const u32 (&d)[ROWS][1], int) { return Float16::widen(d[0][0], 0); }
 
   template <int RUN>
   static DEVICE int column(int, int word) { return 4 * word; }
@@ -165,6 +195,7 @@ struct WideReader : Row32Reader<BLOCK_BYTES> {
 //   weight = scale(row, group) * (code - ZERO) - minimum(row, group)
 //
 // codes(row, strip, word) gives four codes of BITS bits, a byte each. A scale covers GROUP columns.
+// A block of several groups also gives a scale's two parts: factor(row) * multiplier(row, group).
 template <class Block>
 DEVICE constexpr int group_of(int strip, int word) {
   return Block::GROUP == 32 ? strip : 2 * strip + word / (Block::Reader::WORDS / 2);

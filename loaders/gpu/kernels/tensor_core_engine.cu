@@ -73,38 +73,84 @@ struct Operands<BFloat16> {
   }
 };
 
-template <class BlockType, class Activation, int TOKEN_COUNT, int WARP_LIMIT>
+// Rounds a group's weights to x's type, two at a time.
+template <class Block, class Activation>
+struct GroupRounder : GroupDecoder<Block> {
+  using GroupDecoder<Block>::GroupDecoder;
+
+  DEVICE u32 pair(u32 codes, int first) const {
+    return Activation::narrow(this->weight(codes, first), this->weight(codes, first + 1));
+  }
+};
+
+// float16 has bits enough to do it in its own arithmetic, if codes are first centred on zero, so
+// that the offset is small and nothing cancels.
+template <class Block>
+struct GroupRounder<Block, Float16> {
+  static constexpr int CENTRE = Block::HAS_MIN ? 1 << (Block::BITS - 1) : Block::ZERO;
+  // With a min, codes count in CENTREs, so that the scale itself goes into the offset.
+  static constexpr int UNITS = Block::HAS_MIN ? CENTRE : 1;
+  // The top byte of the float16 whose last place is worth 1 / UNITS.
+  static constexpr u32 BASE = 0x64 - (Block::HAS_MIN ? 4 * (Block::BITS - 1) : 0);
+  u32 scales, offsets = 0;
+
+  DEVICE GroupRounder(const Block& block, int row, int group) {
+    if constexpr (Block::HAS_MIN) {
+      float scale = UNITS * block.scale(row, group);
+      if constexpr (Block::COLS > 32) scale = UNITS * block.factor(row) * block.multiplier(row, group);
+      // Written as halves, both copies cost nothing: the fma picks its halves itself.
+      asm("{.reg .b16 s, o; mov.b32 {s, o}, %2; mov.b32 %0, {s, s}; mov.b32 %1, {o, o};}"
+          : "=r"(scales), "=r"(offsets) : "r"(Float16::narrow(scale, scale - block.minimum(row, group))));
+    } else {
+      scales = Float16::narrow(block.scale(row, group), block.scale(row, group));
+    }
+  }
+
+  DEVICE u32 pair(u32 codes, int first) const {
+    u32 weights = __byte_perm(codes, BASE, first ? 0x4342 : 0x4140);
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(weights) : "r"((BASE << 8 | CENTRE) * 0x10001));
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(weights) : "r"(scales), "r"(offsets));
+    return weights;
+  }
+};
+
+template <class BlockType, class Activation, int TOKENS>
 struct TensorCoreEngine {
   using Block = BlockType;
   using Ops = Operands<Activation>;
-  static constexpr int TOKENS = TOKEN_COUNT, MAX_WARPS = WARP_LIMIT, OCTETS = TOKENS / 8;
-  static constexpr int MIN_BITS = 6;
+  static constexpr int OCTETS = TOKENS / 8, MIN_BITS = 6;
   static constexpr bool EXACT = TOKENS <= 16;
+  // The factor that a block's groups share is applied once, to their sum.
+  static constexpr bool HAS_FACTOR = EXACT && Block::COLS > 32;
   static constexpr float UNIT = EXACT ? Ops::template UNIT<Block::BITS, Block::ZERO> : 1;
 
   // [octet of tokens][2 * row + token of the lane's two], in units of UNIT.
   float sums[OCTETS][4] = {};
-  const u8* x[OCTETS];
 
-  DEVICE TensorCoreEngine(const Product& product, int first_token) {
-    const int lane = threadIdx.x, column = QuadLanes::column<Block::RUN>(lane, 0);
-    UNROLL for (int n = 0; n < OCTETS; n++) {
-      x[n] = activations_of<Block>(product, first_token + 8 * n + lane / 4, column);
-    }
+  // Past 16 tokens, arithmetic hides a wait for weights, and needs the registers.
+  DEVICE auto hold(const DirectActivations<Block, TOKENS>& x, u32& arrived) const {
+    if constexpr (EXACT) return HeldActivations<Block, TOKENS>(x, arrived);
+    else return x;
   }
 
-  DEVICE void advance(u32 blocks) {
-    UNROLL for (int n = 0; n < OCTETS; n++) x[n] += blocks * 2 * Block::COLS;
-  }
+  DEVICE auto hold(const NormedActivations<Block, Activation>& x, u32&) const { return x; }
 
-  DEVICE void multiply(const Block& block) {
-    float min_sums[OCTETS][4] = {};
+  // The block's columns start at strip `first` of `x`.
+  template <class Activations>
+  DEVICE void multiply(const Block& block, const Activations& x, int first) {
+    float min_sums[OCTETS][4] = {}, block_sums[OCTETS][4] = {};
     UNROLL for (int strip = 0; strip < Block::COLS / 32; strip++) {
       if (EXACT && strip == 4 && never(strip)) break;
+      const auto load = [&](int octet, u32 (&pairs)[4]) { x.load(octet, first + strip, pairs); };
       if constexpr (EXACT) {
-        multiply_codes(block, strip, min_sums);
+        multiply_codes(block, strip, load, HAS_FACTOR ? block_sums : sums, min_sums);
       } else {
-        multiply_rounded(block, strip);
+        multiply_rounded(block, strip, load);
+      }
+    }
+    if constexpr (HAS_FACTOR) {
+      UNROLL for (int n = 0; n < OCTETS; n++) {
+        add_scaled(sums[n], block_sums[n], block.factor(0), block.factor(1));
       }
     }
     if constexpr (EXACT && Block::HAS_MIN) {
@@ -115,25 +161,25 @@ struct TensorCoreEngine {
     }
   }
 
-  DEVICE void multiply_rounded(const Block& block, int strip) {
+  template <class Load>
+  DEVICE void multiply_rounded(const Block& block, int strip, Load load) {
     u32 weights[2][4];
     UNROLL for (int word = 0; word < 2; word++) {
       UNROLL for (int i = 0; i < 4; i++) {
-        const int row = i % 2, first = i / 2 * 2;
-        const GroupDecoder<Block> decoder(block, row, group_of<Block>(strip, word));
-        const u32 codes = block.codes(row, strip, word);
-        weights[word][i] =
-            Activation::narrow(decoder.weight(codes, first), decoder.weight(codes, first + 1));
+        const GroupRounder<Block, Activation> rounder(block, i % 2, group_of<Block>(strip, word));
+        weights[word][i] = rounder.pair(block.codes(i % 2, strip, word), i / 2 * 2);
       }
     }
     UNROLL for (int n = 0; n < OCTETS; n++) {
       u32 pairs[4];
-      load_strip_activations<Block>(x[n], strip, pairs);
+      load(n, pairs);
       UNROLL for (int word = 0; word < 2; word++) Ops::mma(sums[n], weights[word], pairs + 2 * word);
     }
   }
 
-  DEVICE void multiply_codes(const Block& block, int strip, float (&min_sums)[OCTETS][4]) {
+  template <class Load>
+  DEVICE void multiply_codes(const Block& block, int strip, Load load, float (&totals)[OCTETS][4],
+                             float (&min_sums)[OCTETS][4]) {
     u32 codes[2][4], mins[4];
     UNROLL for (int i = 0; i < 4; i++) {
       const int row = i % 2;
@@ -151,7 +197,7 @@ struct TensorCoreEngine {
     constexpr int GROUP_WORDS = Block::GROUP / 16;
     UNROLL for (int n = 0; n < OCTETS; n++) {
       u32 pairs[4];
-      load_strip_activations<Block>(x[n], strip, pairs);
+      load(n, pairs);
       UNROLL for (int first = 0; first < 2; first += GROUP_WORDS) {
         float group_sum[4] = {};
         UNROLL for (int word = first; word < first + GROUP_WORDS; word++) {
@@ -159,7 +205,11 @@ struct TensorCoreEngine {
           if constexpr (Block::HAS_MIN) Ops::mma(min_sums[n], mins, pairs + 2 * word);
         }
         const int group = group_of<Block>(strip, first);
-        add_scaled(sums[n], group_sum, block.scale(0, group), block.scale(1, group));
+        if constexpr (HAS_FACTOR) {
+          add_scaled(totals[n], group_sum, block.multiplier(0, group), block.multiplier(1, group));
+        } else {
+          add_scaled(totals[n], group_sum, block.scale(0, group), block.scale(1, group));
+        }
       }
     }
   }

@@ -11,6 +11,7 @@ from ..runtime.device import Table
 MAX_SEGMENTS = 4
 MAX_PLANES = 4
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
+GATE_CODES = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 
 
 def _fields(kind: str, names: str) -> list[tuple[str, str]]:
@@ -19,14 +20,25 @@ def _fields(kind: str, names: str) -> list[tuple[str, str]]:
 
 MATRIX = np.dtype(
     _fields("u8", "tiles side_plane")
-    + _fields("i4", "side_stride rows first_output first_thread_block"),
+    + _fields("i4", "side_stride rows first_output first_thread_block type"),
     align=True,
 )
 PRODUCT = np.dtype(
     [
         ("segments", MATRIX, MAX_SEGMENTS),
-        *_fields("u8", "x y bias best"),
-        *_fields("i4", "tokens row_blocks y_stride y_dtype bias_dtype"),
+        *_fields("u8", "x y bias best residual norm"),
+        *_fields("i4", "tokens cols y_stride y_dtype bias_dtype gate"),
+        ("epsilon", "f4"),
+    ],
+    align=True,
+)
+ROTARY = np.dtype(
+    [
+        *_fields("u8", "qkv angles"),
+        ("norms", "u8", 2),
+        *_fields("u8", "first_position queries cache"),
+        *_fields("i4", "heads kv_heads size capacity interleaved dtype"),
+        ("epsilon", "f4"),
     ],
     align=True,
 )
@@ -47,7 +59,7 @@ MOVE = np.dtype(
 )
 
 
-def struct(dtype: np.dtype[Any], **fields: Any) -> NDArray[Any]:
+def struct(dtype: np.dtype[Any], /, **fields: Any) -> NDArray[Any]:
     """CuPy passes an array of one item by value. Every field must be given."""
     return np.array([tuple(fields[name] for name in dtype.names or ())], dtype)
 

@@ -6,9 +6,7 @@ from qpack.format_spec.artifact.transforms import padded_rows_for
 from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.layouts.moves import plane_strides
 from qpack.format_spec.layouts.shipped import Layout
-
-# The kernels read raw blocks 16 rows at a time.
-_RAW_TILE_ROWS = 16
+from ..catalog import tile_height
 
 
 @dataclass(frozen=True)
@@ -47,8 +45,7 @@ class Matrix:
 
     @property
     def tile_height(self) -> int:
-        """How many rows a warp takes."""
-        return max(self.layout.contract.rows, _RAW_TILE_ROWS)
+        return tile_height(self.layout)
 
     @property
     def tile_rows(self) -> int:
@@ -67,7 +64,9 @@ class Matrix:
             side_plane=self.side_plane + skipped * side[0].tile_row if side else 0,
         )
 
-    def fields(self, first_output: int = 0, first_thread_block: int = 0) -> tuple[int, ...]:
+    def fields(
+        self, first_output: int = 0, first_thread_block: int = 0, kind: int = 0
+    ) -> tuple[int, ...]:
         """In the order of MATRIX."""
         place = (self.tiles, self.side_plane, self.side_stride)
-        return (*place, self.rows, first_output, first_thread_block)
+        return (*place, self.rows, first_output, first_thread_block, kind)

@@ -8,41 +8,59 @@ import numpy as np
 from qpack.format_spec.base.sizes import ceil_div, pieces_of
 from ..catalog import KEYS_TO_IDS, WARP
 from ..runtime.device import Stream, Table
-from .arguments import DTYPE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT
+from .arguments import DTYPE_CODES, GATE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT
 from .shapes import LaunchShape, Problem
 
 _MAX_GRID_Y = 65_535
-_UNUSED_SEGMENT: tuple[int, ...] = (0, 0, 0, 0, 0, np.iinfo(np.int32).max)
+_NEVER = int(np.iinfo(np.int32).max)
 # The fields of PRODUCT that follow its segments. This is several times faster than NumPy.
-_CALL_FIELDS = struct.Struct("4Q5i4x")
+_CALL_FIELDS = struct.Struct("6Q6if4x")
 
 
 class MatmulLaunch:
     """All of a launch that does not depend on the activations, worked out once."""
 
     def __init__(self, problem: Problem, shape: LaunchShape) -> None:
-        self.problem, self._kernel = problem, problem.kernel(shape.cache_mode)
-        self._tokens, self._row_blocks = problem.tokens, problem.matrices[0].blocks
-        self._block = (WARP, shape.split, shape.row_warps)
-        segments, self._thread_blocks = np.array([_UNUSED_SEGMENT] * MAX_SEGMENTS, MATRIX), 0
-        for i, matrix in enumerate(problem.matrices):
-            segments[i] = matrix.fields(problem.first_outputs[i], self._thread_blocks)
-            self._thread_blocks += ceil_div(matrix.tile_rows, shape.row_warps)
+        self.problem, self.shape, self._kernel = problem, shape, problem.kernel(shape.feed)
+        self._tokens, self._gate = problem.tokens, GATE_CODES[problem.gate]
+        self._block, self._shared = (
+            (WARP, shape.split, shape.row_warps),
+            problem.shared_bytes(shape),
+        )
+        segments, self._thread_blocks = np.zeros(MAX_SEGMENTS, MATRIX), 0
+        segments["first_thread_block"] = _NEVER
+        for i, count in enumerate(problem.thread_blocks(shape)):
+            matrix, first = problem.matrices[i], self._thread_blocks if count else _NEVER
+            kind = problem.layouts.index(matrix.layout)
+            segments[i] = matrix.fields(problem.first_outputs[i], first, kind)
+            self._thread_blocks += count
         self._segments = segments.tobytes()
 
     def multiply(
-        self, stream: Stream, x: Table, bias: Table | None, y: Table, keys: int = 0
+        self,
+        stream: Stream,
+        x: Table,
+        bias: Table | None,
+        y: Table,
+        keys: int = 0,
+        residual: int = 0,
+        norm: int = 0,
+        epsilon: float = 0,
     ) -> None:
+        """`keys`, `residual` and `norm` are addresses, as `Product` in product.cu explains."""
         fields = _CALL_FIELDS.pack(
-            x.address, y.address, bias.address if bias else 0, keys, x.rows, self._row_blocks,
-            y.stride, DTYPE_CODES[y.dtype], DTYPE_CODES[bias.dtype] if bias else 0,
+            x.address, y.address, bias.address if bias else 0, keys, residual, norm,
+            x.rows, x.cols, y.stride, DTYPE_CODES[y.dtype], DTYPE_CODES[bias.dtype] if bias else 0,
+            self._gate, epsilon,
         )  # fmt: skip
         product = np.frombuffer(self._segments + fields, PRODUCT)
         grid = (self._thread_blocks, (x.rows - 1) // self._tokens + 1, 1)
-        stream.device.launch(stream.handle, self._kernel, grid, self._block, (product,))
+        stream.device.launch(
+            stream.handle, self._kernel, grid, self._block, (product,), self._shared
+        )
 
     def rank(self, stream: Stream, x: Table, keys: Table) -> None:
-        """Raise each token's key to that of its best row here. No logit is written."""
+        """Raise each token's key to that of its best row here. No y is written, so any will do."""
         for some in pieces_of(x.rows, _MAX_GRID_Y * self._tokens):
             self.multiply(stream, x.some_rows(some), None, x, keys.some_rows(some).address)
 

@@ -7,14 +7,30 @@ from functools import cached_property
 import msgspec
 
 from qpack.format_spec.base.sizes import ceil_div
-from ..catalog import DEFAULT_CACHE_MODE, Engine, Kernel, cache_modes_for, matmul_kernel
+from qpack.format_spec.layouts.shipped import Layout
+from ..catalog import (
+    EXACT_TOKENS,
+    REGISTERS,
+    STAGED,
+    STEP_COLS,
+    WARP,
+    Engine,
+    MatmulKernel,
+    matmul_kernel,
+)
+from ..runtime.device import Device
 from .matrix import Matrix
+
+# As in rings.cu and activations.cu.
+RING_STAGES, _TOKEN_STAGES, _TOKEN_PADDING, _SQUARES_BYTES = 3, 2, 64, 512
+# CUDA keeps this much of a multiprocessor's shared memory for each thread block.
+_RESERVED_BYTES = 1024
 
 # The weights of a rough model, which only has to rank shapes. `qpack bench --tune` times them.
 _STEPS_TO_START_AND_END = 1
+_STEPS_TO_NORM_A_STEP = 0.2
 _SMALL_BLOCK_WARPS = 4
-# With many tokens, activations outweigh the weights, unless several tile rows share them in L1.
-_MANY_TOKENS = 16
+# With many tokens, activations outweigh the weights, unless several tile rows share them.
 _ACTIVATION_SHARE = 1.0
 _SHARING_ROW_WARPS = 4
 
@@ -24,60 +40,90 @@ class LaunchShape(msgspec.Struct, frozen=True):
 
     split: int
     row_warps: int
-    cache_mode: str = DEFAULT_CACHE_MODE
+    feed: str = REGISTERS
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One launch: matrices of one layout that share an input, and the tokens of one pass."""
+    """One launch: matrices of one family that share an input, and the tokens of one pass.
+
+    It applies RMSNorm to `normed` tokens, if any. With a `gate`, two matrices give one's outputs.
+    """
 
     matrices: Sequence[Matrix]
     first_outputs: Sequence[int]
     engine: Engine
     dtype: str
     tokens: int
+    normed: int = 0
+    gate: str | None = None
 
-    def kernel(self, cache_mode: str = DEFAULT_CACHE_MODE) -> Kernel:
-        layout = self.matrices[0].layout
-        return matmul_kernel(layout.name, self.engine, self.dtype, self.tokens, cache_mode)
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        by_name = {matrix.layout.name: matrix.layout for matrix in self.matrices}
+        return [by_name[name] for name in sorted(by_name)]
+
+    def kernel(self, feed: str = REGISTERS) -> MatmulKernel:
+        names = tuple(layout.name for layout in self.layouts)
+        return matmul_kernel(names, self.engine, self.dtype, self.tokens, feed, self.normed > 0)
 
     @cached_property
     def key(self) -> str:
-        rows = "+".join(str(matrix.rows) for matrix in self.matrices)
+        rows = ("*" if self.gate else "+").join(str(matrix.rows) for matrix in self.matrices)
         return f"{self.kernel().name} {rows}x{self.matrices[0].cols}"
 
-    def candidates(self, arch: int) -> list[LaunchShape]:
-        modes = cache_modes_for(self.matrices[0].layout, self.dtype, self.tokens)
-        return [
-            LaunchShape(shape.split, shape.row_warps, mode)
-            for shape in self._shapes()
-            for mode in modes
-            if self.kernel(mode).oldest_arch <= arch
+    def thread_blocks(self, shape: LaunchShape) -> list[int]:
+        """For each matrix. With a gate, those of the first take the second too."""
+        if self.gate:
+            return [ceil_div(self.matrices[0].tile_rows, shape.row_warps // 2), 0]
+        return [ceil_div(matrix.tile_rows, shape.row_warps) for matrix in self.matrices]
+
+    @cached_property
+    def step_bytes(self) -> int:
+        return max(STEP_COLS // one.contract.cols * one.contract.tile_bytes for one in self.layouts)
+
+    def shared_bytes(self, shape: LaunchShape) -> int:
+        warps = shape.split * shape.row_warps
+        nbytes = 0 if shape.feed == REGISTERS else warps * RING_STAGES * self.step_bytes
+        if self.normed:
+            nbytes += _SQUARES_BYTES + self.normed * (2 * self.matrices[0].cols | _TOKEN_PADDING)
+        elif shape.feed in STAGED:
+            nbytes += shape.split * _TOKEN_STAGES * self.tokens * (2 * STEP_COLS | _TOKEN_PADDING)
+        sums = self.tokens * (self.matrices[0].tile_height + 4)
+        return max(nbytes, 4 * warps * (sums + WARP - (sums + WARP // 2) % WARP))
+
+    def candidates(self, feeds: Sequence[str], device: Device) -> list[LaunchShape]:
+        """Those that fit in shared memory, and whose thread blocks can fill a multiprocessor."""
+        shapes = [
+            LaunchShape(split, row_warps, feed)
+            for feed in feeds
+            for split in range(1, min(self._warps(feed), self._steps(feed)) + 1)
+            for row_warps in ([STAGED[feed]] if feed in STAGED else (1, 2, 4, 8))
+            if self._warps(feed) % (split * row_warps) == 0 and (row_warps > 1 or not self.gate)
         ]
+        return [shape for shape in shapes if self.shared_bytes(shape) <= device.shared_bytes]
 
-    def default_shape(self, multiprocessors: int) -> LaunchShape:
-        return min(self._shapes(), key=lambda shape: self._cost(shape, multiprocessors))
+    def resident_warps(self, shape: LaunchShape, device: Device) -> int:
+        """On one multiprocessor, at the least."""
+        room, each = (n + _RESERVED_BYTES for n in (device.shared_bytes, self.shared_bytes(shape)))
+        return min(self._warps(shape.feed), room // each * shape.split * shape.row_warps)
 
-    @property
-    def _warps(self) -> int:
-        return self.engine.warps(self.matrices[0].layout, self.dtype, self.tokens)
-
-    def _shapes(self) -> list[LaunchShape]:
-        """Those whose thread blocks fill a multiprocessor exactly."""
-        return [
-            LaunchShape(split, row_warps)
-            for split in range(1, min(self._warps, self.matrices[0].blocks) + 1)
-            for row_warps in (1, 2, 4, 8)
-            if self._warps % (split * row_warps) == 0
-        ]
-
-    def _cost(self, shape: LaunchShape, multiprocessors: int) -> tuple[float, int, int]:
-        """The time of the busiest multiprocessor, in steps of one tile. Ties go to fewer splits."""
-        thread_blocks = sum(ceil_div(matrix.tile_rows, shape.row_warps) for matrix in self.matrices)
-        warps = ceil_div(thread_blocks, multiprocessors) * shape.split * shape.row_warps
-        steps = ceil_div(self.matrices[0].blocks, shape.split) + _STEPS_TO_START_AND_END
+    def cost(self, shape: LaunchShape, device: Device) -> tuple[float, int, int]:
+        """The time of the busiest multiprocessor, in steps. Ties go to fewer splits."""
+        size, full = shape.split * shape.row_warps, self._warps(shape.feed)
+        warps = ceil_div(sum(self.thread_blocks(shape)), device.multiprocessors) * size
+        steps: float = ceil_div(self._steps(shape.feed), shape.split) + _STEPS_TO_START_AND_END
+        steps += _STEPS_TO_NORM_A_STEP * self.normed * self._steps(shape.feed) / size
         # Too few warps cannot hide memory's latency, so they finish no sooner than a full set.
-        time: float = steps * max(warps, self._warps)
-        if self.tokens >= _MANY_TOKENS:
+        time = steps * full * max(warps / self.resident_warps(shape, device), 1)
+        if self.tokens >= EXACT_TOKENS:
             time *= 1 + _ACTIVATION_SHARE / min(shape.row_warps, _SHARING_ROW_WARPS)
-        return time, shape.split, abs(shape.row_warps * shape.split - _SMALL_BLOCK_WARPS)
+        return time, shape.split, abs(size - _SMALL_BLOCK_WARPS)
+
+    def _warps(self, feed: str) -> int:
+        return self.engine.warps(self.layouts, self.dtype, self.tokens, feed)
+
+    def _steps(self, feed: str) -> int:
+        if feed == REGISTERS:
+            return min(matrix.blocks for matrix in self.matrices)
+        return ceil_div(self.matrices[0].cols, STEP_COLS)

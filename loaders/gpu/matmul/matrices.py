@@ -39,7 +39,7 @@ class GpuMatrices(Matrices):
         super().__init__(arrays_for)
         self._gpu, self._arch, self._check_open = tuning.device, placed[0][1].arch or 0, check_open
         self._answers = known_answers(self._gpu)
-        self._product = Product([_matrix_at(*place) for place in placed], tuning)
+        self._product = Product([_matrix_at(*place) for place in placed], self._arch, tuning)
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
         with Call(self._gpu, arrays, self._check_open) as call:
@@ -51,13 +51,50 @@ class GpuMatrices(Matrices):
             if stand_in is not None:
                 arrays.assign(out, stand_in)
 
+    def fusable(self, dtype: str, batch: int, normed: bool, gate: str | None) -> set[str]:
+        """Which of "norm", "gate" and "residual" `fused_matmul` takes, of those asked for here."""
+        off = self._gpu.switched_off
+        if dtype == "bfloat16" and self._arch < catalog.BFLOAT16_ARCH:
+            return set()
+        asked = (normed and "norm" not in off, None if "gate" in off else gate)
+        steps = self._product.steps(dtype, batch, False, *asked)
+        if steps.gemms or not steps.launches:
+            return set()
+        problem = steps.launches[0].problem
+        found = {"norm": problem.normed, "gate": problem.gate, "residual": problem.gate == gate}
+        return {name for name, is_taken in found.items() if is_taken} - off
+
+    def fused_matmul(
+        self,
+        arrays: Arrays,
+        x: Array,
+        bias: Array,
+        out: Array,
+        norm: Array,
+        epsilon: float,
+        gate: str | None,
+        residual: Array,
+    ) -> None:
+        """Into a new `out`. `norm` and `residual` have x's type."""
+        with Call(self._gpu, arrays, self._check_open) as call:
+            given, y = self._activations(call, x), call.in_place(out)
+            added, weights, kept = (
+                None if array is None else call.in_place(array, 16) or call.copy_of(array)
+                for array in (bias, norm, residual)
+            )
+            assert y is not None
+            addresses = (kept.address if kept else 0, weights.address if weights else 0)
+            steps = self._product.steps(given.dtype, given.rows, False, norm is not None, gate)
+            for launch in steps.launches:
+                launch.multiply(call.stream, given, added, y, 0, *addresses, epsilon)
+
     def argmax(self, arrays: Arrays, x: Array) -> Array:
         with Call(self._gpu, arrays, self._check_open) as call:
             given = self._activations(call, x)
             ids, id_table = call.result(given.rows, 1, "int64")
-            launches, gemms = self._product.steps(given.dtype, given.rows, ranking=True)
-            if not gemms and self._answers.trusts(catalog.KEYS_TO_IDS):
-                quantized.argmax(call.stream, launches, given, id_table)
+            steps = self._product.steps(given.dtype, given.rows, ranking=True)
+            if not steps.gemms and self._answers.trusts(catalog.KEYS_TO_IDS):
+                quantized.argmax(call.stream, steps.launches, given, id_table)
             else:
                 self._rank_logits(call, given, None, id_table)
             return ids

@@ -1,46 +1,45 @@
 """Multiply by matrices that share an input, with kernels that are picked once for each batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from ..catalog import ENGINES, Engine
-from ..checks.known_answer import known_answers
+from ..catalog import TENSOR_CORE
 from ..launch.matrix import Matrix
-from ..launch.quantized import MatmulLaunch
 from ..runtime.device import Stream, Table
-from .choice import choose
-from .gemm import Gemm
+from .choice import Request, Steps, choose
 from .winners import Tuning
+
+_PAST_FUSING = TENSOR_CORE.largest_batch + 1
 
 
 class Product:
-    def __init__(
-        self,
-        matrices: Sequence[Matrix | Table],
-        tuning: Tuning,
-        engines: Mapping[str, Engine] = ENGINES,
-    ) -> None:
+    def __init__(self, matrices: Sequence[Matrix | Table], arch: int, tuning: Tuning) -> None:
         self.matrices, self.rows = matrices, sum(matrix.rows for matrix in matrices)
-        self._context = (engines, known_answers(tuning.device), tuning.shape_for)
-        self._chosen: dict[tuple[str, int, bool], tuple[list[MatmulLaunch], list[Gemm]]] = {}
-        self._past_fusing = 1 + max(engine.largest_batch for engine in engines.values())
+        self._arch, self._tuning = arch, tuning
+        self._chosen: dict[tuple[object, ...], Steps] = {}
 
     def steps(
-        self, dtype: str, batch: int, ranking: bool = False
-    ) -> tuple[list[MatmulLaunch], list[Gemm]]:
-        key = (dtype, min(batch, self._past_fusing), ranking)
+        self,
+        dtype: str,
+        batch: int,
+        ranking: bool = False,
+        normed: bool = False,
+        gate: str | None = None,
+    ) -> Steps:
+        off = self._tuning.device.switched_off
+        key = (dtype, min(batch, _PAST_FUSING), ranking, normed, gate, off)
         if key not in self._chosen:
-            self._chosen[key] = choose(self.matrices, *key, *self._context)
+            self._chosen[key] = choose(self.matrices, Request(*key), self._arch, self._tuning)
         return self._chosen[key]
 
     def multiply(
         self, stream: Stream, x: Table, bias: Table | None, y: Table, scratch: Callable[[int], int]
     ) -> None:
         """`scratch` gives the address of so many bytes. It is called at most once."""
-        launches, gemms = self.steps(x.dtype, x.rows)
-        for launch in launches:
+        steps = self.steps(x.dtype, x.rows)
+        for launch in steps.launches:
             launch.multiply(stream, x, bias, y)
-        if gemms:
-            calls = [gemm.call(stream, x, bias, y) for gemm in gemms]
+        if steps.gemms:
+            calls = [gemm.call(stream, x, bias, y) for gemm in steps.gemms]
             nbytes = max(call.scratch_bytes for call in calls)
             address = scratch(nbytes) if nbytes else 0
             for call in calls:

@@ -1,42 +1,57 @@
-"""The launch shapes that `qpack bench --tune` found best on a model of GPU."""
+"""What `qpack bench --tune` found best on a model of GPU."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import msgspec
 
 from qpack.format_spec.base.digests import digest
 from qpack.format_spec.base.errors import os_errors, warn
-from ..checks.known_answer import known_answers
 from ..launch.shapes import LaunchShape, Problem
 from ..runtime.cache_folder import cache_folder, replace_file
 from ..runtime.device import Device
+
+
+class _Winners(msgspec.Struct):
+    """A crossover is the largest batch at which the fused kernel still beats cuBLAS."""
+
+    shapes: dict[str, LaunchShape] = {}
+    crossovers: dict[str, int] = {}
 
 
 class Tuning:
     def __init__(self, device: Device) -> None:
         self.device = device
         card = digest(f"{device.name} {device.multiprocessors}".encode())[:16]
-        self.path = cache_folder() / f"tuning-{card}.json"
-        self._winners: dict[str, LaunchShape] = {}
+        self.path, self._winners = cache_folder() / f"tuning-{card}.json", _Winners()
         try:
-            self._winners = msgspec.json.decode(self.path.read_bytes(), type=dict[str, LaunchShape])
-        except FileNotFoundError:
+            self._winners = msgspec.json.decode(self.path.read_bytes(), type=_Winners)
+        except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, ValueError, msgspec.DecodeError) as error:
             warn(f"ignoring the tuning in {self.path} ({error}); `qpack bench --tune` rewrites it")
 
-    def shape_for(self, problem: Problem) -> LaunchShape:
-        stored = self._winners.get(_key(problem)) if self._winners else None
+    def shapes_for(self, problem: Problem, feeds: Sequence[Sequence[str]]) -> Iterator[LaunchShape]:
+        """The winner if there is one, and then the likely best of each group of feeds."""
+        stored = self._winners.shapes.get(_key(problem)) if self._winners.shapes else None
         # A file decides only between shapes that the kernel is known to take.
-        is_valid = stored and stored in problem.candidates(self.device.arch)
-        if (
-            stored
-            and is_valid
-            and known_answers(self.device).trusts(problem.kernel(stored.cache_mode))
-        ):
-            return stored
-        return problem.default_shape(self.device.multiprocessors)
+        if stored and stored in problem.candidates(list(chain(*feeds)), self.device):
+            yield stored
+        for group in feeds:
+            if shapes := problem.candidates(group, self.device):
+                yield min(shapes, key=lambda shape: problem.cost(shape, self.device))
+
+    def crossover(self, problem: Problem) -> int | None:
+        known, engine = self._winners.crossovers, problem.engine
+        stored = known.get(_crossover_key(problem)) if known else None
+        return stored and min(max(stored, engine.passes[-1]), engine.largest_batch)
 
     def record(self, problem: Problem, shape: LaunchShape) -> None:
-        self._winners[_key(problem)] = shape
+        self._winners.shapes[_key(problem)] = shape
+
+    def record_crossover(self, problem: Problem, batch: int) -> None:
+        self._winners.crossovers[_crossover_key(problem)] = batch
 
     def save(self) -> None:
         with os_errors(f"write {self.path}"):
@@ -47,3 +62,8 @@ class Tuning:
 def _key(problem: Problem) -> str:
     # A changed kernel makes its old winners stale.
     return f"{problem.key} {digest(problem.kernel().source.encode())[:16]}"
+
+
+def _crossover_key(problem: Problem) -> str:
+    """One for all the kernels that could take these matrices."""
+    return _key(replace(problem, tokens=problem.engine.passes[-1], normed=0, gate=None))

@@ -27,6 +27,8 @@ _OUT_OF_MEMORY = 2
 # The driver's statuses for code that it cannot load: a bad image or PTX, or none for this GPU.
 _UNLOADABLE = (200, 209, 218, 222)
 _MEMORY_CLOCK_KHZ = 36
+# A kernel must ask for more than this.
+_DEFAULT_SHARED_BYTES = 48 << 10
 _CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 
 
@@ -85,7 +87,9 @@ class CupyDevice(Device):
         self.arch = 10 * properties["major"] + properties["minor"]
         self.multiprocessors = properties["multiProcessorCount"]
         self.l2_bytes = properties["l2CacheSize"]
+        self.shared_bytes = max(properties["sharedMemPerBlockOptin"], _DEFAULT_SHARED_BYTES)
         self._functions: dict[str, Any] = {}
+        self._allowed: dict[str, int] = {}
         new_event = partial(runtime.eventCreateWithFlags, runtime.eventDisableTiming)
         self._last_uses: dict[int, int] = defaultdict(new_event)
 
@@ -231,10 +235,18 @@ class CupyDevice(Device):
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDeviceToDevice, stream)
 
     def launch(
-        self, stream: int, kernel: Kernel, grid: Shape, block: Shape, arguments: Sequence[Any]
+        self,
+        stream: int,
+        kernel: Kernel,
+        grid: Shape,
+        block: Shape,
+        arguments: Sequence[Any],
+        shared_bytes: int = 0,
     ) -> None:
         function = self._functions.get(kernel.name) or self._compile(kernel)
-        function(grid, block, tuple(arguments), stream=cupy_stream(stream))
+        if shared_bytes > self._allowed.get(kernel.name, _DEFAULT_SHARED_BYTES):
+            function.max_dynamic_shared_size_bytes = self._allowed[kernel.name] = shared_bytes
+        function(grid, block, tuple(arguments), shared_mem=shared_bytes, stream=cupy_stream(stream))
 
     def _compile(self, kernel: Kernel) -> Any:
         function = cupy.RawKernel(kernel.source, kernel.name)
@@ -249,6 +261,7 @@ class CupyDevice(Device):
                 f"cannot compile {kernel.name} for sm_{self.arch}: {cause}"
             ) from error
         self._functions[kernel.name] = function
+        self._allowed.pop(kernel.name, None)
         return function
 
     @cached_property

@@ -18,6 +18,10 @@ from qpack.loaders.dtypes import ITEM_BYTES
 from ..catalog import Kernel
 
 Shape: TypeAlias = tuple[int, int, int]
+SWITCHES = (
+    *("ring", "staging", "several_passes", "raw_tensor_cores", "mixed_types"),
+    *("norm", "gate", "residual", "rotary", "short_attention", "lookahead"),
+)
 
 
 class CompileError(DeviceError):
@@ -78,6 +82,10 @@ class Device(ABC):
     arch: int
     multiprocessors: int
     l2_bytes: int
+    # The most that a thread block can have.
+    shared_bytes: int
+    # The benchmark sets this to some of SWITCHES, to see what each is worth.
+    switched_off: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
         # A call is several launches, which must not mix with another thread's, or with `close`.
@@ -153,7 +161,13 @@ class Device(ABC):
 
     @abstractmethod
     def launch(
-        self, stream: int, kernel: Kernel, grid: Shape, block: Shape, arguments: Sequence[Any]
+        self,
+        stream: int,
+        kernel: Kernel,
+        grid: Shape,
+        block: Shape,
+        arguments: Sequence[Any],
+        shared_bytes: int = 0,
     ) -> None: ...
 
     @abstractmethod

@@ -12,7 +12,7 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.greedy import GreedyDecoder
+from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu.checks.known_answer import known_answers
 from tests import standin
 from tests.support.commands import ROOT
@@ -158,7 +158,7 @@ def test_nothing_waits_for_the_program_s_other_streams(gpu, path):
     with gpu.load(path) as weights:
         weights["w"].raw_blocks().get()
     model, _ = from_pretrained(FIXTURE)
-    assert len(list(GreedyDecoder(model, 8).generate([1, 2], 2))) == 2
+    assert len(list(Decoder(model, 8).generate([1, 2], 2))) == 2
     model.qpack.close()
     assert device.full_waits == waits
     assert standin.machine.stream(side.cuda_stream).pending and busy.numel()

@@ -72,9 +72,10 @@ def test_decode_batches_are_exact_and_take_one_launch(gpu, tmp_path, layout):
     for batch in (1, 3, 8, 9, 16):
         gpu.launched.clear()
         assert product_error(gpu, weight, blocks.values, batch) < EXACT
-        engine = catalog.ENGINES[layout.family]
-        kernel = catalog.matmul_kernel(layout.name, engine, "float16", engine.tokens_for(batch))
-        assert gpu.launched == [kernel.name]
+        (name,) = gpu.launched
+        assert f"_m{catalog.ENGINES[layout.family][0].tokens_for(batch)}_" in name
+        if layout.family == "mma16" and gpu.device.arch >= 80:
+            assert ("_staged" if batch > 8 else "_ring") in name
 
 
 @every_layout
@@ -90,11 +91,11 @@ def test_larger_batches_and_other_types(gpu, tmp_path, layout, dtype):
             ]
     else:
         weight, blocks = load_one(gpu, tmp_path, layout)
-    for batch in (1, 16, 17, 33, 64, 65):
+    for batch in (1, 16, 17, 33, 64, 65, 256, 257):
         gpu.launched.clear()
         limit = EXACT if batch <= 16 else ROUNDED[dtype]
         assert product_error(gpu, weight, blocks.values, batch, dtype) < limit
-        is_fused = dtype != "float32" and batch <= (64 if layout.family == "mma16" else 16)
+        is_fused = dtype != "float32" and batch <= (16 if layout.family == "row32" else 256)
         assert [name.split("_")[0] for name in gpu.launched] == [
             "matmul" if is_fused else "dequantize"
         ]
@@ -123,14 +124,14 @@ def test_any_row_count(gpu, tmp_path, name, rows):
 def test_every_shape_that_tuning_may_choose(gpu, tmp_path, monkeypatch, name, batch):
     layout = LAYOUTS[name]
     weight, blocks = load_one(gpu, tmp_path, layout, 70, 17 * layout.contract.cols)
-    product = weight._matrices._product
-    shapes = product.steps("float16", batch)[0][0].problem.candidates(gpu.device.arch)
-    modes = {shape.cache_mode: shape for shape in shapes}
+    problem = weight._matrices._product.steps("float16", batch).launches[0].problem
+    shapes = problem.candidates(
+        catalog.feeds_for(layout, problem.tokens, gpu.device.arch), gpu.device
+    )
     assert len(shapes) > 8
-    for shape in {*modes.values(), *(s for s in shapes if s.cache_mode == "stream")}:
+    for shape in shapes:
         del weight._matrices
-        gpu.launches_unchecked = shape.cache_mode != "stream"
-        monkeypatch.setattr(Tuning, "shape_for", lambda self, problem, shape=shape: shape)
+        monkeypatch.setattr(Tuning, "shapes_for", lambda *_, shape=shape: [shape])
         limit = EXACT if batch <= 16 else ROUNDED["float16"]
         assert product_error(gpu, weight, blocks.values, batch) < limit, shape
 
@@ -160,7 +161,7 @@ def test_prefill_takes_slices_through_one_scratch_buffer(gpu, tmp_path, monkeypa
     arrays, asked = weight._backend.arrays_for(None), []
     scratch = arrays.scratch
     monkeypatch.setattr(arrays, "scratch", lambda nbytes: asked.append(nbytes) or scratch(nbytes))
-    x, bias = activations(70, 256), activations(150)
+    x, bias = activations(260, 256), activations(150)
     y = gpu.get(weight.matmul(gpu.put(x), gpu.put(bias)))
     assert relative_error(y, true_product(x, blocks.values) + bias) < ROUNDED["float16"]
     assert sum(name.startswith("dequantize") for name in gpu.launched) == 3

@@ -31,13 +31,15 @@ FAULTS = {
     "move_bytes": ("*to = bits", "*to = bits ^ 1"),
     "copy_rows": ("value += load_number", "value -= load_number"),
     "copy_bytes": ("held[i][2], held[i][3]", "held[i][3], held[i][2]"),
-    "mixed_matmul": (
-        "distance; distance /= 2) {\n    sum",
-        "distance > 1; distance /= 2) {\n    sum",
-    ),
+    "mixed_matmul": ("distance; distance /= 2", "distance > 1; distance /= 2"),
+    "rotate_and_cache": ("first * cosine - second", "first * cosine + second"),
     "keys_to_ids": ("index_of_key(keys[index])", "u32(keys[index])"),
     "top_k": ("u64(ordered) << 32 | ~index", "u64(~ordered) << 32 | ~index"),
 }
+
+
+class Miscompiled(catalog.Kernel):
+    source = property(lambda self: self.entry)
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +61,7 @@ def faulty(interpreter, monkeypatch):
                 old, new = FAULTS[key.removeprefix("plain_")]
                 assert old in kernel.source
                 text = kernel.source.replace(old, new if compiles else "nonsense")
-                kernel = dataclasses.replace(kernel, prelude=f"{text}\n#if 0", entry="#endif")
+                kernel = Miscompiled(kernel.name, (), text, kernel.oldest_arch)
             launch(stream, kernel, *rest)
 
         monkeypatch.setattr(gpu.device, "launch", launch_broken)
@@ -107,6 +109,8 @@ def test_a_family_that_fails_is_ruled_out_by_the_load(faulty, tmp_path, compiles
     [
         ("float16_m16", "float16", 12, "float16_m8"),
         ("float16_m64", "float16", 40, "float16_m32"),
+        ("float16_m8_ring", "float16", 3, "float16_m8_registers"),
+        ("float16_m32_staged", "float16", 20, "float16_m32_ring"),
         ("bfloat16", "bfloat16", 3, "dequantize_q4_k_mma16_float32"),
         ("bfloat16", "bfloat16", 20, "dequantize_q4_k_mma16_bfloat16"),
     ],
@@ -135,7 +139,7 @@ def test_a_16_bit_dequantize_gives_way_to_float32(faulty, tmp_path):
     with falls_back("dequantize"):
         assert same_bits(weight.dequantize("float16"), W.astype(np.float16))
     assert same_bits(weight.rows([7, 3], "float16"), W[[7, 3]].astype(np.float16))
-    assert error_of(weight, W, 70) < EXACT
+    assert error_of(weight, W, 260) < EXACT
 
 
 def test_the_other_kernels_give_way_too(faulty, tmp_path):

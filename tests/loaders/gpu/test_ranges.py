@@ -24,7 +24,7 @@ from tests.support.products import (
     true_product,
 )
 
-BATCHES = (16, 17, 64, 65)
+BATCHES = (16, 17, 65, 257)
 
 
 def with_large_block(kind, *shape):
@@ -139,7 +139,7 @@ def test_a_bias_is_added_before_the_result_is_rounded(gpu, tmp_path, kind, dtype
 def test_float32_copies_go_a_few_tokens_and_rows_at_a_time(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(gemm, "_STAGING_BYTES", 40_000)
     monkeypatch.setattr(gemm, "SLICE_BYTES", 40_000 + 64 * 256 * 4)
-    blocks, x, bias = with_large_block("Q8_0", 150, 256), activations(70, 256), activations(150)
+    blocks, x, bias = with_large_block("Q8_0", 150, 256), activations(260, 256), activations(150)
     weight = gpu.load(make_artifact(tmp_path, {"w": blocks}))["w"]
     arrays, asked = weight._backend.arrays_for(None), []
     scratch = arrays.scratch
@@ -147,7 +147,7 @@ def test_float32_copies_go_a_few_tokens_and_rows_at_a_time(gpu, tmp_path, monkey
     y = gpu.get(weight.matmul(gpu.put(x), gpu.put(bias), dtype="float32"))
     expected = true_product(x, blocks.values) + bias
     assert relative_error(y, expected) < EXACT > relative_error(y[:, :-1], expected[:, :-1])
-    assert gpu.launched.count("copy_rows") == 3 * 3 * 2
+    assert gpu.launched.count("copy_rows") == 3 * 9 * 2
     assert asked[0] <= gemm.workspace_bytes(gpu.device.arch) + gemm.SLICE_BYTES
 
 
@@ -173,5 +173,5 @@ def test_ordinary_weights_take_no_detour(gpu, tmp_path):
     if gpu.device.arch >= 75:
         model["blocks"].matmul(gpu.put(activations(64, 256)))
         assert "_m64_" in gpu.launched.pop() and not gpu.launched
-    qpack.fuse(model.values()).matmul(gpu.put(activations(70, 256)), bias)
-    assert len(gpu.launched) == 3 * 2 and gpu.launched[0].endswith("_float16")
+    qpack.fuse(model.values()).matmul(gpu.put(activations(260, 256)), bias)
+    assert len(gpu.launched) == 3 * 2 and sum(n.endswith("_float16") for n in gpu.launched) == 1

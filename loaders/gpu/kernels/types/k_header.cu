@@ -16,10 +16,13 @@ struct KHeader {
 
   DEVICE float dmin(int row) const { return Float16::widen(header[row][0], 1); }
 
-  DEVICE float scale(int row, int group) const {
-    const u32 scales = four_values(header[row][1], header[row][3], group);
-    return Float16::widen(header[row][0], 0) * byte_of(scales, group % 4);
+  DEVICE float factor(int row) const { return Float16::widen(header[row][0], 0); }
+
+  DEVICE float multiplier(int row, int group) const {
+    return byte_of(four_values(header[row][1], header[row][3], group), group % 4);
   }
+
+  DEVICE float scale(int row, int group) const { return factor(row) * multiplier(row, group); }
 
   DEVICE float minimum(int row, int group) const {
     return dmin(row) * byte_of(four_mins(row, group), group % 4);

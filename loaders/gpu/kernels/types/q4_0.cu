@@ -14,5 +14,5 @@ struct Q4_0 {
     return nibbles[row][0] >> 4 * word & LOW_NIBBLES;
   }
 
-  DEVICE float scale(int row, int) const { return Float16::widen(d[row][0], 0); }
+  DEVICE float scale(int row, int) const { return Reader::scale_in(d, row); }
 };

@@ -10,5 +10,5 @@ struct Q5_0 : FiveBitCodes<ReaderOf<22>> {
     this->read_codes(reader, 2);
   }
 
-  DEVICE float scale(int row, int) const { return Float16::widen(d[row][0], 0); }
+  DEVICE float scale(int row, int) const { return Reader::scale_in(d, row); }
 };

@@ -11,5 +11,7 @@ struct Q5_1 : FiveBitCodes<ReaderOf<24>> {
   }
 
   DEVICE float scale(int row, int) const { return Float16::widen(d_and_m[row][0], 0); }
-  DEVICE float minimum(int row, int) const { return -Float16::widen(d_and_m[row][0], 1); }
+  DEVICE float dmin(int row) const { return -Float16::widen(d_and_m[row][0], 1); }
+  DEVICE u32 four_mins(int, int) const { return 0x01010101; }
+  DEVICE float minimum(int row, int) const { return dmin(row); }
 };

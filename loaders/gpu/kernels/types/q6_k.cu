@@ -20,8 +20,11 @@ struct Q6_K {
     return and_or(low, LOW_NIBBLES, high);
   }
 
-  DEVICE float scale(int row, int group) const {
-    const signed char factor = byte_of(scales[row][group / 4], group % 4);
-    return Float16::widen(d[row][0], 0) * factor;
+  DEVICE float factor(int row) const { return Reader::scale_in(d, row); }
+
+  DEVICE float multiplier(int row, int group) const {
+    return static_cast<signed char>(byte_of(scales[row][group / 4], group % 4));
   }
+
+  DEVICE float scale(int row, int group) const { return factor(row) * multiplier(row, group); }
 };

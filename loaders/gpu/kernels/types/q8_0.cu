@@ -13,5 +13,5 @@ struct Q8_0 {
   // Flipping the sign bit of a two's complement byte adds 128.
   DEVICE u32 codes(int row, int, int word) const { return bytes[row][word] ^ 0x80808080; }
 
-  DEVICE float scale(int row, int) const { return Float16::widen(d[row][0], 0); }
+  DEVICE float scale(int row, int) const { return Reader::scale_in(d, row); }
 };

@@ -1,0 +1,124 @@
+// Two ways to keep a tile row's weights on their way from memory while a warp multiplies.
+
+// A ring of registers, in two halves of one or two tiles. A wait for a load is a wait for every load
+// on its scoreboard, the newest too, and ptxas gives weights and activations the same one. So a half
+// is asked for once the other and its activations have arrived, and before they are used.
+template <class EngineType, class Activations, int RING>
+struct RegisterRing {
+  using Engine = EngineType;
+  using Block = typename Engine::Block;
+  static constexpr int HALF = (RING + 1) / 2, HALVES = RING / HALF;
+  static_assert(HALF <= 2);
+
+  static DEVICE void fetch(Block* half, typename Block::Reader& reader, int left) {
+    UNROLL for (int i = 0; i < HALF; i++) {
+      if (i * int(blockDim.y) < left) half[i].read(reader);
+      reader.advance(blockDim.y);
+    }
+  }
+
+  // The exit between two steps also keeps the compiler from delaying the loads.
+  static DEVICE void multiply(Engine& engine, const Product& product, const Matrix& matrix,
+                              int tile_row, bool has_rows, u8* memory) {
+    const int split = blockDim.y, row_blocks = product.cols / Block::COLS;
+    typename Block::Reader reader(matrix, tile_row, threadIdx.y, row_blocks, threadIdx.x);
+    Activations x(product, threadIdx.y * Block::COLS, memory);
+    Block ring[RING] = {};
+    int left = has_rows ? row_blocks - threadIdx.y : 0;
+
+    fetch(ring, reader, left);
+    x.prepare(product);
+    NO_UNROLL while (left > 0) {
+      UNROLL for (int i = 0; i < RING; i += HALF) {
+        if (i > 0 && left <= 0) break;
+        // Zero, but the compiler cannot tell, so what needs it waits for all that is ANDed in.
+        u32 arrived = (blockDim.x - WARP) & reinterpret_cast<const u32&>(ring[i]);
+        const bool has_second = HALF > 1 && left > split;
+        const auto first = engine.hold(x, arrived);
+        if (has_second) x.advance(split * Block::COLS);
+        const auto second = HALF > 1 ? engine.hold(x, arrived) : first;
+        x.advance(split * Block::COLS);
+        left -= HALF * split;
+        if (HALVES > 1) fetch(ring + (i + HALF) % RING, reader, left + arrived);
+        engine.multiply(ring[i], first, 0);
+        if (has_second) engine.multiply(ring[i + HALF - 1], second, 0);
+        if (HALVES == 1) fetch(ring, reader, left);
+      }
+    }
+  }
+};
+
+// A ring in shared memory, a warp's own. A wait for cp.async counts, and so leaves the next step in
+// flight.
+template <class EngineType, class Activations>
+struct SharedRing {
+  using Engine = EngineType;
+  using Block = typename Engine::Block;
+  static constexpr int STAGES = 3, TILES = STEP_COLS / Block::COLS;
+  static constexpr int TILE_BYTES = Block::Reader::TILE_BYTES, STEP_BYTES = TILES * TILE_BYTES;
+  static constexpr int AHEAD = STAGES - 1;
+  // A copy reaches only 2 KB to either side of its pointer, so `source` points into the step.
+  static constexpr int MIDDLE = 2048;
+
+  const u8* source;
+  int own_cols, row_bytes_left;
+
+  // The step that is `ahead` steps after the one at `col`. Columns count from the warp's first.
+  DEVICE void fetch(u32 stage, int col, int ahead) {
+    const int skipped = ahead * STEP_COLS * blockDim.y;
+    const int bytes = row_bytes_left - (col + skipped) / STEP_COLS * STEP_BYTES;
+    UNROLL for (int at = 0; at < STEP_BYTES; at += 16 * WARP) {
+      const bool is_in_step = at + 16 * WARP <= STEP_BYTES || threadIdx.x < (STEP_BYTES - at) / 16;
+      const bool exists = TILES == 1 ? col < own_cols - skipped : at < bytes;
+      copy_async<16>(stage + 16 * threadIdx.x + at, source + (at - MIDDLE), is_in_step && exists);
+    }
+    commit_copies();
+    source += STEP_BYTES * blockDim.y;
+  }
+
+  DEVICE void multiply_step(Engine& engine, const Activations& x, u32 stage, int col) const {
+    const auto multiply_tile = [&](int tile) {
+      Block block;
+      block.read(typename Block::Reader(stage + tile * TILE_BYTES));
+      engine.multiply(block, x, tile * Block::COLS / 32);
+    };
+    if (col <= own_cols - STEP_COLS) {
+      UNROLL for (int tile = 0; tile < TILES; tile++) multiply_tile(tile);
+    } else if constexpr (TILES > 1) {
+      NO_UNROLL for (int tile = 0; col + tile * Block::COLS < own_cols; tile++) multiply_tile(tile);
+    }
+  }
+
+  // Warps with nothing left stay in the loop, since they may have activations to copy for others.
+  static DEVICE void multiply(Engine& engine, const Product& product, const Matrix& matrix,
+                              int tile_row, bool has_rows, u8* memory) {
+    const int row_bytes = product.cols / Block::COLS * TILE_BYTES, stride = STEP_COLS * blockDim.y;
+    const int start = threadIdx.y * STEP_BYTES + 16 * threadIdx.x, first_col = threadIdx.y * STEP_COLS;
+    SharedRing ring{matrix.tiles + i64(tile_row) * row_bytes + start + MIDDLE,
+                    has_rows ? product.cols - first_col : 0, has_rows ? row_bytes - start : 0};
+    Activations x(product, first_col, memory + block_warps() * STAGES * STEP_BYTES);
+    const u32 stages = shared_address(memory + own_warp() * STAGES * STEP_BYTES);
+    const u32 last = stages + AHEAD * STEP_BYTES;
+    u32 reading = stages, used = last;
+
+    asm volatile("" : "+l"(ring.source));
+    ring.fetch(stages, 0, 0);
+    if constexpr (Activations::IS_STAGED) x.fetch(0, 0);
+    ring.fetch(stages + STEP_BYTES, 0, 1);
+    x.prepare(product);
+    NO_UNROLL for (int col = 0; col < product.cols; col += stride) {
+      wait_for_all_copies_but<1>();
+      if constexpr (Activations::IS_STAGED) {
+        __syncthreads();
+        x.fetch(col, stride);
+      } else {
+        __syncwarp();
+      }
+      ring.fetch(used, col, AHEAD);
+      ring.multiply_step(engine, x, reading, col);
+      x.advance(stride);
+      used = reading;
+      reading = reading == last ? stages : reading + STEP_BYTES;
+    }
+  }
+};

@@ -1,0 +1,48 @@
+"""Launch the kernel that rotates queries and keys, and writes keys and values to the cache."""
+
+from dataclasses import dataclass
+
+from ..catalog import ROTATE_AND_CACHE, WARP
+from ..runtime.device import Stream, Table
+from .arguments import DTYPE_CODES, ROTARY, struct
+
+
+@dataclass(frozen=True)
+class Heads:
+    """`interleaved` is GGUF's order of a Llama's head, and `epsilon` that of the heads' norms."""
+
+    queries: int
+    keys: int
+    size: int
+    interleaved: bool
+    epsilon: float
+
+
+def rotate_and_cache(
+    stream: Stream,
+    heads: Heads,
+    norms: tuple[int, int],
+    qkv: Table,
+    angles: Table,
+    position: Table,
+    queries: Table,
+    cache: Table,
+) -> None:
+    arguments = struct(
+        ROTARY,
+        qkv=qkv.address,
+        angles=angles.address,
+        norms=norms,
+        first_position=position.address,
+        queries=queries.address,
+        cache=cache.address,
+        heads=heads.queries,
+        kv_heads=heads.keys,
+        size=heads.size,
+        capacity=cache.rows // (2 * heads.keys),
+        interleaved=heads.interleaved,
+        dtype=DTYPE_CODES[qkv.dtype],
+        epsilon=heads.epsilon,
+    )
+    grid = (qkv.rows, heads.queries + 2 * heads.keys, 1)
+    stream.launch(ROTATE_AND_CACHE, grid, (WARP, 1, 1), arguments)
