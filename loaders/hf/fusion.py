@@ -2,11 +2,12 @@
 
 A hook hands attention the fused product in place of its input, and `q_proj`, `k_proj` and `v_proj`
 only pick their columns from it. So transformers' code runs unchanged, and nothing is remembered
-between calls, which threads and compilers would trip over. The MLP works the same way.
+between calls, which threads and compilers would trip over.
+A gated MLP's matmul applies its own gate.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from ..torch.modules import Linear
 from ..weight import fuse
-from .architectures.record import Architecture
+from .architectures.record import Architecture, Block
 
 
 class Columns(nn.Module):
@@ -43,7 +44,10 @@ def fuse_layers(model: Any, architecture: Architecture) -> None:
             setattr(parent, block.fused, _fuse(parent, block.inputs))
             for name in set(block.inputs) & set(architecture.interleaved):
                 getattr(parent, name).head_size = model.config.head_dim
-            parent.register_forward_pre_hook(partial(_project, block.fused), with_kwargs=True)
+            if block.gate:
+                parent.__class__ = _with_fused_gate(parent.__class__, block)
+            else:
+                parent.register_forward_pre_hook(partial(_project, block.fused), with_kwargs=True)
 
 
 def fuse_norms(model: Any) -> None:
@@ -54,6 +58,22 @@ def fuse_norms(model: Any) -> None:
             norm = nn.RMSNorm(old.weight.shape, model.config.rms_norm_eps, device="meta")
             norm.weight = old.weight
             model.set_submodule(name, norm)
+
+
+@cache
+def _with_fused_gate(original: Any, block: Block) -> type:
+    """An adapter or a hook on the modules in between gets transformers' own forward pass."""
+
+    def forward(self: Any, x: Tensor) -> Any:
+        fused, output = getattr(self, block.fused), getattr(self, block.output)
+        between = (child for child in self.children() if child is not output)
+        if type(fused) is not Linear or any(
+            m._forward_hooks or m._forward_pre_hooks for m in between
+        ):
+            return original.forward(self, fused(x))
+        return output(fused.fused(x, gate=block.gate))
+
+    return type(original.__name__, (original,), {"forward": forward})
 
 
 def _fuse(parent: nn.Module, names: Sequence[str]) -> Linear:

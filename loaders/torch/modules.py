@@ -11,7 +11,7 @@ from qpack.format_spec.base.errors import DeviceError, QpackError, UsageError
 from ..arrays import describe
 from ..multiplier import float_name, wrong_width
 from ..weight import FusedWeight, Weight, members_of
-from . import ops
+from . import neighbours, ops
 from .stored import lend
 
 
@@ -95,6 +95,30 @@ class Linear(Quantized, nn.Linear):
         """For `x` of shape `(..., in_features)`."""
         return self._multiply(x, self.bias)
 
+    def fused(
+        self,
+        x: Tensor,
+        *,
+        norm: nn.RMSNorm | None = None,
+        gate: str | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`self(norm(x))`, gated, plus `residual`: in one launch where the kernels can.
+
+        `gate` is "silu", "gelu" or "gelu_tanh". It is applied to the first half of the outputs,
+        which then multiplies the second. Where a gradient is wanted, the steps run one by one.
+        """
+        x, (weights, epsilon) = self._input(x), _norm_parts(norm)
+        inputs = (x, self.bias, weights, residual)
+        wants_gradient = any(one is not None and one.requires_grad for one in inputs)
+        if type(self) is not Linear or (wants_gradient and torch.is_grad_enabled()):
+            neighbours.check(x, self.out_features, weights, gate, residual)
+            return neighbours.after(self(neighbours.before(x, weights, epsilon)), gate, residual)
+        y: Tensor = ops.fused_matmul(
+            *self._stored(), x, self.bias, weights, epsilon, gate, residual
+        )
+        return y
+
     def argmax(self, x: Tensor) -> Tensor:
         """`self(x).argmax(-1)`, without writing the logits out unless there is a bias."""
         if self.bias is not None:
@@ -145,6 +169,27 @@ class Embedding(Quantized):
     def extra_repr(self) -> str:
         """The sizes, and the weight's type and path."""
         return f"{self.num_embeddings}, {self.embedding_dim}, {_paths(self.qpack)}"
+
+
+def project(
+    linear: Any,
+    x: Tensor,
+    norm: nn.RMSNorm | None = None,
+    gate: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`Linear.fused`, for any linear module."""
+    if isinstance(linear, Linear):
+        return linear.fused(x, norm=norm, gate=gate, residual=residual)
+    return neighbours.after(linear(x if norm is None else norm(x)), gate, residual)
+
+
+def _norm_parts(norm: nn.RMSNorm | None) -> tuple[Tensor | None, float]:
+    if norm is None:
+        return None, 0.0
+    if type(norm) is not nn.RMSNorm or norm.weight is None or norm.eps is None:
+        raise UsageError("norm must be a torch.nn.RMSNorm with weights and an eps")
+    return norm.weight, norm.eps
 
 
 def matrix_shape(weight: object) -> tuple[int, int]:

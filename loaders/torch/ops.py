@@ -11,6 +11,7 @@ from torch import Tensor
 from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.sizes import pieces_of
 from ..arrays import dtype_name
+from . import neighbours
 from .stored import StoredWeight, shape_of
 
 # The backward pass dequantizes this many weights at a time: 32 MiB in float16.
@@ -63,6 +64,13 @@ matmul = _define(
     "Tensor",
     StoredWeight.matmul,
     lambda shape, x, bias: x.new_empty((*x.shape[:-1], shape[0])),
+)
+fused_matmul = _define(
+    "fused_matmul",
+    "Tensor x, Tensor? bias, Tensor? norm, float epsilon, str? gate, Tensor? residual",
+    "Tensor",
+    neighbours.fused_matmul,
+    lambda shape, x, _, norm, __, *rest: x.new_empty(neighbours.check(x, shape[0], norm, *rest)),
 )
 matmul_transposed = _define(
     "matmul_transposed",

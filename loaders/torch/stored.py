@@ -67,7 +67,7 @@ class StoredWeight(Multiplier):
             raise UsageError(f"the weight is on {tensors[0].device}, not where it was loaded")
         if gpu is None:
             return CpuMatrices([_blocks_in(*pair) for pair in pairs], lambda _: arrays)
-        placed = [(tensor.data_ptr(), storage) for tensor, storage in pairs]
+        placed = [(arrays.address(tensor), storage) for tensor, storage in pairs]
         check_open = partial(_check_open, self._tensors[0])
         return GpuMatrices(placed, Tuning(gpu), lambda _: arrays, check_open)
 

@@ -20,4 +20,5 @@ RECORD = replace(
     },
     # llama.cpp takes this as the switch for rope itself.
     fixed={"rope.scaling.finetuned": True},
+    plain_layers=False,
 )

@@ -24,6 +24,7 @@ RECORD = Architecture(
     interleaved=("q_proj", "k_proj"),
     blocks=(
         Block("self_attn", ("q_proj", "k_proj", "v_proj"), "qkv_proj", "o_proj", "heads"),
-        Block("mlp", ("gate_proj", "up_proj"), "gate_up_proj", "down_proj", "width"),
+        Block("mlp", ("gate_proj", "up_proj"), "gate_up_proj", "down_proj", "width", "silu"),
     ),
+    plain_layers=True,
 )

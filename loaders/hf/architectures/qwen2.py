@@ -4,5 +4,9 @@ from . import llama
 from .record import Architecture
 
 RECORD = Architecture(
-    "qwen2", "Qwen2ForCausalLM", llama.RECORD.settings, blocks=llama.RECORD.blocks
+    "qwen2",
+    "Qwen2ForCausalLM",
+    llama.RECORD.settings,
+    blocks=llama.RECORD.blocks,
+    plain_layers=True,
 )

@@ -38,6 +38,8 @@ class Block:
     fused: str
     output: str
     split: Literal["heads", "width"]
+    # The activation of the first input, which then multiplies the second.
+    gate: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,3 +59,5 @@ class Architecture:
     # Projections whose rows llama.cpp's converter turned from two rotary halves into pairs.
     interleaved: tuple[str, ...] = ()
     blocks: tuple[Block, ...] = ()
+    # Whether a layer is just a Llama's: the decoder then runs it in fewer launches.
+    plain_layers: bool = False

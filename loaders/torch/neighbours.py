@@ -1,0 +1,81 @@
+"""What a matmul can take in: the RMSNorm before it, and a gated activation or a residual after."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qpack.format_spec.base.errors import UsageError
+from ..gpu.matmul.matrices import GpuMatrices
+from ..multiplier import _check_floats
+from .stored import StoredWeight
+
+GATES: dict[str, Any] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def before(x: Tensor, norm: Tensor | None, epsilon: float) -> Tensor:
+    if norm is None:
+        return x
+    wide = torch.promote_types(x.dtype, norm.dtype)
+    return torch.rms_norm(x.to(wide), norm.shape, norm.to(wide), epsilon).to(x.dtype)
+
+
+def after(y: Tensor, gate: str | None, residual: Tensor | None) -> Tensor:
+    if gate is not None:
+        first, second = y.chunk(2, -1)
+        y = GATES[gate](first) * second
+    return y if residual is None else y + residual
+
+
+def check(
+    x: Tensor, rows: int, norm: Tensor | None, gate: str | None, residual: Tensor | None
+) -> tuple[int, ...]:
+    """Gives the shape of the result."""
+    if gate is not None and (gate not in GATES or rows % 2):
+        raise UsageError(
+            f"gate is {gate!r}; it must be one of {list(GATES)}, for an even number of rows"
+        )
+    shape = (*x.shape[:-1], rows // 2 if gate else rows)
+    if norm is not None and (norm.shape, norm.device) != (x.shape[-1:], x.device):
+        raise UsageError(f"the norm must have {x.shape[-1]} weights, on {x.device}")
+    if residual is not None and not (
+        residual.shape == shape and (residual.dtype, residual.device) == (x.dtype, x.device)
+    ):
+        raise UsageError(f"the residual must be {x.dtype} of shape {shape}, on {x.device}")
+    return shape
+
+
+def fused_matmul(
+    weight: StoredWeight,
+    x: Tensor,
+    bias: Tensor | None,
+    norm: Tensor | None,
+    epsilon: float,
+    gate: str | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """Whatever the kernel cannot take, for this weight and batch, torch does beside it."""
+    (arrays, dtype), matrices = weight._check_input(x), weight._matrices
+    if bias is not None:
+        _check_floats("bias", bias, arrays, weight.shape[:1])
+    shape, taken = check(x, weight.shape[0], norm, gate, residual), set()
+    if isinstance(matrices, GpuMatrices) and x.numel():
+        is_normed = norm is not None and norm.dtype == x.dtype
+        taken = matrices.fusable(dtype, x.numel() // x.shape[-1], is_normed, gate)
+    if "norm" not in taken:
+        x, norm = before(x, norm, epsilon), None
+    if not (isinstance(matrices, GpuMatrices) and taken):
+        return after(weight.matmul(x, bias), gate, residual)
+    own_gate, own_residual = (
+        gate if "gate" in taken else None,
+        residual if "residual" in taken else None,
+    )
+    y = x.new_empty(shape if own_gate else (*shape[:-1], weight.shape[0]))
+    matrices.fused_matmul(arrays, x, bias, y, norm, epsilon, own_gate, own_residual)
+    return after(y, None if own_gate else gate, None if "residual" in taken else residual)
