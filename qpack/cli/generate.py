@@ -1,5 +1,6 @@
 """`qpack generate`."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -11,6 +12,9 @@ from ..format_spec.base.errors import QpackError, UsageError
 from ..loaders.extras import require_extra
 from .display import counted, print_json, say_piece, tell
 from .options import PATH, json_option, source_option
+
+# Below this, float32 would make 0 of the temperature.
+_COLDEST = 1e-30
 
 
 class Generation(msgspec.Struct, frozen=True):
@@ -28,6 +32,12 @@ class Generation(msgspec.Struct, frozen=True):
     tokens_per_second: float | None
     cuda_graph: bool
     paths: list[str]
+
+
+class _Number(click.FloatRange):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail(f"{value} is not finite", param, ctx)
 
 
 @click.command()
@@ -49,12 +59,19 @@ class Generation(msgspec.Struct, frozen=True):
     type=click.Choice(["float16", "bfloat16", "float32"]),
     help="Of the activations. By default, float16 on a GPU and float32 on the CPU.",
 )
+@click.option("--temperature", type=_Number(0), help="Sample at this temperature; 0 is greedy.")
+@click.option("--top-k", type=click.IntRange(1), help="Sample among the K likeliest tokens.")
+@click.option("--top-p", type=_Number(0, 1), help="Sample among the likeliest that add up to P.")
+@click.option(
+    "--min-p", type=_Number(0, 1), help="Sample among those P times as likely as the best."
+)
+@click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Makes sampling repeat.")
 @click.option("--chat", is_flag=True, help="Send the prompt as a message, in the chat template.")
 @click.option("--tokenizer", metavar="NAME", help="A folder or Hub name, instead of the file's.")
 @source_option
 @json_option
 def generate(file: str, prompt: str, count: int, chat: bool, as_json: bool, **options: Any) -> None:
-    """Continue a prompt with the likeliest token at each step.
+    """Continue a prompt with the likeliest token at each step, or by sampling.
 
     FILE is an artifact or a GGUF. The text goes to stdout as it comes, and timings to stderr.
     """
@@ -64,6 +81,7 @@ def generate(file: str, prompt: str, count: int, chat: bool, as_json: bool, **op
 
     from ..hf import from_pretrained
 
+    sampling = _sampling(options)
     started = time.perf_counter()
     model, tokenizer = from_pretrained(file, **options)
     load_seconds = time.perf_counter() - started
@@ -71,7 +89,7 @@ def generate(file: str, prompt: str, count: int, chat: bool, as_json: bool, **op
         ids = _encode(tokenizer, prompt, chat)
         echo = None if as_json else "" if chat else prompt
         try:
-            result = _continue(model, tokenizer, ids, count, echo, load_seconds)
+            result = _continue(model, tokenizer, ids, count, sampling, echo, load_seconds)
         except torch.OutOfMemoryError as error:
             raise QpackError(
                 f"no room for {len(ids) + count:,} tokens; lower -n. {error}"
@@ -80,6 +98,19 @@ def generate(file: str, prompt: str, count: int, chat: bool, as_json: bool, **op
         print_json(result)
     else:
         _tell_timings(result)
+
+
+def _sampling(options: dict[str, Any]) -> Any:
+    """Takes its own options out. A rule alone means a temperature of 1."""
+    from ..loaders.decoding.sampling import Sampling
+
+    rules = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    given, seed = (
+        {name: value for name, value in rules.items() if value is not None},
+        options.pop("seed"),
+    )
+    is_greedy = not given or given.get("temperature", 1) < _COLDEST
+    return None if is_greedy else Sampling(**given, seed=seed)
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
@@ -106,15 +137,21 @@ def _as_message(tokenizer: Any, prompt: str) -> str:
 
 
 def _continue(
-    model: Any, tokenizer: Any, ids: list[int], count: int, echo: str | None, load_seconds: float
+    model: Any,
+    tokenizer: Any,
+    ids: list[int],
+    count: int,
+    sampling: Any,
+    echo: str | None,
+    load_seconds: float,
 ) -> Generation:
     """Prints `echo` and then the new text, unless it is None."""
-    from ..loaders.decoding.greedy import GreedyDecoder
+    from ..loaders.decoding.decoder import Decoder
     from ..loaders.decoding.text_stream import stream_text
 
     eos = model.generation_config.eos_token_id
     stops = eos if isinstance(eos, list) else [eos]
-    decoder = GreedyDecoder(model, len(ids) + count)
+    decoder = Decoder(model, len(ids) + count, sampling)
     tokens = _Timed(decoder.generate(ids, count, stops))
     pieces = stream_text(tokenizer, ids, (token for token in tokens if token not in stops))
     text = "".join(pieces if echo is None else _shown(echo, pieces))

@@ -1,4 +1,4 @@
-"""The greedy decoder, `qpack generate`, and the generation benchmark."""
+"""The decoder, `qpack generate`, and the generation benchmark."""
 
 import itertools
 import sys
@@ -14,8 +14,8 @@ from qpack.bench.dense_model import expand_in_place
 from qpack.bench.tokens import measure_generation
 from qpack.cli import generate as command
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import greedy as decoder_module
-from qpack.loaders.decoding.greedy import GreedyDecoder
+from qpack.loaders.decoding import fused_step, model_step
+from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, TOP_K
 from tests.support.commands import finish, refusal, run, run_json, start
 from tests.support.language_models import (
@@ -48,16 +48,17 @@ def greedy(model, prompt, count):
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_the_decoder_gives_greedy_tokens_for_one_text_after_another(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(decoder_module, "_PROMPT_TOKENS_AT_ONCE", 3)
+    monkeypatch.setattr(model_step, "_PROMPT_TOKENS_AT_ONCE", 3)
+    monkeypatch.setattr(fused_step, "_MLP_TOKENS_AT_ONCE", 3)
     written = write_model(tmp_path, name)
-    decoder = GreedyDecoder(on_cpu(written.path)[0], 40)
+    decoder = Decoder(on_cpu(written.path)[0], 40)
     for prompt in (SOME, SOME[3:4], SOME[1:]):
         assert list(decoder.generate(prompt, 12)) == greedy(written.reference, prompt, 12)
 
 
 def test_the_decoder_stops_at_a_token_a_count_or_the_context(tmp_path):
     model, _ = on_cpu(write_model(tmp_path, max_position_embeddings=16).path)
-    decoder = GreedyDecoder(model, 1000)
+    decoder = Decoder(model, 1000)
     tokens = list(decoder.generate(SOME, 1000))
     assert len(tokens) == 16 - len(SOME)
     assert list(decoder.generate(SOME, 2)) == tokens[:2]
@@ -94,15 +95,15 @@ class Recording(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_a_recorded_step_replays_without_the_host(tmp_path, name):
     written = write_model(tmp_path, name)
-    decoder = GreedyDecoder(on_cpu(written.path)[0], 40)
-    decoder.step()
+    decoder = Decoder(on_cpu(written.path)[0], 40)
+    next(decoder.generate(SOME, 1))
     with Recording() as recording:
         decoder.step()
     # Reading a value back, or making a tensor from a Python one, would break a capture.
     crossings = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "equal", "lift_fresh")
     assert not {f"aten::{name}" for name in crossings} & set(recording.names)
     assert recording.names.count("qpack::argmax") == 1
-    assert recording.names.count("qpack::matmul") == 2 * 4
+    assert sum(name.endswith("matmul") for name in recording.names) == 2 * 4
     decoder.step = recording.replay
     assert list(decoder.generate(SOME, 12)) == greedy(written.reference, SOME, 12)
 
@@ -111,7 +112,7 @@ def test_the_decoder_runs_the_kernels_with_a_fused_argmax(gpu):
     model, tokenizer = from_pretrained(FIXTURE, "cuda")
     prompt = tokenizer.encode("Rain fell")
     gpu.launched.clear()
-    tokens = list(GreedyDecoder(model, 32).generate(prompt, 4))
+    tokens = list(Decoder(model, 32).generate(prompt, 4))
     assert paths_of(model) == {"replayed"}
     assert tokens == greedy(on_cpu(FIXTURE)[0], prompt, 4)
     assert KEYS_TO_IDS.name in gpu.launched and TOP_K.name not in gpu.launched
@@ -126,9 +127,9 @@ def test_generate_prints_the_text_and_its_timings():
 
 
 def test_generate_shows_each_piece_before_making_the_next(monkeypatch):
-    events, step = [], GreedyDecoder.step
+    events, step = [], Decoder.step
     monkeypatch.setattr(command, "say_piece", events.append)
-    monkeypatch.setattr(GreedyDecoder, "step", lambda self: (events.append(None), step(self)))
+    monkeypatch.setattr(Decoder, "step", lambda self: (events.append(None), step(self)))
     run("generate", FIXTURE, "-p", PROMPT, "-n", 2, *ON_CPU)
     assert events == [PROMPT, ",", None, " and", "\n"]
 
@@ -181,7 +182,7 @@ def test_generate_starts_an_empty_prompt_at_bos_and_ends_with_the_context(tmp_pa
 def test_generated_text_cannot_drive_a_terminal(monkeypatch):
     text = "\x1b[2J\r\x9b\x07\tnaïve\n"
     tokens = on_cpu(FIXTURE)[1].encode(text, add_special_tokens=False)
-    monkeypatch.setattr(GreedyDecoder, "generate", lambda *_: iter(tokens))
+    monkeypatch.setattr(Decoder, "generate", lambda *_: iter(tokens))
     arguments = ("generate", FIXTURE, "-p", "\x08", *ON_CPU)
     assert run(*arguments).stdout == "\\x08\\x1b[2J\\r\\x9b\\x07\tnaïve\n\n"
     assert run_json(*arguments)["text"] == text
@@ -208,7 +209,7 @@ def test_generate_reports_a_full_gpu(monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(GreedyDecoder, "generate", full)
+    monkeypatch.setattr(Decoder, "generate", full)
     assert "lower -n" in refusal("generate", FIXTURE, "-p", "a", *ON_CPU)
 
 
@@ -239,13 +240,13 @@ def test_the_expanded_model_computes_the_same_without_qpack(tmp_path, name):
 
 
 def test_the_benchmark_times_only_the_steps_of_each_model(monkeypatch):
-    clock, step = [0.0], GreedyDecoder.step
+    clock, step = [0.0], Decoder.step
 
     def ticking(self):
         clock[0] += 0.25 if isinstance(self._head, qpack.torch.Linear) else 1
         step(self)
 
-    monkeypatch.setattr(GreedyDecoder, "step", ticking)
+    monkeypatch.setattr(Decoder, "step", ticking)
     monkeypatch.setattr(bench_tokens, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     result = measure_generation(FIXTURE, "cpu", 5)
     assert (result.qpack.tokens_per_second, result.fp16.tokens_per_second) == (4, 1)

@@ -4,10 +4,14 @@ import pytest
 import torch
 
 import qpack
+from qpack.bench.whole_model import opened, write_seed_model
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.greedy import GreedyDecoder
+from qpack.loaders.decoding import fused_step
+from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.sampling import Sampling
 from qpack.torch import Embedding, Linear
-from tests.support.gpus import real_gpu
+from tests.standin.machine import machine
+from tests.support.gpus import cuda_device, real_gpu
 from tests.support.language_models import (
     FIXTURE,
     IDS,
@@ -18,6 +22,7 @@ from tests.support.language_models import (
     paths_of,
     write_model,
 )
+from tools.counts.launches import small_llama
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +49,7 @@ def random_ids(count):
     return torch.randint(384, (count,), device="cuda")
 
 
-@pytest.mark.parametrize("batch", [1, 16, 200])
+@pytest.mark.parametrize("batch", [1, 16, 300])
 def test_a_cuda_graph_replays_the_modules(gpu, layers, batch):
     ids, graph, side = random_ids(batch), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -100,7 +105,7 @@ def test_inductor_compiles_the_model():
 
 def test_the_decoder_launches_nothing_from_python_after_the_prompt(gpu):
     model, tokenizer = served(FIXTURE)
-    decoder = GreedyDecoder(model, 64)
+    decoder = Decoder(model, 64)
     for _ in range(2):
         steps = decoder.generate(tokenizer.encode(PROMPT), 40, {tokenizer.eos_token_id})
         first = next(steps)
@@ -112,7 +117,36 @@ def test_the_decoder_launches_nothing_from_python_after_the_prompt(gpu):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_each_architectures_graph_gives_what_its_steps_do(tmp_path, name):
     model, _ = served(write_model(tmp_path, name, types={"attn_output": "F16"}).path)
-    decoder, prompt = GreedyDecoder(model, 40), IDS[0, :7].tolist()
+    decoder, prompt = Decoder(model, 40), IDS[0, :7].tolist()
     replayed = list(decoder.generate(prompt, 12))
     decoder._graph.replay = decoder.step
     assert replayed == list(decoder.generate(prompt, 12))
+
+
+def test_sampling_is_in_the_graph_and_the_host_is_a_step_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr(fused_step, "_LEAST_GROWTH", 16)
+    path, prompt = write_model(tmp_path, num_hidden_layers=1).path, IDS[0, :13].tolist()
+    sampling = Sampling(1.5, top_k=50, top_p=0.9, min_p=0.01, seed=3)
+    decoder = Decoder(served(path)[0], 40, sampling)
+    steps = decoder.generate(prompt, 8)
+    first = next(steps)
+    assert decoder.replays_graph and int(decoder._step.position) == len(prompt) + 1
+    # The cache grows on the way, so the step is captured again.
+    tokens, decoder._is_cuda = [first, *steps], False
+    assert tokens == list(decoder.generate(prompt, 8)) and not decoder.replays_graph
+
+
+@pytest.mark.skipif(real_gpu(), reason="counts the stand-in's nodes")
+def test_a_layer_adds_six_nodes_to_the_graph(tmp_path, monkeypatch):
+    nodes, end = [], torch.cuda.CUDAGraph.capture_end
+
+    def counting(graph):
+        nodes.append(len(machine.stream(torch.cuda.current_stream().cuda_stream).capture.nodes))
+        end(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", counting)
+    for layers in (1, 2):
+        path = write_seed_model(tmp_path, small_llama(layers), whole=True)
+        with opened(path, cuda_device()) as model:
+            Decoder(model, 16).generate([1], 1)
+    assert nodes[1] - nodes[0] == 6

@@ -1,0 +1,98 @@
+"""The fused decode step, its cache, and sampling."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from qpack.hf import from_pretrained
+from qpack.loaders.decoding import fused_step
+from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.sampling import Sampler, Sampling
+from tests.support.commands import run, run_json
+from tests.support.language_models import FIXTURE, IDS, logits_of, mean_divergence, write_model
+from .test_generate import SOME, greedy
+
+LOGITS = torch.tensor([[0.3, 2.0, -1.0, 1.5, 0.9, -torch.inf, 1.1]])
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+def test_its_logits_are_the_unfused_models(gpu, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(fused_step, "_LEAST_GROWTH", 16)
+    written, ids = write_model(tmp_path, name, types={"attn_v": "Q5_0"}), IDS[0, :19]
+    model, _ = from_pretrained(written.path, "cuda")
+    step, found = Decoder(model, 64)._step, []
+    with torch.inference_mode():
+        for stop in range(14, len(ids) + 1):
+            step.reserve(stop)
+            given = ids[:stop].to(model.device)
+            found.append(model.lm_head(step.decode(given[-1:]) if found else step.prefill(given)))
+    logits = torch.cat(found).float().cpu()[None]
+    assert "rotate_and_cache" in gpu.launched
+    for unfused in (written.reference, model):
+        assert mean_divergence(logits_of(unfused, ids[None])[:, 13:], logits) < 1e-4
+
+
+def test_attention_reads_at_most_twice_the_live_length():
+    for live in (*range(1, 5000), 131_071, 131_072):
+        assert live <= fused_step.cache_length(live) <= max(2 * live, 256)
+
+
+def test_the_cache_grows_with_the_text_whatever_the_limit(tmp_path, monkeypatch):
+    written = write_model(tmp_path, max_position_embeddings=100_000, num_hidden_layers=1)
+    attend, calls = fused_step.scaled_dot_product_attention, []
+
+    def noting(queries, keys, values, mask=None, is_causal=False):
+        calls.append((keys.shape[-2], mask is None, is_causal))
+        return attend(queries, keys, values, mask, is_causal=is_causal)
+
+    monkeypatch.setattr(fused_step, "scaled_dot_product_attention", noting)
+    decoder, prompt = Decoder(from_pretrained(written.path, "cpu")[0], 100_000), (SOME * 40)[:254]
+    assert list(decoder.generate(prompt, 5)) == greedy(written.reference, prompt, 5)
+    assert calls == [(254, True, True), *((n, False, False) for n in (256, 256, 512, 512))]
+    assert list(decoder.generate(SOME, 3)) == greedy(written.reference, SOME, 3)
+    assert calls[-1][0] == 256
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0.7}, {"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.3},
+     {"temperature": 2.0, "top_k": 5, "top_p": 0.8, "min_p": 0.1}],
+)  # fmt: skip
+def test_tokens_are_drawn_as_transformers_would(options):
+    config = transformers.GPT2Config(n_layer=0, n_embd=4, n_head=1, vocab_size=LOGITS.shape[1])
+    model = transformers.GPT2LMHeadModel(config)
+    model.lm_head.register_forward_hook(lambda *_: LOGITS[None])
+    asked = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True, "top_k": 0}
+    output = model.generate(
+        torch.tensor([[0]]), max_new_tokens=1, use_cache=False, pad_token_id=1, **asked | options
+    )
+    expected, draws = output.scores[0][0].softmax(-1), 2000
+    sampler = Sampler(Sampling(**options, seed=1), draws, torch.device("cpu"))
+    sampler.start()
+    found = Counter(int(sampler.choose(LOGITS, torch.tensor([at]))) for at in range(draws))
+    assert set(found) == set(expected.nonzero().flatten().tolist())
+    assert [found[i] / draws for i in range(len(expected))] == pytest.approx(expected, abs=0.035)
+
+
+def test_a_seed_repeats_a_text_and_no_seed_does_not(tmp_path):
+    path = write_model(tmp_path, metadata={"tokenizer.ggml.eos_token_id": None}).path
+
+    def tokens(*options):
+        return run_json("generate", path, "-p", "a", "-n", 12, "--device", "cpu", *options)[
+            "tokens"
+        ]
+
+    hot = ("--temperature", 2)
+    assert tokens(*hot, "--seed", 1) == tokens(*hot, "--seed", 1) != tokens(*hot, "--seed", 2)
+    assert tokens(*hot) != tokens(*hot)
+    assert tokens() == tokens("--top-k", 1) == tokens("--temperature", 0) == tokens("--min-p", 1)
+
+
+@pytest.mark.parametrize(
+    "option, value",
+    [("--temperature", -1), ("--temperature", "nan"), ("--top-p", 2), ("--top-k", -1)],
+)
+def test_bad_sampling_is_refused(option, value):
+    assert option in run("generate", FIXTURE, "-p", "a", option, value, status=2).stderr
