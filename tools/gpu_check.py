@@ -71,6 +71,8 @@ def steps(folder: Path) -> Iterator[Step]:
     """What is shortest and worth most comes first. The full benchmark gets all that is left."""
     qpack = [sys.executable, "-m", "qpack"]
     yield Step("brief_benchmark", [*qpack, "bench", "--brief", "--batch", "1,16", "--json"], 60)
+    switches = ["bench", "--brief", "--each-off", "--batch", "1,16,256", "--json"]
+    yield Step("switches_benchmark", [*qpack, *switches], 150)
     recorder = [sys.executable, "-m", "tools.instruction_answers", str(folder)]
     yield Step("instruction_answers", recorder, 20)
     yield Step("doctor", [*qpack, "doctor"], 50)
@@ -88,13 +90,17 @@ def steps(folder: Path) -> Iterator[Step]:
 
 
 def check(all_steps: list[Step], output: Path) -> dict[str, Any]:
-    deadline, figures = time.monotonic() + TOTAL_SECONDS, {}
+    deadline = time.monotonic() + TOTAL_SECONDS
+    figures: dict[str, Any] = {}
     checks = {step.name: {"outcome": "not finished"} for step in all_steps}
     for step in all_steps:
         found, out = run(step, min(step.seconds, deadline - time.monotonic()))
         print(f"{step.name}: {found['outcome']} ({found['seconds']} s)", flush=True)
         if step.name.endswith("benchmark") and out.rstrip().endswith("}"):
-            figures, found["output"] = json.loads(out), ""
+            latest, found["output"] = json.loads(out), ""
+            # Each run stays whole: figures of two runs are never set side by side.
+            figures = latest
+            found["result"] = latest if step.name != "benchmark" else None
         checks[step.name] = found
         passed = all(found["outcome"] == "passed" for found in checks.values())
         result = figures | {"checks": checks, "passed": passed and figures.get("gpu") is not None}

@@ -1,6 +1,6 @@
 """The ways to multiply by one matrix that the benchmark sets side by side."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -10,17 +10,13 @@ from numpy.typing import NDArray
 
 from ..format_spec.base.digests import Bytes
 from ..format_spec.layouts.ggml_types import decode
-from ..format_spec.layouts.shipped import RAW
+from ..format_spec.layouts.targets import OLDEST_ARCH
 from ..loaders.gpu.catalog import (
-    ENGINES,
     TENSOR_CORE,
-    TENSOR_CORE_BASELINE,
-    Engine,
     dequantize_kernel,
 )
 from ..loaders.gpu.launch.dequantize import dequantize
 from ..loaders.gpu.launch.matrix import Matrix
-from ..loaders.gpu.matmul.product import Product
 from ..loaders.gpu.runtime.device import Table
 from .rig import Rig
 from .workload import MatrixShape
@@ -65,11 +61,12 @@ class ProductContender:
         copies: Sequence[Matrix | Table],
         nbytes: int,
         truth: NDArray[np.float64],
-        engines: Mapping[str, Engine] = ENGINES,
+        arch: int | None = None,
+        largest_batch: int | None = None,
     ) -> None:
         self._rig, self.nbytes, self._truth = rig, nbytes, truth
-        self._layers = [Product([copy], rig.tuning, engines) for copy in copies]
-        self._largest_batch = None if engines is ENGINES else engines[RAW].largest_batch
+        self._layers = [rig.product([copy], arch) for copy in copies]
+        self._largest_batch = largest_batch
 
     def trial(self, x: NDArray[np.float16], on_device: Table) -> Trial | None:
         rig = self._rig
@@ -103,10 +100,11 @@ def own_contenders(
     if shape.layout and shape.tiling:
         tiles = [Matrix.at(at, shape.layout, *size) for at in rotated(*packed)]
         contenders["packed"] = ProductContender(rig, tiles, packed[1], truth)
-    contenders["raw"] = ProductContender(rig, raws, raw_bytes, truth)
-    if shape.raw_layout == TENSOR_CORE_BASELINE and shape.layout and shape.layout.family == "mma16":
-        engines = {RAW: TENSOR_CORE}
-        contenders["raw_tensor_core"] = ProductContender(rig, raws, raw_bytes, truth, engines)
+    # Planned for a GPU with no tensor cores, raw blocks get the portable kernel.
+    contenders["raw"] = ProductContender(rig, raws, raw_bytes, truth, OLDEST_ARCH)
+    if rig.device.arch >= TENSOR_CORE.oldest_arch:
+        most = TENSOR_CORE.largest_batch
+        contenders["raw_tensor_core"] = ProductContender(rig, raws, raw_bytes, truth, None, most)
 
     dense = rig.table(*size)
     rig.answers.require(dequantize_kernel(shape.raw_layout.name, dense.dtype))

@@ -1,10 +1,9 @@
-"""The headline: every matmul of one decode step, fused, as one graph."""
+"""Every matmul of one decode step, fused, as one graph."""
 
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from ..loaders.gpu.matmul.product import Product
 from ..loaders.gpu.runtime.device import Table
 from .results import DecodeStep, StepTiming
 from .rig import Rig
@@ -21,7 +20,7 @@ def measure_decode_step(
         nbytes = sum(count * staged[shape][1] for shape, count in counts.items())
         layers = [
             (
-                Product([staged[shape][0].pop() for shape in layer], rig.tuning),
+                rig.product([staged[shape][0].pop() for shape in layer]),
                 layer[0].cols,
             )
             for layer in workload.layers

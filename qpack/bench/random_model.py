@@ -58,7 +58,8 @@ def list_tensors(shape: Shape) -> dict[str, tuple[str, list[int]]]:
     return {f"{name}.weight": tensor for name, tensor in tensors.items()}
 
 
-def write_model(path: Path, shape: Shape) -> None:
+def write_model(path: Path, shape: Shape, served: bool = False) -> None:
+    """A `served` model has no tokenizer, since llama.cpp would refuse the made-up one."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_name("random weights")
     writer.add_block_count(shape.layers)
@@ -68,8 +69,12 @@ def write_model(path: Path, shape: Shape) -> None:
     writer.add_head_count(shape.width // HEAD_SIZE)
     writer.add_head_count_kv(shape.key_width // HEAD_SIZE)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_token_list([f"t{i}" for i in range(shape.tokens)])
-    writer.add_token_merges([f"t{i} t" for i in range(shape.merges)])
+    if served:
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(shape.embedding_rows)
+    else:
+        writer.add_token_list([f"t{i}" for i in range(shape.tokens)])
+        writer.add_token_merges([f"t{i} t" for i in range(shape.merges)])
 
     tensors = list_tensors(shape)
     for name, (type_name, sizes) in tensors.items():

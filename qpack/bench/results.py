@@ -50,6 +50,24 @@ class DecodeStep(msgspec.Struct, frozen=True):
     batches: dict[int, StepTiming]
 
 
+class TokenRate(msgspec.Struct, frozen=True):
+    """`speedup` is over llama.cpp. A prompt has no `bandwidth_share`."""
+
+    tokens_per_second: float
+    bandwidth_share: float | None
+    llama_cpp_tokens_per_second: float | None
+    speedup: float | None
+
+
+class WholeTokens(msgspec.Struct, frozen=True):
+    """By position, and by a prompt's length. `without` has the first rate, with each switch off."""
+
+    decoding: dict[int, TokenRate]
+    prompts: dict[int, TokenRate]
+    llama_cpp_backends: str | None
+    without: dict[str, float]
+
+
 class ColdStart(msgspec.Struct, frozen=True):
     """`paths` are those that the load took; `ratio` is its time over the plain read's."""
 
@@ -97,8 +115,11 @@ class Result(msgspec.Struct):
     model: str
     ok: bool = True
     gpu: Card | None = None
+    switched_off: list[str] = []
+    whole_tokens: WholeTokens | None = None
     decode_bandwidth_share: dict[int, float] | None = None
     decode_step: DecodeStep | None = None
+    decode_step_without: dict[str, DecodeStep] = {}
     matrices: list[MatrixResult] = []
     tuning_file: str | None = None
     generation: GenerationResult | None = None

@@ -14,6 +14,7 @@ from ..loaders.gpu.checks.known_answer import known_answers
 from ..loaders.gpu.launch.dense import copy_bytes
 from ..loaders.gpu.launch.matrix import Matrix
 from ..loaders.gpu.launch.replay import Replayer
+from ..loaders.gpu.matmul.product import Product
 from ..loaders.gpu.matmul.winners import Tuning
 from ..loaders.gpu.runtime.device import Stream, Table
 from ..loaders.plan import ALIGNMENT
@@ -59,6 +60,9 @@ class Rig:
             address = self.allocate(nbytes)
             self._scratch = range(address, address + nbytes)
         return self._scratch.start
+
+    def product(self, matrices: Sequence[Matrix | Table], arch: int | None = None) -> Product:
+        return Product(matrices, arch or self.device.arch, self.tuning)
 
     def table(self, rows: int, cols: int, dtype: str = "float16") -> Table:
         return Table.dense(self.allocate(rows * cols * ITEM_BYTES[dtype]), dtype, rows, cols)

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +11,13 @@ from ..format_spec.base.errors import DeviceError, QpackError
 from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from ..format_spec.store import Store
 from ..loaders import discovery
-from ..loaders.gpu.runtime.device import Device, Stream
+from ..loaders.gpu.runtime.device import SWITCHES, Device, Stream
 from . import random_model, torch_int4
 from .comparison import measure_matrix
 from .cpu import measure_cpu
 from .decode_step import measure_decode_step
 from .files import measure_files
+from .headline import measure_tokens, switched_off
 from .results import Card, Result
 from .rig import Rig
 from .timer import time_graph
@@ -29,16 +30,22 @@ SYNTHETIC_SHAPE = random_model.Shape()
 # Layers of the random model that is written to disk, with no vocabulary, to time its files.
 _FILE_LAYERS = {"gpu": 8, "cpu": 2}
 _GENERATED_TOKENS = 128
+_MATMUL_SWITCHES = SWITCHES[: SWITCHES.index("norm")]
 
 
-def run_benchmark(
-    model: Path | None,
-    batches: Sequence[int],
-    tuning: bool,
-    announce: Callable[[str], None],
-    brief: bool = False,
-) -> Result:
-    """A `brief` run times only the copies and the decode step."""
+@dataclass(frozen=True)
+class Options:
+    """A `brief` run leaves out single matrices, files and the CPU; and tokens, unless asked for."""
+
+    batches: Sequence[int] = DEFAULT_BATCHES
+    tune: bool = False
+    brief: bool = False
+    without: Sequence[str] = ()
+    each_off: bool = False
+    llama_bench: Path | None = None
+
+
+def run_benchmark(model: Path | None, options: Options, announce: Callable[[str], None]) -> Result:
     with ExitStack() as cleanup:
         store = cleanup.enter_context(Store(model)) if model else None
         gpu, notes = None, []
@@ -46,16 +53,20 @@ def run_benchmark(
             gpu = discovery.open_gpu(None)
             cleanup.enter_context(gpu.active())
         except DeviceError as error:
-            notes.append(f"No GPU was measured{' or tuned' * tuning}: {error}")
+            notes.append(f"No GPU was measured{' or tuned' * options.tune}: {error}")
         arch = discovery.arch_to_plan_for(gpu, None) if gpu else parse_arch(DEFAULT_ARCH)
         workload = (
             model_workload(store, arch) if store else synthetic_workload(arch, SYNTHETIC_SHAPE)
         )
-        result = Result(workload.name, notes=notes)
+        result = Result(workload.name, switched_off=sorted(options.without), notes=notes)
         if gpu:
-            _measure_kernels(result, gpu, workload, batches, tuning, announce, brief)
-        if brief:
-            notes.append("This was a brief run: the copy bandwidth and the decode step only.")
+            cleanup.enter_context(switched_off(gpu, *options.without))
+            _measure_kernels(result, gpu, workload, options, announce)
+            if not options.brief or options.each_off or options.llama_bench:
+                announce("Timing whole tokens")
+                _measure_tokens(result, model, gpu, options, announce)
+        if options.brief:
+            notes.append("This was a brief run.")
             return result
         announce("Timing the CPU")
         result.cpu = measure_cpu(workload)
@@ -69,15 +80,32 @@ def run_benchmark(
     return result
 
 
+def _measure_tokens(
+    result: Result,
+    model: Path | None,
+    gpu: Device,
+    options: Options,
+    announce: Callable[[str], None],
+) -> None:
+    assert result.gpu is not None
+    bandwidth, asked = result.gpu.copy_gb_per_second * 1e9, (options.llama_bench, options.each_off)
+    try:
+        result.whole_tokens = measure_tokens(
+            model or SYNTHETIC_SHAPE, gpu, bandwidth, *asked, announce
+        )
+    except (OSError, QpackError) as error:
+        result.ok &= not any(asked)
+        result.notes.append(f"Whole tokens were not timed: {error}")
+
+
 def _measure_kernels(
     result: Result,
     gpu: Device,
     workload: Workload,
-    batches: Sequence[int],
-    tuning: bool,
+    options: Options,
     announce: Callable[[str], None],
-    brief: bool,
 ) -> None:
+    batches = options.batches
     with gpu.new_stream() as stream:
         rig = Rig(Stream(gpu, stream), time_graph)
         copies = rig.copy_bandwidths()
@@ -86,14 +114,20 @@ def _measure_kernels(
         rates = (rate / 1e9 for rate in (bandwidth, *copies, gpu.rated_bandwidth))
         size = (gpu.multiprocessors, gpu.l2_bytes)
         result.gpu = Card(gpu.name, f"sm_{gpu.arch}", *size, *rates)
-        if tuning:
+        if options.tune:
             announce("Tuning")
             tune(rig, workload, batches)
             result.tuning_file = str(rig.tuning.path)
-        if not brief:
+        if not options.brief:
             _measure_matrices(result, rig, workload, batches, bandwidth, announce)
         announce("Timing a decode step")
         step = result.decode_step = measure_decode_step(rig, workload, batches, bandwidth)
+        for name in _MATMUL_SWITCHES if options.each_off else ():
+            announce(f"Timing a decode step without {name}")
+            with switched_off(gpu, name):
+                result.decode_step_without[name] = measure_decode_step(
+                    rig, workload, batches, bandwidth
+                )
     result.decode_bandwidth_share = {batch: t.bandwidth_share for batch, t in step.batches.items()}
     if step.weight_bytes < 2 * gpu.l2_bytes:
         result.notes.append("The model is so small that the L2 cache serves part of a decode step.")

@@ -78,9 +78,9 @@ def measure_generation(
 
 def _decode(model: Any, tokens: int) -> tuple[float, list[int], bool]:
     """Tokens a second, the tokens, and whether they came from a CUDA graph."""
-    from ..loaders.decoding.greedy import GreedyDecoder
+    from ..loaders.decoding.decoder import Decoder
 
-    decoder = GreedyDecoder(model, len(_PROMPT) + 1 + tokens)
+    decoder = Decoder(model, len(_PROMPT) + 1 + tokens)
     seconds = []
     for _ in range(_RUNS):
         steps = decoder.generate(_PROMPT, 1 + tokens)

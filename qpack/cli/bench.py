@@ -2,13 +2,15 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ..bench import plot
-from ..bench.results import CpuResult, DecodeStep, FileResult, MatrixResult, Result
-from ..bench.run import DEFAULT_BATCHES, run_benchmark
+from ..bench.results import CpuResult, DecodeStep, FileResult, MatrixResult, Result, WholeTokens
+from ..bench.run import DEFAULT_BATCHES, Options, run_benchmark
 from ..format_spec.base.sizes import format_size
+from ..loaders.gpu.runtime.device import SWITCHES
 from .display import print_json, print_table, say, tell
 from .failures import EXIT_NO
 from .options import PATH, json_option
@@ -33,24 +35,26 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
 )
 @click.option("--tune", is_flag=True, help="First find and store this GPU's best launch shapes.")
 @click.option("--brief", is_flag=True, help="Time only the copy bandwidth and the decode step.")
+@click.option(
+    "--llama-bench",
+    type=click.Path(
+        exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path
+    ),
+    help="llama.cpp's program, to run on the same GGUF.",
+)
+@click.option("--without", type=click.Choice(SWITCHES), multiple=True, help="Switch this off.")
+@click.option("--each-off", is_flag=True, help="Also time with each of those off in turn.")
 @click.option("--plot", "picture", type=PATH, metavar="OUT.svg", help="Draw the results.")
 @json_option
-def bench(
-    file: str | None,
-    batches: list[int],
-    tune: bool,
-    brief: bool,
-    picture: str | None,
-    as_json: bool,
-) -> None:
-    """Time the kernels beside their peers, on a model or on Llama-3-8B's shapes.
+def bench(file: str | None, picture: str | None, as_json: bool, **given: Any) -> None:
+    """Time whole tokens and the kernels beside their peers, on a model or an 8B model's shapes.
 
     Exits with 1 if a result is wrong, or if a part of the run failed.
     """
-    if brief and picture:
+    if given["brief"] and picture:
         raise click.UsageError("a --brief run leaves nothing to --plot")
     figure = plot.new_figure(Path(picture)) if picture else None
-    result = run_benchmark(None if file is None else Path(file), batches, tune, tell, brief)
+    result = run_benchmark(None if file is None else Path(file), Options(**given), tell)
     if as_json:
         print_json(result)
     else:
@@ -71,6 +75,12 @@ def _show(result: Result) -> None:
             f"  memcpy {card.memcpy_gb_per_second:,.0f}, a copy kernel "
             f"{card.kernel_copy_gb_per_second:,.0f}, rated {card.rated_gb_per_second:,.0f}"
         )
+    if result.switched_off:
+        say(f"Switched off: {', '.join(result.switched_off)}")
+    if result.whole_tokens:
+        _show_tokens(result.whole_tokens)
+    if result.decode_step and result.decode_step_without:
+        _show_switches(result, result.decode_step)
     for matrix in result.matrices:
         _show_matrix(matrix)
     if result.cpu:
@@ -97,6 +107,46 @@ def _heading(text: str) -> None:
 
 def _figure(value: float | None, digits: int = 2) -> str:
     return "" if value is None else f"{value:,.{digits}f}"
+
+
+def _show_tokens(tokens: WholeTokens) -> None:
+    _heading("Whole tokens")
+    rows = [
+        (
+            label.format(count),
+            _figure(rate.tokens_per_second, 1),
+            "" if rate.bandwidth_share is None else f"{rate.bandwidth_share:.0%}",
+            _figure(rate.llama_cpp_tokens_per_second, 1),
+            _figure(rate.speedup),
+        )
+        for label, rates in [
+            ("at position {:,}", tokens.decoding),
+            ("a prompt of {:,}", tokens.prompts),
+        ]
+        for count, rate in rates.items()
+    ]
+    peer = (
+        [f"llama.cpp ({tokens.llama_cpp_backends})", "qpack is"]
+        if tokens.llama_cpp_backends
+        else ["", ""]
+    )
+    print_table(["", "tokens/s", "of copy", *peer], rows, right=range(1, 5), indent=2)
+
+
+def _show_switches(result: Result, step: DecodeStep) -> None:
+    _heading("How many times faster each makes whole tokens, and a step's matmuls at each batch")
+    tokens, rows = result.whole_tokens, []
+    for name in SWITCHES:
+        slower = result.decode_step_without.get(name)
+        fastest = next(iter(tokens.decoding.values())).tokens_per_second if tokens else 0
+        whole = fastest / tokens.without[name] if tokens else None
+        gains = [
+            slower.batches[m].microseconds / t.microseconds if slower else None
+            for m, t in step.batches.items()
+        ]
+        rows.append((name, *map(_figure, (whole, *gains))))
+    header = ["", "tokens", *map(str, step.batches)]
+    print_table(header, rows, right=range(1, len(header)), indent=2)
 
 
 def _show_matrix(matrix: MatrixResult) -> None:

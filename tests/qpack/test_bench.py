@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,15 +11,18 @@ from click.testing import CliRunner
 from torch._subclasses import FakeTensorMode
 
 import qpack
-from qpack.bench import random_model, run, torch_int4
+from qpack.bench import headline, random_model, run, torch_int4, whole_model
+from qpack.bench.llama_bench import run_llama_bench
 from qpack.bench.workload import model_workload, synthetic_workload
 from qpack.cli import main
 from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.store import Store
 from qpack.loaders import discovery
+from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu.catalog import MOVE_BYTES
 from qpack.loaders.gpu.checks.known_answer import known_answers
 from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.runtime.device import SWITCHES
 from tests.support.models import random_blocks, write_gguf
 from tests.support.products import EXACT, activations, make_artifact, relative_error, true_product
 
@@ -60,6 +64,9 @@ def clocked(interpreter, monkeypatch):
         return (sum(times) or 100) * 1e-6
 
     monkeypatch.setattr(run, "time_graph", clock)
+    for name, value in {"POSITIONS": (2, 9000), "PROMPTS": (3,), "TOKENS": 1}.items():
+        monkeypatch.setattr(headline, name, value)
+    monkeypatch.setattr(whole_model, "_RUNS", 1)
     monkeypatch.setattr(discovery, "find_device", lambda name: gpu.device)
     return gpu
 
@@ -79,27 +86,27 @@ def int4_on_the_cpu(monkeypatch):
 
 
 def test_figures_follow_from_the_times(clocked, int4_on_the_cpu, tmp_path):
-    found = bench(make_artifact(tmp_path, TENSORS), "--batch", "1,70", "--json")
+    found = bench(make_artifact(tmp_path, TENSORS), "--batch", "1,260", "--json")
     bandwidth = 2 * 16 * clocked.device.l2_bytes / 50e-6
     assert found["ok"] and found["gpu"]["copy_gb_per_second"] == pytest.approx(bandwidth / 1e9)
 
     head, q = found["matrices"]
     assert (q["type"], q["count"], q["packing_baseline"]) == ("Q4_K", 2, "raw_tensor_core")
-    assert head["packing_baseline"] == "raw"
+    assert head["packing_baseline"] == "raw_tensor_core"
     one = q["batches"]["1"]
     assert list(one["timings"]) == ["packed", "raw", "raw_tensor_core", "cublas_fp16", "torch_int4"]
     assert one["timings"]["packed"]["microseconds"] == pytest.approx(2)
     assert one["timings"]["packed"]["bandwidth_share"] == pytest.approx(64 * 144 / 2e-6 / bandwidth)
     assert (one["speedups"]["raw"], one["speedups"]["raw_tensor_core"]) == pytest.approx((4, 1.5))
     assert one["break_even_calls"] in (10, 11)
-    assert head["batches"]["1"]["break_even_calls"] == 2
-    assert "raw_tensor_core" not in q["batches"]["70"]["timings"]
+    assert head["batches"]["1"]["break_even_calls"] in (10, 11)
+    assert "raw_tensor_core" not in q["batches"]["260"]["timings"]
 
     # Q with K, the tied head with its padding, and the dense router.
     nbytes = 2 * 64 * 144 + 64 * 210 + 4 * 256 * 4
     assert (found["decode_step"]["layers"], found["decode_step"]["weight_bytes"]) == (3, nbytes)
     assert found["decode_bandwidth_share"]["1"] == pytest.approx(nbytes / 6e-6 / bandwidth)
-    assert list(found["decode_bandwidth_share"]) == ["1", "70"]
+    assert list(found["decode_bandwidth_share"]) == ["1", "260"]
 
     starts = found["files"]["cold_start"]
     assert {mode: start["paths"] for mode, start in starts.items()} == {
@@ -132,10 +139,10 @@ def test_a_failing_peer_costs_only_its_own_figures(clocked, int4_on_the_cpu, tmp
 def test_weights_rotate_past_the_cache(clocked, tmp_path, monkeypatch):
     tiles, launch = set(), clocked.device.launch
 
-    def noting(stream, kernel, grid, block, arguments):
+    def noting(stream, kernel, grid, block, arguments, *rest):
         if "q4_k_raw_tensorcore" in kernel.name:
             tiles.add(int(arguments[0]["segments"]["tiles"][0, 0]))
-        launch(stream, kernel, grid, block, arguments)
+        launch(stream, kernel, grid, block, arguments, *rest)
 
     monkeypatch.setattr(clocked.device, "launch", noting)
     bench(write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q4_K", 64, 256)}), "--batch", "1")
@@ -185,14 +192,85 @@ def test_later_loads_use_what_tuning_found(clocked, tmp_path, monkeypatch):
         assert relative_error(y, true_product(x, blocks.values)) < EXACT
         return clocked.device.launches[-1].block[1]
 
-    assert split() == 6
+    assert split() == 4
     stored = tmp_path / bench(path, "--batch", "1", "--tune", "--json")["tuning_file"]
     assert split() == 1
     stored.write_text(stored.read_text().replace('"split": 1', '"split": 999'))
-    assert split() == 6
+    assert split() == 4
     stored.write_text("{")
     with pytest.warns(qpack.QpackWarning, match="ignoring the tuning"):
-        assert split() == 6
+        assert split() == 4
+
+
+def test_tuning_picks_the_ring_and_where_cublas_takes_over(clocked, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    times = {"_ring": 60, "staged": 60, "registers": 4, "dequantize": 10}
+    monkeypatch.setattr(sys.modules[__name__], "MICROSECONDS", times)
+    path = make_artifact(tmp_path, {"w": random_blocks("Q8_0", 16, 32)})
+
+    def first_kernels():
+        weight, found = clocked.load(path)["w"], []
+        for batch in (64, 128):
+            clocked.launched.clear()
+            weight.matmul(activations(batch, 32))
+            found.append(clocked.launched[0].rsplit("_", 1)[1][:6])
+        return found
+
+    assert first_kernels() == ["staged", "staged"]
+    for general_path, at_128 in [(10, "regist"), (1, "float1")]:
+        times["dequantize"] = general_path
+        bench(path, "--batch", "64", "--tune", "--brief")
+        assert first_kernels() == ["regist", at_128]
+
+
+@pytest.fixture
+def small_model(clocked, monkeypatch):
+    """A step takes a second, or two without the ring; a prompt takes half a second."""
+    now, step, start = [0.0], Decoder.step, Decoder._start
+
+    def ticking(work, seconds):
+        def timed(*arguments):
+            now[0] += seconds * (1 + ("ring" in clocked.device.switched_off))
+            work(*arguments)
+
+        return timed
+
+    monkeypatch.setattr(Decoder, "step", ticking(step, 1))
+    monkeypatch.setattr(Decoder, "_start", ticking(start, 0.5))
+    monkeypatch.setattr(whole_model, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(run, "SYNTHETIC_SHAPE", random_model.Shape(1, 256, 128, 256, 32))
+
+
+def fake_peer(folder, body):
+    (path := folder / "llama-bench").write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_whole_tokens_are_set_beside_llama_bench(clocked, small_model, tmp_path):
+    rows = '[{"n_prompt": 3, "n_depth": 2, "avg_ts": 4.0, "backends": "CUDA"}]'
+    peer = fake_peer(tmp_path, f"test -s \"$2\" && echo '{rows}'")
+    found = bench("--brief", "--batch", "1", "--llama-bench", peer, "--json")
+    tokens, bandwidth = found["whole_tokens"], found["gpu"]["copy_gb_per_second"] * 1e9
+    nbytes = (2 * 128 + 5 * 256) * 144 + 32 * 210 + 2 * 2 * 128 * 2
+    assert list(tokens["decoding"]["2"].values()) == pytest.approx([1, nbytes / bandwidth, 4, 0.25])
+    assert list(tokens["decoding"]) == ["2"]
+    assert list(tokens["prompts"]["3"].values()) == [6, None, 4, 1.5]
+
+
+@pytest.mark.parametrize("body, cause", [("echo no >&2; exit 1", "no"), ("echo 1", "its output")])
+def test_a_llama_bench_that_fails_is_named(tmp_path, body, cause):
+    with pytest.raises(qpack.QpackError, match=f"llama-bench failed: {cause}"):
+        run_llama_bench(fake_peer(tmp_path, body), tmp_path, [1], [1], 1)
+
+
+def test_each_change_can_be_switched_off(clocked, small_model):
+    found = bench("--brief", "--batch", "1", "--each-off", "--json")
+    assert found["whole_tokens"]["without"] == dict.fromkeys(SWITCHES, 1) | {"ring": 0.5}
+    assert not clocked.device.switched_off
+    clocked.launched.clear()
+    bench("--brief", "--batch", "1", "--without", "ring")
+    assert not any(name.endswith("_ring") for name in clocked.launched)
 
 
 @pytest.fixture

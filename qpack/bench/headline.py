@@ -1,0 +1,93 @@
+"""Whole tokens beside llama.cpp's, and with each of the optimisations switched off in turn."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..converter.unpack import unpack
+from ..format_spec.base.errors import DeviceError, UsageError
+from ..format_spec.store import Store
+from ..loaders.extras import require_extra
+from ..loaders.gpu.runtime.device import SWITCHES, Device
+from .llama_bench import run_llama_bench
+from .random_model import Shape
+from .results import TokenRate, WholeTokens
+
+POSITIONS, PROMPTS, TOKENS = (128, 4096), (128, 512, 2048), 64
+
+
+@contextmanager
+def switched_off(gpu: Device, *names: str) -> Iterator[None]:
+    earlier, gpu.switched_off = gpu.switched_off, gpu.switched_off | set(names)
+    try:
+        yield
+    finally:
+        gpu.switched_off = earlier
+
+
+def measure_tokens(
+    source: Path | Shape,
+    gpu: Device,
+    bandwidth: float,
+    llama_bench: Path | None,
+    each_off: bool,
+    announce: Callable[[str], None],
+) -> WholeTokens:
+    require_extra("hf", "timing whole tokens")
+    import torch
+
+    from . import whole_model
+
+    with tempfile.TemporaryDirectory(prefix="qpack-bench-") as folder:
+        if isinstance(source, Shape):
+            path = whole_model.write_seed_model(Path(folder), source, whole=llama_bench is not None)
+        else:
+            path = source
+        try:
+            with whole_model.opened(path, gpu, getattr(source, "layers", None)) as model:
+                room = model.config.max_position_embeddings
+                positions = [n for n in POSITIONS if n + TOKENS + 2 <= room]
+                if not positions:
+                    raise UsageError(
+                        f"a context of {room} is too short for {POSITIONS[0]} positions"
+                    )
+                decoding = {n: whole_model.decode_rate(model, n, TOKENS) for n in positions}
+                prefill = {n: whole_model.prompt_rate(model, n) for n in PROMPTS if n < room}
+                shares = {n: whole_model.bytes_for_a_token(model, n) / bandwidth for n in positions}
+                without = {}
+                for name in SWITCHES if each_off else ():
+                    announce(f"Timing whole tokens without {name}")
+                    with switched_off(gpu, name):
+                        without[name] = whole_model.decode_rate(model, positions[0], TOKENS)
+        except torch.OutOfMemoryError as error:
+            raise DeviceError(f"{gpu.name} has no room for the model") from error
+        # The peer needs the GPU's memory next.
+        del model
+        torch.cuda.empty_cache()
+        peer: Any = ({}, {}, None)
+        if llama_bench:
+            announce("Running llama-bench")
+            peer = run_llama_bench(
+                llama_bench, _as_gguf(path, folder), positions, [*prefill], TOKENS
+            )
+    return WholeTokens(
+        _rates(decoding, peer[0], shares), _rates(prefill, peer[1], {}), peer[2], without
+    )
+
+
+def _as_gguf(path: Path, folder: str) -> Path:
+    with Store(path) as store:
+        return unpack(path, Path(folder, "source"))[0] if store.is_artifact else path
+
+
+def _rates(
+    own: Mapping[int, float], peer: Mapping[int, float], shares: Mapping[int, float]
+) -> dict[int, TokenRate]:
+    return {
+        n: TokenRate(
+            rate, shares.get(n) and rate * shares[n], peer.get(n), peer.get(n) and rate / peer[n]
+        )
+        for n, rate in own.items()
+    }

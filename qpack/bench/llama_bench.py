@@ -1,0 +1,45 @@
+"""llama.cpp's own benchmark, as a peer on the same file."""
+
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from ..format_spec.base.errors import QpackError, os_errors
+
+
+class _Test(msgspec.Struct):
+    n_prompt: int
+    n_depth: int
+    avg_ts: float
+    backends: str = ""
+
+
+def run_llama_bench(
+    program: Path, gguf: Path, positions: Sequence[int], prompts: Sequence[int], tokens: int
+) -> tuple[dict[int, float], dict[int, float], str]:
+    """Tokens a second after each position and in each prompt, and the backends that it ran on."""
+
+    def run(*options: object) -> list[_Test]:
+        command = [program, "-m", gguf, "-ngl", 999, "-fa", 1, "-r", 3, "-o", "json", *options]
+        with os_errors(f"run {program}"):
+            done = subprocess.run(
+                [*map(str, command)], capture_output=True, stdin=subprocess.DEVNULL
+            )
+        try:
+            if not done.returncode:
+                return msgspec.json.decode(done.stdout, type=list[_Test])
+            cause = done.stderr.decode(errors="replace").strip()[-300:]
+        except msgspec.DecodeError as error:
+            cause = f"its output is not llama-bench's ({error})"
+        raise QpackError(f"{program} failed: {cause}")
+
+    decoding = run("-p", 0, "-n", tokens, "-d", ",".join(map(str, positions)))
+    prefill = run("-n", 0, "-p", ",".join(map(str, prompts)))
+    backends = ", ".join(sorted({test.backends for test in decoding}))
+    return (
+        {t.n_depth: t.avg_ts for t in decoding},
+        {t.n_prompt: t.avg_ts for t in prefill},
+        backends,
+    )
