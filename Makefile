@@ -11,12 +11,12 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,no
 DEMO_VENV := $(VENV)$(if $(GPU),-$(GPU))
 STANDIN_VENV := $(VENV)-standin
 
-.PHONY: demo quick test lint sass test-real test-cuda test-installs gpu-check
+.PHONY: demo quick test lint counts sass test-real test-cuda test-installs gpu-check
 
 demo: $(DEMO_VENV)/.plain
 	$(DEMO_VENV)/bin/python examples/demo.py
 
-test: lint sass
+test: lint counts
 	$(BIN)/pytest -q $(WORKERS)
 
 QUICK := tests/format_spec/test_golden_files.py tests/format_spec/test_contracts.py \
@@ -33,8 +33,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p qpack -p benchmarks -p examples -p tools
 
-sass: $(VENV)/.dev
-	$(BIN)/python -m tools.sass
+counts: $(VENV)/.dev
+	$(BIN)/python -m tools.counts
+
+sass: counts
 
 # make test-real GGUF=model.gguf
 test-real: $(VENV)/.dev

@@ -1,0 +1,59 @@
+"""Each of the checks of `make counts` can fail."""
+
+import pytest
+
+from qpack.loaders.gpu import catalog
+from tools.counts import kernels, launches, memory, sass
+from tools.counts.__main__ import failures
+
+WITHIN = {
+    "launches_per_layer": 10,
+    "matmul_launches_per_layer": 4,
+    "activation_traffic": 1.0,
+    "bytes_in_flight": {"Q4_K": 32768},
+    "bank_conflicts": 0,
+}
+
+
+@pytest.mark.parametrize(
+    "arch, old, new, failure",
+    [
+        (90, "__launch_bounds__(512, 1)", "__launch_bounds__(1024, 2)", "local memory"),
+        (90, "sum[i] = fmaf(part[i],", "sum[i] = fmaf(__expf(part[i]),", "over the budget"),
+        (90, "copy_async<16>(stage", "copy_async<8>(stage", "16 bytes wide"),
+        (
+            75,
+            "if (HALVES > 1) fetch",
+            "if (HALVES > 1) engine.multiply(ring[i], first, 0), fetch",
+            "waits for",
+        ),
+        (75, "ld.global.nc.L1::no_allocate.v4", "ld.global.nc.v4", "16 bytes wide"),
+    ],
+)
+def test_a_worse_kernel_is_caught(arch, old, new, failure):
+    kernel = kernels.default_kernel("q4_k/mma16", 8, arch)
+    assert old in kernel.source and kernels.count(kernel, arch).failures == []
+    assert failure in str(kernels.count(kernel, arch, kernel.source.replace(old, new)).failures)
+
+
+def test_a_wait_for_everything_leaves_nothing_in_flight():
+    kernel = kernels.default_kernel("q4_k/mma16", 8, 90)
+    for allowed in (0, 1):
+        source = kernel.source.replace("copies_but<1>();", f"copies_but<{allowed}>();")
+        assert sass.copies_left_in_flight(kernels.count(kernel, 90, source).loop) == allowed
+
+
+def test_activations_that_are_not_staged_are_read_for_every_tile_row(monkeypatch):
+    monkeypatch.setattr(memory, "feed_groups", lambda *_: [[catalog.RING]])
+    assert memory.traffic("q4_k/mma16", 16)[0] == pytest.approx(16 * 256 * 2 / 2304)
+
+
+def test_what_is_not_fused_shows_as_launches():
+    assert launches.per_layer() == (6, 4)
+    assert launches.per_layer(frozenset({"mixed_types", "norm"})) == (9, 5)
+
+
+@pytest.mark.parametrize("key", WITHIN)
+def test_each_budget_is_held(key):
+    past = {"Q4_K": 32767} if key == "bytes_in_flight" else WITHIN[key] + 1
+    assert [len(list(failures(WITHIN | extra, []))) for extra in ({}, {key: past})] == [0, 1]

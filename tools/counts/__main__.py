@@ -1,0 +1,77 @@
+"""`make counts`: print the counts, write them to counts.json, and fail past a budget."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders.gpu.catalog import TENSOR_CORE
+from . import kernels, launches, memory
+from .kernels import BUDGETS, Count
+
+_PACKED = {one.contract.type: name for name, one in LAYOUTS.items() if one.variant == "mma16"}
+
+
+def show_kernels(counts: Sequence[Count]) -> None:
+    print("layout           feed       batch  arch  per weight  budget  registers  spills  run-on")
+    for found in counts:
+        kernel, run_on = found.kernel, found.run_on or ""
+        print(
+            f"{kernel.layouts[0].name:<17}{kernel.feed:<11}{kernel.tokens:>5}{found.arch:>6}"
+            f"{found.per_weight:>12.2f}{found.budget or '':>8}{found.registers:>11}"
+            f"{found.spilled_bytes:>8}{run_on:>8}".rstrip()
+        )
+
+
+def summarize(counts: Sequence[Count]) -> dict[str, Any]:
+    on_h100 = {(c.kernel.layouts[0].name, c.kernel.tokens): c for c in counts if c.arch == 90}
+    traffic = {
+        (kind, tokens): memory.traffic(name, tokens)
+        for kind, name in _PACKED.items()
+        for tokens in (8, 16)
+    }
+    every, matmuls = launches.per_layer()
+    return {
+        "launches_per_layer": every,
+        "matmul_launches_per_layer": matmuls,
+        "bytes_in_flight": {kind: memory.bytes_in_flight(name) for kind, name in _PACKED.items()},
+        "activation_traffic": round(traffic["Q4_K", 16][0], 3),
+        "bank_conflicts": sum(conflicts for _, conflicts in traffic.values()),
+        "instructions_per_weight": {
+            kind: {m: round(on_h100[name, m].per_weight, 3) for m in TENSOR_CORE.passes}
+            for kind, name in _PACKED.items()
+        },
+    }
+
+
+def failures(summary: dict[str, Any], counts: Sequence[Count]) -> Iterator[str]:
+    for key in ("launches_per_layer", "matmul_launches_per_layer", "activation_traffic"):
+        if summary[key] > BUDGETS[key]:
+            yield f"{key} is {summary[key]}, over {BUDGETS[key]}"
+    for kind, nbytes in summary["bytes_in_flight"].items():
+        if nbytes < BUDGETS["bytes_in_flight"]:
+            yield f"{kind} has {nbytes} bytes in flight, under {BUDGETS['bytes_in_flight']}"
+    if summary["bank_conflicts"]:
+        yield f"{summary['bank_conflicts']} bank conflicts"
+    for found in counts:
+        yield from (f"{found.kernel.name} on sm_{found.arch}: {why}" for why in found.failures)
+
+
+def main() -> int:
+    with ThreadPoolExecutor(2) as pool:
+        counts = list(pool.map(lambda case: kernels.count(*case), kernels.all_cases()))
+    show_kernels(counts)
+    summary = summarize(counts)
+    Path("counts.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    for key, value in summary.items():
+        print(f"{key}: {json.dumps(value)}")
+    for failure in (found := list(failures(summary, counts))):
+        print(f"error: {failure}", file=sys.stderr)
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

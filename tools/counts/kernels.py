@@ -1,0 +1,90 @@
+"""What each matmul kernel's main loop holds."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.catalog import REGISTERS, MatmulKernel
+from tests.ptx.nvrtc import compile_cuda
+from . import sass
+
+BUDGETS = tomllib.loads(Path(__file__).with_name("budgets.toml").read_text(encoding="utf-8"))
+# nvdisasm no longer reads sm_70, so row32 is counted on its nearest successor.
+_COUNTED_ON = {"mma16": (90, 80, 75), "raw": (90,), "row32": (75,)}
+
+
+@dataclass(frozen=True)
+class Count:
+    kernel: MatmulKernel
+    arch: int
+    loop: list[sass.Instruction]
+    registers: int
+    spilled_bytes: int
+
+    @property
+    def per_weight(self) -> float:
+        (layout,), kernel = self.kernel.layouts, self.kernel
+        cols = self._ring * layout.contract.cols if kernel.feed == REGISTERS else catalog.STEP_COLS
+        return len(self.loop) * catalog.WARP / (catalog.tile_height(layout) * cols)
+
+    @property
+    def run_on(self) -> int | None:
+        return min(sass.run_after_loads(self.loop), default=None)
+
+    @property
+    def budget(self) -> float | None:
+        # The mma16 budgets assume m16n8k16, which sm_75 has to issue as two instructions.
+        if self.kernel.engine is catalog.TENSOR_CORE and self.arch < catalog.ASYNC_ARCH:
+            return None
+        budgets = BUDGETS["instructions_per_weight"].get(self.kernel.layouts[0].name, {})
+        budget: float | None = budgets.get(str(self.kernel.tokens))
+        return budget
+
+    @property
+    def failures(self) -> list[str]:
+        found = []
+        if self.spilled_bytes:
+            found.append(f"{self.spilled_bytes} bytes in local memory")
+        if self.budget and self.per_weight > self.budget:
+            found.append(f"{self.per_weight:.2f} is over the budget of {self.budget}")
+        if self.kernel.feed == REGISTERS:
+            wide = sum(one.loads_weights and ".128" in one.opcode for one in self.loop)
+            if wide < self._ring * BUDGETS["wide_loads"].get(self.kernel.layouts[0].name, 0):
+                found.append(f"only {wide} weight loads are 16 bytes wide")
+            is_prefetching = self._ring > 1 and self.kernel.tokens <= catalog.EXACT_TOKENS
+            if is_prefetching and self.run_on is not None and self.run_on < BUDGETS["run_on"]:
+                found.append(f"it waits for weights {self.run_on} instructions after it asks")
+        elif any(re.match(r"LDGSTS(?!.*\.128)", one.opcode) for one in self.loop):
+            found.append("not every copy is 16 bytes wide")
+        return found
+
+    @property
+    def _ring(self) -> int:
+        return self.kernel.engine.ring(self.kernel.layouts[0], self.kernel.tokens)
+
+
+def default_kernel(layout_name: str, tokens: int, arch: int) -> MatmulKernel:
+    """Of the two that stage activations, the one that tall matrices get."""
+    layout = LAYOUTS[layout_name]
+    feed = next(f for f in catalog.feeds_for(layout, tokens, arch) if f != "staged2")
+    engine = catalog.ENGINES[layout.family][0]
+    return catalog.matmul_kernel((layout_name,), engine, "float16", tokens, feed)
+
+
+def all_cases() -> list[tuple[MatmulKernel, int]]:
+    return [
+        (default_kernel(name, tokens, arch), arch)
+        for name, layout in LAYOUTS.items()
+        for arch in _COUNTED_ON[layout.family]
+        for tokens in catalog.ENGINES[layout.family][0].passes
+    ]
+
+
+def count(kernel: MatmulKernel, arch: int, source: str | None = None) -> Count:
+    compiled = compile_cuda(source or kernel.source, arch)
+    loop = sass.main_loop(sass.disassemble(compiled.cubin))
+    registers = int(re.findall(r"Used (\d+) registers", compiled.log)[0])
+    return Count(kernel, arch, loop, registers, sass.local_bytes(compiled.log))

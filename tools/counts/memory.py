@@ -1,0 +1,59 @@
+"""How a 14336 x 4096 matmul uses memory, in the shape that an H100 launches it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders.gpu.catalog import TENSOR_CORE
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.quantized import MatmulLaunch
+from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
+from qpack.loaders.gpu.matmul.choice import feed_groups
+from qpack.loaders.gpu.runtime.device import Stream, Table
+from tests.support.interpreted_device import InterpretedDevice
+from . import kernels, sass
+
+_ROWS, _COLS, _ARCH, _MULTIPROCESSORS = 14336, 4096, 90, 132
+
+
+def _on_h100(layout_name: str, tokens: int) -> tuple[InterpretedDevice, Problem, LaunchShape]:
+    device = InterpretedDevice(_ARCH, _MULTIPROCESSORS)
+    matrix = Matrix.at(0, LAYOUTS[layout_name], _ROWS, _COLS)
+    problem = Problem([matrix], [0], TENSOR_CORE, "float16", tokens)
+    shapes = problem.candidates(feed_groups(problem, _ARCH)[0], device)
+    return device, problem, min(shapes, key=lambda shape: problem.cost(shape, device))
+
+
+def bytes_in_flight(layout_name: str) -> int:
+    """On a multiprocessor at batch 8, at the low point: just after every warp's wait."""
+    device, problem, shape = _on_h100(layout_name, 8)
+    steps = sass.copies_left_in_flight(kernels.count(problem.kernel(shape.feed), _ARCH).loop)
+    return steps * problem.step_bytes * problem.resident_warps(shape, device)
+
+
+def traffic(layout_name: str, tokens: int) -> tuple[float, int]:
+    """Activation bytes read for each byte of weights, and bank conflicts in loops.
+
+    Thread blocks are alike, so one of them is interpreted.
+    """
+    device, problem, shape = _on_h100(layout_name, tokens)
+    device.count_traffic, rows = True, 16 * shape.row_warps
+
+    def zeros(nbytes: int) -> int:
+        address: int = device.memory.allocate(nbytes)
+        device.memory.write(address, np.zeros(nbytes, np.uint8))
+        return address
+
+    tile = LAYOUTS[layout_name].contract
+    weight_bytes, x_bytes = (
+        shape.row_warps * _COLS // tile.cols * tile.tile_bytes,
+        2 * tokens * _COLS,
+    )
+    matrix = Matrix.at(zeros(weight_bytes), LAYOUTS[layout_name], rows, _COLS)
+    x = Table.dense(zeros(x_bytes), "float16", tokens, _COLS)
+    y = Table.dense(zeros(2 * tokens * rows), "float16", tokens, rows)
+    MatmulLaunch(replace(problem, matrices=[matrix]), shape).multiply(Stream(device, 0), x, None, y)
+    found = device.launches[0].traffic
+    loaded = int(found.read_counts(x.address, x_bytes).sum())
+    return loaded / weight_bytes, found.bank_conflicts(in_loops_only=True)
