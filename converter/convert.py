@@ -1,4 +1,4 @@
-"""Convert a GGUF into an artifact."""
+"""Convert a GGUF into an artifact, or one artifact into another."""
 
 import os
 from pathlib import Path
@@ -7,13 +7,13 @@ import msgspec
 
 from ..format_spec.artifact.container import list_entries
 from ..format_spec.artifact.manifest import Target
-from ..format_spec.base.errors import FormatError
 from ..format_spec.base.input_file import StrPath
 from ..format_spec.base.workers import Progress
-from ..format_spec.gguf.shards import model_name
+from ..format_spec.gguf.shards import model_name, retargeted_name
 from ..format_spec.layouts.targets import gpus_served
 from ..format_spec.store import Store
-from .output import check_destination, writing
+from .origin import origin_of
+from .output import check_destination, file_to_write, writing
 from .packing import Options, draft_manifest
 from .summary import Group, group_tensors
 from .writer import Writer, reserve_header
@@ -42,22 +42,21 @@ def convert(
     output: StrPath | None,
     options: Options,
     *,
+    source: StrPath | None = None,
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Conversion:
-    with Store(model) as store:
-        if store.is_artifact:
-            raise FormatError(f"{store.path}: {store.files[0].describe_foreign()}")
-        path = Path(f"{model_name(store.path)}.qpack" if output is None else output)
-        draft = draft_manifest(store.manifest, options)
+    with Store(model, source) as store, origin_of(store) as origin:
+        path = _default_path(store, options) if output is None else file_to_write(output)
+        draft = draft_manifest(origin.manifest, options)
         data_start = reserve_header(draft)
         if dry_run:
             check_destination(path, store.files, force=True)
             size = data_start + sum(entry.nbytes for entry in list_entries(draft))
         else:
-            with writing([path], store.files, force) as (out,):
-                Writer(store, draft, progress).write(out, data_start)
+            with writing(path, store.files, force) as out:
+                Writer(origin, draft, progress).write(out, data_start)
             size = out.position
         return Conversion(
             output=str(path),
@@ -65,9 +64,15 @@ def convert(
             storage=draft.storage,
             target=draft.target,
             serves=gpus_served(draft.target.family),
-            sources=[source.name for source in draft.sources],
+            sources=[file.name for file in draft.sources],
             source_is_beside=os.path.exists(path.with_name(draft.sources[0].local_name)),
-            source_bytes=store.nbytes,
+            source_bytes=sum(file.nbytes for file in draft.sources),
             artifact_bytes=size,
             groups=group_tensors(draft),
         )
+
+
+def _default_path(store: Store, options: Options) -> Path:
+    if store.is_artifact:
+        return Path(retargeted_name(store.path, options.arch))
+    return Path(f"{model_name(store.path)}.qpack")

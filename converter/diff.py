@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -97,18 +99,16 @@ def _source_digests(
     if store.is_artifact:
         return {tensor.name: tensor.digest for tensor in tensors}
 
-    def digest_of(tensor: Tensor) -> str:
-        whole = running_digest()
-        for index in range(tensor.chunks.count):
-            whole.update(store.read_chunk(tensor, index).data)
-        return whole.hexdigest()
-
     digests, tally = {}, Tally(sum(tensor.nbytes for tensor in tensors), progress)
-    for tensor, found in zip(
-        tensors, in_order(partial(digest_of, t) for t in tensors), strict=True
-    ):
-        digests[tensor.name] = found
-        tally.add(tensor.nbytes)
+    # A job is one chunk, since Ctrl-C waits for the jobs that have begun.
+    jobs = (partial(store.read_chunk, t, i) for t in tensors for i in range(t.chunks.count))
+    with closing(in_order(jobs)) as chunks:
+        for tensor in tensors:
+            whole = running_digest()
+            for chunk in islice(chunks, tensor.chunks.count):
+                whole.update(chunk.data)
+                tally.add(len(chunk))
+            digests[tensor.name] = whole.hexdigest()
     return digests
 
 
@@ -145,14 +145,11 @@ def _value_changes(
     if pairs:
         a.open_sources()
         b.open_sources()
-    changes, tally = [], Tally(sum(x.nbytes for x, _ in pairs), progress)
-    for x, y in pairs:
-        changes.append(_value_change(a, x, b, y))
-        tally.add(x.nbytes)
-    return changes
+    tally = Tally(sum(x.nbytes + y.nbytes for x, y in pairs), progress)
+    return [_value_change(a, x, b, y, tally) for x, y in pairs]
 
 
-def _value_change(a: Store, x: Tensor, b: Store, y: Tensor) -> ValueChange:
+def _value_change(a: Store, x: Tensor, b: Store, y: Tensor, tally: Tally) -> ValueChange:
     if x.shape != y.shape:
         return ValueChange(x.name, None, None, "the shapes differ")
     for kind in (x.type, y.type):
@@ -160,7 +157,7 @@ def _value_change(a: Store, x: Tensor, b: Store, y: Tensor) -> ValueChange:
             return ValueChange(x.name, None, None, f"{kind.name} cannot be decoded")
     largest = squared_error = squared_norm = 0.0
     with np.errstate(invalid="ignore"):
-        for before, after in zip(_weights(a, x), _weights(b, y), strict=True):
+        for before, after in zip(_weights(a, x, tally), _weights(b, y, tally), strict=True):
             error = np.abs(after - before)
             if not np.isfinite(error).all():
                 return ValueChange(x.name, None, None, "some values are not finite")
@@ -172,7 +169,7 @@ def _value_change(a: Store, x: Tensor, b: Store, y: Tensor) -> ValueChange:
     return ValueChange(x.name, largest, math.sqrt(squared_error / (squared_norm or 1)))
 
 
-def _weights(store: Store, tensor: Tensor) -> Iterator[np.typing.NDArray[np.float64]]:
+def _weights(store: Store, tensor: Tensor, tally: Tally) -> Iterator[np.typing.NDArray[np.float64]]:
     kind = tensor.type
     read, decoded = (
         weights // kind.block_weights * kind.block_bytes
@@ -180,5 +177,6 @@ def _weights(store: Store, tensor: Tensor) -> Iterator[np.typing.NDArray[np.floa
     )
     for start in range(0, tensor.nbytes, read):
         blocks = store.read_source(tensor, range(start, min(start + read, tensor.nbytes)))
+        tally.add(len(blocks))
         for at in range(0, len(blocks), decoded):
             yield decode(kind, blocks[at : at + decoded]).astype(np.float64)

@@ -1,38 +1,51 @@
-"""Output files that appear whole or not at all."""
+"""An output file that appears whole or not at all."""
 
-import fcntl
-import glob
 import os
+import stat
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ..format_spec.base.digests import digest
 from ..format_spec.base.errors import UsageError, os_errors
-from ..format_spec.base.input_file import InputFile
+from ..format_spec.base.input_file import InputFile, StrPath, as_path
 from ..format_spec.base.limits import MIB
+from .claim import claim, clear_leftovers, is_input, partial_path
 
 _WRITE_BACK_BYTES = 32 * MIB
 
 
 class Output:
-    """A file written under a temporary name, which only one process at a time can hold.
+    """What will become `path`, written at `partial`, which only one process at a time can hold.
 
-    The name follows from the final one, so two writers of one output take turns.
+    It takes the permissions of the file that it replaces, before it holds a byte.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, partial: Path) -> None:
+        self.path, self.partial = path, partial
         self.position = self._written_back = 0
-        self._partial = _partial_path(path)
-        self._published = False
         with os_errors(f"write {path}"):
-            self._fd = _claim(self._partial)
+            self._old = path.stat() if path.exists() else None
+            self._fd = claim(partial, 0o600 if self._old else 0o666)
 
-    def clear(self) -> None:
+    def start(self) -> None:
         """The writer that we waited for may have been killed."""
         with os_errors(f"write {self.path}"):
             os.ftruncate(self._fd, 0)
+            if self._old:
+                # Only a member can give a file to a group, and only root to a user.
+                with suppress(OSError):
+                    os.fchown(self._fd, -1, self._old.st_gid)
+                    os.fchown(self._fd, self._old.st_uid, -1)
+            # Taking the lock needs the right to write.
+            self.keep_mode(adding=stat.S_IWUSR)
+
+    def keep_mode(self, adding: int = 0) -> None:
+        if self._old:
+            mode, own = self._old.st_mode & 0o777 | adding, os.fstat(self._fd)
+            if own.st_gid != self._old.st_gid:
+                mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+            if mode != stat.S_IMODE(own.st_mode):
+                os.fchmod(self._fd, mode)
 
     def append(self, data: bytes | memoryview) -> None:
         self.write_at(self.position, data)
@@ -55,63 +68,38 @@ class Output:
         with os_errors(f"write {self.path}"):
             os.fsync(self._fd)
 
-    def publish(self) -> None:
-        with os_errors(f"write {self.path}"):
-            self._partial.replace(self.path)
-            self._published = True
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+    def discard(self) -> None:
+        """Once this file is renamed, its old name may be the next writer's."""
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(self._fd), self.partial.stat()):
+                self.partial.unlink()
 
     def close(self) -> None:
-        if not self._published:
-            with suppress(OSError):
-                self._partial.unlink()
         os.close(self._fd)
 
 
-def _partial_path(path: Path) -> Path:
-    return path.with_name(f".qpack-{digest(os.fsencode(path.name))[:16]}.partial")
+def sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
-def _claim(partial: Path) -> int:
-    """Open and lock the file, waiting for any other writer of the same output."""
-    while True:
-        with ExitStack() as unless_claimed:
-            fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            unless_claimed.callback(os.close, fd)
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            # The writer that we waited for may have renamed or removed this very file.
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(fd), partial.stat()):
-                    unless_claimed.pop_all()
-                    return fd
-
-
-def _clear_leftovers(folder: Path, inputs: Sequence[InputFile]) -> None:
-    """Remove what killed runs left. A run that is alive holds its file's lock."""
-    for name in glob.glob(f".qpack-{'[0-9a-f]' * 16}.partial", root_dir=folder):
-        partial = folder / name
-        with suppress(OSError), ExitStack() as cleanup:
-            fd = os.open(partial, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            cleanup.callback(os.close, fd)
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(fd), partial.stat()) and not _is_input(partial, inputs):
-                partial.unlink()
-
-
-def _is_input(path: Path, inputs: Sequence[InputFile]) -> bool:
-    return path.exists() and any(os.path.samestat(path.stat(), file.opened) for file in inputs)
+def file_to_write(output: StrPath) -> Path:
+    """Path would drop the final slash that makes it a folder's name."""
+    path = as_path(output, "the output")
+    if os.path.basename(name := os.fsdecode(output)) in ("", ".", ".."):
+        raise UsageError(f"{name!r} is a folder; name a file to write")
+    return path
 
 
 def check_destination(path: Path, inputs: Sequence[InputFile], force: bool) -> None:
     with os_errors(f"write {path}"):
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is a folder or a device; name a file to write")
-        for target in (path, _partial_path(path)):
-            if _is_input(target, inputs):
+        for target in (path, partial_path(path)):
+            if is_input(target, inputs):
                 raise UsageError(f"{target} is the input, which is never overwritten")
         if os.path.lexists(path) and not force:
             raise UsageError(f"{path} exists; pass --force (force=True in Python) to replace it")
@@ -120,29 +108,29 @@ def check_destination(path: Path, inputs: Sequence[InputFile], force: bool) -> N
 
 
 @contextmanager
-def writing(
-    paths: Sequence[Path], inputs: Sequence[InputFile], force: bool
-) -> Iterator[list[Output]]:
-    """Write files in one folder. No path changes until every one is complete and on disk."""
-
-    def check_destinations() -> None:
-        for path in paths:
+def claiming(path: Path, inputs: Sequence[InputFile], force: bool) -> Iterator[Output]:
+    """Wait for any other writer of `path`, and leave no partial file behind."""
+    clear_leftovers(path.parent, inputs)
+    check_destination(path, inputs, force)
+    with closing(Output(path, partial_path(path))) as output:
+        try:
+            output.start()
             check_destination(path, inputs, force)
+            yield output
+        finally:
+            output.discard()
 
-    _clear_leftovers(paths[0].parent, inputs)
-    check_destinations()
-    with ExitStack() as cleanup:
-        outputs = []
-        for path in paths:
-            outputs.append(Output(path))
-            cleanup.callback(outputs[-1].close)
-            outputs[-1].clear()
-        check_destinations()
-        yield outputs
-        for output in outputs:
-            output.sync()
+
+@contextmanager
+def writing(path: Path, inputs: Sequence[InputFile], force: bool) -> Iterator[Output]:
+    """`path` does not change until the output is complete and on disk."""
+    with claiming(path, inputs, force) as output:
+        yield output
+        output.sync()
         for file in inputs:
-            file.check_unchanged(strictly=True)
-        check_destinations()
-        for output in outputs:
-            output.publish()
+            file.check_unchanged()
+        check_destination(path, inputs, force)
+        with os_errors(f"write {path}"):
+            output.partial.replace(path)
+            output.keep_mode()
+            sync_folder(path.parent)

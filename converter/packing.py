@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -22,6 +21,7 @@ from ..format_spec.artifact.transforms import (
     transforms_into,
 )
 from ..format_spec.base.errors import UsageError, warn
+from ..format_spec.base.globs import first_matches
 from ..format_spec.gguf.tensor_roles import is_only_looked_up
 from ..format_spec.layouts.shipped import WIDE, Layout, find_layout
 from ..format_spec.layouts.targets import DEFAULT_ARCH, families_of, parse_arch
@@ -56,30 +56,28 @@ class Options:
 
 def draft_manifest(source: Manifest, options: Options) -> Manifest:
     """The artifact's manifest, but for its digests and frames."""
-    for pattern in options.only:
-        if not any(fnmatchcase(tensor.name, pattern) for tensor in source.tensors):
-            raise UsageError(f"--only {pattern!r} matches no tensor")
-    choices = {tensor.name: _choose(tensor, options) for tensor in source.tensors}
+    names = {tensor.name for tensor in source.tensors}
+    selected = first_matches(options.only, names, "--only") if options.only else names
+    choices = {t.name: _choose(t, options.family, t.name in selected) for t in source.tensors}
     notes = _widen(source.tensors, choices, options) if options.wants_wide else {}
     tensors = tuple(
         _draft_tensor(tensor, choices[tensor.name], notes.get(tensor.name, ""), options)
         for tensor in source.tensors
     )
     changes = {step for t in tensors for step in t.transforms if isinstance(step, ChangeLayout)}
-    names = {name for change in changes for name in (change.source, change.target)}
+    used = {name for change in changes for name in (change.source, change.target)}
     return replace(
         source,
         requires=(REQUIRES_ZSTD,) if options.compress else (),
         storage="weightless" if options.weightless else "self-contained",
         target=Target(options.arch, options.family),
-        layouts={name: SHIPPED_CONTRACTS[name] for name in names},
+        layouts={name: SHIPPED_CONTRACTS[name] for name in used},
         tensors=tensors,
     )
 
 
-def _choose(tensor: Tensor, options: Options) -> Layout | str:
-    choice = choose_layout(tensor, options.family)
-    selected = not options.only or any(fnmatchcase(tensor.name, glob) for glob in options.only)
+def _choose(tensor: Tensor, family: str, selected: bool) -> Layout | str:
+    choice = choose_layout(tensor, family)
     return choice if selected or isinstance(choice, str) else "left out by --only"
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..format_spec.artifact.manifest import SourceFile
+from ..format_spec.artifact.manifest import Tensor
 from ..format_spec.base.digests import Bytes, running_digest
 from ..format_spec.base.errors import DamageError, os_errors
-from ..format_spec.base.input_file import StrPath
+from ..format_spec.base.input_file import StrPath, as_path
 from ..format_spec.base.workers import Progress, Tally, in_order
 from ..format_spec.store import Store
-from .output import writing
+from .output import Output, file_to_write, writing
+from .shard_set import write_shards
 
 
 def unpack(
@@ -30,57 +31,71 @@ def unpack(
         store.open_sources()
         sources = store.manifest.sources
         tally = Tally(sum(source.nbytes for source in sources), progress)
-        with (
-            _destinations(Path(output), sources) as paths,
-            writing(paths, store.files, force) as outputs,
-        ):
-            for file, out in enumerate(outputs):
-                with closing(source_bytes(store, file)) as pieces:
-                    for _, piece in pieces:
-                        out.append(piece.data)
-                        tally.add(len(piece))
-    return paths
+
+        def fill(file: int, out: Output) -> None:
+            with closing(source_bytes(store, file)) as pieces:
+                for _, piece in pieces:
+                    out.append(piece.data)
+                    tally.add(len(piece))
+
+        if len(sources) == 1:
+            with writing(file_to_write(output), store.files, force) as out:
+                fill(0, out)
+            return [out.path]
+        with _making(as_path(output, "the output")) as folder:
+            paths = [folder / source.local_name for source in sources]
+            write_shards(paths, store.files, force, fill)
+        return paths
 
 
 @contextmanager
-def _destinations(output: Path, sources: Sequence[SourceFile]) -> Iterator[list[Path]]:
-    if len(sources) == 1:
-        yield [output]
-        return
-    with os_errors(f"make the folder {output} for a split model's shards"):
-        is_new = not output.exists()
-        output.mkdir(exist_ok=True)
+def _making(folder: Path) -> Iterator[Path]:
+    with os_errors(f"make the folder {folder} for a split model's shards"):
+        is_new = not folder.exists()
+        folder.mkdir(exist_ok=True)
     try:
-        yield [output / source.local_name for source in sources]
+        yield folder
     except BaseException:
         if is_new:
             with suppress(OSError):
-                output.rmdir()
+                folder.rmdir()
         raise
 
 
 def source_bytes(store: Store, file: int) -> Generator[tuple[str | None, Bytes], None, None]:
     """A source file from start to end, in pieces, each with the name of the tensor it is in."""
-    manifest = store.manifest
-    tensors = manifest.tensors_in(file)
-    rest = (store.read_rest_chunk(file, i) for i in range(manifest.sources[file].rest.count))
-    jobs = (partial(store.read_source_chunk, t, i) for t in tensors for i in range(t.chunks.count))
+    tensors, rest = store.manifest.tensors_in(file), rest_chunks(store, file)
     unused: Bytes = np.zeros(0, np.uint8)
-    with closing(in_order(jobs)) as chunks:
-        for gap, tensor in zip(manifest.rest_spans(file), [*tensors, None], strict=True):
+    with closing(tensor_chunks(store, tensors)) as chunks:
+        for gap, tensor in zip(store.manifest.rest_spans(file), [*tensors, None], strict=True):
             left = len(gap)
             while left:
                 unused = unused if len(unused) else next(rest)
                 piece, unused = unused[:left], unused[left:]
                 left -= len(piece)
                 yield None, piece
-            if tensor is None:
-                break
+            if tensor:
+                yield from ((tensor.name, chunk) for chunk in islice(chunks, tensor.chunks.count))
+
+
+def rest_chunks(store: Store, file: int) -> Iterator[Bytes]:
+    return (store.read_rest_chunk(file, i) for i in range(store.manifest.sources[file].rest.count))
+
+
+def tensor_chunks(store: Store, tensors: Sequence[Tensor]) -> Generator[Bytes, None, None]:
+    """The tensors' source bytes. Each one's digest is checked before its last chunk is given."""
+    jobs = (partial(store.read_source_chunk, t, i) for t in tensors for i in range(t.chunks.count))
+    with closing(in_order(jobs)) as chunks:
+        for tensor in tensors:
             whole = running_digest()
-            for chunk in islice(chunks, tensor.chunks.count):
+            for count, chunk in enumerate(islice(chunks, tensor.chunks.count), 1):
                 whole.update(chunk.data)
-                yield tensor.name, chunk
-            if whole.hexdigest() != tensor.digest:
-                raise DamageError(
-                    f"{store.path} is damaged: tensor {tensor.name!r} does not unpack to its digest"
-                )
+                if count == tensor.chunks.count and whole.hexdigest() != tensor.digest:
+                    raise wrong_digest(store, tensor)
+                yield chunk
+
+
+def wrong_digest(store: Store, tensor: Tensor) -> DamageError:
+    return DamageError(
+        f"{store.path} is damaged: tensor {tensor.name!r} does not unpack to its digest"
+    )

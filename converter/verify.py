@@ -3,14 +3,19 @@
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from itertools import islice
+from typing import Any
 
 import msgspec
+import safetensors
 
+from ..format_spec.base.digests import running_digest
 from ..format_spec.base.errors import DamageError, MissingSourceError, warn
 from ..format_spec.base.input_file import StrPath
 from ..format_spec.base.workers import Progress, Tally, in_order
+from ..format_spec.gguf.restored import disagreements, source_manifest
 from ..format_spec.store import Store
-from .unpack import source_bytes
+from .unpack import source_bytes, wrong_digest
 
 
 class Verification(msgspec.Struct, frozen=True):
@@ -31,45 +36,73 @@ def verify(
 
 
 def _verify(store: Store, source_given: bool, progress: Progress | None) -> Verification:
+    problems = _stock_reader_problems(store)
     try:
         store.open_sources()
     except MissingSourceError as error:
         if source_given:
             raise
         warn(f"only the manifest was checked: {error}")
-        return Verification(True, [], False)
+        return Verification(not problems, problems, False)
+    source_checked = source_given or store.manifest.weightless
     if store.manifest.weightless or not source_given:
-        problems = _damaged_chunks(store, progress)
-        return Verification(not problems, problems, store.manifest.weightless)
-    try:
-        store.check_padding()
-        problems = _differences_from_source(store, progress)
-    except DamageError as error:
-        # Comparing checks every digest too, but stops at the first that fails.
-        return Verification(False, _damaged_chunks(store, progress) or [str(error)], False)
-    return Verification(not problems, problems, True)
-
-
-def _damaged_chunks(store: Store, progress: Progress | None) -> list[str]:
-    def attempt(check: Callable[[], object], nbytes: int) -> tuple[str | None, int]:
+        found = damaged_chunks(store, progress)
+    else:
         try:
-            check()
+            store.check_padding()
+            found = _differences_from_source(store, progress)
         except DamageError as error:
-            return str(error), nbytes
-        return None, nbytes
+            # Comparing checks every digest too, but stops at the first that fails.
+            found, source_checked = damaged_chunks(store, progress) or [str(error)], False
+    problems += found or _misstatements(store)
+    return Verification(not problems, problems, source_checked)
 
-    tensors = store.manifest.tensors
-    jobs = [partial(attempt, check, 0) for check in store.surrounding_checks()]
-    jobs += [
-        partial(attempt, partial(store.read_chunk, tensor, i), len(tensor.chunks.span(i)))
-        for tensor in tensors
-        for i in range(tensor.chunks.count)
+
+def _stock_reader_problems(store: Store) -> list[str]:
+    # By its descriptor, so that it is this very file, and its name need not be UTF-8.
+    with store.files[0].descriptor() as fd:
+        try:
+            with safetensors.safe_open(f"/proc/self/fd/{fd}", "numpy"):
+                return []
+        except safetensors.SafetensorError as error:
+            return [f"{store.path}: the safetensors library cannot open it: {error}"]
+
+
+def _misstatements(store: Store) -> list[str]:
+    """Digests vouch for bytes, but loads go by what the manifest says that those bytes are."""
+    source = source_manifest(store.manifest, store.read_gguf_header)
+    return [
+        f"{store.path} is damaged: its manifest and its GGUF's header disagree on {what}"
+        for what in disagreements(store.manifest, source)
     ]
-    problems, tally = [], Tally(sum(tensor.chunks.nbytes for tensor in tensors), progress)
-    with closing(in_order(jobs)) as results:
-        for problem, nbytes in results:
-            problems += [problem] if problem else []
-            tally.add(nbytes)
+
+
+def damaged_chunks(store: Store, progress: Progress | None) -> list[str]:
+    """A tensor that is stored as its source has it is held to its own digest too."""
+
+    def attempt(check: Callable[[], Any]) -> Any:
+        try:
+            return check()
+        except DamageError as error:
+            return error
+
+    outcomes = map(attempt, store.surrounding_checks())
+    problems = [str(outcome) for outcome in outcomes if isinstance(outcome, DamageError)]
+    tensors = store.manifest.tensors
+    reads = (partial(store.read_chunk, t, i) for t in tensors for i in range(t.chunks.count))
+    tally = Tally(sum(tensor.chunks.nbytes for tensor in tensors), progress)
+    with closing(in_order(partial(attempt, read) for read in reads)) as chunks:
+        for tensor in tensors:
+            whole = None if store.stored_tiling(tensor) else running_digest()
+            for index, chunk in enumerate(islice(chunks, tensor.chunks.count)):
+                if isinstance(chunk, DamageError):
+                    problems.append(str(chunk))
+                    whole = None
+                elif whole:
+                    whole.update(chunk.data)
+                tally.add(len(tensor.chunks.span(index)))
+            if whole and whole.hexdigest() != tensor.digest:
+                problems.append(str(wrong_digest(store, tensor)))
     return problems
 
 

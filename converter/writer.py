@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from ..format_spec.artifact import container
 from ..format_spec.artifact.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
+from ..format_spec.artifact.scales import ScaleWatch
 from ..format_spec.artifact.transforms import trace
 from ..format_spec.artifact.validation import check_manifest_size
 from ..format_spec.base import limits
 from ..format_spec.base.digests import Bytes, canonical_json, digest, running_digest
 from ..format_spec.base.workers import JOBS_AHEAD, Progress, Tally, in_order
-from ..format_spec.store import Store
+from .origin import Origin
 from .output import Output
 
 # Level 1 finds all there is: these bytes have no repeats, only a skewed histogram.
@@ -64,10 +65,10 @@ def _check_header_size(nbytes: int) -> None:
 
 
 class Writer:
-    def __init__(self, store: Store, draft: Manifest, progress: Progress | None) -> None:
-        self._store, self._draft = store, draft
+    def __init__(self, origin: Origin, draft: Manifest, progress: Progress | None) -> None:
+        self._origin, self._draft, self._scales = origin, draft, ScaleWatch()
         self._compress = REQUIRES_ZSTD in draft.requires
-        self._tally = Tally(store.nbytes, progress)
+        self._tally = Tally(sum(source.nbytes for source in draft.sources), progress)
 
     def write(self, output: Output, data_start: int) -> None:
         draft = self._draft
@@ -78,7 +79,7 @@ class Writer:
                 for source in draft.sources
             )
             tensors = tuple(self._write_tensor(chunks, tensor, output) for tensor in draft.tensors)
-        self._store.scales.report()
+        self._scales.report()
         manifest = replace(draft, sources=sources, tensors=tensors)
         json = container.header_json(canonical_json(manifest), container.list_entries(manifest))
         output.write_at(0, container.frame_header(json, data_start))
@@ -105,32 +106,36 @@ class Writer:
     def _jobs(self) -> Iterator[Callable[[], _Chunk]]:
         for file, source in enumerate(self._draft.sources):
             for index in range(source.rest.count):
-                yield partial(self._rest_chunk, file, index)
+                yield partial(self._rest_chunk, self._origin.rest(file, index))
         # Each job in flight has two buffers of its own. Fresh ones would fault in page by page.
         largest = max((len(tensor.chunks.span(0)) for tensor in self._draft.tensors), default=0)
         buffers = cycle([np.empty((2, largest), np.uint8) for _ in range(JOBS_AHEAD)])
         for tensor in self._draft.tensors:
             for index in range(tensor.chunks.count):
-                yield partial(self._tensor_chunk, tensor, index, *next(buffers))
+                yield self._tensor_job(tensor, index, *next(buffers))
 
-    def _rest_chunk(self, file: int, index: int) -> _Chunk:
-        source = self._store.read_rest_chunk(file, index)
+    def _rest_chunk(self, read: Callable[[], Bytes]) -> _Chunk:
+        source = read()
         return _Chunk(source, *self._seal(source))
 
-    def _tensor_chunk(
+    def _tensor_job(
         self, tensor: Tensor, index: int, for_source: Bytes, for_tiles: Bytes
-    ) -> _Chunk:
-        span = tensor.chunks.span(index)
-        tiling = trace(tensor, tensor.transforms, self._draft.layouts)
-        if tiling is None or self._draft.weightless:
-            plain = source = self._store.read_unchecked(tensor, span, for_source)
-        else:
+    ) -> Callable[[], _Chunk]:
+        draft, span = self._draft, tensor.chunks.span(index)
+        tiling = None if draft.weightless else trace(tensor, tensor.transforms, draft.layouts)
+        if tiling:
             tile_rows = tiling.tile_rows_in(span)
             rows = tiling.rows_in(tile_rows)
             span = range(rows.start * tensor.row_bytes, rows.stop * tensor.row_bytes)
-            source = self._store.read_unchecked(tensor, span, for_source)
-            plain = tiling.apply(source, tile_rows, for_tiles)
-        return _Chunk(source, *self._seal(plain))
+        read = self._origin.blocks(tensor, span, for_source)
+
+        def job() -> _Chunk:
+            source = read()
+            self._scales.look(tensor, span.start, source)
+            plain = tiling.apply(source, tile_rows, for_tiles) if tiling else source
+            return _Chunk(source, *self._seal(plain))
+
+        return job
 
     def _seal(self, plain: Bytes) -> tuple[memoryview, str]:
         stored = plain.data

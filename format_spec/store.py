@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
@@ -17,33 +17,42 @@ from .artifact.scales import ScaleWatch
 from .artifact.transforms import Tiling, trace
 from .base.digests import Bytes, digest
 from .base.errors import DamageError, FormatError, MissingSourceError, UsageError
-from .base.input_file import InputFile, StrPath
+from .base.input_file import InputFile, StrPath, as_path
 from .base.sizes import ceil_div
 from .gguf.shards import open_gguf, shard_paths
+
+# Later shards are opened for each read, since a process may have as few as 256 descriptors.
+_FILES_KEPT_OPEN = 32
 
 
 class Store:
     """Reads chunks and checks their digests. Safe to read from several threads.
 
-    A plain GGUF looks like a weightless artifact with no transforms and no digests. No
-    conversion has looked at its scales, so the blocks that are read are shown to `scales`.
+    A plain GGUF looks like a weightless artifact with no transforms and no digests.
     """
 
     def __init__(self, path: StrPath, source: StrPath | None = None) -> None:
-        self.path, self.scales = Path(path), ScaleWatch()
-        self._source = None if source is None else Path(source)
+        self.path = as_path(path, "the model")
+        self.given_source = None if source is None else as_path(source, "source")
         self._container: Container | None = None
-        with ExitStack() as cleanup:
-            self._file = InputFile(path)
-            cleanup.callback(self._file.close)
+        self._opened: list[InputFile] = []
+        self._scales: ScaleWatch | None = None
+        self._loaded_digests: dict[tuple[str, int], str] = {}
+        with ExitStack() as unless_opened:
+            unless_opened.callback(self.close)
+            self._file = self._open(self.path)
             if self._file.is_artifact:
                 self._container = read_container(self._file)
                 self.manifest: Manifest = self._container.manifest
                 self._sources: list[InputFile] = []
             else:
-                self.manifest, self._sources = open_gguf(self._file, cleanup)
-            self._cleanup = cleanup.pop_all()
+                self.manifest, self._sources = open_gguf(self._file, self._open)
+            unless_opened.pop_all()
         self.tensors = {tensor.name: tensor for tensor in self.manifest.tensors}
+
+    def _open(self, path: Path) -> InputFile:
+        self._opened.append(InputFile(path, stays_open=len(self._opened) < _FILES_KEPT_OPEN))
+        return self._opened[-1]
 
     def __enter__(self) -> Self:
         return self
@@ -52,7 +61,21 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        self._cleanup.close()
+        for file in self._opened:
+            file.close()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Warn of bad scales in the chunks that are read meanwhile.
+
+        A plain GGUF's chunks also get digests, which every later read of them is held to.
+        """
+        self._scales = scales = ScaleWatch()
+        try:
+            yield
+        finally:
+            self._scales = None
+        scales.report()
 
     @property
     def is_artifact(self) -> bool:
@@ -93,8 +116,7 @@ class Store:
                     f"the source of {self.path} is missing: there is no {path}; "
                     "give its place with --source (source= in Python)"
                 )
-            files.append(file := InputFile(path))
-            self._cleanup.callback(file.close)
+            files.append(file := self._open(path))
             if file.size != expected.nbytes:
                 inside = self.manifest.tensors_in(len(files) - 1)
                 cut = [t.name for t in inside if t.offset + t.nbytes > file.size]
@@ -106,13 +128,13 @@ class Store:
 
     def _source_paths(self) -> list[Path]:
         names = [source.local_name for source in self.manifest.sources]
-        if self._source is None:
+        if (given := self.given_source) is None:
             folders = [self.path.parent, self.path.resolve().parent]
             folder = next((f for f in folders if os.path.exists(f / names[0])), folders[0])
-        elif os.path.isdir(self._source):
-            folder = self._source
+        elif os.path.isdir(given):
+            folder = given
         else:
-            return shard_paths(self._source, len(names)) if names[1:] else [self._source]
+            return shard_paths(given, len(names)) if names[1:] else [given]
         return [folder / name for name in names]
 
     def stored_tiling(self, tensor: Tensor) -> Tiling | None:
@@ -145,13 +167,17 @@ class Store:
         span = tensor.chunks.span(index)
         out = np.empty(len(span), np.uint8) if buffer is None else buffer[: len(span)]
         what = f"tensor {tensor.name!r}"
-        if not self.manifest.weightless:
-            return self._read_stored(tensor_entry_name(tensor), what, tensor.chunks, index, out)
-        file = self._sources[tensor.file]
-        file.read_into(out.data, tensor.offset + span.start)
-        self._check(file, what, tensor.chunks, index, out)
-        if not self.is_artifact:
-            self.scales.look(tensor, span.start, out)
+        if self.manifest.weightless:
+            file = self._sources[tensor.file]
+            file.read_into(out.data, tensor.offset + span.start)
+            self._check(file, what, tensor.chunks, index, out)
+        else:
+            self._read_stored(tensor_entry_name(tensor), what, tensor.chunks, index, out)
+        if (scales := self._scales) and tensor.type.decodable:
+            if tiling := self.stored_tiling(tensor):
+                scales.look_at_tiles(tensor, tiling, tiling.tile_rows_in(span), out)
+            else:
+                scales.look(tensor, span.start, out)
         return out
 
     def read_source_chunk(self, tensor: Tensor, index: int) -> Bytes:
@@ -176,7 +202,6 @@ class Store:
         assert not self.is_artifact
         out = np.empty(len(span), np.uint8) if buffer is None else buffer[: len(span)]
         self._sources[tensor.file].read_into(out.data, tensor.offset + span.start)
-        self.scales.look(tensor, span.start, out)
         return out
 
     def read_rest_chunk(self, file: int, index: int) -> Bytes:
@@ -242,11 +267,22 @@ class Store:
 
     def _check(self, file: InputFile, what: str, chunks: Chunks, index: int, data: Bytes) -> None:
         if not self.is_artifact:
-            file.check_unchanged()
+            self._check_as_loaded(file, what, index, data)
         elif digest(data.data) != chunks.digests[index]:
             problem = f"is not the source of {self.path}" if self._sources else "is damaged"
             raise DamageError(
                 f"{file.path} {problem}: chunk {index} of {what} does not match its digest"
+            )
+
+    def _check_as_loaded(self, file: InputFile, what: str, index: int, data: Bytes) -> None:
+        if (loaded := self._loaded_digests.get((what, index))) is None:
+            file.check_unchanged()
+            if self._scales:
+                self._loaded_digests[what, index] = digest(data.data)
+        elif digest(data.data) != loaded:
+            raise DamageError(
+                f"{file.path} changed after it was loaded, in chunk {index} of {what}; "
+                "load it again"
             )
 
 

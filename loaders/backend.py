@@ -8,11 +8,9 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from ..format_spec.base.digests import Bytes
 from ..format_spec.base.errors import QpackError
 from ..format_spec.store import Store
 from .arrays import Array, Arrays, is_torch
-from .parts import Part
 from .plan import Placement
 
 
@@ -130,10 +128,5 @@ class Backend(ABC):
         else:
             blocks = np.empty((len(rows), part.tensor.row_bytes), np.uint8)
             for group in part.groups(self.store, rows if blocks.size else range(0)):
-                blocks[group.start - rows.start : group.stop - rows.start] = self.read(part, group)
+                blocks[group.start - rows.start :][: len(group)] = part.read(self.store, group)
         return arrays.from_numpy(blocks, "uint8")
-
-    def read(self, part: Part, group: range) -> Bytes:
-        blocks = part.read(self.store, group)
-        self.store.scales.report()
-        return blocks

@@ -29,7 +29,7 @@ class Blocks:
     @staticmethod
     def in_file(backend: Backend, selection: Selection) -> "Blocks":
         part = selection.placement.part
-        reads = (partial(backend.read, part), partial(part.groups, backend.store))
+        reads = (partial(part.read, backend.store), partial(part.groups, backend.store))
         return Blocks(part.tensor.type, selection.all_rows, part.tensor.cols, *reads)
 
 
@@ -98,10 +98,11 @@ class CpuBackend(Backend):
     def __init__(self, store: Store, placements: Sequence[Placement]) -> None:
         super().__init__(store, "cpu")
         # Damage should fail the load, as on a GPU, and not some request hours later.
-        parts = [placement.part for placement in placements if store.is_artifact]
+        parts = [placement.part for placement in placements]
         reads = (partial(store.read_chunk, p.source, i) for p in parts for i in p.chunks(store))
-        for _ in in_order(reads):
-            pass
+        with store.loading():
+            for _ in in_order(reads):
+                pass
 
     def _open_arrays(self, torch: bool) -> Arrays:
         return TorchArrays("cpu") if torch else NumpyArrays()

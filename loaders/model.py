@@ -1,11 +1,11 @@
 """Load a model, and hold its weights."""
 
+import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from ..format_spec.base.errors import (
@@ -16,6 +16,7 @@ from ..format_spec.base.errors import (
     first_and_more,
     warn,
 )
+from ..format_spec.base.globs import as_globs, first_matches
 from ..format_spec.base.input_file import StrPath
 from ..format_spec.gguf.metadata import Metadata
 from ..format_spec.layouts.shipped import RAW
@@ -66,7 +67,7 @@ class Model(Mapping[str, Weight]):
         return self._backend.device
 
     def __getitem__(self, name: str) -> Weight:
-        if name not in self._weights:
+        if not isinstance(name, str) or name not in self._weights:
             raise MissingTensorError(f"no tensor {name!r} was loaded from {self.report.file!r}")
         return self._weights[name]
 
@@ -97,7 +98,7 @@ def load(
     source: StrPath | None = None,
     on_mismatch: str = "raw",
     arch: str | None = None,
-    only: str | Sequence[str] | None = None,
+    only: str | Iterable[str] | None = None,
     shards: Mapping[str, Shard] | None = None,
 ) -> Model:
     """Load an artifact or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
@@ -113,7 +114,7 @@ def load(
     gpu = discovery.find_device(device)
     with ExitStack() as unless_loaded:
         store = unless_loaded.enter_context(Store(path, source))
-        parts = _choose_parts(store, only, shards or {})
+        parts = _choose_parts(store, only, shards)
         store.open_sources()
         planner, placements = _plan(store, parts, gpu, arch, on_mismatch)
         for message, category in _warnings(store, planner, placements):
@@ -129,26 +130,28 @@ def load(
         weakref.finalize(backend, store.close)
         unless_loaded.pop_all()
     seconds = time.perf_counter() - started
-    report = make_report(str(path), backend.device, planner, placements, seconds)
+    report = make_report(os.fsdecode(path), backend.device, planner, placements, seconds)
     return Model(backend, placements, metadata, report)
 
 
-def _choose_parts(
-    store: Store, only: str | Sequence[str] | None, shards: Mapping[str, Shard]
-) -> list[Part]:
-    globs = [only] if isinstance(only, str) else only
-    for glob in [*(globs or ()), *shards]:
-        if not any(_matches(name, glob) for name in store.tensors):
-            raise UsageError(f"{glob!r} matches no tensor of {store.path}")
+def _choose_parts(store: Store, only: object, shards: Mapping[str, Shard] | None) -> list[Part]:
+    shards = {} if shards is None else shards
+    if not isinstance(shards, Mapping):
+        raise UsageError(f"shards must map globs to Shards, not be {shards!r}")
+    for glob, shard in shards.items():
+        if not isinstance(shard, Shard | None):
+            raise UsageError(f"shards[{glob!r}] is {shard!r}; it must be a qpack.Shard")
+
+    def matches(globs: object, what: str) -> dict[str, str]:
+        return first_matches(as_globs(globs, what), store.tensors, f"{store.path}: {what}")
+
+    wanted = store.tensors if only is None else matches(only, "only")
+    cut_by = matches(shards, "shards")
     return [
-        Part.of(tensor, next((s for glob, s in shards.items() if _matches(name, glob)), None))
+        Part.of(tensor, shards[cut_by[name]] if name in cut_by else None)
         for name, tensor in store.tensors.items()
-        if globs is None or any(_matches(name, glob) for glob in globs)
+        if name in wanted
     ]
-
-
-def _matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatchcase(name, glob)
 
 
 def _plan(
@@ -157,7 +160,7 @@ def _plan(
     """Plan again without any family that gives a wrong answer, until all that are left pass."""
     gpu = Gpu(discovery.arch_to_plan_for(device, arch)) if device else None
     while True:
-        planner = Planner(store.manifest, gpu, on_mismatch)
+        planner = Planner(store.manifest, gpu, on_mismatch, path=store.path, source=store.given_source)
         placements = [planner.place(part) for part in parts]
         if on_mismatch == "error":
             for concern, message in planner.concerns(placements).items():

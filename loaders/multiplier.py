@@ -1,13 +1,13 @@
 """Using one matrix, or several that share an input. Every argument is checked here."""
 
 import math
-import operator
 from abc import ABC, abstractmethod
 from functools import cached_property
 
 import numpy as np
 
 from ..format_spec.base.errors import UsageError
+from ..format_spec.base.sizes import whole_number
 from .arrays import Array, Arrays, describe, dtype_name, is_torch, name_of
 from .backend import Matrices
 from .dtypes import FLOATS, INDICES
@@ -114,13 +114,6 @@ class Multiplier(ABC):
         return arrays.from_numpy(host.astype(np.int64), "int64")
 
 
-def whole_number(what: str, value: object) -> int:
-    try:
-        return operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        raise UsageError(f"{what} must be an integer, not {value!r}") from None
-
-
 def float_name(dtype: object) -> str:
     name = "float32" if dtype is None else dtype_name(dtype)
     if name not in FLOATS:
@@ -142,8 +135,19 @@ def _check_floats(what: str, array: Array, arrays: Arrays, shape: object = None)
     return dtype
 
 
+def _check_writable(out: Array) -> None:
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise UsageError("out is read-only")
+    strides = out.stride() if is_torch(out) else out.strides
+    repeats = 0 in strides and any(n > 1 and not s for n, s in zip(out.shape, strides, strict=True))
+    if repeats and 0 not in out.shape:
+        raise UsageError("out is a broadcast view, whose elements share their memory")
+
+
 def _result_dtype(own: str, out: Array, dtype: object, arrays: Arrays, shape: object) -> str:
     held = None if out is None else _check_floats("out", out, arrays, shape)
+    if held:
+        _check_writable(out)
     asked = held if dtype is None else dtype_name(dtype)
     if held and held != asked:
         raise UsageError(f"dtype is {asked}, but out is {held}")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..format_spec.artifact.manifest import Tensor
 from ..format_spec.base.digests import Bytes
 from ..format_spec.base.errors import UsageError
-from ..format_spec.base.sizes import ceil_div
+from ..format_spec.base.sizes import ceil_div, whole_number
 from ..format_spec.store import Store
 
 
@@ -30,8 +30,11 @@ class Shard:
     multiple: int = 1
 
     def __post_init__(self) -> None:
-        if self.by not in ("rows", "cols"):
+        if not isinstance(self.by, str) or self.by not in ("rows", "cols"):
             raise UsageError(f"a shard is cut by 'rows' or 'cols', not {self.by!r}")
+        for field in ("rank", "ranks", "multiple"):
+            number = whole_number(f"a shard's {field}", getattr(self, field))
+            object.__setattr__(self, field, number)
         if not 0 <= self.rank < self.ranks:
             raise UsageError(f"there is no rank {self.rank} among {self.ranks}")
         if self.multiple < 1:

@@ -9,11 +9,11 @@ from enum import Enum, auto
 from pathlib import Path
 
 from qpack.format_spec.layouts.types import RECORDS
-from ..format_spec.artifact.manifest import Manifest, Tensor
+from ..format_spec.artifact.manifest import REQUIRES_ZSTD, Manifest, Tensor
 from ..format_spec.artifact.transforms import Tiling, choose_layout, tiling_into, trace
 from ..format_spec.base.errors import UsageError, first_and_more
 from ..format_spec.base.sizes import round_up
-from ..format_spec.gguf.shards import model_name
+from ..format_spec.gguf.shards import retargeted_name
 from ..format_spec.layouts.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
 from ..format_spec.layouts.shipped import RAW, Layout, find_layout, recognise
 from ..format_spec.layouts.targets import FAMILIES, families_of
@@ -95,15 +95,20 @@ class Placement:
 
 @dataclass(frozen=True)
 class Planner:
-    """Plans for `gpu`, or with none for the CPU. A plain GGUF's manifest has no target."""
+    """Plans for `gpu`, or with none for the CPU. A plain GGUF's manifest has no target.
+
+    `path` and `source` are the files that the user named, for the command in a warning.
+    """
 
     manifest: Manifest
     gpu: Gpu | None
     on_mismatch: str = "raw"
     beyond_float16: frozenset[str] = frozenset()
+    path: Path = Path("MODEL.qpack")
+    source: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.on_mismatch not in MISMATCH_POLICIES:
+        if str(self.on_mismatch) not in MISMATCH_POLICIES:
             raise UsageError(
                 f"on_mismatch is {self.on_mismatch!r}; it must be 'raw', 'repack' or 'error'"
             )
@@ -191,10 +196,12 @@ class Planner:
         assert self.gpu is not None
         if self.gpu.failed:
             return "They run on slower kernels. Please report this, with what `qpack doctor` says."
-        source, arch = self.manifest.sources[0].name, f"sm_{self.gpu.arch}"
-        command = ["qpack", "convert", source, "--arch", arch]
+        arch = f"sm_{self.gpu.arch}"
+        command = ["qpack", "convert", str(self.path), "--arch", arch]
+        command += ["--source", str(self.source)] if self.source else []
         command += ["--weightless"] * self.manifest.weightless
-        command += ["-o", f"{model_name(Path(source))}-{arch}.qpack"]
+        command += ["--compress"] * (REQUIRES_ZSTD in self.manifest.requires)
+        command += ["-o", str(self.path.with_name(retargeted_name(self.path, arch)))]
         state = "They need the raw-block kernels. " if concern is Concern.MISMATCH else ""
         return f"{state}Run `{shlex.join(command)}`, or load with on_mismatch='repack'."
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import NoReturn, Self
 
 from ..format_spec.base.errors import QpackError, UsageError
+from ..format_spec.base.sizes import whole_number
 from .arrays import Array
 from .backend import Backend, Matrices, Selection
-from .multiplier import Multiplier, RangeError, float_name, whole_number
+from .multiplier import Multiplier, RangeError, float_name
 
 
 class _Loaded(Multiplier):
@@ -66,9 +67,7 @@ class Weight(_Loaded):
         arrays, name = self._backend.arrays_for(dtype), float_name(dtype)
         wanted, shape = range(len(self._selection.all_rows)), self.shape
         if rows is not None:
-            if not isinstance(rows, slice) or rows.step not in (None, 1):
-                raise UsageError(f"rows must be a slice with no step, not {rows!r}")
-            wanted = wanted[rows]
+            wanted = wanted[_row_slice(rows)]
             shape = (len(wanted), shape[1])
         if math.prod(shape) == 0:
             return arrays.empty(shape, name)
@@ -125,13 +124,24 @@ class FusedWeight(_Loaded):
         return self._backend.matrices([weight._selection for weight in self.weights])
 
 
+def _row_slice(rows: object) -> slice:
+    if isinstance(rows, slice):
+        start, stop, step = (
+            None if part is None else whole_number(f"each part of rows={rows!r}", part)
+            for part in (rows.start, rows.stop, rows.step)
+        )
+        if step in (None, 1):
+            return slice(start, stop)
+    raise UsageError(f"rows must be a slice with no step, not {rows!r}")
+
+
 def members_of(weight: Weight | FusedWeight) -> tuple[Weight, ...]:
     return weight.weights if isinstance(weight, FusedWeight) else (weight,)
 
 
 def fuse(weights: Iterable[Weight]) -> FusedWeight:
     """Join matrices of one model that share an input, such as Q, K and V. Nothing is copied."""
-    members = [] if isinstance(weights, Weight) else list(weights)
+    members = list(weights) if isinstance(weights, Iterable) else []
     if not members or not all(isinstance(weight, Weight) for weight in members):
         raise UsageError("fuse takes a list of one or more weights")
     first = members[0]

@@ -1,9 +1,11 @@
 """`qpack.convert`: the converter, plus the one option that asks a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from .converter import convert as converter
 from .converter.packing import Options
+from .format_spec.base.errors import UsageError
+from .format_spec.base.globs import as_globs
 from .format_spec.base.input_file import StrPath
 from .format_spec.base.sizes import parse_size
 from .format_spec.base.workers import Progress
@@ -18,29 +20,33 @@ def convert(
     arch: str = DEFAULT_ARCH,
     weightless: bool = False,
     compress: bool = False,
-    only: str | Sequence[str] | None = None,
+    only: str | Iterable[str] | None = None,
     scales: str | None = None,
     budget: int | str | None = None,
+    source: StrPath | None = None,
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
 ) -> converter.Conversion:
     """Write the artifact of the GGUF `model` to `output`: by default, MODEL.qpack in this folder.
 
+    `model` can also be an artifact, with `source` for a weightless one's GGUF if that is elsewhere.
     `arch` is the GPU to pack for, such as "sm_90" or "native". `weightless` writes only the
     manifest, and `compress` uses zstd. `only` is a glob of the tensors to pack, or a list of them.
     `scales` is "compact" or "wide", and `budget`, such as "64MB", limits what wide scales may add.
     `dry_run` writes nothing, and `force` replaces the output. `progress` is called with the bytes
     done and the bytes in all.
     """
+    if not (progress is None or callable(progress)):
+        raise UsageError(f"progress must be a function, not {progress!r}")
     options = Options(
-        arch=resolve_arch(arch),
+        arch=resolve_arch(str(arch)),
         weightless=weightless,
         compress=compress,
-        only=(only,) if isinstance(only, str) else tuple(only or ()),
+        only=() if only is None else as_globs(only, "only"),
         scales=scales,
         budget=None if budget is None else parse_size(budget),
     )
     return converter.convert(
-        model, output, options, dry_run=dry_run, force=force, progress=progress
+        model, output, options, source=source, dry_run=dry_run, force=force, progress=progress
     )

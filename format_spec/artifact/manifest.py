@@ -103,18 +103,20 @@ class Tensor(msgspec.Struct, frozen=True):
         return self.blocks * self.type.block_bytes
 
 
-class SourceFile(msgspec.Struct, frozen=True):
+class SourceFile(msgspec.Struct, frozen=True, omit_defaults=True):
     """A GGUF file. `rest` is every byte outside its tensors: header, gaps and tail."""
 
     name: str
     nbytes: Size
     header_bytes: Size
     rest: Chunks
+    # The name's own bytes, if they are not UTF-8.
+    name_hex: Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{2})*$")] = ""
 
     @property
     def local_name(self) -> str:
         """The name as a path, which has the same bytes in every locale."""
-        return os.fsdecode(self.name.encode())
+        return os.fsdecode(bytes.fromhex(self.name_hex) or self.name.encode())
 
 
 class MetadataEntry(msgspec.Struct, frozen=True):

@@ -17,12 +17,11 @@ _NOT_FINITE = 31
 
 
 class ScaleWatch:
-    """Any thread can show it blocks, in any order. It warns once for each tensor."""
+    """Any thread can show it blocks, in any order. `report` warns once for each tensor."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._found: dict[str, tuple[int, Tensor]] = {}
-        self._reported: set[str] = set()
 
     def look(self, tensor: Tensor, start: int, blocks: Bytes) -> None:
         """`blocks` are the source tensor's bytes from `start` on."""
@@ -31,14 +30,17 @@ class ScaleWatch:
         block = start // tensor.type.block_bytes + bad
         with self._lock:
             earlier = self._found.get(tensor.name)
-            if tensor.name not in self._reported and (earlier is None or block < earlier[0]):
+            if earlier is None or block < earlier[0]:
                 self._found[tensor.name] = block, tensor
 
+    def look_at_tiles(self, tensor: Tensor, tiling: Tiling, tile_rows: range, tiles: Bytes) -> None:
+        """Tiles are undone only to find the row of a bad scale."""
+        if (scale_exponents(tensor.type, tiles, tiling) == _NOT_FINITE).any():
+            start = tiling.rows_in(tile_rows).start * tensor.row_bytes
+            self.look(tensor, start, tiling.undo(tiles, tile_rows))
+
     def report(self) -> None:
-        with self._lock:
-            found, self._found = self._found, {}
-            self._reported.update(found)
-        for block, tensor in sorted(found.values(), key=lambda f: (f[1].file, f[1].offset)):
+        for block, tensor in sorted(self._found.values(), key=lambda f: (f[1].file, f[1].offset)):
             expert, row = divmod(block // tensor.blocks, tensor.rows)
             where = f"row {row}" + (f" of expert {expert}" if len(tensor.shape) > 2 else "")
             warn(f"tensor {tensor.name!r} has a scale that is not finite, first in {where}")

@@ -105,6 +105,8 @@ def _validate_sources(manifest: Manifest) -> None:
         what = f"source {source.name!r}"
         is_path = source.name in ("", ".", "..") or "/" in source.name or "\0" in source.name
         _require(not is_path, f"{what} is not a plain file name")
+        spelled = bytes.fromhex(source.name_hex).decode(errors="replace")
+        _require(not source.name_hex or spelled == source.name, f"{what} has another name_hex")
         spans = manifest.rest_spans(file)
         _require(all(s.start <= s.stop for s in spans), f"tensors overlap or overrun {what}")
         _require(0 < source.header_bytes <= spans[0].stop, f"a tensor lies in the header of {what}")

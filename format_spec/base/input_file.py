@@ -2,42 +2,77 @@
 
 import os
 import stat
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from .errors import DamageError, FormatError, QpackError, os_errors
+from .errors import DamageError, FormatError, QpackError, UsageError, os_errors
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 _HEAD_BYTES = 256
+_SIGNS_OF_CHANGE = ("st_size", "st_mtime_ns", "st_ctime_ns")
 # Either is enough, so that an artifact with one damaged byte is still known for one.
 _ARTIFACT_MARKS = (b'{"__metadata__":{"qpack.digest":"', b'","qpack.manifest":"')
 
 
+def as_path(given: object, what: str) -> Path:
+    try:
+        encoded = os.fsencode(given)  # type: ignore[arg-type]
+    except (TypeError, UnicodeEncodeError):
+        raise UsageError(f"{what} must be a path, not {given!r}") from None
+    if b"\0" in encoded:
+        raise UsageError(f"{what} is {given!r}, but no path can hold a NUL")
+    return Path(os.fsdecode(encoded))
+
+
 class InputFile:
-    def __init__(self, path: StrPath) -> None:
+    """Unless it `stays_open`, it holds no descriptor between reads, and must keep its name."""
+
+    def __init__(self, path: StrPath, stays_open: bool = True) -> None:
         self.path = Path(path)
+        self._lock, self._closed = threading.RLock(), False
         with os_errors(f"read {self.path}"):
             # Checked first, since opening a pipe would wait for its writer.
             if not stat.S_ISREG(mode := self.path.stat().st_mode):
                 kind = "a directory" if stat.S_ISDIR(mode) else "a pipe or device"
                 raise FormatError(f"{self.path} is {kind}, not a GGUF or artifact file")
             self._file = self.path.open("rb", buffering=0)
-            self.opened = os.fstat(self.fileno())
+            self.opened = os.fstat(self._file.fileno())
+            self._reopen_at = None if stays_open else self.path.resolve()
         self.size = self.opened.st_size
+        if not stays_open:
+            self._file.close()
 
-    def fileno(self) -> int:
-        if self._file.closed:
-            raise QpackError(f"{self.path} is closed")
-        return self._file.fileno()
+    @contextmanager
+    def descriptor(self) -> Iterator[int]:
+        """The caller's own, so that a `close` meanwhile cannot hand its number to another file."""
+        with os_errors(f"read {self.path}"):
+            with self._lock:
+                if self._closed:
+                    raise QpackError(f"{self.path} is closed")
+                if self._reopen_at:
+                    fd = os.open(self._reopen_at, os.O_RDONLY | os.O_NONBLOCK)
+                else:
+                    fd = os.dup(self._file.fileno())
+            try:
+                if self._reopen_at and not os.path.samestat(os.fstat(fd), self.opened):
+                    raise DamageError(f"{self.path} was replaced while it was being read")
+                yield fd
+            finally:
+                os.close(fd)
 
     def close(self) -> None:
-        self._file.close()
+        with self._lock:
+            self._closed = True
+            self._file.close()
 
     def read_into(self, out: memoryview, offset: int) -> None:
-        with os_errors(f"read {self.path}"):
+        with self.descriptor() as fd:
             while out.nbytes:
-                count = os.preadv(self.fileno(), [out], offset)
+                count = os.preadv(fd, [out], offset)
                 if count == 0:
                     raise DamageError(f"{self.path} changed while it was being read: it shrank")
                 out, offset = out[count:], offset + count
@@ -47,11 +82,11 @@ class InputFile:
         self.read_into(memoryview(out), offset)
         return bytes(out)
 
-    def check_unchanged(self, *, strictly: bool = False) -> None:
-        """`strictly` also catches a writer that put the old time back, and a mere rename."""
-        now, then = os.fstat(self.fileno()), self.opened
-        written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
-        if written or (strictly and now.st_ctime_ns != then.st_ctime_ns):
+    def check_unchanged(self) -> None:
+        """The change time catches a writer that put the old time back, and a mere rename too."""
+        with self.descriptor() as fd:
+            now = os.fstat(fd)
+        if any(getattr(now, key) != getattr(self.opened, key) for key in _SIGNS_OF_CHANGE):
             raise DamageError(f"{self.path} changed while it was being read; try again")
 
     @property

@@ -1,5 +1,6 @@
 """Byte counts as people write them."""
 
+import operator
 import re
 from collections.abc import Iterator
 
@@ -24,6 +25,13 @@ def parse_size(size: int | str) -> int:
         raise UsageError(f"{size!r} is not a size; write it like 500000, 64MB or 1.5GiB")
     power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
     return int(float(match[1]) * (1000 if match[3] == "B" else 1024) ** power)
+
+
+def whole_number(what: str, value: object) -> int:
+    try:
+        return operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        raise UsageError(f"{what} must be an integer, not {value!r}") from None
 
 
 def ceil_div(count: int, each: int) -> int:

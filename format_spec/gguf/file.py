@@ -36,7 +36,7 @@ def read_gguf(file: InputFile) -> GgufFile:
     try:
         if not file.head.startswith(b"GGUF"):
             raise FormatError(file.describe_foreign())
-        parsed = _describe(walk_header(file), file.size)
+        parsed = describe_header(walk_header(file), file.size)
     except FormatError as error:
         raise FormatError(f"{file.path}: {error}") from None
     for key in dict.fromkeys(parsed.repeated_keys):
@@ -44,7 +44,7 @@ def read_gguf(file: InputFile) -> GgufFile:
     return parsed
 
 
-def _describe(header: Header, file_size: int) -> GgufFile:
+def describe_header(header: Header, file_size: int) -> GgufFile:
     values = {key: header.data[span] for key, span in header.values.items()}
     nbytes = len(header.data)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,7 +12,6 @@ from ..artifact.manifest import (
     Manifest,
     SourceFile,
     Target,
-    Tensor,
     cut_into_chunks,
 )
 from ..base import limits
@@ -29,6 +28,10 @@ def model_name(path: Path) -> str:
     return match[1] if match else re.sub(r"(?i)(?<=.)\.gguf$", "", path.name)
 
 
+def retargeted_name(artifact: Path, arch: str) -> str:
+    return f"{artifact.name.removesuffix('.qpack')}-{arch}.qpack"
+
+
 def shard_paths(path: Path, count: int) -> list[Path]:
     # The name as given comes first: the Hub's cache links shard names to nameless blobs.
     for candidate in (path, Path(os.path.realpath(path))):
@@ -41,16 +44,25 @@ def shard_paths(path: Path, count: int) -> list[Path]:
     )
 
 
-def open_gguf(given: InputFile, cleanup: ExitStack) -> tuple[Manifest, list[InputFile]]:
+def open_gguf(
+    given: InputFile, open_shard: Callable[[Path], InputFile]
+) -> tuple[Manifest, list[InputFile]]:
     first = read_gguf(given)
-    shards = [(given, first)] if first.shard_count < 2 else _open_shards(given, first, cleanup)
-    tensors = _join_tensors(shards)
+    shards = [(given, first)] if first.shard_count < 2 else _open_shards(given, first, open_shard)
+    _check_names_are_unique(shards)
+    manifest = join_shards([(file.path.name, file.size, shard) for file, shard in shards])
+    tensors = manifest.tensors
     for kind in dict.fromkeys(tensor.type for tensor in tensors if not tensor.type.known):
         names = first_and_more([repr(tensor.name) for tensor in tensors if tensor.type == kind])
         warn(f"{given.path}: {kind.name} is unknown; {names} can only be carried")
-    metadata = shards[0][1].metadata
+    return manifest, [file for file, _ in shards]
+
+
+def join_shards(shards: Sequence[tuple[str, int, GgufFile]]) -> Manifest:
+    """Each shard comes with its file's name and size."""
+    metadata = shards[0][2].metadata
     architecture = metadata.get("general.architecture")
-    manifest = Manifest(
+    return Manifest(
         version=FORMAT_VERSION,
         requires=(),
         annotations={},
@@ -58,15 +70,18 @@ def open_gguf(given: InputFile, cleanup: ExitStack) -> tuple[Manifest, list[Inpu
         architecture=architecture.preview if architecture else "",
         target=Target("", ""),
         layouts={},
-        sources=tuple(_source_file(file, shard) for file, shard in shards),
+        sources=tuple(_source_file(*shard) for shard in shards),
         metadata=metadata,
-        tensors=tensors,
+        tensors=tuple(
+            replace(tensor, file=index)
+            for index, (*_, shard) in enumerate(shards)
+            for tensor in shard.tensors
+        ),
     )
-    return manifest, [file for file, _ in shards]
 
 
 def _open_shards(
-    given: InputFile, first: GgufFile, cleanup: ExitStack
+    given: InputFile, first: GgufFile, open_shard: Callable[[Path], InputFile]
 ) -> list[tuple[InputFile, GgufFile]]:
     count = first.shard_count
     limits.enforce(f"{given.path}: the number of shards", count, limits.MAX_SHARDS)
@@ -76,8 +91,7 @@ def _open_shards(
     for index, path in enumerate(shard_paths(given.path, count)):
         if not os.path.exists(path):
             raise FormatError(f"shard {index + 1} of {count} is missing: {path}; download it")
-        file = InputFile(path)
-        cleanup.callback(file.close)
+        file = open_shard(path)
         shard = first if os.path.samestat(file.opened, given.opened) else read_gguf(file)
         found = (shard.shard_index, shard.shard_count, shard.tensors_in_all_shards)
         if found != (index, count, tensors):
@@ -100,20 +114,19 @@ def _open_shards(
     return shards
 
 
-def _join_tensors(shards: list[tuple[InputFile, GgufFile]]) -> tuple[Tensor, ...]:
-    tensors: dict[str, Tensor] = {}
-    for index, (file, shard) in enumerate(shards):
+def _check_names_are_unique(shards: list[tuple[InputFile, GgufFile]]) -> None:
+    holders: dict[str, InputFile] = {}
+    for file, shard in shards:
         for tensor in shard.tensors:
-            if tensor.name in tensors:
-                other = shards[tensors[tensor.name].file][0].path
+            if (other := holders.setdefault(tensor.name, file)) is not file:
                 raise FormatError(
-                    f"{file.path} or {other} is a foreign shard: both hold {tensor.name!r}"
+                    f"{file.path} or {other.path} is a foreign shard: both hold {tensor.name!r}"
                 )
-            tensors[tensor.name] = replace(tensor, file=index)
-    return tuple(tensors.values())
 
 
-def _source_file(file: InputFile, shard: GgufFile) -> SourceFile:
-    rest = file.size - sum(tensor.nbytes for tensor in shard.tensors)
-    name = os.fsencode(file.path.name).decode(errors="replace")
-    return SourceFile(name, file.size, shard.header_bytes, cut_into_chunks(rest))
+def _source_file(local_name: str, nbytes: int, shard: GgufFile) -> SourceFile:
+    rest = cut_into_chunks(nbytes - sum(tensor.nbytes for tensor in shard.tensors))
+    exact = os.fsencode(local_name)
+    name = exact.decode(errors="replace")
+    name_hex = "" if name.encode() == exact else exact.hex()
+    return SourceFile(name, nbytes, shard.header_bytes, rest, name_hex)

@@ -1,9 +1,22 @@
 """How a model uses a tensor, going by the names that GGUF gives them."""
 
+import re
 from collections.abc import Container
+
+_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
 def is_only_looked_up(name: str, names: Container[str]) -> bool:
     """True of an embedding, unless the model has no head and multiplies by its tokens' instead."""
     is_tied_head = name == "token_embd.weight" and "output.weight" not in names
     return name.endswith("_embd.weight") and not is_tied_head
+
+
+def layer_of(name: str) -> int | None:
+    found = _NUMBER.search(name)
+    return int(found[0]) if found else None
+
+
+def pattern_of(name: str) -> str:
+    """The name with a * for its layer, and for its expert if it has one."""
+    return _NUMBER.sub("*", name)

@@ -48,11 +48,11 @@ class GpuBackend(Backend):
             with gpu.new_stream() as stream:
                 gpu.zero(stream, memory.address, nbytes)
             uploader = Uploader(store, gpu, self._replayer, self._addresses)
-            self._beyond_float16 = uploader.upload(placements, nbytes)
             rounded = {p.tensor.name for p in placements if p.dtype == "float16"}
-            if spoiled := self._beyond_float16 & rounded:
-                raise RangeExceededError(spoiled)
-            store.scales.report()
+            with store.loading():
+                self._beyond_float16 = uploader.upload(placements, nbytes)
+                if spoiled := self._beyond_float16 & rounded:
+                    raise RangeExceededError(spoiled)
             unless_loaded.pop_all()
 
     def close(self) -> None:

@@ -231,8 +231,7 @@ def test_nothing_is_replaced_without_force(model, command):
     ) == model.read_bytes()
 
 
-def test_an_artifact_is_not_converted_and_a_gguf_is_not_unpacked(model):
-    assert "it is a qpack artifact" in refusal("convert", convert(model), "-o", "again.qpack")
+def test_a_gguf_is_not_unpacked(model):
     assert "is a GGUF, not an artifact" in refusal("unpack", model, "-o", "again.gguf")
 
 

@@ -218,8 +218,8 @@ def test_a_source_that_changes_during_conversion_is_an_error(model, change, weig
 def test_a_source_that_shrinks_while_its_header_is_read_is_an_error(model):
     prelude = f"""
 import os
-from qpack.format_spec import gguf_header
-gguf_header._check_version = lambda version: os.truncate({str(model)!r}, 0)
+from qpack.format_spec.gguf import header
+header._check_version = lambda version: os.truncate({str(model)!r}, 0)
 """
     result = finish(start("convert", model, "-o", "out", "--force", prelude=prelude))
     assert result.returncode == 2

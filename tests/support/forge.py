@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from qpack.converter.origin import GgufOrigin
 from qpack.converter.output import writing
 from qpack.converter.packing import Options, draft_manifest
 from qpack.converter.writer import Writer, reserve_header
@@ -95,8 +96,8 @@ def write_unseen(model, path, variant="future8", contract_of=unseen_contract, **
         )
         target = Target(draft.target.arch, variant)
         draft = replace(draft, target=target, layouts=layouts, tensors=tensors)
-        with writing([Path(path)], store.files, force=True) as (output,):
-            Writer(store, draft, None).write(output, reserve_header(draft))
+        with writing(Path(path), store.files, force=True) as output:
+            Writer(GgufOrigin(store), draft, None).write(output, reserve_header(draft))
     return path
 
 

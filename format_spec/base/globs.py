@@ -1,0 +1,57 @@
+"""Match many globs against many tensor names, without trying every pair."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from .errors import UsageError
+
+_SPECIAL = re.compile(r"[*?\[\]]")
+
+
+def as_globs(given: object, what: str) -> tuple[str, ...]:
+    """One glob, or any iterable of them, which is read once."""
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    globs = tuple(given) if is_many else (given,)  # type: ignore[arg-type, var-annotated]
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise UsageError(f"{what} takes tensor names or globs, as strings, not {glob!r}")
+    return globs
+
+
+def first_matches(globs: Iterable[str], names: Collection[str], what: str) -> dict[str, str]:
+    """For each name that matches, its first glob. A name matches itself, whatever it holds."""
+    index, found = _Names(names), dict[str, str]()
+    for glob in dict.fromkeys(globs):
+        if not (matches := list(index.matching(glob))):
+            raise UsageError(f"{what} {glob!r} matches no tensor")
+        for name in matches:
+            found.setdefault(name, glob)
+    return found
+
+
+class _Names:
+    """A glob is only tried on the names that start as it does, or end as it does."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = set(names)
+        self._forwards, self._backwards = sorted(names), sorted(name[::-1] for name in names)
+
+    def matching(self, glob: str) -> Iterator[str]:
+        if glob in self._names:
+            yield glob
+        parts = _SPECIAL.split(glob)
+        if len(parts) == 1:
+            return
+        starts, ends = _led_by(self._forwards, parts[0]), _led_by(self._backwards, parts[-1][::-1])
+        if len(starts) <= len(ends):
+            candidates = (self._forwards[i] for i in starts)
+        else:
+            candidates = (self._backwards[i][::-1] for i in ends)
+        yield from (name for name in candidates if fnmatchcase(name, glob))
+
+
+def _led_by(ordered: list[str], prefix: str) -> range:
+    stop = bisect_right(ordered, prefix, key=lambda name: name[: len(prefix)])
+    return range(bisect_left(ordered, prefix), stop)
