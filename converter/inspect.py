@@ -1,11 +1,13 @@
 """Describe a model, one of its tensors, or one weight."""
 
+import math
 from itertools import groupby
 from typing import Any
 
 from ..format_spec.artifact.container import tensor_entry_name
 from ..format_spec.artifact.manifest import AS_IS, Tensor
 from ..format_spec.base.errors import UsageError
+from ..format_spec.gguf.dimensions import context_length, vocabulary_size
 from ..format_spec.layouts.contracts import Contract, bit_addresses
 from ..format_spec.layouts.ggml_types import decode
 from ..format_spec.layouts.moves import plane_strides
@@ -19,6 +21,9 @@ from .summary import group_tensors, layout_bytes
 def describe_model(store: Store) -> dict[str, Any]:
     manifest = store.manifest
     name = manifest.metadata.get("general.name")
+    parameters = sum(math.prod(tensor.shape) for tensor in manifest.tensors)
+    bits = 8 * sum(tensor.nbytes for tensor in manifest.tensors)
+    templates = (v for k, v in manifest.metadata.items() if k.startswith("tokenizer.chat_template"))
     packing = {
         "version": "{}.{}".format(*manifest.version),
         "requires": manifest.requires,
@@ -31,6 +36,11 @@ def describe_model(store: Store) -> dict[str, Any]:
         "bytes": store.nbytes,
         "name": name.preview if name else None,
         "architecture": manifest.architecture,
+        "parameters": parameters,
+        "bits_per_weight": bits / parameters if parameters else None,
+        "context_length": context_length(manifest),
+        "vocabulary": vocabulary_size(manifest),
+        "chat_template": any(template.preview for template in templates),
         **(packing if store.is_artifact else dict.fromkeys(packing)),
         "sources": [source.name for source in manifest.sources],
         "metadata": {key: entry.preview for key, entry in sorted(manifest.metadata.items())},

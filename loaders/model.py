@@ -160,7 +160,9 @@ def _plan(
     """Plan again without any family that gives a wrong answer, until all that are left pass."""
     gpu = Gpu(discovery.arch_to_plan_for(device, arch)) if device else None
     while True:
-        planner = Planner(store.manifest, gpu, on_mismatch, path=store.path, source=store.given_source)
+        planner = Planner(
+            store.manifest, gpu, on_mismatch, path=store.path, source=store.given_source
+        )
         placements = [planner.place(part) for part in parts]
         if on_mismatch == "error":
             for concern, message in planner.concerns(placements).items():

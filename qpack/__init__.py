@@ -1,21 +1,22 @@
 """Prepack GGUF weights, and multiply by them on NVIDIA GPUs."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-from .format_spec.base.errors import (
-    DamageError,
-    DeviceError,
-    FallbackWarning,
-    QpackError,
-    QpackWarning,
-)
+# Not typing's, which takes longer to import than all that runs before the command heeds Ctrl-C.
+TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from . import hf as hf
     from . import torch as torch
     from .converter.convert import Conversion
     from .facade import convert
+    from .format_spec.base.errors import (
+        DamageError,
+        DeviceError,
+        FallbackWarning,
+        QpackError,
+        QpackWarning,
+    )
     from .loaders.model import Model, load
     from .loaders.parts import Shard
     from .loaders.report import Report
@@ -29,6 +30,8 @@ else:
         "Shard": "loaders.parts",
         **dict.fromkeys(["Model", "load"], "loaders.model"),
         **dict.fromkeys(["FusedWeight", "Weight", "fuse"], "loaders.weight"),
+        **dict.fromkeys(["DamageError", "DeviceError", "QpackError"], "format_spec.base.errors"),
+        **dict.fromkeys(["FallbackWarning", "QpackWarning"], "format_spec.base.errors"),
     }
 
     def __getattr__(name: str) -> object:

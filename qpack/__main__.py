@@ -1,5 +1,41 @@
-"""`python -m qpack`."""
+"""The process of the `qpack` command. It imports nothing slow before it can take a Ctrl-C."""
 
-from .cli import main
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-main(prog_name="qpack")
+
+def _leave_at_once(*_: object) -> None:
+    """Outside a command there is nothing to undo, and an import may mangle an exception."""
+    with suppress(OSError):
+        os.write(2, b"interrupted\n")
+    os._exit(128 + signal.SIGINT)
+
+
+@contextmanager
+def _unwinding_on_interrupt() -> Iterator[None]:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, _leave_at_once)
+
+
+def run() -> None:
+    # A shell's background job is told to ignore Ctrl-C.
+    if heeds_interrupts := signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _leave_at_once)
+    try:
+        from .cli import main
+
+        main(prog_name="qpack", obj=_unwinding_on_interrupt() if heeds_interrupts else None)
+    except Exception:
+        # Python's own status for a crash is 1, which here is an answer.
+        sys.excepthook(*sys.exc_info())
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    run()

@@ -4,16 +4,17 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
+from typing import Any
 
 from .errors import UsageError
 
 _SPECIAL = re.compile(r"[*?\[\]]")
 
 
-def as_globs(given: object, what: str) -> tuple[str, ...]:
+def as_globs(given: Any, what: str) -> tuple[str, ...]:
     """One glob, or any iterable of them, which is read once."""
-    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-    globs = tuple(given) if is_many else (given,)  # type: ignore[arg-type, var-annotated]
+    is_one = isinstance(given, str | bytes) or not isinstance(given, Iterable)
+    globs = (given,) if is_one else tuple(given)
     for glob in globs:
         if not isinstance(glob, str):
             raise UsageError(f"{what} takes tensor names or globs, as strings, not {glob!r}")

@@ -1,5 +1,6 @@
 """What a file says about its model, read before any weight is loaded."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -7,12 +8,19 @@ from typing import Any, NoReturn
 import msgspec
 
 from qpack.format_spec.artifact.manifest import Tensor
-from qpack.format_spec.base.errors import FormatError
+from qpack.format_spec.base.errors import FormatError, printable
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.gguf.metadata import Metadata
 from qpack.format_spec.store import Store
 from .architectures import ARCHITECTURES
 from .architectures.record import Architecture
+
+
+class NotServableError(FormatError):
+    """Its arguments are the file and the reason."""
+
+    def __str__(self) -> str:
+        return printable("cannot serve {}: {}".format(*self.args))
 
 
 @dataclass(frozen=True)
@@ -24,8 +32,12 @@ class Header:
     @staticmethod
     def read(path: StrPath, source: StrPath | None) -> "Header":
         with Store(path, source) as store:
-            store.open_sources()
-            return Header(str(path), Metadata(store.read_gguf_header(0)), store.tensors)
+            return Header.of(store, os.fsdecode(path))
+
+    @staticmethod
+    def of(store: Store, path: str) -> "Header":
+        store.open_sources()
+        return Header(path, Metadata(store.read_gguf_header(0)), store.tensors)
 
     @property
     def architecture(self) -> Architecture:
@@ -47,4 +59,4 @@ class Header:
             self.refuse(f"its {key!r} is wrong: {error}")
 
     def refuse(self, reason: str) -> NoReturn:
-        raise FormatError(f"cannot serve {self.path}: {reason}") from None
+        raise NotServableError(self.path, reason) from None

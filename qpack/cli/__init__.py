@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from .display import say
-from .failures import reporting_failures
+from .failures import reporting_failures, stand_in_for_closed_streams
 
 # Each is a module here that defines a command of the same name.
 _COMMANDS = [
@@ -24,6 +24,10 @@ _COMMANDS = [
 
 class _Commands(click.Group):
     """Imports only the command that runs: some of the others need torch."""
+
+    def main(self, *args: Any, **options: Any) -> Any:
+        stand_in_for_closed_streams()
+        return super().main(*args, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS
@@ -65,8 +69,12 @@ def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     callback=_show_version,
     help="Show the release and the format version that it writes.",
 )
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """Prepack GGUF weights, and multiply by them on NVIDIA GPUs.
 
     Exit status: 0 for yes, 1 for no (differences, damage, a fallback), 2 for an error.
     """
+    # The command is imported by now. `qpack.__main__` has a context for the time that it runs.
+    if ctx.obj:
+        ctx.with_resource(ctx.obj)

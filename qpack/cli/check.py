@@ -1,63 +1,231 @@
 """`qpack check`."""
 
+import math
 import sys
+from fractions import Fraction
 
 import click
 import msgspec
 
-from ..format_spec.base.errors import MissingSourceError, warn
-from ..format_spec.base.sizes import format_size
+from ..converter.verify import damaged_chunks
+from ..format_spec.artifact.manifest import Manifest
+from ..format_spec.base.errors import DamageError, MissingSourceError, UsageError, warn
+from ..format_spec.base.sizes import format_size, parse_size
+from ..format_spec.gguf.dimensions import cache_bytes_a_token, context_length
 from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from ..format_spec.store import Store
 from ..loaders.discovery import resolve_arch
-from ..loaders.gpu.loading.upload import RingSize
+from ..loaders.forecast import GpuMemory, quantized_bytes_by_path
+from ..loaders.hf.verdict import is_servable
 from ..loaders.parts import Part
 from ..loaders.plan import Gpu, Planner
-from ..loaders.report import make_report
-from .display import counted, print_json, say
+from ..loaders.report import Report, make_report
+from .display import counted, format_servable, print_facts, print_json, say
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option
+from .progress import showing_progress
+
+
+class Fit(msgspec.Struct, frozen=True):
+    """`fits` and `largest_context` are None unless a memory was named."""
+
+    gpu_bytes: int
+    peak_gpu_bytes: int
+    context: int | None
+    cache_bytes: int
+    total_gpu_bytes: int
+    memory_bytes: int | None
+    fits: bool | None
+    largest_context: int | None
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """`failures` has a sentence for a load that would fail, and for each limit that is not met."""
+
+    ok: bool
+    failures: list[str]
+    fallbacks: list[str]
+    source_found: bool
+    quantized_bytes: dict[str, int]
+    servable: bool | None
+    why_not_servable: str
+
+
+def _parse_percent(_: click.Context, __: click.Parameter, text: str | None) -> Fraction | None:
+    if text is None:
+        return None
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent <= 100:
+        raise click.BadParameter(f"{text!r} is not a percentage from 0 to 100")
+    return Fraction(str(percent))
 
 
 @click.command()
-@click.argument("artifact", type=PATH)
-@click.option("--arch", help="Such as sm_70, or native.  [default: the artifact's own]")
+@click.argument("model", type=PATH)
+@click.option(
+    "--arch", help=f"Such as sm_70, or native.  [default: an artifact's own, or {DEFAULT_ARCH}]"
+)
 @click.option("--strict", is_flag=True, help="Exit with 1 if any tensor would fall back.")
+@click.option(
+    "--min-packed",
+    metavar="PERCENT",
+    callback=_parse_percent,
+    help="Exit with 1 if less of the quantized bytes would run packed.",
+)
+@click.option(
+    "--context",
+    type=click.IntRange(1, 1 << 48),
+    metavar="TOKENS",
+    help="Add the memory of a key and value cache of this many tokens.",
+)
+@click.option("--memory", metavar="SIZE", help="Exit with 1 if more GPU memory would be needed.")
 @source_option
 @json_option
-def check(artifact: str, arch: str | None, strict: bool, source: str | None, as_json: bool) -> None:
-    """Show what a load would do on an architecture, and the GPU memory that it would need."""
-    with Store(artifact, source) as store:
+def check(
+    model: str,
+    arch: str | None,
+    strict: bool,
+    min_packed: Fraction | None,
+    context: int | None,
+    memory: str | None,
+    source: str | None,
+    as_json: bool,
+) -> None:
+    """Show what loading an artifact or a GGUF would do, and the GPU memory that it would need."""
+    limit = None if memory is None else parse_size(memory)
+    is_gate = strict or min_packed is not None or limit is not None
+    with Store(model, source) as store:
         arch = resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
-        planner = Planner(store.manifest, Gpu(parse_arch(arch)))
+        gpu = Gpu(parse_arch(arch))
+        planner = Planner(store.manifest, gpu, path=store.path, source=store.given_source)
         placements = [planner.place(Part.of(tensor)) for tensor in store.manifest.tensors]
-        source_found = _find_source(store, must_exist=source is not None)
-    report = make_report(artifact, "cuda", planner, placements)
+        fit = _fit(store.manifest, GpuMemory.of(placements), context, limit)
+        source_found, obstacle = _try_files(store, thoroughly=is_gate)
+        servable = is_servable(store)
+    report = make_report(model, "cuda", planner, placements)
+    by_path, longest = quantized_bytes_by_path(placements), context_length(store.manifest)
+    failures = [f"a load would fail here: {obstacle}"] if obstacle else []
+    if min_packed is not None and 100 * by_path["packed"] < min_packed * sum(by_path.values()):
+        failures.append(f"less than {float(min_packed):g}% of the quantized bytes run packed")
+    if fit.fits is False:
+        failures.append(f"it {_describe_fit(fit, longest)}")
     fallbacks = [tensor.name for tensor in report.tensors if tensor.fallback]
-    gpu_bytes = sum(placement.aligned_bytes for placement in placements)
-    peak_bytes = gpu_bytes + RingSize.of(placements).device_bytes
+    ok = not (failures or fallbacks)
+    verdict = Verdict(ok, failures, fallbacks, source_found, by_path, *servable)
     if as_json:
-        verdict = {"ok": not fallbacks, "fallbacks": fallbacks, "source_found": source_found}
-        memory = {"gpu_bytes": gpu_bytes, "peak_gpu_bytes": peak_bytes}
-        plan = {
-            key: value for key, value in msgspec.to_builtins(report).items() if key != "seconds"
+        found = {
+            k: v for part in (verdict, fit, report) for k, v in msgspec.to_builtins(part).items()
         }
-        print_json(verdict | memory | plan)
+        del found["seconds"]
+        print_json(found)
     else:
-        for line in [*str(report).splitlines(), *report.warnings]:
-            say(line)
-        say(f"GPU memory: {format_size(gpu_bytes)}, and {format_size(peak_bytes)} while loading")
-        say(f"FALLBACK: {counted(len(fallbacks), 'tensor')}" if fallbacks else "OK: no fallback")
-    if strict and fallbacks:
+        _print_check(verdict, fit, report, longest)
+    if (is_gate and failures) or (strict and fallbacks):
         sys.exit(EXIT_NO)
 
 
-def _find_source(store: Store, must_exist: bool) -> bool:
+def _try_files(store: Store, thoroughly: bool) -> tuple[bool, str]:
+    """Whether any source was found, and what would stop a load.
+
+    Only its weights tell a GGUF from a fine-tune of it, so a gate reads them.
+    """
     try:
         store.open_sources()
     except MissingSourceError as error:
-        if must_exist:
+        if store.given_source:
             raise
         warn(f"a load would fail here: {error}")
-        return False
-    return True
+        return False, "its GGUF is missing"
+    try:
+        for check_bytes in store.surrounding_checks():
+            check_bytes()
+    except DamageError as error:
+        return True, str(error)
+    if not (thoroughly and store.kind == "weightless"):
+        return True, ""
+    with showing_progress("Checking the source") as progress:
+        return True, next(iter(damaged_chunks(store, progress)), "")
+
+
+def _fit(manifest: Manifest, needs: GpuMemory, context: int | None, limit: int | None) -> Fit:
+    try:
+        each = cache_bytes_a_token(manifest)
+    except UsageError:
+        if context:
+            raise
+        each = 0
+    if context and context > (longest := context_length(manifest) or context):
+        warn(f"the model's context length is {counted(longest, 'token')}, not {context:,}")
+    cache = each * (context or 0)
+    total = needs.with_cache(cache)
+    return Fit(
+        gpu_bytes=needs.weights,
+        peak_gpu_bytes=needs.while_loading,
+        context=context,
+        cache_bytes=cache,
+        total_gpu_bytes=total,
+        memory_bytes=limit,
+        fits=None if limit is None else total <= limit,
+        largest_context=needs.largest_context(limit, each) if each and limit is not None else None,
+    )
+
+
+def _print_check(verdict: Verdict, fit: Fit, report: Report, longest: int | None) -> None:
+    by_path = verdict.quantized_bytes
+    if verdict.failures:
+        headline = "FAILED:"
+    elif verdict.fallbacks:
+        headline = f"FALLBACK: {counted(len(verdict.fallbacks), 'tensor')};"
+    else:
+        headline = "PARTLY RAW:" if by_path["raw"] else "OK:"
+    say(f"{headline} {_describe_shares(by_path)}")
+    for failure in verdict.failures:
+        say(f"  {failure}")
+    weights, peak = format_size(fit.gpu_bytes), format_size(fit.peak_gpu_bytes)
+    cache = fit.context and f"{format_size(fit.cache_bytes)} for {counted(fit.context, 'token')}"
+    whole = _describe_fit(fit, longest) if fit.fits else cache and format_size(fit.total_gpu_bytes)
+    say()
+    print_facts(
+        {
+            "GPU memory": f"{weights}, and {peak} while loading",
+            "cache": cache,
+            "the whole": whole,
+            "can be served": format_servable(verdict.servable, verdict.why_not_servable),
+        }
+    )
+    for line in ["", *str(report).splitlines(), *report.warnings]:
+        say(line)
+
+
+def _describe_shares(by_path: dict[str, int]) -> str:
+    if not (total := sum(by_path.values())):
+        return "no tensor is quantized"
+    shares = [
+        f"{_percent(nbytes, total)} {path}"
+        for path, nbytes in by_path.items()
+        if nbytes or path != "unsupported"
+    ]
+    return f"the quantized bytes run {', '.join(shares)}"
+
+
+def _percent(part: int, whole: int) -> str:
+    """Rounding never makes some into none, or most into all."""
+    return (
+        f"{part // whole:.0%}"
+        if part in (0, whole)
+        else f"{min(max(part / whole, 0.001), 0.999):.1%}"
+    )
+
+
+def _describe_fit(fit: Fit, longest: int | None) -> str:
+    assert fit.memory_bytes is not None
+    needed, limit = format_size(fit.total_gpu_bytes), format_size(fit.memory_bytes)
+    text = f"needs {needed}, which {'fits' if fit.fits else 'does not fit'} in {limit}"
+    if not fit.largest_context:
+        return text if fit.largest_context is None else f"{text}; no context would fit"
+    text += f"; a context of up to {counted(fit.largest_context, 'token')} would fit"
+    is_beyond = longest is not None and fit.largest_context > longest
+    return f"{text} (the model takes {longest:,})" if is_beyond else text

@@ -11,7 +11,7 @@ from ..format_spec.base.sizes import format_size
 from ..format_spec.layouts.targets import DEFAULT_ARCH
 from .display import counted, print_facts, print_json, say
 from .groups import print_groups
-from .options import PATH, force_option, json_option
+from .options import PATH, force_option, json_option, source_option
 from .progress import showing_progress
 
 _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source or source=)"
@@ -19,7 +19,12 @@ _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source o
 
 @click.command()
 @click.argument("model", type=PATH)
-@click.option("-o", "--output", type=PATH, help="By default, MODEL.qpack in the current folder.")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    help="By default, MODEL.qpack (MODEL-ARCH.qpack for an artifact) here.",
+)
 @click.option(
     "--arch",
     default=DEFAULT_ARCH,
@@ -44,10 +49,11 @@ _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source o
     "--budget", metavar="SIZE", help="Use wide scales for at most this many extra GPU bytes."
 )
 @click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing.")
+@source_option
 @force_option
 @json_option
 def convert(model: str, output: str | None, as_json: bool, **options: Any) -> None:
-    """Convert a GGUF into a prepacked artifact.
+    """Convert a GGUF into a prepacked artifact, or retarget an artifact.
 
     For a split model, name any one of its shards.
     """

@@ -1,78 +1,148 @@
 """`qpack diff`."""
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import click
 
+from ..bench.plot import new_figure
 from ..converter import diff as differ
-from ..converter.diff import Change, Difference, PackingChange
+from ..converter.diff import Change, Difference, PackingChange, ValueChange
+from ..converter.output import check_destination, file_to_write
 from ..format_spec.store import Store
 from .display import format_shape, print_json, print_table, say
+from .error_plot import draw_errors, save
 from .failures import EXIT_NO
-from .options import PATH, json_option
+from .layers import across_layers
+from .options import PATH, all_option, json_option
 from .progress import showing_progress
+
+_MOST_LINES = 48
 
 
 @click.command()
 @click.argument("a", type=PATH)
 @click.argument("b", type=PATH)
 @click.option("--values", is_flag=True, help="Measure how far each changed tensor moved.")
+@click.option(
+    "--plot", type=PATH, metavar="OUT.svg", help="With --values: draw that by layer and tensor."
+)
 @click.option("--weights-only", is_flag=True, help="Leave packing out of the comparison.")
+@all_option
 @json_option
-def diff(a: str, b: str, values: bool, weights_only: bool, as_json: bool) -> None:
+def diff(
+    a: str,
+    b: str,
+    values: bool,
+    plot: str | None,
+    weights_only: bool,
+    everything: bool,
+    as_json: bool,
+) -> None:
     """Compare two models, each a GGUF or an artifact.
 
     Exits with 1 if they differ.
     """
-    with Store(a) as first, Store(b) as second, showing_progress("Comparing") as progress:
-        found = differ.diff(
-            first, second, values=values, weights_only=weights_only, progress=progress
-        )
+    if plot is not None and not values:
+        raise click.UsageError("--plot needs --values")
+    path = None if plot is None else file_to_write(plot)
+    with Store(a) as first, Store(b) as second:
+        if path:
+            figure = new_figure(path)
+            check_destination(path, [*first.files, *second.files], force=True)
+        with showing_progress("Comparing") as progress:
+            found = differ.diff(
+                first, second, values=values, weights_only=weights_only, progress=progress
+            )
+        if path:
+            shared = [name for name in first.tensors if name in second.tensors]
+            title = f"{second.path.name} against {first.path.name}"
+            draw_errors(figure, title, shared, found.values or [])
+            save(figure, path, [*first.files, *second.files])
     if as_json:
         print_json(found)
     else:
-        _print_sections(found)
         say(_verdict(found))
+        _print_sections([s for s in _sections(found, everything) if s.entries], everything)
     if not found.same:
         sys.exit(EXIT_NO)
 
 
-def _print_sections(found: Difference) -> None:
-    _section("Metadata", [(c.name, _from_to(c)) for c in found.metadata])
-    _section("Added tensors", [(name,) for name in found.added])
-    _section("Removed tensors", [(name,) for name in found.removed])
-    reshaped = [(c.name, f"{format_shape(c.a)} -> {format_shape(c.b)}") for c in found.reshaped]
-    _section("Reshaped tensors", reshaped)
-    _section("Retyped tensors", [(c.name, _from_to(c)) for c in found.retyped])
-    _section("Changed weights", [(name,) for name in found.changed])
-    if found.values:
-        say("Values")
-        rows = [(v.name, _figure(v.largest), _figure(v.relative_rms), v.note) for v in found.values]
-        print_table(["tensor", "largest", "relative RMS", ""], rows, right={1, 2}, indent=2)
-        say()
-    if found.packing:
-        say("Packing")
-        print_table(None, [row for c in found.packing for row in _packing_rows(c)], indent=2)
-        say()
+@dataclass(frozen=True)
+class _Section:
+    """An entry is one row or a few. Under a `header`, the second and third columns are figures."""
+
+    title: str
+    entries: Sequence[Sequence[Sequence[str]]]
+    header: Sequence[str] | None = None
+
+    def lines(self, shown: int) -> int:
+        rows = sum(map(len, self.entries[:shown]))
+        return 2 + bool(self.header) + rows + (shown < len(self.entries))
 
 
-def _packing_rows(change: PackingChange) -> list[tuple[str, str]]:
+def _print_sections(sections: Sequence[_Section], everything: bool) -> None:
+    shown = max((len(section.entries) for section in sections), default=0)
+    if not everything:
+        shown = min(shown, _MOST_LINES)
+        while shown > 1 and 1 + sum(section.lines(shown) for section in sections) > _MOST_LINES:
+            shown -= 1
+    for section in sections:
+        say()
+        say(section.title)
+        rows = [row for entry in section.entries[:shown] for row in entry]
+        print_table(section.header, rows, right={1, 2} if section.header else (), indent=2)
+        if hidden := len(section.entries[shown:]):
+            say(f"  and {hidden:,} more; --all lists them")
+
+
+def _sections(found: Difference, apart: bool) -> list[_Section]:
+    def tensors(title: str, named: Iterable[tuple[str, str]]) -> _Section:
+        lines = across_layers(named, apart)
+        count = sum(len(texts) for _, texts in lines)
+        return _Section(f"{title} ({count:,})", [[(label, texts[0])] for label, texts in lines])
+
+    metadata = [[(change.name, _from_to(change))] for change in found.metadata]
+    reshaped = ((c.name, f"{format_shape(c.a)} -> {format_shape(c.b)}") for c in found.reshaped)
+    return [
+        _Section(f"Metadata ({len(metadata):,})", metadata),
+        tensors("Added tensors", ((name, "") for name in found.added)),
+        tensors("Removed tensors", ((name, "") for name in found.removed)),
+        tensors("Reshaped tensors", reshaped),
+        tensors("Retyped tensors", ((c.name, _from_to(c)) for c in found.retyped)),
+        tensors("Changed weights", ((name, "") for name in found.changed)),
+        _values(found.values or [], apart),
+        _Section("Packing", [_packing_rows(change, apart) for change in found.packing or []]),
+    ]
+
+
+def _values(changes: Sequence[ValueChange], apart: bool) -> _Section:
+    """The worst come first, and of a line's tensors, the worst gives its figures."""
+
+    def badness(change: ValueChange) -> float:
+        return math.inf if change.relative_rms is None else change.relative_rms
+
+    ranked = ((change.name, change) for change in sorted(changes, key=badness, reverse=True))
+    entries = []
+    for label, (worst, *others) in across_layers(ranked, apart, lambda change: change.note):
+        largest = worst.largest and max(change.largest or 0 for change in (worst, *others))
+        note = worst.note or f"at worst, in {worst.name}" * bool(others)
+        entries.append([(label, _figure(largest), _figure(worst.relative_rms), note)])
+    return _Section("Values", entries, ["tensor", "largest", "relative RMS", ""])
+
+
+def _packing_rows(change: PackingChange, apart: bool) -> list[tuple[str, str]]:
     if change.name == "transforms":
         rows = [(change.name, change.a), ("", f"-> {change.b}")]
     else:
         rows = [(change.name, f"{change.a} -> {change.b}")]
-    if change.tensors:
-        more = f" and {len(change.tensors) - 1:,} more" if change.tensors[1:] else ""
-        rows.append(("", f"in {change.tensors[0]}{more}"))
-    return rows
-
-
-def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
-    if rows:
-        say(f"{title} ({len(rows):,})")
-        print_table(None, rows, indent=2)
-        say()
+    if apart or not change.tensors:
+        return rows + [("", f"in {name}") for name in change.tensors]
+    (label, first), *_ = across_layers(((name, None) for name in change.tensors), apart)
+    more = len(change.tensors) - len(first)
+    return [*rows, ("", f"in {label}" + f" and {more:,} more" * bool(more))]
 
 
 def _from_to(change: Change) -> str:

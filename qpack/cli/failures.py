@@ -1,9 +1,13 @@
 """Turn errors and warnings into one line on stderr, and into an exit status."""
 
+import io
+import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import click
 
 from ..format_spec.base.errors import QpackError, QpackWarning
 from .display import abandon, tell
@@ -22,10 +26,33 @@ def reporting_failures() -> Iterator[None]:
         except KeyboardInterrupt:
             tell("interrupted")
             sys.exit(EXIT_INTERRUPTED)
+        except click.ClickException as error:
+            # Left to click, a failure to show this would end in status 1.
+            error.show(shown := io.StringIO())
+            for line in shown.getvalue().splitlines():
+                tell(line)
+            sys.exit(EXIT_ERROR)
         except BrokenPipeError:
             # The reader has seen enough, as `head` does.
             abandon(sys.stdout)
             sys.exit(EXIT_ERROR)
-        except (QpackError, OSError) as error:
-            tell(f"error: {error}")
+        except (QpackError, OSError, MemoryError) as error:
+            tell(f"error: {str(error) or 'out of memory'}")
+            _settle_stdout()
             sys.exit(EXIT_ERROR)
+
+
+def _settle_stdout() -> None:
+    """click prints the help itself, and what it could not write stays in the buffer."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        abandon(sys.stdout)
+
+
+def stand_in_for_closed_streams() -> None:
+    """Or a model's file would get a stream's number. Writing the answer still fails."""
+    for name, access in (("stdin", os.O_RDONLY), ("stdout", os.O_RDONLY), ("stderr", os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            mode = "r" if name == "stdin" else "w"
+            setattr(sys, name, os.fdopen(os.open(os.devnull, access), mode, encoding="utf-8"))

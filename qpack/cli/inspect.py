@@ -7,12 +7,23 @@ from typing import Any
 import click
 
 from ..converter.inspect import describe_model, describe_tensor, describe_weight
+from ..format_spec.base.errors import first_and_more
 from ..format_spec.base.sizes import format_size
 from ..format_spec.layouts.contracts import Contract
 from ..format_spec.store import Store
-from .display import counted, format_shape, print_facts, print_json, print_table, say
+from ..loaders.hf.verdict import is_servable
+from .display import (
+    counted,
+    format_servable,
+    format_shape,
+    print_facts,
+    print_json,
+    print_table,
+    say,
+)
 from .groups import print_groups
-from .options import PATH, json_option, source_option
+from .layers import across_layers
+from .options import PATH, all_option, json_option, source_option
 
 
 def _parse_place(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -33,10 +44,16 @@ def _parse_place(_: click.Context, __: click.Parameter, text: str | None) -> tup
     callback=_parse_place,
     help="With --tensor: show where one weight's bits lie, and its value.",
 )
+@all_option
 @source_option
 @json_option
 def inspect(
-    file: str, name: str | None, at: tuple[int, int] | None, source: str | None, as_json: bool
+    file: str,
+    name: str | None,
+    at: tuple[int, int] | None,
+    everything: bool,
+    source: str | None,
+    as_json: bool,
 ) -> None:
     """Describe a GGUF or an artifact, one tensor, or one weight."""
     if at is not None and name is None:
@@ -44,6 +61,7 @@ def inspect(
     with Store(file, source) as store:
         if name is None:
             found = describe_model(store)
+            found["servable"], found["why_not_servable"] = is_servable(store)
         else:
             tensor = store.tensor(name)
             found = describe_tensor(store, tensor)
@@ -52,40 +70,70 @@ def inspect(
     if as_json:
         print_json(found)
     elif name is None:
-        _print_model(found)
+        _print_model(found, everything)
     elif at is None:
         _print_tensor(found)
     else:
         _print_weight(found, found["weight"])
 
 
-def _print_model(model: dict[str, Any]) -> None:
-    target, sources = model["target"], model["sources"]
+def _print_model(model: dict[str, Any], everything: bool) -> None:
+    target, sources, bits = model["target"], model["sources"], model["bits_per_weight"]
     kind = f"{model['kind']} artifact, format {model['version']}" if target else "GGUF"
+    source = ", ".join(sources) if everything else first_and_more(sources)
     print_facts(
         {
-            "file": model["file"],
-            "kind": f"{kind}, {format_size(model['bytes'])}",
             "model": model["name"],
             "architecture": model["architecture"],
+            "parameters": _format_parameters(model["parameters"]),
+            "bits a weight": bits and f"{bits:.2f}",
+            "context length": _format_tokens(model["context_length"]),
+            "vocabulary": _format_tokens(model["vocabulary"]),
+            "chat template": "yes" if model["chat_template"] else "no",
+            "can be served": format_servable(model["servable"], model["why_not_servable"]),
+            "file": model["file"],
+            "kind": f"{kind}, {format_size(model['bytes'])}",
             "target": target and f"{target.arch}, {target.family} tiles",
             "serves": model["serves"],
             "requires": ", ".join(model["requires"] or ()),
-            "source": ", ".join(sources) if target or sources[1:] else None,
+            "source": source if target or sources[1:] else None,
             "contents": f"{counted(len(model['tensors']), 'tensor')}, "
             f"{counted(len(model['metadata']), 'metadata key')}",
         }
     )
+    if everything and model["metadata"]:
+        say()
+        say("Metadata")
+        print_table(None, model["metadata"].items(), indent=2)
     if model["groups"]:
         say()
         print_groups(model["groups"])
-    alike = defaultdict(list)
-    for tensor in model["tensors"]:
-        row = (tensor["name"], format_shape(tensor["shape"]), format_size(tensor["layout_bytes"]))
-        alike[tensor["type"], _transforms(tensor)].append(row)
-    for (type_name, transforms), rows in alike.items():
+    _print_tensors(model["tensors"], is_artifact=bool(target), apart=everything)
+
+
+def _format_parameters(count: int) -> str:
+    for unit, word in ((10**9, "billion"), (10**6, "million")):
+        if count >= unit:
+            return f"{count / unit:,.1f} {word} ({count:,})"
+    return f"{count:,}"
+
+
+def _format_tokens(count: int | None) -> str:
+    return "not stated" if count is None else counted(count, "token")
+
+
+def _print_tensors(tensors: list[dict[str, Any]], is_artifact: bool, apart: bool) -> None:
+    treated_alike = defaultdict(list)
+    for tensor in tensors:
+        sizes = (tensor["shape"], tensor["layout_bytes"])
+        treated_alike[tensor["type"], _transforms(tensor)].append((tensor["name"], sizes))
+    for (type_name, transforms), named in treated_alike.items():
+        rows = [
+            (label, format_shape(shape), format_size(nbytes), "each" if others else "")
+            for label, ((shape, nbytes), *others) in across_layers(named, apart)
+        ]
         say()
-        say(f"{type_name}, transforms: {transforms}" if target else type_name)
+        say(f"{type_name}, transforms: {transforms}" if is_artifact else type_name)
         print_table(None, rows, right={1, 2}, indent=2)
 
 

@@ -8,6 +8,9 @@ PATH = click.Path(readable=False)
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object instead of a summary."
 )
+all_option = click.option(
+    "--all", "everything", is_flag=True, help="List everything, with a line for each tensor."
+)
 force_option = click.option("--force", is_flag=True, help="Replace the output if it exists.")
 source_option = click.option(
     "--source",

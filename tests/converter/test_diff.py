@@ -1,13 +1,19 @@
 """`qpack diff`."""
 
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import gguf
 import numpy as np
 import pytest
 
+from qpack.bench.plot import new_figure
+from qpack.cli import diff as command
+from qpack.converter.diff import diff
+from qpack.format_spec.base.workers import JOBS_AHEAD
+from qpack.format_spec.store import Store
 from tests.support import forge
-from tests.support.artifacts import convert, convert_mixed
+from tests.support.artifacts import chunks_of, convert, convert_mixed
 from tests.support.commands import measure, refusal, run, run_json
 from tests.support.models import random_blocks
 from tests.support.raw_gguf import LLAMA, STRING, UINT32, RawTensor, array, tensor, value, write
@@ -92,7 +98,7 @@ def test_the_summary_has_a_section_for_each(pair):
     }.items():
         assert lines[lines.index(title) + 1] == first_row
     assert "tokens [2 values] (the contents or the type changed)" in lines
-    assert lines[-1] == "metadata: DIFFERENT, weights: DIFFERENT, packing: not compared"
+    assert lines[0] == "metadata: DIFFERENT, weights: DIFFERENT, packing: not compared"
 
 
 def test_storage_is_not_a_difference(tmp_path):
@@ -114,7 +120,7 @@ def test_packing_is_reported_apart_from_weights(tmp_path):
     assert changes["transforms", step, "none"] == ["blk.0.attn_k.weight"]
     summary = run("diff", artifact, other, status=1).stdout
     assert "in blk.0.attn_q.weight and 1 more" in summary
-    assert summary.endswith("weights: same, packing: DIFFERENT\n")
+    assert summary.startswith("metadata: same, weights: same, packing: DIFFERENT\n")
     assert run_json("diff", artifact, other, "--weights-only")["packing"] is None
 
 
@@ -157,3 +163,97 @@ def test_values_of_a_large_tensor_are_compared_in_bounded_memory(tmp_path):
     result, peak_mib = measure("diff", convert(a), b, "--values", "--json")
     assert f'"largest": {float(np.abs(last_row).max())}' in result.stdout
     assert peak_mib <= 256
+
+
+@pytest.fixture
+def layered(tmp_path):
+    """Layer i of "w" is off by i / 8, "same" is not, and the head is doubled."""
+
+    def model(name, off):
+        tensors = [floats(f"blk.{i}.w", [4 + off * i / 2]) for i in range(12)]
+        tensors += [floats(f"blk.{i}.same", [1]) for i in range(11)]
+        return write(tmp_path / name, [*tensors, floats("$head^{$", [1 + off])])
+
+    return model("a.gguf", 0), model("b.gguf", 1)
+
+
+def test_layers_share_a_line_with_their_worst_figures(layered):
+    lines = [
+        " ".join(x.split()) for x in run("diff", *layered, "--values", status=1).stdout.splitlines()
+    ]
+    assert lines[2:5] == ["Changed weights (12)", "blk.*.w x 11", "$head^{$"]
+    assert lines[-2:] == ["blk.*.w x 11 5.5 1.38 at worst, in blk.11.w", "$head^{$ 1 1"]
+
+
+def test_any_difference_takes_under_50_lines_unless_all_is_asked_for(tmp_path):
+    def side(seed, kind):
+        tensors = [
+            made
+            for i in range(60)
+            for made in (
+                tensor(f"only{seed}_{i}", "F32", 1),
+                tensor(f"changed{i}", "F32", 1, seed=seed),
+                tensor(f"reshaped{i}", "Q4_K", 1 + seed * i, 256),
+                tensor(f"retyped{i}", kind, 1, 256),
+            )
+        ]
+        keys = [(f"key{i}", value(UINT32, seed)) for i in range(60)]
+        path = write(tmp_path / f"{seed}.gguf", tensors, keys)
+        return convert(path, f"{seed}.qpack", arch=["sm_70", "sm_80"][seed])
+
+    args = ("diff", side(0, "Q4_K"), side(1, "Q6_K"), "--values")
+    short, whole = run(*args, status=1).stdout, run(*args, "--all", status=1).stdout
+    assert len(short.splitlines()) < 50 and short.count("more; --all lists them") == 8
+    assert " more" not in whole
+    assert {"key59", "only0_59", "only1_59", "changed59", "reshaped59", "retyped59"} <= set(
+        whole.split()
+    )
+
+
+def test_the_plot_has_each_error_at_its_layer_and_tensor(layered, tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr(
+        command, "new_figure", lambda p: figures.append(new_figure(p)) or figures[0]
+    )
+    assert not run_json("diff", *layered, "--values", "--plot", tmp_path / "e.svg", status=1)[
+        "same"
+    ]
+    layers, others, _ = figures[0].axes
+    assert [label.get_text() for label in layers.get_yticklabels()] == ["blk.*.same", "blk.*.w"]
+    assert layers.collections[0].get_array().tolist() == [
+        [0] * 11 + [None],
+        [i / 8 for i in range(12)],
+    ]
+    assert [bar.get_width() for bar in others.patches] == [1]
+    assert {"blk.*.w", "$head^{$"} <= set(
+        ElementTree.parse(tmp_path / "e.svg").getroot().itertext()
+    )
+
+
+@pytest.mark.parametrize("tensors", [[], [floats("w", [1])], [floats("blk.0.名", [np.nan])]])
+def test_a_plot_of_no_difference_says_so(tmp_path, tensors):
+    model = write(tmp_path / "a", tensors)
+    assert run("diff", model, model, "--values", "--plot", tmp_path / "e.svg").stderr == ""
+    assert "no values differ" in (tmp_path / "e.svg").read_text()
+
+
+def test_a_plot_that_cannot_be_made_is_refused(layered, tmp_path):
+    a, b = layered[0], layered[1].rename(tmp_path / "b.svg")
+    assert "--plot needs --values" in run("diff", a, b, "--plot", "e.svg", status=2).stderr
+    assert "is the input" in refusal("diff", a, b, "--values", "--plot", b)
+    assert "does not exist" in refusal(
+        "diff", a, b, "--values", "--plot", tmp_path / "no" / "e.svg"
+    )
+
+
+def test_ctrl_c_waits_for_a_few_chunks_and_not_for_a_tensor(tmp_path, monkeypatch):
+    model = write(tmp_path / "a", [floats("w", np.ones((1000, 64)))])
+    read_chunk, reads = Store.read_chunk, []
+    monkeypatch.setattr(Store, "read_chunk", lambda *a: reads.append(a) or read_chunk(*a))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with chunks_of(256), Store(model) as store, pytest.raises(KeyboardInterrupt):
+        diff(store, store, values=True, weights_only=False, progress=interrupt)
+    assert 0 < len(reads) <= JOBS_AHEAD

@@ -1,12 +1,13 @@
 """`qpack inspect`."""
 
+import gguf
 import numpy as np
 import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from tests.support import forge, raw_gguf
 from tests.support.artifacts import LAYOUT_OPTIONS, chunks_of, convert, convert_mixed
-from tests.support.commands import refusal, run, run_json
+from tests.support.commands import ROOT, refusal, run, run_json
 from tests.support.models import random_blocks
 
 MATRICES = {
@@ -139,3 +140,46 @@ def test_bad_arguments_are_named(tmp_path):
     assert "50 rows of 256" in refusal(*tensor, "--at", "0,256")
     assert "is not ROW,COL" in run(*tensor, "--at", "-1,0", status=2).stderr
     assert "--at needs --tensor" in run("inspect", artifact, "--at", "0,0", status=2).stderr
+
+
+def test_the_summary_comes_first():
+    model = ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"
+    reader = gguf.GGUFReader(model)
+    count = sum(int(tensor.n_elements) for tensor in reader.tensors)
+    bits = 8 * sum(int(tensor.n_bytes) for tensor in reader.tensors) / count
+    context = reader.fields["llama.context_length"].contents()
+    tokens = len(reader.fields["tokenizer.ggml.tokens"].data)
+    found = run_json("inspect", model)
+    assert (found["parameters"], found["bits_per_weight"]) == (count, bits)
+    lines = squeezed(run("inspect", model))
+    assert f"{count:,}" in lines[2]
+    assert lines[3:8] == [
+        f"bits a weight {bits:.2f}",
+        f"context length {context:,} tokens",
+        f"vocabulary {tokens:,} tokens",
+        "chat template yes",
+        "can be served yes",
+    ]
+
+
+def test_a_model_that_states_nothing_has_a_summary_too(tmp_path):
+    assert squeezed(run("inspect", raw_gguf.write(tmp_path / "m", [], [])))[:5] == [
+        "parameters 0",
+        "context length not stated",
+        "vocabulary not stated",
+        "chat template no",
+        "can be served no: its metadata has no 'general.architecture'",
+    ]
+
+
+def test_layers_share_a_line_only_where_they_are_alike(tmp_path):
+    kinds = [("Q4_K", 2)] * 11 + [("Q6_K", 2)] * 2 + [("Q4_K", 4)]
+    tensors = [raw_gguf.tensor(f"blk.{i}.q4.weight", *kind, 256) for i, kind in enumerate(kinds)]
+    model = raw_gguf.write(tmp_path / "m", tensors)
+    assert [line for line in squeezed(run("inspect", model)) if line.startswith("blk.")] == [
+        "blk.*.q4.weight x 11 2 x 256 288 B each",
+        "blk.13.q4.weight 4 x 256 576 B",
+        "blk.*.q4.weight x 2 2 x 256 420 B each",
+    ]
+    words = run("inspect", model, "--all").stdout.split()
+    assert {"general.architecture", *(tensor.name for tensor in tensors)} <= set(words)

@@ -1,5 +1,7 @@
 """Models in several shards become one artifact, and come back as the same shards."""
 
+import os
+
 import pytest
 
 from tests.support import forge, independent_reader
@@ -109,3 +111,16 @@ def test_a_split_model_has_the_weights_of_the_whole_one(shards, tmp_path):
     found = run_json("diff", write(tmp_path / "whole.gguf", [A, B, C, D]), shards[1], status=1)
     assert not (found["added"] or found["removed"] or found["changed"])
     assert all(change["name"].startswith("split.") for change in found["metadata"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--weightless"]])
+def test_names_that_are_not_utf8_are_found_and_restored(tmp_path, flags):
+    shards = write_shards(tmp_path, GROUPS, os.fsdecode(b"caf\xe9"))
+    artifact = tmp_path / "m.qpack"
+    assert run_json("convert", shards[0], "-o", artifact, *flags)["source_is_beside"]
+    run("unpack", artifact, "-o", f"{tmp_path}/out/")
+    assert contents((tmp_path / "out").iterdir()) == contents(shards)
+    assert run_json("verify", artifact, "--source", tmp_path / "out")["source_checked"]
+    assert convert(artifact, "again").read_bytes() == convert(shards[0]).read_bytes()
+    forge.rewrite_manifest(artifact, lambda m: m["sources"][0].update(name_hex=b"../x".hex()))
+    assert "another name_hex" in refusal("unpack", artifact, "-o", tmp_path / "other")

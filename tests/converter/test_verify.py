@@ -5,6 +5,7 @@ import os
 import pytest
 
 from qpack.converter.verify import verify
+from qpack.format_spec.artifact import container
 from qpack.format_spec.base.digests import digest
 from tests.support import forge, raw_gguf
 from tests.support.artifacts import MODE_OPTIONS, convert, convert_mixed, names_in
@@ -130,3 +131,45 @@ def test_one_wrong_bit_stops_unpack_and_inspect_with_the_tensors_name(tmp_path, 
     assert repr(name) in refusal("unpack", artifact, "-o", tmp_path / "out.gguf")
     assert repr(name) in refusal("inspect", artifact, "--tensor", name, "--at", "1,1")
     assert names_in(tmp_path) == ["model.gguf", "model.qpack"]
+
+
+def swap(key, first, second):
+    def edit(manifest):
+        a, b = manifest["tensors"][first], manifest["tensors"][second]
+        a[key], b[key] = b[key], a[key]
+
+    return edit
+
+
+LIES = {
+    "names": swap("name", 0, 1),
+    "a name": lambda m: m["tensors"][0].update(name="c"),
+    "a digest": lambda m: m["tensors"][0].update(digest="0" * 32),
+    "an empty one's digest": lambda m: m["tensors"][2].update(digest="0" * 32),
+    "a shape": lambda m: m["tensors"][0].update(shape=[8, 2], padded_shape=[8, 2]),
+    "a type": lambda m: m["tensors"][0]["type"].update(id=30, name="BF16"),
+    "a type's name": lambda m: m["tensors"][0]["type"].update(name="BF16"),
+    "one too few": lambda m: m["tensors"].pop(),
+    "the architecture": lambda m: m.update(architecture="other"),
+    "a key's digest": lambda m: m["metadata"]["general.architecture"].update(digest="0" * 32),
+    "a key's preview": lambda m: m["metadata"]["general.architecture"].update(preview="other"),
+    "the header's size": lambda m: m["sources"][0].update(header_bytes=30),
+}
+
+
+@pytest.mark.parametrize("weightless", [False, True])
+@pytest.mark.parametrize("lie", LIES)
+def test_a_manifest_that_misstates_its_gguf_is_damage(tmp_path, lie, weightless):
+    tensors = [raw_gguf.tensor(name, "F16", 2, 8, seed=i) for i, name in enumerate("ab")]
+    model = raw_gguf.write(tmp_path / "m.gguf", [*tensors, raw_gguf.RawTensor("none", 0, (0,))])
+    artifact = forge.rewrite_with_entries(convert(model, weightless=weightless), LIES[lie])
+    run("inspect", artifact)
+    for flags in ([], ["--source", model]):
+        assert run_json("verify", artifact, *flags, status=1)["problems"]
+
+
+def test_a_header_that_the_stock_reader_refuses_is_a_problem(tmp_path, monkeypatch):
+    header_json = container.header_json
+    monkeypatch.setattr(container, "header_json", lambda *a: header_json(*a).replace(b"U8", b"U9"))
+    (problem,) = run_json("verify", convert(small_model(tmp_path)), status=1)["problems"]
+    assert "the safetensors library cannot open it" in problem

@@ -225,3 +225,38 @@ header._check_version = lambda version: os.truncate({str(model)!r}, 0)
     assert result.returncode == 2
     assert "changed while it was being read" in result.stderr
     assert_nothing_changed()
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444, 0o666, 0o750], ids=oct)
+def test_a_replaced_file_keeps_its_permissions(command, monkeypatch, mode):
+    Path("out").chmod(mode)
+    pwrite, while_writing = os.pwrite, set()
+    monkeypatch.setattr(
+        os,
+        "pwrite",
+        lambda fd, *a: while_writing.add(os.fstat(fd).st_mode & 0o077) or pwrite(fd, *a),
+    )
+    run(*command)
+    assert (Path("out").stat().st_mode & 0o777, while_writing) == (mode, {mode & 0o077})
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize("allowed", [True, False])
+def test_it_keeps_its_owner_or_else_opens_to_no_other_group(command, monkeypatch, allowed):
+    def refuse(*_):
+        raise PermissionError
+
+    os.chown("out", 1234, 5678)
+    Path("out").chmod(0o640)
+    if not allowed:
+        monkeypatch.setattr(os, "fchown", refuse)
+    run(*command)
+    found = Path("out").stat()
+    expected = (1234, 5678, 0o640) if allowed else (0, os.getegid(), 0o600)
+    assert (found.st_uid, found.st_gid, found.st_mode & 0o777) == expected
+
+
+@pytest.mark.parametrize("name", ["newdir/", "newdir/.", "out/", ""])
+def test_a_folder_s_name_never_becomes_a_file(command, name):
+    assert "is a folder; name a file" in refusal(*command[:2], "-o", name, "--force")
+    assert_nothing_changed()

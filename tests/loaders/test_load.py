@@ -111,7 +111,7 @@ def test_a_mismatch_falls_back_with_one_warning(gpu, tmp_path, weightless):
         model = gpu.load(path, arch="sm_70")
     (warning,) = caught
     assert "mma16 needs sm_75" in str(warning.message)
-    assert "qpack convert model.gguf --arch sm_70" in str(warning.message)
+    assert f"qpack convert {tmp_path}/model.qpack --arch sm_70" in str(warning.message)
     assert_loaded(gpu, model, "raw", "raw")
     assert [w.nbytes for w in model.values()] == [t.data.nbytes for t in TENSORS.values()]
 

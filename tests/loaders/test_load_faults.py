@@ -1,6 +1,7 @@
 """Damage, a full GPU and failures part-way: the load says so, and gives back what it took."""
 
 import gc
+import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from qpack.loaders.gpu.loading import upload
 from qpack.loaders.parts import Part
 from qpack.loaders.plan import Gpu, Planner
 from tests.support import forge
+from tests.support.artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert
 from tests.support.models import random_blocks, write_gguf
 from tests.support.products import make_artifact, same_bits
 
@@ -158,13 +160,20 @@ def test_a_plain_gguf_s_bad_scale_is_named_by_the_load(gpu, bad_scales, shards, 
     ]
 
 
-@pytest.mark.parametrize("use", [lambda w: w.dequantize(), lambda w: w.rows([70])])
-def test_on_the_cpu_a_bad_scale_is_named_once_when_it_is_read(bad_scales, use):
-    weight = qpack.load(bad_scales, "cpu")["second"]
-    with pytest.warns(qpack.QpackWarning, match=r"'second'.*not finite.*row 70") as caught:
-        use(weight)
-        use(weight)
-    assert len(caught) == 1
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["gguf", "unseen", "weightless", "compressed", *LAYOUT_OPTIONS])
+def test_every_load_names_a_bad_scale_once(gpu, bad_scales, kind, device):
+    path = bad_scales
+    with warnings.catch_warnings(action="ignore", category=qpack.QpackWarning):
+        if kind == "unseen":
+            path = forge.write_unseen(path, path.with_name("future"))
+        elif kind != "gguf":
+            path = convert(path, chunk_bytes=5000, **(LAYOUT_OPTIONS | MODE_OPTIONS)[kind])
+    with pytest.warns(qpack.QpackWarning) as caught:
+        qpack.load(path, device)["second"].raw_blocks()
+    assert [str(w.message) for w in caught if w.category is qpack.QpackWarning] == [
+        "tensor 'second' has a scale that is not finite, first in row 70"
+    ]
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,6 +1,7 @@
 """The plan for every family on every architecture, as `qpack check` and a load both follow it."""
 
 import json
+import re
 import shlex
 import warnings
 
@@ -12,6 +13,7 @@ import qpack
 from qpack.cli import main
 from tests.loaders.gpu.test_compile import ARCHS
 from tests.support import forge
+from tests.support.commands import ROOT
 from tests.support.models import random_blocks, write_gguf
 from tests.support.products import make_artifact
 
@@ -56,17 +58,18 @@ def test_it_gives_the_memory_that_a_load_takes(interpreter, tmp_path):
 
 
 def test_only_strict_makes_a_fallback_a_failure(tmp_path):
-    status, text = check(make_artifact(tmp_path, TENSORS), "--arch", "sm_70")
+    status, text = check(path := make_artifact(tmp_path, TENSORS), "--arch", "sm_70")
     assert status == 0
-    assert "FALLBACK: 1 tensor" in text and "qpack convert model.gguf --arch sm_70" in text
+    assert "FALLBACK: 1 tensor" in text and f"qpack convert {path} --arch sm_70" in text
 
 
 @pytest.mark.parametrize("weightless", [False, True])
-def test_the_command_in_the_warning_fixes_it(tmp_path, monkeypatch, weightless):
-    monkeypatch.chdir(tmp_path)
-    _, plan = check(
-        make_artifact(tmp_path, TENSORS, weightless=weightless), "--arch", "sm_70", "--json"
-    )
+def test_the_command_in_the_warning_fixes_it(tmp_path, weightless):
+    (folder := tmp_path / "my models").mkdir()
+    path = make_artifact(folder, TENSORS, weightless=weightless)
+    if not weightless:
+        (folder / "model.gguf").unlink()
+    _, plan = check(path, "--arch", "sm_70", "--json")
     _, *command = shlex.split(plan["warnings"][0].split("`")[1])
     assert CliRunner().invoke(main, command).exit_code == 0
     assert check(command[-1], "--arch", "sm_70", "--strict")[0] == 0
@@ -89,3 +92,82 @@ def test_a_missing_source_is_a_warning_unless_it_was_named(tmp_path):
 
 def test_a_bad_architecture_is_bad_usage(tmp_path):
     assert check(make_artifact(tmp_path, TENSORS), "--arch", "sm_61")[0] == 2
+
+
+@pytest.mark.parametrize("gate", [["--strict"], ["--min-packed", "0"], ["--memory", "1TB"]])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda source: source.unlink(),
+        lambda source: forge.flip_bit(source, 40),
+        lambda source: write_gguf(source, TENSORS | {"w": random_blocks("Q4_K", 20, 256, seed=1)}),
+    ],
+    ids=["missing", "another header", "a fine-tune"],
+)
+def test_a_gate_fails_where_a_load_would(tmp_path, spoil, gate):
+    path = make_artifact(tmp_path, TENSORS, weightless=True)
+    assert check(path, *gate)[0] == 0
+    spoil(tmp_path / "model.gguf")
+    with pytest.raises(qpack.QpackError):
+        qpack.load(path, "cpu")
+    status, found = check(path, *gate, "--json")
+    assert (status, found["ok"], check(path)[0]) == (1, False, 0)
+    assert found["failures"][0].startswith("a load would fail here")
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "model.qpack"])
+def test_the_verdict_gives_each_path_s_share_of_the_quantized_bytes(tmp_path, name):
+    tensors = {
+        "packed": random_blocks("Q4_K", 17, 256),
+        "raw": random_blocks("Q8_0", 150, 32),
+        "expanded": random_blocks("TQ2_0", 6, 256),
+        "plain": random_blocks("F32", 9999),
+    }
+    make_artifact(tmp_path, tensors, arch="sm_70", only="packed")
+    path = (tmp_path / name, "--arch", "sm_70")
+    with_own_path = {"packed": 2448, "raw": 5100, "expanded": 396, "unsupported": 0}
+    assert check(*path, "--json")[1]["quantized_bytes"] == with_own_path
+    assert "30.8% packed, 64.2% raw, 5.0% expanded" in check(*path)[1].splitlines()[0]
+    assert [check(*path, "--min-packed", p)[0] for p in ("30.8%", "30.9")] == [0, 1]
+
+
+def test_raw_tensors_are_not_called_ok_and_all_packed_is_100(tmp_path):
+    path = make_artifact(tmp_path, TENSORS | {"v": random_blocks("Q4_K", 1, 256)}, only="w")
+    status, text = check(path, "--strict")
+    assert status == 0 and text.startswith("PARTLY RAW: ")
+    status, text = check(tmp_path / "model.gguf", "--min-packed", "100")
+    assert status == 0 and text.startswith("OK: the quantized bytes run 100% packed, 0% raw")
+
+
+def test_the_context_that_is_named_is_the_largest_that_fits():
+    model = ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"
+    args = (model, "--memory", "64MB")
+    status, text = check(*args, "--context", 10**6)
+    largest = int(re.search(r"up to ([\d,]+) tokens would fit", text)[1].replace(",", ""))
+    assert status == 1 and "the model's context length is" in text
+    assert [check(*args, "--context", largest + more)[0] for more in (0, 1)] == [0, 1]
+    found = check(*args, "--context", largest, "--json")[1]
+    assert found["total_gpu_bytes"] == found["gpu_bytes"] + found["cache_bytes"] <= 64_000_000
+    status, text = check(model, "--memory", found["peak_gpu_bytes"] - 1)
+    assert status == 1 and "no context would fit" in text
+    assert check(model, "--memory", found["peak_gpu_bytes"])[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("--min-packed", "nan", "not a percentage"),
+        ("--min-packed", "101", "not a percentage"),
+        ("--min-packed", "most", "not a percentage"),
+        ("--memory", "lots", "not a size"),
+        ("--context", "0", "not in the range"),
+        (
+            "--context",
+            "8",
+            "cannot size the cache: the model has no positive number at 'llama.block",
+        ),
+    ],
+)
+def test_a_limit_that_cannot_be_judged_is_an_error(tmp_path, flag, value, message):
+    status, text = check(make_artifact(tmp_path, TENSORS), flag, value)
+    assert status == 2 and message in text

@@ -10,8 +10,8 @@ import pytest
 
 from qpack.cli import progress
 from tests.support import raw_gguf
-from tests.support.artifacts import convert, convert_mixed
-from tests.support.commands import finish, run, run_json, start
+from tests.support.artifacts import convert, convert_mixed, unpacked
+from tests.support.commands import ROOT, finish, run, run_json, start
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 LONG_NAME = "model.layers." + "very_long_part." * 12 + "weight"
@@ -65,12 +65,15 @@ def test_an_unknown_command_is_bad_usage():
     assert "No such command" in run("display", status=2).stderr
 
 
-def test_inspect_imports_no_gpu_or_serving_library(tmp_path):
-    model, _ = convert_mixed(tmp_path)
+@pytest.mark.parametrize("command", ["inspect", "check", "diff"])
+def test_the_file_tools_import_no_gpu_or_serving_library(command):
+    models = [ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"] * (2 if command == "diff" else 1)
     prelude = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"
-    imported = set(finish(start("inspect", model, prelude=prelude)).stdout.split())
-    assert "qpack.cli.inspect" in imported
-    assert not imported & {"torch", "cupy", "transformers", "qpack.cli.bench"}
+    result = finish(start(command, *models, prelude=prelude))
+    imported = set(result.stdout.split())
+    assert result.returncode == 0 and f"qpack.cli.{command}" in imported
+    heavy = {"torch", "cupy", "transformers", "tokenizers", "matplotlib", "qpack.cli.bench"}
+    assert not imported & heavy
 
 
 def test_text_from_a_file_is_never_markup_or_a_control_code(tmp_path):
@@ -164,3 +167,48 @@ def test_a_full_standard_output_is_a_failed_write(tmp_path):
         result = finish(start("inspect", model, stdout=full))
     assert result.returncode == 2
     assert result.stderr == "error: cannot write to standard output: No space left on device\n"
+
+
+@pytest.mark.parametrize("closed", [[0], [2], [1], [0, 1, 2]], ids=str)
+def test_closed_streams_stop_no_work_and_are_not_a_no(tmp_path, closed):
+    model = named(tmp_path / "repeats-a-key", "w")
+    expected = 2 if 1 in closed else 0
+
+    def status(*args):
+        return finish(start(*args, preexec_fn=lambda: [os.close(fd) for fd in closed])).returncode
+
+    assert status("convert", model, "-o", tmp_path / "out") == expected
+    assert unpacked(tmp_path / "out") == model.read_bytes()
+    assert (status("inspect", model), status("--help")) == (expected, expected)
+    assert (status("verify", "--bad"), status("verify", tmp_path / "lost")) == (2, 2)
+
+
+@pytest.mark.parametrize("args", [["verify", "--bad"], ["nothing"], [], ["verify", "--help"]])
+def test_usage_into_a_closed_pipe_is_an_error(args):
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert finish(start(*args, stdout=writer, stderr=writer)).returncode == 2
+    os.close(writer)
+
+
+def test_a_crash_is_not_a_no(tmp_path):
+    prelude = "from qpack.converter import verify; verify.verify = None"
+    result = finish(start("verify", tmp_path, prelude=prelude))
+    assert result.returncode == 2 and "TypeError" in result.stderr
+
+
+@pytest.mark.parametrize("module", ["click", "qpack.format_spec", "numpy", "gguf"])
+def test_ctrl_c_during_an_import_gives_no_traceback(tmp_path, module):
+    prelude = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def hook(event, args):
+    if event == "import" and args[0] == {module!r}:
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise ImportError("as an extension module would report it")
+sys.addaudithook(hook)
+"""
+    result = finish(start("inspect", tmp_path, prelude=prelude))
+    assert (result.returncode, result.stderr) == (130, "interrupted\n")

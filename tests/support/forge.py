@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from qpack.converter.origin import GgufOrigin
@@ -10,7 +11,13 @@ from qpack.converter.output import writing
 from qpack.converter.packing import Options, draft_manifest
 from qpack.converter.writer import Writer, reserve_header
 from qpack.format_spec.artifact import container
-from qpack.format_spec.artifact.manifest import ChangeLayout, PadRows, Target, cut_into_chunks
+from qpack.format_spec.artifact.manifest import (
+    ChangeLayout,
+    Manifest,
+    PadRows,
+    Target,
+    cut_into_chunks,
+)
 from qpack.format_spec.artifact.transforms import padded_rows_for, trace
 from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.format_spec.layouts.contracts import Contract, Piece, Plane
@@ -45,6 +52,17 @@ def rewrite_manifest(path, edit=None, **fields):
     if edit:
         edit(manifest)
     return replace_manifest_text(path, canonical_json(manifest))
+
+
+def rewrite_with_entries(path, edit):
+    """Like `rewrite_manifest`, with the safetensors entries renamed to follow it."""
+    manifest, (_, data) = read_manifest(path), split_artifact(path)
+    edit(manifest)
+    entries = container.list_entries(msgspec.convert(manifest, Manifest))
+    encoded = container.header_json(canonical_json(manifest), entries)
+    framed = container.frame_header(encoded, container.data_start_for(len(encoded)))
+    Path(path).write_bytes(framed + data)
+    return path
 
 
 def flip_bit(path, offset, bit=0):

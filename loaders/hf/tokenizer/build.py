@@ -1,7 +1,6 @@
 """A transformers tokenizer from GGUF metadata, which cuts text as llama.cpp does."""
 
 import os
-from dataclasses import dataclass
 from typing import Any
 
 from gguf import TokenType
@@ -11,46 +10,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 from qpack.format_spec.base.errors import UsageError, warn
 from qpack.loaders.arrays import describe
 from ..header import Header
-from .vocabulary import special_id
+from .recipe import UNSTATED, ByteLevel, SentencePiece, read_recipe
+from .splitting import SPLITTINGS as _SPLITTINGS
+from .splitting import Splitting
 
-_ADVICE = "name another with tokenizer= (--tokenizer on the command line)"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-
-
-@dataclass(frozen=True)
-class _Splitting:
-    """How a byte-level vocabulary cuts text into words, which a file gives only by name."""
-
-    patterns: tuple[str, ...]
-    prefers_whole_words: bool = False
-    adds_bos: bool = False
-
-
-_SUFFIX = "'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_BLANKS = r"\s+(?!\S)|\s+"
-_LINES = rf"\s*[\r\n]+|{_BLANKS}"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = rf"{_SUFFIX}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_BLANKS}"
-_LLAMA3 = rf"(?i:{_SUFFIX})|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_LINES}"
-_QWEN2 = _LLAMA3.replace("{1,3}", "")
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_LINES}"
-)
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 mpt olmo phi-2": _Splitting((_GPT2,)),
-        "smollm starcoder refact": _Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 pixtral": _Splitting((_LLAMA3,), True, True),
-        "smaug-bpe dbrx": _Splitting((_LLAMA3,)),
-        "qwen2 deepseek-r1-qwen megrez": _Splitting((_QWEN2,)),
-        "tekken": _Splitting((_TEKKEN,), True, True),
-    }.items()
-    for name in names.split()
-}
 
 
 def given_tokenizer(tokenizer: object) -> Any:
@@ -65,29 +29,18 @@ def given_tokenizer(tokenizer: object) -> Any:
 
 
 def read_tokenizer(header: Header, config: Any) -> Any:
-    kind = header.get("tokenizer.ggml.model", str, "none")
-    if kind not in ("gpt2", "llama"):
-        header.refuse(f"its tokenizer is {kind!r}, not BPE or SentencePiece; {_ADVICE}")
-    tokens = header.get("tokenizer.ggml.tokens", list[str])
-    if not 0 < len(tokens) <= config.vocab_size:
-        header.refuse(f"it has {len(tokens)} tokens for {config.vocab_size} rows of embeddings")
-    types = _for_each_token(header, "token_type", int, [TokenType.NORMAL] * len(tokens))
-    ids = {name: special_id(header, role, len(tokens)) for name, role in _ROLES.items()}
-    special = {name: None if index is None else tokens[index] for name, index in ids.items()}
-    try:
-        "".join(tokens).encode()
-    except UnicodeEncodeError:
-        header.refuse(f"not all of its tokens are UTF-8; {_ADVICE}")
+    recipe = read_recipe(header, config.vocab_size)
+    tokens, model = recipe.tokens, recipe.model
     vocab = {token: index for index, token in enumerate(tokens)}
-    if kind == "gpt2":
-        splitting = _splitting(header)
-        backend, adds_bos = _byte_level(header, vocab, splitting), splitting.adds_bos
+    if isinstance(model, ByteLevel):
+        splitting = _splitting(header, model.splitting)
+        backend, adds_bos = _byte_level(vocab, model.merges, splitting), splitting.adds_bos
     else:
-        backend, adds_bos = _sentencepiece(header, tokens, vocab, special["unk_token"]), True
+        backend, adds_bos = _sentencepiece(model, tokens, vocab, recipe.special["unk_token"]), True
     backend.add_tokens(
         [
             AddedToken(token, normalized=False, special=type_ != TokenType.USER_DEFINED)
-            for token, type_ in zip(tokens, types, strict=True)
+            for token, type_ in zip(tokens, recipe.types, strict=True)
             if type_ in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
     )
@@ -95,31 +48,27 @@ def read_tokenizer(header: Header, config: Any) -> Any:
     complete, backend.model = backend.model, models.BPE(vocab, [])
     tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_object=backend,
-        add_bos_token=header.get("tokenizer.ggml.add_bos_token", bool, adds_bos),
-        add_eos_token=header.get("tokenizer.ggml.add_eos_token", bool, False),
-        chat_template=_chat_templates(header),
+        add_bos_token=adds_bos if recipe.adds_bos is None else recipe.adds_bos,
+        add_eos_token=recipe.adds_eos,
+        chat_template=recipe.chat_template,
         model_max_length=config.max_position_embeddings,
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,
         padding_side="left",
-        **special,
+        **recipe.special,
     )
     tokenizer.backend_tokenizer.model = complete
     return tokenizer
 
 
-def _splitting(header: Header) -> _Splitting:
-    name = header.get("tokenizer.ggml.pre", str, "default")
-    if name == "default":
+def _splitting(header: Header, name: str) -> Splitting:
+    if name == UNSTATED:
         warn(f"{header.path} does not say how to cut text into words, so GPT-2's way is used")
         return _SPLITTINGS["gpt-2"]
-    if name not in _SPLITTINGS:
-        header.refuse(f"its pre-tokenizer {name!r} is unknown; {_ADVICE}")
     return _SPLITTINGS[name]
 
 
-def _byte_level(header: Header, vocab: dict[str, int], splitting: _Splitting) -> Any:
-    merges = _listed_merges(header, vocab)
+def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], splitting: Splitting) -> Any:
     backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=splitting.prefers_whole_words))
     words = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -129,13 +78,13 @@ def _byte_level(header: Header, vocab: dict[str, int], splitting: _Splitting) ->
 
 
 def _sentencepiece(
-    header: Header, tokens: list[str], vocab: dict[str, int], unknown: str | None
+    model: SentencePiece, tokens: list[str], vocab: dict[str, int], unknown: str | None
 ) -> Any:
-    merges = _implied_merges(header, tokens)
+    merges = _implied_merges(tokens, model.scores)
     backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if header.get("tokenizer.ggml.add_space_prefix", bool, True):
+    if model.adds_space:
         encoding.append(normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer = normalizers.Sequence(encoding)
@@ -143,19 +92,8 @@ def _sentencepiece(
     return backend
 
 
-def _listed_merges(header: Header, vocab: dict[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for merge in header.get("tokenizer.ggml.merges", list[str]):
-        left, _, right = merge.partition(" ")
-        if not (left in vocab and right in vocab and left + right in vocab):
-            header.refuse(f"its merge {merge!r} is not of two tokens into a third; {_ADVICE}")
-        merges.append((left, right))
-    return merges
-
-
-def _implied_merges(header: Header, tokens: list[str]) -> list[tuple[str, str]]:
+def _implied_merges(tokens: list[str], scores: list[float]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the token with the best score."""
-    scores = _for_each_token(header, "scores", float, [0.0] * len(tokens))
     known, lengths = set(tokens), sorted({len(token) for token in tokens})
     # Of equal scores the leftmost wins. In a run of spaces, that is the longest piece so far.
     ranked = sorted(
@@ -165,19 +103,3 @@ def _implied_merges(header: Header, tokens: list[str]) -> list[tuple[str, str]]:
         if 0 < cut < len(token) and token[:cut] in known and token[cut:] in known
     )
     return [(left, right) for *_, left, right in ranked]
-
-
-def _for_each_token(header: Header, key: str, kind: Any, default: list[Any]) -> list[Any]:
-    values: list[Any] = header.get(f"tokenizer.ggml.{key}", list[kind], default)
-    if len(values) != len(default):
-        header.refuse(f"its 'tokenizer.ggml.{key}' has {len(values)} items, not {len(default)}")
-    return values
-
-
-def _chat_templates(header: Header) -> str | dict[str, str] | None:
-    key = "tokenizer.chat_template"
-    default: str | None = header.get(key, str, None)
-    named = {
-        name: header.get(f"{key}.{name}", str) for name in header.get(f"{key}s", list[str], [])
-    }
-    return named | ({"default": default} if default else {}) if named else default

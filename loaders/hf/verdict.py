@@ -1,0 +1,27 @@
+"""Whether `from_pretrained` would take a file, as far as its header can tell. Needs no torch."""
+
+from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
+from qpack.format_spec.store import Store
+from .architectures.record import Positive
+from .config import read_settings
+from .header import Header, NotServableError
+from .inventory import implied_shapes, require_tensors
+from .tokenizer.recipe import read_recipe
+
+
+def is_servable(store: Store) -> tuple[bool | None, str]:
+    """The answer, None if a weightless artifact's GGUF is missing, and the reason if not yes."""
+    try:
+        header = Header.of(store, str(store.path))
+        settings = read_settings(header)
+        read_recipe(header, settings["vocab_size"])
+        require_tensors(header, implied_shapes(header, settings))
+        if header.architecture.rotary:
+            header.own("rope.scaling.attn_factor", Positive, 1.0)
+    except NotServableError as refusal:
+        return False, refusal.args[1]
+    except MissingSourceError as error:
+        return None, str(error)
+    except (DamageError, FormatError) as error:
+        return False, str(error)
+    return True, ""
