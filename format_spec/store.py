@@ -1,5 +1,6 @@
 """One way to read a model: a GGUF, an artifact, or a weightless artifact with its source."""
 
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -222,8 +223,11 @@ class Store:
     def read_gguf_header(self, file: int) -> bytes:
         source = self.manifest.sources[file]
         count = ceil_div(source.header_bytes, source.rest.chunk_bytes)
-        chunks = (self.read_rest_chunk(file, index).data for index in range(count))
-        return b"".join(chunks)[: source.header_bytes]
+        # Joining and slicing would hold a large header three times.
+        header = io.BytesIO()
+        header.writelines(self.read_rest_chunk(file, index).data for index in range(count))
+        header.truncate(source.header_bytes)
+        return header.getvalue()
 
     def surrounding_checks(self) -> Iterator[Callable[[], object]]:
         """A call for each stretch of bytes outside the tensors, which raises if it is damaged."""
