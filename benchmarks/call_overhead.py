@@ -43,6 +43,7 @@ def _idle_model() -> Any:
         "pinned": lambda _, nbytes: np.empty(nbytes, np.uint8),
         **dict.fromkeys(["new_stream", "beside_captures"], lambda _: contextlib.nullcontext(0)),
         **{"label": "cpu", "name": "idle", "arch": 90, "multiprocessors": 132},
+        "shared_bytes": 227 << 10,
     }
     if is_release:
         methods["active"], model.failed_families = methods["new_stream"], _nothing

@@ -23,7 +23,7 @@ def is_torch(value: object) -> bool:
 def dtype_name(dtype: Any) -> str:
     try:
         return name_of(dtype)
-    except TypeError:
+    except (TypeError, ValueError):
         raise UsageError(f"{dtype!r} is not a dtype") from None
 
 

@@ -1,5 +1,6 @@
 """Each row of the loading table: the path taken, what is said about it, and the values."""
 
+import itertools
 import sys
 import warnings
 from pathlib import Path
@@ -256,6 +257,19 @@ def test_golden_artifacts_load(gpu, path):
         values = expected[tensor["name"]].astype(np.float32)
         assert same_bits(gpu.get(model[tensor["name"]].dequantize()), values)
         assert same_bits(cpu_model[tensor["name"]].dequantize(), values)
+
+
+def test_the_first_releases_tiles_get_the_shared_ring(interpreter):
+    gpu = interpreter()
+    with warnings.catch_warnings(action="ignore", category=qpack.FallbackWarning):
+        model = gpu.load(GOLDEN[0].with_name("mma16.qpack"))
+    packed = [w for w in model.values() if w.path == "packed" and len(w.shape) == 2]
+    for weight, batch in itertools.product(packed, (1, 16)):
+        x = activations(batch, weight.shape[1])
+        expected = true_product(x, weight.dequantize())
+        assert relative_error(weight.matmul(x, dtype="float32"), expected) < EXACT
+        assert ("_ring" if batch == 1 else "_staged") in gpu.launched[-1]
+    assert packed
 
 
 def test_only_loads_some_tensors(gpu, tmp_path):

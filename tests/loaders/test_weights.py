@@ -189,12 +189,12 @@ def test_fused_weights(on, model, batch):
     assert on.get(layer.argmax(on.put(x[:3]))).tolist() == expected[:3].argmax(1).tolist()
 
 
-def test_fusing_takes_one_launch_for_each_type_and_no_memory(interpreter, artifact):
+def test_fusing_takes_one_launch_and_no_memory(interpreter, artifact):
     gpu = interpreter()
     model = gpu.load(artifact)
     used = gpu.device.used
     qpack.fuse([model["q"], model["v"], model["k"]]).matmul(activations(1, 256))
-    assert [name[:11] for name in gpu.launched] == ["matmul_q4_k", "matmul_q6_k"]
+    assert len(gpu.launched) == 1 and "q4_k" in gpu.launched[0] and "q6_k" in gpu.launched[0]
     assert gpu.device.used == used
 
 

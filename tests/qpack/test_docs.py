@@ -73,4 +73,4 @@ def test_the_torchrun_example(tmp_path, monkeypatch):
 
 def test_the_page_lists_each_pre_tokenizer():
     row = re.search(r"^\| byte-level BPE \|(.*)", PAGE, re.MULTILINE)[1]
-    assert re.findall("`(.*?)`", row) == list(build._SPLITTINGS)
+    assert re.findall("`(.*?)`", row) == list(build.SPLITTINGS)

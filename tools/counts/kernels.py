@@ -57,8 +57,11 @@ class Count:
             is_prefetching = self._ring > 1 and self.kernel.tokens <= catalog.EXACT_TOKENS
             if is_prefetching and self.run_on is not None and self.run_on < BUDGETS["run_on"]:
                 found.append(f"it waits for weights {self.run_on} instructions after it asks")
-        elif any(re.match(r"LDGSTS(?!.*\.128)", one.opcode) for one in self.loop):
-            found.append("not every copy is 16 bytes wide")
+        else:
+            tile = self.kernel.layouts[0].contract
+            wide = sum(bool(re.match(r"LDGSTS.*\.128", one.opcode)) for one in self.loop)
+            if 16 * catalog.WARP * wide < catalog.STEP_COLS // tile.cols * tile.tile_bytes:
+                found.append(f"only {wide} copies are 16 bytes wide")
         return found
 
     @property

@@ -11,8 +11,7 @@ from qpack.format_spec.base.errors import UsageError, warn
 from qpack.loaders.arrays import describe
 from ..header import Header
 from .recipe import UNSTATED, ByteLevel, SentencePiece, read_recipe
-from .splitting import SPLITTINGS as _SPLITTINGS
-from .splitting import Splitting
+from .splitting import SPLITTINGS, Splitting
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
@@ -64,8 +63,8 @@ def read_tokenizer(header: Header, config: Any) -> Any:
 def _splitting(header: Header, name: str) -> Splitting:
     if name == UNSTATED:
         warn(f"{header.path} does not say how to cut text into words, so GPT-2's way is used")
-        return _SPLITTINGS["gpt-2"]
-    return _SPLITTINGS[name]
+        return SPLITTINGS["gpt-2"]
+    return SPLITTINGS[name]
 
 
 def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], splitting: Splitting) -> Any:

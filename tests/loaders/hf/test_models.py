@@ -156,17 +156,33 @@ def test_rope_scaling_is_applied(tmp_path, keys, rope):
     assert_computes(on_cpu(written.path), written.reference)
 
 
-def test_a_layer_makes_four_products(monkeypatch):
-    names, model, multiply = [], on_cpu(FIXTURE), Linear._multiply
+def test_a_layer_makes_four_products_and_one_takes_in_the_gate(monkeypatch):
+    names, model = [], on_cpu(FIXTURE)
 
-    def noting(layer, *args):
-        names.append(layer.qpack.name.replace("blk.0.", "").replace(".weight", ""))
-        return multiply(layer, *args)
+    def noting(method):
+        def noted(layer, *args, **options):
+            name = layer.qpack.name.replace("blk.0.", "").replace(".weight", "")
+            names.append(f"{name} {options['gate']}" if options else name)
+            return method(layer, *args, **options)
 
-    monkeypatch.setattr(Linear, "_multiply", noting)
+        return noted
+
+    for method in ("_multiply", "fused"):
+        monkeypatch.setattr(Linear, method, noting(getattr(Linear, method)))
     logits_of(model)
-    assert names[:4] == ["attn_q + attn_k + attn_v", "attn_output", "ffn_gate + ffn_up", "ffn_down"]
+    assert names[:2] == ["attn_q + attn_k + attn_v", "attn_output"]
+    assert names[2:4] == ["ffn_gate + ffn_up silu", "ffn_down"]
     assert names[8:] == ["token_embd"]
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj", "gate_proj", "up_proj", "act_fn", "down_proj"])
+def test_a_hook_inside_the_mlp_still_acts(name):
+    model = on_cpu(FIXTURE)
+    plain, inner = logits_of(model), getattr(model.model.layers[0].mlp, name)
+    with inner.register_forward_hook(lambda module, inputs, output: output):
+        torch.testing.assert_close(logits_of(model), plain)
+    with inner.register_forward_hook(lambda module, inputs, output: 0 * output):
+        assert not torch.allclose(logits_of(model), plain, atol=0.1)
 
 
 @pytest.mark.parametrize(
