@@ -45,7 +45,7 @@ def implied_shapes(header: Header, settings: Mapping[str, Any]) -> Shapes:
         )
         modules = [role] if role in templates else in_layers
         shapes |= {f"{module}.weight": shape for module in modules}
-        if _has_bias(header, settings, role, in_layers):
+        if _has_bias(header, settings, role):
             shapes |= {f"{module}.bias": shape[:1] for module in modules}
     if ROPE_FACTORS in header.tensors and architecture.rotary:
         shapes[ROPE_FACTORS] = (settings["head_dim"] // 2,)
@@ -72,14 +72,13 @@ def _shapes_by_role(settings: Mapping[str, Any]) -> Shapes:
     }
 
 
-def _has_bias(header: Header, settings: Mapping[str, Any], role: str, in_layers: list[str]) -> bool:
+def _has_bias(header: Header, settings: Mapping[str, Any], role: str) -> bool:
     if role.endswith("_norm"):
         return "layer_norm_epsilon" in settings
     for flag, roles in _BIASED_BY.items():
         if flag in settings and role in roles:
             return bool(settings[flag])
-    # Only the model's code knows the others, but they are in every layer or in none.
-    return any(f"{module}.bias" in header.tensors for module in in_layers)
+    return role in header.architecture.biased
 
 
 def _listed(names: Sequence[str], most: int = 4) -> str:

@@ -60,6 +60,9 @@ def test_each_architecture_s_tensors_and_cache(tmp_path, name, settings):
         {"name": "qwen2", "tensors": {"blk.1.attn_k.bias": None}},
         {"name": "qwen3", "tensors": {f"blk.{i}.attn_q_norm.weight": None for i in (0, 1)}},
         {"name": "gpt2", "tensors": {"output_norm.bias": None}},
+        {"name": "qwen2", "tensors": {f"blk.{i}.attn_q.bias": None for i in (0, 1)}},
+        {"name": "qwen2", "tensors": {f"blk.{i}.ffn_down.bias": VECTOR for i in (0, 1)}},
+        {"name": "gpt2", "tensors": {f"blk.{i}.ffn_up.bias": None for i in (0, 1)}},
         {
             "head_dim": 64,
             "tensors": {

@@ -13,6 +13,7 @@ RECORD = Architecture(
         "max_position_embeddings": Key("context_length", Length),
         "layer_norm_epsilon": Key("attention.layer_norm_epsilon", NotNegative),
     },
+    biased=("attn_qkv", "attn_output", "ffn_up", "ffn_down"),
     rotary=False,
     whole_heads=True,
 )

@@ -7,6 +7,7 @@ RECORD = Architecture(
     "qwen2",
     "Qwen2ForCausalLM",
     llama.RECORD.settings,
+    biased=("attn_q", "attn_k", "attn_v"),
     blocks=llama.RECORD.blocks,
     plain_layers=True,
 )

@@ -51,6 +51,8 @@ class Architecture:
     # Settings of the configuration: from keys, in this order, and from whether a tensor is there.
     settings: Mapping[str, Key]
     flags: Mapping[str, str] = field(default_factory=dict)
+    # The file's names for the matrices that always have a bias.
+    biased: tuple[str, ...] = ()
     # Keys that change the logits, with the one value that is followed.
     fixed: Mapping[str, object] = field(default_factory=dict)
     rotary: bool = True
