@@ -21,6 +21,7 @@ from qpack.loaders import discovery
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu.catalog import MOVE_BYTES
 from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.launch.arguments import PRODUCT
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import SWITCHES
 from tests.support.models import random_blocks, write_gguf
@@ -141,7 +142,7 @@ def test_weights_rotate_past_the_cache(clocked, tmp_path, monkeypatch):
 
     def noting(stream, kernel, grid, block, arguments, *rest):
         if "q4_k_raw_tensorcore" in kernel.name:
-            tiles.add(int(arguments[0]["segments"]["tiles"][0, 0]))
+            tiles.add(int(arguments[0].view(PRODUCT)["segments"]["tiles"][0, 0]))
         launch(stream, kernel, grid, block, arguments, *rest)
 
     monkeypatch.setattr(clocked.device, "launch", noting)

@@ -74,7 +74,13 @@ class Stream:
     def _run_until(self, count):
         while self._done < count:
             self._done += 1
-            self.pending.popleft()()
+            try:
+                self.pending.popleft()()
+            except Exception:
+                # Nothing runs after a fault: a copy's target may be gone by the next wait.
+                self._done += len(self.pending)
+                self.pending.clear()
+                raise
 
 
 class Event:

@@ -122,7 +122,7 @@ def test_it_is_never_taken_for_a_gpu(gpu):
 
 
 def test_cublas_gets_32_mib_on_hopper(gpu, weight):
-    weight.matmul(gpu.put(activations(70, 256)))
+    weight.matmul(gpu.put(activations(260, 256)))
     assert (gpu.device.arch, standin.cublas.workspace_sizes[-1]) == (90, 32 << 20)
 
 

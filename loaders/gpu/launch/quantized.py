@@ -13,6 +13,8 @@ from .shapes import LaunchShape, Problem
 
 _MAX_GRID_Y = 65_535
 _NEVER = int(np.iinfo(np.int32).max)
+# CuPy would have NumPy describe every field, in Python, at each launch.
+_OPAQUE_PRODUCT = np.dtype((np.void, PRODUCT.itemsize))
 # The fields of PRODUCT that follow its segments. This is several times faster than NumPy.
 _CALL_FIELDS = struct.Struct("6Q6if4x")
 
@@ -53,7 +55,7 @@ class MatmulLaunch:
             x.rows, x.cols, y.stride, DTYPE_CODES[y.dtype], DTYPE_CODES[bias.dtype] if bias else 0,
             self._gate, epsilon,
         )  # fmt: skip
-        product = np.frombuffer(self._segments + fields, PRODUCT)
+        product = np.frombuffer(self._segments + fields, _OPAQUE_PRODUCT)
         grid = (self._thread_blocks, (x.rows - 1) // self._tokens + 1, 1)
         stream.device.launch(
             stream.handle, self._kernel, grid, self._block, (product,), self._shared

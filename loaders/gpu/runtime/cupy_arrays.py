@@ -27,7 +27,7 @@ class CupyArrays(Arrays):
         if runtime.getDevice() == self._index:
             return cupy.ndarray(shape, numpy_dtype(dtype))
         with self._device.active():
-            return self.empty(shape, dtype)
+            return cupy.ndarray(shape, numpy_dtype(dtype))
 
     def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
         """Not `cupy.asarray`, whose event would outlive the GPU's turn as the current one."""

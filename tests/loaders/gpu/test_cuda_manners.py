@@ -231,7 +231,7 @@ def test_a_missing_part_of_the_toolkit_names_its_install(gpu, path, monkeypatch,
         "qpack.loaders.discovery.open_gpu", lambda _: cupy_device._device_at.__wrapped__(0)
     )
     with pytest.raises(qpack.QpackError, match=r"cannot find.*pip install 'cupy-cuda13x\[ctk\]"):
-        qpack.load(path)["w"].matmul(gpu.put(activations(70, 256)))
+        qpack.load(path)["w"].matmul(gpu.put(activations(260, 256)))
 
 
 def test_a_kernel_that_nvrtc_refuses_is_a_fault_and_no_crash(gpu):

@@ -262,4 +262,4 @@ def test_a_matmul_takes_at_most_25_python_calls(gpu, tmp_path, library):
     sys.setprofile(None)
     gpu.device.launch = gpu._launch
     ours = [name for name in calls if name != "guarded"]
-    assert "launch" in ours and len(ours) <= 25, ours
+    assert "launch" in ours and len(ours) <= 25, " ".join(ours)

@@ -132,19 +132,31 @@ def test_sampling_is_in_the_graph_and_the_host_is_a_step_ahead(tmp_path, monkeyp
     first = next(steps)
     assert decoder.replays_graph and int(decoder._step.position) == len(prompt) + 1
     # The cache grows on the way, so the step is captured again.
-    tokens, decoder._is_cuda = [first, *steps], False
+    tokens, decoder._capture = [first, *steps], lambda: None
     assert tokens == list(decoder.generate(prompt, 8)) and not decoder.replays_graph
 
 
 @pytest.mark.skipif(real_gpu(), reason="counts the stand-in's nodes")
 def test_a_layer_adds_six_nodes_to_the_graph(tmp_path, monkeypatch):
     nodes, end = [], torch.cuda.CUDAGraph.capture_end
+    attend = fused_step.scaled_dot_product_attention
 
-    def counting(graph):
-        nodes.append(len(machine.stream(torch.cuda.current_stream().cuda_stream).capture.nodes))
-        end(graph)
+    def captured():
+        capture = machine.stream(torch.cuda.current_stream().cuda_stream).capture
+        return capture.nodes if capture else []
 
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", counting)
+    def as_one_node(*arguments):
+        """The stand-in has no fused attention."""
+        before, found = len(captured()), attend(*arguments)
+        del captured()[before + 1 :]
+        return found
+
+    monkeypatch.setattr(fused_step, "scaled_dot_product_attention", as_one_node)
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph,
+        "capture_end",
+        lambda graph: (nodes.append(len(captured())), end(graph)),
+    )
     for layers in (1, 2):
         path = write_seed_model(tmp_path, small_llama(layers), whole=True)
         with opened(path, cuda_device()) as model:
