@@ -11,7 +11,7 @@ from ..format_spec.base.errors import DeviceError, QpackError
 from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from ..format_spec.store import Store
 from ..loaders import discovery
-from ..loaders.gpu.runtime.device import SWITCHES, Device, Stream
+from ..loaders.gpu.runtime.device import MATMUL_SWITCHES, Device, Stream
 from . import random_model, torch_int4
 from .comparison import measure_matrix
 from .cpu import measure_cpu
@@ -30,7 +30,6 @@ SYNTHETIC_SHAPE = random_model.Shape()
 # Layers of the random model that is written to disk, with no vocabulary, to time its files.
 _FILE_LAYERS = {"gpu": 8, "cpu": 2}
 _GENERATED_TOKENS = 128
-_MATMUL_SWITCHES = SWITCHES[: SWITCHES.index("norm")]
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ def _measure_kernels(
             _measure_matrices(result, rig, workload, batches, bandwidth, announce)
         announce("Timing a decode step")
         step = result.decode_step = measure_decode_step(rig, workload, batches, bandwidth)
-        for name in _MATMUL_SWITCHES if options.each_off else ():
+        for name in MATMUL_SWITCHES if options.each_off else ():
             announce(f"Timing a decode step without {name}")
             with switched_off(gpu, name):
                 result.decode_step_without[name] = measure_decode_step(

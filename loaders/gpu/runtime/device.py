@@ -18,10 +18,8 @@ from qpack.loaders.dtypes import ITEM_BYTES
 from ..catalog import Kernel
 
 Shape: TypeAlias = tuple[int, int, int]
-SWITCHES = (
-    *("ring", "staging", "several_passes", "raw_tensor_cores", "mixed_types"),
-    *("norm", "gate", "residual", "rotary", "short_attention", "lookahead"),
-)
+MATMUL_SWITCHES = ("ring", "staging", "several_passes", "raw_tensor_cores", "mixed_types")
+SWITCHES = (*MATMUL_SWITCHES, "norm", "gate", "residual", "rotary", "short_attention", "lookahead")
 
 
 class CompileError(DeviceError):
