@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -56,3 +57,11 @@ def real_gguf():
     if "QPACK_TEST_GGUF" not in os.environ:
         pytest.skip("QPACK_TEST_GGUF names no model")
     return Path(os.environ["QPACK_TEST_GGUF"])
+
+
+@pytest.fixture
+def beside_a_model(tmp_path, monkeypatch):
+    """Works in a folder that has the model.gguf of the docs' examples."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    shutil.copy(fixtures / "tiny-llama-Q4_K_M.gguf", tmp_path / "model.gguf")
+    monkeypatch.chdir(tmp_path)

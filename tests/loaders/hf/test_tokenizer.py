@@ -1,8 +1,12 @@
+import re
+
 import pytest
 
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding.text_stream import stream_text
+from qpack.loaders.hf.tokenizer import build
+from tests.support.commands import ROOT
 from tests.support.language_models import BYTE_TOKENS, TOKENS, paths_of, write_model
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
@@ -159,3 +163,9 @@ def test_an_unnamed_pre_tokenizer_warns(tmp_path):
 def test_a_bad_tokenizer_is_refused(tmp_path, keys, message):
     with pytest.raises(qpack.QpackError, match=message):
         load(tmp_path, keys)
+
+
+def test_the_page_lists_each_pre_tokenizer():
+    page = (ROOT / "docs" / "tokenizers.md").read_text()
+    row = re.search(r"^\| byte-level BPE \|(.*)", page, re.MULTILINE)[1]
+    assert re.findall("`(.*?)`", row) == list(build.SPLITTINGS)
