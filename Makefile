@@ -11,13 +11,16 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,no
 DEMO_VENV := $(VENV)$(if $(GPU),-$(GPU))
 STANDIN_VENV := $(VENV)-standin
 
-.PHONY: demo quick test lint counts sass test-real test-cuda test-installs gpu-check
+.PHONY: demo quick test lint counts sass test-matrix test-real test-cuda test-installs gpu-check
 
 demo: $(DEMO_VENV)/.plain
 	$(DEMO_VENV)/bin/python examples/demo.py
 
 test: lint counts
-	$(BIN)/pytest -q $(WORKERS)
+	$(BIN)/pytest -q $(WORKERS) -m "not matrix"
+
+test-matrix: $(VENV)/.dev
+	$(BIN)/pytest -q $(WORKERS) -m matrix
 
 QUICK := tests/format_spec/test_golden_files.py tests/format_spec/test_contracts.py \
 	tests/converter/test_convert.py tests/loaders/test_load.py tests/loaders/test_weights.py \
@@ -47,7 +50,7 @@ test-real: $(VENV)/.dev
 test-cuda: $(STANDIN_VENV)/.ready
 	$(if $(GGUF),QPACK_TEST_GGUF="$(GGUF)") CUPY_CACHE_DIR=$(CURDIR)/.cache/cupy \
 		$(STANDIN_VENV)/bin/pytest -q $(WORKERS) -p tests.standin.plugin \
-		-m "(kernel or standin or torch) and not interpreted"
+		-m "(kernel or standin or torch) and not interpreted and not matrix"
 
 test-installs: $(VENV)/.dev
 	$(BIN)/python -m tools.check_installs
