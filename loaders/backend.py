@@ -7,6 +7,7 @@ from typing import Self
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from ..format_spec.base.errors import QpackError
 from ..format_spec.store import Store
@@ -30,7 +31,8 @@ class Selection:
 class Storage(msgspec.Struct, frozen=True, array_like=True):
     """How some bytes hold a matrix: on a GPU of `arch`, in a layout or a dtype; else as blocks.
 
-    If its layout spreads an expert over its whole stack, they are the stack's bytes.
+    With `stacked`, they hold so many matrices. If the layout spreads an expert over its whole
+    stack, they are the bytes of all its `experts`, and those that are meant start at `expert`.
     """
 
     format: str
@@ -41,6 +43,22 @@ class Storage(msgspec.Struct, frozen=True, array_like=True):
     fits_float16: bool = False
     expert: int = 0
     experts: int = 1
+    stacked: int | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """`ids` name `k` of `total` experts for each token. A stack holds some, from `first` on.
+
+    An expert that another rank holds gives zeros. Any `gate` is applied, and then any `factors`,
+    which are shaped as the ids are.
+    """
+
+    ids: Array
+    first: int
+    total: int
+    gate: str | None = None
+    factors: Array = None
 
 
 class Matrices(ABC):
@@ -66,6 +84,22 @@ class Matrices(ABC):
     def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array: ...
 
 
+class Stacks(ABC):
+    """Stacks of experts that share an input, each expert's rows in order, ready for use."""
+
+    takes_gate = False
+
+    def __init__(self, arrays_for: Callable[[object], Arrays]) -> None:
+        self.arrays_for = arrays_for
+
+    @abstractmethod
+    def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
+        """`x` has a row for each token, or for each id."""
+
+    @abstractmethod
+    def expert(self, index: int) -> Matrices: ...
+
+
 class Backend(ABC):
     """The loaded tensors of one model. `device` is where its arrays live, as torch names it."""
 
@@ -74,7 +108,7 @@ class Backend(ABC):
         self.closed = False
         self._arrays: dict[type, Arrays] = {}
         self._libraries: dict[bool, Arrays] = {}
-        self._lent: dict[tuple[str, range], tuple[Array, Storage]] = {}
+        self._lent: dict[tuple[str, range, bool], tuple[Array, Storage]] = {}
 
     def __deepcopy__(self, _: object) -> Self:
         """Weights never change, so copies of a model share them."""
@@ -103,11 +137,12 @@ class Backend(ABC):
             arrays = self._arrays[type(example)] = self._libraries[torch]
         return arrays
 
-    def lend(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
-        """A matrix's bytes as a torch tensor, the same one each time, which `close` empties."""
-        key = (selection.placement.tensor.name, selection.experts)
+    def lend(self, selection: Selection, arrays: Arrays, is_stack: bool) -> tuple[Array, Storage]:
+        """A weight's bytes as a torch tensor, the same one each time, which `close` empties."""
+        key = (selection.placement.tensor.name, selection.experts, is_stack)
         if key not in self._lent:
-            self._lent[key] = self._as_tensor(selection, arrays)
+            tensor, storage = self._as_tensor(selection, arrays)
+            self._lent[key] = tensor, storage if is_stack else replace(storage, stacked=None)
         return self._lent[key]
 
     @abstractmethod
@@ -119,6 +154,9 @@ class Backend(ABC):
     @abstractmethod
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
         """`exact` asks for the file's own values, even where the device holds rounded ones."""
+
+    @abstractmethod
+    def stacks(self, selections: Sequence[Selection]) -> Stacks: ...
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
         """From the file."""

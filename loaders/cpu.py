@@ -1,7 +1,7 @@
 """Weights on the CPU: raw blocks, which are decoded at each use."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..format_spec.base.workers import in_order
 from ..format_spec.layouts.ggml_types import GgmlType, decode, decode_rows
 from ..format_spec.store import Store
 from .arrays import Array, Arrays, NumpyArrays, TorchArrays
-from .backend import Backend, Matrices, Selection, Storage
+from .backend import Backend, Matrices, Routing, Selection, Stacks, Storage
 from .plan import Placement
 
 
@@ -92,6 +92,35 @@ class CpuMatrices(Matrices):
             base += len(member.rows)
 
 
+class CpuStacks(Stacks):
+    def __init__(
+        self, members: Sequence[Blocks], experts: int, arrays_for: Callable[[object], Arrays]
+    ) -> None:
+        super().__init__(arrays_for)
+        self._members, self._experts = members, experts
+
+    def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
+        ids = np.asarray(routing.ids, np.int64).ravel() - routing.first
+        inputs = arrays.to_float32(x).reshape(-1, x.shape[-1])
+        y = np.zeros((len(ids), out.shape[-1]), np.float32)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for expert in np.unique(ids[(ids >= 0) & (ids < self._experts)]).tolist():
+                (pairs,) = np.nonzero(ids == expert)
+                y[pairs] = self.expert(expert)._product(inputs[pairs // (len(ids) // len(inputs))])
+                if bias is not None:
+                    y[pairs] += arrays.to_float32(bias[expert])
+            if routing.factors is not None:
+                y *= arrays.to_float32(routing.factors).reshape(-1, 1)
+            arrays.assign(out, arrays.from_numpy(y.reshape(out.shape), "float32"))
+
+    def expert(self, index: int) -> CpuMatrices:
+        def own(stack: Blocks) -> Blocks:
+            each = len(stack.rows) // self._experts
+            return replace(stack, rows=stack.rows[index * each :][:each])
+
+        return CpuMatrices([own(stack) for stack in self._members], self.arrays_for)
+
+
 class CpuBackend(Backend):
     """Its weights stay in the file, and are read and checked at each use."""
 
@@ -109,8 +138,13 @@ class CpuBackend(Backend):
 
     def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
         tensor, blocks = selection.placement.tensor, self.raw_blocks(selection, NumpyArrays())
-        storage = Storage(tensor.type.name, tensor.rows, tensor.cols, blocks.size)
+        sizes = (tensor.rows, tensor.cols, blocks.size)
+        storage = Storage(tensor.type.name, *sizes, stacked=len(selection.experts))
         return arrays.from_numpy(blocks.reshape(-1), "uint8"), storage
 
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
         return CpuMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)
+
+    def stacks(self, selections: Sequence[Selection]) -> Stacks:
+        members = [Blocks.in_file(self, one) for one in selections]
+        return CpuStacks(members, len(selections[0].experts), self.arrays_for)

@@ -1,5 +1,6 @@
 """The part of a tensor that one rank loads."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,20 +19,20 @@ from ..format_spec.store import Store
 
 @dataclass(frozen=True)
 class Shard:
-    """For `load`: part `rank` of `ranks` of a tensor, cut `by` "rows" or "cols".
+    """For `load`: part `rank` of `ranks` of a tensor, cut `by` "rows", "cols" or "experts".
 
     Cuts fall at multiples of `multiple`, and never inside a block.
     Earlier ranks take the units that are left over. Either axis of a vector is its only one.
     """
 
-    by: Literal["rows", "cols"]
+    by: Literal["rows", "cols", "experts"]
     rank: int
     ranks: int
     multiple: int = 1
 
     def __post_init__(self) -> None:
-        if not isinstance(self.by, str) or self.by not in ("rows", "cols"):
-            raise UsageError(f"a shard is cut by 'rows' or 'cols', not {self.by!r}")
+        if not isinstance(self.by, str) or self.by not in ("rows", "cols", "experts"):
+            raise UsageError(f"a shard is cut by 'rows' or 'cols' or 'experts', not {self.by!r}")
         for field in ("rank", "ranks", "multiple"):
             number = whole_number(f"a shard's {field}", getattr(self, field))
             object.__setattr__(self, field, number)
@@ -50,40 +51,50 @@ class Shard:
 
 @dataclass(frozen=True)
 class Part:
-    """These rows and columns of each expert of `source`."""
+    """These rows and columns of these experts of `source`."""
 
     source: Tensor
+    experts: range
     rows: range
     cols: range
 
     @staticmethod
     def of(source: Tensor, shard: Shard | None = None) -> "Part":
-        rows, cols = range(source.rows), range(source.cols)
+        whole = Part(source, range(source.experts), range(source.rows), range(source.cols))
         if shard is None:
-            return Part(source, rows, cols)
+            return whole
         if not (source.shape and source.type.decodable):
             raise UsageError(f"tensor {source.name!r} is a scalar or of an unknown type: no shards")
+        if shard.by == "experts":
+            if len(source.shape) != 3:
+                raise UsageError(
+                    f"tensor {source.name!r} has shape {source.shape}, so it is no stack of "
+                    "experts; a matrix with a row for each expert is cut by 'rows'"
+                )
+            return dataclasses.replace(whole, experts=shard.span(source.experts))
         if shard.by == "rows" and len(source.shape) > 1:
-            return Part(source, shard.span(source.rows), cols)
-        return Part(source, rows, shard.span(source.cols, source.type.block_weights))
+            return dataclasses.replace(whole, rows=shard.span(source.rows))
+        return dataclasses.replace(whole, cols=shard.span(source.cols, source.type.block_weights))
 
     @property
     def is_whole(self) -> bool:
-        return (len(self.rows), len(self.cols)) == (self.source.rows, self.source.cols)
+        held = (len(self.experts), len(self.rows), len(self.cols))
+        return held == (self.source.experts, self.source.rows, self.source.cols)
 
     @cached_property
     def tensor(self) -> Tensor:
         """The part as a tensor of its own. Only its name, type, shape and size mean anything."""
         if self.is_whole:
             return self.source
-        shape = (*self.source.shape[:-2], len(self.rows), len(self.cols))
-        nbytes = self.source.experts * len(self.rows) * len(self._col_bytes)
+        stack = self.source.shape[:-2] if len(self.source.shape) > 3 else (len(self.experts),)
+        shape = (*stack, len(self.rows), len(self.cols))
+        nbytes = len(self.experts) * len(self.rows) * len(self._col_bytes)
         return replace(self.source, shape=shape[-len(self.source.shape) :], nbytes=nbytes)
 
     @property
     def all_rows(self) -> range:
         """The part's rows, numbered through all experts, as the methods below take them."""
-        return range(self.source.experts * len(self.rows) if self.tensor.nbytes else 0)
+        return range(len(self.experts) * len(self.rows) if self.tensor.nbytes else 0)
 
     def groups(self, store: Store, rows: range) -> Iterator[range]:
         """Cut `rows` so that reading a group takes one chunk, unless its one row spans several."""
@@ -124,4 +135,5 @@ class Part:
 
     def _start_of(self, row: int) -> int:
         expert, within = divmod(row, len(self.rows))
-        return (expert * self.source.rows + self.rows.start + within) * self.source.row_bytes
+        first_row = (self.experts.start + expert) * self.source.rows + self.rows.start
+        return (first_row + within) * self.source.row_bytes

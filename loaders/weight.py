@@ -7,7 +7,7 @@ from typing import NoReturn, Self
 from ..format_spec.base.errors import QpackError, UsageError
 from ..format_spec.base.sizes import whole_number
 from .arrays import Array
-from .backend import Backend, Matrices, Selection
+from .backend import Backend, Matrices, Selection, Stacks
 from .multiplier import Multiplier, RangeError, float_name
 
 
@@ -34,6 +34,7 @@ class Weight(_Loaded):
 
     It has a `name`, a ggml `type`, a `shape` of `([experts,] rows, cols)`, its `nbytes` on the
     device, the `path` that it took with the `reason`, and as `span`, the ranges that a shard holds.
+    Those of a stack are its `experts` too.
     """
 
     def __init__(self, backend: Backend, selection: Selection, shape: tuple[int, ...]) -> None:
@@ -44,6 +45,8 @@ class Weight(_Loaded):
         self.path, self.reason = placement.path, placement.reason
         self.nbytes = placement.nbytes * len(selection.experts) // max(placement.tensor.experts, 1)
         self.span = (placement.part.rows, placement.part.cols)[2 - min(len(shape), 2) :]
+        is_cut = len(placement.tensor.shape) == len(shape) == 3
+        self.experts = placement.part.experts if is_cut else range(math.prod(shape[:-2]))
 
     def __repr__(self) -> str:
         return f"<qpack.Weight {self.name!r} {self.type} {self.shape} {self.path} on {self.device}>"
@@ -98,23 +101,26 @@ class Weight(_Loaded):
         if self.path == "unsupported":
             raise QpackError(f"tensor {self.name!r} cannot be used: {self.reason}")
         if as_matrix and len(self.shape) != 2:
-            advice = "; pick an expert with w[i]" if len(self.shape) > 2 else ""
-            raise UsageError(f"{self.name!r} has shape {self.shape}, so it is no matrix{advice}")
+            self._refuse_as_matrix()
 
     def _prepare(self) -> Matrices:
         self._check_usable()
         return self._backend.matrices([self._selection])
 
+    def _prepare_stacks(self) -> Stacks:
+        self._check_usable(as_matrix=False)
+        return self._backend.stacks([self._selection])
+
 
 class FusedWeight(_Loaded):
-    """What `fuse` gives: `weights` as one matrix, their rows in order. `splits` has each's rows."""
+    """What `fuse` gives: `weights` as one, their rows in order. `splits` has each's rows."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self.weights, self._backend = tuple(weights), weights[0]._backend
-        self.splits = tuple(weight.shape[0] for weight in weights)
+        self.splits = tuple(weight.shape[-2] for weight in weights)
         self.nbytes = sum(weight.nbytes for weight in weights)
         name = " + ".join(weight.name for weight in weights)
-        super().__init__(name, (sum(self.splits), weights[0].shape[1]))
+        super().__init__(name, (*weights[0].shape[:-2], sum(self.splits), weights[0].shape[-1]))
 
     def __repr__(self) -> str:
         return f"<qpack.FusedWeight {self.name!r} {self.shape} on {self.device}>"
@@ -122,6 +128,10 @@ class FusedWeight(_Loaded):
     def _prepare(self) -> Matrices:
         self._backend.check_open()
         return self._backend.matrices([weight._selection for weight in self.weights])
+
+    def _prepare_stacks(self) -> Stacks:
+        self._backend.check_open()
+        return self._backend.stacks([weight._selection for weight in self.weights])
 
 
 def _row_slice(rows: object) -> slice:
@@ -140,18 +150,20 @@ def members_of(weight: Weight | FusedWeight) -> tuple[Weight, ...]:
 
 
 def fuse(weights: Iterable[Weight]) -> FusedWeight:
-    """Join matrices of one model that share an input, such as Q, K and V. Nothing is copied."""
+    """Join a model's matrices, or stacks, that share an input. Nothing is copied."""
     members = list(weights) if isinstance(weights, Iterable) else []
     if not members or not all(isinstance(weight, Weight) for weight in members):
         raise UsageError("fuse takes a list of one or more weights")
     first = members[0]
     for weight in members:
-        weight._check_usable()
+        weight._check_usable(as_matrix=not len(weight.shape) == len(first.shape) == 3)
         if weight._backend is not first._backend:
             raise UsageError(f"{first.name!r} and {weight.name!r} are from different loads")
-        if weight.shape[1] != first.shape[1]:
+        if weight.shape[-1] != first.shape[-1]:
             raise UsageError(
-                f"{first.name!r} has {first.shape[1]} columns, but {weight.name!r} has "
-                f"{weight.shape[1]}; fused weights share their input"
+                f"{first.name!r} has {first.shape[-1]} columns, but {weight.name!r} has "
+                f"{weight.shape[-1]}; fused weights share their input"
             )
+        if weight.experts != first.experts:
+            raise UsageError(f"{first.name!r} and {weight.name!r} hold different experts")
     return FusedWeight(members)

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from qpack.format_spec.store import Store
 from ..arrays import Array, Arrays
-from ..backend import Backend, Matrices, Selection, Storage
+from ..backend import Backend, Matrices, Selection, Stacks, Storage
 from ..cpu import Blocks, CpuMatrices
 from ..plan import ALIGNMENT, Placement
 from .catalog import MOVE_BYTES
@@ -16,6 +16,7 @@ from .launch.replay import Replayer
 from .loading.upload import Uploader
 from .matmul.call import Call
 from .matmul.matrices import GpuMatrices
+from .matmul.stacks import GpuStacks
 from .matmul.winners import Tuning
 from .runtime.device import Allocation, Device
 
@@ -64,23 +65,28 @@ class GpuBackend(Backend):
         return self._gpu.arrays(torch)
 
     def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
-        address, storage = self._place(selection.placement, selection.experts.start)
+        address, storage = self._place(selection.placement, selection.experts)
         with self._gpu.beside_captures():
             return arrays.view(address, storage.nbytes, self._memory), storage
 
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
         if exact and selections[0].placement.is_expanded:
             return CpuMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)
-        placed = [self._place(one.placement, i) for one in selections for i in one.experts]
+        placed = [self._place(s.placement, range(i, i + 1)) for s in selections for i in s.experts]
         return GpuMatrices(placed, self._tuning, self.arrays_for, self.check_open)
 
-    def _place(self, placement: Placement, expert: int) -> tuple[int, Storage]:
+    def stacks(self, selections: Sequence[Selection]) -> Stacks:
+        placed = [self._place(one.placement, one.experts) for one in selections]
+        return GpuStacks(placed, self._tuning, self.arrays_for, self.check_open)
+
+    def _place(self, placement: Placement, experts: range) -> tuple[int, Storage]:
         tensor, layout = placement.tensor, placement.layout
         address, nbytes = self._addresses[tensor.name], placement.nbytes
-        within = (expert, tensor.experts)
+        within = (experts.start, tensor.experts, len(experts))
         if layout is None or layout.contract.is_sequential:
-            nbytes //= tensor.experts
-            address, within = address + expert * nbytes, (0, 1)
+            each = nbytes // max(tensor.experts, 1)
+            address, nbytes = address + experts.start * each, len(experts) * each
+            within = (0, len(experts), len(experts))
         name = layout.name if layout else str(placement.dtype)
         fits = tensor.name not in self._beyond_float16
         return address, Storage(name, tensor.rows, tensor.cols, nbytes, self._arch, fits, *within)

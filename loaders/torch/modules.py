@@ -89,7 +89,7 @@ class Linear(Quantized, nn.Linear):
         # An integer type tells those libraries that the weight is quantized.
         empty = torch.empty(0, dtype=torch.int8, device=weight.device)
         self._hold(weight, empty.as_subclass(_NoValues))
-        self.register_parameter("bias", None if bias is None else _bias_for(weight, bias))
+        self.register_parameter("bias", None if bias is None else bias_for(weight, bias))
 
     def forward(self, x: Tensor) -> Tensor:
         """For `x` of shape `(..., in_features)`."""
@@ -109,9 +109,7 @@ class Linear(Quantized, nn.Linear):
         which then multiplies the second. Where a gradient is wanted, the steps run one by one.
         """
         x, (weights, epsilon) = self._input(x), _norm_parts(norm)
-        inputs = (x, self.bias, weights, residual)
-        wants_gradient = any(one is not None and one.requires_grad for one in inputs)
-        if type(self) is not Linear or (wants_gradient and torch.is_grad_enabled()):
+        if type(self) is not Linear or wants_gradient(x, self.bias, weights, residual):
             neighbours.check(x, self.out_features, weights, gate, residual)
             return neighbours.after(self(neighbours.before(x, weights, epsilon)), gate, residual)
         y: Tensor = ops.fused_matmul(
@@ -137,7 +135,7 @@ class Linear(Quantized, nn.Linear):
     def extra_repr(self) -> str:
         """The sizes, and each weight's type and path."""
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, {_paths(self.qpack)}"
+        return f"{sizes}, bias={self.bias is not None}, {paths_of(self.qpack)}"
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y: Tensor = ops.matmul(*self._stored(), self._input(x), bias)
@@ -146,8 +144,7 @@ class Linear(Quantized, nn.Linear):
     def _input(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.in_features,):
             raise wrong_width(self.qpack.name, self.in_features, x)
-        kind = x.device.type
-        return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+        return autocast(x)
 
 
 class Embedding(Quantized):
@@ -168,7 +165,7 @@ class Embedding(Quantized):
 
     def extra_repr(self) -> str:
         """The sizes, and the weight's type and path."""
-        return f"{self.num_embeddings}, {self.embedding_dim}, {_paths(self.qpack)}"
+        return f"{self.num_embeddings}, {self.embedding_dim}, {paths_of(self.qpack)}"
 
 
 def project(
@@ -182,6 +179,15 @@ def project(
     if isinstance(linear, Linear):
         return linear.fused(x, norm=norm, gate=gate, residual=residual)
     return neighbours.after(linear(x if norm is None else norm(x)), gate, residual)
+
+
+def autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def wants_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs)
 
 
 def _norm_parts(norm: nn.RMSNorm | None) -> tuple[Tensor | None, float]:
@@ -216,13 +222,13 @@ def frozen(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values, requires_grad=False)
 
 
-def _bias_for(weight: Weight | FusedWeight, bias: Tensor | Weight) -> nn.Parameter:
+def bias_for(weight: Weight | FusedWeight, bias: Tensor | Weight) -> nn.Parameter:
     if not isinstance(bias, Tensor | Weight):
         raise UsageError(f"bias is {describe(bias)}; it must be a torch tensor or a loaded weight")
-    if tuple(bias.shape) != weight.shape[:1]:
+    if tuple(bias.shape) != weight.shape[:-1]:
         raise UsageError(
             f"the bias has shape {tuple(bias.shape)}, but {weight.name!r} has "
-            f"{weight.shape[0]} rows"
+            f"{' x '.join(map(str, weight.shape[:-1]))} rows"
         )
     if str(bias.device) != weight.device:
         raise UsageError(f"the bias is on {bias.device}, but {weight.name!r} is on {weight.device}")
@@ -231,5 +237,5 @@ def _bias_for(weight: Weight | FusedWeight, bias: Tensor | Weight) -> nn.Paramet
     return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
 
 
-def _paths(weight: Weight | FusedWeight) -> str:
+def paths_of(weight: Weight | FusedWeight) -> str:
     return " + ".join(f"{member.type} {member.path}" for member in members_of(weight))

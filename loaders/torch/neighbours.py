@@ -1,7 +1,6 @@
 """What a matmul can take in: the RMSNorm before it, and a gated activation or a residual after."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,10 +11,18 @@ from ..gpu.matmul.matrices import GpuMatrices
 from ..multiplier import _check_floats
 from .stored import StoredWeight
 
-GATES: dict[str, Any] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+
+def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gpt-oss's."""
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu": lambda gate, up: functional.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swiglu_oai": _clamped_swiglu,
 }
 
 
@@ -28,20 +35,23 @@ def before(x: Tensor, norm: Tensor | None, epsilon: float) -> Tensor:
 
 def after(y: Tensor, gate: str | None, residual: Tensor | None) -> Tensor:
     if gate is not None:
-        first, second = y.chunk(2, -1)
-        y = GATES[gate](first) * second
+        y = GATES[gate](*y.chunk(2, -1))
     return y if residual is None else y + residual
+
+
+def gated_width(rows: int, gate: str | None) -> int:
+    if gate is not None and (gate not in GATES or rows % 2):
+        raise UsageError(
+            f"gate is {gate!r}; it must be one of {list(GATES)}, for an even number of rows"
+        )
+    return rows // 2 if gate else rows
 
 
 def check(
     x: Tensor, rows: int, norm: Tensor | None, gate: str | None, residual: Tensor | None
 ) -> tuple[int, ...]:
     """Gives the shape of the result."""
-    if gate is not None and (gate not in GATES or rows % 2):
-        raise UsageError(
-            f"gate is {gate!r}; it must be one of {list(GATES)}, for an even number of rows"
-        )
-    shape = (*x.shape[:-1], rows // 2 if gate else rows)
+    shape = (*x.shape[:-1], gated_width(rows, gate))
     if norm is not None and (norm.shape, norm.device) != (x.shape[-1:], x.device):
         raise UsageError(f"the norm must have {x.shape[-1]} weights, on {x.device}")
     if residual is not None and not (

@@ -16,29 +16,30 @@ from .stored import StoredWeight, shape_of
 
 # The backward pass dequantizes this many weights at a time: 32 MiB in float16.
 _WEIGHTS_AT_ONCE = 1 << 24
-_library: Any = torch.library.Library("qpack", "DEF")  # type: ignore[no-untyped-call]
+library: Any = torch.library.Library("qpack", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _define(name: str, arguments: str, results: str, real: Any, fake: Any) -> Any:
+def define(name: str, arguments: str, results: str, real: Any, fake: Any) -> Any:
     """Each takes a weight first. `real` gets it as a StoredWeight, and `fake` as its shape."""
     schema = f"{name}(Tensor[] weight, str storage, {arguments}) -> {results}"
-    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(
+    library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    library.impl(
         name,
         lambda weight, storage, *rest: real(StoredWeight.of(weight, storage), *rest),
         "CompositeExplicitAutograd",
     )
     torch.library.register_fake(
-        f"qpack::{name}", lambda _, storage, *rest: fake(shape_of(storage), *rest), lib=_library
+        f"qpack::{name}", lambda _, storage, *rest: fake(shape_of(storage), *rest), lib=library
     )
     return getattr(torch.ops.qpack, name).default
 
 
-def _matmul_transposed(weight: StoredWeight, y: Tensor) -> Tensor:
+def times_weight(weight: StoredWeight, y: Tensor, expert: int | None = None) -> Tensor:
     """`y @ w`. Kernels only sum along rows, so this dequantizes the weight a slice at a time."""
-    rows, cols = weight.shape
+    rows, cols = weight.shape[-2:]
     fits = y.dtype != torch.float16 or all(storage.fits_float16 for storage in weight.storages)
-    grad, matrices = y if fits else y.float(), weight._matrices
+    grad = y if fits else y.float()
+    matrices = weight._matrices if expert is None else weight._stacks.expert(expert)
     total = y.new_zeros((*y.shape[:-1], cols), dtype=torch.float32)
     for some in pieces_of(rows if cols else 0, max(1, _WEIGHTS_AT_ONCE // max(cols, 1))):
         values = matrices.dequantize(matrices.arrays_for(y), some, dtype_name(grad.dtype))
@@ -58,42 +59,42 @@ def _fake_topk(_: object, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
 
 
-matmul = _define(
+matmul = define(
     "matmul",
     "Tensor x, Tensor? bias",
     "Tensor",
     StoredWeight.matmul,
     lambda shape, x, bias: x.new_empty((*x.shape[:-1], shape[0])),
 )
-fused_matmul = _define(
+fused_matmul = define(
     "fused_matmul",
     "Tensor x, Tensor? bias, Tensor? norm, float epsilon, str? gate, Tensor? residual",
     "Tensor",
     neighbours.fused_matmul,
     lambda shape, x, _, norm, __, *rest: x.new_empty(neighbours.check(x, shape[0], norm, *rest)),
 )
-matmul_transposed = _define(
+matmul_transposed = define(
     "matmul_transposed",
     "Tensor y",
     "Tensor",
-    _matmul_transposed,
+    times_weight,
     lambda shape, y: y.new_empty((*y.shape[:-1], shape[1])),
 )
-rows = _define(
+rows = define(
     "rows",
     "Tensor ids, ScalarType dtype",
     "Tensor",
     _rows,
     lambda shape, ids, dtype: ids.new_empty((*ids.shape, shape[1]), dtype=dtype),
 )
-argmax = _define(
+argmax = define(
     "argmax",
     "Tensor x",
     "Tensor",
     StoredWeight.argmax,
     lambda _, x: x.new_empty(x.shape[:-1], dtype=torch.int64),
 )
-topk = _define(
+topk = define(
     "topk",
     "Tensor x, int k",
     "(Tensor, Tensor)",
@@ -103,7 +104,7 @@ topk = _define(
 )
 
 
-def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[0])
     ctx.storage, ctx.no_grads = inputs[1], ([None] * len(inputs[0]), None)
 
@@ -118,7 +119,7 @@ def _matmul_transposed_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return *ctx.no_grads, matmul(ctx.saved_tensors, ctx.storage, grad, None)
 
 
-torch.library.register_autograd(matmul, _matmul_backward, setup_context=_keep_weight, lib=_library)
+torch.library.register_autograd(matmul, _matmul_backward, setup_context=keep_weight, lib=library)
 torch.library.register_autograd(
-    matmul_transposed, _matmul_transposed_backward, setup_context=_keep_weight, lib=_library
+    matmul_transposed, _matmul_transposed_backward, setup_context=keep_weight, lib=library
 )

@@ -32,7 +32,7 @@ class ColumnParallelLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """From the whole input."""
-        y = super().forward(_apply(_SumGradients, x, self.group))
+        y = super().forward(sum_gradients(x, self.group))
         return y if self._gather is None else self._gather.forward(y)
 
     def argmax(self, x: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class RowParallelLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """From this rank's columns of the input."""
-        y = _apply(_SumValues, self._multiply(x, None), self.group)
+        y = sum_values(self._multiply(x, None), self.group)
         return y if self.bias is None else (y + self.bias).to(y.dtype)
 
     def argmax(self, x: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class ParallelEmbedding(Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         elsewhere = (ids < self._start) | (ids >= self._stop)
         rows = super().forward((ids - self._start).masked_fill(elsewhere, 0))
-        rows = _apply(_SumValues, rows.masked_fill(elsewhere[..., None], 0), self.group)
+        rows = sum_values(rows.masked_fill(elsewhere[..., None], 0), self.group)
         return rows.masked_fill(((ids < 0) | (ids >= self._total))[..., None], torch.nan)
 
 
@@ -109,7 +109,7 @@ class Gather(nn.Module):
         self.group, self._margins = group, (rows.start, total - rows.stop)
 
     def forward(self, part: Tensor) -> Tensor:
-        return _apply(_SumValues, nn.functional.pad(part, self._margins), self.group)
+        return sum_values(nn.functional.pad(part, self._margins), self.group)
 
 
 def checked_group(group: object) -> dist.ProcessGroup:
@@ -145,9 +145,14 @@ class _SumGradients(torch.autograd.Function):
         return _sum(grad, ctx.group), None
 
 
-def _apply(function: Any, values: Tensor, group: dist.ProcessGroup) -> Tensor:
-    result: Tensor = function.apply(values, group)
-    return result
+def sum_values(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total: Tensor = _SumValues.apply(part, group)  # type: ignore[no-untyped-call]
+    return total
+
+
+def sum_gradients(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+    same: Tensor = _SumGradients.apply(whole, group)  # type: ignore[no-untyped-call]
+    return same
 
 
 def _sum(part: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 import msgspec
 import torch
@@ -12,9 +13,10 @@ from qpack.format_spec.base.errors import QpackError, UsageError
 from qpack.format_spec.layouts.ggml_types import type_by_name
 from .. import discovery
 from ..arrays import TorchArrays
-from ..backend import Matrices, Storage
-from ..cpu import Blocks, CpuMatrices
+from ..backend import Matrices, Stacks, Storage
+from ..cpu import Blocks, CpuMatrices, CpuStacks
 from ..gpu.matmul.matrices import GpuMatrices
+from ..gpu.matmul.stacks import GpuStacks
 from ..gpu.matmul.winners import Tuning
 from ..multiplier import Multiplier
 from ..weight import FusedWeight, Weight, members_of
@@ -23,10 +25,11 @@ from ..weight import FusedWeight, Weight, members_of
 def lend(weight: Weight | FusedWeight) -> tuple[list[Tensor], str]:
     """The text holds no name or address, so that like layers share their compiled code."""
     arrays, lent = weight._backend.arrays_for(torch.uint8), []
+    is_stack = len(weight.shape) == 3
     with torch.inference_mode(False):
         for member in members_of(weight):
-            member._check_usable()
-            lent.append(weight._backend.lend(member._selection, arrays))
+            member._check_usable(as_matrix=not is_stack)
+            lent.append(weight._backend.lend(member._selection, arrays, is_stack))
     return [tensor for tensor, _ in lent], msgspec.json.encode([s for _, s in lent]).decode()
 
 
@@ -35,8 +38,9 @@ def storages_in(text: str) -> list[Storage]:
     return msgspec.json.decode(text, type=list[Storage])
 
 
-def shape_of(text: str) -> tuple[int, int]:
-    return sum(storage.rows for storage in storages_in(text)), storages_in(text)[0].cols
+def shape_of(text: str) -> tuple[int, ...]:
+    first, rows = storages_in(text)[0], sum(storage.rows for storage in storages_in(text))
+    return (rows, first.cols) if first.stacked is None else (first.stacked, rows, first.cols)
 
 
 class StoredWeight(Multiplier):
@@ -59,6 +63,15 @@ class StoredWeight(Multiplier):
         return weight
 
     def _prepare(self) -> Matrices:
+        on_cpu, on_gpu = self._locate()
+        return CpuMatrices(*on_cpu) if on_cpu else GpuMatrices(*on_gpu)
+
+    def _prepare_stacks(self) -> Stacks:
+        on_cpu, on_gpu = self._locate()
+        return CpuStacks(on_cpu[0], self.shape[0], on_cpu[1]) if on_cpu else GpuStacks(*on_gpu)
+
+    def _locate(self) -> tuple[Any, Any]:
+        """The arguments for the CPU's matrices, or else for a GPU's."""
         tensors = [_check_open(tensor) for tensor in self._tensors]
         pairs = list(zip(tensors, self.storages, strict=True))
         gpu = discovery.open_gpu(tensors[0].device.index) if self.storages[0].arch else None
@@ -66,10 +79,9 @@ class StoredWeight(Multiplier):
         if not arrays.holds(tensors[0]):
             raise UsageError(f"the weight is on {tensors[0].device}, not where it was loaded")
         if gpu is None:
-            return CpuMatrices([_blocks_in(*pair) for pair in pairs], lambda _: arrays)
+            return ([_blocks_in(*pair) for pair in pairs], lambda _: arrays), None
         placed = [(arrays.address(tensor), storage) for tensor, storage in pairs]
-        check_open = partial(_check_open, self._tensors[0])
-        return GpuMatrices(placed, Tuning(gpu), lambda _: arrays, check_open)
+        return None, (placed, Tuning(gpu), lambda _: arrays, partial(_check_open, self._tensors[0]))
 
 
 def _check_open(reference: "weakref.ref[Tensor]") -> Tensor:
@@ -79,12 +91,7 @@ def _check_open(reference: "weakref.ref[Tensor]") -> Tensor:
 
 
 def _blocks_in(tensor: Tensor, storage: Storage) -> Blocks:
-    blocks = (
-        tensor.detach()
-        .numpy()
-        .reshape(max(storage.rows, 1), storage.nbytes // max(storage.rows, 1))
-    )
+    rows = storage.rows * (1 if storage.stacked is None else storage.stacked)
+    blocks = tensor.detach().numpy().reshape(max(rows, 1), storage.nbytes // max(rows, 1))
     kind = type_by_name(storage.format)
-    return Blocks(
-        kind, range(storage.rows), storage.cols, lambda some: blocks[some.start : some.stop]
-    )
+    return Blocks(kind, range(rows), storage.cols, lambda some: blocks[some.start : some.stop])

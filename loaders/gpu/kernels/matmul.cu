@@ -12,11 +12,17 @@ struct PartialSums {
   float spare[WARP - (TOKENS * WIDTH + WARP / 2) % WARP];
 };
 
-DEVICE float activate(Gate gate, float x) {
-  if (gate == Gate::GELU) return 0.5f * x * (1 + erff(0.70710678f * x));
+DEVICE float gated(Gate gate, float x, float up) {
+  if (gate == Gate::GELU) return 0.5f * x * (1 + erff(0.70710678f * x)) * up;
   // (1 + tanh(u)) / 2 is the logistic function of 2u.
-  const float exponent = gate == Gate::SILU ? x : 1.59576912f * fmaf(0.044715f * x * x, x, x);
-  return __fdividef(x, 1 + __expf(-exponent));
+  float exponent = gate == Gate::SILU ? x : 1.59576912f * fmaf(0.044715f * x * x, x, x);
+  if (gate == Gate::SWIGLU_OAI) {
+    // fminf would hide a NaN.
+    x = x > 7 ? 7 : x;
+    up = 1 + (up > 7 ? 7 : up < -7 ? -7 : up);
+    exponent = 1.702f * x;
+  }
+  return __fdividef(x, 1 + __expf(-exponent)) * up;
 }
 
 // Adds up each row's partial sums, and writes it out or ranks it. A warp takes a token at a time.
@@ -42,7 +48,7 @@ DEVICE void finish(const Product& product, const PartialSums<TOKENS, TILE_ROWS>*
       const i64 index = i64(first_token + token) * product.y_stride + output;
       float value = sum_of(token, row, output);
       if (product.gate != Gate::NONE) {
-        value = activate(product.gate, value) * sum_of(token, row + block_rows, output + matrix.rows);
+        value = gated(product.gate, value, sum_of(token, row + block_rows, output + matrix.rows));
       }
       if (product.residual) value += load_number(product.residual, product.y_dtype, index);
       if (product.best) {

@@ -2,7 +2,7 @@
 
 constexpr int MAX_SEGMENTS = 4;
 
-enum class Gate : int { NONE, SILU, GELU, GELU_TANH };
+enum class Gate : int { NONE, SILU, GELU, GELU_TANH, SWIGLU_OAI };
 
 // Mirrors PRODUCT in arguments.py. Segments are matrices that share the input.
 struct Product {

@@ -11,7 +11,7 @@ from ..runtime.device import Table
 MAX_SEGMENTS = 4
 MAX_PLANES = 4
 DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
-GATE_CODES = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
+GATE_CODES = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "swiglu_oai": 4}
 
 
 def _fields(kind: str, names: str) -> list[tuple[str, str]]:
