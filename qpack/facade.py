@@ -11,6 +11,7 @@ from .format_spec.base.sizes import parse_size
 from .format_spec.base.workers import Progress
 from .format_spec.layouts.targets import DEFAULT_ARCH
 from .loaders.discovery import resolve_arch
+from .loaders.hub import locate
 
 
 def convert(
@@ -31,6 +32,7 @@ def convert(
     """Write the artifact of the GGUF `model` to `output`: by default, MODEL.qpack in this folder.
 
     `model` can also be an artifact, with `source` for a weightless one's GGUF if that is elsewhere.
+    Either can be on the Hub, as org/repo:Q4_K_M or hf://org/repo/file.
     `arch` is the GPU to pack for, such as "sm_90" or "native". `weightless` writes only the
     manifest, and `compress` uses zstd. `only` is a glob of the tensors to pack, or a list of them.
     `scales` is "compact" or "wide", and `budget`, such as "64MB", limits what wide scales may add.
@@ -47,6 +49,7 @@ def convert(
         scales=scales,
         budget=None if budget is None else parse_size(budget),
     )
+    model, source = locate(model, source)
     return converter.convert(
         model, output, options, source=source, dry_run=dry_run, force=force, progress=progress
     )

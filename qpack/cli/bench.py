@@ -11,6 +11,7 @@ from ..bench.results import CpuResult, DecodeStep, FileResult, MatrixResult, Res
 from ..bench.run import DEFAULT_BATCHES, Options, run_benchmark
 from ..format_spec.base.sizes import format_size
 from ..loaders.gpu.runtime.device import SWITCHES
+from ..loaders.hub import locate
 from .display import print_json, print_table, say, tell
 from .failures import EXIT_NO
 from .options import PATH, json_option
@@ -54,7 +55,8 @@ def bench(file: str | None, picture: str | None, as_json: bool, **given: Any) ->
     if given["brief"] and picture:
         raise click.UsageError("a --brief run leaves nothing to --plot")
     figure = plot.new_figure(Path(picture)) if picture else None
-    result = run_benchmark(None if file is None else Path(file), Options(**given), tell)
+    path = None if file is None else Path(locate(file)[0])
+    result = run_benchmark(path, Options(**given), tell)
     if as_json:
         print_json(result)
     else:

@@ -12,6 +12,7 @@ from ..converter import diff as differ
 from ..converter.diff import Change, Difference, PackingChange, ValueChange
 from ..converter.output import check_destination, file_to_write
 from ..format_spec.store import Store
+from ..loaders.hub import locate
 from .display import format_shape, print_json, print_table, say
 from .error_plot import draw_errors, save
 from .failures import EXIT_NO
@@ -48,7 +49,7 @@ def diff(
     if plot is not None and not values:
         raise click.UsageError("--plot needs --values")
     path = None if plot is None else file_to_write(plot)
-    with Store(a) as first, Store(b) as second:
+    with Store(*locate(a)) as first, Store(*locate(b)) as second:
         if path:
             figure = new_figure(path)
             check_destination(path, [*first.files, *second.files], force=True)

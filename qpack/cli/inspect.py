@@ -12,6 +12,7 @@ from ..format_spec.base.sizes import format_size
 from ..format_spec.layouts.contracts import Contract
 from ..format_spec.store import Store
 from ..loaders.hf.verdict import is_servable
+from ..loaders.hub import locate
 from .display import (
     counted,
     format_servable,
@@ -58,7 +59,7 @@ def inspect(
     """Describe a GGUF or an artifact, one tensor, or one weight."""
     if at is not None and name is None:
         raise click.UsageError("--at needs --tensor")
-    with Store(file, source) as store:
+    with Store(*locate(file, source)) as store:
         if name is None:
             found = describe_model(store)
             found["servable"], found["why_not_servable"] = is_servable(store)

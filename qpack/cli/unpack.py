@@ -4,6 +4,7 @@ import click
 
 from ..converter import unpack as unpacker
 from ..format_spec.base.sizes import format_size
+from ..loaders.hub import locate
 from .display import print_json, say
 from .options import PATH, force_option, json_option, source_option
 from .progress import showing_progress
@@ -23,6 +24,7 @@ from .progress import showing_progress
 @json_option
 def unpack(artifact: str, output: str, source: str | None, force: bool, as_json: bool) -> None:
     """Give back an artifact's GGUF, byte for byte."""
+    artifact, source = locate(artifact, source)
     with showing_progress("Unpacking") as progress:
         paths = unpacker.unpack(artifact, output, source, force=force, progress=progress)
     sizes = {str(path): path.stat().st_size for path in paths}

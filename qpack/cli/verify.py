@@ -5,6 +5,7 @@ import sys
 import click
 
 from ..converter import verify as verifier
+from ..loaders.hub import locate
 from .display import counted, print_json, say
 from .failures import EXIT_NO
 from .options import PATH, json_option
@@ -22,8 +23,9 @@ def verify(artifact: str, source: str | None, as_json: bool) -> None:
 
     Exits with 1 if there is damage, or if the source differs.
     """
+    path, source = locate(artifact, source)
     with showing_progress("Verifying") as progress:
-        result = verifier.verify(artifact, source, progress)
+        result = verifier.verify(path, source, progress)
     if as_json:
         print_json(result)
     elif result.ok:
