@@ -23,7 +23,7 @@ def _unwinding_on_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGINT, _leave_at_once)
 
 
-def run() -> None:
+def _run() -> None:
     # A shell's background job is told to ignore Ctrl-C.
     if heeds_interrupts := signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _leave_at_once)
@@ -36,6 +36,19 @@ def run() -> None:
         sys.excepthook(*sys.exc_info())
         sys.exit(2)
 
+
+class _Script:
+    """The console script. To code that loads its entry point, it is also the click command."""
+
+    __call__ = staticmethod(_run)
+
+    def __getattr__(self, name: str) -> object:
+        from .cli import main
+
+        return getattr(main, name)
+
+
+run = _Script()
 
 if __name__ == "__main__":
     run()
