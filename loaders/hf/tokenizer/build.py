@@ -4,16 +4,18 @@ import os
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from qpack.format_spec.base.errors import UsageError, warn
 from qpack.loaders.arrays import describe
 from ..header import Header
-from .recipe import UNSTATED, ByteLevel, SentencePiece, read_recipe
-from .splitting import SPLITTINGS, Splitting
+from .decoding import SPACE, byte_level_decoder, sentencepiece_decoder
+from .merges import has_contested_ties, implied_merges
+from .recipe import Bpe, Recipe, SentencePiece, read_recipe
+from .vocabulary import MATCHED_WHOLE, SPECIAL
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def given_tokenizer(tokenizer: object) -> Any:
@@ -29,76 +31,99 @@ def given_tokenizer(tokenizer: object) -> Any:
 
 def read_tokenizer(header: Header, config: Any) -> Any:
     recipe = read_recipe(header, config.vocab_size)
-    tokens, model = recipe.tokens, recipe.model
-    vocab = {token: index for index, token in enumerate(tokens)}
-    if isinstance(model, ByteLevel):
-        splitting = _splitting(header, model.splitting)
-        backend, adds_bos = _byte_level(vocab, model.merges, splitting), splitting.adds_bos
-    else:
-        backend, adds_bos = _sentencepiece(model, tokens, vocab, recipe.special["unk_token"]), True
-    backend.add_tokens(
-        [
-            AddedToken(token, normalized=False, special=type_ != TokenType.USER_DEFINED)
-            for token, type_ in zip(tokens, recipe.types, strict=True)
-            if type_ in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
-        ]
-    )
-    # transformers copies the backend through JSON, and Llama 3's merges would take it a second.
-    complete, backend.model = backend.model, models.BPE(vocab, [])
+    for doubt in recipe.doubts:
+        warn(f"{header.path} {doubt}")
+    vocabulary, model = recipe.vocabulary, recipe.model
+    backend = _bpe(recipe, model) if isinstance(model, Bpe) else _scored(header, recipe, model)
+    backend.add_tokens(_added_tokens(recipe))
+    # transformers hides any token that has a role, and cuts text at it.
+    roles = {
+        name: vocabulary.tokens[index]
+        for name, index in recipe.roles.items()
+        if not vocabulary.is_text(index)
+    }
+    # It also copies the backend through JSON, and Llama 3's merges would take it a second.
+    complete, backend.model = backend.model, models.BPE(vocabulary.ids, [])
     tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_object=backend,
-        add_bos_token=adds_bos if recipe.adds_bos is None else recipe.adds_bos,
+        add_bos_token=recipe.adds_bos,
         add_eos_token=recipe.adds_eos,
         chat_template=recipe.chat_template,
         model_max_length=config.max_position_embeddings,
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,
         padding_side="left",
-        **recipe.special,
+        **roles,
     )
     tokenizer.backend_tokenizer.model = complete
+    tokenizer.backend_tokenizer.post_processor = _framing(recipe)
     return tokenizer
 
 
-def _splitting(header: Header, name: str) -> Splitting:
-    if name == UNSTATED:
-        warn(f"{header.path} does not say how to cut text into words, so GPT-2's way is used")
-        return SPLITTINGS["gpt-2"]
-    return SPLITTINGS[name]
-
-
-def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], splitting: Splitting) -> Any:
-    backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=splitting.prefers_whole_words))
-    words = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*words, spelling])
-    backend.decoder = decoders.ByteLevel()
-    return backend
-
-
-def _sentencepiece(
-    model: SentencePiece, tokens: list[str], vocab: dict[str, int], unknown: str | None
-) -> Any:
-    merges = _implied_merges(tokens, model.scores)
-    backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True))
-    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if model.adds_space:
-        encoding.append(normalizers.Prepend(_SPACE))
-        decoding.append(decoders.Strip(" ", left=1))
-    backend.normalizer = normalizers.Sequence(encoding)
-    backend.decoder = decoders.Sequence(decoding)
-    return backend
-
-
-def _implied_merges(tokens: list[str], scores: list[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the token with the best score."""
-    known, lengths = set(tokens), sorted({len(token) for token in tokens})
-    # Of equal scores the leftmost wins. In a run of spaces, that is the longest piece so far.
-    ranked = sorted(
-        (-score, -cut, token[:cut], token[cut:])
-        for token, score in zip(tokens, scores, strict=True)
-        for cut in lengths
-        if 0 < cut < len(token) and token[:cut] in known and token[cut:] in known
+def _bpe(recipe: Recipe, model: Bpe) -> Any:
+    splitting, vocabulary = model.splitting, recipe.vocabulary
+    backend = Tokenizer(
+        models.BPE(
+            vocabulary.ids,
+            model.merges,
+            ignore_merges=splitting.prefers_whole_words,
+            byte_fallback=not splitting.is_byte_level,
+        )
     )
-    return [(left, right) for *_, left, right in ranked]
+    steps: list[Any] = [pre_tokenizers.Split(Regex(p), "isolated") for p in splitting.patterns]
+    if splitting.is_byte_level:
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+        backend.normalizer = _normalizer(recipe)
+        backend.decoder = byte_level_decoder(vocabulary)
+    else:
+        backend.normalizer = _normalizer(recipe, normalizers.Replace(" ", SPACE))
+        backend.decoder = sentencepiece_decoder(vocabulary, adds_space=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return backend
+
+
+def _scored(header: Header, recipe: Recipe, model: SentencePiece) -> Any:
+    vocabulary, unknown = recipe.vocabulary, recipe.roles.get("unk_token")
+    scores = dict(zip(vocabulary.tokens, model.scores, strict=True))
+    merges = implied_merges(scores)
+    pieces = {token: scores[token] for token in vocabulary.of_types(TokenType.NORMAL)}
+    if has_contested_ties(merges, pieces):
+        warn(f"{header.path} gives tokens equal scores, so their order decides how text is cut")
+    unk_token = None if unknown is None else vocabulary.tokens[unknown]
+    backend = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unk_token, byte_fallback=True))
+    prefix = [normalizers.Prepend(SPACE)] * model.adds_space
+    backend.normalizer = _normalizer(recipe, normalizers.Replace(" ", SPACE), *prefix)
+    backend.decoder = sentencepiece_decoder(vocabulary, model.adds_space)
+    return backend
+
+
+def _normalizer(recipe: Recipe, *steps: Any) -> Any:
+    all_steps = [normalizers.NFC()] * recipe.composes + list(steps)
+    return normalizers.Sequence(all_steps) if all_steps else None
+
+
+def _added_tokens(recipe: Recipe) -> list[AddedToken]:
+    return [
+        AddedToken(
+            token,
+            normalized=False,
+            special=kind in SPECIAL,
+            rstrip=recipe.strips_after_markers and token not in _NEVER_STRIPPING,
+        )
+        for token, kind in zip(recipe.vocabulary.tokens, recipe.vocabulary.types, strict=True)
+        if kind in MATCHED_WHOLE
+    ]
+
+
+def _framing(recipe: Recipe) -> Any:
+    """Adds the BOS and the EOS by id, since the tokenizer may not know their roles."""
+
+    def framed(text: str, part: int) -> list[str]:
+        names = [*["bos_token"] * recipe.adds_bos, text, *["eos_token"] * recipe.adds_eos]
+        return [f"{name}:{part}" for name in names]
+
+    known = [
+        {"id": name, "ids": [index], "tokens": [recipe.vocabulary.tokens[index]]}
+        for name, index in recipe.roles.items()
+    ]
+    return processors.TemplateProcessing(framed("$A", 0), framed("$A", 0) + framed("$B", 1), known)

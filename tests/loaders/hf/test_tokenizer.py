@@ -5,11 +5,19 @@ import pytest
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding.text_stream import stream_text
-from qpack.loaders.hf.tokenizer import build
+from qpack.loaders.hf.tokenizer.splitting import SPLITTINGS
 from tests.support.commands import ROOT
-from tests.support.language_models import BYTE_TOKENS, TOKENS, paths_of, write_model
+from tests.support.language_models import TOKENS, paths_of, write_model
+from tests.support.vocabularies import (
+    CONTROL,
+    NORMAL,
+    USER_DEFINED,
+    byte_level,
+    pieces_of,
+    sentencepiece,
+    tokenizer_of,
+)
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 AWKWARD = "  naïve 東京 🙂 , 12345\r\n\tI'M here  "
 
 
@@ -22,32 +30,6 @@ def load(folder, keys):
     return model, tokenizer
 
 
-def byte_level(merges=("h e",), added=None, **keys):
-    """`added` maps more tokens to their types."""
-    made, added = [merge.replace(" ", "") for merge in merges], added or {}
-    return {
-        "ggml.tokens": ["<s>", "</s>", *BYTE_TOKENS, *made, *added],
-        "ggml.token_type": [CONTROL] * 2 + [NORMAL] * (256 + len(made)) + [*added.values()],
-        "ggml.merges": list(merges),
-    } | {f"ggml.{key}": value for key, value in keys.items()}
-
-
-def sentencepiece(**keys):
-    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "bc": -1.0, "ab": -2.0, "▁a": -3.0}
-    pieces |= {"▁▁": -99.0, "▁▁▁": -99.0}
-    return {
-        "ggml.model": "llama",
-        "ggml.tokens": ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *pieces],
-        "ggml.token_type": [UNKNOWN, CONTROL, CONTROL] + [BYTE] * 256 + [NORMAL] * len(pieces),
-        "ggml.scores": [0.0] * 259 + [*pieces.values()],
-        **dict.fromkeys(["ggml.pre", "ggml.merges", "ggml.bos_token_id", "ggml.eos_token_id"]),
-    } | {f"ggml.{key}": value for key, value in keys.items()}
-
-
-def pieces_of(tokenizer, text):
-    return " ".join(tokenizer.convert_ids_to_tokens(tokenizer.encode(text)))
-
-
 @pytest.mark.parametrize(
     ("pre", "expected"),
     [
@@ -56,6 +38,9 @@ def pieces_of(tokenizer, text):
         ("qwen2", "1 2 3 4 Ġ 5 aB 'S"),
         ("llama-bpe", "<s> 12 3 4 Ġ 5 aB 'S"),
         ("tekken", "<s> 1 2 3 4 Ġ 5 a B 'S"),
+        ("gpt-4o", "12 3 4 Ġ 5 a B 'S"),
+        ("deepseek-llm", "1234 Ġ 5 aB ' S"),
+        ("deepseek-v3", "12 3 4 Ġ 5 aB 'S"),
     ],
 )
 def test_each_pre_tokenizer_cuts_words_its_own_way(tmp_path, pre, expected):
@@ -115,12 +100,13 @@ def test_added_tokens_stay_whole_and_only_control_ones_are_special(tmp_path):
 def test_generation_stops_at_every_token_that_ends_a_turn(tmp_path):
     added = {"<|im_end|>": CONTROL, "<turn>": CONTROL, "<|end|>": NORMAL}
     model, tokenizer = load(tmp_path, byte_level(added=added, eot_token_id=260))
-    assert model.generation_config.eos_token_id == [1, 260, 259]
+    assert model.generation_config.eos_token_id == [1, 260, 259, 261]
     assert (tokenizer.bos_token_id, tokenizer.eos_token_id) == (0, 1)
 
 
 def test_absent_special_tokens_add_nothing_to_the_vocabulary(tmp_path):
     keys = byte_level(bos_token_id=None, eos_token_id=None, padding_token_id=2**32 - 1)
+    keys["ggml.tokens"][1] = "<other>"
     model, tokenizer = load(tmp_path, keys)
     assert (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token) == (None, None, None)
     assert len(tokenizer) == 259 and model.generation_config.eos_token_id is None
@@ -144,6 +130,35 @@ def test_an_unnamed_pre_tokenizer_warns(tmp_path):
     assert pieces_of(tokenizer, "a the") == "a Ġthe"
 
 
+@pytest.mark.parametrize("pre", ["tekken", "gpt-4o"])
+def test_a_capital_starts_a_word_in_any_script(pre):
+    tokenizer = tokenizer_of(byte_level(["Ð ¶", "Ð ĸ", "Ð¶ Ðĸ"], pre=pre, add_bos_token=False))
+    assert pieces_of(tokenizer, "жЖ") == "Ð¶ Ðĸ"
+
+
+def test_a_merge_without_a_token_is_skipped_and_a_repeated_one_keeps_its_rank():
+    keys = byte_level(["a b", "b c"]) | {"ggml.merges": ["a b", "q z", "b c", "a b", ""]}
+    with pytest.warns(qpack.QpackWarning, match="skipped: 'q z' and 1 more"):
+        assert pieces_of(tokenizer_of(keys), "abcqz") == "ab c q z"
+
+
+def test_equal_scores_warn_only_where_they_compete():
+    letters = dict.fromkeys("▁abcd", 0.0)
+    apart = sentencepiece(letters | {"ab": -1.0, "cd": -1.0})
+    assert pieces_of(tokenizer_of(apart), "abcd") == "<s> ▁ ab cd"
+    with pytest.warns(qpack.QpackWarning, match="equal scores"):
+        tokenizer = tokenizer_of(sentencepiece(letters | {"bc": -1.0, "ab": -1.0}))
+    assert pieces_of(tokenizer, "abc") == "<s> ▁ a bc"
+
+
+def test_text_is_composed_if_the_file_says_so():
+    composed = tokenizer_of(byte_level(**{"normalizer.nfc": True}))
+    assert pieces_of(composed, "e\u0301") == "Ã ©"
+    assert pieces_of(tokenizer_of(byte_level()), "e\u0301") == "e Ì ģ"
+    with pytest.warns(qpack.QpackWarning, match="normalizer.lowercase"):
+        tokenizer_of(byte_level(**{"normalizer.lowercase": True}))
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -152,6 +167,7 @@ def test_an_unnamed_pre_tokenizer_warns(tmp_path):
         ({"ggml.pre": "newer"}, "pre-tokenizer 'newer' is unknown.*tokenizer="),
         ({"ggml.merges": None}, "has no 'tokenizer.ggml.merges'"),
         ({"ggml.merges": ["x y"]}, "merge 'x y'"),
+        ({"ggml.metaspace.prepend_scheme": "first"}, "prepend_scheme"),
         ({"ggml.tokens": TOKENS * 2}, "522 tokens for 320 rows"),
         ({"ggml.tokens": [b"\xff", *map(str.encode, TOKENS[1:])]}, "UTF-8"),
         ({"ggml.token_type": [NORMAL]}, "has 1 items, not 261"),
@@ -167,5 +183,5 @@ def test_a_bad_tokenizer_is_refused(tmp_path, keys, message):
 
 def test_the_page_lists_each_pre_tokenizer():
     page = (ROOT / "docs" / "tokenizers.md").read_text()
-    row = re.search(r"^\| byte-level BPE \|(.*)", page, re.MULTILINE)[1]
-    assert re.findall("`(.*?)`", row) == list(build.SPLITTINGS)
+    table = "".join(re.findall(r"^\| (`.*?) \|", page.split("## ")[1], re.MULTILINE))
+    assert re.findall("`(.*?)`", table) == list(SPLITTINGS)
