@@ -1,12 +1,9 @@
-"""Fewer launches in transformers' own layers.
+"""Fewer launches in transformers' own layers, whose code runs unchanged.
 
-A hook hands attention the fused product in place of its input, and `q_proj`, `k_proj` and `v_proj`
-only pick their columns from it. So transformers' code runs unchanged, and nothing is remembered
-between calls, which threads and compilers would trip over.
-A gated MLP's matmul applies its own gate.
+The projections that share an input become one product, and a gated MLP's applies its own gate.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,38 +13,40 @@ from torch import Tensor, nn
 from ..torch.modules import Linear
 from ..weight import fuse
 from .architectures.record import Architecture, Block
+from .projections import Projection, hide_from_all_linear, with_product
 
 
-class Columns(nn.Module):
-    """One projection's share of a fused product. A `head_size` undoes GGUF's interleaving."""
+def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[str, Any, Block]]:
+    """Each block that a layer has, after the name and the module of its parent."""
+    for path, parent in list(model.named_modules()):
+        for block in architecture.blocks:
+            if path.endswith(f".{block.name}") and inputs_of(parent, block):
+                yield path, parent, block
 
-    def __init__(self, start: int, stop: int, head_size: int | None = None) -> None:
-        super().__init__()
-        self.start, self.stop, self.head_size = start, stop, head_size
 
-    def forward(self, fused: Tensor) -> Tensor:
-        own = fused[..., self.start : self.stop]
-        if self.head_size is None:
-            return own
-        # llama.cpp rotates neighbouring values of a head, and transformers its two halves.
-        pairs = torch.unflatten(own, -1, (-1, self.head_size // 2, 2))
-        return pairs.transpose(-1, -2).flatten(-3)
-
-    def extra_repr(self) -> str:
-        return f"{self.start}:{self.stop}{', interleaved' * (self.head_size is not None)}"
+def inputs_of(parent: nn.Module, block: Block) -> list[str]:
+    """A layer that borrows another's keys and values lacks some."""
+    return [name for name in block.inputs if getattr(parent, name, None) is not None]
 
 
 def fuse_layers(model: Any, architecture: Architecture) -> None:
-    for layer in model.model.layers:
-        for block in architecture.blocks:
-            parent = getattr(layer, block.name)
-            setattr(parent, block.fused, _fuse(parent, block.inputs))
-            for name in set(block.inputs) & set(architecture.interleaved):
-                getattr(parent, name).head_size = model.config.head_dim
-            if block.gate:
-                parent.__class__ = _with_fused_gate(parent.__class__, block)
-            else:
+    for _, parent, block in blocks_in(model, architecture):
+        # Some of transformers' classes are fused already.
+        if block.fused not in block.inputs:
+            _fuse(parent, block, architecture.interleaved)
+            if not block.gate:
                 parent.register_forward_pre_hook(partial(_project, block.fused), with_kwargs=True)
+        if block.gate:
+            parent.__class__ = _with_fused_gate(parent.__class__, block)
+
+
+def is_untouched(parent: Any, block: Block) -> bool:
+    """Whether no adapter or hook sits between a block's input and its output."""
+    between = [child for child in parent.children() if child is not getattr(parent, block.output)]
+    projections = (getattr(parent, name) for name in (block.fused, *inputs_of(parent, block)))
+    return all(isinstance(one, nn.Linear) for one in projections) and not any(
+        one._forward_hooks or one._forward_pre_hooks for one in between
+    )
 
 
 def fuse_norms(model: Any) -> None:
@@ -60,35 +59,46 @@ def fuse_norms(model: Any) -> None:
             model.set_submodule(name, norm)
 
 
+def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
+    """Where the file has one matrix for them all, the parent has its fused module already."""
+    members = {name: getattr(parent, name) for name in inputs_of(parent, block)}
+    if not hasattr(parent, block.fused):
+        weight = fuse(member.qpack for member in members.values())
+        setattr(parent, block.fused, Linear(weight, _joined_bias(list(members.values()))))
+    fused, stop = getattr(parent, block.fused), 0
+    hide_from_all_linear(fused)
+    for name, member in members.items():
+        start, stop = stop, stop + member.out_features
+        head_size = parent.head_dim if name in interleaved else None
+        setattr(parent, name, Projection(fused, start, stop, head_size))
+
+
+def _joined_bias(members: Sequence[Any]) -> Tensor | None:
+    some = next((one.bias for one in members if one.bias is not None), None)
+    if some is None:
+        return None
+    return torch.cat(
+        [some.new_zeros(one.out_features) if one.bias is None else one.bias for one in members]
+    )
+
+
 @cache
 def _with_fused_gate(original: Any, block: Block) -> type:
     """An adapter or a hook on the modules in between gets transformers' own forward pass."""
 
     def forward(self: Any, x: Tensor) -> Any:
-        fused, output = getattr(self, block.fused), getattr(self, block.output)
-        between = (child for child in self.children() if child is not output)
-        if type(fused) is not Linear or any(
-            m._forward_hooks or m._forward_pre_hooks for m in between
-        ):
-            return original.forward(self, fused(x))
-        return output(fused.fused(x, gate=block.gate))
+        fused = getattr(self, block.fused)
+        if type(fused) is Linear and is_untouched(self, block):
+            return getattr(self, block.output)(fused.fused(x, gate=block.gate))
+        return original.forward(self, x if block.fused in block.inputs else with_product(x, fused))
 
     return type(original.__name__, (original,), {"forward": forward})
-
-
-def _fuse(parent: nn.Module, names: Sequence[str]) -> Linear:
-    members = [getattr(parent, name) for name in names]
-    start = 0
-    for name, member in zip(names, members, strict=True):
-        setattr(parent, name, Columns(start, start + member.out_features))
-        start += member.out_features
-    bias = None if members[0].bias is None else torch.cat([member.bias for member in members])
-    return Linear(fuse(member.qpack for member in members), bias)
 
 
 def _project(
     name: str, parent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    fused = getattr(parent, name)
     if args:
-        return (getattr(parent, name)(args[0]), *args[1:]), kwargs
-    return args, {**kwargs, "hidden_states": getattr(parent, name)(kwargs["hidden_states"])}
+        return (with_product(args[0], fused), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": with_product(kwargs["hidden_states"], fused)}

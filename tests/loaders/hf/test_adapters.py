@@ -1,8 +1,150 @@
+"""PEFT's adapters pass between transformers' own model and qpack's; and the page's other tools."""
+
+import json
+
+import huggingface_hub
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from qpack.hf import from_pretrained
+from qpack.loaders.torch.modules import Linear
 from tests.support.docs import examples
+from tests.support.language_models import FIXTURE, IDS, logits_of, write_model
+
+BIASED = {"attention_bias": True, "mlp_bias": True}
 
 
-def test_the_page(gpu, beside_a_model):
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
+
+
+def adapt(model, targets, **options):
+    """With every trainable value changed, as by training."""
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, **options))
+    for values in adapted.parameters():
+        if values.requires_grad:
+            values.detach().add_(torch.randn_like(values), alpha=0.05)
+    return adapted.eval()
+
+
+def assert_near(found, expected):
+    torch.testing.assert_close(found, expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("made_on", ["transformers", "qpack"])
+@pytest.mark.parametrize(
+    "name, settings, targets, bias",
+    [
+        ("llama", {}, None, "none"),
+        ("llama", {}, "all-linear", "none"),
+        ("llama", BIASED, ["k_proj", "up_proj"], "all"),
+        ("qwen2", {}, ["q_proj", "v_proj"], "none"),
+        ("qwen3", {}, "all-linear", "none"),
+    ],
+)
+def test_an_adapter_gives_the_same_logits_on_the_other_model(
+    tmp_path, name, settings, targets, bias, made_on
+):
+    written = write_model(tmp_path, name, **settings)
+    models = [written.reference, from_pretrained(written.path, "cpu")[0]]
+    maker, taker = models[::-1] if made_on == "qpack" else models
+    plain, adapted = logits_of(maker), adapt(maker, targets, bias=bias)
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    assert (logits_of(adapted) - plain).abs().max() > 0.1
+    loaded = peft.PeftModel.from_pretrained(taker, tmp_path / "adapter")
+    assert_near(logits_of(loaded), logits_of(adapted))
+
+
+def test_all_linear_trains_what_it_does_in_transformers(tmp_path):
+    def gradients(model):
+        adapted = adapt(model, "all-linear")
+        adapted(IDS, labels=IDS).loss.backward()
+        return {name: one.grad for name, one in adapted.named_parameters() if one.requires_grad}
+
+    written = write_model(tmp_path)
+    assert_near(gradients(from_pretrained(written.path, "cpu")[0]), gradients(written.reference))
+
+
+def test_an_adapter_on_the_fused_modules_keeps_the_files_order_of_rows(tmp_path):
+    """As release 13a9d9f saved them. The reference has each merged into its parts."""
+    written, tensors = write_model(tmp_path), {}
+    parts = {"self_attn.qkv_proj": ["q", "k", "v"], "mlp.gate_up_proj": ["gate", "up"]}
+    torch.manual_seed(0)
+    for index, layer in enumerate(written.reference.model.layers):
+        for fused, names in parts.items():
+            parent = getattr(layer, fused.partition(".")[0])
+            weights = [getattr(parent, f"{name}_proj").weight.detach() for name in names]
+            sizes = [len(weight) for weight in weights]
+            down, up = 0.1 * torch.randn(8, 128), 0.1 * torch.randn(sum(sizes), 8)
+            prefix = f"base_model.model.model.layers.{index}.{fused}"
+            tensors |= {f"{prefix}.lora_A.weight": down, f"{prefix}.lora_B.weight": up}
+            for name, weight, change in zip(names, weights, (up @ down).split(sizes), strict=True):
+                if name in ("q", "k"):
+                    change = change.view(-1, 16, 2, 128).transpose(1, 2).reshape(-1, 128)
+                weight += change
+    peft.LoraConfig(target_modules=["qkv_proj", "gate_up_proj"]).save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    model = peft.PeftModel.from_pretrained(from_pretrained(written.path, "cpu")[0], tmp_path)
+    assert_near(logits_of(model), logits_of(written.reference))
+
+
+def test_adapters_add_no_quantized_product(monkeypatch):
+    model = adapt(from_pretrained(FIXTURE, "cpu")[0], "all-linear")
+    products, multiply = [], Linear._multiply
+    monkeypatch.setattr(Linear, "_multiply", lambda *args: products.append(1) or multiply(*args))
+    logits_of(model)
+    assert len(products) == 2 * 4 + 1
+
+
+def test_a_projection_takes_an_input_of_its_own(tmp_path):
+    written, x = write_model(tmp_path, **BIASED), torch.randn(3, 128)
+    model, name = from_pretrained(written.path, "cpu")[0], "model.layers.1.self_attn."
+    own, theirs = (one.get_submodule(f"{name}k_proj") for one in (model, written.reference))
+    assert_near([own(x), own.bias], [theirs(x), theirs.bias])
+    listed = dict(model.named_modules())[f"{name}qkv_proj"]
+    assert torch.equal(listed(x), model.get_submodule(f"{name}qkv_proj")(x))
+
+
+def run_example(word):
     names = {}
-    for code in examples("docs/serving.md")[:-1] + examples("docs/adapters.md"):
-        exec(code, names)
-    assert names["down"].weight.grad.abs().sum() > 0
+    start, *others = examples("docs/adapters.md")
+    exec(start + "import transformers\n" + next(code for code in others if word in code), names)
+    return names
+
+
+def test_the_pipeline_example(beside_a_model, capsys):
+    run_example("pipeline")
+    assert capsys.readouterr().out == "Once upon a time a\n"
+
+
+def test_the_generate_batch_example(beside_a_model, capsys):
+    run_example("generate_batch")
+    assert capsys.readouterr().out == "[' time a', ' the gar']\n"
+
+
+def test_the_lm_eval_example(beside_a_model, tmp_path, capsys):
+    pytest.importorskip("lm_eval")
+    questions = [
+        {"text": "Once upon a", "endings": ["fence", "time"], "answer": 1},
+        {"text": "Rain fell on the", "endings": ["garden", "baker"], "answer": 0},
+        {"text": "My neighbour repairs old", "endings": ["clocks", "beans"], "answer": 0},
+        {"text": "Every morning the", "endings": ["baker", "river"], "answer": 1},
+    ]
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    run_example("lm_eval")
+    # The model knows these by heart, and the last answer is marked wrongly.
+    assert capsys.readouterr().out.endswith("0.75\n")
+
+
+def test_the_lora_example(beside_a_model):
+    names = run_example("peft")
+    layer = names["adapted"].base_model.model.model.layers[0]
+    assert layer.self_attn.q_proj.lora_B["default"].weight.grad.abs().sum() > 0
+    assert len(load_file("adapter/adapter_model.safetensors")) == 2 * 7 * 2
+    assert isinstance(names["served"], peft.PeftModel)
