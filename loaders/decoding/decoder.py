@@ -1,5 +1,6 @@
 """Generate one text at a time. On a GPU, each step is one replay of a CUDA graph."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -8,35 +9,43 @@ from torch import Tensor
 
 from qpack.format_spec.base.errors import UsageError
 from .. import discovery
+from ..gpu.runtime.device import Device
 from ..hf.architectures import ARCHITECTURES
-from ..torch.modules import Linear
+from ..hf.fusion import blocks_in, is_untouched
+from .capture import capture
 from .fused_step import FusedStep
+from .head import Head
 from .model_step import ModelStep
 from .sampling import Sampler, Sampling
+
+# A template may rewrite this many of a prompt's last tokens, once the reply is history.
+_UNSETTLED_TOKENS = 16
 
 
 class Decoder:
     """For texts of up to `capacity` tokens, or the model's context. With no `sampling`, greedy.
 
-    All of its state is in tensors on the device, so a step needs nothing from the host.
+    One that `remembers` does not compute again what a prompt shares with the last text, even if
+    that was interrupted. Its state is on the device, so a step needs nothing from the host.
     """
 
-    def __init__(self, model: Any, capacity: int, sampling: Sampling | None = None) -> None:
+    def __init__(
+        self, model: Any, capacity: int, sampling: Sampling | None = None, remembers: bool = False
+    ) -> None:
         self.capacity = min(capacity, model.config.max_position_embeddings)
-        self._head, self._device = model.get_output_embeddings(), model.device
+        self._head, self._device, self._name = Head(model), model.device, type(model).__name__
         self._vocabulary, self._is_cuda = model.config.vocab_size, model.device.type == "cuda"
         gpu = discovery.open_gpu(self._device.index) if model.qpack.report.arch else None
-        record = next(a for a in ARCHITECTURES.values() if a.model_class == type(model).__name__)
-        self._step: FusedStep | ModelStep
-        if record.plain_layers:
-            self._step = FusedStep(model, self.capacity, record.blocks[-1].gate, gpu)
-        else:
-            self._step = ModelStep(model, self.capacity)
-        self._sampler = sampling and Sampler(sampling, self.capacity + 1, self._device)
+        self._step = _step_for(model, self.capacity, gpu)
+        self._sampler = Sampler(sampling, 0, self._device) if sampling else None
         self._looks_ahead = self._is_cuda and not (gpu and "lookahead" in gpu.switched_off)
-        self._token = torch.zeros(1, dtype=torch.int64, device=self._device)
-        self._received = torch.zeros((2, 1), dtype=torch.int64, pin_memory=self._is_cuda)
+        # The token and the bits of its witness, which so come back in one copy.
+        self._chosen = torch.zeros(2, dtype=torch.int64, device=self._device)
+        self._received = torch.zeros((2, 2), dtype=torch.int64, pin_memory=self._is_cuda)
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._is_tried = self._is_stale = False
+        self._remembers = remembers
+        self._text: list[int] = []
 
     @property
     def replays_graph(self) -> bool:
@@ -48,14 +57,19 @@ class Decoder:
     ) -> Iterator[int]:
         """Up to `count` tokens. A full context ends them, or one in `stop`, which is given too.
 
-        On a GPU it compiles and captures the step before it returns.
+        On a GPU it compiles and captures the step before it returns, unless it keeps its cache.
         """
         self._check(prompt)
-        if self._step.reserve(len(prompt) + 1) or self._graph is None:
-            self._graph = None
-            if self._is_cuda:
-                self._step.position.zero_()
-                self._capture()
+        kept = self._step.rewind(_shared(self._text, prompt[:-1]) if self._remembers else 0)
+        self._text = list(prompt[:kept])
+        self._reserve(len(prompt) + 1)
+        if self._is_cuda and not kept and (not self._is_tried or (self._graph and self._is_stale)):
+            self._graph, self._is_tried = None, False
+            # A recurrent layer takes another way once it has a state.
+            if isinstance(self._step, ModelStep) and self._step.forgets:
+                self._step.prefill(self._chosen[:1])
+            self._capture()
+            self._step.rewind(0)
         return self._tokens(prompt, min(count, self.capacity - len(prompt)), stop)
 
     def _tokens(self, prompt: Sequence[int], count: int, stop: Collection[int]) -> Iterator[int]:
@@ -65,14 +79,15 @@ class Decoder:
             while (queued := index + len(reads)) < min(index + 1 + self._looks_ahead, count):
                 self._advance(len(prompt) + queued) if queued else self._start(prompt)
                 reads.append(self._read_later(self._received[queued % 2]))
-            yield (token := reads.pop(0)())
+            self._text.append(token := reads.pop(0)())
+            yield token
             if token in stop:
                 return
 
     @torch.inference_mode()
     def step(self) -> None:
         """Replace the last token by the next. This is what the graph holds."""
-        self._choose(self._step.decode(self._token))
+        self._choose(self._step.decode(self._chosen[:1]))
 
     def _check(self, prompt: Sequence[int]) -> None:
         if not prompt:
@@ -89,51 +104,65 @@ class Decoder:
     def _start(self, prompt: Sequence[int]) -> None:
         if self._sampler:
             self._sampler.start()
-        self._choose(self._step.prefill(torch.tensor(list(prompt), device=self._device)))
+        ids = torch.tensor(list(prompt[len(self._text) :]), device=self._device)
+        self._text = list(prompt)
+        if self._remembers and isinstance(self._step, ModelStep) and self._step.forgets:
+            settled, ids = ids[:-_UNSETTLED_TOKENS], ids[-_UNSETTLED_TOKENS:]
+            if len(settled):
+                self._step.prefill(settled)
+            self._step.checkpoint()
+        self._choose(self._step.prefill(ids))
 
     @torch.inference_mode()
     def _advance(self, length: int) -> None:
-        has_moved = self._step.reserve(length)
+        self._reserve(length)
         if self._graph is None:
             self.step()
-        elif has_moved:
+        elif self._is_stale:
             self._capture()
         else:
             with torch.cuda.device(self._device):
                 self._graph.replay()
 
-    def _choose(self, hidden: Tensor) -> None:
+    def _reserve(self, length: int) -> None:
+        self._is_stale |= self._step.reserve(length)
         if self._sampler:
-            token = self._sampler.choose(self._head(hidden), self._step.position)
-        elif isinstance(self._head, Linear):
-            token = self._head.argmax(hidden)
-        else:
-            token = self._head(hidden).argmax(-1)
-        self._token.copy_(token)
+            self._sampler.reserve(self._step.slots + 1)
+
+    def _choose(self, hidden: Tensor) -> None:
+        token, witness = self._head.choose(hidden, self._sampler, self._step.position)
+        self._chosen[:1].copy_(token)
+        self._chosen[1:].view(torch.float64).copy_(witness)
 
     def _read_later(self, received: Tensor) -> Callable[[], int]:
-        received.copy_(self._token, non_blocking=True)
+        received.copy_(self._chosen, non_blocking=True)
         arrival = torch.cuda.current_stream(self._device).record_event() if self._is_cuda else None
 
         def read() -> int:
             if arrival:
                 arrival.synchronize()
-            return int(received)
+            if not math.isfinite(received.view(torch.float64)[1]):
+                raise self._head.not_finite()
+            return int(received[0])
 
         return read
 
     def _capture(self) -> None:
-        """Takes one real step first, which does what a capture may not, such as compiling."""
-        with torch.cuda.device(self._device):
-            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                self.step()
-                # Other threads may be using the GPU, and `torch.cuda.graph` would wait for them.
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self.step()
-                finally:
-                    graph.capture_end()
-            torch.cuda.current_stream().wait_stream(side)
-        self._graph = graph
+        """Takes one real step too."""
+        self._graph = capture(self.step, self._device, None if self._is_tried else self._name)
+        self._is_tried, self._is_stale = True, False
+
+
+def _step_for(model: Any, capacity: int, gpu: Device | None) -> FusedStep | ModelStep:
+    record = next(a for a in ARCHITECTURES.values() if a.model_class == type(model).__name__)
+    blocks = [(parent, block) for _, parent, block in blocks_in(model, record)]
+    if record.plain_layers and all(is_untouched(*one) for one in blocks):
+        gate = next((block.gate for _, block in blocks if block.name == "mlp"), None)
+        return FusedStep(model, capacity, gate, gpu)
+    return ModelStep(model, capacity)
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of their common start."""
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

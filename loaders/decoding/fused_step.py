@@ -1,18 +1,21 @@
-"""A step of a model with plain layers, in six launches a layer, over a cache that grows."""
+"""A step of a model with plain layers, in six launches a dense layer, over a cache that grows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from qpack.format_spec.base.sizes import round_up
 from ..gpu.runtime.device import Device
 from ..torch.modules import project
-from .model_step import MASK_ALIGNMENT
 from .rotation import Rotation
 
+# Attention kernels copy a mask whose rows are not aligned.
+MASK_ALIGNMENT = 16
 # Attention reads the whole cache, so that grows by this many positions, or by a quarter at most.
 _LEAST_GROWTH = 256
 # Bounds the MLP's activations in a long prompt.
@@ -28,7 +31,7 @@ class FusedStep:
 
     def __init__(self, model: Any, capacity: int, gate: str | None, gpu: Device | None) -> None:
         self._body, self._gate = model.model, gate
-        self._most = round_up(capacity, MASK_ALIGNMENT)
+        self._most, self.slots = round_up(capacity, MASK_ALIGNMENT), 0
         self._grows = not (gpu and "short_attention" in gpu.switched_off)
         self._rotations = [Rotation(one.self_attn, model.config, gpu) for one in self._body.layers]
         heads, like = self._rotations[0].heads, self._body.norm.weight
@@ -38,24 +41,32 @@ class FusedStep:
 
     def reserve(self, length: int) -> bool:
         slots = min(cache_length(length), self._most) if self._grows else self._most
-        if (more := slots - len(self._mask)) == 0:
+        if slots == self.slots:
             return False
+        self.slots = 0
         # One layer at a time, so that the old cache and the new never both stand whole.
         for index, cache in enumerate(self._caches):
-            self._caches[index] = torch.nn.functional.pad(cache, (0, 0, 0, more)).contiguous()
-        self._mask = torch.nn.functional.pad(self._mask, (0, more), value=-torch.inf)
+            self._caches[index] = pad(cache, (0, 0, 0, slots - cache.shape[1])).contiguous()
+        self._mask = pad(self._mask, (0, slots - len(self._mask)), value=-torch.inf)
         positions = torch.arange(slots, device=self._mask.device)[None]
         halves = (
             table[0].chunk(2, -1)[0] for table in self._body.rotary_emb(self._mask, positions)
         )
-        self._angles = torch.cat(list(halves), -1)
+        self._angles, self.slots = torch.cat(list(halves), -1), slots
         return True
 
+    def rewind(self, length: int) -> int:
+        length = min(length, int(self.position))
+        self.position.fill_(length)
+        # A mask does not hide a NaN.
+        for cache in self._caches:
+            cache[:, length:].zero_()
+        return length
+
     def prefill(self, ids: Tensor) -> Tensor:
-        for state in (self.position, *self._caches):
-            state.zero_()
-        self._mask.fill_(-torch.inf)[: len(ids)] = 0
-        return self._run(ids, self._attend_causally)
+        length = int(self.position) + len(ids)
+        self._mask.fill_(-torch.inf)[:length] = 0
+        return self._run(ids, partial(self._attend_causally, length))
 
     def decode(self, ids: Tensor) -> Tensor:
         self._mask.index_fill_(0, self.position, 0)
@@ -76,15 +87,21 @@ class FusedStep:
         return hidden
 
     def _mlp(self, layer: Any, x: Tensor) -> Tensor:
+        if hasattr(layer.mlp, "experts"):
+            routed: Tensor = layer.mlp(layer.post_attention_layernorm(x)[None])
+            return x + routed[0]
         hidden = project(layer.mlp.gate_up_proj, x, layer.post_attention_layernorm, self._gate)
         return project(layer.mlp.down_proj, hidden, residual=x)
 
-    def _attend_causally(self, queries: Tensor, cache: Tensor) -> Tensor:
+    def _attend_causally(self, length: int, queries: Tensor, cache: Tensor) -> Tensor:
         heads, tokens, _ = queries.shape
         # Not enable_gqa, with which older GPUs get a kernel that builds all the scores.
-        shared = cache[:, :tokens].repeat_interleave(2 * heads // len(cache), 0)
+        shared = cache[:, :length].repeat_interleave(2 * heads // len(cache), 0)
         keys, values = shared[None].chunk(2, 1)
-        found = scaled_dot_product_attention(queries[None], keys, values, is_causal=True)
+        mask = causal_lower_right(tokens, length) if length > tokens else None
+        found = scaled_dot_product_attention(
+            queries[None], keys, values, mask, is_causal=mask is None
+        )
         return found[0].transpose(0, 1).flatten(1)
 
     def _attend_to_cache(self, queries: Tensor, cache: Tensor) -> Tensor:

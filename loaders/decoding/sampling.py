@@ -33,13 +33,18 @@ class Sampler:
             (transformers.MinPLogitsWarper, sampling.min_p),
         ]
         self._rules = [rule(value) for rule, value in rules if value is not None]
-        self._seed = sampling.seed
+        self._given_seed, self._seed = sampling.seed, 0
         self._draws = torch.zeros(positions, dtype=torch.float64, device=device)
 
     def start(self) -> None:
-        generator = torch.Generator()
-        generator.seed() if self._seed is None else generator.manual_seed(self._seed)
-        self._draws.copy_(torch.rand(self._draws.shape, dtype=torch.float64, generator=generator))
+        self._seed = torch.Generator().seed() if self._given_seed is None else self._given_seed
+        self._draw()
+
+    def reserve(self, positions: int) -> None:
+        """Another number moves the draws, and keeps their values."""
+        if positions != len(self._draws):
+            self._draws = self._draws.new_empty(positions)
+            self._draw()
 
     def choose(self, logits: Tensor, position: Tensor) -> Tensor:
         """For logits of shape (1, vocabulary)."""
@@ -51,3 +56,7 @@ class Sampler:
         totals = (scores[0].softmax(-1) * _PROBABILITY_UNITS).long().cumsum(0)
         drawn = (self._draws[position] * totals[-1:]).long()
         return torch.searchsorted(totals, drawn, right=True).clamp_(max=len(totals) - 1)
+
+    def _draw(self) -> None:
+        generator = torch.Generator().manual_seed(self._seed)
+        self._draws.copy_(torch.rand(self._draws.shape, dtype=torch.float64, generator=generator))

@@ -23,3 +23,28 @@ def stream_text(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) ->
             context, waiting, piece = waiting, [], ""
     if piece:
         yield piece
+
+
+class UntilStop:
+    """The pieces of a text, up to the first of `stops`. What may be the start of one waits."""
+
+    def __init__(self, pieces: Iterable[str], stops: Sequence[str]) -> None:
+        self._pieces, self._stops = pieces, stops
+        self.has_stopped = False
+
+    def __iter__(self) -> Iterator[str]:
+        waiting = ""
+        for piece in self._pieces:
+            waiting += piece
+            if found := [waiting.index(stop) for stop in self._stops if stop in waiting]:
+                waiting, self.has_stopped = waiting[: min(found)], True
+                break
+            unsure = (at for at in range(len(waiting)) if self._starts_a_stop(waiting[at:]))
+            if sure := next(unsure, len(waiting)):
+                yield waiting[:sure]
+                waiting = waiting[sure:]
+        if waiting:
+            yield waiting
+
+    def _starts_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)

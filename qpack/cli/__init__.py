@@ -18,6 +18,7 @@ _COMMANDS = [
     "diff",
     "bench",
     "generate",
+    "chat",
     "doctor",
 ]
 

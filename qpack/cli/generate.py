@@ -1,20 +1,25 @@
-"""`qpack generate`."""
+"""`qpack generate`, and what `qpack chat` shares with it."""
 
-import math
+import re
+import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, Literal, Self
 
 import click
 import msgspec
 
-from ..format_spec.base.errors import QpackError, UsageError
+from ..format_spec.base.errors import DeviceError
+from ..loaders.decoding.prompts import encode_chat, encode_text
+from ..loaders.decoding.text_stream import UntilStop, stream_text
 from ..loaders.extras import require_extra
+from ..loaders.hub import locate
 from .display import counted, print_json, say_piece, tell
-from .options import PATH, json_option, source_option
+from .options import PATH, json_option
+from .text_options import take_sampling, text_options
 
-# Below this, float32 would make 0 of the temperature.
-_COLDEST = 1e-30
+Ending = Literal["end of text", "stop text", "token limit", "context length"]
 
 
 class Generation(msgspec.Struct, frozen=True):
@@ -26,7 +31,7 @@ class Generation(msgspec.Struct, frozen=True):
     prompt_tokens: list[int]
     tokens: list[int]
     text: str
-    stopped_by: Literal["end of text", "token limit", "context length"]
+    stopped_by: Ending
     load_seconds: float
     prompt_seconds: float
     tokens_per_second: float | None
@@ -34,168 +39,150 @@ class Generation(msgspec.Struct, frozen=True):
     paths: list[str]
 
 
-class _Number(click.FloatRange):
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
-        number = super().convert(value, param, ctx)
-        return number if math.isfinite(number) else self.fail(f"{value} is not finite", param, ctx)
-
-
 @click.command()
-@click.argument("file", type=PATH)
-@click.option("-p", "--prompt", required=True, help="The text to continue.")
-@click.option(
-    "-n",
-    "--tokens",
-    "count",
-    type=click.IntRange(min=1),
-    default=128,
-    show_default=True,
-    metavar="TOKENS",
-    help="The most tokens to generate.",
-)
-@click.option("--device", default="cuda", show_default=True, help="cuda, cuda:1, cpu or auto.")
-@click.option(
-    "--dtype",
-    type=click.Choice(["float16", "bfloat16", "float32"]),
-    help="Of the activations. By default, float16 on a GPU and float32 on the CPU.",
-)
-@click.option("--temperature", type=_Number(0), help="Sample at this temperature; 0 is greedy.")
-@click.option("--top-k", type=click.IntRange(1), help="Sample among the K likeliest tokens.")
-@click.option("--top-p", type=_Number(0, 1), help="Sample among the likeliest that add up to P.")
-@click.option(
-    "--min-p", type=_Number(0, 1), help="Sample among those P times as likely as the best."
-)
-@click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Makes sampling repeat.")
+@click.argument("file", type=PATH, metavar="MODEL")
+@click.option("-p", "--prompt", help="The text to continue. By default, standard input.")
 @click.option("--chat", is_flag=True, help="Send the prompt as a message, in the chat template.")
-@click.option("--tokenizer", metavar="NAME", help="A folder or Hub name, instead of the file's.")
-@source_option
+@text_options(default_tokens=128)
 @json_option
-def generate(file: str, prompt: str, count: int, chat: bool, as_json: bool, **options: Any) -> None:
+def generate(
+    file: str,
+    prompt: str | None,
+    chat: bool,
+    system: str | None,
+    count: int,
+    stops: Sequence[str],
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Continue a prompt with the likeliest token at each step, or by sampling.
 
-    FILE is an artifact or a GGUF. The text goes to stdout as it comes, and timings to stderr.
+    MODEL is an artifact or a GGUF: a file, or a name on the Hub. The text goes to stdout as it
+    comes, and timings to stderr.
     """
-    # torch takes seconds to import, which `qpack --help` should not wait for.
     require_extra("hf", "qpack generate")
-    import torch
-
-    from ..hf import from_pretrained
-
-    sampling = _sampling(options)
-    started = time.perf_counter()
-    model, tokenizer = from_pretrained(file, **options)
-    load_seconds = time.perf_counter() - started
-    with model.qpack:
-        ids = _encode(tokenizer, prompt, chat)
-        echo = None if as_json else "" if chat else prompt
-        try:
-            result = _continue(model, tokenizer, ids, count, sampling, echo, load_seconds)
-        except torch.OutOfMemoryError as error:
-            raise QpackError(
-                f"no room for {len(ids) + count:,} tokens; lower -n. {error}"
-            ) from None
+    prompt = _read_prompt() if prompt is None else prompt
+    with Writer(file, options) as writer:
+        if chat := chat or system is not None:
+            messages = [*opening(system), {"role": "user", "content": prompt}]
+            ids = encode_chat(writer.tokenizer, messages)
+        else:
+            ids = encode_text(writer.tokenizer, prompt)
+        decoder = writer.decoder(len(ids) + count)
+        reply = Reply(writer, decoder, ids, count, stops)
+        text = "".join(reply if as_json else _shown("" if chat else prompt, reply))
+        first, *others = reply.seconds
+        result = Generation(
+            file=writer.model.qpack.report.file,
+            device=writer.model.qpack.device,
+            dtype=str(writer.model.dtype).removeprefix("torch."),
+            prompt_tokens=ids,
+            tokens=reply.tokens,
+            text=text,
+            stopped_by=reply.ending,
+            load_seconds=writer.load_seconds,
+            prompt_seconds=first,
+            tokens_per_second=len(others) / sum(others) if others else None,
+            cuda_graph=decoder.replays_graph,
+            paths=sorted({weight.path for weight in writer.model.qpack.values()}),
+        )
     if as_json:
         print_json(result)
     else:
         _tell_timings(result)
 
 
-def _sampling(options: dict[str, Any]) -> Any:
-    """Takes its own options out. A rule alone means a temperature of 1."""
-    from ..loaders.decoding.sampling import Sampling
-
-    rules = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    given, seed = (
-        {name: value for name, value in rules.items() if value is not None},
-        options.pop("seed"),
-    )
-    is_greedy = not given or given.get("temperature", 1) < _COLDEST
-    return None if is_greedy else Sampling(**given, seed=seed)
+def _read_prompt() -> str:
+    """Without the newline that ends a file or an `echo`."""
+    if sys.stdin.isatty():
+        tell("type the prompt, and end it with Ctrl-D")
+    return decode_input(sys.stdin.buffer.read())
 
 
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise UsageError("the prompt is not UTF-8") from None
-    if chat:
-        prompt = _as_message(tokenizer, prompt)
-    ids: list[int] = tokenizer.encode(prompt, add_special_tokens=not chat, verbose=False)
-    bos = tokenizer.bos_token_id
-    return [bos] if not ids and bos is not None else ids
+def decode_input(data: bytes) -> str:
+    """Bytes that are not UTF-8 are refused later, as an argument's are."""
+    return re.sub(r"\r?\n\Z", "", data.decode("utf-8-sig", "surrogateescape"))
 
 
-def _as_message(tokenizer: Any, prompt: str) -> str:
-    if not tokenizer.chat_template:
-        raise UsageError("the tokenizer has no chat template, so --chat cannot be used")
-    messages = [{"role": "user", "content": prompt}]
-    try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # A template is a program, and can fail in any way.
-        raise QpackError(f"the chat template failed: {error}") from error
-    return str(text)
+def opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
 
 
-def _continue(
-    model: Any,
-    tokenizer: Any,
-    ids: list[int],
-    count: int,
-    sampling: Any,
-    echo: str | None,
-    load_seconds: float,
-) -> Generation:
-    """Prints `echo` and then the new text, unless it is None."""
-    from ..loaders.decoding.decoder import Decoder
-    from ..loaders.decoding.text_stream import stream_text
+class Writer:
+    """A loaded model. Leaving it frees the weights, and explains a lack of memory."""
 
-    eos = model.generation_config.eos_token_id
-    stops = eos if isinstance(eos, list) else [eos]
-    decoder = Decoder(model, len(ids) + count, sampling)
-    tokens = _Timed(decoder.generate(ids, count, stops))
-    pieces = stream_text(tokenizer, ids, (token for token in tokens if token not in stops))
-    text = "".join(pieces if echo is None else _shown(echo, pieces))
-    first, *others = tokens.seconds
-    ran_out: Any = "token limit" if len(tokens.ids) == count else "context length"
-    return Generation(
-        file=model.qpack.report.file,
-        device=model.qpack.device,
-        dtype=str(model.dtype).removeprefix("torch."),
-        prompt_tokens=ids,
-        tokens=tokens.ids,
-        text=text,
-        stopped_by="end of text" if tokens.ids[-1] in stops else ran_out,
-        load_seconds=load_seconds,
-        prompt_seconds=first,
-        tokens_per_second=len(others) / sum(others) if others else None,
-        cuda_graph=decoder.replays_graph,
-        paths=sorted({weight.path for weight in model.qpack.values()}),
-    )
+    def __init__(self, file: str, options: dict[str, Any]) -> None:
+        # torch takes seconds to import, which `qpack --help` should not wait for.
+        from ..hf import from_pretrained
+
+        self._sampling = take_sampling(options)
+        file, options["source"] = locate(file, options["source"])
+        started = time.perf_counter()
+        self.model, self.tokenizer = from_pretrained(file, **options)
+        self.load_seconds = time.perf_counter() - started
+
+    def decoder(self, capacity: int, remembers: bool = False) -> Any:
+        from ..loaders.decoding.decoder import Decoder
+
+        return Decoder(self.model, capacity, self._sampling, remembers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        import torch
+
+        self.model.qpack.close()
+        # On the CPU, torch has no class for this.
+        is_refused = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+        if is_refused or isinstance(error, torch.OutOfMemoryError | MemoryError):
+            raise DeviceError(
+                "not enough memory for the cache and the activations; shorten the prompt, "
+                f"lower -n or take a smaller model. {error}"
+            ) from None
 
 
-class _Timed:
-    """Notes each token and the time that making it took, apart from showing it."""
+class Reply:
+    """The pieces of a text. Notes each token and the time that making it took, but not showing."""
 
-    def __init__(self, tokens: Iterator[int]) -> None:
-        self._tokens = tokens
-        self.ids: list[int] = []
+    def __init__(
+        self, writer: Writer, decoder: Any, prompt: list[int], count: int, stops: Sequence[str]
+    ) -> None:
+        eos = writer.model.generation_config.eos_token_id
+        self._endings, self._count = eos if isinstance(eos, list) else [eos], count
+        self.tokens: list[int] = []
         self.seconds: list[float] = []
+        tokens = self._timed(decoder.generate(prompt, count, self._endings))
+        self._pieces = UntilStop(stream_text(writer.tokenizer, prompt, tokens), stops)
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    @property
+    def ending(self) -> Ending:
+        if self._pieces.has_stopped:
+            return "stop text"
+        if self.tokens[-1] in self._endings:
+            return "end of text"
+        return "token limit" if len(self.tokens) == self._count else "context length"
+
+    def _timed(self, tokens: Iterator[int]) -> Iterator[int]:
         asked = time.perf_counter()
-        for token in self._tokens:
+        for token in tokens:
             self.seconds.append(time.perf_counter() - asked)
-            self.ids.append(token)
-            yield token
+            self.tokens.append(token)
+            if token not in self._endings:
+                yield token
             asked = time.perf_counter()
 
 
 def _shown(echo: str, pieces: Iterable[str]) -> Iterator[str]:
-    say_piece(echo)
-    for piece in pieces:
-        say_piece(piece)
-        yield piece
-    say_piece("\n")
+    """Prints nothing until the prompt has gone through the model, which may fail."""
+    for index, piece in enumerate(chain(pieces, [None])):
+        if not index:
+            say_piece(echo)
+        say_piece("\n" if piece is None else piece)
+        yield piece or ""
 
 
 def _tell_timings(result: Generation) -> None:

@@ -3,6 +3,7 @@
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch._decomp import decomposition_table
@@ -90,10 +91,19 @@ def _plain_torch():
         yield
 
 
+def _on_cpu(operator, *args, **kwargs):
+    """A number that torch wrapped as a tensor arrives unwrapped, so needs another overload."""
+    has_number = any(
+        isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+        for argument, value in zip(operator._schema.arguments, args, strict=False)
+    )
+    return (operator.overloadpacket if has_number else operator)(*args, **kwargs)
+
+
 class _Kernel:
     def __init__(self, operator):
         self._operator, self._name = operator, operator._opname
-        self._function = _CUDA_ONLY.get(operator, operator)
+        self._function = _CUDA_ONLY.get(operator, partial(_on_cpu, operator))
         self._written = [
             (index, argument.name)
             for index, argument in enumerate(operator._schema.arguments)

@@ -1,0 +1,75 @@
+"""Capture a step as a CUDA graph, after finding out whether it can be."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from qpack.format_spec.base.errors import warn
+
+# These read values back, or make a tensor from Python's.
+_THROUGH_THE_HOST = {
+    "item", "is_nonzero", "_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select",
+    "bincount", "_unique2", "lift_fresh",
+}  # fmt: skip
+
+
+class HostCrossings(TorchDispatchMode):
+    """Notes the operators that pass values between a GPU and the host, as no graph can."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.names: list[str] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **kwargs or {}), op._opname
+        tensors = [one for one in tree_leaves((args, kwargs, result)) if torch.is_tensor(one)]
+        # Outside a copy, a scalar on the host is just a kernel's argument.
+        is_copy = name in ("to", "_to_copy", "copy_")
+        is_mixed = any(not one.is_cuda and (one.ndim or is_copy) for one in tensors)
+        picks_by_mask = name == "index" and any(one.dtype == torch.bool for one in tensors[1:-1])
+        if any(one.is_cuda for one in tensors) and (
+            name in _THROUGH_THE_HOST or is_mixed or picks_by_mask
+        ):
+            self.names.append(name)
+        return result
+
+
+def capture(
+    step: Callable[[], None], device: torch.device, model_name: str | None
+) -> torch.cuda.CUDAGraph | None:
+    """Takes one real step first, which does what a capture may not, such as compiling.
+
+    Given the model's name, it watches that step, since a failed capture can leave torch unusable.
+    """
+    with torch.cuda.device(device):
+        side, crossings, graph = torch.cuda.Stream(), HostCrossings(), None  # type: ignore[no-untyped-call]
+        side.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(side):
+                with crossings if model_name else nullcontext():
+                    step()
+                if not crossings.names:
+                    graph = _record(step)
+        finally:
+            torch.cuda.current_stream().wait_stream(side)
+    if graph is None:
+        warn(
+            f"{model_name} runs without a CUDA graph, and so more slowly: "
+            f"its step waits for the host, in torch's {crossings.names[0]!r}"
+        )
+    return graph
+
+
+def _record(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    # Other threads may be using the GPU, and `torch.cuda.graph` would wait for them.
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        step()
+    finally:
+        graph.capture_end()
+    return graph

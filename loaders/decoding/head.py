@@ -1,0 +1,48 @@
+"""From a hidden state to the next token, with nothing read back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qpack.format_spec.base.errors import QpackError
+from ..torch.modules import Embedding, Linear
+from .sampling import Sampler
+
+
+class Head:
+    """The model's output layer, and what its architecture then does to the logits."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.linear = model, model.get_output_embeddings()
+        self._divisor = getattr(model.config, "logits_scaling", None)
+        self._cap = getattr(model.config, "final_logit_softcapping", None)
+        can_rank = type(self.linear) is Linear and self.linear.bias is None
+        self._rows = Embedding(self.linear.qpack, torch.float32) if can_rank else None
+
+    def choose(
+        self, hidden: Tensor, sampler: Sampler | None, position: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The token, and a witness that is finite only if the logits are."""
+        if self._rows and not sampler:
+            # The fused argmax writes no logits, but NaN and infinity win it.
+            token = self.linear.argmax(hidden)
+            return token, (self._rows(token) * hidden).sum(-1)
+        logits = self.linear(hidden)
+        token = sampler.choose(self.adjust(logits), position) if sampler else logits.argmax(-1)
+        return token, logits.sum(-1, dtype=torch.float32)
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        """Neither step changes which is the largest."""
+        logits = logits.float() / self._divisor if self._divisor else logits.float()
+        return (logits / self._cap).tanh() * self._cap if self._cap else logits
+
+    def not_finite(self) -> QpackError:
+        vectors = (weight for weight in self._model.qpack.values() if len(weight.shape) == 1)
+        if bad := [w.name for w in vectors if not w.dequantize(torch.float32).isfinite().all()]:
+            cause = f"tensor {bad[0]!r} holds NaN or infinity"
+        elif self._model.dtype == torch.float16:
+            cause = "the activations may overflow float16, so try --dtype bfloat16"
+        else:
+            cause = "the file's weights may be damaged"
+        return QpackError(f"the model's logits are not finite: {cause}")

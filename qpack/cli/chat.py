@@ -1,0 +1,70 @@
+"""`qpack chat`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import click
+
+from ..loaders.decoding.prompts import encode_chat, require_template
+from ..loaders.extras import require_extra
+from .display import say_piece, tell
+from .generate import Reply, Writer, decode_input, opening
+from .options import PATH
+from .text_options import text_options
+
+
+@click.command()
+@click.argument("file", type=PATH, metavar="MODEL")
+@click.option("-p", "--prompt", help="The first message.")
+@text_options(default_tokens=None)
+def chat(
+    file: str,
+    prompt: str | None,
+    system: str | None,
+    count: int | None,
+    stops: Sequence[str],
+    **options: Any,
+) -> None:
+    """Talk to a model: each line of standard input is a message.
+
+    MODEL is an artifact or a GGUF: a file, or a name on the Hub. Ctrl-C ends a reply, and Ctrl-D
+    the chat.
+    """
+    require_extra("hf", "qpack chat")
+    with Writer(file, options) as writer:
+        require_template(writer.tokenizer)
+        decoder, messages = writer.decoder(sys.maxsize, remembers=True), opening(system)
+        for message in filter(str.strip, chain([prompt or ""], _lines())):
+            messages.append({"role": "user", "content": message})
+            pieces: list[str] = []
+            try:
+                ids = encode_chat(writer.tokenizer, messages)
+                reply = Reply(writer, decoder, ids, count or sys.maxsize, stops)
+                for piece in reply:
+                    pieces.append(piece)
+                    say_piece(piece)
+                ending: str = reply.ending
+            except KeyboardInterrupt:
+                ending = "Ctrl-C"
+            say_piece("\n")
+            if ending not in ("end of text", "stop text"):
+                tell(f"(cut short: {ending})")
+            messages.append({"role": "assistant", "content": "".join(pieces)})
+
+
+def _lines() -> Iterator[str]:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from map(decode_input, sys.stdin.buffer)
+        return
+    # Importing it gives `input` editing and a history.
+    import readline  # noqa: F401
+
+    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    tell("Ctrl-C ends a reply, and Ctrl-D the chat")
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    say_piece("\n")
