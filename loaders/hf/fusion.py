@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..torch.modules import Linear
 from ..weight import fuse
 from .architectures.record import Architecture, Block
-from .projections import Projection, with_product
+from .projections import Projection, hide_from_all_linear, with_product
 
 
 def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[str, Any, Block]]:
@@ -66,6 +66,7 @@ def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
         weight = fuse(member.qpack for member in members.values())
         setattr(parent, block.fused, Linear(weight, _joined_bias(list(members.values()))))
     fused, stop = getattr(parent, block.fused), 0
+    hide_from_all_linear(fused)
     for name, member in members.items():
         start, stop = stop, stop + member.out_features
         head_size = parent.head_dim if name in interleaved else None

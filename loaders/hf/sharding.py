@@ -13,6 +13,7 @@ from ..parts import Shard
 from ..torch.parallel import ColumnParallelLinear, Gather, ParallelEmbedding, RowParallelLinear
 from .architectures.record import Architecture
 from .header import Header
+from .projections import hide_from_all_linear
 
 
 def plan_shards(
@@ -70,5 +71,6 @@ def parallelize(model: Any, architecture: Architecture, group: dist.ProcessGroup
             else:
                 heads = Gather(fused.qpack.weights[0], group)
                 output = nn.Sequential(heads, by_rows(output, gather=True))
-            setattr(parent, block.fused, by_rows(fused))
+            setattr(parent, block.fused, part := by_rows(fused))
+            hide_from_all_linear(part)
             setattr(parent, block.output, output)

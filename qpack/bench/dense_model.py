@@ -12,7 +12,8 @@ from ..loaders.weight import FusedWeight, Weight
 def expand_in_place(model: Any) -> None:
     """Fused layers stay fused, and a tied head tied. The quantized weights are freed."""
     matrices: dict[str, nn.Parameter] = {}
-    for name, module in list(model.named_modules()):
+    for name, _ in list(model.named_modules()):
+        module = model.get_submodule(name)
         if isinstance(module, Linear | Embedding):
             weight = module.qpack
             if weight.name not in matrices:

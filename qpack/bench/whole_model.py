@@ -16,7 +16,7 @@ from ..loaders.decoding.decoder import Decoder
 from ..loaders.gpu.runtime.device import Device
 from ..loaders.hf.header import Header
 from ..loaders.hf.pretrained import build_model, read_config
-from ..loaders.torch.modules import Linear
+from ..loaders.torch.modules import Embedding, Quantized
 from . import random_model
 
 _RUNS = 3
@@ -35,7 +35,7 @@ def opened(path: Path, gpu: Device, layers: int | None = None) -> Iterator[Any]:
         held = model.base_model.layers if layers else []
         for layer in list(islice(cycle(held), max((layers or 0) - len(held), 0))):
             held.append(twin := copy.deepcopy(layer))
-            for linear in (module for module in twin.modules() if isinstance(module, Linear)):
+            for linear in (module for module in twin.modules() if isinstance(module, Quantized)):
                 for name in linear._names:
                     setattr(linear, name, getattr(linear, name).clone())
         yield model
@@ -51,7 +51,8 @@ def write_seed_model(folder: Path, shape: random_model.Shape, whole: bool) -> Pa
 
 def bytes_for_a_token(model: Any, position: int) -> int:
     """The matrices that it is multiplied by, and the keys and values that it attends to."""
-    linears = [module for module in model.modules() if isinstance(module, Linear)]
+    quantized = (module for module in model.modules() if isinstance(module, Quantized))
+    linears = [module for module in quantized if not isinstance(module, Embedding)]
     config, layers = model.config, sum(name.endswith("attn") for name, _ in model.named_modules())
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)

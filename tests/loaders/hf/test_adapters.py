@@ -6,7 +6,7 @@ import huggingface_hub
 import peft
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from qpack.hf import from_pretrained
 from qpack.loaders.torch.modules import Linear
@@ -42,8 +42,10 @@ def assert_near(found, expected):
     "name, settings, targets, bias",
     [
         ("llama", {}, None, "none"),
+        ("llama", {}, "all-linear", "none"),
         ("llama", BIASED, ["k_proj", "up_proj"], "all"),
         ("qwen2", {}, ["q_proj", "v_proj"], "none"),
+        ("qwen3", {}, "all-linear", "none"),
     ],
 )
 def test_an_adapter_gives_the_same_logits_on_the_other_model(
@@ -57,6 +59,16 @@ def test_an_adapter_gives_the_same_logits_on_the_other_model(
     assert (logits_of(adapted) - plain).abs().max() > 0.1
     loaded = peft.PeftModel.from_pretrained(taker, tmp_path / "adapter")
     assert_near(logits_of(loaded), logits_of(adapted))
+
+
+def test_all_linear_trains_what_it_does_in_transformers(tmp_path):
+    def gradients(model):
+        adapted = adapt(model, "all-linear")
+        adapted(IDS, labels=IDS).loss.backward()
+        return {name: one.grad for name, one in adapted.named_parameters() if one.requires_grad}
+
+    written = write_model(tmp_path)
+    assert_near(gradients(from_pretrained(written.path, "cpu")[0]), gradients(written.reference))
 
 
 def test_an_adapter_on_the_fused_modules_keeps_the_files_order_of_rows(tmp_path):
@@ -134,4 +146,5 @@ def test_the_lora_example(beside_a_model):
     names = run_example("peft")
     layer = names["adapted"].base_model.model.model.layers[0]
     assert layer.self_attn.q_proj.lora_B["default"].weight.grad.abs().sum() > 0
+    assert len(load_file("adapter/adapter_model.safetensors")) == 2 * 7 * 2
     assert isinstance(names["served"], peft.PeftModel)
