@@ -1,23 +1,46 @@
 """A transformers configuration's settings, from GGUF metadata. What they cannot say is refused."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta
-
-from .architectures.record import Length, NotNegative, Positive, Size
+from qpack.format_spec.base.errors import warn
+from .architectures.facts import Count, Facts, Size, apply
+from .architectures.rope import LOG_MULTIPLIER, SCALE
 from .header import Header
+from .purpose import require_language_model
 from .tokenizer.vocabulary import special_id, stop_ids
 
+# llama.cpp reads these for every architecture. Unless a record does too, they must have this value.
+_FIXED: dict[str, Any] = {
+    "attention.value_length": lambda f: f["head_dim"],
+    "rope.section_order": "tyxz",
+}
+_FIXED_IN_WINDOWS = (
+    "attention.key_length_swa",
+    "attention.value_length_swa",
+    "rope.dimension_count_swa",
+)
+# These describe arithmetic, and llama.cpp reads them for a few architectures only. With each is the
+# value, besides 0, that changes nothing.
+_IGNORED = {
+    "rope.scaling.yarn_attn_factor": 0.0,
+    "rope.scaling.yarn_ext_factor": 1.0,
+    "rope.scaling.alpha": 1.0,
+    "attention.scale": 0.0,
+    "attention.clamp_kqv": 0.0,
+    "attention.max_alibi_bias": 0.0,
+    "attention.temperature_scale": 0.0,
+    "attn_logit_softcapping": 0.0,
+    "final_logit_softcapping": 0.0,
+    "embedding_scale": 1.0,
+    "residual_scale": 1.0,
+    "logit_scale": 1.0,
+    "expert_weights_scale": 1.0,
+}
 
-def read_settings(header: Header) -> dict[str, Any]:
+
+def read_facts(header: Header) -> Facts:
+    require_language_model(header)
     architecture = header.architecture
-    if experts := header.own("expert_count", int, 0):
-        header.refuse(f"it is a mixture-of-experts {architecture.name!r}, with {experts} experts")
-    if not header.own("attention.causal", bool, True):
-        header.refuse("its attention is not causal")
-    for name, value in architecture.fixed.items():
-        if header.own(name, type(value), value) != value:
-            header.refuse(f"its '{architecture.name}.{name}' is not {value}")
     embedding = header.tensors.get("token_embd.weight")
     if embedding is None or not embedding.nbytes:
         header.refuse("it lacks the tensor 'token_embd.weight'")
@@ -29,51 +52,54 @@ def read_settings(header: Header) -> dict[str, Any]:
         "bos_token_id": special_id(header, "bos", embedding.rows),
         "eos_token_id": stops if stops[1:] else next(iter(stops), None),
         "pad_token_id": special_id(header, "padding", embedding.rows),
-        **{flag: tensor in header.tensors for flag, tensor in architecture.flags.items()},
+        "num_hidden_layers": _layer_count(header),
     }
-    for name, key in architecture.settings.items():
-        value = header.own(key.name, key.kind, 0 if key.default else ...)
-        settings[name] = key.default(settings) if key.default and not value else value
-    if (layers := settings["num_hidden_layers"]) > len(header.tensors):
+    facts = Facts(header, settings)
+    for name, rule in architecture.settings.items():
+        settings[name] = apply(rule, facts)
+    for layer in map(facts.at, facts.layers):
+        if (heads := settings["num_attention_heads"]) % (kv_heads := layer["kv_heads"]):
+            header.refuse(f"its {heads} heads cannot share {kv_heads} key and value heads equally")
+    _refuse_what_is_not_followed(facts)
+    return facts
+
+
+def _layer_count(header: Header) -> int:
+    """The last ones may only predict further tokens, for speculative decoding."""
+    blocks, further = header.own("block_count", Size), header.own("nextn_predict_layers", Count, 0)
+    if further and (further >= blocks or "blk.0.attn_norm.weight" not in header.tensors):
+        header.refuse("it holds only layers that predict further tokens, as another model's draft")
+    if (layers := int(blocks - further)) > len(header.tensors):
         header.refuse(f"it has {layers} layers, but only {len(header.tensors)} tensors")
-    _check_heads(header, settings)
-    if architecture.rotary:
-        settings["rope_parameters"] = _rope(header, settings)
-    return settings
+    return layers
 
 
-def _check_heads(header: Header, settings: dict[str, Any]) -> None:
-    width, heads = settings["hidden_size"], settings["num_attention_heads"]
-    if heads % (kv_heads := settings.get("num_key_value_heads", heads)):
-        header.refuse(f"its {heads} heads cannot share {kv_heads} key and value heads equally")
-    has_size = header.own("attention.key_length", Size, None)
-    if width % heads and (header.architecture.whole_heads or not has_size):
-        header.refuse(f"its width of {width} is no multiple of its {heads} heads")
+def _refuse_what_is_not_followed(facts: Facts) -> None:
+    architecture, asked = facts.header.architecture, set(facts.asked)
+    if "expert_count" not in asked and (experts := facts.own("expert_count", int, 0)):
+        facts.refuse("expert_count", f"is {experts}, but {architecture.models} has no experts")
+    if "expert_group_count" not in asked and facts.own("expert_group_count", int, 0) > 1:
+        facts.refuse("expert_group_count", "puts the experts in groups, which this model cannot")
+    rope = facts.settings.get("rope_parameters", {})
+    is_yarn = rope.get("rope_type") == "yarn"
+    if is_yarn and LOG_MULTIPLIER.name not in asked and LOG_MULTIPLIER(facts):
+        facts.refuse(LOG_MULTIPLIER.name, "is set, and this model has no use for it")
+    SCALE(facts)
+    fixed = dict(_FIXED)
+    if "sliding_attention" in facts.settings.get("layer_types", ()):
+        fixed |= dict.fromkeys(_FIXED_IN_WINDOWS, facts["head_dim"])
+    for key, rule in (fixed | dict(architecture.fixed)).items():
+        value = apply(rule, facts)
+        if (found := facts.own(key, type(value), value)) != value:
+            facts.refuse(key, f"is not {value}, but {found}")
 
 
-def _rope(header: Header, settings: dict[str, Any]) -> dict[str, Any]:
-    """Absent keys mean what they do to llama.cpp: a factor alone is linear, and 0 is no factor."""
-    name, head_size = header.architecture.name, settings["head_dim"]
-    if head_size % 2:
-        header.refuse(f"its heads have an odd size, {head_size}")
-    for key in ("attention.value_length", "rope.dimension_count"):
-        if (size := header.own(key, Size, head_size)) != head_size:
-            header.refuse(f"its '{name}.{key}' is {size}, not the size of a head, {head_size}")
-    kind = header.own("rope.scaling.type", str, "linear")
-    if kind not in ("none", "linear", "yarn"):
-        header.refuse(f"its rope scaling is {kind!r}, not linear or yarn")
-    factor = header.own("rope.scale_linear", NotNegative, 0.0)
-    factor = header.own("rope.scaling.factor", NotNegative, factor)
-    base = header.own("rope.freq_base", Annotated[float, Meta(gt=1, le=1e30)], 10000.0)
-    if kind == "none" or factor in (0, 1):
-        return {"rope_type": "default", "rope_theta": base}
-    rope = {"rope_type": kind, "rope_theta": base, "factor": factor}
-    if kind == "yarn":
-        if header.own(key := "rope.scaling.yarn_log_multiplier", float, 0.0):
-            header.refuse(f"it sets '{name}.{key}'")
-        context = settings["max_position_embeddings"]
-        original = header.own("rope.scaling.original_context_length", Length, context)
-        rope["original_max_position_embeddings"] = original
-        rope["beta_fast"] = header.own("rope.scaling.yarn_beta_fast", Positive, 32.0)
-        rope["beta_slow"] = header.own("rope.scaling.yarn_beta_slow", Positive, 1.0)
-    return rope
+def warn_of_ignored_keys(facts: Facts) -> None:
+    header = facts.header
+    for key, idle in _IGNORED.items():
+        value = header.metadata.get(name := header.own_name(key), idle)
+        if key not in facts.asked and value not in (0, idle):
+            warn(
+                f"{header.path}: {name!r} is ignored, as it is by llama.cpp, so the answers may "
+                "differ from the original model's"
+            )

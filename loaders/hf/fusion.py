@@ -49,16 +49,6 @@ def is_untouched(parent: Any, block: Block) -> bool:
     )
 
 
-def fuse_norms(model: Any) -> None:
-    """torch's RMSNorm is one kernel on a GPU, where transformers' is eight."""
-    own_kind = type(model.model.norm)
-    for name, old in list(model.named_modules()):
-        if isinstance(old, own_kind):
-            norm = nn.RMSNorm(old.weight.shape, model.config.rms_norm_eps, device="meta")
-            norm.weight = old.weight
-            model.set_submodule(name, norm)
-
-
 def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
     """Where the file has one matrix for them all, the parent has its fused module already."""
     members = {name: getattr(parent, name) for name in inputs_of(parent, block)}

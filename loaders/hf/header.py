@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NoReturn
 
 import msgspec
@@ -11,8 +12,9 @@ from qpack.format_spec.artifact.manifest import Tensor
 from qpack.format_spec.base.errors import FormatError, printable
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.gguf.metadata import Metadata
+from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.store import Store
-from .architectures import ARCHITECTURES
+from .architectures import ARCHITECTURES, RECORDS
 from .architectures.record import Architecture
 
 
@@ -28,6 +30,8 @@ class Header:
     path: str
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    # The values of the small tensors that set a rope's frequencies, and so are configuration.
+    rope_factors: Mapping[str, list[float]] = field(default_factory=dict)
 
     @staticmethod
     def read(path: StrPath, source: StrPath | None) -> "Header":
@@ -37,17 +41,27 @@ class Header:
     @staticmethod
     def of(store: Store, path: str) -> "Header":
         store.open_sources()
-        return Header(path, Metadata(store.read_gguf_header(0)), store.tensors)
+        factors = {
+            name: _values(store, tensor)
+            for name, tensor in store.tensors.items()
+            if name.startswith("rope_") and tensor.type.decodable and 0 < tensor.nbytes <= 1 << 22
+        }
+        return Header(path, Metadata(store.read_gguf_header(0)), store.tensors, factors)
 
-    @property
+    @cached_property
     def architecture(self) -> Architecture:
         if (name := self.get("general.architecture", str)) not in ARCHITECTURES:
             self.refuse(f"its architecture is {name!r}, not one of {', '.join(ARCHITECTURES)}")
-        return ARCHITECTURES[name]
+        variants = (record for record in RECORDS if record.name == name and record.chosen_by)
+        chosen = (record for record in variants if self.get(f"{name}.{record.chosen_by}", int, 0))
+        return next(chosen, ARCHITECTURES[name])
+
+    def own_name(self, key: str) -> str:
+        return f"{self.architecture.name}.{key}"
 
     def own(self, key: str, kind: Any, default: Any = ...) -> Any:
         """Like `get`, for a key that starts with the architecture's name."""
-        return self.get(f"{self.architecture.name}.{key}", kind, default)
+        return self.get(self.own_name(key), kind, default)
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         """A metadata value, checked against the type `kind`. With no default, it must be there."""
@@ -60,3 +74,8 @@ class Header:
 
     def refuse(self, reason: str) -> NoReturn:
         raise NotServableError(self.path, reason) from None
+
+
+def _values(store: Store, tensor: Tensor) -> list[float]:
+    blocks = store.read_source(tensor, range(tensor.nbytes)).reshape(1, -1)
+    return [float(value) for value in decode(tensor.type, blocks).flat]

@@ -1,84 +1,110 @@
-"""The tensors that a model's settings call for, worked out without building the model."""
+"""Which tensors fill each parameter of a transformers model, worked out without building it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile
 
-import gguf
-
+from qpack.format_spec.gguf.tensor_roles import layer_of
+from .architectures.facts import Facts
+from .architectures.roles import Change, Kind, Role
 from .header import Header
 
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
-
-ROPE_FACTORS = "rope_freqs.weight"
-ARCHITECTURE_IDS = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-
-# The matrices that have a bias if, and only if, a flag of transformers' is set.
-_BIASED_BY = {
-    "attention_bias": ("attn_q", "attn_k", "attn_v", "attn_output"),
-    "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down"),
-}
+_MAY_HAVE_BIAS = ("matrix", "router", "experts")
 
 
-def require_tensors(header: Header, shapes: Shapes) -> None:
-    """The file must hold just these, in these shapes, and of types that can be decoded."""
+@dataclass(frozen=True)
+class Source:
+    """A parameter's `tensors`, to be joined by rows. With none, it is `default` throughout."""
+
+    tensors: tuple[str, ...]
+    kind: Kind
+    change: Change | None = None
+    default: float | None = None
+
+
+def match_tensors(facts: Facts) -> dict[str, Source]:
+    """By transformers' parameter names. The file must hold just these, in the right shapes.
+
+    Shapes, transposes and the order of rows are the file's. Where it has one matrix for the inputs
+    of a block, the parameter is that of the block's `fused` module, which transformers may lack.
+    """
+    header = facts.header
+    sources: dict[str, Source] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    spare = _further_layers(header, len(facts.layers))
+    for place, path, role in _roles(facts):
+        tensor, parameter = place.full_name(role.tensor), path + role.parameter
+        if role.kind == "unused":
+            spare.add(tensor)
+        elif role.default is not None and tensor not in header.tensors:
+            sources[parameter] = Source((), role.kind, default=role.default)
+        else:
+            shapes[tensor] = tuple(place[size] for size in role.shape.split())
+            if role.kind != "rope":
+                earlier = sources[parameter].tensors if parameter in sources else ()
+                sources[parameter] = Source((*earlier, tensor), role.kind, role.change)
+    _require(header, shapes, spare)
+    return sources
+
+
+def bias_of(parameter: str) -> str:
+    """A stack of experts is a parameter itself, and no module's weight."""
+    is_weight = parameter.endswith(".weight")
+    return f"{parameter.removesuffix('weight')}bias" if is_weight else f"{parameter}_bias"
+
+
+def cached_values(facts: Facts) -> int:
+    """For each token, in all layers, if none slid."""
+    return sum(facts.at(layer)["cached"] for layer in facts.layers)
+
+
+def _roles(facts: Facts) -> Iterator[tuple[Facts, str, Role]]:
+    """Each that applies, with its layer and that layer's path, and the biases too."""
+    record = facts.header.architecture
+    layers = [(facts.at(i), f"{record.layers_path}.{i}.", record.layer) for i in facts.layers]
+    for place, path, roles in [(facts, "", record.top), *layers]:
+        chosen = [role for role in roles if all(rule(place) for rule in role.when)]
+        biases = [(role, _bias(role)) for role in chosen if role.kind in _MAY_HAVE_BIAS]
+        # Tensors that are joined have a bias each, or none.
+        biased = {b.parameter for role, b in biases if role.needs_bias or place.has(b.tensor)}
+        chosen += [bias for _, bias in biases if bias.parameter in biased]
+        yield from ((place, path, role) for role in chosen)
+
+
+def _bias(role: Role) -> Role:
+    shape = role.shape.rpartition(" ")[0]
+    return replace(
+        role,
+        tensor=bias_of(role.tensor),
+        parameter=bias_of(role.parameter),
+        shape=shape,
+        kind="values",
+    )
+
+
+def _further_layers(header: Header, layers: int) -> set[str]:
+    further = range(layers, header.own("block_count", int))
+    return {n for n in header.tensors if n.startswith("blk.") and layer_of(n) in further}
+
+
+def _require(header: Header, shapes: Mapping[str, tuple[int, ...]], spare: set[str]) -> None:
     if missing := sorted(shapes.keys() - header.tensors.keys()):
         header.refuse(f"it lacks {_listed(missing)}")
-    if unused := [name for name in header.tensors if name not in shapes]:
+    if unused := [name for name in header.tensors if name not in shapes and name not in spare]:
         header.refuse(f"{header.architecture.name!r} has no use for {_listed(unused)}")
     for name, shape in shapes.items():
         tensor = header.tensors[name]
-        if tensor.shape != shape:
+        if _essential(tensor.shape) != _essential(shape):
             header.refuse(f"{name!r} has shape {tensor.shape}, but its metadata implies {shape}")
         if not tensor.type.decodable:
             header.refuse(f"{name!r} is {tensor.type.name}, which qpack cannot decode")
+        if not all(factor > 0 for factor in header.rope_factors.get(name, ())):
+            header.refuse(f"not all of {name!r} are positive")
 
 
-def implied_shapes(header: Header, settings: Mapping[str, Any]) -> Shapes:
-    """Of the roles that the gguf package lists for the architecture."""
-    architecture, layers = header.architecture, range(settings["num_hidden_layers"])
-    roles = gguf.MODEL_TENSORS[ARCHITECTURE_IDS[architecture.name]]
-    templates = {gguf.TENSOR_NAMES[role] for role in roles}
-    shapes: Shapes = {}
-    for role, shape in _shapes_by_role(settings).items():
-        in_layers = [f"blk.{layer}.{role}" for layer in layers] * (
-            f"blk.{{bid}}.{role}" in templates
-        )
-        modules = [role] if role in templates else in_layers
-        shapes |= {f"{module}.weight": shape for module in modules}
-        if _has_bias(header, settings, role):
-            shapes |= {f"{module}.bias": shape[:1] for module in modules}
-    if ROPE_FACTORS in header.tensors and architecture.rotary:
-        shapes[ROPE_FACTORS] = (settings["head_dim"] // 2,)
-    return shapes
-
-
-def _shapes_by_role(settings: Mapping[str, Any]) -> Shapes:
-    width, heads = settings["hidden_size"], settings["num_attention_heads"]
-    head_size = settings.get("head_dim", width // heads)
-    queries, keys = heads * head_size, settings.get("num_key_value_heads", heads) * head_size
-    inner = settings.get("intermediate_size") or settings["n_inner"]
-    return {
-        "token_embd": (settings["vocab_size"], width),
-        "position_embd": (settings["max_position_embeddings"], width),
-        "attn_qkv": (queries + 2 * keys, width),
-        "attn_q": (queries, width),
-        **dict.fromkeys(["attn_k", "attn_v"], (keys, width)),
-        "attn_output": (width, queries),
-        **dict.fromkeys(["attn_q_norm", "attn_k_norm"], (head_size,)),
-        **dict.fromkeys(["ffn_gate", "ffn_up"], (inner, width)),
-        "ffn_down": (width, inner),
-        **dict.fromkeys(["attn_norm", "ffn_norm", "output_norm"], (width,)),
-        **({} if settings["tie_word_embeddings"] else {"output": (settings["vocab_size"], width)}),
-    }
-
-
-def _has_bias(header: Header, settings: Mapping[str, Any], role: str) -> bool:
-    if role.endswith("_norm"):
-        return "layer_norm_epsilon" in settings
-    for flag, roles in _BIASED_BY.items():
-        if flag in settings and role in roles:
-            return bool(settings[flag])
-    return role in header.architecture.biased
+def _essential(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """To ggml, leading dimensions of size one are no change."""
+    return tuple(dropwhile(lambda size: size == 1, shape))
 
 
 def _listed(names: Sequence[str], most: int = 4) -> str:

@@ -8,18 +8,21 @@ import torch.distributed as dist
 import transformers
 
 from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.sizes import round_up
 from .. import discovery
-from ..model import Model, load
+from ..gpu.runtime.device import Device
+from ..hub import locate
+from ..model import load
 from ..torch.modules import check_torch_reaches, float_dtype
 from ..torch.parallel import checked_group
-from ..torch.swap import install
-from .architectures.record import Positive
-from .config import read_settings
-from .fusion import fuse_layers, fuse_norms
+from .config import read_facts, warn_of_ignored_keys
+from .filling import fill, undo_reorders
+from .fusion import fuse_layers
 from .header import Header
+from .inventory import match_tensors
 from .methods import override_methods
+from .rotary import rebuild_rotary
 from .sharding import parallelize, plan_shards
-from .tensor_names import ROPE_FACTORS, match_tensors
 from .tokenizer.build import given_tokenizer, read_tokenizer
 
 
@@ -36,23 +39,34 @@ def from_pretrained(
 ) -> tuple[Any, Any]:
     """The transformers model and the tokenizer of an artifact or a GGUF, on `device`.
 
-    `dtype` is that of the activations: by default float16 on a GPU, and float32 on "cpu".
+    `dtype` is that of the activations: by default float32 on "cpu", and float16 on a GPU, unless
+    the architecture is known to overflow it.
     `tokenizer` is a tokenizer, name or folder to use instead of the file's. With a `group`, each
     of its ranks loads a part of the model. The other options are those of `qpack.load`, whose
     result is `model.qpack`: print its `report`, or `close` it to free the weights.
     """
+    path, source = locate(path, source)
     header = Header.read(path, source)
     config = read_config(header)
     tokenizer = read_tokenizer(header, config) if tokenizer is None else given_tokenizer(tokenizer)
     if config.eos_token_id is None:
         config.eos_token_id = tokenizer.eos_token_id
     options = {"source": source, "on_mismatch": on_mismatch, "arch": arch}
-    return build_model(header, config, device, dtype, group, **options), tokenizer
+    model = build_model(header, config, device, dtype, group, **options)
+    # A head may have spare rows, which stand for no text.
+    model.generation_config.suppress_tokens = [*range(len(tokenizer), config.vocab_size)] or None
+    return model, tokenizer
 
 
 def read_config(header: Header) -> Any:
-    settings = read_settings(header)
-    return getattr(transformers, header.architecture.model_class).config_class(**settings)
+    facts = read_facts(header)
+    warn_of_ignored_keys(facts)
+    kind = getattr(transformers, header.architecture.model_class).config_class
+    # Some classes want whole heads in the width, though they are given a head's size.
+    width, heads = facts["hidden_size"], facts["num_attention_heads"]
+    config = kind(**facts.settings | {"hidden_size": round_up(width, heads)})
+    config.hidden_size = width
+    return config
 
 
 def build_model(
@@ -69,45 +83,46 @@ def build_model(
     if gpu := discovery.find_device(device):
         check_torch_reaches(gpu.label)
     if dtype is None or dtype == "auto":
-        dtype = torch.float16 if gpu else torch.float32
+        dtype = _default_dtype(header, gpu, load_options.get("arch"))
+    architecture, facts = header.architecture, read_facts(header)
+    sources = match_tensors(facts)
+    attention = "eager" if architecture.eager_attention else None
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=float_dtype(dtype))  # type: ignore[no-untyped-call]
-    names = match_tensors(header, model)
+        model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            config, dtype=float_dtype(dtype), attn_implementation=attention
+        )
+    names = {name: source.tensors[0] for name, source in sources.items() if source.tensors}
+    used = {tensor for source in sources.values() for tensor in source.tensors}
     shards = None
     if group is not None and checked_group(group).size() > 1:
         shards = plan_shards(header, config, names, group.rank(), group.size())
     with gpu.beside_captures() if gpu else nullcontext(), ExitStack() as unless_built:
-        weights = load(header.path, device, shards=shards, **load_options)
+        weights = load(
+            header.path, device, only=[*used, *header.rope_factors], shards=shards, **load_options
+        )
         unless_built.callback(weights.close)
-        install(model, {name: weights[tensor] for name, tensor in names.items()})
-        if header.architecture.rotary:
-            _rebuild_rotary(model, header, weights)
-        if header.architecture.blocks:
-            fuse_layers(model, header.architecture)
-            fuse_norms(model)
+        fill(model, header, sources, weights)
+        if "rope_parameters" in facts.settings:
+            rebuild_rotary(model.base_model, header, weights.device)
+        if architecture.blocks:
+            fuse_layers(model, architecture)
+        undo_reorders(model, facts)
         if group is not None and shards:
-            parallelize(model, header.architecture, group)
+            parallelize(model, architecture, group)
         unless_built.pop_all()
-    model.qpack = weights
+    model.qpack, model.qpack_architecture = weights, architecture
     override_methods(model)
     model.config.name_or_path = model.name_or_path = header.path
     _set_padding(model.generation_config)
     return model.eval()
 
 
-def _rebuild_rotary(model: Any, header: Header, weights: Model) -> None:
-    """No file holds the frequencies, and those made on the meta device have no values."""
-    with torch.device("cpu"):
-        rotary = type(model.model.rotary_emb)(model.config)
-    rotary.to(weights.device)
-    rotary.attention_scaling *= header.own("rope.scaling.attn_factor", Positive, 1.0)
-    if ROPE_FACTORS in weights:
-        # Llama 3 stretches its slow frequencies, and GGUF stores the outcome as divisors.
-        factors = weights[ROPE_FACTORS].dequantize(torch.float32)
-        if not (factors > 0).all():
-            header.refuse(f"not all of {ROPE_FACTORS!r} are positive")
-        rotary.inv_freq = rotary.inv_freq / factors
-    model.model.rotary_emb = rotary
+def _default_dtype(header: Header, gpu: Device | None, arch: str | None) -> torch.dtype:
+    if gpu is None:
+        return torch.float32
+    if not header.architecture.overflows_float16:
+        return torch.float16
+    return torch.bfloat16 if discovery.arch_to_plan_for(gpu, arch) >= 80 else torch.float32
 
 
 def _set_padding(generation_config: Any) -> None:

@@ -2,10 +2,9 @@
 
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.store import Store
-from .architectures.record import Positive
-from .config import read_settings
+from .config import read_facts
 from .header import Header, NotServableError
-from .inventory import implied_shapes, require_tensors
+from .inventory import match_tensors
 from .tokenizer.recipe import read_recipe
 
 
@@ -13,11 +12,9 @@ def is_servable(store: Store) -> tuple[bool | None, str]:
     """The answer, None if a weightless artifact's GGUF is missing, and the reason if not yes."""
     try:
         header = Header.of(store, str(store.path))
-        settings = read_settings(header)
-        read_recipe(header, settings["vocab_size"])
-        require_tensors(header, implied_shapes(header, settings))
-        if header.architecture.rotary:
-            header.own("rope.scaling.attn_factor", Positive, 1.0)
+        facts = read_facts(header)
+        read_recipe(header, facts["vocab_size"])
+        match_tensors(facts)
     except NotServableError as refusal:
         return False, refusal.args[1]
     except MissingSourceError as error:

@@ -17,6 +17,7 @@ from ..format_spec.store import Store
 from ..loaders.discovery import resolve_arch
 from ..loaders.forecast import GpuMemory, quantized_bytes_by_path
 from ..loaders.hf.verdict import is_servable
+from ..loaders.hub import locate
 from ..loaders.parts import Part
 from ..loaders.plan import Gpu, Planner
 from ..loaders.report import Report, make_report
@@ -97,7 +98,7 @@ def check(
     """Show what loading an artifact or a GGUF would do, and the GPU memory that it would need."""
     limit = None if memory is None else parse_size(memory)
     is_gate = strict or min_packed is not None or limit is not None
-    with Store(model, source) as store:
+    with Store(*locate(model, source)) as store:
         arch = resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
         gpu = Gpu(parse_arch(arch))
         planner = Planner(store.manifest, gpu, path=store.path, source=store.given_source)

@@ -6,10 +6,6 @@ import pytest
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.hf.architectures import ARCHITECTURES
-from qpack.loaders.hf.config import read_settings
-from qpack.loaders.hf.header import Header
-from qpack.loaders.hf.inventory import implied_shapes
 from tests.support import forge
 from tests.support.artifacts import convert
 from tests.support.commands import run, run_json
@@ -23,16 +19,13 @@ GRANITE = {"granite.logit_scale": 1.0}
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *((name, {}) for name in ARCHITECTURES),
+        *((name, {}) for name in ("gpt2", "granite", "llama", "qwen2", "qwen3")),
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("qwen3", {"attention_bias": True, "head_dim": 64}),
     ],
 )
 def test_each_architecture_s_tensors_and_cache(tmp_path, name, settings):
     path = write_model(tmp_path, name, metadata=GRANITE, **settings).path
-    header = Header.read(path, None)
-    shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
-    assert implied_shapes(header, read_settings(header)) == shapes
     found = run_json("check", path, "--context", IDS.shape[1])
     assert (found["servable"], found["why_not_servable"]) == (True, "")
     cache = from_pretrained(path, "cpu")[0](IDS[:1], use_cache=True).past_key_values
@@ -53,15 +46,13 @@ def test_each_architecture_s_tensors_and_cache(tmp_path, name, settings):
         {"metadata": {"tokenizer.ggml.merges": ["x y"]}},
         {"metadata": {"tokenizer.chat_template": 3}},
         {"tensors": {"blk.1.ffn_up.weight": None}},
-        {"tensors": {"blk.0.attn_q.bias": VECTOR}},
+        {"tensors": {"blk.0.attn_k.bias": VECTOR}},
+        {"tensors": {"rope_freqs.weight": 0 * VECTOR[:16]}},
         {"tensors": {"output.bias": VECTOR}},
         {"tensors": {"output_norm.weight": VECTOR[:64]}},
         {"tensors": {"rope_freqs.weight": VECTOR}},
-        {"name": "qwen2", "tensors": {"blk.1.attn_k.bias": None}},
         {"name": "qwen3", "tensors": {f"blk.{i}.attn_q_norm.weight": None for i in (0, 1)}},
         {"name": "gpt2", "tensors": {"output_norm.bias": None}},
-        {"name": "qwen2", "tensors": {f"blk.{i}.attn_q.bias": None for i in (0, 1)}},
-        {"name": "qwen2", "tensors": {f"blk.{i}.ffn_down.bias": VECTOR for i in (0, 1)}},
         {"name": "gpt2", "tensors": {f"blk.{i}.ffn_up.bias": None for i in (0, 1)}},
         {
             "head_dim": 64,

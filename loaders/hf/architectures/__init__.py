@@ -1,10 +1,11 @@
-"""A record for each architecture: every module here, but for `record`, holds one."""
+"""A record for each architecture. A family's module lists its own in `RECORDS`."""
 
 from importlib import import_module
 from pkgutil import iter_modules
 
 from .record import Architecture
 
-_NAMES = [module.name for module in iter_modules(__path__) if module.name != "record"]
-_RECORDS = [import_module(f".{name}", __name__).RECORD for name in _NAMES]
-ARCHITECTURES: dict[str, Architecture] = {record.name: record for record in _RECORDS}
+_MODULES = [import_module(f".{module.name}", __name__) for module in iter_modules(__path__)]
+RECORDS: list[Architecture] = [one for m in _MODULES for one in getattr(m, "RECORDS", ())]
+# By the name in a file. The other records are variants of these.
+ARCHITECTURES = {record.name: record for record in RECORDS if not record.chosen_by}

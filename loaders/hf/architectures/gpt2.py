@@ -1,19 +1,43 @@
 """GPT-2, which learns its positions, and whose Q, K and V are one matrix already."""
 
-from .record import Architecture, Key, Length, NotNegative, Size
+from .facts import Key, NotNegative, Size
+from .record import Architecture
+from .roles import HEAD, SIZES, Role, Roles, biased, matrix
+from .settings import SHAPE
 
-RECORD = Architecture(
+
+def _layer_norm(tensor: str, module: str) -> Roles:
+    return tuple(Role(f"{tensor}.{end}", f"{module}.{end}", "width") for end in ("weight", "bias"))
+
+
+GPT2 = Architecture(
     "gpt2",
     "GPT2LMHeadModel",
+    "GPT-2",
     settings={
-        "num_hidden_layers": Key("block_count", Size),
-        "hidden_size": Key("embedding_length", Size),
-        "num_attention_heads": Key("attention.head_count", Size),
+        **SHAPE,
         "n_inner": Key("feed_forward_length", Size),
-        "max_position_embeddings": Key("context_length", Length),
         "layer_norm_epsilon": Key("attention.layer_norm_epsilon", NotNegative),
     },
-    biased=("attn_qkv", "attn_output", "ffn_up", "ffn_down"),
-    rotary=False,
-    whole_heads=True,
+    layer=(
+        *_layer_norm("attn_norm", "ln_1"),
+        *_layer_norm("ffn_norm", "ln_2"),
+        *biased(
+            matrix("attn_qkv", "attn.c_attn", "qkv width"),
+            matrix("attn_output", "attn.c_proj", "width width"),
+            matrix("ffn_up", "mlp.c_fc", "n_inner width"),
+            matrix("ffn_down", "mlp.c_proj", "width n_inner"),
+        ),
+    ),
+    top=(
+        matrix("token_embd", "transformer.wte", "vocab_size width", "table"),
+        matrix("position_embd", "transformer.wpe", "max_position_embeddings width", "table"),
+        *_layer_norm("output_norm", "transformer.ln_f"),
+        *HEAD,
+    ),
+    sizes={**SIZES, "kv_heads": lambda f: f["num_attention_heads"]},
+    layers_path="transformer.h",
+    fixed={"attention.key_length": lambda f: f["hidden_size"] // f["num_attention_heads"]},
+    splits=False,
 )
+RECORDS = (GPT2,)

@@ -1,24 +1,56 @@
-"""Granite: a Llama with four multipliers."""
+"""Granite: a Llama with four multipliers, and perhaps experts."""
 
 from dataclasses import replace
 
-from . import llama
-from .record import Key, NotNegative, Positive
+from .facts import Key, NotNegative, Positive, Size
+from .llama import LLAMA
+from .record import ATTENTION_BLOCK, Block
+from .roles import ATTENTION, SECOND_NORM, matrix, routed
+from .settings import DENSE, routing
 
-RECORD = replace(
-    llama.RECORD,
+_MULTIPLIERS = {
+    "logits_scaling": Key("logit_scale", Positive),
+    "residual_multiplier": Key("residual_scale", NotNegative, 1.0),
+    "embedding_multiplier": Key("embedding_scale", NotNegative, 1.0),
+    "attention_multiplier": Key("attention.scale", NotNegative, lambda f: f["head_dim"] ** -0.5),
+}
+GRANITE = replace(
+    LLAMA,
     name="granite",
     model_class="GraniteForCausalLM",
-    settings={
-        **llama.RECORD.settings,
-        "logits_scaling": Key("logit_scale", Positive),
-        "residual_multiplier": Key("residual_scale", NotNegative, lambda _: 1.0),
-        "embedding_multiplier": Key("embedding_scale", NotNegative, lambda _: 1.0),
-        "attention_multiplier": Key(
-            "attention.scale", NotNegative, lambda k: k["head_dim"] ** -0.5
-        ),
-    },
+    models="Granite",
+    settings={**LLAMA.settings, **_MULTIPLIERS},
     # llama.cpp takes this as the switch for rope itself.
     fixed={"rope.scaling.finetuned": True},
     plain_layers=False,
 )
+ROUTED = replace(
+    GRANITE,
+    name="granitemoe",
+    model_class="GraniteMoeForCausalLM",
+    models="Granite-MoE",
+    settings={**DENSE, **_MULTIPLIERS, **routing("num_local_experts")},
+    layer=(*ATTENTION, SECOND_NORM, *routed("block_sparse_moe", "router")),
+    blocks=(ATTENTION_BLOCK,),
+    expert_gate="silu",
+)
+_SHARED_WIDTH = Key("expert_shared_feed_forward_length", Size)
+SHARED = replace(
+    ROUTED,
+    model_class="GraniteMoeSharedForCausalLM",
+    models="Granite-MoE with a shared expert",
+    chosen_by=_SHARED_WIDTH.name,
+    settings={**ROUTED.settings, "shared_intermediate_size": _SHARED_WIDTH},
+    layer=(
+        *ROUTED.layer,
+        matrix("ffn_gate_shexp", "shared_mlp.input_linear", "shared_intermediate_size width"),
+        matrix("ffn_up_shexp", "shared_mlp.input_linear", "shared_intermediate_size width"),
+        matrix("ffn_down_shexp", "shared_mlp.output_linear", "width shared_intermediate_size"),
+    ),
+    blocks=(
+        ATTENTION_BLOCK,
+        Block("shared_mlp", ("input_linear",), "input_linear", "output_linear", "width", "silu"),
+    ),
+    on_vllm=False,
+)
+RECORDS = (GRANITE, ROUTED, SHARED)

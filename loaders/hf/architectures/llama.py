@@ -1,30 +1,70 @@
-"""Llama, and so Mistral and SmolLM2, whose files say the same."""
+"""Llama, and the models that differ from it in one thing."""
 
-from .record import Architecture, Block, Key, Length, NotNegative, Size
+from dataclasses import replace
+from typing import Any
 
-RECORD = Architecture(
+from .facts import Facts, any_layer_has
+from .record import ATTENTION_BLOCK, Architecture, mlp_block
+from .roles import ATTENTION, SECOND_NORM, mlp, routed
+from .rope import LOG_MULTIPLIER, ORIGINAL_CONTEXT, Rope
+from .settings import DENSE, routing
+
+LLAMA = Architecture(
     "llama",
     "LlamaForCausalLM",
-    settings={
-        "num_hidden_layers": Key("block_count", Size),
-        "hidden_size": Key("embedding_length", Size),
-        "num_attention_heads": Key("attention.head_count", Size),
-        "num_key_value_heads": Key(
-            "attention.head_count_kv", Size, lambda known: known["num_attention_heads"]
-        ),
-        "head_dim": Key(
-            "attention.key_length", Size, lambda k: k["hidden_size"] // k["num_attention_heads"]
-        ),
-        "intermediate_size": Key("feed_forward_length", Size),
-        "max_position_embeddings": Key("context_length", Length),
-        "rms_norm_eps": Key("attention.layer_norm_rms_epsilon", NotNegative),
-    },
-    flags={"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"},
-    whole_heads=True,
+    "Llama, Mistral, SmolLM2",
+    settings={**DENSE, "mlp_bias": any_layer_has("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")},
+    layer=(*ATTENTION, SECOND_NORM, *mlp()),
     interleaved=("q_proj", "k_proj"),
-    blocks=(
-        Block("self_attn", ("q_proj", "k_proj", "v_proj"), "qkv_proj", "o_proj", "heads"),
-        Block("mlp", ("gate_proj", "up_proj"), "gate_up_proj", "down_proj", "width", "silu"),
-    ),
+    blocks=(ATTENTION_BLOCK, mlp_block()),
     plain_layers=True,
+    on_vllm=True,
 )
+MIXTRAL = replace(
+    LLAMA,
+    model_class="MixtralForCausalLM",
+    models="Mixtral",
+    chosen_by="expert_count",
+    settings={**DENSE, **routing("num_local_experts")},
+    layer=(*ATTENTION, SECOND_NORM, *routed()),
+    expert_gate="silu",
+)
+
+
+def _rope_with_temperature(facts: Facts) -> dict[str, Any]:
+    """Its queries grow with each multiple of the original context."""
+    rope = Rope()(facts)
+    if (multiplier := LOG_MULTIPLIER(facts)) and rope["rope_type"] == "yarn":
+        rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
+    return rope | {
+        "original_max_position_embeddings": ORIGINAL_CONTEXT(facts),
+        "llama_4_scaling_beta": facts.own("attention.temperature_scale", float, 0.0),
+    }
+
+
+MINISTRAL = replace(
+    LLAMA,
+    name="mistral3",
+    model_class="Ministral3ForCausalLM",
+    models="Ministral 3",
+    settings={**DENSE, "rope_parameters": _rope_with_temperature},
+    plain_layers=False,
+    on_vllm=False,
+)
+
+
+def _layers_with_rope(facts: Facts) -> list[int]:
+    if facts.is_list(key := "attention.rope_pattern"):
+        return [int(bool(turns)) for turns in facts.each_layer(key, bool | int)]
+    return [int(layer % 4 != 3) for layer in facts.layers]
+
+
+SMOLLM3 = replace(
+    MINISTRAL,
+    name="smollm3",
+    model_class="SmolLM3ForCausalLM",
+    models="SmolLM3",
+    # Despite its name, that setting holds 1 for a layer with rope.
+    settings={**LLAMA.settings, "no_rope_layers": _layers_with_rope},
+)
+RECORDS = (LLAMA, MIXTRAL, MINISTRAL, SMOLLM3)

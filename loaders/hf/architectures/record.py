@@ -1,29 +1,11 @@
 """What an architecture's record can say. Reading one needs neither torch nor transformers."""
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta
-
-# Small enough that no product of sizes overflows, before the tensors' shapes confirm them.
-Size = Annotated[int, Meta(ge=1, le=1 << 19)]
-Length = Annotated[int, Meta(ge=1, lt=1 << 32)]
-Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
-NotNegative = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
-
-
-@dataclass(frozen=True)
-class Key:
-    """A metadata key, after the architecture's name, and the type that its value must have.
-
-    If it is absent or 0, `default` gives its value from the settings before it.
-    """
-
-    name: str
-    kind: Any
-    default: Callable[[Mapping[str, Any]], Any] | None = None
+from .facts import Rule
+from .roles import SIZES, TOP, Role
 
 
 @dataclass(frozen=True)
@@ -31,6 +13,7 @@ class Block:
     """A layer's child `name`, whose `inputs` become one `fused` matrix that leads to `output`.
 
     Ranks share it by groups of heads, whose queries are the first input, or by any of its width.
+    A layer need not have the child, nor the child all the inputs.
     """
 
     name: str
@@ -43,23 +26,55 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Reorder:
+    """The converter moved the rows or columns of a layer's module or parameter `target`.
+
+    `order` gives the file's place for each of transformers', or None if this layer's are in place.
+    """
+
+    target: str
+    order: Rule
+    axis: Literal["rows", "cols"] = "rows"
+
+
+@dataclass(frozen=True)
 class Architecture:
-    """`name` is the file's own, and `model_class` transformers'."""
+    """`name` is the file's own, `model_class` transformers', and `models` is for the docs."""
 
     name: str
     model_class: str
-    # Settings of the configuration: from keys, in this order, and from whether a tensor is there.
-    settings: Mapping[str, Key]
-    flags: Mapping[str, str] = field(default_factory=dict)
-    # The file's names for the matrices that always have a bias.
-    biased: tuple[str, ...] = ()
-    # Keys that change the logits, with the one value that is followed.
-    fixed: Mapping[str, object] = field(default_factory=dict)
-    rotary: bool = True
-    # Whether transformers needs the width to be a multiple of the heads, even given a head's size.
-    whole_heads: bool = False
+    models: str
+    # The configuration: a rule or a constant for each setting, worked out in this order.
+    settings: Mapping[str, Any]
+    # The tensors of each layer, and the others. Their shapes name settings and `sizes`.
+    layer: tuple[Role, ...]
+    top: tuple[Role, ...] = TOP
+    sizes: Mapping[str, Rule] = field(default_factory=lambda: SIZES)
+    layers_path: str = "model.layers"
+    # Keys that change the logits, with a rule or a constant for the one value that is followed.
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    # In a variant: the key whose count, unless 0, tells its files from the others of this name.
+    chosen_by: str | None = None
     # Projections whose rows llama.cpp's converter turned from two rotary halves into pairs.
     interleaved: tuple[str, ...] = ()
+    reorders: tuple[Reorder, ...] = ()
     blocks: tuple[Block, ...] = ()
-    # Whether a layer is just a Llama's: the decoder then runs it in fewer launches.
+    # The experts' activation, as `qpack.torch.Experts` names it.
+    expert_gate: str | None = None
+    # Whether it needs what torch's attention kernels lack: a cap on the scores, or sinks.
+    eager_attention: bool = False
+    # Whether the activations of its published models exceed float16's range.
+    overflows_float16: bool = False
+    # Whether a layer is just a Llama's, dense or routed, which decodes in fewer launches.
     plain_layers: bool = False
+    # Whether ranks can share it.
+    splits: bool = True
+    # Whether its log-probabilities under vLLM are tested. The others are refused there by name.
+    on_vllm: bool = False
+
+
+ATTENTION_BLOCK = Block("self_attn", ("q_proj", "k_proj", "v_proj"), "qkv_proj", "o_proj", "heads")
+
+
+def mlp_block(name: str = "mlp", gate: str = "silu") -> Block:
+    return Block(name, ("gate_proj", "up_proj"), "gate_up_proj", "down_proj", "width", gate)

@@ -62,8 +62,15 @@ def test_a_granite_without_rope_is_refused(tmp_path):
 
 
 def test_only_their_records_name_a_type_or_an_architecture():
-    # The workloads are a certain model; two of GGUF's tokenizers have an architecture's name.
-    allowed = ("layouts/types/", "hf/architectures/", "bench/random_model.py", "hf/tokenizer/")
+    # The workloads are a certain model; some of GGUF's tokenizers have an architecture's name;
+    # and a name on the Hub has a type in its example.
+    allowed = (
+        "layouts/types/",
+        "hf/architectures/",
+        "bench/random_model.py",
+        "hf/tokenizer/",
+        "hub/names.py",
+    )
     types = re.compile("|".join(RECORDS), re.IGNORECASE)
     listing = [
         "git",

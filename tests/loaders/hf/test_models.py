@@ -336,13 +336,11 @@ VECTOR = np.ones(128, np.float32)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metadata": {"general.architecture": "gemma2"}}, "architecture is 'gemma2'"),
-        ({"metadata": {"general.architecture": "qwen3moe"}}, "architecture is 'qwen3moe'"),
-        ({"metadata": {"llama.expert_count": 8}}, "mixture-of-experts 'llama', with 8 experts"),
+        ({"metadata": {"general.architecture": "mamba"}}, "architecture is 'mamba'"),
+        ({"metadata": {"llama.expert_count": 8}}, "has no 'llama.expert_used_count'"),
         ({"tensors": {"blk.1.ffn_up.weight": None}}, "lacks the tensor 'blk.1.ffn_up.weight'"),
         ({"tensors": {"token_embd.weight": None}}, "lacks the tensor 'token_embd.weight'"),
-        ({"tensors": {"blk.0.attn_q.bias": VECTOR}}, "lacks the tensors 'blk.0.attn_k.bias'"),
-        ({"tensors": {"output.bias": VECTOR}}, "no use for the tensor 'output.bias'"),
+        ({"tensors": {"output_norm.bias": VECTOR}}, "no use for the tensor 'output_norm.bias'"),
         ({"metadata": {"llama.block_count": 1}}, "no use for the tensors 'blk.1.*and 5 more"),
         ({"metadata": {"llama.block_count": 500_000}}, "500000 layers, but only 21 tensors"),
         ({"tensors": {"output_norm.weight": VECTOR[:64]}}, r"\(64,\), but .* implies \(128,\)"),
@@ -352,7 +350,10 @@ VECTOR = np.ones(128, np.float32)
         ({"metadata": {"llama.feed_forward_length": [160, 320]}}, "feed_forward_length' is wrong"),
         ({"metadata": {"llama.rope.freq_base": float("nan")}}, "freq_base' is wrong"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "4 heads cannot share 3"),
-        ({"metadata": {"llama.attention.head_count": 6}}, "128 is no multiple of its 6 heads"),
+        (
+            {"metadata": {"llama.attention.head_count": 6, "llama.attention.key_length": None}},
+            "128 is no multiple of its 6 heads",
+        ),
         ({"metadata": {"llama.attention.causal": False}}, "not causal"),
         ({"metadata": {"llama.rope.dimension_count": 16}}, "is 16, not the size of a head, 32"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "rope scaling is 'longrope'"),

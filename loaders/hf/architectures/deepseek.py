@@ -1,0 +1,187 @@
+"""DeepSeek-V3, with latent attention, and GLM-4-MoE, which routes in the same way."""
+
+from typing import Any
+
+from .facts import Count, Facts, Key, NotNegative, Rule, Size, any_layer_has, has, lacks
+from .record import ATTENTION_BLOCK, Architecture, mlp_block
+from .roles import (
+    ATTENTION,
+    FIRST_NORM,
+    HEAD_NORMS,
+    OUTPUT,
+    POST_ATTENTION_NORM,
+    SECOND_NORM,
+    SIZES,
+    Role,
+    matrix,
+    mlp,
+    norm,
+    only,
+    routed,
+)
+from .rope import LOG_MULTIPLIER, SCALE, Rope, check_sections
+from .settings import DENSE, EXPERT_WIDTH, routing
+
+_GLM_FLASH = ((154880, 47), (154880, 48))
+
+
+def _scoring(default: Rule) -> Rule:
+    def scoring(facts: Facts) -> str:
+        number = facts.own(key := "expert_gating_func", Count, 0)
+        if number > 2:
+            facts.refuse(key, f"is {number}, which is neither softmax nor sigmoid")
+        return str((default(facts), "softmax", "sigmoid")[number])
+
+    return scoring
+
+
+def _groups_used(facts: Facts) -> int:
+    """A group's score is the sum of its best two."""
+    if (groups := facts["n_group"]) == 1:
+        return 1
+    each, left_over = divmod(facts["n_routed_experts"], groups)
+    if left_over or each < 2:
+        facts.refuse("expert_group_count", f"is {groups}, which makes no equal groups of experts")
+    used: int = facts.own(key := "expert_group_used_count", Size)
+    if used > groups or used * each < facts["num_experts_per_tok"]:
+        facts.refuse(key, f"is {used}, of {groups} groups of {each} experts")
+    return used
+
+
+_ROUTING = {
+    **routing("n_routed_experts"),
+    "moe_intermediate_size": EXPERT_WIDTH,
+    "n_shared_experts": Key("expert_shared_count", Size),
+    "first_k_dense_replace": Key("leading_dense_block_count", Count, 0),
+    "norm_topk_prob": Key("expert_weights_norm", bool, False),
+    "routed_scaling_factor": Key("expert_weights_scale", NotNegative, 1.0),
+    "n_group": Key("expert_group_count", Count, 1),
+    "topk_group": _groups_used,
+}
+_FEED_FORWARD = (
+    *only(lambda f: f.layer < f["first_k_dense_replace"], *mlp()),
+    *only(
+        lambda f: f.layer >= f["first_k_dense_replace"],
+        *routed(),
+        Role("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", "experts", default=0.0),
+        *mlp("mlp.shared_experts", "_shexp", "shared"),
+    ),
+)
+_SIZES: dict[str, Rule] = {**SIZES, "shared": lambda f: f["n_shared_experts"] * f["expert_inner"]}
+_BLOCKS = (mlp_block(), mlp_block("mlp.shared_experts"))
+
+
+def _true_width(kind: str) -> Key:
+    """Beside these keys, the usual ones give the widths of the latent. Older files lack them."""
+    return Key(f"attention.{kind}_length_mla", Count, Key(f"attention.{kind}_length", Size))
+
+
+def _unturned(facts: Facts) -> int:
+    size: int = _true_width("key")(facts) - facts["qk_rope_head_dim"]
+    if size < 1:
+        facts.refuse("rope.dimension_count", "leaves nothing of a head for the latent")
+    return size
+
+
+def _rope_and_score_scale(facts: Facts) -> dict[str, Any]:
+    """YaRN's scale goes on all the scores. Without a multiplier, llama.cpp scales the rope too."""
+    rope, multiplier = Rope(("yarn",))(facts), round(10 * LOG_MULTIPLIER(facts), 6)
+    if rope["rope_type"] != "yarn":
+        return rope
+    if not multiplier:
+        return rope | {"mscale_all_dim": 1.0}
+    return rope | {"mscale": multiplier, "mscale_all_dim": multiplier}
+
+
+DEEPSEEK = Architecture(
+    "deepseek2",
+    "DeepseekV3ForCausalLM",
+    "DeepSeek-V3, DeepSeek-R1",
+    settings={
+        **DENSE,
+        "head_dim": Key("rope.dimension_count", Size),
+        "num_key_value_heads": lambda f: f["num_attention_heads"],
+        "rope_parameters": _rope_and_score_scale,
+        "qk_rope_head_dim": lambda f: f["head_dim"],
+        "qk_nope_head_dim": _unturned,
+        "v_head_dim": _true_width("value"),
+        "q_lora_rank": Key("attention.q_lora_rank", Count, None),
+        "kv_lora_rank": Key("attention.kv_lora_rank", Size),
+        **_ROUTING,
+        # The first files of GLM-4.7-Flash leave it out, and llama.cpp knows them by their sizes.
+        "scoring_func": _scoring(
+            lambda f: "sigmoid" if (f["vocab_size"], len(f.layers)) in _GLM_FLASH else "softmax"
+        ),
+    },
+    layer=(
+        FIRST_NORM,
+        *only(
+            lambda f: not f["q_lora_rank"], matrix("attn_q", "self_attn.q_proj", "queries width")
+        ),
+        *only(
+            lambda f: f["q_lora_rank"],
+            matrix("attn_q_a", "self_attn.q_a_proj", "q_lora_rank width"),
+            norm("attn_q_a_norm", "self_attn.q_a_layernorm", "q_lora_rank"),
+            matrix("attn_q_b", "self_attn.q_b_proj", "queries q_lora_rank"),
+        ),
+        matrix("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", "cached width"),
+        norm("attn_kv_a_norm", "self_attn.kv_a_layernorm", "latent"),
+        *only(
+            has("attn_kv_b.weight"), matrix("attn_kv_b", "self_attn.kv_b_proj", "expanded latent")
+        ),
+        *only(
+            lacks("attn_kv_b.weight"),
+            matrix("attn_k_b", "self_attn.k_b_proj", "heads latent qk_nope_head_dim", "heads"),
+            matrix("attn_v_b", "self_attn.v_b_proj", "heads v_head_dim latent", "heads"),
+        ),
+        OUTPUT,
+        SECOND_NORM,
+        *_FEED_FORWARD,
+    ),
+    sizes={
+        **_SIZES,
+        "heads": lambda f: f["num_attention_heads"],
+        "latent": lambda f: f["kv_lora_rank"],
+        "cached": lambda f: f["latent"] + f["qk_rope_head_dim"],
+        "queries": lambda f: f["heads"] * (f["qk_nope_head_dim"] + f["qk_rope_head_dim"]),
+        "expanded": lambda f: f["heads"] * (f["qk_nope_head_dim"] + f["v_head_dim"]),
+        "attended": lambda f: f["heads"] * f["v_head_dim"],
+    },
+    fixed={
+        # That of the latent, or of a head.
+        "attention.value_length": lambda f: f.own("attention.value_length", Size),
+        "attention.temperature_scale": 0.0,
+        SCALE.name: 1.0,
+    },
+    blocks=_BLOCKS,
+    expert_gate="silu",
+)
+
+
+def _rope_in_sections(facts: Facts) -> dict[str, Any]:
+    check_sections(facts, is_interleaved=False)
+    return Rope(is_partial=True)(facts)
+
+
+GLM = Architecture(
+    "glm4moe",
+    "Glm4MoeForCausalLM",
+    "GLM-4.5, GLM-4.6",
+    settings={
+        **DENSE,
+        "rope_parameters": _rope_in_sections,
+        "use_qk_norm": any_layer_has("attn_q_norm.weight", "attn_k_norm.weight"),
+        **_ROUTING,
+        "scoring_func": _scoring(lambda _: "sigmoid"),
+    },
+    layer=(
+        *ATTENTION,
+        *only(lambda f: f["use_qk_norm"], *HEAD_NORMS),
+        POST_ATTENTION_NORM,
+        *_FEED_FORWARD,
+    ),
+    sizes=_SIZES,
+    blocks=(ATTENTION_BLOCK, *_BLOCKS),
+    expert_gate="silu",
+)
+RECORDS = (DEEPSEEK, GLM)

@@ -1,0 +1,82 @@
+"""Gemma 2 and 3: norms on both sides of attention and the MLP, and windows in most layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from .facts import Facts, Key, Length, LengthOrZero, NotNegative, Positive, Rule
+from .record import ATTENTION_BLOCK, Architecture, mlp_block
+from .roles import (
+    ATTENTION,
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    HEAD_NORMS,
+    POST_ATTENTION_NORM,
+    mlp,
+    norm,
+    plus_one,
+)
+from .rope import BASE, Base, Rope
+from .settings import DENSE, sliding_layers
+
+FEED_FORWARD = (
+    POST_ATTENTION_NORM,
+    norm("ffn_norm", "pre_feedforward_layernorm"),
+    *mlp(),
+    norm("post_ffw_norm", "post_feedforward_layernorm"),
+)
+SLIDING_BASE = Key("rope.freq_base_swa", Base, 10000.0)
+
+
+def _query_scalar(layers_of_27b: int) -> Rule:
+    """No file holds it. Only the largest model's is not a head's size, and its depth tells."""
+    return lambda f: (
+        f["hidden_size"] // f["num_attention_heads"]
+        if len(f.layers) == layers_of_27b
+        else f["head_dim"]
+    )
+
+
+def _two_ropes(facts: Facts) -> dict[str, Any]:
+    sliding = {"rope_type": "default", "rope_theta": SLIDING_BASE(facts)}
+    return {"full_attention": Rope(("linear",))(facts), "sliding_attention": sliding}
+
+
+GEMMA2 = Architecture(
+    "gemma2",
+    "Gemma2ForCausalLM",
+    "Gemma 2",
+    settings={
+        **DENSE,
+        "sliding_window": Key("attention.sliding_window", Length, 4096),
+        "layer_types": sliding_layers(2),
+        "query_pre_attn_scalar": _query_scalar(46),
+        "attn_logit_softcapping": Key("attn_logit_softcapping", Positive, 50.0),
+        "final_logit_softcapping": Key("final_logit_softcapping", Positive, 30.0),
+    },
+    layer=plus_one(*ATTENTION, *FEED_FORWARD),
+    top=plus_one(EMBEDDING, FINAL_NORM, *HEAD),
+    fixed={SLIDING_BASE.name: BASE},
+    blocks=(ATTENTION_BLOCK, mlp_block(gate="gelu_tanh")),
+    eager_attention=True,
+    overflows_float16=True,
+)
+GEMMA3 = replace(
+    GEMMA2,
+    name="gemma3",
+    model_class="Gemma3ForCausalLM",
+    models="Gemma 3",
+    settings={
+        **DENSE,
+        "rope_parameters": _two_ropes,
+        "sliding_window": Key("attention.sliding_window", LengthOrZero, 0),
+        "layer_types": sliding_layers(6),
+        "query_pre_attn_scalar": _query_scalar(62),
+        "final_logit_softcapping": Key("final_logit_softcapping", NotNegative, None),
+    },
+    layer=(*GEMMA2.layer, *plus_one(*HEAD_NORMS)),
+    fixed={},
+    eager_attention=False,
+    on_vllm=True,
+)
+RECORDS = (GEMMA2, GEMMA3)

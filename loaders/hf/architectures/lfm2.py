@@ -1,0 +1,66 @@
+"""LFM2, whose layers with no key and value heads are short convolutions."""
+
+from dataclasses import replace
+
+from .facts import Count, Facts, Key, Size, layer_is
+from .record import ATTENTION_BLOCK, Architecture, Block
+from .roles import EMBEDDING, HEAD, QKV, SIZES, Role, matrix, norm, only
+from .settings import DENSE
+
+_KV_HEADS = "attention.head_count_kv"
+
+
+def _each_layer_s_heads(facts: Facts) -> list[int]:
+    return facts.each_layer(_KV_HEADS, Count, facts["num_attention_heads"])
+
+
+LFM2 = Architecture(
+    "lfm2",
+    "Lfm2ForCausalLM",
+    "LFM2",
+    settings={
+        **DENSE,
+        "num_key_value_heads": lambda f: f.the_same(
+            _KV_HEADS, [heads for heads in _each_layer_s_heads(f) if heads] or [1]
+        ),
+        "layer_types": lambda f: [
+            "full_attention" if n else "conv" for n in _each_layer_s_heads(f)
+        ],
+        "norm_eps": lambda f: f["rms_norm_eps"],
+        "conv_L_cache": Key("shortconv.l_cache", Size),
+        "block_auto_adjust_ff_dim": False,
+    },
+    layer=(
+        norm("attn_norm", "operator_norm"),
+        *only(
+            layer_is("conv"),
+            matrix("shortconv.in_proj", "conv.in_proj", "three_widths width"),
+            Role("shortconv.conv.weight", "conv.conv.weight", "width conv_L_cache"),
+            matrix("shortconv.out_proj", "conv.out_proj", "width width"),
+        ),
+        *only(
+            layer_is("full_attention"),
+            *QKV,
+            norm("attn_q_norm", "self_attn.q_layernorm", "head"),
+            norm("attn_k_norm", "self_attn.k_layernorm", "head"),
+            matrix("attn_output", "self_attn.out_proj", "width attended"),
+        ),
+        norm("ffn_norm", "ffn_norm"),
+        matrix("ffn_gate", "feed_forward.w1", "inner width"),
+        matrix("ffn_up", "feed_forward.w3", "inner width"),
+        matrix("ffn_down", "feed_forward.w2", "width inner"),
+    ),
+    top=(EMBEDDING, norm("token_embd_norm", "model.embedding_norm"), *HEAD),
+    sizes={
+        **SIZES,
+        "three_widths": lambda f: 3 * f["width"],
+        "cached": lambda f: 0 if f.layer_type == "conv" else 2 * f["keys"],
+    },
+    fixed={"attention.sliding_window": 0},
+    blocks=(
+        replace(ATTENTION_BLOCK, output="out_proj"),
+        Block("feed_forward", ("w1", "w3"), "w13", "w2", "width", "silu"),
+    ),
+    splits=False,
+)
+RECORDS = (LFM2,)

@@ -1,0 +1,78 @@
+"""Phi-3, whose matrices are fused already, and whose rope has short and long factors."""
+
+from dataclasses import replace
+from typing import Any
+
+from .facts import Facts
+from .record import Architecture, Block
+from .roles import (
+    EMBEDDING,
+    FINAL_NORM,
+    FIRST_NORM,
+    HEAD,
+    OUTPUT,
+    ROPE_FACTORS,
+    SECOND_NORM,
+    SIZES,
+    matrix,
+    only,
+    qkv,
+)
+from .rope import ORIGINAL_CONTEXT, SCALE, Rope
+from .settings import DENSE
+
+_FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
+
+
+def _has_factors(facts: Facts) -> bool:
+    return any(map(facts.has, _FACTORS.values()))
+
+
+def _long_rope(facts: Facts) -> dict[str, Any]:
+    rope = Rope(("longrope",), is_partial=True)(facts)
+    if not _has_factors(facts):
+        return rope
+    return rope | {
+        "rope_type": "longrope",
+        "factor": max(1.0, facts["max_position_embeddings"] / ORIGINAL_CONTEXT(facts)),
+        "original_max_position_embeddings": ORIGINAL_CONTEXT(facts),
+        "attention_factor": SCALE(facts),
+        **{name: facts.header.rope_factors.get(tensor) for name, tensor in _FACTORS.items()},
+    }
+
+
+PHI3 = Architecture(
+    "phi3",
+    "Phi3ForCausalLM",
+    "Phi-3, Phi-4",
+    settings={
+        **DENSE,
+        "rope_parameters": _long_rope,
+        # Past this, `generate` starts again with the long factors.
+        "original_max_position_embeddings": lambda f: (
+            ORIGINAL_CONTEXT(f) if _has_factors(f) else f["max_position_embeddings"]
+        ),
+    },
+    layer=(
+        FIRST_NORM,
+        *qkv("qkv_proj", "qkv_proj", "qkv_proj"),
+        OUTPUT,
+        SECOND_NORM,
+        matrix("ffn_up", "mlp.gate_up_proj", "gate_up width"),
+        matrix("ffn_down", "mlp.down_proj", "width inner"),
+    ),
+    top=(
+        EMBEDDING,
+        FINAL_NORM,
+        *HEAD,
+        *only(_has_factors, *(replace(ROPE_FACTORS, tensor=name) for name in _FACTORS.values())),
+    ),
+    sizes={**SIZES, "gate_up": lambda f: 2 * f["inner"]},
+    fixed={"attention.key_length": lambda f: f["hidden_size"] // f["num_attention_heads"]},
+    blocks=(
+        Block("self_attn", ("qkv_proj",), "qkv_proj", "o_proj", "heads"),
+        Block("mlp", ("gate_up_proj",), "gate_up_proj", "down_proj", "width", "silu"),
+    ),
+    on_vllm=True,
+)
+RECORDS = (PHI3,)

@@ -1,0 +1,53 @@
+"""Latent attention over the two stacks that llama.cpp's converter cuts `kv_b_proj` into.
+
+The keys' stack is transposed, so it cannot expand the latent into keys. It takes each head's query
+into the latent's space instead, where all heads share one key, and the values' stack brings the
+result back. The scores are the same, and no step expands the cache.
+"""
+
+import copy
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from ..torch.experts import RoutedLinear
+from ..weight import Weight
+
+_IMPLEMENTATION = "qpack_latent"
+
+
+def attend_in_latent_space(attention: Any, keys: Weight, values: Weight) -> nn.Module:
+    """Changes transformers' module `attention`, and gives it back."""
+    del attention.kv_b_proj
+    attention.k_b_proj, attention.v_b_proj = RoutedLinear(keys), RoutedLinear(values)
+    attention.num_key_value_groups = keys.shape[0]
+    attention.__class__ = _unexpanded(attention.__class__)
+    # The model's own configuration still says which masks to make.
+    attention.config = copy.copy(attention.config)
+    attention.config._attn_implementation = _IMPLEMENTATION
+    return attention  # type: ignore[no-any-return]
+
+
+@cache
+def _unexpanded(original: type) -> type:
+    def expand_kv(_: object, latent: Tensor, turned: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.cat([latent, turned], -1), latent
+
+    return type(original.__name__, (original,), {"expand_kv": expand_kv})
+
+
+def _attend(module: Any, query: Tensor, *others: Any, **options: Any) -> tuple[Tensor, None]:
+    by_token, size = query.transpose(1, 2), module.qk_nope_head_dim
+    heads = torch.arange(query.shape[1], device=query.device).expand(by_token.shape[:-1])
+    heads = heads.contiguous()
+    absorbed = module.k_b_proj(by_token[..., :size].contiguous(), heads)
+    query = torch.cat([absorbed, by_token[..., size:]], -1).transpose(1, 2)
+    attended, _ = sdpa_attention_forward(module, query, *others, **options)
+    return module.v_b_proj(attended, heads), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)

@@ -1,0 +1,84 @@
+"""The choice of experts, over a loaded matrix. transformers' routers want theirs as a tensor."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..torch import ops
+from ..torch.modules import Quantized
+from ..weight import Weight
+
+# llama.cpp's floor under the sum of the chosen scores: the least normal float16.
+_LEAST_SUM = 2.0**-14
+
+
+class Router(Quantized):
+    """Gives the logits, the chosen experts' weights and their ids. It works in float32."""
+
+    bias: Tensor | None
+    e_score_correction_bias: Tensor | None
+    gives_ids_first = False
+
+    def __init__(self, config: Any, weight: Weight, bias: nn.Parameter | None) -> None:
+        # Not transformers' own __init__, which would allocate a matrix.
+        nn.Module.__init__(self)
+        self._hold(weight, torch.empty(0, dtype=torch.int8, device=weight.device))
+        self.register_parameter("bias", bias)
+        self.register_buffer("e_score_correction_bias", None)
+        self.top_k: int = config.num_experts_per_tok
+        self.is_sigmoid = getattr(config, "scoring_func", None) == "sigmoid"
+        self.normalizes: bool = getattr(config, "norm_topk_prob", True)
+        self.scale: float = getattr(config, "routed_scaling_factor", 1.0)
+        self.groups: int = getattr(config, "n_group", 1)
+        self.groups_used: int = getattr(config, "topk_group", 1)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = ops.matmul(*self._stored(), x.reshape(-1, x.shape[-1]).float(), self.bias)
+        weights, ids = self._choose(logits)
+        if self.scale != 1:
+            weights = weights * self.scale
+        return (ids, weights, logits) if self.gives_ids_first else (logits, weights, ids)
+
+    def extra_repr(self) -> str:
+        return f"{self.top_k} of {self.qpack.shape[0]}"
+
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        correction = self.e_score_correction_bias
+        if self.normalizes and not self.is_sigmoid and correction is None:
+            best, ids = logits.topk(self.top_k, sorted=False)
+            return best.softmax(-1), ids
+        scores = logits.sigmoid() if self.is_sigmoid else logits.softmax(-1)
+        ranks = self._in_best_groups(scores if correction is None else scores + correction)
+        ids = ranks.topk(self.top_k, sorted=False).indices
+        weights = scores.gather(-1, ids)
+        if self.normalizes:
+            weights = weights / weights.sum(-1, keepdim=True).clamp(min=_LEAST_SUM)
+        return weights, ids
+
+    def _in_best_groups(self, ranks: Tensor) -> Tensor:
+        if self.groups == self.groups_used:
+            return ranks
+        grouped = torch.unflatten(ranks, -1, (self.groups, -1))
+        merits = grouped.topk(2).values.sum(-1)
+        best = merits.topk(self.groups_used, sorted=False).indices
+        penalties = torch.full_like(merits, -torch.inf).scatter(-1, best, 0.0)
+        return (grouped + penalties[..., None]).flatten(-2)
+
+
+def router_like(original: Any, config: Any, weight: Weight, bias: nn.Parameter | None) -> Router:
+    """To take the place of `original`, which is on the meta device."""
+    router: Router = _derived_from(original.__class__)(config, weight, bias)
+    router.e_score_correction_bias = getattr(original, "e_score_correction_bias", None)
+    # The order of Granite's results differs among transformers' releases.
+
+    results = original.to_empty(device="cpu")(original.weight[:1])
+    router.gives_ids_first = not results[0].is_floating_point()
+    return router
+
+
+@cache
+def _derived_from(original: type) -> type:
+    """transformers finds a router by its class, to record its logits."""
+    return type(original.__name__, (Router, original), {})
