@@ -35,6 +35,7 @@ _CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 # Older SentencePiece files leave these unsaid.
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _MARKER = re.compile(r"[▁_]?(<.+>|\[.+\])")
+_BARRED = re.compile(rf"<[|{_BAR}].+>")
 
 SPECIAL = (TokenType.UNKNOWN, TokenType.CONTROL)
 MATCHED_WHOLE = (*SPECIAL, TokenType.USER_DEFINED)
@@ -91,7 +92,9 @@ class Vocabulary:
         controls = self._markers((*_ENDINGS, *_MORE_CODE_MARKERS))
         controls += [index for role in _CODE_ROLES for index in self._unnamed(role)]
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
-            if (index := self.named(role)) is not None and types[index] not in SPECIAL:
+            # An added word such as <think> is meant to be read, even if it also pads.
+            settled = MATCHED_WHOLE if role in ("unknown", "padding") else SPECIAL
+            if (index := self.named(role)) is not None and types[index] not in settled:
                 controls += self._markers((self.tokens[index],))
         for index in controls:
             types[index] = TokenType.CONTROL
@@ -127,7 +130,7 @@ class Vocabulary:
             return True
         if kind == TokenType.BYTE or not _MARKER.fullmatch(token):
             return False
-        if kind == TokenType.CONTROL or "|" in token or _BAR in token:
+        if kind == TokenType.CONTROL or _BARRED.fullmatch(token):
             return True
         if token in ("<s>", *_ENDINGS) and index in (self.named("bos"), self.named("eos")):
             return True

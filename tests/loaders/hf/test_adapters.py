@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from qpack.hf import from_pretrained
 from qpack.loaders.torch.modules import Linear
 from tests.support.docs import examples
-from tests.support.language_models import FIXTURE, IDS, logits_of, write_model
+from tests.support.language_models import FIXTURE, logits_of, write_model
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
 

@@ -66,8 +66,9 @@ def test_padding_never_shows(build):
 
 
 def test_a_role_leaves_an_added_word_visible(build):
-    tokenizer = build(byte_level(added={"word": USER_DEFINED}, unknown_token_id="word"))
-    assert shown(tokenizer, "a word") == "a word"
+    added = dict.fromkeys(["word", "<think>"], USER_DEFINED)
+    tokenizer = build(byte_level(added=added, bos_token_id="word", padding_token_id="<think>"))
+    assert shown(tokenizer, "<think>a word") == "<think>a word"
 
 
 def test_an_added_marker_with_a_role_is_special(build):
