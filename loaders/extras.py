@@ -4,7 +4,7 @@ import importlib
 
 from ..format_spec.base.errors import QpackError
 
-_PACKAGES = {"torch": ["torch"], "hf": ["torch", "transformers"]}
+_PACKAGES = {"torch": ["torch"], "hf": ["torch", "transformers"], "hub": ["huggingface_hub"]}
 
 
 class MissingExtraError(QpackError, ImportError):

@@ -29,6 +29,7 @@ from .gpu.backend import GpuBackend, RangeExceededError
 from .gpu.catalog import MOVE_BYTES, first_kernels
 from .gpu.checks.known_answer import known_answers
 from .gpu.runtime.device import Device
+from .hub import locate
 from .parts import Part, Shard
 from .plan import Concern, Gpu, Placement, Planner
 from .report import Report, make_report
@@ -107,11 +108,13 @@ def load(
     artifact's tiles, `on_mismatch` says to use "raw" blocks with a warning, to "repack", or to
     raise an "error". `arch`, such as "sm_70", plans as an older GPU would. `only` is a glob of
     the tensors to load, or a list of them, and `shards` maps globs to the `Shard` to load of each.
+    `path` and `source` can be on the Hub, as org/repo:Q4_K_M or hf://org/repo/file.
     """
-    started = time.perf_counter()
     if arch not in (None, "native"):
         parse_arch(str(arch))
     gpu = discovery.find_device(device)
+    path, source = locate(path, source)
+    started = time.perf_counter()
     with ExitStack() as unless_loaded:
         store = unless_loaded.enter_context(Store(path, source))
         parts = _choose_parts(store, only, shards)

@@ -1,6 +1,5 @@
 """Turn a model's name into a local path, through huggingface_hub and its cache."""
 
-import importlib
 from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
@@ -9,7 +8,7 @@ from qpack.format_spec.artifact.container import read_container
 from qpack.format_spec.base.errors import DamageError, FormatError, QpackError, UsageError
 from qpack.format_spec.base.input_file import InputFile, StrPath
 from qpack.format_spec.gguf.header import preview_value, walk_header
-from ..extras import MissingExtraError
+from ..extras import require_extra
 from .names import HubName
 
 _Given = TypeVar("_Given", bound=StrPath)
@@ -34,10 +33,7 @@ def locate(model: _Given, source: _Given | None = None) -> tuple[_Given | str, _
 
 
 def _download(name: HubName, with_source: bool) -> str:
-    try:
-        importlib.import_module("huggingface_hub")
-    except ImportError as error:
-        raise MissingExtraError(f"a model on the Hub needs qpack's hub extra ({error})") from error
+    require_extra("hub", "a model on the Hub")
     repository = _Repository(name)
     files = name.choose(repository.files, repository.place)
     path = repository.fetch(files[0])

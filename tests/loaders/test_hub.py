@@ -133,6 +133,21 @@ def test_the_file_commands_share_one_download(hub):
     assert hub.downloads == [MODEL.name]
 
 
+def test_load_takes_a_model_and_a_source(hub):
+    qpack.convert(MODEL, "light.qpack", weightless=True)
+    with qpack.load(NAME, "cpu") as named, qpack.load("light.qpack", "cpu", source=NAME) as light:
+        assert Path(named.report.file).name == MODEL.name
+        assert (
+            named["output_norm.weight"].dequantize() == light["output_norm.weight"].dequantize()
+        ).all()
+
+
+def test_generate_takes_a_name(hub):
+    options = ["-p", "Once", "-n", "2", "--device", "cpu"]
+    expected = run_json("generate", MODEL, *options)["tokens"]
+    assert run_json("generate", NAME, *options)["tokens"] == expected
+
+
 def test_a_weightless_artifact_brings_its_gguf(hub):
     qpack.convert(MODEL, "light.qpack", weightless=True)
     files = {"a/light.qpack": Path("light.qpack"), f"a/{MODEL.name}": MODEL}
