@@ -1,17 +1,21 @@
 """PEFT's adapters pass between transformers' own model and qpack's; and the page's other tools."""
 
+import copy
 import json
 
 import huggingface_hub
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.torch.modules import Linear
 from tests.support.docs import examples
-from tests.support.language_models import FIXTURE, logits_of, write_model
+from tests.support.language_models import FIXTURE, IDS, logits_of, write_model
+from tests.support.tiny_architectures import tiny_file
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
 
@@ -109,6 +113,44 @@ def test_a_projection_takes_an_input_of_its_own(tmp_path):
     assert_near([own(x), own.bias], [theirs(x), theirs.bias])
     listed = dict(model.named_modules())[f"{name}qkv_proj"]
     assert torch.equal(listed(x), model.get_submodule(f"{name}qkv_proj")(x))
+
+
+def twin_and_model(name):
+    """transformers' own model, with other weights."""
+    model, _ = from_pretrained(tiny_file(name), "cpu")
+    return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config)), model
+
+
+@pytest.mark.parametrize("name", ["phi3", "gemma4_text", "gpt_oss", "lfm2", "qwen3_5_text"])
+def test_all_linear_means_the_same_in_other_architectures(name):
+    theirs, ours = (
+        {
+            key: one.shape
+            for key, one in adapt(model, "all-linear").named_parameters()
+            if "lora" in key
+        }
+        for model in twin_and_model(name)
+    )
+    assert theirs == ours
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "name, parameters, modules, part",
+    [
+        ("qwen3_moe", ["experts.down_proj"], [], "mlp.experts"),
+        ("qwen3_moe", ["gate.weight"], [], "mlp.gate"),
+        ("deepseek_v3", None, ["kv_b_proj"], "self_attn.kv_b_proj"),
+    ],
+)
+def test_an_adapter_is_refused_rather_than_loaded_in_part(
+    tmp_path, name, parameters, modules, part
+):
+    twin, model = twin_and_model(name)
+    adapted = adapt(twin, ["o_proj", *modules], target_parameters=parameters)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(qpack.QpackError, match=f"{part}', but quantized experts"):
+        peft.PeftModel.from_pretrained(model, tmp_path)
 
 
 def run_example(word):
