@@ -10,7 +10,6 @@ from torch import Tensor
 from qpack.format_spec.base.errors import UsageError
 from .. import discovery
 from ..gpu.runtime.device import Device
-from ..hf.architectures import ARCHITECTURES
 from ..hf.fusion import blocks_in, is_untouched
 from .capture import capture
 from .fused_step import FusedStep
@@ -154,8 +153,8 @@ class Decoder:
 
 
 def _step_for(model: Any, capacity: int, gpu: Device | None) -> FusedStep | ModelStep:
-    record = next(a for a in ARCHITECTURES.values() if a.model_class == type(model).__name__)
-    blocks = [(parent, block) for _, parent, block in blocks_in(model, record)]
+    record = model.qpack_architecture
+    blocks = list(blocks_in(model, record))
     if record.plain_layers and all(is_untouched(*one) for one in blocks):
         gate = next((block.gate for _, block in blocks if block.name == "mlp"), None)
         return FusedStep(model, capacity, gate, gpu)

@@ -16,21 +16,21 @@ from .architectures.record import Architecture, Block
 from .projections import Projection, hide_from_all_linear, with_product
 
 
-def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[str, Any, Block]]:
-    """Each block that a layer has, after the name and the module of its parent."""
+def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[Any, Block]]:
+    """Each block that a layer has, after its module."""
     for path, parent in list(model.named_modules()):
         for block in architecture.blocks:
-            if path.endswith(f".{block.name}") and inputs_of(parent, block):
-                yield path, parent, block
+            if path.endswith(f".{block.name}") and _inputs_of(parent, block):
+                yield parent, block
 
 
-def inputs_of(parent: nn.Module, block: Block) -> list[str]:
+def _inputs_of(parent: nn.Module, block: Block) -> list[str]:
     """A layer that borrows another's keys and values lacks some."""
     return [name for name in block.inputs if getattr(parent, name, None) is not None]
 
 
 def fuse_layers(model: Any, architecture: Architecture) -> None:
-    for _, parent, block in blocks_in(model, architecture):
+    for parent, block in blocks_in(model, architecture):
         # Some of transformers' classes are fused already.
         if block.fused not in block.inputs:
             _fuse(parent, block, architecture.interleaved)
@@ -43,7 +43,7 @@ def fuse_layers(model: Any, architecture: Architecture) -> None:
 def is_untouched(parent: Any, block: Block) -> bool:
     """Whether no adapter or hook sits between a block's input and its output."""
     between = [child for child in parent.children() if child is not getattr(parent, block.output)]
-    projections = (getattr(parent, name) for name in (block.fused, *inputs_of(parent, block)))
+    projections = (getattr(parent, name) for name in (block.fused, *_inputs_of(parent, block)))
     return all(isinstance(one, nn.Linear) for one in projections) and not any(
         one._forward_hooks or one._forward_pre_hooks for one in between
     )
@@ -51,7 +51,7 @@ def is_untouched(parent: Any, block: Block) -> bool:
 
 def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
     """Where the file has one matrix for them all, the parent has its fused module already."""
-    members = {name: getattr(parent, name) for name in inputs_of(parent, block)}
+    members = {name: getattr(parent, name) for name in _inputs_of(parent, block)}
     if not hasattr(parent, block.fused):
         weight = fuse(member.qpack for member in members.values())
         setattr(parent, block.fused, Linear(weight, _joined_bias(list(members.values()))))

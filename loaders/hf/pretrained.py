@@ -22,7 +22,7 @@ from .header import Header
 from .inventory import match_tensors
 from .methods import override_methods
 from .rotary import rebuild_rotary
-from .sharding import parallelize, plan_shards
+from .sharding import Split
 from .tokenizer.build import given_tokenizer, read_tokenizer
 
 
@@ -91,11 +91,11 @@ def build_model(
         model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             config, dtype=float_dtype(dtype), attn_implementation=attention
         )
-    names = {name: source.tensors[0] for name, source in sources.items() if source.tensors}
     used = {tensor for source in sources.values() for tensor in source.tensors}
-    shards = None
+    split = None
     if group is not None and checked_group(group).size() > 1:
-        shards = plan_shards(header, config, names, group.rank(), group.size())
+        split = Split(facts, sources, group)
+    shards = split.shards if split else None
     with gpu.beside_captures() if gpu else nullcontext(), ExitStack() as unless_built:
         weights = load(
             header.path, device, only=[*used, *header.rope_factors], shards=shards, **load_options
@@ -107,8 +107,8 @@ def build_model(
         if architecture.blocks:
             fuse_layers(model, architecture)
         undo_reorders(model, facts)
-        if group is not None and shards:
-            parallelize(model, architecture, group)
+        if split:
+            split.apply(model)
         unless_built.pop_all()
     model.qpack, model.qpack_architecture = weights, architecture
     override_methods(model)

@@ -76,6 +76,14 @@ def hide_from_all_linear(fused: Linear) -> None:
     fused.named_modules = Override(fused, _named_modules)  # type: ignore[method-assign]
 
 
+def hand_over(parent: nn.Module, old: Linear, new: Linear) -> None:
+    """For when `new` takes the place of a module that may be a fused one."""
+    for child in parent.children():
+        if isinstance(child, Projection) and child._fused[0] is old:
+            child._fused = (new,)
+            hide_from_all_linear(new)
+
+
 def _named_modules(
     fused: Linear, memo: object = None, prefix: str = "", remove_duplicate: bool = True
 ) -> Iterator[tuple[str, nn.Module]]:

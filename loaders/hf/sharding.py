@@ -1,76 +1,168 @@
-"""Split a model among ranks: each block by heads or by width, and the rest by vocabulary."""
+"""Split a model among ranks.
+
+A block goes by heads or by width, and then needs one all-reduce. Experts go whole, and any other
+matrix by rows, with its outputs gathered.
+"""
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.sizes import ceil_div
 from ..parts import Shard
+from ..torch.modules import frozen
 from ..torch.parallel import ColumnParallelLinear, Gather, ParallelEmbedding, RowParallelLinear
-from .architectures.record import Architecture
-from .header import Header
-from .projections import hide_from_all_linear
+from ..weight import members_of
+from .architectures.facts import Facts
+from .architectures.record import Block
+from .inventory import Source, bias_of
+from .projections import hand_over
 
 
-def plan_shards(
-    header: Header, config: Any, names: Mapping[str, str], rank: int, ranks: int
-) -> dict[str, Shard]:
-    """`names` gives each parameter's tensor."""
-    if not header.architecture.blocks:
-        raise UsageError(
-            f"{header.path} is a {header.architecture.name!r}, which ranks cannot share"
-        )
-    if ranks > config.num_key_value_heads:
-        raise UsageError(
-            f"{header.path} has {config.num_key_value_heads} key and value heads, "
-            f"too few for {ranks} ranks"
-        )
-    rows = partial(Shard, "rows", rank, ranks)
-    queries = config.num_attention_heads // config.num_key_value_heads
-    shards = {"token_embd.weight": rows(), names["lm_head.weight"]: rows()}
-    for index in range(config.num_hidden_layers):
-        for block in header.architecture.blocks:
-            first, *others, last = (
-                names[f"model.layers.{index}.{block.name}.{name}.weight"].removesuffix("weight")
-                for name in (*block.inputs, block.output)
+class Split:
+    """Load the `shards`, fill and fuse the model, and then `apply` this to it."""
+
+    def __init__(
+        self, facts: Facts, sources: Mapping[str, Source], group: dist.ProcessGroup
+    ) -> None:
+        self._header, self._sources, self._group = facts.header, sources, group
+        self._rank, self._ranks = group.rank(), group.size()
+        self.shards: dict[str, Shard] = {}
+        # Each with its parent's path, and whether its output is cut by columns.
+        self._blocks: list[tuple[str, Block, bool]] = []
+        record = facts.header.architecture
+        if not record.splits:
+            raise UsageError(f"{facts.header.path} is a {record.name!r}, which ranks cannot share")
+        for block in record.blocks:
+            self._plan_block(facts, block)
+        self._others = [name for name in sources if self._plan_other(name)]
+
+    def apply(self, model: Any) -> None:
+        for path, block, by_cols in self._blocks:
+            self._share_block(model.get_submodule(path), block, by_cols)
+        for name in self._others:
+            path, source = name.rpartition(".")[0], self._sources[name]
+            module = model.get_submodule(path)
+            if source.kind == "experts":
+                module.group = self._group
+            elif source.kind == "table":
+                rows = self._header.tensors[source.tensors[0]].rows
+                table = ParallelEmbedding(module.qpack, model.dtype, rows, self._group)
+                if hasattr(module, "scale"):
+                    table.register_forward_hook(partial(_scaled, module.scale))
+                model.set_submodule(path, table)
+            else:
+                parent, _, child = path.rpartition(".")
+                self._by_rows(model.get_submodule(parent), child, gather=True)
+
+    def _plan_block(self, facts: Facts, block: Block) -> None:
+        """Not where the file has the inputs as one matrix, in which a rank's rows are apart."""
+        layers = self._header.architecture.layers_path
+        paths = {index: f"{layers}.{index}.{block.name}" for index in facts.layers}
+        if any(f"{path}.{block.fused}.weight" in self._sources for path in paths.values()):
+            return
+        outputs = {
+            index: self._header.tensors[self._sources[matrix].tensors[0]]
+            for index, path in paths.items()
+            if (matrix := f"{path}.{block.output}.weight") in self._sources
+        }
+        # A layer may use another's keys, so all must cut their heads alike.
+        common = math.lcm(*(output.type.block_weights for output in outputs.values()))
+        for index, output in outputs.items():
+            inputs = (f"{paths[index]}.{name}.weight" for name in block.inputs)
+            first, *others = (name for name in inputs if name in self._sources)
+            if block.split == "heads":
+                first_shard, other_shard, by_cols = self._cut_heads(facts.at(index), common)
+            else:
+                first_shard = other_shard = self._rows(output.type.block_weights)
+                by_cols = True
+            self._cut(first, first_shard)
+            for name in others:
+                self._cut(name, other_shard)
+            if by_cols:
+                self.shards[output.name] = replace(first_shard, by="cols")
+            else:
+                self._cut(f"{paths[index]}.{block.output}.weight", self._rows())
+            self._blocks.append((paths[index], block, by_cols))
+
+    def _cut_heads(self, layer: Facts, block_weights: int) -> tuple[Shard, Shard, bool]:
+        """For the queries, and the keys and values; and whether the output can follow by columns.
+
+        Such a cut must fall between groups of heads and between blocks. Ranks that outnumber the
+        key heads hold copies of them.
+        """
+        heads, keys, size = layer["num_attention_heads"], layer["kv_heads"], layer["head"]
+        copies = ceil_div(self._ranks, keys)
+        if copies > 1 and (self._ranks % keys or heads % self._ranks):
+            raise UsageError(
+                f"{self._header.path} has {keys} key and value heads, too few for {self._ranks} "
+                f"ranks, which cannot share them and the {heads} query heads equally"
             )
-            output, by_heads = header.tensors[f"{last}weight"], block.split == "heads"
-            # A cut in the output's columns must fall between groups of heads and between blocks.
-            group_width = queries * config.head_dim if by_heads else 1
-            unit = math.lcm(group_width, output.type.block_weights)
-            if output.cols >= unit * ranks or not by_heads:
-                shards[output.name] = Shard("cols", rank, ranks, unit)
-            else:
-                unit, shards[f"{last}*"] = group_width, rows()
-            shards[f"{first}*"] = rows(unit)
-            shards |= {f"{name}*": rows(unit // queries if by_heads else unit) for name in others}
-    return shards
+        group_width = heads * size // (keys * copies)
+        unit = math.lcm(group_width, block_weights)
+        if not (by_cols := heads * size >= unit * self._ranks):
+            unit = group_width
+        holders = self._rank // copies, self._ranks // copies
+        return self._rows(unit), Shard("rows", *holders, size * unit // group_width), by_cols
+
+    def _plan_other(self, name: str) -> bool:
+        """Says whether this parameter is cut, and in no block."""
+        source = self._sources[name]
+        if source.kind not in ("matrix", "table", "experts"):
+            return False
+        tensor, bias = self._header.tensors[source.tensors[0]], self._sources.get(bias_of(name))
+        if any(name.startswith(f"{path}.") for path, _, _ in self._blocks):
+            return False
+        if source.kind == "experts":
+            if tensor.experts < self._ranks:
+                raise UsageError(
+                    f"{self._header.path} has {tensor.experts} experts, too few for "
+                    f"{self._ranks} ranks"
+                )
+            self._cut(name, Shard("experts", self._rank, self._ranks))
+            return True
+        # A bias in several tensors cannot be cut where its one matrix is.
+        if tensor.rows < self._ranks or (bias and bias.tensors[1:]):
+            return False
+        self._cut(name, self._rows())
+        return True
+
+    def _rows(self, multiple: int = 1) -> Shard:
+        return Shard("rows", self._rank, self._ranks, multiple)
+
+    def _cut(self, name: str, shard: Shard) -> None:
+        self.shards |= dict.fromkeys(self._sources[name].tensors, shard)
+        if bias := self._sources.get(bias_of(name)):
+            self.shards |= dict.fromkeys(bias.tensors, replace(shard, by="rows"))
+
+    def _share_block(self, parent: Any, block: Block, by_cols: bool) -> None:
+        first = members_of(self._by_rows(parent, block.fused, gather=False).qpack)[0]
+        output: Any = getattr(parent, block.output)
+        if by_cols:
+            output = RowParallelLinear(output.qpack, output.bias, group=self._group)
+        else:
+            output = self._by_rows(parent, block.output, gather=True)
+            output = nn.Sequential(Gather(first, self._group), output)
+        setattr(parent, block.output, output)
+        if block.split == "heads":
+            start, count = (n // parent.head_dim for n in (first.span[0].start, first.shape[0]))
+            parent.num_key_value_groups = min(parent.num_key_value_groups, count)
+            if hasattr(parent, "sinks"):
+                parent.sinks = frozen(parent.sinks[start : start + count].clone())
+
+    def _by_rows(self, parent: Any, name: str, gather: bool) -> ColumnParallelLinear:
+        old = getattr(parent, name)
+        new = ColumnParallelLinear(old.qpack, old.bias, group=self._group, gather=gather)
+        setattr(parent, name, new)
+        hand_over(parent, old, new)
+        return new
 
 
-def parallelize(model: Any, architecture: Architecture, group: dist.ProcessGroup) -> None:
-    """For a model with fused layers, whose weights were loaded by `plan_shards`."""
-
-    def by_rows(linear: Any, gather: bool = False) -> ColumnParallelLinear:
-        return ColumnParallelLinear(linear.qpack, linear.bias, group=group, gather=gather)
-
-    body = model.model
-    body.embed_tokens = ParallelEmbedding(
-        body.embed_tokens.qpack, model.dtype, model.config.vocab_size, group
-    )
-    model.lm_head = by_rows(model.lm_head, gather=True)
-    for layer in body.layers:
-        for block in architecture.blocks:
-            parent = getattr(layer, block.name)
-            fused, output = getattr(parent, block.fused), getattr(parent, block.output)
-            if output.out_features == model.config.hidden_size:
-                output = RowParallelLinear(output.qpack, output.bias, group=group)
-            else:
-                heads = Gather(fused.qpack.weights[0], group)
-                output = nn.Sequential(heads, by_rows(output, gather=True))
-            setattr(parent, block.fused, part := by_rows(fused))
-            hide_from_all_linear(part)
-            setattr(parent, block.output, output)
+def _scaled(scale: float, _: nn.Module, __: object, rows: Tensor) -> Tensor:
+    return rows * scale

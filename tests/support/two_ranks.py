@@ -1,4 +1,4 @@
-"""Runs under torchrun. Each rank saves what it computed, for test_tensor_parallel to judge.
+"""Runs under torchrun. Each rank saves what it computed, for test_sharding to judge.
 
 torchrun --nproc-per-node 2 -m tests.support.two_ranks FOLDER DEVICE
 """
@@ -42,15 +42,27 @@ def torchrun(*args, cwd=ROOT):
 
 
 def input_gradient(model):
-    ids = IDS.to(model.device)
-    embedded = model.get_input_embeddings()(ids).detach().requires_grad_()
-    return torch.autograd.grad(model(inputs_embeds=embedded, labels=ids).loss, embedded)[0].cpu()
+    """Of the embedded tokens. Gemma 4 needs their ids too, so a hook takes them."""
+    ids, embedded = IDS.to(model.device), []
+
+    def take(module, inputs, rows):
+        embedded.append(rows.detach().requires_grad_())
+        return embedded[0]
+
+    with model.get_input_embeddings().register_forward_hook(take):
+        return torch.autograd.grad(model(ids, labels=ids).loss, embedded)[0].cpu()
 
 
 def continuation(model):
     prompt = IDS[:1, :5].to(model.device)
     mask = torch.ones_like(prompt)
     return model.generate(prompt, attention_mask=mask, max_new_tokens=6)[0].tolist()
+
+
+def own_projection(model):
+    """The first K, from an input that has not been through the fused module."""
+    projection = getattr(model.base_model.layers[0].self_attn, "k_proj", None)
+    return projection and projection(X[:, : projection.in_features].to(model.device)).cpu()
 
 
 def refusal_of(action):
@@ -69,6 +81,7 @@ def run_model(path, device):
         "outside": logits_of(model, torch.tensor([[model.config.vocab_size]])),
         "gradient": input_gradient(model),
         "tokens": continuation(model),
+        "keys": own_projection(model),
     }
 
 
@@ -109,10 +122,11 @@ def main(folder, device):
     results = {
         path.parent.name: run_model(path, device) for path in sorted(folder.glob("*/*.gguf"))
     }
-    results["fixture"] = run_model(FIXTURE, device)
-    results["layers"] = run_layers(folder / "layers.gguf", device)
-    if device == "cuda" or nvrtc.is_installed():
-        results["kernels"] = run_kernels(folder, device)
+    if (folder / "layers.gguf").exists():
+        results["fixture"] = run_model(FIXTURE, device)
+        results["layers"] = run_layers(folder / "layers.gguf", device)
+        if device == "cuda" or nvrtc.is_installed():
+            results["kernels"] = run_kernels(folder, device)
     torch.save(results, folder / f"rank{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

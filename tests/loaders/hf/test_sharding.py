@@ -1,13 +1,17 @@
+import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import qpack
 from qpack.hf import from_pretrained
+from qpack.loaders.hf.config import read_facts
 from qpack.loaders.hf.header import Header
-from qpack.loaders.hf.pretrained import read_config
-from qpack.loaders.hf.sharding import plan_shards
+from qpack.loaders.hf.inventory import match_tensors
+from qpack.loaders.hf.sharding import Split
 from tests import standin
 from tests.support.gpus import cuda_device
 from tests.support.language_models import (
@@ -19,7 +23,8 @@ from tests.support.language_models import (
     write_model,
 )
 from tests.support.models import random_blocks, write_gguf
-from tests.support.two_ranks import X, continuation, input_gradient, torchrun
+from tests.support.tiny_architectures import DENSE_AND_ROUTED, HYBRIDS, tiny_file
+from tests.support.two_ranks import X, continuation, input_gradient, own_projection, torchrun
 
 UNEVEN = {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3}
 MODELS = {
@@ -31,6 +36,19 @@ MODELS = {
         "llama",
         {"head_dim": 64, "intermediate_size": 256, "attention_bias": True}
         | {"types": {"attn_output": "Q4_K", "ffn_down": "Q6_K"}},
+    ),
+}
+ONE_QKV = {"blk.0.attn_qkv.weight": np.random.default_rng(0).normal(0, 0.1, (256, 128))}
+# These hold some matrices twice, or gather where the others need not.
+OTHERS = {
+    "one key head": ("qwen3", {"num_key_value_heads": 1}),
+    "one matrix for Q, K and V": (
+        "llama",
+        {
+            "num_hidden_layers": 1,
+            "tensors": {name: values.astype(np.float32) for name, values in ONE_QKV.items()}
+            | {f"blk.0.attn_{x}.weight": None for x in "qkv"},
+        },
     ),
 }
 LAYERS = {
@@ -55,7 +73,7 @@ def run(request, tmp_path_factory):
     if device == "cuda" and not (cuda_device() and torch.cuda.device_count() > 1):
         pytest.skip("needs two GPUs")
     folder, files = tmp_path_factory.mktemp("ranks"), {"fixture": FIXTURE}
-    for label, (name, options) in MODELS.items():
+    for label, (name, options) in (MODELS | OTHERS).items():
         (folder / label).mkdir()
         files[label] = write_model(folder / label, name, **options).path
     write_gguf(folder / "layers.gguf", LAYERS)
@@ -77,7 +95,7 @@ def assert_near(found, expected):
     assert (found - expected).norm() <= 1e-4 * expected.norm()
 
 
-@pytest.mark.parametrize("label", [*MODELS, "fixture"])
+@pytest.mark.parametrize("label", [*MODELS, *OTHERS, "fixture"])
 def test_two_ranks_compute_what_one_does(run, label):
     model = whole(run.files[label])
     for found in (rank[label] for rank in run.ranks):
@@ -87,6 +105,36 @@ def test_two_ranks_compute_what_one_does(run, label):
         assert_near(found["gradient"], input_gradient(model))
         assert found["tokens"] == continuation(model)
         assert found["outside"].isnan().all()
+
+
+def test_a_projection_of_a_gathered_matrix_is_whole(run):
+    label = "one matrix for Q, K and V"
+    assert_near(run.ranks[1][label]["keys"], own_projection(whole(run.files[label])))
+
+
+@pytest.fixture(scope="module")
+def architectures_on_two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("architectures")
+    for name in DENSE_AND_ROUTED:
+        (folder / name).mkdir()
+        (folder / name / "model.gguf").symlink_to(tiny_file(name, "Q4_K_M"))
+    torchrun("-m", "tests.support.two_ranks", folder, "cpu")
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", DENSE_AND_ROUTED)
+def test_two_ranks_share_each_architecture(architectures_on_two_ranks, name):
+    model, ranks = whole(tiny_file(name, "Q4_K_M")), architectures_on_two_ranks
+    logits, gradient, tokens = logits_of(model), input_gradient(model), continuation(model)
+    for found in (rank[name] for rank in ranks):
+        assert_near(found["logits"], logits)
+        assert_near(found["gradient"], gradient)
+        assert found["tokens"] == tokens
+    # Routers and latent attention's stacks stay whole.
+    for tensor, weight in model.qpack.items():
+        if len(weight.shape) > 1 and not re.search("gate_inp|attn_[kv]_b", tensor):
+            parts = [torch.Size(rank[name]["shapes"][tensor]).numel() for rank in ranks]
+            assert sum(parts) == torch.Size(weight.shape).numel(), tensor
 
 
 @pytest.mark.parametrize("label", [*MODELS, "fixture"])
@@ -134,11 +182,31 @@ def test_two_ranks_run_the_kernels_on_an_artifact(run):
         assert mean_divergence(expected, found["logits"]) < 1e-4
 
 
+def split(path, rank, ranks):
+    facts = read_facts(Header.read(path, None))
+    return Split(
+        facts, match_tensors(facts), SimpleNamespace(rank=lambda: rank, size=lambda: ranks)
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "ranks", "message"),
     [("gpt2", 2, "ranks cannot share"), ("qwen2", 3, "2 key and value heads, too few for 3")],
 )
 def test_what_cannot_be_split_is_refused(tmp_path, name, ranks, message):
-    header = Header.read(write_model(tmp_path, name).path, None)
     with pytest.raises(qpack.QpackError, match=message):
-        plan_shards(header, read_config(header), {}, 0, ranks)
+        split(write_model(tmp_path, name).path, 0, ranks)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_is_refused_by_name(name):
+    with pytest.raises(qpack.QpackError, match=r"is a '(lfm|qwen3)\w+', which ranks cannot share"):
+        split(tiny_file(name), 0, 2)
+
+
+def test_ranks_that_outnumber_the_key_heads_hold_the_one_that_their_queries_use(tmp_path):
+    path = write_model(tmp_path).path
+    for rank in range(4):
+        shards = split(path, rank, 4).shards
+        assert shards["blk.0.attn_q.weight"].span(128) == range(32 * rank, 32 * rank + 32)
+        assert shards["blk.0.attn_v.weight"].span(64) == range(rank // 2 * 32, rank // 2 * 32 + 32)
