@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from qpack.format_spec.base.errors import warn
 
 # These read values back, or make a tensor from Python's.
-_THROUGH_THE_HOST = {
+THROUGH_THE_HOST = {
     "item", "is_nonzero", "_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select",
     "bincount", "_unique2", "lift_fresh",
 }  # fmt: skip
@@ -32,7 +32,7 @@ class HostCrossings(TorchDispatchMode):
         is_mixed = any(not one.is_cuda and (one.ndim or is_copy) for one in tensors)
         picks_by_mask = name == "index" and any(one.dtype == torch.bool for one in tensors[1:-1])
         if any(one.is_cuda for one in tensors) and (
-            name in _THROUGH_THE_HOST or is_mixed or picks_by_mask
+            name in THROUGH_THE_HOST or is_mixed or picks_by_mask
         ):
             self.names.append(name)
         return result

@@ -17,7 +17,9 @@ class Head:
         self._model, self.linear = model, model.get_output_embeddings()
         self._divisor = getattr(model.config, "logits_scaling", None)
         self._cap = getattr(model.config, "final_logit_softcapping", None)
-        can_rank = type(self.linear) is Linear and self.linear.bias is None
+        suppressed = model.generation_config.suppress_tokens
+        self._suppressed = torch.tensor(suppressed, device=model.device) if suppressed else None
+        can_rank = type(self.linear) is Linear and self.linear.bias is None and not suppressed
         self._rows = Embedding(self.linear.qpack, torch.float32) if can_rank else None
 
     def choose(
@@ -29,8 +31,11 @@ class Head:
             token = self.linear.argmax(hidden)
             return token, (self._rows(token) * hidden).sum(-1)
         logits = self.linear(hidden)
-        token = sampler.choose(self.adjust(logits), position) if sampler else logits.argmax(-1)
-        return token, logits.sum(-1, dtype=torch.float32)
+        witness = logits.sum(-1, dtype=torch.float32)
+        scores = self.adjust(logits) if sampler else logits
+        if self._suppressed is not None:
+            scores.index_fill_(-1, self._suppressed, -torch.inf)
+        return sampler.choose(scores, position) if sampler else scores.argmax(-1), witness
 
     def adjust(self, logits: Tensor) -> Tensor:
         """Neither step changes which is the largest."""

@@ -1,6 +1,7 @@
 """A step of any transformers model: its own forward pass, over a cache that grows."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import StaticCache, StaticLayer
 
 from qpack.format_spec.base.sizes import round_up
+from ..hf.rotary import fixed_context
 from .fused_step import MASK_ALIGNMENT, cache_length
 from .rings import Ring, RingLayer
 
@@ -24,6 +26,7 @@ class ModelStep:
 
     def __init__(self, model: Any, capacity: int) -> None:
         self._body, self._dtype = model.base_model, model.dtype
+        self._in_context = partial(fixed_context, model, capacity)
         self._most, self.slots = round_up(capacity, MASK_ALIGNMENT), 0
         self.position = torch.zeros(1, dtype=torch.int64, device=model.device)
         self._cache = StaticCache(config=model.config, max_cache_len=self._most)
@@ -89,13 +92,14 @@ class ModelStep:
         positions = self.position + torch.arange(len(ids), device=ids.device)
         masks = {kind: ring.place(positions, self._dtype) for kind, ring in self._rings.items()}
         self._is_midway = True
-        outputs = self._body(
-            input_ids=ids[None],
-            position_ids=positions[None],
-            attention_mask=masks if len(masks) > 1 else next(iter(masks.values()), None),
-            use_cache=True,
-            **self._cache_argument,
-        )
+        with self._in_context():
+            outputs = self._body(
+                input_ids=ids[None],
+                position_ids=positions[None],
+                attention_mask=masks if len(masks) > 1 else next(iter(masks.values()), None),
+                use_cache=True,
+                **self._cache_argument,
+            )
         self.position += len(ids)
         self._is_midway = False
         hidden: Tensor = outputs.last_hidden_state[0, -1:].clone()

@@ -34,6 +34,7 @@ def install():
                 _library.impl(operator, _Kernel(operator), "CUDA")
     for kind in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
+    torch.backends.cudnn.enabled = False
 
 
 @dataclass(frozen=True)
@@ -206,7 +207,12 @@ def _multiply_int4(x, packed, group, scales_and_zeros):
     return (x.float() @ ((codes.T - 8) * scales + zeros)).to(x.dtype)
 
 
+def _convolve_depthwise(x, weight, _, bias, stride, padding, dilation):
+    return torch.conv2d(x, weight, bias, stride, padding, dilation, groups=x.shape[1])
+
+
 _CUDA_ONLY = {
+    aten._conv_depthwise2d.default: _convolve_depthwise,
     aten._convert_weight_to_int4pack.default: _pack_int4,
     aten._weight_int4pack_mm.default: _multiply_int4,
     **{

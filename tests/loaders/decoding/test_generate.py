@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import qpack
 from qpack.bench import tokens as bench_tokens
@@ -15,6 +16,7 @@ from qpack.bench.tokens import measure_generation
 from qpack.cli import generate as command
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import fused_step, model_step
+from qpack.loaders.decoding.capture import THROUGH_THE_HOST
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, TOP_K
 from tests.support.commands import finish, refusal, run, run_json, start
@@ -87,9 +89,10 @@ class Recording(TorchDispatchMode):
     @torch.inference_mode()
     def replay(self):
         for operator, args, kwargs, recorded in self.calls:
-            result = operator(*args, **kwargs)
-            if isinstance(result, torch.Tensor) and result.data_ptr() != recorded.data_ptr():
-                recorded.copy_(result)
+            results = tree_leaves(operator(*args, **kwargs))
+            for result, old in zip(results, tree_leaves(recorded), strict=True):
+                if isinstance(result, torch.Tensor) and result.data_ptr() != old.data_ptr():
+                    old.copy_(result)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
@@ -99,9 +102,7 @@ def test_a_recorded_step_replays_without_the_host(tmp_path, name):
     next(decoder.generate(SOME, 1))
     with Recording() as recording:
         decoder.step()
-    # Reading a value back, or making a tensor from a Python one, would break a capture.
-    crossings = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "equal", "lift_fresh")
-    assert not {f"aten::{name}" for name in crossings} & set(recording.names)
+    assert not {op._opname for op, *_ in recording.calls} & THROUGH_THE_HOST
     assert recording.names.count("qpack::argmax") == 1
     assert sum(name.endswith("matmul") for name in recording.names) == 2 * 4
     decoder.step = recording.replay
