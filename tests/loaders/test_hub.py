@@ -126,7 +126,7 @@ def test_a_missing_shard_is_found_before_any_download(hub):
 def test_the_file_commands_share_one_download(hub):
     assert run_json("convert", NAME)["output"] == "tiny-llama-Q4_K_M.qpack"
     qpack.convert(f"hf://{NAME}", "light.qpack", weightless=True)
-    assert run_json("inspect", NAME)["servable"]
+    assert run_json("inspect", NAME)["servable"] and run_json("check", NAME)["ok"]
     assert run_json("verify", "light.qpack", "--source", NAME)["source_checked"]
     run("unpack", "light.qpack", "--source", NAME, "-o", "back.gguf")
     assert Path("back.gguf").read_bytes() == MODEL.read_bytes()
@@ -140,6 +140,12 @@ def test_load_takes_a_model_and_a_source(hub):
         assert (
             named["output_norm.weight"].dequantize() == light["output_norm.weight"].dequantize()
         ).all()
+
+
+def test_from_pretrained_takes_a_name(hub):
+    model, _ = qpack.hf.from_pretrained(NAME, "cpu")
+    with model.qpack:
+        assert Path(model.qpack.report.file).name == MODEL.name
 
 
 def test_generate_takes_a_name(hub):
