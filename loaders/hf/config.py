@@ -64,6 +64,12 @@ def read_facts(header: Header) -> Facts:
     return facts
 
 
+def suppressed_ids(header: Header, tokens: int, rows: int) -> list[int]:
+    """Those that the file bars, and a head's spare rows, which stand for no text."""
+    barred = header.get("tokenizer.ggml.suppress_tokens", list[int], [])
+    return sorted({*(index for index in barred if 0 <= index < rows), *range(tokens, rows)})
+
+
 def _layer_count(header: Header) -> int:
     """The last ones may only predict further tokens, for speculative decoding."""
     blocks, further = header.own("block_count", Size), header.own("nextn_predict_layers", Count, 0)
@@ -77,7 +83,8 @@ def _layer_count(header: Header) -> int:
 def _refuse_what_is_not_followed(facts: Facts) -> None:
     architecture, asked = facts.header.architecture, set(facts.asked)
     if "expert_count" not in asked and (experts := facts.own("expert_count", int, 0)):
-        facts.refuse("expert_count", f"is {experts}, but {architecture.models} has no experts")
+        kind = f"a mixture-of-experts {architecture.name!r}, with {experts} experts"
+        facts.refuse("expert_count", f"makes it {kind}, whose tensors it lacks or qpack cannot use")
     if "expert_group_count" not in asked and facts.own("expert_group_count", int, 0) > 1:
         facts.refuse("expert_group_count", "puts the experts in groups, which this model cannot")
     rope = facts.settings.get("rope_parameters", {})

@@ -52,9 +52,8 @@ class Header:
     def architecture(self) -> Architecture:
         if (name := self.get("general.architecture", str)) not in ARCHITECTURES:
             self.refuse(f"its architecture is {name!r}, not one of {', '.join(ARCHITECTURES)}")
-        variants = (record for record in RECORDS if record.name == name and record.chosen_by)
-        chosen = (record for record in variants if self.get(f"{name}.{record.chosen_by}", int, 0))
-        return next(chosen, ARCHITECTURES[name])
+        variants = (one for one in RECORDS if one.name == name and one.chosen_by in self.tensors)
+        return next(variants, ARCHITECTURES[name])
 
     def own_name(self, key: str) -> str:
         return f"{self.architecture.name}.{key}"

@@ -53,11 +53,6 @@ def bias_of(parameter: str) -> str:
     return f"{parameter.removesuffix('weight')}bias" if is_weight else f"{parameter}_bias"
 
 
-def cached_values(facts: Facts) -> int:
-    """For each token, in all layers, if none slid."""
-    return sum(facts.at(layer)["cached"] for layer in facts.layers)
-
-
 def _roles(facts: Facts) -> Iterator[tuple[Facts, str, Role]]:
     """Each that applies, with its layer and that layer's path, and the biases too."""
     record = facts.header.architecture

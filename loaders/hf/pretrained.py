@@ -15,13 +15,13 @@ from ..hub import locate
 from ..model import load
 from ..torch.modules import check_torch_reaches, float_dtype
 from ..torch.parallel import checked_group
-from .config import read_facts, warn_of_ignored_keys
+from .config import read_facts, suppressed_ids, warn_of_ignored_keys
 from .filling import fill, undo_reorders
 from .fusion import fuse_layers
 from .header import Header
 from .inventory import match_tensors
 from .methods import override_methods
-from .rotary import rebuild_rotary
+from .rotary import rebuild_rotary, restart_with_whole_text
 from .sharding import Split
 from .tokenizer.build import given_tokenizer, read_tokenizer
 
@@ -53,8 +53,8 @@ def from_pretrained(
         config.eos_token_id = tokenizer.eos_token_id
     options = {"source": source, "on_mismatch": on_mismatch, "arch": arch}
     model = build_model(header, config, device, dtype, group, **options)
-    # A head may have spare rows, which stand for no text.
-    model.generation_config.suppress_tokens = [*range(len(tokenizer), config.vocab_size)] or None
+    suppressed = suppressed_ids(header, len(tokenizer), config.vocab_size)
+    model.generation_config.suppress_tokens = suppressed or None
     return model, tokenizer
 
 
@@ -112,6 +112,7 @@ def build_model(
         unless_built.pop_all()
     model.qpack, model.qpack_architecture = weights, architecture
     override_methods(model)
+    restart_with_whole_text(model)
     model.config.name_or_path = model.name_or_path = header.path
     _set_padding(model.generation_config)
     return model.eval()

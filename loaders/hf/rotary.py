@@ -1,6 +1,7 @@
 """A model's rotary embedding, with what a file says of it beyond the configuration."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..torch.overrides import Override
 from .architectures.facts import Facts
 from .architectures.roles import ROPE_FACTORS
 from .architectures.rope import SCALE
@@ -47,6 +49,22 @@ def fixed_context(model: Any, tokens: int) -> Iterator[None]:
         yield
     finally:
         rotary.context = earlier
+
+
+def restart_with_whole_text(model: Any) -> None:
+    """`generate` drops its cache at the long factors, and in transformers 5.17 the text too."""
+    if isinstance(getattr(model.base_model, "rotary_emb", None), LongRope):
+        override: Any = Override(model, _prepare_inputs)
+        # `generate` reads the signature.
+        override.__signature__ = inspect.signature(model.prepare_inputs_for_generation)
+        model.prepare_inputs_for_generation = override
+
+
+def _prepare_inputs(model: Any, input_ids: Tensor, **options: Any) -> Any:
+    cache, original = options.get("past_key_values"), model.base_model.rotary_emb.original
+    if cache is not None and cache.get_seq_length() <= original < input_ids.shape[1]:
+        options["next_sequence_length"] = None
+    return type(model).prepare_inputs_for_generation(model, input_ids, **options)
 
 
 def rebuild_rotary(body: Any, header: Header, device: torch.device | str) -> None:

@@ -1,4 +1,4 @@
-"""Whether `from_pretrained` would take a file, as far as its header can tell. Needs no torch."""
+"""What `from_pretrained` would make of a file, as far as its header can tell. Needs no torch."""
 
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.store import Store
@@ -22,3 +22,12 @@ def is_servable(store: Store) -> tuple[bool | None, str]:
     except (DamageError, FormatError) as error:
         return False, str(error)
     return True, ""
+
+
+def cached_values(store: Store) -> int | None:
+    """Of keys and values, for each token, if no layer slid. None if the model is not served."""
+    try:
+        facts = read_facts(Header.of(store, str(store.path)))
+    except (DamageError, FormatError, MissingSourceError):
+        return None
+    return sum(facts.at(layer)["cached"] for layer in facts.layers)

@@ -8,7 +8,6 @@ import click
 import msgspec
 
 from ..converter.verify import damaged_chunks
-from ..format_spec.artifact.manifest import Manifest
 from ..format_spec.base.errors import DamageError, MissingSourceError, UsageError, warn
 from ..format_spec.base.sizes import format_size, parse_size
 from ..format_spec.gguf.dimensions import cache_bytes_a_token, context_length
@@ -16,7 +15,7 @@ from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from ..format_spec.store import Store
 from ..loaders.discovery import resolve_arch
 from ..loaders.forecast import GpuMemory, quantized_bytes_by_path
-from ..loaders.hf.verdict import is_servable
+from ..loaders.hf.verdict import cached_values, is_servable
 from ..loaders.hub import locate
 from ..loaders.parts import Part
 from ..loaders.plan import Gpu, Planner
@@ -25,6 +24,8 @@ from .display import counted, format_servable, print_facts, print_json, say
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option
 from .progress import showing_progress
+
+_CACHE_ITEM_BYTES = 2
 
 
 class Fit(msgspec.Struct, frozen=True):
@@ -103,7 +104,7 @@ def check(
         gpu = Gpu(parse_arch(arch))
         planner = Planner(store.manifest, gpu, path=store.path, source=store.given_source)
         placements = [planner.place(Part.of(tensor)) for tensor in store.manifest.tensors]
-        fit = _fit(store.manifest, GpuMemory.of(placements), context, limit)
+        fit = _fit(store, GpuMemory.of(placements), context, limit)
         source_found, obstacle = _try_files(store, thoroughly=is_gate)
         servable = is_servable(store)
     report = make_report(model, "cuda", planner, placements)
@@ -151,9 +152,10 @@ def _try_files(store: Store, thoroughly: bool) -> tuple[bool, str]:
         return True, next(iter(damaged_chunks(store, progress)), "")
 
 
-def _fit(manifest: Manifest, needs: GpuMemory, context: int | None, limit: int | None) -> Fit:
+def _fit(store: Store, needs: GpuMemory, context: int | None, limit: int | None) -> Fit:
+    manifest, values = store.manifest, cached_values(store)
     try:
-        each = cache_bytes_a_token(manifest)
+        each = cache_bytes_a_token(manifest) if values is None else _CACHE_ITEM_BYTES * values
     except UsageError:
         if context:
             raise

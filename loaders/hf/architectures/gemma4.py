@@ -133,6 +133,8 @@ GEMMA4 = Architecture(
         "attention_k_eq_v": _keys_are_values,
         "vocab_size_per_layer_input": lambda f: f["vocab_size"],
         _EACH: Key("embedding_length_per_layer_input", Count, 0),
+        # Without routers, llama.cpp makes no use of it.
+        "num_experts": Key("expert_count", Count, None),
         "final_logit_softcapping": lambda f: (
             f.own("final_logit_softcapping", NotNegative, 30.0) or None
         ),
@@ -181,7 +183,7 @@ GEMMA4 = Architecture(
 ROUTED = replace(
     GEMMA4,
     models="Gemma 4 with experts",
-    chosen_by="expert_count",
+    chosen_by="blk.0.ffn_gate_inp.weight",
     settings={
         **GEMMA4.settings,
         **routing("num_experts", "top_k_experts"),

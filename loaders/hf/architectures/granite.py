@@ -34,13 +34,15 @@ ROUTED = replace(
     blocks=(ATTENTION_BLOCK,),
     expert_gate="silu",
 )
-_SHARED_WIDTH = Key("expert_shared_feed_forward_length", Size)
 SHARED = replace(
     ROUTED,
     model_class="GraniteMoeSharedForCausalLM",
     models="Granite-MoE with a shared expert",
-    chosen_by=_SHARED_WIDTH.name,
-    settings={**ROUTED.settings, "shared_intermediate_size": _SHARED_WIDTH},
+    chosen_by="blk.0.ffn_up_shexp.weight",
+    settings={
+        **ROUTED.settings,
+        "shared_intermediate_size": Key("expert_shared_feed_forward_length", Size),
+    },
     layer=(
         *ROUTED.layer,
         matrix("ffn_gate_shexp", "shared_mlp.input_linear", "shared_intermediate_size width"),

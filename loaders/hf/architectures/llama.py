@@ -24,7 +24,7 @@ MIXTRAL = replace(
     LLAMA,
     model_class="MixtralForCausalLM",
     models="Mixtral",
-    chosen_by="expert_count",
+    chosen_by="blk.0.ffn_gate_inp.weight",
     settings={**DENSE, **routing("num_local_experts")},
     layer=(*ATTENTION, SECOND_NORM, *routed()),
     expert_gate="silu",

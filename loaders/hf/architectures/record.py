@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from .facts import Rule
 from .roles import SIZES, TOP, Role
@@ -53,7 +53,7 @@ class Architecture:
     layers_path: str = "model.layers"
     # Keys that change the logits, with a rule or a constant for the one value that is followed.
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    # In a variant: the key whose count, unless 0, tells its files from the others of this name.
+    # In a variant: the tensor that tells its files from the others of this name.
     chosen_by: str | None = None
     # Projections whose rows llama.cpp's converter turned from two rotary halves into pairs.
     interleaved: tuple[str, ...] = ()
@@ -71,6 +71,10 @@ class Architecture:
     splits: bool = True
     # Whether its log-probabilities under vLLM are tested. The others are refused there by name.
     on_vllm: bool = False
+
+    def __deepcopy__(self, _: object) -> Self:
+        """Records never change, so copies of a model share theirs."""
+        return self
 
 
 ATTENTION_BLOCK = Block("self_attn", ("q_proj", "k_proj", "v_proj"), "qkv_proj", "o_proj", "heads")

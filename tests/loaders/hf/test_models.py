@@ -337,7 +337,7 @@ VECTOR = np.ones(128, np.float32)
     ("options", "message"),
     [
         ({"metadata": {"general.architecture": "mamba"}}, "architecture is 'mamba'"),
-        ({"metadata": {"llama.expert_count": 8}}, "has no 'llama.expert_used_count'"),
+        ({"metadata": {"llama.expert_count": 8}}, "mixture-of-experts 'llama', with 8 experts"),
         ({"tensors": {"blk.1.ffn_up.weight": None}}, "lacks the tensor 'blk.1.ffn_up.weight'"),
         ({"tensors": {"token_embd.weight": None}}, "lacks the tensor 'token_embd.weight'"),
         ({"tensors": {"output_norm.bias": VECTOR}}, "no use for the tensor 'output_norm.bias'"),

@@ -11,6 +11,7 @@ from tests.support.language_models import (
     mean_divergence,
     paths_of,
 )
+from tests.support.llama_cpp import EXACTLY, run_llama_cpp
 
 pytestmark = pytest.mark.real_model
 
@@ -27,7 +28,7 @@ def served(real_gguf):
         name = weights.metadata["general.architecture"]
         has_experts = weights.metadata.get(f"{name}.expert_count")
     if name not in ("llama", "qwen2", "qwen3", "gpt2") or has_experts:
-        pytest.skip(f"this {name} is not served")
+        pytest.skip(f"transformers' own loader is no oracle for this {name}")
     model, tokenizer = from_pretrained(real_gguf, "cpu")
     assert paths_of(model) == {"raw"}
     return model, tokenizer
@@ -73,3 +74,23 @@ def test_the_packed_kernels_write_the_cpu_s_first_three_tokens(gpu, real_gguf, s
     exact, rounded = served[0], from_pretrained(artifact, "cpu", dtype=model.dtype)[0]
     allowed = 2 * mean_divergence(logits_of(exact, ids), logits_of(rounded, ids))
     assert mean_divergence(logits_of(exact, ids), logits_of(model, ids)) < allowed
+
+
+def test_a_routed_model_writes_llama_cpp_s_16_greedy_tokens(real_gguf, tmp_path):
+    """One pass over llama.cpp's text chooses each of its tokens, so decodes each expert once."""
+    model, tokenizer = from_pretrained(real_gguf, "cpu")
+    if not model.qpack_architecture.expert_gate:
+        pytest.skip("it has no experts")
+    assert model.get_memory_footprint() <= 1.1 * real_gguf.stat().st_size
+    # On the quantized file, llama.cpp would round the activations too.
+    expanded, prompt = tmp_path / "expanded.gguf", "The capital of France is"
+    try:
+        run_llama_cpp("quantize", "--allow-requantize", real_gguf, expanded, "F32")
+        greedy = ["-n", 16, "--temp", 0, "-no-cnv", "--special"]
+        text = run_llama_cpp("completion", "-m", expanded, "-p", prompt, *greedy, *EXACTLY)
+    finally:
+        expanded.unlink(missing_ok=True)
+    start = len(tokenizer.encode(prompt))
+    ids = tokenizer.encode(text, add_special_tokens=False)[: start + 16]
+    chosen = logits_of(model, torch.tensor([ids[:-1]]))[0, start - 1 :].argmax(-1)
+    assert len(chosen) == 16 and chosen.tolist() == ids[start:]

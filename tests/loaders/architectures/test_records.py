@@ -1,0 +1,38 @@
+"""The records themselves, and the docs' table of them."""
+
+import ast
+import re
+import subprocess
+
+from qpack.format_spec.layouts.types import RECORDS as TYPES
+from qpack.loaders.hf.architectures import ARCHITECTURES
+from tests.support.commands import ROOT
+from tools.architecture_table import PAGE, updated
+
+
+def test_the_docs_table_is_made_from_the_records():
+    page = PAGE.read_text()
+    assert page == updated(page), "run `python -m tools.architecture_table`"
+    assert all(f"| `{name}` |" in page for name in ARCHITECTURES)
+
+
+def test_only_their_records_name_a_type_or_an_architecture():
+    # The workloads are a certain model; some of GGUF's tokenizers have an architecture's name.
+    allowed = ("layouts/types/", "hf/architectures/", "bench/random_model.py", "hf/tokenizer/")
+    # After "repo:", a type is only in an example of a name on the Hub.
+    types = re.compile(f"(?<!repo:)({'|'.join(TYPES)})", re.IGNORECASE)
+    listing = [
+        "git",
+        "ls-files",
+        "--",
+        "format_spec/*.py",
+        "converter",
+        "loaders/*.py",
+        "qpack/*.py",
+    ]
+    paths = subprocess.check_output(listing, cwd=ROOT, text=True).split()
+    assert len(paths) > 100
+    for path in (path for path in paths if not any(part in path for part in allowed)):
+        tree = ast.parse((ROOT / path).read_bytes())
+        texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+        assert not [t for t in map(str, texts) if t in ARCHITECTURES or types.search(t)], path

@@ -1,0 +1,260 @@
+"""What real files do and the tiny ones do not: other keys, other tensors and other layouts."""
+
+import gguf
+import numpy as np
+import pytest
+
+import qpack
+from qpack.hf import from_pretrained
+from qpack.loaders.hf.rotary import fixed_context
+from tests.support.commands import run_json
+from tests.support.language_models import logits_of, paths_of
+from tests.support.llama_cpp import Tiny
+from tests.support.products import relative_error
+
+MXFP4 = gguf.GGMLQuantizationType.MXFP4
+
+
+def last_logits(tiny, path):
+    return logits_of(from_pretrained(path, "cpu")[0], tiny.ids)[0, -1]
+
+
+def layers_with(tensors, name):
+    return [key.removesuffix(name) for key in list(tensors) if key.endswith(f".{name}")]
+
+
+def merging(*groups):
+    """Each group is a tensor's name, and those whose rows it takes in every layer."""
+
+    def change(tensors):
+        for merged, *parts in groups:
+            layers = layers_with(tensors, parts[-1])
+            assert layers
+            for layer in layers:
+                arrays = [tensors.pop(layer + part) for part in parts]
+                tensors[layer + merged] = np.concatenate(arrays, max(arrays[0].ndim - 2, 0))
+
+    return change
+
+
+def dropping(name):
+    return lambda tensors: [tensors.pop(layer + name) for layer in layers_with(tensors, name)]
+
+
+def adding_biases(*matrices):
+    def change(tensors):
+        for name in matrices:
+            noise = np.random.default_rng(0).normal(0, 1, len(tensors[f"{name}.weight"]))
+            tensors[f"{name}.bias"] = noise.astype(np.float32)
+
+    return change
+
+
+def split_qkv(tensors):
+    for layer in layers_with(tensors, "attn_qkv.weight"):
+        parts = np.split(tensors.pop(f"{layer}attn_qkv.weight"), [256, 384])
+        tensors |= {f"{layer}attn_{x}.weight": part for x, part in zip("qkv", parts, strict=True)}
+
+
+def add_axes(tensors):
+    tensors |= {name: values[None] for name, values in tensors.items()}
+
+
+def one_kv_b(tensors):
+    for layer in layers_with(tensors, "attn_k_b.weight"):
+        keys, values = (tensors.pop(f"{layer}attn_{x}_b.weight") for x in "kv")
+        joined = np.concatenate([keys.swapaxes(1, 2), values], 1)
+        tensors[f"{layer}attn_kv_b.weight"] = joined.reshape(-1, joined.shape[-1])
+
+
+def one_ssm_in(tensors):
+    for layer in layers_with(tensors, "attn_gate.weight"):
+        qkv, z = (tensors.pop(f"{layer}attn_{x}.weight") for x in ("qkv", "gate"))
+        by_key_head = [part.reshape(4, -1, 256) for part in (*np.split(qkv, [128, 256]), z)]
+        tensors[f"{layer}ssm_in.weight"] = np.concatenate(by_key_head, 1).reshape(-1, 256)
+
+
+def spare_keys(tensors):
+    for name in ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight"):
+        tensors |= {f"blk.{i + 2}.{name}": tensors[f"blk.{i}.{name}"] for i in (0, 1)}
+
+
+QKV, QKV_BIAS = ([f"attn_{x}.{end}" for x in ("qkv", *"qkv")] for end in ("weight", "bias"))
+GATE_UP = [f"ffn_{part}_exps.weight" for part in ("gate_up", "gate", "up")]
+QKV_GATE = ("attn_qkv_gate.weight", "attn_qkv.weight", "attn_gate.weight")
+BETA_ALPHA = ("ssm_beta_alpha.weight", "ssm_beta.weight", "ssm_alpha.weight")
+OLD_LATENT = {
+    **dict.fromkeys(["attention.key_length_mla", "attention.value_length_mla"]),
+    **{"attention.key_length": 96, "attention.value_length": 64, "attention.head_count_kv": 4},
+}
+SAME_MODEL = {
+    "both merged pairs": ("qwen3_5_text", {}, merging(QKV_GATE, BETA_ALPHA)),
+    "one merged pair": ("other/qwen3_5_text", {}, merging(BETA_ALPHA)),
+    "one QKV with gates": ("other/qwen3_5_text", {}, merging(QKV)),
+    "one QKV and one bias": ("other/llama", {}, merging(QKV, QKV_BIAS)),
+    "one QKV and three biases": ("other/llama", {}, merging(QKV)),
+    "one QKV in Gemma 4": ("gemma4_text", {}, merging(QKV)),
+    "Phi-3's QKV apart": ("phi3", {}, split_qkv),
+    "one stack for gate and up": ("other/qwen3_next", {}, merging(GATE_UP)),
+    "Qwen3-Next's old input": ("qwen3_next", {}, one_ssm_in),
+    "DeepSeek's old kv_b": ("deepseek_v3", OLD_LATENT, one_kv_b),
+    "keys of layers that reuse others": ("gemma4_text", {}, spare_keys),
+    "size one, latent": ("other/deepseek_v3", {}, add_axes),
+    "size one, hybrid": ("other/qwen3_next", {}, add_axes),
+    "size one, biased": ("gpt_oss", {}, add_axes),
+    "lists": ("qwen3_moe", {"expert_used_count": [2, 2], "attention.head_count": [4, 4]}, None),
+    "no list of recurrent layers": ("other/qwen3_next", {"attention.recurrent_layers": None}, None),
+    "no dense width": ("qwen3_5_moe_text", {"feed_forward_length": None}, None),
+    "no rope pattern": ("smollm3", {"attention.rope_pattern": None}, None),
+    "idle keys": ("other/llama", {"logit_scale": 1.0, "pooling_type": 0, "expert_count": 0}, None),
+}
+
+
+@pytest.mark.parametrize("case", SAME_MODEL)
+def test_another_layout_of_the_same_model_has_its_logits(tmp_path, case):
+    name, keys, change = SAME_MODEL[case]
+    tiny = Tiny(name)
+    path = tiny.changed(tmp_path, keys, change)
+    assert tiny.error(last_logits(tiny, path), "F32") < tiny.tolerance
+    assert run_json("inspect", path)["servable"] is True
+
+
+@pytest.mark.parametrize("name", ["other/glm4_moe", "other/qwen3_5_text", "other/deepseek_v3"])
+def test_layers_that_predict_further_tokens_are_not_loaded(tmp_path, name):
+    tiny = Tiny(name)
+    layers = from_pretrained(tiny.path(), "cpu")[0].config.num_hidden_layers
+
+    def change(tensors):
+        for key in [key for key in tensors if key.startswith("blk.1.")]:
+            tensors[key.replace("blk.1.", f"blk.{layers}.")] = tensors[key]
+        tensors[f"blk.{layers}.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+
+    path = tiny.changed(tmp_path, {"block_count": layers + 1, "nextn_predict_layers": 1}, change)
+    model, _ = from_pretrained(path, "cpu")
+    assert tiny.error(logits_of(model, tiny.ids)[0, -1], "F32") < tiny.tolerance
+    assert not [key for key in model.qpack if key.startswith(f"blk.{layers}.")]
+
+
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+OTHER_MODEL = {
+    "another period of windows": ("gemma3_text", {"attention.sliding_window_pattern": 2}, None),
+    "no window": ("gemma3_text", {"attention.sliding_window": None}, None),
+    "another base in windows": ("gemma3_text", {"rope.freq_base_swa": 100.0}, None),
+    "a scale on two ropes": ("gemma3_text", {"rope.scaling.attn_factor": 1.2}, None),
+    "Gemma 2's defaults": (
+        "gemma2",
+        dict.fromkeys(["attention.sliding_window", "attn_logit_softcapping"]),
+        None,
+    ),
+    "Gemma 4's default cap": ("other/gemma4_text", {"final_logit_softcapping": None}, None),
+    "no output scale": ("other/gemma4_text", {}, dropping("layer_output_scale.weight")),
+    "no scale for each expert": ("other/gemma4_text", {}, dropping("ffn_down_exps.scale")),
+    "Ministral without YaRN": ("other/ministral3", {"rope.scaling.type": "none"}, None),
+    "softmax with groups": ("other/deepseek_v3", {"expert_gating_func": 1}, None),
+    "no correction": ("other/deepseek_v3", {}, dropping("exp_probs_b.bias")),
+    "no log multiplier": ("other/deepseek_v3", {"rope.scaling.yarn_log_multiplier": None}, None),
+    "YaRN on part of a head": ("other/qwen3_5_text", YARN, None),
+    "biases in one layer": ("mixtral", {}, adding_biases("blk.1.attn_k", "blk.0.attn_output")),
+    "one bias in an MLP": ("granite", {}, adding_biases("blk.1.ffn_up")),
+}
+
+
+@pytest.mark.parametrize("case", OTHER_MODEL)
+def test_a_change_to_the_model_is_followed_as_llama_cpp_does(tmp_path, case):
+    name, keys, change = OTHER_MODEL[case]
+    tiny = Tiny(name)
+    path = tiny.changed(tmp_path, keys, change)
+    expected, found = tiny.ask_llama_cpp(path), last_logits(tiny, path)
+    assert relative_error(found.numpy(), expected) < tiny.tolerance < tiny.error(found, "F32")
+
+
+def test_mxfp4_experts_stay_quantized(tmp_path):
+    def as_mxfp4(finish):
+        def change(tensors):
+            for name in [name for name in tensors if name.endswith("_exps.weight")]:
+                tensors[name] = finish(gguf.quantize(tensors[name], MXFP4))
+
+        return change
+
+    tiny = Tiny("gpt_oss")
+    path = tiny.changed(tmp_path / "blocks", change=as_mxfp4(lambda blocks: (blocks, MXFP4)))
+    expanded = tiny.changed(tmp_path, change=as_mxfp4(lambda data: gguf.dequantize(data, MXFP4)))
+    model, _ = from_pretrained(path, "cpu")
+    assert model.model.layers[0].mlp.experts.down.qpack.type == "MXFP4"
+    assert paths_of(model) == {"raw"}
+    found = logits_of(model, tiny.ids)[0, -1].numpy()
+    assert relative_error(found, tiny.ask_llama_cpp(expanded)) < tiny.tolerance
+
+
+def test_a_context_can_choose_the_long_factors_for_a_short_prompt(tmp_path):
+    """llama.cpp runs with a context of 256, and the prompt is shorter than 128."""
+    tiny = Tiny("other/phi3")
+    path = tiny.changed(tmp_path, {"rope.scaling.original_context_length": 128})
+    model, _ = from_pretrained(path, "cpu")
+    with fixed_context(model, 256):
+        assert tiny.error(logits_of(model, tiny.ids)[0, -1], "F32") < tiny.tolerance
+    with fixed_context(model, 128):
+        short = logits_of(model, tiny.ids)
+    assert tiny.error(short[0, -1], "F32") > 0.01
+    assert short.equal(logits_of(model, tiny.ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("gemma2", {"rope.freq_base_swa": 500.0}, "rope.freq_base_swa' is not 10000.0"),
+        ("gemma2", {"attention.key_length_swa": 64}, "key_length_swa' is not 128"),
+        ("gemma3_text", YARN, "'yarn', not linear .*rope.scaling.type"),
+        ("gemma4_text", {"attention.shared_kv_layers": 3}, "shared_kv_layers' is 3"),
+        ("gemma4_text", {"feed_forward_length": [512, 1024] * 2}, "feed_forward_length' is wrong"),
+        ("gemma4_text", {"attention.sliding_window_pattern": [True] * 4}, "last layer that slides"),
+        ("gemma4_text", {"rope.dimension_count_swa": 32}, "dimension_count_swa' is not 64"),
+        ("phi3", {"rope.scaling.factor": 2.0}, "'linear', not longrope"),
+        ("mixtral", {"expert_group_count": 2}, "expert_group_count' puts the experts in groups"),
+        ("mixtral", {"expert_used_count": 5}, "expert_used_count' is 5, of only 4"),
+        ("mixtral", {"expert_used_count": [1, 2]}, "expert_used_count' is wrong: it differs"),
+        ("qwen3", {"attention.head_count": [4]}, "1 values for 2 layers"),
+        ("qwen3", YARN | {"rope.scaling.yarn_log_multiplier": 1.0}, "yarn_log_multiplier' is set"),
+        ("deepseek_v3", {"expert_gating_func": 4}, "expert_gating_func' is 4"),
+        ("deepseek_v3", {"expert_group_count": 3}, "expert_group_count' is 3"),
+        ("deepseek_v3", {"attention.temperature_scale": 0.5}, "temperature_scale' is not 0"),
+        ("deepseek_v3", {"rope.scaling.attn_factor": 0.5}, "attn_factor' is not 1"),
+        ("glm4_moe", {"rope.dimension_sections": [8, 8, 8, 8]}, "leaves some pairs unturned"),
+        ("qwen3_5_text", {"rope.dimension_sections": [16, 8, 8, 0]}, "leaves some pairs unturned"),
+        ("qwen3_5_text", {"rope.section_order": "zyxt"}, "section_order' is not tyxz"),
+        ("qwen3_5_text", {"ssm.inner_size": 512}, "ssm.inner_size' is not 256"),
+        ("qwen3_5_text", {"nextn_predict_layers": 4}, "only layers that predict further tokens"),
+        ("lfm2", {"attention.sliding_window": 8}, "sliding_window' is not 0"),
+        ("qwen3", {"pooling_type": 1}, "an embedding model .*pooling_type"),
+        ("qwen3", {"pooling_type": 4}, "a reranker"),
+        ("qwen3", {"/adapter.type": "lora"}, "a LoRA adapter"),
+        ("qwen3", {"/general.type": "mmproj"}, "a multimodal projector"),
+        ("qwen3", {"/imatrix.chunk_count": 4}, "an importance matrix"),
+        ("qwen3", {"/prism.hadamard.version": 2}, "rotated basis.*prism.hadamard.version"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_key_that_cannot_be_followed_is_refused_by_name(tmp_path, name, keys, message):
+    path = Tiny(name).changed(tmp_path, keys)
+    with pytest.raises(qpack.QpackError, match=message) as caught:
+        from_pretrained(path, "cpu")
+    assert str(caught.value).endswith(run_json("inspect", path)["why_not_servable"] or "nothing")
+
+
+@pytest.mark.parametrize(
+    "key", ["rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor", "attention.scale"]
+)
+def test_arithmetic_that_llama_cpp_ignores_is_ignored_with_a_warning(tmp_path, key):
+    tiny = Tiny("other/llama")
+    with pytest.warns(qpack.QpackWarning, match=f"'llama.{key}' is ignored") as caught:
+        found = last_logits(tiny, tiny.changed(tmp_path, {key: 0.5}))
+    assert len(caught) == 1 and tiny.error(found, "F32") < tiny.tolerance
+
+
+def test_barred_tokens_are_never_generated(tmp_path):
+    tiny = Tiny("other/llama")
+    best = int(last_logits(tiny, tiny.path("F32")).argmax())
+    path = tiny.changed(tmp_path, {"/tokenizer.ggml.suppress_tokens": [best, 9999]})
+    model, _ = from_pretrained(path, "cpu")
+    assert model.generation_config.suppress_tokens == [best]
+    assert model.generate(tiny.ids, max_new_tokens=1)[0, -1] != best

@@ -1,0 +1,97 @@
+"""llama.cpp's answers for the tiny models, and for changed copies of them."""
+
+import inspect
+import json
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from .commands import ROOT
+from .products import relative_error
+from .tiny_architectures import DENSE_AND_ROUTED, HYBRIDS, tiny_file
+
+NAMES = [*DENSE_AND_ROUTED, *HYBRIDS]
+# Built from this table, into the subfolder "other".
+_TABLE = ROOT / "tests" / "loaders" / "architectures" / "other_settings.json"
+OTHERS = [f"other/{name}" for name in json.loads(_TABLE.read_text())]
+# Without these, llama.cpp keeps its cache in 16 bits.
+EXACTLY = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", 256, "--no-warmup"]
+
+
+class Tiny:
+    def __init__(self, name):
+        folder = tiny_file(name).parent
+        if not folder.is_dir():
+            pytest.skip(f"{folder} has not been built from {_TABLE.name}")
+        self._name, self._answers = name, np.load(folder / f"{name.split('/')[-1]}.npz")
+        self.ids = torch.from_numpy(self._answers["ids"])[None]
+        # llama.cpp looks GELU up in a float16 table.
+        self.tolerance = 3e-3 if "gemma" in name else 1e-4
+
+    def path(self, kind="Q4_K_M"):
+        return tiny_file(self._name, kind)
+
+    def error(self, logits, kind="Q4_K_M"):
+        return relative_error(logits.numpy(), self._answers[kind.lower()])
+
+    def changed(self, folder, keys=None, change=None):
+        """A copy of the F32 file. `keys` are the architecture's, but for those after a "/".
+
+        None leaves a key out. `change` edits the dictionary of tensors, where one is an array, or
+        its bytes and their type.
+        """
+        reader = gguf.GGUFReader(self.path("F32"))
+        name = reader.fields["general.architecture"].contents()
+        keys = {k[1:] if k[0] == "/" else f"{name}.{k}": v for k, v in (keys or {}).items()}
+        folder.mkdir(exist_ok=True)
+        writer = gguf.GGUFWriter(path := folder / "changed.gguf", name)
+        for key, field in reader.fields.items():
+            if not (key in keys or key.startswith("GGUF.") or key == "general.architecture"):
+                writer.add_key_value(key, field.contents(), *field.types)
+        for key, value in keys.items():
+            if value is not None:
+                kind = gguf.GGUFValueType.get_type(value)
+                is_count = kind == gguf.GGUFValueType.INT32
+                writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
+        tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+        if change:
+            change(tensors)
+        for key, item in tensors.items():
+            data, kind = item if isinstance(item, tuple) else (item, None)
+            writer.add_tensor(key, np.ascontiguousarray(data), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+    def ask_llama_cpp(self, path):
+        """The last logits of the same prompt, from another file."""
+        prompt = bytes(self.ids[0].tolist()).decode()
+        saving = ["--tensor-filter", "^none$", "--save-logits", "--logits-output-dir", path.parent]
+        run_llama_cpp("debug", "-m", path, "-p", prompt, "-t", 1, *EXACTLY, *saving)
+        return np.fromfile(path.parent / f"llamacpp-{path.stem}.bin", np.float32)
+
+
+def run_llama_cpp(tool, *arguments):
+    if not shutil.which(f"llama-{tool}"):
+        pytest.skip(f"llama-{tool} is not on PATH")
+    command = [f"llama-{tool}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-1000:]
+    return done.stdout.decode()
+
+
+@torch.no_grad()
+def logits_after_a_cache(model, ids):
+    """The last ones, from a prompt, three tokens at once, and then one."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache = None
+    for some in ids.to(model.device).tensor_split([-4, -1], 1):
+        outputs = model(some, use_cache=True, logits_to_keep=1, **{name: cache})
+        cache = getattr(outputs, name)
+    return outputs.logits[0, -1].float().cpu()
