@@ -76,7 +76,8 @@ def describe_tensor(store: Store, tensor: Tensor) -> dict[str, Any]:
 
 def _raw_contract(tensor: Tensor) -> Contract | None:
     layout = find_layout(tensor.type.name, RAW)
-    return layout.contract if layout and tensor.type.known else None
+    has_fields = tensor.type.known and record_of(tensor.type.name).formula
+    return layout.contract if layout and has_fields else None
 
 
 def describe_weight(store: Store, tensor: Tensor, row: int, col: int) -> dict[str, Any]:

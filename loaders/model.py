@@ -26,8 +26,9 @@ from . import discovery
 from .backend import Backend, Selection
 from .cpu import CpuBackend
 from .gpu.backend import GpuBackend, RangeExceededError
-from .gpu.catalog import MOVE_BYTES, first_kernels
+from .gpu.catalog import MOVE_BYTES
 from .gpu.checks.known_answer import known_answers
+from .gpu.checks.listing import first_kernels
 from .gpu.runtime.device import Device
 from .hub import locate
 from .parts import Part, Shard

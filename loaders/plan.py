@@ -8,9 +8,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from qpack.format_spec.layouts.types import RECORDS
 from ..format_spec.artifact.manifest import REQUIRES_ZSTD, Manifest, Tensor
-from ..format_spec.artifact.transforms import Tiling, choose_layout, tiling_into, trace
+from ..format_spec.artifact.transforms import (
+    Tiling,
+    choose_layout,
+    no_layout_reason,
+    tiling_into,
+    trace,
+)
 from ..format_spec.base.errors import UsageError, first_and_more
 from ..format_spec.base.sizes import round_up
 from ..format_spec.gguf.shards import retargeted_name
@@ -142,6 +147,11 @@ class Planner:
         if stored is None:
             if repack and [family] != gpu.families[:1]:
                 return _own_layout(part, gpu, f"the artifact is for {family}")
+            is_outdated = part.source.reason == no_layout_reason(part.source, family)
+            if is_outdated and find_layout(part.source.type.name, family):
+                older = f"the artifact is older than the {family} layout of {part.source.type.name}"
+                advice = f"{older}; on_mismatch='repack' packs it"
+                return _own_layout(part, gpu, older) if repack else _raw(part, advice)
             return _raw(part, part.source.reason or "the artifact holds raw blocks")
 
         layout = _shipped_layout(stored)
@@ -191,8 +201,7 @@ class Planner:
         if concern is Concern.UNSUPPORTED:
             return "Using these raises an error; the rest of the model loads."
         if concern is Concern.EXPANDED:
-            packed = ", ".join(name for name, record in RECORDS.items() if record.families)
-            return f"To save that memory, use a file of these types: {packed}."
+            return "To save that memory, use a file of another type."
         assert self.gpu is not None
         if self.gpu.failed:
             return "They run on slower kernels. Please report this, with what `qpack doctor` says."

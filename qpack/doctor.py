@@ -13,6 +13,7 @@ from .format_spec.layouts.shipped import LAYOUTS, RAW, find_layout
 from .format_spec.layouts.targets import OLDEST_ARCH, families_of
 from .loaders import discovery
 from .loaders.gpu import catalog
+from .loaders.gpu.checks import listing
 from .loaders.gpu.checks.known_answer import known_answers
 from .loaders.gpu.checks.probes import cublas_is_right
 from .loaders.gpu.runtime import install
@@ -153,12 +154,12 @@ def _check_answers(gpu: Device, every_kernel: bool, announce: Callable[[str], No
     answers, family = known_answers(gpu), families_of(gpu.arch)[0]
     types = [layout.contract.type for layout in LAYOUTS.values() if layout.variant == RAW]
     layouts = [find_layout(name, family) or find_layout(name, RAW) for name in types]
-    pairs = [catalog.first_kernels(layout, gpu.arch) for layout in layouts if layout]
+    pairs = [listing.first_kernels(layout, gpu.arch) for layout in layouts if layout]
     first = {kernel.name for floor, decoding in pairs for kernel in (floor, decoding[0])}
     first |= {kernel.name for kernel in catalog.UNTYPED_KERNELS}
     kernels = [
         kernel
-        for kernel in catalog.all_kernels()
+        for kernel in listing.all_kernels()
         if kernel.oldest_arch <= gpu.arch
         and (every_kernel or kernel.name in first or answers.has_failed(kernel))
     ]

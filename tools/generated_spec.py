@@ -72,7 +72,12 @@ def formula_table() -> list[str]:
     rows = [
         f"| {name} | `{record.formula}` |" for name, record in RECORDS.items() if record.formula
     ]
-    return ["| type | weight |", "| --- | --- |", *rows]
+    codebooks = [
+        f"The `codebook` of {name} is {', '.join(map(str, record.codebook_values))}."
+        for name, record in RECORDS.items()
+        if record.formula and record.codebook
+    ]
+    return ["| type | weight |", "| --- | --- |", *rows, "", *codebooks]
 
 
 def parts_of(contract: Contract) -> list[tuple[int, int, str]]:
@@ -103,7 +108,7 @@ def parts_of(contract: Contract) -> list[tuple[int, int, str]]:
 def draw_blocks() -> list[str]:
     lines = []
     for layout in LAYOUTS.values():
-        if layout.variant == RAW:
+        if layout.variant == RAW and RECORDS[layout.contract.type].formula:
             boxes = "".join(f"|{at} {label} " for at, _, label in parts_of(layout.contract))
             lines.append(f"    {layout.name}  {boxes}|{layout.contract.tile_bytes}")
     return lines

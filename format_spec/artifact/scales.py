@@ -13,7 +13,7 @@ from ..layouts.types import record_of
 from .manifest import Tensor
 from .transforms import Tiling
 
-_NOT_FINITE = 31
+_NOT_FINITE = 0x7C
 
 
 class ScaleWatch:
@@ -35,7 +35,7 @@ class ScaleWatch:
 
     def look_at_tiles(self, tensor: Tensor, tiling: Tiling, tile_rows: range, tiles: Bytes) -> None:
         """Tiles are undone only to find the row of a bad scale."""
-        if (scale_exponents(tensor.type, tiles, tiling) == _NOT_FINITE).any():
+        if (scale_tops(tensor.type, tiles, tiling) >= _NOT_FINITE).any():
             start = tiling.rows_in(tile_rows).start * tensor.row_bytes
             self.look(tensor, start, tiling.undo(tiles, tile_rows))
 
@@ -48,26 +48,24 @@ class ScaleWatch:
 
 def first_bad_scale(kind: GgmlType, blocks: Bytes) -> int | None:
     """The index of the first block with an infinite or NaN scale."""
-    bad = scale_exponents(kind, blocks) == _NOT_FINITE
+    bad = scale_tops(kind, blocks) >= _NOT_FINITE
     return int(bad.any(axis=1).argmax()) if bad.any() else None
 
 
-def scale_exponents(kind: GgmlType, data: Bytes, tiling: Tiling | None = None) -> Bytes:
-    """Of the fp16 scales in raw blocks, or in a chunk of tiles: a row for each block or tile."""
-    tile_rows = range(data.size // tiling.tile_row_bytes if tiling else 0)
-    places = [offset + 1 for offset in kind.scale_offsets]
+def scale_tops(kind: GgmlType, data: Bytes, tiling: Tiling | None = None) -> Bytes:
+    """The top bytes, unsigned, of the fp16 scales in blocks or tiles: a row for each of those."""
+    odd = record_of(kind.name).odd_scales
+    places = list(odd.places) if odd else [offset + 1 for offset in kind.scale_offsets]
     if tiling and (tile_places := _places_in_tile(tiling, places)) is not None:
-        width = tiling.tiled.planes[0].nbytes
-        tiles = data[: len(tile_rows) * tiling.blocks * width].reshape(-1, width)
-        high_bytes = tiles.take(tile_places, axis=1)
+        width, count = tiling.tiled.planes[0].nbytes, data.size // tiling.tiled.tile_bytes
+        found = data.reshape(-1)[: count * width].reshape(-1, width).take(tile_places, axis=1)
     else:
         if tiling:
             data = moves.unpack(tiling.raw, tiling.tiled, data, tiling.blocks)
-        blocks = data.reshape(-1, kind.block_bytes or 1)
-        high_bytes = blocks.take(np.array(places, np.intp), axis=1)
-        if gather := record_of(kind.name).gather_scale:
-            high_bytes = gather(blocks)
-    return np.asarray(high_bytes >> 2 & _NOT_FINITE, np.uint8)
+        found = data.reshape(-1, kind.block_bytes or 1).take(np.array(places, np.intp), axis=1)
+    if odd and found.size:
+        found = odd.top_bytes(found.reshape(len(found), -1, len(places))).reshape(len(found), -1)
+    return np.asarray(found & 0x7F, np.uint8)
 
 
 def _places_in_tile(tiling: Tiling, places: list[int]) -> NDArray[np.intp] | None:

@@ -131,6 +131,11 @@ def raw_chunk_unit(tensor: Tensor) -> int:
     return tensor.row_bytes if has_short_rows(tensor) else tensor.type.block_bytes or 1
 
 
+def no_layout_reason(tensor: Tensor, family: str) -> str:
+    """Never reworded: by this, a load knows what an earlier release could not pack."""
+    return f"{tensor.type.name} has no {family} layout"
+
+
 def choose_layout(tensor: Tensor, family: str) -> Layout | str:
     """The tensor's layout in a family, or the reason that it has none."""
     kind = tensor.type
@@ -140,7 +145,7 @@ def choose_layout(tensor: Tensor, family: str) -> Layout | str:
         return f"{kind.name} is not quantized"
     layout = find_layout(kind.name, family)
     if layout is None:
-        return f"{kind.name} has no {family} layout"
+        return no_layout_reason(tensor, family)
     if tensor.nbytes == 0:
         return "it is empty"
     if len(tensor.shape) < 2:

@@ -29,6 +29,10 @@ class Layout:
     def family(self) -> str:
         return self.variant.partition("-")[0]
 
+    @property
+    def is_plain(self) -> bool:
+        return self.contract.cols == 1
+
 
 def _layouts_of(record: QuantType) -> Iterator[Layout]:
     kind, planes = type_by_name(record.name), {WIDE: record.wide_planes}

@@ -1,13 +1,15 @@
 """Every kernel, as one self-contained source text each, compiled only when it is first used."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from itertools import combinations, product
 
+from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
+from qpack.format_spec.layouts.plain import PLAIN_LAYOUTS
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, WIDE, Layout
 from qpack.format_spec.layouts.targets import FAMILIES, OLDEST_ARCH
+from qpack.format_spec.layouts.types import RECORDS
 
 WARP = 32
 BFLOAT16_ARCH = 80
@@ -22,11 +24,21 @@ REGISTERS, RING = "registers", "ring"
 STAGED = {"staged2": 2, "staged4": 4}
 ASYNC_ARCH = 80
 STEP_COLS = 256
+# The most pairs of one expert that a thread block takes.
+RUN_PAIRS = 64
+
+KERNEL_LAYOUTS = LAYOUTS | {layout.name: layout for layout in PLAIN_LAYOUTS.values()}
 
 _LEAN_BLOCK_BYTES = 144
 _READERS = {RAW: "RawReader", "mma16": "Mma16Reader", "row32": "Row32Reader", WIDE: "WideReader"}
-_DECODER_PARTS = ("readers", "types/k_header", "types/five_bit_codes")
-_MATMUL_PARTS = ("group_decoder", "ranking", "product", "activations", "rings", "matmul")
+_SHARED_BY_TYPES = (
+    *("k_header", "five_bit_codes", "scale_and_offset", "nibble_codebook"),
+    *("ternary", "grid_block", "plain_numbers"),
+)
+_DECODER_PARTS = ("readers", *(f"types/{part}" for part in _SHARED_BY_TYPES))
+_PASS_PARTS = {False: ("product", "pass_in_order"), True: ("product", "pairs", "pass_routed")}
+_MATMUL_PARTS = ("group_decoder", "ranking", "activations", "rings", "matmul")
+_CODEBOOK = "codebook of "
 
 
 @dataclass(frozen=True)
@@ -63,8 +75,13 @@ class Engine:
 TENSOR_CORE = Engine("TensorCore", "tensor_core_engine", FAMILIES["mma16"], (8, 16, 32, 64), 256)
 ROW32 = Engine("Row32", "fma_engines", FAMILIES["row32"], (1, 4), 16)
 PORTABLE = Engine("Portable", "fma_engines", OLDEST_ARCH, (1, 4), 16)
-# Fastest first.
-ENGINES = {"mma16": (TENSOR_CORE,), "row32": (ROW32,), RAW: (TENSOR_CORE, PORTABLE)}
+
+
+def engines_for(layout: Layout) -> tuple[Engine, ...]:
+    """Fastest first."""
+    if layout.is_plain:
+        return (TENSOR_CORE,) if layout.contract.tile_bytes == 2 else ()
+    return {"mma16": (TENSOR_CORE,), "row32": (ROW32,), RAW: (TENSOR_CORE, PORTABLE)}[layout.family]
 
 
 def feeds_for(layout: Layout, tokens: int, arch: int) -> list[str]:
@@ -108,10 +125,22 @@ class MatmulKernel(Kernel):
     tokens: int
     feed: str
     normed: bool
+    routed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoutedFp32Kernel(Kernel):
+    kind = "routed_fp32"
+    layout: Layout
 
 
 @cache
 def _read_part(part: str) -> str:
+    if part.startswith(_CODEBOOK):
+        record = RECORDS[part.removeprefix(_CODEBOOK)]
+        values = ",".join(map(str, record.codebook_values))
+        array = f"signed char {record.codebook}_CODEBOOK[] = {{{values}}}"
+        return f"__device__ __align__(8) constexpr {array};"
     return files("qpack.loaders.gpu").joinpath(f"kernels/{part}.cu").read_text(encoding="utf-8")
 
 
@@ -123,7 +152,9 @@ KEYS_TO_IDS = Kernel("keys_to_ids", ("ranking", "select"))
 TOP_K = Kernel("top_k", ("ranking", "select"))
 PLAIN_TOP_K = Kernel("plain_top_k", ("ranking", "select"))
 ROTATE_AND_CACHE = Kernel("rotate_and_cache", ("rotary",))
+SORT_PAIRS = Kernel("sort_pairs", ("readers", "product", "pairs", "sort_pairs"))
 UNTYPED_KERNELS = (
+    SORT_PAIRS,
     ROTATE_AND_CACHE,
     MOVE_BYTES,
     COPY_ROWS,
@@ -135,10 +166,14 @@ UNTYPED_KERNELS = (
 )
 
 
-def _decoder(layout: Layout, reader: str = "") -> tuple[str, str, str]:
-    """A layout's part of a kernel name, its C++ type, and the source that defines that."""
+def _decoder(layout: Layout, reader: str = "") -> tuple[str, str, list[str]]:
+    """A layout's part of a kernel name, its C++ type, and the sources that define that."""
     kind, label = layout.contract.type, layout.name.replace("/", "_").replace("-", "_")
-    return label, f"{kind}<{reader or _READERS[layout.variant]}>", f"types/{kind.lower()}"
+    if layout.is_plain:
+        return label, f"PlainNumbers<{CUDA_TYPES[FLOAT_DTYPES[kind]]}>", []
+    codebook = RECORDS[kind].codebook
+    sources = [*[_CODEBOOK + codebook] * bool(codebook), f"types/{kind.lower()}"]
+    return label, f"{kind}<{reader or _READERS[layout.variant]}>", sources
 
 
 @cache
@@ -149,8 +184,9 @@ def matmul_kernel(
     tokens: int,
     feed: str = REGISTERS,
     normed: bool = False,
+    routed: bool = False,
 ) -> MatmulKernel:
-    layouts, number = tuple(LAYOUTS[name] for name in layout_names), CUDA_TYPES[dtype]
+    layouts, number = tuple(KERNEL_LAYOUTS[name] for name in layout_names), CUDA_TYPES[dtype]
     labels, rings, sources = [], [], []
     for layout in layouts:
         label, block, source = _decoder(layout, "" if feed == REGISTERS else "SharedReader")
@@ -166,18 +202,25 @@ def matmul_kernel(
         depth = f", {engine.ring(layout, tokens)}" if feed == REGISTERS else ""
         rings.append(f"{'Register' if depth else 'Shared'}Ring<{multiplier}, {activations}{depth}>")
         labels.append(label)
-        sources.append(source)
+        sources += source
     name = f"matmul_{'_'.join(labels)}_{engine.name.lower()}_{dtype}_m{tokens}_{feed}"
-    name += "_normed" * normed
+    name += "_normed" * normed + "_routed" * routed
     threads = WARP * engine.warps(layouts, dtype, tokens, feed)
     entry = (
         f'extern "C" __global__ __launch_bounds__({threads}, 1) void {name}(const Product product) '
         f"{{ matmul<{tokens}, {tile_height(layouts[0])}, {', '.join(rings)}>(product); }}"
     )
-    needs = [BFLOAT16_ARCH * (dtype == "bfloat16"), ASYNC_ARCH * (feed != REGISTERS)]
+    has_bfloat16 = dtype == "bfloat16" or PLAIN_LAYOUTS["bfloat16"] in layouts
+    needs = [BFLOAT16_ARCH * has_bfloat16, ASYNC_ARCH * (feed != REGISTERS)]
     return MatmulKernel(
         name,
-        (*_DECODER_PARTS, *dict.fromkeys(sources), *_MATMUL_PARTS, engine.source),
+        (
+            *_DECODER_PARTS,
+            *dict.fromkeys(sources),
+            *_PASS_PARTS[routed],
+            *_MATMUL_PARTS,
+            engine.source,
+        ),
         entry,
         max(engine.oldest_arch, *needs),
         layouts=layouts,
@@ -186,7 +229,22 @@ def matmul_kernel(
         tokens=tokens,
         feed=feed,
         normed=normed,
+        routed=routed,
     )
+
+
+@cache
+def routed_fp32_kernel(layout_name: str) -> Kernel:
+    label, block, sources = _decoder(layout := KERNEL_LAYOUTS[layout_name])
+    name, rows = f"routed_fp32_{label}", f"DecodedRows<{block}>"
+    if layout.is_plain:
+        rows = f"PlainRows<Dtype::{FLOAT_DTYPES[layout.contract.type].upper()}>"
+    entry = (
+        f'extern "C" __global__ __launch_bounds__(WARPS * WARP, 1) void {name}'
+        f"(const Product product) {{ routed_fp32<{rows}>(product); }}"
+    )
+    parts = (*_DECODER_PARTS, *sources, "dequantize", *_PASS_PARTS[True], "routed_fp32")
+    return RoutedFp32Kernel(name, parts, entry, layout=layout)
 
 
 @cache
@@ -198,7 +256,7 @@ def dequantize_kernel(layout_name: str, dtype: str) -> Kernel:
         "(const Matrix matrix, int row_blocks, RowIds wanted, int items, u8* out) "
         f"{{ dequantize<{block}, {CUDA_TYPES[dtype]}>(matrix, row_blocks, wanted, items, out); }}"
     )
-    parts = (*_DECODER_PARTS, source, "dequantize")
+    parts = (*_DECODER_PARTS, *source, "dequantize")
     return DequantizeKernel(name, parts, entry, layout=layout, dtype=dtype)
 
 
@@ -207,32 +265,6 @@ def tile_height(layout: Layout) -> int:
     return max(layout.contract.rows, 16)
 
 
-def first_kernels(layout: Layout, arch: int) -> tuple[Kernel, list[Kernel]]:
-    """The kernel that all of a layout's others can fall back on, and those for a single token."""
-    decoding: list[Kernel] = [
-        matmul_kernel((layout.name,), engine, "float16", engine.passes[0], feed)
-        for engine in ENGINES[layout.family]
-        if engine.oldest_arch <= arch
-        for feed in feeds_for(layout, engine.passes[0], arch)
-    ]
-    return dequantize_kernel(layout.name, "float32"), decoding
-
-
-def all_kernels() -> Iterator[Kernel]:
-    """Of the kernels that mix types, only the usual pairs: the rest are made in the same way."""
-    yield from UNTYPED_KERNELS
-    for name, layout in LAYOUTS.items():
-        yield from (dequantize_kernel(name, dtype) for dtype in CUDA_TYPES)
-        for engine, dtype in product(ENGINES[layout.family], ACTIVATION_DTYPES):
-            for tokens in engine.passes:
-                for feed in feeds_for(layout, tokens, ASYNC_ARCH):
-                    yield matmul_kernel((name,), engine, dtype, tokens, feed)
-                    if layout.family == "mma16" and tokens == engine.passes[0]:
-                        yield matmul_kernel((name,), engine, dtype, tokens, feed, True)
-    packed = [layout for layout in LAYOUTS.values() if layout.variant in FAMILIES]
-    for one, other in combinations(packed, 2):
-        if (one.variant, one.contract.cols) == (other.variant, other.contract.cols):
-            (engine,) = ENGINES[one.family]
-            for tokens in engine.passes:
-                feed = feeds_for(one, tokens, ASYNC_ARCH)[0]
-                yield matmul_kernel((one.name, other.name), engine, "float16", tokens, feed)
+def tile_width(layout: Layout) -> int:
+    """How many columns a warp takes. Plain numbers are read 32 at a time."""
+    return max(layout.contract.cols, 32)

@@ -100,7 +100,7 @@ def own_contenders(
     if shape.layout and shape.tiling:
         tiles = [Matrix.at(at, shape.layout, *size) for at in rotated(*packed)]
         contenders["packed"] = ProductContender(rig, tiles, packed[1], truth)
-    # Planned for a GPU with no tensor cores, raw blocks get the portable kernel.
+    # Planned for a V100, raw blocks get the portable kernel, and plain numbers cuBLAS.
     contenders["raw"] = ProductContender(rig, raws, raw_bytes, truth, OLDEST_ARCH)
     if rig.device.arch >= TENSOR_CORE.oldest_arch:
         most = TENSOR_CORE.largest_batch
@@ -111,5 +111,5 @@ def own_contenders(
     dequantize(rig.stream, raws[0], dense)
     dense_bytes = dense.end - dense.address
     tables = [Table.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]
-    contenders["cublas_fp16"] = ProductContender(rig, tables, dense_bytes, truth)
+    contenders["cublas_fp16"] = ProductContender(rig, tables, dense_bytes, truth, OLDEST_ARCH)
     return contenders

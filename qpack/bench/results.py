@@ -38,6 +38,24 @@ class MatrixResult(msgspec.Struct, frozen=True):
     batches: dict[int, BatchResult]
 
 
+class RoutedTiming(Timing, frozen=True):
+    """Its GB/s counts each chosen expert once. `speedup` is over cuBLAS in fp16."""
+
+    speedup: float
+
+
+class StackResult(msgspec.Struct, frozen=True):
+    """A token takes `chosen` of the `experts`, at random."""
+
+    type: str
+    layout: str
+    experts: int
+    chosen: int
+    rows: int
+    cols: int
+    batches: dict[int, RoutedTiming]
+
+
 class StepTiming(msgspec.Struct, frozen=True):
     microseconds: float
     gb_per_second: float
@@ -121,6 +139,7 @@ class Result(msgspec.Struct):
     decode_step: DecodeStep | None = None
     decode_step_without: dict[str, DecodeStep] = {}
     matrices: list[MatrixResult] = []
+    stacks: list[StackResult] = []
     tuning_file: str | None = None
     generation: GenerationResult | None = None
     files: FileResult | None = None

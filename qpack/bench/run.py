@@ -16,6 +16,7 @@ from . import random_model, torch_int4
 from .comparison import measure_matrix
 from .cpu import measure_cpu
 from .decode_step import measure_decode_step
+from .experts import measure_stack
 from .files import measure_files
 from .headline import measure_tokens, switched_off
 from .results import Card, Result
@@ -138,6 +139,13 @@ def _measure_kernels(
         for name, timing in found.timings.items()
         if not timing.correct
     ]
+    wrong += [
+        f"experts of {stack.type} {stack.rows} x {stack.cols} gave a wrong result "
+        f"at batch {batch}: a relative error of {timing.error:.1e}."
+        for stack in result.stacks
+        for batch, timing in stack.batches.items()
+        if not timing.correct
+    ]
     result.ok = not wrong
     result.notes += wrong
 
@@ -159,6 +167,10 @@ def _measure_matrices(
         except RuntimeError as error:  # torch's. A peer's failure should not cost the whole run.
             no_int4 = str(error)
             result.matrices.append(measure(with_int4=False))
+    for stack in workload.stacks:
+        shape = stack.expert
+        announce(f"Timing {stack.experts} experts of {shape.kind.name} {shape.rows} x {shape.cols}")
+        result.stacks.append(measure_stack(rig, stack, batches, bandwidth))
     if no_int4:
         result.notes.append(f"torch's int4 matmul was not timed: {no_int4}.")
 

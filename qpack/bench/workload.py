@@ -24,6 +24,9 @@ from . import random_model
 _SHARES_INPUT = re.compile(r"(?<=attn_)[qkv](?=\.)|(?<=ffn_)(gate|up)(?=(_exps|_shexp)?\.)")
 # Odd, so that repeats of these rows do not line up with tiles.
 _DISTINCT_RANDOM_ROWS = 1021
+# Qwen3-30B-A3B in Q4_K_M: gate or up, and the two types that down has.
+_QWEN3_EXPERTS = (("Q4_K", 768, 2048), ("Q4_K", 2048, 768), ("Q6_K", 2048, 768))
+_QWEN3_ROUTING = (128, 8)
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,21 @@ class MatrixShape:
 
 
 @dataclass(frozen=True)
+class StackShape:
+    """A token uses `chosen` of the `experts`."""
+
+    expert: MatrixShape
+    experts: int
+    chosen: int
+
+
+@dataclass(frozen=True)
 class Workload:
     """Each of `layers` is matrices that share an input."""
 
     name: str
     layers: list[tuple[MatrixShape, ...]]
+    stacks: list[StackShape]
 
     @property
     def quantized_shapes(self) -> Counter[MatrixShape]:
@@ -78,19 +91,25 @@ def synthetic_workload(arch: int, shape: random_model.Shape) -> Workload:
 
     tensors = random_model.list_tensors(shape).items()
     matrices = [(name, matrix(kind, *sizes)) for name, (kind, sizes) in tensors if sizes[1:]]
-    return Workload("Llama-3-8B's shapes, with random weights", _group(matrices))
+    stacks = [StackShape(matrix(*expert), *_QWEN3_ROUTING) for expert in _QWEN3_EXPERTS]
+    name = "Llama-3-8B's shapes and Qwen3-30B-A3B's experts, with random weights"
+    return Workload(name, _group(matrices), stacks)
 
 
 def model_workload(store: Store, arch: int) -> Workload:
     """In the layouts that a load would give, with as many experts as one token uses."""
     store.open_sources()
-    workload = Workload(str(store.path), _group(_matrices_of(store, arch)))
+    found = list(_stacks_of(store, arch))
+    used = [(name, stack.expert) for name, stack in found for _ in range(stack.chosen)]
+    stacks = {stack: None for _, stack in found if stack.experts > 1 and stack.expert.layout}
+    workload = Workload(str(store.path), _group(used), list(stacks))
     if not workload.quantized_shapes:
         raise UsageError(f"{store.path} has no matrix of a type with kernels, so nothing to time")
     return workload
 
 
-def _matrices_of(store: Store, arch: int) -> Iterator[tuple[str, MatrixShape]]:
+def _stacks_of(store: Store, arch: int) -> Iterator[tuple[str, StackShape]]:
+    """A matrix is a stack of one."""
     planner, metadata = Planner(store.manifest, Gpu(arch)), Metadata(store.read_gguf_header(0))
     used = metadata.get(f"{store.manifest.architecture}.expert_used_count")
     for tensor in store.manifest.tensors:
@@ -105,8 +124,8 @@ def _matrices_of(store: Store, arch: int) -> Iterator[tuple[str, MatrixShape]]:
         shape = MatrixShape(
             tensor.type, tensor.rows, tensor.cols, placement.layout, placement.dtype, sample
         )
-        for _ in range(min(tensor.experts, used if isinstance(used, int) and used > 0 else 1)):
-            yield tensor.name, shape
+        chosen = min(tensor.experts, used if isinstance(used, int) and used > 0 else 1)
+        yield tensor.name, StackShape(shape, tensor.experts, chosen)
 
 
 def _group(matrices: Iterable[tuple[str, MatrixShape]]) -> list[tuple[MatrixShape, ...]]:

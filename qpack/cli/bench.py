@@ -7,7 +7,15 @@ from typing import Any
 import click
 
 from ..bench import plot
-from ..bench.results import CpuResult, DecodeStep, FileResult, MatrixResult, Result, WholeTokens
+from ..bench.results import (
+    CpuResult,
+    DecodeStep,
+    FileResult,
+    MatrixResult,
+    Result,
+    StackResult,
+    WholeTokens,
+)
 from ..bench.run import DEFAULT_BATCHES, Options, run_benchmark
 from ..format_spec.base.sizes import format_size
 from ..loaders.gpu.runtime.device import SWITCHES
@@ -85,6 +93,8 @@ def _show(result: Result) -> None:
         _show_switches(result, result.decode_step)
     for matrix in result.matrices:
         _show_matrix(matrix)
+    for stack in result.stacks:
+        _show_stack(stack)
     if result.cpu:
         _show_cpu(result.cpu)
     if result.files:
@@ -171,6 +181,23 @@ def _show_matrix(matrix: MatrixResult) -> None:
     if matrix.pack_microseconds:
         pack, unpack = _figure(matrix.pack_microseconds, 0), _figure(matrix.unpack_microseconds, 0)
         say(f"  On the GPU, packing takes {pack} us and unpacking {unpack} us")
+
+
+def _show_stack(stack: StackResult) -> None:
+    _heading(
+        f"{stack.layout}, {stack.chosen} of {stack.experts} experts of {stack.rows} x {stack.cols}"
+    )
+    rows = [
+        (
+            batch if timing.correct else f"{batch} (WRONG)",
+            _figure(timing.microseconds, 1),
+            _figure(timing.gb_per_second, 0),
+            f"{timing.bandwidth_share:.0%}",
+            _figure(timing.speedup),
+        )
+        for batch, timing in stack.batches.items()
+    ]
+    print_table(["batch", "us", "GB/s", "of copy", "x cuBLAS fp16"], rows, right=range(5), indent=2)
 
 
 def _show_cpu(results: list[CpuResult]) -> None:

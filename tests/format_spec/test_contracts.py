@@ -24,7 +24,7 @@ def raw_of(contract):
     return find_layout(contract.type, RAW).contract
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [*TILED, *{name.split("/")[0] + "/raw": 0 for name in TILED}])
 def test_fields_give_the_values_that_gguf_gives(name):
     contract = LAYOUTS[name].contract
     blocks = random_blocks(contract.type, contract.rows, contract.cols)
@@ -150,4 +150,11 @@ def test_bad_scales_are_found_in_exactly_the_blocks_that_decode_badly(kind):
     blocks = np.random.default_rng(0).integers(0, 256, (400, kind.block_bytes), np.uint8)
     is_bad = ~np.isfinite(decode(kind, blocks)).reshape(400, -1).all(axis=1)
     assert first_bad_scale(kind, blocks) == np.flatnonzero(is_bad)[0]
+    assert [first_bad_scale(kind, block) == 0 for block in blocks] == is_bad.tolist()
+
+
+def test_mxfp4_scales_are_bad_where_a_weight_of_a_block_can_overflow():
+    blocks = np.full((256, 17), 0x77, np.uint8)
+    blocks[:, 0], kind = np.arange(256), type_by_name("MXFP4")
+    is_bad = ~np.isfinite(decode(kind, blocks)).reshape(256, -1).all(axis=1)
     assert [first_bad_scale(kind, block) == 0 for block in blocks] == is_bad.tolist()

@@ -21,7 +21,8 @@ STALE = "run `python -m tools.generated_spec`"
 def test_the_pictures_and_tables_are_current():
     text = generated_spec.SPEC.read_text(encoding="utf-8")
     assert text == generated_spec.current_spec(), STALE
-    assert all(name in text for name in LAYOUTS)
+    packed = {one.contract.type for one in LAYOUTS.values() if one.variant != "raw"}
+    assert all(name in text for name, one in LAYOUTS.items() if one.contract.type in packed)
 
 
 def test_every_limit_is_listed():

@@ -18,7 +18,7 @@ from qpack.loaders import discovery
 from qpack.loaders.gpu.launch.replay import Replayer
 from tests.support import forge
 from tests.support.interpreted_device import InterpretedDevice
-from tests.support.models import Blocks, random_blocks, write_gguf
+from tests.support.models import Blocks, forget_kernels, random_blocks, write_gguf
 from tests.support.products import (
     EXACT,
     ROUNDED,
@@ -196,7 +196,8 @@ def test_tensors_left_unpacked_stay_quantized_without_a_warning(gpu, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q4_1"])
-def test_a_type_without_kernels_is_expanded_with_a_warning(gpu, tmp_path, kind):
+def test_a_type_without_kernels_is_expanded_with_a_warning(gpu, tmp_path, monkeypatch, kind):
+    forget_kernels(monkeypatch, kind)
     blocks, x = random_blocks(kind, 40, 256), activations(2, 256)
     with pytest.warns(qpack.FallbackWarning, match=f"{kind} has no kernels"):
         weight = gpu.load(make_artifact(tmp_path, {"w": blocks}))["w"]

@@ -26,7 +26,7 @@ def is_block_barrier(statement: Statement) -> bool:
 
 
 def is_warp_operation(statement: Statement) -> bool:
-    return statement.opcode in ("shfl", "mma", "ldmatrix") or "warp" in statement.modifiers
+    return statement.opcode in ("shfl", "vote", "mma", "ldmatrix") or "warp" in statement.modifiers
 
 
 def split_into_blocks(entry: Entry) -> list[BasicBlock]:

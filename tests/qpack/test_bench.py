@@ -68,6 +68,8 @@ def clocked(interpreter, monkeypatch):
     for name, value in {"POSITIONS": (2, 9000), "PROMPTS": (3,), "TOKENS": 1}.items():
         monkeypatch.setattr(headline, name, value)
     monkeypatch.setattr(whole_model, "_RUNS", 1)
+    monkeypatch.setattr("qpack.bench.workload._QWEN3_EXPERTS", [("Q4_K", 48, 256)])
+    monkeypatch.setattr("qpack.bench.workload._QWEN3_ROUTING", (4, 2))
     monkeypatch.setattr(discovery, "find_device", lambda name: gpu.device)
     return gpu
 
@@ -148,6 +150,30 @@ def test_weights_rotate_past_the_cache(clocked, tmp_path, monkeypatch):
     monkeypatch.setattr(clocked.device, "launch", noting)
     bench(write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q4_K", 64, 256)}), "--batch", "1")
     assert len(tiles) * 64 * 144 >= 3 * clocked.device.l2_bytes
+
+
+def test_a_model_s_experts_are_timed_beside_cublas(clocked, tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q4_K", 3, 70, 256)})
+    (stack,) = bench(path, "--batch", "1,20", "--json")["stacks"]
+    assert (stack["experts"], stack["chosen"], stack["rows"]) == (3, 1, 70)
+    one, many = stack["batches"].values()
+    assert one["correct"] and many["correct"] and 0 < one["error"] < 1e-3
+    assert one["gb_per_second"] == pytest.approx(70 * 144 / one["microseconds"] / 1e3)
+    assert many["gb_per_second"] == pytest.approx(3 * 70 * 144 / many["microseconds"] / 1e3)
+    # The clock gives 100 to a round of cuBLAS calls, here over two copies.
+    assert one["speedup"] == pytest.approx(50 / one["microseconds"])
+    monkeypatch.setattr(Replayer, "apply", lambda *arguments: None)
+    assert "experts of Q4_K 70 x 256 gave a wrong" in bench(path, "--batch", "1", status=1)
+
+
+def test_with_no_model_the_experts_are_qwen3_30b_a3b_s():
+    stack = synthetic_workload(90, run.SYNTHETIC_SHAPE).stacks[0]
+    assert (stack.experts, stack.chosen, stack.expert.rows, stack.expert.cols) == (
+        128,
+        8,
+        768,
+        2048,
+    )
 
 
 def test_a_wrong_result_fails_the_run(clocked, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders import discovery
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.checks import known_answer
+from qpack.loaders.gpu.checks.listing import all_kernels
 from qpack.loaders.gpu.runtime import install
 from tests.support.commands import ROOT, run, run_json
 
@@ -136,9 +137,7 @@ def test_a_torch_that_does_not_fit(machine, working, arch, cupy, torch, cause):
 def test_a_ready_machine(machine, working, torch):
     gpu = working()
     assert not machine(H100, 13, torch, status=0)
-    assert set(catalog.UNTYPED_KERNELS) < {
-        k for k in catalog.all_kernels() if k.name in gpu.checked
-    }
+    assert set(catalog.UNTYPED_KERNELS) < {k for k in all_kernels() if k.name in gpu.checked}
 
 
 def test_a_failure_is_reported_until_it_passes_again(machine, working):

@@ -15,10 +15,10 @@ USE = """
 import sys
 sys.modules.update(torch=None, cupy=None, transformers=None)
 import numpy, qpack, qpack.cli.bench, qpack.cli.generate
-from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.checks import listing
 
 assert qpack.__file__.startswith(sys.argv[1])
-assert all(kernel.name in kernel.source for kernel in catalog.all_kernels())
+assert all(kernel.name in kernel.source for kernel in listing.all_kernels())
 qpack.convert(sys.argv[2], "m.qpack")
 weight = qpack.load("m.qpack", "cpu")["blk.0.ffn_up.weight"]
 assert weight.matmul(numpy.ones(weight.shape[1], "float32")).any()

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 
 from qpack.format_spec.layouts.ggml_types import type_by_name
+from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.format_spec.layouts.types import RECORDS
 
 # Where each type keeps its fp16 scales. Random bytes there would often be NaN or huge.
@@ -32,15 +33,28 @@ def random_blocks(type_name, *shape, seed=0):
     """Scales take both signs, and some are subnormal, as in real models."""
     rng = np.random.default_rng([seed, *shape])
     kind = gguf.GGMLQuantizationType[type_name]
-    if type_name not in SCALE_BYTES:
+    if type_name not in RECORDS:
         values = rng.standard_normal(shape, np.float32)
         return Blocks(type_name, gguf.quantize(values, kind).view(np.uint8))
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (*shape[:-1], shape[-1] // weights, size), np.uint8)
-    scales = blocks[..., SCALE_BYTES[type_name]]
-    halves = rng.uniform(-3e-4, 1e-3, (*scales.shape[:-1], scales.shape[-1] // 2))
-    scales[...] = halves.astype(np.float16).view(np.uint8)
+    if type_name in SCALE_BYTES:
+        scales = blocks[..., SCALE_BYTES[type_name]]
+        halves = rng.uniform(-3e-4, 1e-3, (*scales.shape[:-1], scales.shape[-1] // 2))
+        scales[...] = halves.astype(np.float16).view(np.uint8)
+    elif type_name == "MXFP4":
+        blocks[..., 0] = 117 + blocks[..., 0] % 5
+    elif type_name == "NVFP4":
+        blocks[..., :4] &= 0x8F
+    elif type_name == "IQ1_M":
+        blocks[..., 55] &= 0x8F
     return Blocks(type_name, blocks.reshape(*shape[:-1], shape[-1] // weights * size))
+
+
+def forget_kernels(monkeypatch, type_name):
+    """Makes it like a type that a later gguf package decodes, and that qpack does not know."""
+    for name in [name for name, one in LAYOUTS.items() if one.contract.type == type_name]:
+        monkeypatch.delitem(LAYOUTS, name)
 
 
 def write_gguf(path, tensors, architecture="llama", **strings):

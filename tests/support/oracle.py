@@ -1,5 +1,6 @@
 """Contracts interpreted one bit at a time: slow, plain, and the judge of the derived moves."""
 
+import gguf
 import msgspec
 import numpy as np
 
@@ -39,4 +40,7 @@ def weights_of_tile(contract, tile):
         elif (contract.type, name) in [("Q6_K", "scale"), ("Q8_0", "q")]:
             found = found.astype(np.uint8).view(np.int8)
         fields[name] = found.astype(np.float32).repeat(contract.cols // found.shape[1], axis=1)
-    return eval(RECORDS[contract.type].formula, fields)
+    if "codebook" in (formula := RECORDS[contract.type].formula):
+        source = gguf.quants.MXFP4 if contract.type == "MXFP4" else gguf.quants.IQ4_NL
+        fields |= {"codebook": np.float32(source.kvalues), "q": fields["q"].astype(int)}
+    return eval(formula, fields)

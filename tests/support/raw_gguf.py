@@ -80,7 +80,7 @@ def write_mixed(path, seed=0):
         tensor("blk.0.attn_v.weight", "Q5_0", 17, 576),
         tensor("blk.0.attn_output.weight", "Q8_0", 3, 576),
         tensor("blk.0.ffn_up_exps.weight", "Q4_K", 3, 20, 256),
-        tensor("blk.0.ffn_down.weight", "Q4_0", 5, 64),
+        tensor("blk.0.ffn_down.weight", "TQ2_0", 5, 256),
         tensor("output_norm.weight", "F32", 256),
     ]
     return write(path, tensors, [LLAMA, ("general.name", value(STRING, "mixed"))])

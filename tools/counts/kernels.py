@@ -5,15 +5,13 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.catalog import REGISTERS, MatmulKernel
 from tests.ptx.nvrtc import compile_cuda
 from . import sass
 
 BUDGETS = tomllib.loads(Path(__file__).with_name("budgets.toml").read_text(encoding="utf-8"))
-# nvdisasm no longer reads sm_70, so row32 is counted on its nearest successor.
-_COUNTED_ON = {"mma16": (90, 80, 75), "raw": (90,), "row32": (75,)}
 
 
 @dataclass(frozen=True)
@@ -73,16 +71,26 @@ def default_kernel(layout_name: str, tokens: int, arch: int) -> MatmulKernel:
     """Of the two that stage activations, the one that tall matrices get."""
     layout = LAYOUTS[layout_name]
     feed = next(f for f in catalog.feeds_for(layout, tokens, arch) if f != "staged2")
-    engine = catalog.ENGINES[layout.family][0]
+    engine = catalog.engines_for(layout)[0]
     return catalog.matmul_kernel((layout_name,), engine, "float16", tokens, feed)
+
+
+def _counted_on(layout: Layout, tokens: int) -> list[int]:
+    if layout.family == "row32":
+        return [75]  # nvdisasm no longer reads sm_70, and this is its nearest successor.
+    if layout.family == RAW:
+        return [90] * (tokens == catalog.TENSOR_CORE.passes[0])
+    if layout.name in BUDGETS["wide_loads"]:
+        return [90, 80, 75]
+    return [90, 75] if tokens <= catalog.EXACT_TOKENS else [90]
 
 
 def all_cases() -> list[tuple[MatmulKernel, int]]:
     return [
         (default_kernel(name, tokens, arch), arch)
         for name, layout in LAYOUTS.items()
-        for arch in _COUNTED_ON[layout.family]
-        for tokens in catalog.ENGINES[layout.family][0].passes
+        for tokens in catalog.engines_for(layout)[0].passes
+        for arch in _counted_on(layout, tokens)
     ]
 
 

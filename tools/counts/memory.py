@@ -8,7 +8,7 @@ from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu.catalog import TENSOR_CORE
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch
-from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
+from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem, step_bytes
 from qpack.loaders.gpu.matmul.choice import feed_groups
 from qpack.loaders.gpu.runtime.device import Stream, Table
 from tests.support.interpreted_device import InterpretedDevice
@@ -29,7 +29,7 @@ def bytes_in_flight(layout_name: str) -> int:
     """On a multiprocessor at batch 8, at the low point: just after every warp's wait."""
     device, problem, shape = _on_h100(layout_name, 8)
     steps = sass.copies_left_in_flight(kernels.count(problem.kernel(shape.feed), _ARCH).loop)
-    return steps * problem.step_bytes * problem.resident_warps(shape, device)
+    return steps * step_bytes(LAYOUTS[layout_name]) * problem.resident_warps(shape, device)
 
 
 def traffic(layout_name: str, tokens: int) -> tuple[float, int]:

@@ -47,7 +47,7 @@ def disassemble(cubin: bytes) -> str:
 
 
 def main_loop(listing: str) -> list[Instruction]:
-    """The innermost loop with the most multiplications."""
+    """The innermost loop with the most multiplications, less any loop in it for a row's end."""
     code: list[Instruction] = []
     labels, loops = {}, []
     for label, opcode, operands, control in _INSTRUCTION.findall(listing):
@@ -55,13 +55,15 @@ def main_loop(listing: str) -> list[Instruction]:
         code.append(Instruction(opcode, operands, int(control, 16)))
         target = re.search(r"\.L\w+", operands)
         if opcode.startswith("BRA") and target and target[0] in labels:
-            loops.append(code[labels[target[0]] :])
+            loops.append(range(labels[target[0]], len(code)))
 
-    def work(loop: list[Instruction]) -> tuple[int, ...]:
-        kinds = [one.opcode.split(".")[0] for one in loop]
+    def work(loop: range) -> tuple[int, ...]:
+        kinds = [code[at].opcode.split(".")[0] for at in loop]
         return kinds.count("HMMA"), kinds.count("FFMA") + kinds.count("HFMA2"), -len(loop)
 
-    return max(loops, key=work)
+    main = max(loops, key=work)
+    inner = [loop for loop in loops if main.start < loop.start and loop.stop < main.stop]
+    return [code[at] for at in main if not any(at in loop for loop in inner)]
 
 
 def copies_left_in_flight(loop: list[Instruction]) -> int:

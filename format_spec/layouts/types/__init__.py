@@ -1,9 +1,9 @@
 """A record for each quantization type."""
 
-from . import k_quants, others, small_blocks
+from . import k_quants, raw_only, small_blocks
 from .record import QuantType
 
-RECORDS = {record.name: record for m in (k_quants, small_blocks, others) for record in m.RECORDS}
+RECORDS = {one.name: one for module in (k_quants, small_blocks, raw_only) for one in module.RECORDS}
 
 
 def record_of(name: str) -> QuantType:

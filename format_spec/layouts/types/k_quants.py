@@ -4,8 +4,8 @@ from ..contracts import Field, Piece, Plane
 from ..interleave import INTERLEAVES, Interleave
 from .record import QuantType
 
-_D = Field("d", 1, 16)
-_SCALES_AND_MINS = (_D, Field("dmin", 1, 16), Field("scale", 8, 6), Field("min", 8, 6))
+_D, _DMIN = Field("d", 1, 16), Field("dmin", 1, 16)
+_SCALES_AND_MINS = (_D, _DMIN, Field("scale", 8, 6), Field("min", 8, 6))
 
 
 def _header(tile: Interleave) -> list[Piece]:
@@ -23,6 +23,10 @@ def _header(tile: Interleave) -> list[Piece]:
 
 def _nibbles(tile: Interleave, offset: int) -> Piece:
     return tile.codes(offset, f"b:4:1 {tile.runs_of_8} k:2:4 k:4:{tile.strip}")
+
+
+def _bit_pairs(tile: Interleave, offset: int, b: int = 0) -> Piece:
+    return tile.codes(offset, f"b:2:1 {tile.runs_of_4} k:4:2 k:2:{tile.strip}", b)
 
 
 def _wide_planes(tile: Interleave) -> tuple[Plane, Plane]:
@@ -58,13 +62,55 @@ RECORDS = (
         formula="d * scale * (q - 32)",
         pieces=lambda tile: [
             tile.codes(0, f"b:4:1 {tile.runs_of_4} k:2:{tile.strip} k:2:4 k:2:{2 * tile.strip}"),
-            tile.codes(128, f"b:2:1 {tile.runs_of_4} k:4:2 k:2:{tile.strip}", b=4),
+            _bit_pairs(tile, 128, b=4),
             tile.header("scale", 192, 16, "b:8:1 k:16:8"),
             tile.header("d", 208, 2, "b:16:1"),
         ],
         families=("mma16", "row32"),
     ),
-    QuantType("Q2_K", scale_offsets=(80, 82)),
-    QuantType("Q3_K", scale_offsets=(108,)),
+    QuantType(
+        "Q2_K",
+        scale_offsets=(80, 82),
+        fields=(_D, _DMIN, Field("scale", 16, 4), Field("min", 16, 4), Field("q", 256, 2)),
+        formula="d * scale * q - dmin * min",
+        pieces=lambda tile: [
+            tile.header("scale", 0, 16, "b:4:1 k:16:8"),
+            tile.header("min", 0, 16, "b:4:1 k:16:8", bit=4),
+            _bit_pairs(tile, 16),
+            tile.header("d", 80, 4, "b:16:1"),
+            tile.header("dmin", 80, 4, "b:16:1", bit=16),
+        ],
+        families=("mma16",),
+    ),
+    QuantType(
+        "Q3_K",
+        scale_offsets=(108,),
+        fields=(_D, Field("scale", 16, 6), Field("q", 256, 3)),
+        formula="d * (scale - 32) * (q - 4)",
+        pieces=lambda tile: [
+            tile.codes(0, f"{tile.runs_of_4} k:8:1", b=2),
+            _bit_pairs(tile, 32),
+            *(
+                tile.header("scale", 96 + k % 8, 4, "b:4:1 k:4:8", bit=k // 8 * 4, k=k)
+                for k in (0, 4, 8, 12)
+            ),
+            tile.header("scale", 104, 4, "b:2:1 k:4:8 k:4:2", b=4),
+            tile.header("d", 108, 2, "b:16:1"),
+        ],
+        families=("mma16",),
+    ),
+    QuantType(
+        "IQ4_XS",
+        codebook="IQ4_NL",
+        fields=(_D, Field("scale", 8, 6), Field("q", 256, 4)),
+        formula="d * (scale - 32) * codebook[q]",
+        pieces=lambda tile: [
+            tile.header("d", 0, 4, "b:16:1"),
+            tile.header("scale", 0, 4, "b:2:1 k:8:2", bit=16, b=4),
+            tile.header("scale", 4, 4, "b:4:1 k:8:4"),
+            tile.codes(8, f"b:4:1 {tile.half_strip} k:2:4 k:8:{tile.strip // 2}"),
+        ],
+        families=("mma16",),
+    ),
     QuantType("Q8_K", scale_offsets=()),
 )

@@ -1,14 +1,22 @@
 """Blocks of 32 weights with one scale."""
 
+import numpy as np
+
 from ..contracts import Field, Piece
 from ..interleave import Interleave
-from .record import QuantType
+from .record import OddScales, QuantType
 
-_D = Field("d", 1, 16)
+_D, _M = Field("d", 1, 16), Field("m", 1, 16)
+# 2 ** (e - 128) as the top byte of a float16. From e = 253 on, the weights overflow float32.
+_EXPONENT_TOPS = np.array([4 * min(max(e - 113, 0), 30 + (e >= 253)) for e in range(256)], np.uint8)
 
 
 def _d(tile: Interleave) -> Piece:
     return tile.header("d", 0, 2, "b:16:1")
+
+
+def _d_and_m(tile: Interleave) -> list[Piece]:
+    return [tile.header("d", 0, 4, "b:16:1"), tile.header("m", 0, 4, "b:16:1", bit=16)]
 
 
 def _nibbles(tile: Interleave, offset: int) -> Piece:
@@ -25,6 +33,7 @@ RECORDS = (
         fields=(_D, Field("q", 32, 4)),
         formula="d * (q - 8)",
         pieces=lambda tile: [_d(tile), _nibbles(tile, 2)],
+        families=("mma16",),
     ),
     QuantType(
         "Q5_0",
@@ -36,9 +45,10 @@ RECORDS = (
     QuantType(
         "Q5_1",
         scale_offsets=(0, 2),
-        fields=(_D, Field("m", 1, 16), Field("q", 32, 5)),
+        fields=(_D, _M, Field("q", 32, 5)),
         formula="d * q + m",
-        pieces=lambda tile: [_d(tile), tile.header("m", 2, 2, "b:16:1"), *_five_bits(tile, 4)],
+        pieces=lambda tile: [*_d_and_m(tile), *_five_bits(tile, 4)],
+        families=("mma16",),
     ),
     QuantType(
         "Q8_0",
@@ -48,6 +58,32 @@ RECORDS = (
         pieces=lambda tile: [_d(tile), tile.codes(2, f"b:8:1 {tile.runs_of_8}")],
         families=("mma16",),
     ),
-    QuantType("Q4_1", scale_offsets=(0, 2)),
+    QuantType(
+        "Q4_1",
+        scale_offsets=(0, 2),
+        fields=(_D, _M, Field("q", 32, 4)),
+        formula="d * q + m",
+        pieces=lambda tile: [*_d_and_m(tile), _nibbles(tile, 4)],
+        families=("mma16",),
+    ),
+    QuantType(
+        "IQ4_NL",
+        codebook="IQ4_NL",
+        fields=(_D, Field("q", 32, 4)),
+        formula="d * codebook[q]",
+        pieces=lambda tile: [_d(tile), _nibbles(tile, 2)],
+        families=("mma16",),
+    ),
+    QuantType(
+        "MXFP4",
+        scale_offsets=(),
+        odd_scales=OddScales((0,), _EXPONENT_TOPS.take),
+        least_scale=2**-14,
+        codebook="MXFP4",
+        fields=(Field("e", 1, 8), Field("q", 32, 4)),
+        formula="2 ** (e - 128) * codebook[q]",
+        pieces=lambda tile: [tile.header("e", 0, 1, "b:8:1"), _nibbles(tile, 1)],
+        families=("mma16",),
+    ),
     QuantType("Q8_1", block_bytes=36),
 )

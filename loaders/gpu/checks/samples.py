@@ -4,6 +4,10 @@ import numpy as np
 
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.layouts.ggml_types import GgmlType
+from qpack.format_spec.layouts.types import record_of
+
+# Scales of another kind are drawn at random, and kept if they are of the same size.
+_DRAWS, _TOP_BYTES = 1 << 16, range(1, 11)
 
 
 def random_blocks(kind: GgmlType, rows: int, cols: int, random: np.random.Generator) -> Bytes:
@@ -13,4 +17,8 @@ def random_blocks(kind: GgmlType, rows: int, cols: int, random: np.random.Genera
     for offset in kind.scale_offsets:
         scales = random.uniform(2e-5, 2e-4, (count, 1)).astype(np.float16)
         blocks.reshape(count, -1)[:, offset : offset + 2] = scales.view(np.uint8)
+    if odd := record_of(kind.name).odd_scales:
+        drawn = random.integers(0, 256, (_DRAWS, len(odd.places)), np.uint8)
+        fitting = drawn[np.isin(odd.top_bytes(drawn), _TOP_BYTES).all(axis=1)]
+        blocks.reshape(count, -1)[:, odd.places] = random.choice(fitting, count)
     return blocks.reshape(rows, -1)

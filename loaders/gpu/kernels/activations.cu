@@ -13,7 +13,7 @@ struct DirectActivations {
   DEVICE DirectActivations(const Product& product, int first_col, u8*) {
     const int lane = threadIdx.x, col = first_col + QuadLanes::column<Block::RUN>(lane, 0);
     UNROLL for (int n = 0; n < TOKENS / 8; n++) {
-      x[n] = activations_of(product, blockIdx.y * TOKENS + 8 * n + lane / 4, col);
+      x[n] = Pass<TOKENS>::activations(product, 8 * n + lane / 4, col);
     }
   }
 
@@ -73,8 +73,7 @@ struct StagedActivations {
     const int thread = threadIdx.z * WARP + threadIdx.x;
     const int token = thread / LINE_LANES, offset = thread % LINE_LANES * PIECE;
     UNROLL for (int i = 0; i < ROUNDS; i++) {
-      const int source = blockIdx.y * TOKENS + i * TOKENS_AT_ONCE + token;
-      sources[i] = activations_of(product, source, first_col) + offset;
+      sources[i] = Pass<TOKENS>::activations(product, i * TOKENS_AT_ONCE + token, first_col) + offset;
     }
     own_cols = product.cols - first_col - offset / 2;
     memory += threadIdx.y * 2 * BYTES;
@@ -132,7 +131,7 @@ struct NormedActivations {
     float sum = 0;
     for (int col = 8 * own_thread(); col < product.cols; col += 8 * WARP * block_warps()) {
       u32 pairs[4];
-      load_cached<16>(activations_of(product, token, col), pairs);
+      load_cached<16>(Pass<MAX_TOKENS>::activations(product, token, col), pairs);
       UNROLL for (int i = 0; i < 8; i++) {
         const float value = Activation::widen(pairs[i / 2], i % 2);
         sum = fmaf(value, value, sum);
@@ -147,7 +146,7 @@ struct NormedActivations {
     const float factor = rsqrtf(__fdividef(sum, product.cols) + product.epsilon);
     for (int col = 4 * own_thread(); col < product.cols; col += 4 * WARP * block_warps()) {
       u32 pairs[2], weights[2];
-      load_cached<8>(activations_of(product, token, col), pairs);
+      load_cached<8>(Pass<MAX_TOKENS>::activations(product, token, col), pairs);
       load_cached<8>(product.norm + 2 * col, weights);
       const auto value = [&](int i) {
         return Activation::widen(pairs[i / 2], i % 2) * factor * Activation::widen(weights[i / 2], i % 2);

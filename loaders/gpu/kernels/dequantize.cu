@@ -10,7 +10,7 @@ DEVICE float exact_weight(const Block& block, int row, int strip, int word, int 
   if constexpr (Block::HAS_MIN) {
     return fmaf(block.scale(row, group), code, -block.minimum(row, group));
   } else {
-    return block.scale(row, group) * code;
+    return multiply_with_subnormals(block.scale(row, group), code);
   }
 }
 

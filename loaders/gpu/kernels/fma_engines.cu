@@ -7,7 +7,7 @@ struct TokenPointers {
 
   DEVICE TokenPointers(const Product& product, int first_col, u8*) {
     const int col = first_col + RUN * (threadIdx.x % LANES_IN_ROW);
-    UNROLL for (int t = 0; t < TOKENS; t++) of[t] = activations_of(product, blockIdx.y * TOKENS + t, col);
+    UNROLL for (int t = 0; t < TOKENS; t++) of[t] = Pass<TOKENS>::activations(product, t, col);
   }
 
   DEVICE void prepare(const Product&) {}

@@ -12,19 +12,6 @@ struct PartialSums {
   float spare[WARP - (TOKENS * WIDTH + WARP / 2) % WARP];
 };
 
-DEVICE float gated(Gate gate, float x, float up) {
-  if (gate == Gate::GELU) return 0.5f * x * (1 + erff(0.70710678f * x)) * up;
-  // (1 + tanh(u)) / 2 is the logistic function of 2u.
-  float exponent = gate == Gate::SILU ? x : 1.59576912f * fmaf(0.044715f * x * x, x, x);
-  if (gate == Gate::SWIGLU_OAI) {
-    // fminf would hide a NaN.
-    x = x > 7 ? 7 : x;
-    up = 1 + (up > 7 ? 7 : up < -7 ? -7 : up);
-    exponent = 1.702f * x;
-  }
-  return __fdividef(x, 1 + __expf(-exponent)) * up;
-}
-
 // Adds up each row's partial sums, and writes it out or ranks it. A warp takes a token at a time.
 template <int TOKENS, int TILE_ROWS>
 DEVICE void finish(const Product& product, const PartialSums<TOKENS, TILE_ROWS>* partial_sums) {
@@ -32,25 +19,25 @@ DEVICE void finish(const Product& product, const PartialSums<TOKENS, TILE_ROWS>*
   const int lane = threadIdx.x, block_rows = tile_rows_in_block(product) * TILE_ROWS;
   const int first_row = (blockIdx.x - matrix.first_thread_block) * block_rows;
   const int rows = min(matrix.rows - first_row, block_rows);
-  const int first_token = blockIdx.y * TOKENS, tokens = min(product.tokens - first_token, TOKENS);
+  const int tokens = Pass<TOKENS>::tokens(product);
 
   const auto sum_of = [&](int token, int row, int output) {
     float sum = 0;
     NO_UNROLL for (int warp = row / TILE_ROWS; warp < block_warps(); warp += blockDim.z) {
       sum += partial_sums[warp].by_token[token][row % TILE_ROWS];
     }
-    return product.bias ? sum + load_number(product.bias, product.bias_dtype, output) : sum;
+    return product.bias ? sum + Pass<TOKENS>::bias(product, output) : sum;
   };
   NO_UNROLL for (int token = own_warp(); token < tokens; token += block_warps()) {
     u64 best = 0;
     NO_UNROLL for (int row = lane; row < rows; row += WARP) {
       const int output = matrix.first_output + first_row + row;
-      const i64 index = i64(first_token + token) * product.y_stride + output;
+      const i64 index = i64(Pass<TOKENS>::output(token)) * product.y_stride + output;
       float value = sum_of(token, row, output);
       if (product.gate != Gate::NONE) {
         value = gated(product.gate, value, sum_of(token, row + block_rows, output + matrix.rows));
       }
-      if (product.residual) value += load_number(product.residual, product.y_dtype, index);
+      value = Pass<TOKENS>::complete(product, token, index, value);
       if (product.best) {
         best = max(best, rank_key(value, output));
       } else {
@@ -59,7 +46,7 @@ DEVICE void finish(const Product& product, const PartialSums<TOKENS, TILE_ROWS>*
     }
     if (product.best) {
       best = best_in_warp(best);
-      if (lane == 0) atomicMax(product.best + first_token + token, best);
+      if (lane == 0) atomicMax(product.best + Pass<TOKENS>::output(token), best);
     }
   }
 }
@@ -79,9 +66,10 @@ template <int TOKENS, int TILE_ROWS, class... Rings>
 DEVICE void matmul(const Product& product) {
   using Sums = PartialSums<TOKENS, TILE_ROWS>;
   extern __shared__ __align__(16) u8 memory[];
+  if (!Pass<TOKENS>::begin(product)) return;
   const int height = tile_rows_in_block(product);
   const bool is_second_half = threadIdx.z >= height;
-  const Matrix matrix = segment_of(product, is_second_half);
+  const Matrix matrix = Pass<TOKENS>::matrix(segment_of(product, is_second_half));
   const int thread_block = product.gate == Gate::NONE ? blockIdx.x - matrix.first_thread_block : blockIdx.x;
   const int tile_row = thread_block * height + threadIdx.z - is_second_half * height;
   int type = sizeof...(Rings) == 1 ? 0 : segment_of(product, false).type;

@@ -4,6 +4,20 @@ constexpr int MAX_SEGMENTS = 4;
 
 enum class Gate : int { NONE, SILU, GELU, GELU_TANH, SWIGLU_OAI };
 
+// Mirrors ROUTES in arguments.py. A pair is a token and one of its experts, and has a row of y.
+struct Routes {
+  RowIds ids;
+  const int* runs;      // What sort_pairs wrote. With none, thread blocks search the ids.
+  const void* factors;  // If set, each pair's result is multiplied by its own.
+  int first_expert;     // The stack holds `experts` of `all_experts`, from this one on.
+  int experts;
+  int all_experts;
+  int pairs_in_input;   // How many share a row of x.
+  int bias_stride;
+  Dtype factor_dtype;
+  Gate gate_of_y;  // If set, y holds the gate's projection, and this product is the other one.
+};
+
 // Mirrors PRODUCT in arguments.py. Segments are matrices that share the input.
 struct Product {
   Matrix segments[MAX_SEGMENTS];
@@ -13,13 +27,15 @@ struct Product {
   u64* best;             // If set, receives each token's rank key, and y is not written.
   const void* residual;  // If set, is added to the result. It is laid out as y is.
   const u8* norm;        // RMSNorm's weights, in x's type, for the kernels that apply it.
-  int tokens;
+  int tokens;            // With routes, the pairs.
   int cols;
   int y_stride;
+  Dtype x_dtype;
   Dtype y_dtype;
   Dtype bias_dtype;
   Gate gate;  // If set, y is gate(first segment) * second segment.
   float epsilon;
+  Routes routes;
 };
 
 DEVICE int own_warp() { return threadIdx.y * blockDim.z + threadIdx.z; }
@@ -44,9 +60,17 @@ DEVICE Matrix segment_of(const Product& product, bool is_second_half) {
 // where otherwise it works so far ahead that registers spill.
 DEVICE bool never(int strip) { return strip == blockDim.x; }
 
-// Lanes past the last token read it again.
-DEVICE const u8* activations_of(const Product& product, int token, int col) {
-  return product.x + 2 * (i64(min(token, product.tokens - 1)) * product.cols + col);
+DEVICE float gated(Gate gate, float x, float up) {
+  if (gate == Gate::GELU) return 0.5f * x * (1 + erff(0.70710678f * x)) * up;
+  // (1 + tanh(u)) / 2 is the logistic function of 2u.
+  float exponent = gate == Gate::SILU ? x : 1.59576912f * fmaf(0.044715f * x * x, x, x);
+  if (gate == Gate::SWIGLU_OAI) {
+    // fminf would hide a NaN.
+    x = x > 7 ? 7 : x;
+    up = 1 + (up > 7 ? 7 : up < -7 ? -7 : up);
+    exponent = 1.702f * x;
+  }
+  return __fdividef(x, 1 + __expf(-exponent)) * up;
 }
 
 // The activations that go with a lane's two words of a strip, as four pairs.

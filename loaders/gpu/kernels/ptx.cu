@@ -28,15 +28,20 @@ DEVICE void load_weights(const u8* from, u32* to) {
   }
 }
 
-// For bytes that will be read again soon. An address only ALIGNED to 2 takes 2-byte loads.
+// For bytes that will be read again soon. An address that is less ALIGNED takes several loads.
 template <int BYTES, int ALIGNED = BYTES>
 DEVICE void load_cached(const u8* from, u32* to) {
-  if constexpr (BYTES == 2 || ALIGNED < BYTES) {
-    UNROLL for (int i = 0; i < BYTES / 2; i++) {
-      u32 half;
-      asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(half) : "l"(from + 2 * i));
-      to[i / 2] = i % 2 ? __byte_perm(to[i / 2], half, 0x5410) : half;
+  if constexpr (ALIGNED < BYTES) {
+    UNROLL for (int at = 0; at < BYTES; at += ALIGNED) {
+      u32 part[(ALIGNED + 3) / 4];
+      load_cached<ALIGNED>(from + at, ALIGNED < 4 ? part : to + at / 4);
+      if constexpr (ALIGNED == 2) to[at / 4] = at % 4 ? __byte_perm(to[at / 4], part[0], 0x5410) : part[0];
+      if constexpr (ALIGNED == 1) to[at / 4] = at % 4 ? to[at / 4] + (part[0] << at % 4 * 8) : part[0];
     }
+  } else if constexpr (BYTES == 1) {
+    asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(to[0]) : "l"(from));
+  } else if constexpr (BYTES == 2) {
+    asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(to[0]) : "l"(from));
   } else if constexpr (BYTES == 16) {
     asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
@@ -100,6 +105,22 @@ DEVICE u32 and_or(u32 a, u32 mask, u32 b) {
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
   return result;
 }
+
+// __byte_perm, for selectors whose top bits are known to be clear.
+DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+  return result;
+}
+
+// CuPy compiles with subnormals flushed to zero.
+DEVICE float multiply_with_subnormals(float a, float b) {
+  float product;
+  asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
+  return product;
+}
+
+DEVICE void prefetch(const u8* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 DEVICE u32 byte_of(u32 word, int index) { return (word >> 8 * index) & 0xff; }
 

@@ -4,12 +4,15 @@
 //   header<BYTES>   bytes that the whole row shares
 //   strip<RUN>      32 bytes, one for each of 32 columns; a lane takes WORDS words of them
 //   scale_in        the fp16 of one row, from what header<2> has read
+//   byte_in         the byte of one row, from what header<1> has read
 //   half_strip      16 bytes; a lane takes one word
 
 // Mirrors MATRIX in arguments.py.
 struct Matrix {
   const u8* tiles;
   const u8* side_plane;
+  i64 expert_bytes;  // From an expert's tiles to the next one's, which are this many rows on:
+  int expert_rows;
   int side_stride;
   int rows;
   int first_output;
@@ -69,6 +72,7 @@ struct RawReader : QuadLanes {
   }
 
   static DEVICE float scale_in(const u32 (&d)[ROWS][1], int row) { return Float16::widen(d[row][0], 0); }
+  static DEVICE u32 byte_in(const u32 (&bytes)[ROWS][1], int row) { return bytes[row][0]; }
 };
 
 template <int BLOCK_BYTES, int TILE_ROWS>
@@ -111,6 +115,8 @@ struct Mma16Spans : QuadLanes, Tile {
       UNROLL for (int r = 0; r < ROWS; r++) {
         Tile::template load<4>(this->span(offset + 8 * r) + 16 * (this->lane / 4), to[r]);
       }
+    } else if constexpr (BYTES == 1) {
+      Tile::template load<1>(this->span(offset) + 4 * (this->lane / 8), &to[0][0]);
     } else {
       // The small headers of a lane's two rows lie side by side.
       Tile::template load<BYTES / 2>(this->span(offset) + 2 * BYTES * (this->lane / 4), &to[0][0]);
@@ -119,6 +125,10 @@ struct Mma16Spans : QuadLanes, Tile {
 
   // Parting the two rows' scales as they are read would make the warp wait for the load at once.
   static DEVICE float scale_in(const u32 (&d)[ROWS][1], int row) { return Float16::widen(d[0][0], row); }
+
+  static DEVICE u32 byte_in(const u32 (&bytes)[ROWS][1], int row) {
+    return __byte_perm(bytes[0][0], 0, 0x4440 + row + threadIdx.x / 4 % 2 * 2);
+  }
 
   template <int RUN>
   DEVICE void strip(int offset, u32 (&to)[ROWS][WORDS]) const {
@@ -196,9 +206,18 @@ struct WideReader : Row32Reader<BLOCK_BYTES> {
 //
 // codes(row, strip, word) gives four codes of BITS bits, a byte each. A scale covers GROUP columns.
 // A block of several groups also gives a scale's two parts: factor(row) * multiplier(row, group).
+// A min's parts are dmin(row) and a byte, of MIN_BITS bits, among four_mins(row, group).
 template <class Block>
 DEVICE constexpr int group_of(int strip, int word) {
   return Block::GROUP == 32 ? strip : 2 * strip + word / (Block::Reader::WORDS / 2);
 }
 
+// The base of a decoder whose scales have bits below float16's last place.
+struct FineScales {};
+
 [[maybe_unused]] constexpr u32 LOW_NIBBLES = 0x0f0f0f0f;
+
+// One of four 6-bit numbers, a byte each, less 32. The sum has no carries, and gives signed bytes.
+DEVICE float less_32(u32 four, int index) {
+  return static_cast<signed char>(byte_of(four + 0x60606060 ^ 0x80808080, index));
+}

@@ -48,15 +48,17 @@ struct RegisterRing {
   }
 };
 
-// A ring in shared memory, a warp's own. A wait for cp.async counts, and so leaves the next step in
+// A ring in shared memory, a warp's own. A wait for cp.async counts, and so leaves the next steps in
 // flight.
 template <class EngineType, class Activations>
 struct SharedRing {
   using Engine = EngineType;
   using Block = typename Engine::Block;
-  static constexpr int STAGES = 3, TILES = STEP_COLS / Block::COLS;
+  static constexpr int TILES = STEP_COLS / Block::COLS;
   static constexpr int TILE_BYTES = Block::Reader::TILE_BYTES, STEP_BYTES = TILES * TILE_BYTES;
-  static constexpr int AHEAD = STAGES - 1;
+  // Small steps need a stage more, to keep as many bytes in flight. Staged activations have only one
+  // step under way, and their wait would end it.
+  static constexpr int STAGES = STEP_BYTES < 2048 && !Activations::IS_STAGED ? 4 : 3, AHEAD = STAGES - 1;
   // A copy reaches only 2 KB to either side of its pointer, so `source` points into the step.
   static constexpr int MIDDLE = 2048;
 
@@ -104,10 +106,10 @@ struct SharedRing {
     asm volatile("" : "+l"(ring.source));
     ring.fetch(stages, 0, 0);
     if constexpr (Activations::IS_STAGED) x.fetch(0, 0);
-    ring.fetch(stages + STEP_BYTES, 0, 1);
+    UNROLL for (int ahead = 1; ahead < AHEAD; ahead++) ring.fetch(stages + ahead * STEP_BYTES, 0, ahead);
     x.prepare(product);
     NO_UNROLL for (int col = 0; col < product.cols; col += stride) {
-      wait_for_all_copies_but<1>();
+      wait_for_all_copies_but<AHEAD - 1>();
       if constexpr (Activations::IS_STAGED) {
         __syncthreads();
         x.fetch(col, stride);

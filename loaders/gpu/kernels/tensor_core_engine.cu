@@ -13,7 +13,7 @@ struct Operands<Float16> {
 
   // Tensor cores do not normalise subnormals, so a code at the top of its byte keeps more bits.
   template <int BITS, int ZERO>
-  static constexpr int SHIFT = ZERO == 0 && BITS == 4 ? 4 : 0;
+  static constexpr int SHIFT = ZERO == 0 && BITS <= 4 ? 8 - BITS : 0;
 
   template <int BITS, int ZERO>
   static constexpr float UNIT = ZERO ? 1 : BYTE_UNIT * (1 << SHIFT<BITS, ZERO>);
@@ -74,7 +74,7 @@ struct Operands<BFloat16> {
 };
 
 // Rounds a group's weights to x's type, two at a time.
-template <class Block, class Activation>
+template <class Block, class Activation, bool HAS_FINE_SCALES = __is_base_of(FineScales, Block)>
 struct GroupRounder : GroupDecoder<Block> {
   using GroupDecoder<Block>::GroupDecoder;
 
@@ -86,7 +86,7 @@ struct GroupRounder : GroupDecoder<Block> {
 // float16 has bits enough to do it in its own arithmetic, if codes are first centred on zero, so
 // that the offset is small and nothing cancels.
 template <class Block>
-struct GroupRounder<Block, Float16> {
+struct GroupRounder<Block, Float16, false> {
   static constexpr int CENTRE = Block::HAS_MIN ? 1 << (Block::BITS - 1) : Block::ZERO;
   // With a min, codes count in CENTREs, so that the scale itself goes into the offset.
   static constexpr int UNITS = Block::HAS_MIN ? CENTRE : 1;
@@ -114,12 +114,28 @@ struct GroupRounder<Block, Float16> {
   }
 };
 
+template <class, class>
+constexpr bool IS_SAME = false;
+
+template <class T>
+constexpr bool IS_SAME<T, T> = true;
+
+// Two bfloat16 numbers add up to any float16 exactly: its first 8 bits, and the rest.
+DEVICE u32 bfloat16_part(u32 pair, bool is_rest) {
+  u32 bits[2];
+  UNROLL for (int i = 0; i < 2; i++) {
+    const float value = Float16::widen(pair, i);
+    bits[i] = __float_as_uint(is_rest ? value - __uint_as_float(__float_as_uint(value) & 0xffff0000) : value);
+  }
+  return __byte_perm(bits[0], bits[1], 0x7632);
+}
+
 template <class BlockType, class Activation, int TOKENS>
 struct TensorCoreEngine {
   using Block = BlockType;
   using Ops = Operands<Activation>;
-  static constexpr int OCTETS = TOKENS / 8, MIN_BITS = 6;
-  static constexpr bool EXACT = TOKENS <= 16;
+  static constexpr int OCTETS = TOKENS / 8;
+  static constexpr bool IS_PLAIN = Block::BITS == 16, EXACT = TOKENS <= 16 && !IS_PLAIN;
   // The factor that a block's groups share is applied once, to their sum.
   static constexpr bool HAS_FACTOR = EXACT && Block::COLS > 32;
   static constexpr float UNIT = EXACT ? Ops::template UNIT<Block::BITS, Block::ZERO> : 1;
@@ -129,7 +145,7 @@ struct TensorCoreEngine {
 
   // Past 16 tokens, arithmetic hides a wait for weights, and needs the registers.
   DEVICE auto hold(const DirectActivations<Block, TOKENS>& x, u32& arrived) const {
-    if constexpr (EXACT) return HeldActivations<Block, TOKENS>(x, arrived);
+    if constexpr (TOKENS <= 16) return HeldActivations<Block, TOKENS>(x, arrived);
     else return x;
   }
 
@@ -142,7 +158,9 @@ struct TensorCoreEngine {
     UNROLL for (int strip = 0; strip < Block::COLS / 32; strip++) {
       if (EXACT && strip == 4 && never(strip)) break;
       const auto load = [&](int octet, u32 (&pairs)[4]) { x.load(octet, first + strip, pairs); };
-      if constexpr (EXACT) {
+      if constexpr (IS_PLAIN) {
+        multiply_numbers(block, load);
+      } else if constexpr (EXACT) {
         multiply_codes(block, strip, load, HAS_FACTOR ? block_sums : sums, min_sums);
       } else {
         multiply_rounded(block, strip, load);
@@ -154,9 +172,33 @@ struct TensorCoreEngine {
       }
     }
     if constexpr (EXACT && Block::HAS_MIN) {
-      constexpr float RATIO = Ops::template UNIT<MIN_BITS, 0> / UNIT;
+      constexpr float RATIO = Ops::template UNIT<Block::MIN_BITS, 0> / UNIT;
       UNROLL for (int n = 0; n < OCTETS; n++) {
         add_scaled(sums[n], min_sums[n], block.dmin(0) * (-1 / RATIO), block.dmin(1) * (-1 / RATIO));
+      }
+    }
+  }
+
+  // Nothing is rounded: where weights and activations differ in type, the float16 ones are split.
+  template <class Load>
+  DEVICE void multiply_numbers(const Block& block, Load load) {
+    constexpr bool IS_MIXED = !IS_SAME<typename Block::Number, Activation>;
+    constexpr bool SPLITS_X = IS_MIXED && IS_SAME<Activation, Float16>, SPLITS_WEIGHTS = IS_MIXED && !SPLITS_X;
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      u32 pairs[4];
+      load(n, pairs);
+      UNROLL for (int step = 0; step < (IS_MIXED ? 4 : 2); step++) {
+        const int word = step % 2;
+        u32 weights[4], x[2];
+        UNROLL for (int i = 0; i < 4; i++) {
+          const u32 pair = block.pairs[i % 2][2 * word + i / 2];
+          weights[i] = SPLITS_WEIGHTS ? bfloat16_part(pair, step / 2) : pair;
+        }
+        UNROLL for (int i = 0; i < 2; i++) {
+          x[i] = SPLITS_X ? bfloat16_part(pairs[2 * word + i], step / 2) : pairs[2 * word + i];
+        }
+        if constexpr (IS_MIXED) Operands<BFloat16>::mma(sums[n], weights, x);
+        else Ops::mma(sums[n], weights, x);
       }
     }
   }
@@ -180,7 +222,8 @@ struct TensorCoreEngine {
   template <class Load>
   DEVICE void multiply_codes(const Block& block, int strip, Load load, float (&totals)[OCTETS][4],
                              float (&min_sums)[OCTETS][4]) {
-    u32 codes[2][4], mins[4];
+    constexpr int GROUP_WORDS = Block::GROUP / 16;
+    u32 codes[2][4], mins[2][4];
     UNROLL for (int i = 0; i < 4; i++) {
       const int row = i % 2;
       UNROLL for (int word = 0; word < 2; word++) {
@@ -189,12 +232,14 @@ struct TensorCoreEngine {
       }
       // A second mma, with the min in every column, spares a pass to sum the activations.
       if constexpr (Block::HAS_MIN) {
-        // Bytes 4 and 5 act alike, but equal selectors would be merged and then copied apart.
-        const u32 twice = (i < 2 ? 0x4040 : 0x5050) + 0x101 * (strip % 4);
-        mins[i] = Ops::template pair<MIN_BITS, 0>(block.four_mins(row, strip), twice);
+        UNROLL for (int first = 0; first < 2; first += GROUP_WORDS) {
+          const int group = group_of<Block>(strip, first);
+          // Bytes 4 and 5 act alike, but equal selectors would be merged and then copied apart.
+          const u32 twice = (i < 2 ? 0x4040 : 0x5050) + 0x101 * (group % 4);
+          mins[first][i] = Ops::template pair<Block::MIN_BITS, 0>(block.four_mins(row, group), twice);
+        }
       }
     }
-    constexpr int GROUP_WORDS = Block::GROUP / 16;
     UNROLL for (int n = 0; n < OCTETS; n++) {
       u32 pairs[4];
       load(n, pairs);
@@ -202,7 +247,7 @@ struct TensorCoreEngine {
         float group_sum[4] = {};
         UNROLL for (int word = first; word < first + GROUP_WORDS; word++) {
           Ops::mma(group_sum, codes[word], pairs + 2 * word);
-          if constexpr (Block::HAS_MIN) Ops::mma(min_sums[n], mins, pairs + 2 * word);
+          if constexpr (Block::HAS_MIN) Ops::mma(min_sums[n], mins[first], pairs + 2 * word);
         }
         const int group = group_of<Block>(strip, first);
         if constexpr (HAS_FACTOR) {

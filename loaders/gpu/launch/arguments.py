@@ -20,15 +20,27 @@ def _fields(kind: str, names: str) -> list[tuple[str, str]]:
 
 MATRIX = np.dtype(
     _fields("u8", "tiles side_plane")
-    + _fields("i4", "side_stride rows first_output first_thread_block type"),
+    + _fields("i8", "expert_bytes")
+    + _fields("i4", "expert_rows side_stride rows first_output first_thread_block type"),
+    align=True,
+)
+ROW_IDS = np.dtype(_fields("u8", "ids") + _fields("i8", "id_bytes"), align=True)
+ROUTES = np.dtype(
+    [
+        ("ids", ROW_IDS),
+        *_fields("u8", "runs factors"),
+        *_fields("i4", "first_expert experts all_experts pairs_in_input"),
+        *_fields("i4", "bias_stride factor_dtype gate_of_y"),
+    ],
     align=True,
 )
 PRODUCT = np.dtype(
     [
         ("segments", MATRIX, MAX_SEGMENTS),
         *_fields("u8", "x y bias best residual norm"),
-        *_fields("i4", "tokens cols y_stride y_dtype bias_dtype gate"),
+        *_fields("i4", "tokens cols y_stride x_dtype y_dtype bias_dtype gate"),
         ("epsilon", "f4"),
+        ("routes", ROUTES),
     ],
     align=True,
 )
@@ -42,7 +54,6 @@ ROTARY = np.dtype(
     ],
     align=True,
 )
-ROW_IDS = np.dtype(_fields("u8", "ids") + _fields("i8", "id_bytes"), align=True)
 PLANE = np.dtype(
     _fields("i8", "start tile_row_stride block_stride strip_stride")
     + _fields("u4", "tile_offset strip_bytes"),
@@ -60,13 +71,23 @@ MOVE = np.dtype(
 
 
 def struct(dtype: np.dtype[Any], /, **fields: Any) -> NDArray[Any]:
-    """CuPy passes an array of one item by value. Every field must be given."""
-    return np.array([tuple(fields[name] for name in dtype.names or ())], dtype)
+    """Every field must be given."""
+    return by_value(dtype, tuple(fields[name] for name in dtype.names or ()))
+
+
+def by_value(dtype: np.dtype[Any], fields: tuple[Any, ...]) -> NDArray[Any]:
+    """CuPy passes an array of one item by value. It would describe any fields at each launch."""
+    return np.array([fields], dtype).view((np.void, dtype.itemsize))
 
 
 def dtype_code(dtype: str) -> np.int32:
     return np.int32(DTYPE_CODES[dtype])
 
 
+def id_fields(ids: Table | None) -> tuple[int, int]:
+    """In the order of ROW_IDS."""
+    return (ids.address, ITEM_BYTES[ids.dtype]) if ids else (0, 0)
+
+
 def row_ids(ids: Table | None) -> NDArray[Any]:
-    return np.array([(ids.address, ITEM_BYTES[ids.dtype]) if ids else (0, 0)], ROW_IDS)
+    return by_value(ROW_IDS, id_fields(ids))

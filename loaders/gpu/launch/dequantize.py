@@ -5,7 +5,7 @@ import numpy as np
 from qpack.format_spec.base.sizes import ceil_div
 from ..catalog import WARP, dequantize_kernel
 from ..runtime.device import Stream, Table
-from .arguments import MATRIX, row_ids
+from .arguments import MATRIX, by_value, row_ids
 from .dense import copy_rows
 from .matrix import Matrix
 
@@ -25,7 +25,7 @@ def dequantize(
         dequantize_kernel(source.layout.name, out.dtype),
         (ceil_div(items * source.blocks, _WARPS), 1, 1),
         (WARP, _WARPS, 1),
-        np.array([source.fields()], MATRIX),
+        by_value(MATRIX, source.fields()),
         np.int32(source.blocks),
         row_ids(ids),
         np.int32(items),

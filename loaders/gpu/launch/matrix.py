@@ -1,17 +1,22 @@
-"""Where a quantized matrix lies in device memory."""
+"""Where a matrix of blocks or tiles lies in device memory."""
 
 from dataclasses import dataclass, replace
 
 from qpack.format_spec.artifact.transforms import padded_rows_for
 from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.layouts.moves import plane_strides
+from qpack.format_spec.layouts.plain import PLAIN_LAYOUTS
 from qpack.format_spec.layouts.shipped import Layout
-from ..catalog import tile_height
+from ..catalog import tile_height, tile_width
+from ..runtime.device import Table
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """`side_plane` is the second plane, if any: a stride of `side_stride` rows for each group."""
+    """`side_plane` is the second plane, if any: a stride of `side_stride` rows for each group.
+
+    In a stack, the next expert starts `expert_rows` rows on.
+    """
 
     layout: Layout
     rows: int
@@ -20,6 +25,12 @@ class Matrix:
     side_plane: int = 0
     side_stride: int = 0
     fits_float16: bool = True
+    expert_rows: int = 0
+
+    @staticmethod
+    def of_numbers(table: Table) -> "Matrix":
+        """Kernels round no plain numbers, so any fit."""
+        return Matrix.at(table.address, PLAIN_LAYOUTS[table.dtype], table.rows, table.cols)
 
     @staticmethod
     def at(
@@ -36,12 +47,16 @@ class Matrix:
         padded = padded_rows_for(rows, contract)
         planes = plane_strides(contract, experts * padded // contract.rows, cols // contract.cols)
         side = (address + planes[1].start, experts * padded) if planes[1:] else (0, 0)
-        stack = Matrix(layout, experts * padded, cols, address, *side, fits_float16)
+        stack = Matrix(layout, experts * padded, cols, address, *side, fits_float16, padded)
         return stack.some_rows(range(expert * padded, expert * padded + rows))
 
     @property
     def blocks(self) -> int:
         return self.cols // self.layout.contract.cols
+
+    @property
+    def row_tiles(self) -> int:
+        return self.cols // tile_width(self.layout)
 
     @property
     def tile_height(self) -> int:
@@ -68,5 +83,6 @@ class Matrix:
         self, first_output: int = 0, first_thread_block: int = 0, kind: int = 0
     ) -> tuple[int, ...]:
         """In the order of MATRIX."""
-        place = (self.tiles, self.side_plane, self.side_stride)
+        expert_bytes = self.some_rows(range(self.expert_rows, self.expert_rows)).tiles - self.tiles
+        place = (self.tiles, self.side_plane, expert_bytes, self.expert_rows, self.side_stride)
         return (*place, self.rows, first_output, first_thread_block, kind)

@@ -6,25 +6,61 @@ from collections.abc import Sequence
 import numpy as np
 
 from qpack.format_spec.base.sizes import ceil_div, pieces_of
-from ..catalog import KEYS_TO_IDS, WARP
-from ..runtime.device import Stream, Table
-from .arguments import DTYPE_CODES, GATE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT
+from ..catalog import KEYS_TO_IDS, RUN_PAIRS, WARP, Kernel, routed_fp32_kernel
+from ..runtime.device import Shape, Stream, Table
+from .arguments import DTYPE_CODES, GATE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT, ROUTES
+from .matrix import Matrix
 from .shapes import LaunchShape, Problem
 
-_MAX_GRID_Y = 65_535
+MAX_GRID_Y = 65_535
 _NEVER = int(np.iinfo(np.int32).max)
-# CuPy would have NumPy describe every field, in Python, at each launch.
+# As `by_value` gives it.
 _OPAQUE_PRODUCT = np.dtype((np.void, PRODUCT.itemsize))
-# The fields of PRODUCT that follow its segments. This is several times faster than NumPy.
-_CALL_FIELDS = struct.Struct("6Q6if4x")
+# The fields of PRODUCT between its segments and its routes: several times faster than NumPy.
+_CALL_FIELDS = struct.Struct("6Q7if")
+_NO_ROUTES = bytes(ROUTES.itemsize)
 
 
-class MatmulLaunch:
+class ProductLaunch:
     """All of a launch that does not depend on the activations, worked out once."""
 
+    tokens: int
+    _kernel: Kernel
+    _segments: bytes
+    _thread_blocks: int
+    _block: Shape
+    _shared = _gate = 0
+
+    def multiply(
+        self,
+        stream: Stream,
+        x: Table,
+        bias: Table | None,
+        y: Table,
+        keys: int = 0,
+        residual: int = 0,
+        norm: int = 0,
+        epsilon: float = 0,
+        routes: bytes = _NO_ROUTES,
+        runs: tuple[int, int] | None = None,
+    ) -> None:
+        """The rest is as `Product` in product.cu explains. `runs` is a routed grid's y and z."""
+        fields = _CALL_FIELDS.pack(
+            x.address, y.address, bias.address if bias else 0, keys, residual, norm,
+            y.rows, x.cols, y.stride, DTYPE_CODES[x.dtype], DTYPE_CODES[y.dtype],
+            DTYPE_CODES[bias.dtype] if bias else 0, self._gate, epsilon,
+        )  # fmt: skip
+        product = np.frombuffer(self._segments + fields + routes, _OPAQUE_PRODUCT)
+        grid = (self._thread_blocks, *(runs or ((y.rows - 1) // self.tokens + 1, 1)))
+        stream.device.launch(
+            stream.handle, self._kernel, grid, self._block, (product,), self._shared
+        )
+
+
+class MatmulLaunch(ProductLaunch):
     def __init__(self, problem: Problem, shape: LaunchShape) -> None:
         self.problem, self.shape, self._kernel = problem, shape, problem.kernel(shape.feed)
-        self._tokens, self._gate = problem.tokens, GATE_CODES[problem.gate]
+        self.tokens, self._gate = problem.tokens, GATE_CODES[problem.gate]
         self._block, self._shared = (
             (WARP, shape.split, shape.row_warps),
             problem.shared_bytes(shape),
@@ -38,33 +74,22 @@ class MatmulLaunch:
             self._thread_blocks += count
         self._segments = segments.tobytes()
 
-    def multiply(
-        self,
-        stream: Stream,
-        x: Table,
-        bias: Table | None,
-        y: Table,
-        keys: int = 0,
-        residual: int = 0,
-        norm: int = 0,
-        epsilon: float = 0,
-    ) -> None:
-        """`keys`, `residual` and `norm` are addresses, as `Product` in product.cu explains."""
-        fields = _CALL_FIELDS.pack(
-            x.address, y.address, bias.address if bias else 0, keys, residual, norm,
-            x.rows, x.cols, y.stride, DTYPE_CODES[y.dtype], DTYPE_CODES[bias.dtype] if bias else 0,
-            self._gate, epsilon,
-        )  # fmt: skip
-        product = np.frombuffer(self._segments + fields, _OPAQUE_PRODUCT)
-        grid = (self._thread_blocks, (x.rows - 1) // self._tokens + 1, 1)
-        stream.device.launch(
-            stream.handle, self._kernel, grid, self._block, (product,), self._shared
-        )
-
     def rank(self, stream: Stream, x: Table, keys: Table) -> None:
         """Raise each token's key to that of its best row here. No y is written, so any will do."""
-        for some in pieces_of(x.rows, _MAX_GRID_Y * self._tokens):
-            self.multiply(stream, x.some_rows(some), None, x, keys.some_rows(some).address)
+        for some in pieces_of(x.rows, MAX_GRID_Y * self.tokens):
+            own = x.some_rows(some)
+            self.multiply(stream, own, None, own, keys.some_rows(some).address)
+
+
+class RoutedFp32Launch(ProductLaunch):
+    """As in routed_fp32.cu."""
+
+    tokens, _block = RUN_PAIRS, (WARP, 1, 8)
+
+    def __init__(self, matrix: Matrix, first_output: int) -> None:
+        self._kernel = routed_fp32_kernel(matrix.layout.name)
+        self._thread_blocks = ceil_div(matrix.rows, WARP)
+        self._segments = np.array([matrix.fields(first_output)] * MAX_SEGMENTS, MATRIX).tobytes()
 
 
 def argmax(stream: Stream, launches: Sequence[MatmulLaunch], x: Table, ids: Table) -> None:

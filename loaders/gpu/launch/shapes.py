@@ -21,8 +21,9 @@ from ..catalog import (
 from ..runtime.device import Device
 from .matrix import Matrix
 
-# As in rings.cu and activations.cu.
-RING_STAGES, _TOKEN_STAGES, _TOKEN_PADDING, _SQUARES_BYTES = 3, 2, 64, 512
+# As in rings.cu, activations.cu and pass_routed.cu.
+_RING_STAGES, _SMALL_STEP_BYTES = 3, 2048
+_TOKEN_STAGES, _TOKEN_PADDING, _SQUARES_BYTES, _RUN_BYTES = 2, 64, 512, 272
 # CUDA keeps this much of a multiprocessor's shared memory for each thread block.
 _RESERVED_BYTES = 1024
 
@@ -43,11 +44,20 @@ class LaunchShape(msgspec.Struct, frozen=True):
     feed: str = REGISTERS
 
 
+def step_bytes(layout: Layout) -> int:
+    return STEP_COLS // layout.contract.cols * layout.contract.tile_bytes
+
+
+def ring_stages(layout: Layout, feed: str) -> int:
+    return _RING_STAGES + (step_bytes(layout) < _SMALL_STEP_BYTES and feed not in STAGED)
+
+
 @dataclass(frozen=True)
 class Problem:
     """One launch: matrices of one family that share an input, and the tokens of one pass.
 
     It applies RMSNorm to `normed` tokens, if any. With a `gate`, two matrices give one's outputs.
+    A routed one expects so many `runs` of tokens.
     """
 
     matrices: Sequence[Matrix]
@@ -57,6 +67,7 @@ class Problem:
     tokens: int
     normed: int = 0
     gate: str | None = None
+    runs: int = 0
 
     @cached_property
     def layouts(self) -> list[Layout]:
@@ -65,7 +76,8 @@ class Problem:
 
     def kernel(self, feed: str = REGISTERS) -> MatmulKernel:
         names = tuple(layout.name for layout in self.layouts)
-        return matmul_kernel(names, self.engine, self.dtype, self.tokens, feed, self.normed > 0)
+        variant = (feed, self.normed > 0, self.runs > 0)
+        return matmul_kernel(names, self.engine, self.dtype, self.tokens, *variant)
 
     @cached_property
     def key(self) -> str:
@@ -78,13 +90,10 @@ class Problem:
             return [ceil_div(self.matrices[0].tile_rows, shape.row_warps // 2), 0]
         return [ceil_div(matrix.tile_rows, shape.row_warps) for matrix in self.matrices]
 
-    @cached_property
-    def step_bytes(self) -> int:
-        return max(STEP_COLS // one.contract.cols * one.contract.tile_bytes for one in self.layouts)
-
     def shared_bytes(self, shape: LaunchShape) -> int:
         warps = shape.split * shape.row_warps
-        nbytes = 0 if shape.feed == REGISTERS else warps * RING_STAGES * self.step_bytes
+        ring = max(ring_stages(one, shape.feed) * step_bytes(one) for one in self.layouts)
+        nbytes = 0 if shape.feed == REGISTERS else warps * ring
         if self.normed:
             nbytes += _SQUARES_BYTES + self.normed * (2 * self.matrices[0].cols | _TOKEN_PADDING)
         elif shape.feed in STAGED:
@@ -101,7 +110,10 @@ class Problem:
             for row_warps in ([STAGED[feed]] if feed in STAGED else (1, 2, 4, 8))
             if self._warps(feed) % (split * row_warps) == 0 and (row_warps > 1 or not self.gate)
         ]
-        return [shape for shape in shapes if self.shared_bytes(shape) <= device.shared_bytes]
+        return [shape for shape in shapes if self.fits(shape, device)]
+
+    def fits(self, shape: LaunchShape, device: Device) -> bool:
+        return self.shared_bytes(shape) + _RUN_BYTES * (self.runs > 0) <= device.shared_bytes
 
     def resident_warps(self, shape: LaunchShape, device: Device) -> int:
         """On one multiprocessor, at the least."""
@@ -111,7 +123,8 @@ class Problem:
     def cost(self, shape: LaunchShape, device: Device) -> tuple[float, int, int]:
         """The time of the busiest multiprocessor, in steps. Ties go to fewer splits."""
         size, full = shape.split * shape.row_warps, self._warps(shape.feed)
-        warps = ceil_div(sum(self.thread_blocks(shape)), device.multiprocessors) * size
+        thread_blocks = sum(self.thread_blocks(shape)) * max(self.runs, 1)
+        warps = ceil_div(thread_blocks, device.multiprocessors) * size
         steps: float = ceil_div(self._steps(shape.feed), shape.split) + _STEPS_TO_START_AND_END
         steps += _STEPS_TO_NORM_A_STEP * self.normed * self._steps(shape.feed) / size
         # Too few warps cannot hide memory's latency, so they finish no sooner than a full set.
@@ -125,5 +138,5 @@ class Problem:
 
     def _steps(self, feed: str) -> int:
         if feed == REGISTERS:
-            return min(matrix.blocks for matrix in self.matrices)
+            return min(matrix.row_tiles for matrix in self.matrices)
         return ceil_div(self.matrices[0].cols, STEP_COLS)

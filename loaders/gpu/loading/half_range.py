@@ -2,17 +2,21 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.artifact.manifest import Tensor
-from qpack.format_spec.artifact.scales import scale_exponents
+from qpack.format_spec.artifact.scales import scale_tops
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.layouts.types import record_of
 
-# The float16 exponent of 8. No type multiplies a scale by more than 4,096.
-_LARGE_SCALE = 18
+# The top byte of 8 in float16. No type multiplies a scale by more than 4,096.
+_LARGE_SCALE = 0x48
+_SQUARES = (np.arange(_LARGE_SCALE, dtype=np.uint16) << 8).view(np.float16).astype(float) ** 2
 # Sizes as the top half of a float32: 65,280, and the sign.
 _LARGE_NUMBER, _SIGN = 0x477F, 0x8000
 _SMALLEST_NORMAL = 2.0**-14
@@ -22,8 +26,9 @@ _SAMPLE_STEP = 64
 class HalfRange:
     """Any thread can show it any part of a tensor.
 
-    Quantized weights can only be too large, since all are multiples of float16's last place.
-    Plain numbers can also be too small: their root mean square, zeros aside, must be normal.
+    Most quantized weights can only be too large, since they are multiples of float16's last place.
+    Others can also be too small: the root mean square of an expert's numbers, zeros aside, must be
+    normal, and that of its scales at least their type's `least_scale`.
     """
 
     def __init__(self) -> None:
@@ -36,9 +41,19 @@ class HalfRange:
         too_small = {name for (name, _), surplus in self._surplus.items() if surplus < 0}
         return frozenset(self._too_large | too_small)
 
-    def look_at_blocks(self, tensor: Tensor, data: Bytes, tiling: Tiling | None) -> None:
-        if scale_exponents(tensor.type, data, tiling).max(initial=0) >= _LARGE_SCALE:
+    def look_at_blocks(
+        self, tensor: Tensor, start: int, data: Bytes, tiling: Tiling | None
+    ) -> None:
+        """Blocks or tiles, from byte `start` of them on."""
+        tops = scale_tops(tensor.type, data, tiling).ravel()
+        if tops.max(initial=0) >= _LARGE_SCALE:
             self._too_large.add(tensor.name)
+        elif tops.size and (least := record_of(tensor.type.name).least_scale):
+            expert_bytes = (tiling or tensor).nbytes // tensor.experts
+            first, each = (n * tops.size // data.size for n in (start, expert_bytes))
+            for expert, own in _by_expert(tops, first, each):
+                counts = np.bincount(own, minlength=_LARGE_SCALE)
+                self._add(tensor, expert, float(counts @ _SQUARES) / least**2 - own.size)
 
     def look_at_numbers(self, tensor: Tensor, start: int, data: Bytes, item_bytes: int) -> None:
         """float32 or bfloat16 numbers, from item `start` of the tensor on."""
@@ -46,15 +61,21 @@ class HalfRange:
         if max(int(tops.view(np.int16).max()), int(tops.max()) - _SIGN) >= _LARGE_NUMBER:
             self._too_large.add(tensor.name)
             return
-        each = tensor.rows * tensor.cols
-        for expert in range(start // each, (start + tops.size - 1) // each + 1):
-            own = tops[max(expert * each - start, 0) : (expert + 1) * each - start]
+        for expert, own in _by_expert(tops, start, tensor.rows * tensor.cols):
             # For ordinary weights, a sample alone outweighs all that the rest could lack.
             surplus = _energy(own[::_SAMPLE_STEP]) - own.size
             if surplus < 0:
                 surplus = _energy(own) - int(np.count_nonzero(own & _SIGN - 1))
-            with self._lock:
-                self._surplus[tensor.name, expert] += surplus
+            self._add(tensor, expert, surplus)
+
+    def _add(self, tensor: Tensor, expert: int, surplus: float) -> None:
+        with self._lock:
+            self._surplus[tensor.name, expert] += surplus
+
+
+def _by_expert(items: NDArray[Any], start: int, each: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    for expert in range(start // each, (start + items.size - 1) // each + 1):
+        yield expert, items[max(expert * each - start, 0) : (expert + 1) * each - start]
 
 
 def _energy(tops: NDArray[np.uint16]) -> float:

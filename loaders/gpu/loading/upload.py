@@ -149,7 +149,7 @@ class Uploader:
 
     def _look(self, placement: Placement, start: int, data: Bytes, tiling: Tiling | None) -> None:
         if placement.layout:
-            self._range.look_at_blocks(placement.tensor, data, tiling)
+            self._range.look_at_blocks(placement.tensor, start, data, tiling)
         elif placement.dtype in ("float32", "bfloat16"):
             size = ITEM_BYTES[placement.dtype]
             self._range.look_at_numbers(placement.tensor, start // size, data, size)

@@ -4,9 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
+from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.arrays import Array, Arrays, name_of
 from qpack.loaders.dtypes import ITEM_BYTES
+from ..catalog import BFLOAT16_ARCH
 from ..runtime.device import Device, Stream, Table
+
+# Kernels read activations 16 bytes at a time.
+_ACTIVATION_ALIGNMENT = 16
 
 
 class Call:
@@ -43,7 +48,17 @@ class Call:
         cols = shape[-1] if shape else 1
         return Table(address, dtype, math.prod(shape) // cols, cols, cols)
 
-    def copy_of(self, array: Array) -> Table:
+    def readable(self, array: Array, alignment: int = 1) -> Table:
+        return self.in_place(array, alignment) or self._copy_of(array)
+
+    def activations(self, x: Array, arch: int) -> Table:
+        """For weights that were loaded for `arch`."""
+        table = self.in_place(x, _ACTIVATION_ALIGNMENT) or self._copy_of(x)
+        if table.dtype == "bfloat16" and arch < BFLOAT16_ARCH:
+            raise UsageError(f"bfloat16 needs sm_{BFLOAT16_ARCH}, not sm_{arch}; use float16")
+        return table
+
+    def _copy_of(self, array: Array) -> Table:
         copy, table = self.stand_in(array)
         self._arrays.assign(copy, array)
         return table

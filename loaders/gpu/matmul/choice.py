@@ -1,5 +1,6 @@
 """Pick the kernels for a product, and their launch shapes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +24,10 @@ _NORMED_BYTES = 64 << 10
 
 
 class Request(NamedTuple):
-    """`ranking` is an argmax, fused at any batch. A norm or a gate is fused if it can be."""
+    """`ranking` is an argmax, fused at any batch. A norm or a gate is fused if it can be.
+
+    A routed product expects so many `runs`, and an expert has at most `batch` tokens.
+    """
 
     dtype: str
     batch: int
@@ -31,6 +35,7 @@ class Request(NamedTuple):
     normed: bool = False
     gate: str | None = None
     switched_off: frozenset[str] = frozenset()
+    runs: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,22 +49,31 @@ class Steps:
 def choose(
     matrices: Sequence[Matrix | Table], request: Request, arch: int, tuning: Tuning
 ) -> Steps:
-    """A kernel that fails its known-answer check gives way to the next that is tried here."""
+    tiled = [one if isinstance(one, Matrix) else Matrix.of_numbers(one) for one in matrices]
+    launches, others = fuse_launches(tiled, request, arch, tuning)
+    gemms = []
+    for first, index in others:
+        gemms.append(Gemm(first, matrices[index], _gemm_dtype(matrices[index], request, tuning)))
+    return Steps(launches, gemms)
+
+
+def fuse_launches(
+    matrices: Sequence[Matrix], request: Request, arch: int, tuning: Tuning
+) -> tuple[list[MatmulLaunch], list[tuple[int, int]]]:
+    """Also gives the first output and the index of each matrix that no launch takes.
+
+    A kernel that fails its known-answer check gives way to the next that is tried here.
+    """
     answers, off = known_answers(tuning.device), request.switched_off
-    alike: dict[object, list[tuple[int, Matrix]]] = defaultdict(list)
-    others: list[tuple[int, Matrix | Table]] = []
-    for first, matrix in zip(
-        accumulate((m.rows for m in matrices), initial=0), matrices, strict=False
-    ):
-        if (
-            matrix.rows
-            and isinstance(matrix, Matrix)
-            and request.dtype in catalog.ACTIVATION_DTYPES
-        ):
+    firsts = list(accumulate((matrix.rows for matrix in matrices), initial=0))
+    alike: dict[object, list[int]] = defaultdict(list)
+    others: list[int] = []
+    for index, matrix in enumerate(matrices):
+        if matrix.rows and _is_fusable(matrix, request):
             kind = matrix.layout.name if "mixed_types" in off else matrix.layout.family
-            alike[kind, _may_round(matrix, request)].append((first, matrix))
+            alike[kind, _may_round(matrix, request)].append(index)
         elif matrix.rows:
-            others.append((first, matrix))
+            others.append(index)
     groups = [
         members[some.start : some.stop]
         for members in alike.values()
@@ -68,21 +82,24 @@ def choose(
     launches = []
     # The list grows when a launch of several types has to be taken apart.
     for group in groups:
+        members, is_alone = (
+            [(firsts[i], matrices[i]) for i in group],
+            len(groups) + len(others) == 1,
+        )
         attempts = (
             MatmulLaunch(problem, shape)
-            for problem in _problems(group, request, arch, is_alone=len(groups) == 1 and not others)
+            for problem in _problems(members, request, arch, is_alone)
             if request.ranking or request.batch <= _most_fused(problem, off, tuning)
             for shape in tuning.shapes_for(problem, feed_groups(problem, arch, off))
             if answers.trusts(problem.kernel(shape.feed))
         )
         if launch := next(attempts, None):
             launches.append(launch)
-        elif len({matrix.layout.name for _, matrix in group}) > 1:
-            groups += [[member] for member in group]
+        elif len({matrix.layout.name for _, matrix in members}) > 1:
+            groups += [[index] for index in group]
         else:
             others += group
-    gemms = [Gemm(first, matrix, _gemm_dtype(matrix, request, tuning)) for first, matrix in others]
-    return Steps(launches, gemms)
+    return launches, [(firsts[index], index) for index in others]
 
 
 def feed_groups(problem: Problem, arch: int, off: frozenset[str] = frozenset()) -> list[list[str]]:
@@ -90,6 +107,12 @@ def feed_groups(problem: Problem, arch: int, off: frozenset[str] = frozenset()) 
     feeds = catalog.feeds_for(problem.layouts[0], problem.tokens, arch)
     groups = [list(STAGED), [RING], [REGISTERS]][2 if "ring" in off else "staging" in off :]
     return [group for group in groups if group[0] in feeds]
+
+
+def _is_fusable(matrix: Matrix, request: Request) -> bool:
+    is_whole = matrix.cols % catalog.tile_width(matrix.layout) == 0
+    has_engine = bool(catalog.engines_for(matrix.layout))
+    return is_whole and has_engine and request.dtype in catalog.ACTIVATION_DTYPES
 
 
 def _may_round(matrix: Matrix | Table, request: Request) -> bool:
@@ -105,23 +128,33 @@ def _problems(
     batch = request.batch if _may_round(first, request) else min(request.batch, EXACT_TOKENS)
     is_pair = [(m.layout, m.rows) for m in matrices] == [(first.layout, first.rows)] * 2
     gate = request.gate if is_alone and is_pair else None
-    can_norm = is_alone and first.layout.family == "mma16" and batch <= TENSOR_CORE.passes[0]
-    for engine in _engines(first, arch, off):
+    can_norm = (
+        is_alone and batch <= TENSOR_CORE.passes[0] and 2 * batch * first.cols <= _NORMED_BYTES
+    )
+    for engine in _engines(matrices, arch, off):
         for tokens in (n for n in reversed(engine.passes) if n <= engine.tokens_for(batch)):
-            problem = Problem(matrices, firsts, engine, request.dtype, tokens, gate=gate)
-            if request.normed and can_norm and 2 * batch * first.cols <= _NORMED_BYTES:
-                yield replace(problem, normed=batch)
-            yield problem
+            problem = Problem(
+                matrices, firsts, engine, request.dtype, tokens, 0, gate, request.runs
+            )
+            if problem.kernel().oldest_arch <= arch:
+                if request.normed and can_norm and engine is TENSOR_CORE:
+                    yield replace(problem, normed=batch)
+                yield problem
 
 
-def _engines(matrix: Matrix, arch: int, off: frozenset[str]) -> Sequence[Engine]:
-    engines = [one for one in catalog.ENGINES[matrix.layout.family] if one.oldest_arch <= arch]
+def _engines(matrices: Sequence[Matrix], arch: int, off: frozenset[str]) -> Sequence[Engine]:
+    common = min((catalog.engines_for(matrix.layout) for matrix in matrices), key=len)
+    engines = [one for one in common if one.oldest_arch <= arch]
     return engines[-1:] if "raw_tensor_cores" in off else engines
 
 
-def _most_fused(problem: Problem, off: frozenset[str], tuning: Tuning) -> int:
+def _most_fused(problem: Problem, off: frozenset[str], tuning: Tuning) -> float:
+    """cuBLAS cannot follow ids. It reads plain numbers only once, and so soon wins on those."""
+    if problem.runs and problem.engine is TENSOR_CORE:
+        return math.inf
     most = tuning.crossover(problem) or problem.engine.largest_batch
-    return min(most, TENSOR_CORE.passes[-1]) if "several_passes" in off else most
+    takes_one_pass = "several_passes" in off or any(one.is_plain for one in problem.layouts)
+    return min(most, TENSOR_CORE.passes[-1]) if takes_one_pass else most
 
 
 def _gemm_dtype(matrix: Matrix | Table, request: Request, tuning: Tuning) -> str | None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.format_spec.layouts.shipped import LAYOUTS
@@ -21,8 +20,6 @@ from .call import Call
 from .product import Product
 from .winners import Tuning
 
-# Kernels read activations 16 bytes at a time.
-_ACTIVATION_ALIGNMENT = 16
 _LOGIT_BYTES = 64 * MIB
 
 
@@ -39,12 +36,12 @@ class GpuMatrices(Matrices):
         super().__init__(arrays_for)
         self._gpu, self._arch, self._check_open = tuning.device, placed[0][1].arch or 0, check_open
         self._answers = known_answers(self._gpu)
-        self._product = Product([_matrix_at(*place) for place in placed], self._arch, tuning)
+        self._product = Product([matrix_at(*place) for place in placed], self._arch, tuning)
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
         with Call(self._gpu, arrays, self._check_open) as call:
-            given, y, stand_in = self._activations(call, x), call.in_place(out), None
-            added = None if bias is None else call.in_place(bias) or call.copy_of(bias)
+            given, y, stand_in = call.activations(x, self._arch), call.in_place(out), None
+            added = None if bias is None else call.readable(bias)
             if y is None or y.overlaps(given) or (added and y.overlaps(added)):
                 stand_in, y = call.stand_in(out)
             self._product.multiply(call.stream, given, added, y, call.scratch)
@@ -77,9 +74,9 @@ class GpuMatrices(Matrices):
     ) -> None:
         """Into a new `out`. `norm` and `residual` have x's type."""
         with Call(self._gpu, arrays, self._check_open) as call:
-            given, y = self._activations(call, x), call.in_place(out)
+            given, y = call.activations(x, self._arch), call.in_place(out)
             added, weights, kept = (
-                None if array is None else call.in_place(array, 16) or call.copy_of(array)
+                None if array is None else call.readable(array, 16)
                 for array in (bias, norm, residual)
             )
             assert y is not None
@@ -90,7 +87,7 @@ class GpuMatrices(Matrices):
 
     def argmax(self, arrays: Arrays, x: Array) -> Array:
         with Call(self._gpu, arrays, self._check_open) as call:
-            given = self._activations(call, x)
+            given = call.activations(x, self._arch)
             ids, id_table = call.result(given.rows, 1, "int64")
             steps = self._product.steps(given.dtype, given.rows, ranking=True)
             if not steps.gemms and self._answers.trusts(catalog.KEYS_TO_IDS):
@@ -101,7 +98,7 @@ class GpuMatrices(Matrices):
 
     def topk(self, arrays: Arrays, x: Array, k: int) -> tuple[Array, Array]:
         with Call(self._gpu, arrays, self._check_open) as call:
-            given = self._activations(call, x)
+            given = call.activations(x, self._arch)
             values, value_table = call.result(given.rows, k, "float32")
             ids, id_table = call.result(given.rows, k, "int64")
             self._rank_logits(call, given, value_table, id_table)
@@ -111,7 +108,7 @@ class GpuMatrices(Matrices):
         with Call(self._gpu, arrays, self._check_open) as call:
             matrix = self._product.matrices[0]
             values, table = call.result(math.prod(ids.shape), matrix.cols, dtype)
-            self._dequantize(call, matrix, table, call.in_place(ids) or call.copy_of(ids))
+            self._dequantize(call, matrix, table, call.readable(ids))
             return values
 
     def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array:
@@ -128,12 +125,6 @@ class GpuMatrices(Matrices):
                 self._dequantize(call, piece, table.some_rows(range(piece.rows)))
                 table = table.some_rows(range(piece.rows, table.rows))
             return values[-len(rows) :]
-
-    def _activations(self, call: Call, x: Array) -> Table:
-        table = call.in_place(x, _ACTIVATION_ALIGNMENT) or call.copy_of(x)
-        if table.dtype == "bfloat16" and self._arch < (needed := catalog.BFLOAT16_ARCH):
-            raise UsageError(f"bfloat16 needs sm_{needed}, not sm_{self._arch}; use float16")
-        return table
 
     def _dequantize(
         self, call: Call, source: Matrix | Table, out: Table, ids: Table | None = None
@@ -161,9 +152,10 @@ class GpuMatrices(Matrices):
             top_k(call.stream, kernel, logits, best, ids.some_rows(tokens))
 
 
-def _matrix_at(address: int, storage: Storage) -> Matrix | Table:
+def matrix_at(address: int, storage: Storage) -> Matrix | Table:
     rows, cols, fits = storage.rows, storage.cols, storage.fits_float16
     if storage.format in LAYOUTS:
         place = (storage.expert, storage.experts)
         return Matrix.at(address, LAYOUTS[storage.format], rows, cols, *place, fits)
-    return Table(address, storage.format, rows, cols, cols, fits)
+    stack = Table(address, storage.format, storage.experts * rows, cols, cols, fits)
+    return stack.some_rows(range(storage.expert * rows, (storage.expert + 1) * rows))

@@ -1,9 +1,53 @@
-"""Stacks of experts on a GPU."""
+"""Stacks of experts on a GPU: the bridge from the caller's arrays to addresses and launches."""
 
-from typing import NoReturn
+from collections.abc import Callable, Sequence
 
-from qpack.format_spec.base.errors import UsageError
+from msgspec.structs import replace
+
+from qpack.loaders.arrays import Array, Arrays
+from qpack.loaders.backend import Routing, Stacks, Storage
+from ..launch.matrix import Matrix
+from ..launch.routes import Routes
+from .call import Call
+from .matrices import GpuMatrices, matrix_at
+from .routed_product import RoutedProduct
+from .winners import Tuning
 
 
-def GpuStacks(*_: object) -> NoReturn:
-    raise UsageError("experts are routed only on the CPU")
+class GpuStacks(Stacks):
+    """It knows only addresses. `check_open` raises once they are no longer the weights'."""
+
+    def __init__(
+        self,
+        placed: Sequence[tuple[int, Storage]],
+        tuning: Tuning,
+        arrays_for: Callable[[object], Arrays],
+        check_open: Callable[[], object],
+    ) -> None:
+        super().__init__(arrays_for)
+        self._placed, self._tuning, self._check_open = placed, tuning, check_open
+        self._arch, self._experts = placed[0][1].arch or 0, placed[0][1].stacked or 0
+        firsts = (matrix_at(*place) for place in placed)
+        matrices = [m if isinstance(m, Matrix) else Matrix.of_numbers(m) for m in firsts]
+        self._product = RoutedProduct(matrices, self._arch, tuning)
+        self.takes_gate = self._product.takes_gate
+
+    def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
+        with Call(self._tuning.device, arrays, self._check_open) as call:
+            given, ids = call.activations(x, self._arch), call.readable(routing.ids)
+            added, factors = (a if a is None else call.readable(a) for a in (bias, routing.factors))
+            y, stand_in = call.in_place(out), None
+            if y is None or any(one and y.overlaps(one) for one in (given, ids, added)):
+                stand_in, y = call.stand_in(out)
+            held = range(routing.first, routing.first + self._experts)
+            routes = Routes(ids, held, routing.total, factors)
+            self._product.multiply(call.stream, routes, given, added, y, call.scratch, routing.gate)
+            if stand_in is not None:
+                arrays.assign(out, stand_in)
+
+    def expert(self, index: int) -> GpuMatrices:
+        placed = [
+            (address, replace(storage, expert=storage.expert + index))
+            for address, storage in self._placed
+        ]
+        return GpuMatrices(placed, self._tuning, self.arrays_for, self._check_open)

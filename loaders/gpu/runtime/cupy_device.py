@@ -244,7 +244,8 @@ class CupyDevice(Device):
         shared_bytes: int = 0,
     ) -> None:
         function = self._functions.get(kernel.name) or self._compile(kernel)
-        if shared_bytes > self._allowed.get(kernel.name, _DEFAULT_SHARED_BYTES):
+        # The default limit counts a kernel's static shared memory too, so it is not relied on.
+        if shared_bytes > self._allowed.get(kernel.name, 0):
             function.max_dynamic_shared_size_bytes = self._allowed[kernel.name] = shared_bytes
         function(grid, block, tuple(arguments), shared_mem=shared_bytes, stream=cupy_stream(stream))
 

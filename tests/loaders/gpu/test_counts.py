@@ -39,7 +39,7 @@ def test_a_worse_kernel_is_caught(arch, old, new, failure):
 def test_a_wait_for_everything_leaves_nothing_in_flight():
     kernel = kernels.default_kernel("q4_k/mma16", 8, 90)
     for allowed in (0, 1):
-        source = kernel.source.replace("copies_but<1>();", f"copies_but<{allowed}>();")
+        source = kernel.source.replace("copies_but<AHEAD - 1>();", f"copies_but<{allowed}>();")
         assert sass.copies_left_in_flight(kernels.count(kernel, 90, source).loop) == allowed
 
 

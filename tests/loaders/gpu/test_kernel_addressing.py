@@ -73,7 +73,7 @@ def test_quantized_kernels(far, name):
     assert same_bits(far.fetch(row.address, np.float32, COLS), blocks.values[-1])
 
     # Only the last thread blocks of the whole launch, into rows of y that lie 2^31 items apart.
-    engine, x = catalog.ENGINES[layout.family][0], activations(3, COLS)
+    engine, x = catalog.engines_for(layout)[0], activations(3, COLS)
     problem = Problem([matrix], [0], engine, "float16", engine.tokens_for(3))
     feed = catalog.feeds_for(layout, problem.tokens, stream.device.arch)[0]
     launch = MatmulLaunch(problem, LaunchShape(2, 1, feed))

@@ -3,16 +3,19 @@
 import sys
 import warnings
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 import qpack
+from qpack.format_spec.layouts.ggml_types import type_by_id
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.matmul import gemm
 from qpack.loaders.gpu.matmul.winners import Tuning
-from tests.support.models import SCALE_BYTES, Blocks, random_blocks
+from tests.support.matrix import CORE, USUAL, layouts
+from tests.support.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
 from tests.support.products import (
     DTYPES,
     EXACT,
@@ -25,13 +28,12 @@ from tests.support.products import (
     true_product,
 )
 
-every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 PACKED = [name for name, layout in LAYOUTS.items() if layout.variant != "raw"]
 
 
 def load_one(gpu, folder, layout, *shape):
     """By default a padded last tile, and an odd number of blocks."""
-    shape = shape or (37, 768 if layout.contract.cols == 256 else 352)
+    shape = shape or (37, 768 if layout.contract.cols == 256 else 11 * layout.contract.cols)
     blocks = random_blocks(layout.contract.type, *shape)
     return load_in_layout(gpu, folder, {"w": blocks}, layout.variant)["w"], blocks
 
@@ -42,7 +44,21 @@ def product_error(gpu, weight, values, batch, dtype="float16"):
     return relative_error(y, true_product(x, values))
 
 
-@every_layout
+def test_every_type_that_gguf_decodes_has_kernels():
+    kinds = [type_by_id(kind.value) for kind in gguf.GGML_QUANT_SIZES]
+    assert {kind.name for kind in kinds if kind.decodable and kind.block_weights > 1} == set(USUAL)
+
+
+@layouts(USUAL.values(), core=LAYOUTS)
+def test_every_type_stays_quantized(gpu, tmp_path, layout):
+    blocks = random_blocks(layout.contract.type, 32, 512)
+    weight = gpu.load(write_gguf(tmp_path / "model.gguf", {"w": blocks}))["w"]
+    assert weight.nbytes == blocks.data.nbytes
+    assert same_bits(gpu.get(weight.dequantize()), blocks.values)
+    assert product_error(gpu, weight, blocks.values, 3) < EXACT
+
+
+@layouts()
 def test_dequantize_rows_and_raw_blocks_match_bit_for_bit(gpu, tmp_path, layout):
     weight, blocks = load_one(gpu, tmp_path, layout)
     assert same_bits(gpu.get(weight.dequantize()), blocks.values)
@@ -50,11 +66,11 @@ def test_dequantize_rows_and_raw_blocks_match_bit_for_bit(gpu, tmp_path, layout)
     assert same_bits(gpu.get(weight.raw_blocks()), blocks.data)
     ids = np.array([[36, 0, 17], [8, 8, 32]])
     assert same_bits(gpu.get(weight.rows(ids)), blocks.values[ids])
-    for dtype in DTYPES.values():
+    for dtype in DTYPES.values() if layout.name in (*CORE, *USUAL.values()) else ():
         assert same_bits(gpu.get(weight.dequantize(dtype)), blocks.values.astype(dtype))
 
 
-@every_layout
+@layouts([name for name, one in LAYOUTS.items() if one.contract.type in SCALE_BYTES])
 def test_scales_at_the_edges_of_fp16_dequantize_bit_for_bit(gpu, tmp_path, layout):
     kind = layout.contract.type
     edges = np.array([0.0, -0.0, 6e-8, -6e-8, 6.1e-5, 65504, -65504], np.float16)
@@ -66,19 +82,46 @@ def test_scales_at_the_edges_of_fp16_dequantize_bit_for_bit(gpu, tmp_path, layou
     assert same_bits(gpu.get(weight.dequantize()), blocks.values)
 
 
-@every_layout
+@layouts(["mxfp4/mma16", "mxfp4/raw", "nvfp4/raw", "iq1_m/raw"], core=LAYOUTS)
+def test_scales_of_other_kinds_dequantize_bit_for_bit_whatever_their_bytes(gpu, tmp_path, layout):
+    kind = layout.contract.type
+    blocks = random_blocks(kind, 256, layout.contract.cols)
+    # An exponent of 31 would make IQ1_M's weights NaN, whose bits are the GPU's to choose.
+    place, mask = (55, 0xEF) if kind == "IQ1_M" else (0, 0xFF)
+    blocks.data[:, place] = np.arange(256) & mask
+    with warnings.catch_warnings(action="ignore"):
+        weight = load_in_layout(gpu, tmp_path, {"w": blocks}, layout.variant)["w"]
+        assert same_bits(gpu.get(weight.dequantize()), blocks.values)
+
+
+@layouts()
 def test_decode_batches_are_exact_and_take_one_launch(gpu, tmp_path, layout):
     weight, blocks = load_one(gpu, tmp_path, layout)
-    for batch in (1, 3, 8, 9, 16):
+    for batch in (1, 3, 8, 9, 16) if layout.name in CORE else (1, 16):
         gpu.launched.clear()
         assert product_error(gpu, weight, blocks.values, batch) < EXACT
         (name,) = gpu.launched
-        assert f"_m{catalog.ENGINES[layout.family][0].tokens_for(batch)}_" in name
+        assert f"_m{catalog.engines_for(layout)[0].tokens_for(batch)}_" in name
         if layout.family == "mma16" and gpu.device.arch >= 80:
             assert ("_staged" if batch > 8 else "_ring") in name
 
 
-@every_layout
+@layouts([name for name in LAYOUTS if name not in CORE and "row32" not in name])
+def test_each_way_to_multiply_in_the_other_layouts(gpu, tmp_path, layout):
+    weight, blocks = load_one(gpu, tmp_path, layout)
+    assert product_error(gpu, weight, blocks.values, 40) < ROUNDED["float16"]
+    if layout.name in USUAL.values():
+        assert product_error(gpu, weight, blocks.values, 5, "bfloat16") < EXACT
+        assert product_error(gpu, weight, blocks.values, 17, "bfloat16") < ROUNDED["bfloat16"]
+    if layout.family == "raw":
+        with warnings.catch_warnings(action="ignore", category=qpack.FallbackWarning):
+            on_v100 = gpu.load(tmp_path / "model.qpack", arch="sm_70")["w"]
+        assert product_error(gpu, on_v100, blocks.values, 1) < EXACT
+        assert "portable" in gpu.launched[-1]
+    assert all(name.startswith("matmul") for name in gpu.launched)
+
+
+@layouts([*CORE, "q4_k/row32", "q6_k/row32"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_larger_batches_and_other_types(gpu, tmp_path, layout, dtype):
     if dtype == "bfloat16" and layout.family == "row32":
@@ -101,7 +144,7 @@ def test_larger_batches_and_other_types(gpu, tmp_path, layout, dtype):
         ]
 
 
-@pytest.mark.parametrize("kind", ["Q5_0", "Q8_0"])
+@pytest.mark.parametrize("kind", ["Q5_0", "Q8_0", "MXFP4"])
 @pytest.mark.parametrize("cols", [32, 576, 896])
 def test_rows_that_are_no_multiple_of_256_get_no_padded_columns(gpu, tmp_path, kind, cols):
     weight, blocks = load_one(gpu, tmp_path, LAYOUTS[f"{kind.lower()}/mma16"], 32, cols)
@@ -119,7 +162,7 @@ def test_any_row_count(gpu, tmp_path, name, rows):
 @pytest.mark.parametrize(
     "name, batch",
     [("q4_k/mma16", 1), ("q4_k/mma16", 40), ("q6_k/mma16", 2), ("q8_0/mma16", 16),
-     ("q4_k/row32-wide", 1), ("q5_0/raw", 4)],
+     ("q4_k/row32-wide", 1), ("q5_0/raw", 4), ("q2_k/mma16", 3)],
 )  # fmt: skip
 def test_every_shape_that_tuning_may_choose(gpu, tmp_path, monkeypatch, name, batch):
     layout = LAYOUTS[name]
@@ -181,7 +224,34 @@ def test_dense_weights(gpu, tmp_path, kind, dtype):
     assert product_error(gpu, weight, blocks.values, 17, dtype) < ROUNDED[dtype]
 
 
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("kind", ["F16", "BF16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_weights_are_fused_and_never_rounded(gpu, tmp_path, kind, dtype):
+    blocks = random_blocks(kind, 37, 352)
+    model, values = gpu.load(make_artifact(tmp_path, {"w": blocks})), blocks.values
+    for batch in (2, 40):
+        assert product_error(gpu, model["w"], values, batch, dtype) < EXACT
+    assert [name.split("_")[:2] for name in gpu.launched] == [["matmul", kind.lower()]] * 2
+    x = activations(3, 352, dtype=dtype)
+    assert (
+        gpu.get(model["w"].argmax(gpu.put(x))).tolist()
+        == true_product(x, values).argmax(1).tolist()
+    )
+    assert gpu.launched[-1] == "keys_to_ids"
+    gpu.launched.clear()
+    assert product_error(gpu, model["w"], values, 65, dtype) < ROUNDED[dtype]
+    assert not any(name.startswith("matmul") for name in gpu.launched)
+
+
+def test_16_bit_weights_share_a_launch_with_raw_blocks(gpu, tmp_path):
+    tensors = {"a": random_blocks("F16", 20, 256), "b": random_blocks("IQ3_S", 9, 256)}
+    layer = qpack.fuse(gpu.load(make_artifact(tmp_path, tensors)).values())
+    values = np.vstack([blocks.values for blocks in tensors.values()])
+    assert product_error(gpu, layer, values, 2) < EXACT and len(gpu.launched) == 1
+    assert product_error(gpu, layer, values, 70) < ROUNDED["float16"]
+
+
+@pytest.mark.parametrize("name", [name for name in CORE if name in PACKED])
 @pytest.mark.parametrize("batch", [5, 40])
 def test_results_repeat_bit_for_bit(gpu, tmp_path, name, batch):
     weight, _ = load_one(gpu, tmp_path, LAYOUTS[name])
@@ -218,7 +288,7 @@ def test_code_that_only_older_gpus_run(interpreter, tmp_path, arch, name):
         weight.matmul(activations(1, 512, dtype="bfloat16"))
 
 
-@pytest.mark.parametrize("name", ["q4_k/mma16", "q5_k/mma16"])
+@pytest.mark.parametrize("name", ["q4_k/mma16", "q5_k/mma16", "q2_k/mma16", "q4_1/mma16"])
 def test_subnormal_codes_survive_tensor_cores_that_truncate(interpreter, tmp_path, name):
     gpu = interpreter()
     gpu.device.truncate_mma_bits = 23
@@ -226,12 +296,13 @@ def test_subnormal_codes_survive_tensor_cores_that_truncate(interpreter, tmp_pat
     assert product_error(gpu, weight, blocks.values, 4) < EXACT
 
 
-@pytest.mark.parametrize(
-    "name, batch", [(name, m) for name in PACKED for m in ((1, 16) if "mma16" in name else (1, 4))]
-)
-def test_decode_reads_each_weight_byte_once_in_whole_sectors(interpreter, tmp_path, name, batch):
-    gpu, layout = interpreter(), LAYOUTS[name]
-    weight, _ = load_one(gpu, tmp_path, layout, 100, 11 * layout.contract.cols)
+@layouts(PACKED)
+@pytest.mark.parametrize("is_one", [True, False])
+def test_decode_reads_each_weight_byte_once_in_whole_sectors(interpreter, tmp_path, layout, is_one):
+    gpu, batch = interpreter(), 1 if is_one else 16 if layout.family == "mma16" else 4
+    # An MXFP4 tile is 8.5 sectors, so rows of an odd number of them share one.
+    blocks = 11 + (layout.contract.type == "MXFP4")
+    weight, _ = load_one(gpu, tmp_path, layout, 100, blocks * layout.contract.cols)
     gpu.device.count_traffic = True
     weight.matmul(activations(batch, weight.shape[1]))
     traffic, address = gpu.device.launches[-1].traffic, weight._backend._addresses["w"]

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 
 import qpack
+from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.checks import listing
 from qpack.loaders.gpu.checks.known_answer import known_answers
+from tests.support.matrix import IS_EXHAUSTIVE, case
 from tests.support.models import random_blocks
 from tests.support.products import (
+    DTYPES,
     EXACT,
     ROUNDED,
     activations,
@@ -34,6 +38,8 @@ FAULTS = {
     "mixed_matmul": ("distance; distance /= 2", "distance > 1; distance /= 2"),
     "rotate_and_cache": ("first * cosine - second", "first * cosine + second"),
     "keys_to_ids": ("index_of_key(keys[index])", "u32(keys[index])"),
+    "sort_pairs": ("runs[slot] = pair + 1", "runs[slot] = pair + 2"),
+    "routed_fp32": ("fmaf(w.y, x.y,", "fmaf(w.y, x.x,"),
     "top_k": ("u64(ordered) << 32 | ~index", "u64(~ordered) << 32 | ~index"),
 }
 
@@ -79,7 +85,18 @@ def falls_back(name):
     return pytest.warns(qpack.FallbackWarning, match=f"slower kernel.*{name}")
 
 
-@pytest.mark.parametrize("kernel", list(catalog.all_kernels()), ids=lambda kernel: kernel.name)
+def kernels_to_check():
+    """Other tests check the kernels that they use, in every layout, as any load does."""
+    core = {*catalog.UNTYPED_KERNELS, *listing.kernels_of(LAYOUTS["q4_k/mma16"])}
+    more = {*listing.mixed_kernels()}
+    for name in ("q5_0/mma16", "q4_k/raw", "q4_k/row32", "f16/raw"):
+        more |= {*listing.kernels_of(catalog.KERNEL_LAYOUTS[name])}
+    for kernel in listing.all_kernels():
+        if IS_EXHAUSTIVE or kernel in core or kernel in more:
+            yield case(kernel, name=kernel.name, is_core=kernel in core)
+
+
+@pytest.mark.parametrize("kernel", list(kernels_to_check()))
 def test_every_kernel_gives_its_known_answer(gpu, kernel):
     if kernel.oldest_arch > gpu.device.arch:
         pytest.skip(f"needs sm_{kernel.oldest_arch}")
@@ -128,10 +145,24 @@ def test_a_later_matmul_gives_way_to_a_simpler_kernel(
 
 
 def test_a_raw_matmul_gives_way_to_the_general_path(faulty, tmp_path):
-    blocks = random_blocks("Q4_0", 4, 32)
-    weight = faulty("matmul_q4_0").load(make_artifact(tmp_path, {"w": blocks}))["w"]
-    with falls_back("matmul_q4_0_raw"):
+    blocks = random_blocks("TQ2_0", 4, 256)
+    weight = faulty("matmul_tq2_0").load(make_artifact(tmp_path, {"w": blocks}))["w"]
+    with falls_back("matmul_tq2_0_raw"):
         assert error_of(weight, blocks.values, 1) < EXACT
+
+
+def test_a_routed_matmul_gives_way_to_fp32_and_that_to_an_error(faulty, tmp_path):
+    blocks, x = random_blocks("Q4_K", 2, 20, 256), activations(1, 256)
+    path, broken = make_artifact(tmp_path, {"w": blocks}), "matmul_q4_k_mma16_tensorcore_bfloat16"
+    gpu, x = faulty(broken), x.astype(DTYPES["bfloat16"])
+    with falls_back("routed"):
+        y = gpu.load(path)["w"].matmul(x, dtype="float32", experts=[[1]])
+    assert gpu.launched == ["routed_fp32_q4_k_mma16"]
+    assert relative_error(y[:, 0], true_product(x, blocks.values[1])) < EXACT
+    gpu = faulty("routed_fp32")
+    gpu.device.name = "another card"
+    with pytest.raises(qpack.QpackError, match=r"nothing is left.*routed_fp32"):
+        gpu.load(path)["w"].matmul(x.astype(np.float32), experts=[[1]])
 
 
 def test_a_16_bit_dequantize_gives_way_to_float32(faulty, tmp_path):

@@ -12,7 +12,7 @@ from qpack.format_spec.artifact import manifest
 from qpack.loaders.gpu.matmul import gemm
 from qpack.torch import Linear
 from tests.support import forge
-from tests.support.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
+from tests.support.models import SCALE_BYTES, Blocks, forget_kernels, random_blocks, write_gguf
 from tests.support.products import (
     DTYPES,
     EXACT,
@@ -93,8 +93,26 @@ def test_one_small_expert_in_a_stack(gpu, tmp_path):
     assert_accurate(gpu, stack[1], values[1])
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e-7, 1e-4, 1e6, 1e20])
+def test_an_mxfp4_expert_of_any_size(gpu, tmp_path, monkeypatch, size):
+    monkeypatch.setattr(manifest, "CHUNK_BYTES", 1000)
+    values = activations(3, 20, 64, dtype="float32") * np.float32([1, size, 1])[:, None, None]
+    blocks = numbers("MXFP4", values)
+    assert_accurate(gpu, gpu.load(make_artifact(tmp_path, {"w": blocks}))["w"][1], blocks.values[1])
+
+
+@pytest.mark.parametrize("d", [6e-8, 1e-6, 1.6e-5])
+def test_small_weights_with_bits_below_float16_s_last_place(gpu, tmp_path, d):
+    blocks = random_blocks("IQ1_S", 20, 256)
+    blocks.data[:, :2] = np.float16([d]).view(np.uint8)
+    assert_accurate(gpu, gpu.load(make_artifact(tmp_path, {"w": blocks}))["w"], blocks.values)
+
+
 @pytest.mark.parametrize("kind, size", [("Q4_1", 1e5), ("MXFP4", 1e9), ("MXFP4", 1e-9)])
-def test_a_type_without_kernels_is_expanded_to_a_type_that_holds_it(gpu, tmp_path, kind, size):
+def test_a_type_without_kernels_is_expanded_to_a_type_that_holds_it(
+    gpu, tmp_path, monkeypatch, kind, size
+):
+    forget_kernels(monkeypatch, kind)
     values = np.random.default_rng(0).uniform(0, 1, (20, 64))
     tensors = {"w": numbers(kind, size * values), "ordinary": numbers(kind, values)}
     with pytest.warns(qpack.FallbackWarning) as caught:

@@ -1,4 +1,4 @@
-"""Barriers, shuffles and traps. The scheduler has already gathered the threads that take part."""
+"""Barriers, shuffles, votes and traps. The scheduler has gathered the threads that take part."""
 
 import numpy as np
 
@@ -45,6 +45,20 @@ def shuffle(decoder: Decoder) -> Step:
     return exchange
 
 
+def vote(decoder: Decoder) -> Step:
+    decoder.require(decoder.take("sync") and decoder.take("ballot"))
+    target, source, members = decoder.operands
+    write, read = decoder.writer(target, "b32"), decoder.reader(source, "pred")
+    check_members = _member_check(decoder, members)
+
+    def ballot(batch):
+        check_members(batch)
+        votes = np.packbits(read(batch.registers) & batch.mask, bitorder="little")
+        write(batch, votes.view(np.uint32).repeat(WARP_SIZE))
+
+    return ballot
+
+
 def fence(decoder: Decoder) -> Step:
     """Nothing to do: every store is visible at once."""
     decoder.take("sc", "acq_rel")
@@ -87,6 +101,7 @@ INSTRUCTIONS = {
     "bar": barrier,
     "barrier": barrier,
     "shfl": shuffle,
+    "vote": vote,
     "membar": fence,
     "fence": fence,
     "trap": trap,

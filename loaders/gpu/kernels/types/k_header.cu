@@ -1,7 +1,7 @@
 // The 16 bytes that start a Q4_K or Q5_K block: d, dmin, and eight 6-bit scales and mins.
 template <int ROWS>
 struct KHeader {
-  static constexpr int COLS = 256, GROUP = 32, RUN = 8, ZERO = 0;
+  static constexpr int COLS = 256, GROUP = 32, RUN = 8, ZERO = 0, MIN_BITS = 6;
   static constexpr bool HAS_MIN = true;
   u32 header[ROWS][4];
 

@@ -1,0 +1,39 @@
+"""Types that are never packed, so that a contract has only to give their size."""
+
+from typing import Any
+
+import gguf
+
+from ..contracts import Field, Piece
+from .record import OddScales, QuantType
+
+
+def _opaque(name: str, **facts: Any) -> QuantType:
+    _, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    pieces = [Piece("byte", 0, f"b:8:1 k:{nbytes}:8")]
+    return QuantType(name, fields=(Field("byte", nbytes, 8),), pieces=lambda _: pieces, **facts)
+
+
+def _grid(name: str, **facts: Any) -> QuantType:
+    return _opaque(name, codebook=name, least_scale=2**-16, **facts)
+
+
+RECORDS = (
+    _grid("IQ1_S"),
+    # Its one scale is spread over the top nibbles of the block's last four words.
+    _grid(
+        "IQ1_M",
+        scale_offsets=(),
+        odd_scales=OddScales((53, 55), lambda both: both[..., :1] >> 4 | both[..., 1:] & 0xF0),
+    ),
+    *map(_grid, ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")),
+    _opaque("TQ1_0", scale_offsets=(52,)),
+    _opaque("TQ2_0", scale_offsets=(64,)),
+    # Its E4M3 scales count as 128 times smaller, as its decoder has them.
+    _opaque(
+        "NVFP4",
+        scale_offsets=(),
+        odd_scales=OddScales((0, 1, 2, 3), lambda scales: scales >> 1 & 0x3F),
+        codebook="NVFP4",
+    ),
+)

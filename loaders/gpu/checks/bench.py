@@ -1,0 +1,102 @@
+"""What a probe works with: memory, numbers, matrices and tolerances."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpack.format_spec.artifact.transforms import tiling_of
+from qpack.format_spec.base.sizes import round_up
+from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode, type_by_name
+from qpack.format_spec.layouts.shipped import RAW, Layout
+from qpack.loaders.dtypes import ITEM_BYTES
+from ..launch.matrix import Matrix
+from ..runtime.device import Device, Stream, Table
+from .samples import random_blocks
+
+# The documented errors of a product: exact, and with weights or results rounded to 16 bits.
+_TOLERANCES = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 4e-3}
+# A tile and a padded one, in any layout.
+ROWS = 33
+_MEMORY_BYTES = 2 << 20
+_ALIGNMENT = 256
+
+
+class Bench:
+    """A stream and some memory of a probe's own, so that it can run while others capture."""
+
+    def __init__(self, stream: Stream, memory: range) -> None:
+        self.stream, self._memory = stream, memory
+        self.random = np.random.default_rng(0)
+
+    @staticmethod
+    @contextmanager
+    def on(device: Device) -> Iterator["Bench"]:
+        with device.beside_captures(), ExitStack() as cleanup:
+            memory = device.allocate(_MEMORY_BYTES, "a known-answer check")
+            cleanup.callback(memory.release)
+            stream = Stream(device, cleanup.enter_context(device.new_stream()))
+            # An earlier probe may have left the right answer here.
+            device.zero(stream.handle, memory.address, _MEMORY_BYTES)
+            yield Bench(stream, range(memory.address, memory.address + _MEMORY_BYTES))
+
+    def empty(self, rows: int, cols: int, dtype: str) -> Table:
+        table = Table.dense(self._memory.start, dtype, rows, cols)
+        assert table.end <= self._memory.stop
+        self._memory = range(round_up(table.end, _ALIGNMENT), self._memory.stop)
+        return table
+
+    def put(self, array: NDArray[Any], dtype: str) -> Table:
+        table = self.empty(array.size // array.shape[-1], array.shape[-1], dtype)
+        data = _encoded(array, dtype).reshape(-1).view(np.uint8)
+        self.stream.device.upload(self.stream.handle, table.address, data)
+        return table
+
+    def get(self, table: Table) -> NDArray[Any]:
+        nbytes = table.rows * table.cols * ITEM_BYTES[table.dtype]
+        data = self.stream.device.download(self.stream.handle, table.address, nbytes)
+        return _decoded(data, table.dtype).reshape(table.rows, -1)
+
+    def numbers(self, rows: int, cols: int, dtype: str) -> tuple[NDArray[np.float64], Table]:
+        values = rounded(self.random.standard_normal((rows, cols)), dtype)
+        return values.astype(np.float64), self.put(values, dtype)
+
+    def matrix(self, layout: Layout, cols: int, experts: int = 1) -> tuple[NDArray[Any], Matrix]:
+        """All rows, and the first expert. Packed on the host, to rest on no other kernel."""
+        kind, rows = type_by_name(layout.contract.type), experts * ROWS
+        if layout.is_plain:
+            values = rounded(self.random.normal(0, 0.02, (rows, cols)), FLOAT_DTYPES[kind.name])
+            data = _encoded(values, FLOAT_DTYPES[kind.name]).view(np.uint8)
+        else:
+            data = random_blocks(kind, rows, cols, self.random)
+            values = decode(kind, data).reshape(rows, cols)
+        if layout.variant != RAW:
+            tiling = tiling_of(layout, ROWS, cols, experts)
+            data = tiling.apply(data, range(tiling.tile_rows))
+        return values, Matrix.at(self.put(data, "uint8").address, layout, ROWS, cols, 0, experts)
+
+
+def _encoded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype != "bfloat16":
+        return np.ascontiguousarray(array, dtype)
+    bits = array.astype(np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def _decoded(data: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype != "bfloat16":
+        return data.view(dtype)
+    return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+def rounded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    return _decoded(_encoded(array, dtype), dtype)
+
+
+def is_close(found: NDArray[Any], expected: NDArray[Any], dtype: str = "float32") -> bool:
+    with np.errstate(all="ignore"):
+        return bool(
+            np.linalg.norm(found - expected) <= _TOLERANCES[dtype] * np.linalg.norm(expected)
+        )

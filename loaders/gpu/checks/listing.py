@@ -1,0 +1,59 @@
+"""Which kernels there are to check."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from qpack.format_spec.layouts.shipped import LAYOUTS, Layout
+from .. import catalog
+from ..catalog import ASYNC_ARCH, TENSOR_CORE, Kernel, engines_for, feeds_for, matmul_kernel
+
+# The types that llama-quantize most often gives to matrices that share an input.
+_USUAL_PAIRS = (
+    *("q2_k q3_k", "q2_k q4_k", "q3_k q5_k", "iq4_xs q5_k", "q4_k q5_k", "q4_k q6_k", "q5_k q6_k"),
+    *("iq4_nl q5_1", "q4_0 q5_0", "q5_0 q8_0"),
+)
+
+
+def first_kernels(layout: Layout, arch: int) -> tuple[Kernel, list[Kernel]]:
+    """The kernel that all of a layout's others can fall back on, and those for a single token."""
+    decoding: list[Kernel] = [
+        matmul_kernel((layout.name,), engine, "float16", engine.passes[0], feed)
+        for engine in engines_for(layout)
+        if engine.oldest_arch <= arch
+        for feed in feeds_for(layout, engine.passes[0], arch)
+    ]
+    return catalog.dequantize_kernel(layout.name, "float32"), decoding
+
+
+def kernels_of(layout: Layout) -> Iterator[Kernel]:
+    """Of the routed ones, only those of the first feed: the rest are made in the same way."""
+    names = (layout.name,)
+    if not layout.is_plain:
+        yield from (catalog.dequantize_kernel(layout.name, dtype) for dtype in catalog.CUDA_TYPES)
+    yield catalog.routed_fp32_kernel(layout.name)
+    for engine, dtype in product(engines_for(layout), catalog.ACTIVATION_DTYPES):
+        for tokens in engine.passes:
+            feeds = feeds_for(layout, tokens, ASYNC_ARCH)
+            for feed in feeds:
+                yield matmul_kernel(names, engine, dtype, tokens, feed)
+                if engine is TENSOR_CORE and tokens == engine.passes[0]:
+                    yield matmul_kernel(names, engine, dtype, tokens, feed, normed=True)
+            yield matmul_kernel(names, engine, dtype, tokens, feeds[0], routed=True)
+
+
+def mixed_kernels() -> Iterator[Kernel]:
+    """Only the usual pairs, likewise."""
+    for pair, family in product(_USUAL_PAIRS, ("mma16", "row32")):
+        names = tuple(f"{kind}/{family}" for kind in pair.split())
+        if all(name in LAYOUTS for name in names):
+            (engine,) = engines_for(LAYOUTS[names[0]])
+            for tokens in engine.passes:
+                feed = feeds_for(LAYOUTS[names[0]], tokens, ASYNC_ARCH)[0]
+                yield matmul_kernel(names, engine, "float16", tokens, feed)
+
+
+def all_kernels() -> Iterator[Kernel]:
+    yield from catalog.UNTYPED_KERNELS
+    for layout in catalog.KERNEL_LAYOUTS.values():
+        yield from kernels_of(layout)
+    yield from mixed_kernels()

@@ -1,0 +1,124 @@
+"""A small problem for each kernel that multiplies, whose answer NumPy knows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import catalog
+from ..catalog import Kernel, MatmulKernel, RoutedFp32Kernel
+from ..launch import quantized
+from ..launch.routes import Routes
+from ..launch.shapes import LaunchShape, Problem, ring_stages
+from ..runtime.device import Table
+from .bench import ROWS, Bench, is_close, rounded
+
+# The stack holds two of three experts. The last pair's is not among them.
+_HELD, _EXPERTS = range(1, 3), 3
+
+
+def matmul(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
+    if not kernel.routed:
+        return _in_order(bench, kernel)
+    layouts = kernel.layouts
+    stacks = [bench.matrix(layout, _probe_cols(kernel), len(_HELD)) for layout in layouts]
+    firsts, matrices = range(0, len(layouts) * ROWS, ROWS), [matrix for _, matrix in stacks]
+    problem = Problem(matrices, firsts, kernel.engine, kernel.dtype, kernel.tokens, runs=1)
+    launch = quantized.MatmulLaunch(problem, _shape_for(problem, kernel.feed, bench))
+    weights = np.hstack([values.reshape(len(_HELD), ROWS, -1) for values, _ in stacks])
+    rounding = "float32" if kernel.tokens <= catalog.EXACT_TOKENS else kernel.dtype
+    return _routed(bench, launch, weights, kernel.dtype, rounding)
+
+
+def routed_fp32(bench: Bench, kernel: RoutedFp32Kernel) -> Iterator[bool]:
+    cols = catalog.STEP_COLS + kernel.layout.contract.cols
+    values, matrix = bench.matrix(kernel.layout, cols, len(_HELD))
+    launch, weights = quantized.RoutedFp32Launch(matrix, 0), values.reshape(len(_HELD), ROWS, -1)
+    return _routed(bench, launch, weights, "float16", "float32")
+
+
+def sort_pairs(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+    ids = bench.random.integers(-1, _EXPERTS + 1, 100)
+    routes = Routes(bench.put(ids, "int64"), _HELD, _EXPERTS)
+    runs = routes.sorted(bench.stream, 8, lambda n: bench.empty(1, n, "uint8").address).runs
+    assert runs is not None
+    found = sorted(run for run in bench.get(runs).tolist() if any(run))
+    yield found == sorted(_runs_of(ids, 8).tolist())
+
+
+def _runs_of(ids: NDArray[Any], slots: int) -> NDArray[Any]:
+    """As sort_pairs writes them."""
+    experts = np.where(np.isin(ids, _HELD), ids, -1)
+    pairs = [np.flatnonzero(experts == expert) + 1 for expert in np.unique(experts)]
+    return np.concatenate([np.pad(own, (0, -len(own) % slots)) for own in pairs]).reshape(-1, slots)
+
+
+def _routed(
+    bench: Bench, launch: quantized.ProductLaunch, weights: NDArray[Any], dtype: str, rounding: str
+) -> Iterator[bool]:
+    """One expert has more than a run. First the ids are searched, then sorted runs apply a gate."""
+    ids, (_, rows, cols) = np.array([2, 1, *[2] * (launch.tokens + 1), 0]), weights.shape
+    (x, given), (bias, added) = bench.numbers(len(ids), cols, dtype), bench.numbers(2, rows, dtype)
+    products = np.einsum("tc,erc->etr", x, weights)[ids - 1, np.arange(len(ids))]
+    is_held, routes = ids[:, None] > 0, Routes(bench.put(ids, "int32"), _HELD, _EXPERTS)
+    y = bench.put(np.ones((len(ids), rows)), "float32")
+    routes.multiply(bench.stream, launch, given, None, y)
+    yield is_close(found := bench.get(y), products * is_held, rounding)
+    factors, held = bench.numbers(len(ids), 1, dtype)
+    runs = np.pad(_runs_of(ids, launch.tokens), ((1, 0), (0, 0)))
+    routes = replace(routes, factors=held, runs=bench.put(runs, "int32"))
+    routes.multiply(bench.stream, launch, given, added, y, "silu")
+    yield is_close(bench.get(y), found / (1 + np.exp(-found)) * (found + bias[ids - 1]) * factors)
+
+
+def _in_order(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
+    """Every type, more than a pass of tokens, and enough columns to go round the ring."""
+    layouts = kernel.layouts if kernel.layouts[1:] else kernel.layouts * 2
+    cols, tokens = _probe_cols(kernel), 3 if kernel.normed else kernel.tokens + 1
+    parts, matrices = zip(*(bench.matrix(one, cols) for one in layouts), strict=True)
+    rows, epsilon = len(layouts) * ROWS, 0.5
+    (x, given), (norm, held) = (bench.numbers(n, cols, kernel.dtype) for n in (tokens, 1))
+    if kernel.normed:
+        x = rounded(x / np.sqrt(np.mean(x**2, 1, keepdims=True) + epsilon) * norm, kernel.dtype)
+    firsts = range(0, rows, ROWS)
+    problem = Problem(
+        matrices, firsts, kernel.engine, kernel.dtype, kernel.tokens, tokens * kernel.normed
+    )
+    shape = _shape_for(problem, kernel.feed, bench)
+
+    def run(y: Table, bias: Table | None = None, gate: str | None = None, **addresses: Any) -> Any:
+        launch = quantized.MatmulLaunch(replace(problem, gate=gate), shape)
+        launch.multiply(
+            bench.stream, given, bias, y, **addresses, norm=held.address, epsilon=epsilon
+        )
+        return bench.get(y)
+
+    found = run(y := bench.empty(tokens, rows, "float32"))
+    is_exact = kernel.tokens <= catalog.EXACT_TOKENS and not kernel.normed
+    yield is_close(found, x @ np.vstack(parts).T, "float32" if is_exact else kernel.dtype)
+    run(y, keys=(keys := bench.empty(tokens, 1, "int64")).address)
+    yield np.array_equal(~bench.get(keys)[:, 0] & 0xFFFFFFFF, found.argmax(1))
+    bias, added = bench.numbers(1, rows, "float32")
+    expected, gate = found + bias, None if kernel.layouts[1:] else "silu"
+    if gate:
+        expected = expected[:, :ROWS] * expected[:, ROWS:] / (1 + np.exp(-expected[:, :ROWS]))
+    residual, kept = bench.numbers(tokens, expected.shape[1], kernel.dtype)
+    narrow = run(bench.empty(tokens, kept.cols, kernel.dtype), added, gate, residual=kept.address)
+    yield is_close(narrow, expected + residual, kernel.dtype)
+
+
+def _shape_for(problem: Problem, feed: str, bench: Bench) -> LaunchShape:
+    shape = LaunchShape(2, catalog.STAGED.get(feed, 2), feed)
+    fits = problem.fits(shape, bench.stream.device)
+    return shape if fits else LaunchShape(1, shape.row_warps, feed)
+
+
+def _probe_cols(kernel: MatmulKernel) -> int:
+    """For two warps. A type of small blocks ends in part of a step."""
+    widest = max(kernel.layouts, key=catalog.tile_width)
+    if kernel.feed == catalog.REGISTERS:
+        return (2 * kernel.engine.ring(widest, kernel.tokens) + 1) * catalog.tile_width(widest)
+    stages = max(ring_stages(layout, kernel.feed) for layout in kernel.layouts)
+    return 2 * stages * catalog.STEP_COLS + widest.contract.cols

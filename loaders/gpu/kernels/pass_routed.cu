@@ -1,0 +1,81 @@
+// The tokens that a thread block takes in a routed product: a run of up to TOKENS pairs of one expert.
+
+struct Run {
+  int pairs[64], count, expert;
+};
+
+__shared__ Run run;
+
+template <int TOKENS>
+struct Pass {
+  // False if there is nothing to multiply.
+  static DEVICE bool begin(const Product& product) {
+    if (own_warp() == 0) product.routes.runs ? read_run(product.routes) : find_run(product);
+    __syncthreads();
+    if (run.expert == NOT_HELD) fill_outputs(product);
+    return run.count > 0 && run.expert != NOT_HELD;
+  }
+
+  static DEVICE int tokens(const Product&) { return run.count; }
+  static DEVICE int output(int slot) { return run.pairs[slot]; }
+
+  // Lanes past the last token read it again.
+  static DEVICE i64 input(const Product& product, int slot) {
+    return u32(run.pairs[min(slot, run.count - 1)]) / u32(product.routes.pairs_in_input);
+  }
+
+  static DEVICE const u8* activations(const Product& product, int slot, int col) {
+    return product.x + 2 * (input(product, slot) * product.cols + col);
+  }
+
+  static DEVICE Matrix matrix(Matrix segment) {
+    segment.tiles += run.expert * segment.expert_bytes;
+    segment.side_plane += 2 * i64(run.expert) * segment.expert_rows;
+    return segment;
+  }
+
+  static DEVICE float bias(const Product& product, int row) {
+    return load_number(product.bias, product.bias_dtype, i64(run.expert) * product.routes.bias_stride + row);
+  }
+
+  static DEVICE float complete(const Product& product, int slot, i64 index, float value) {
+    const Routes& routes = product.routes;
+    if (routes.gate_of_y != Gate::NONE) {
+      value = gated(routes.gate_of_y, load_number(product.y, product.y_dtype, index), value);
+    }
+    return routes.factors ? value * load_number(routes.factors, routes.factor_dtype, output(slot)) : value;
+  }
+
+ private:
+  // There is a thread block for each pair, and it leads a run if whole runs come before it.
+  static DEVICE void find_run(const Product& product) {
+    const int own = blockIdx.y, expert = expert_of(product.routes, own);
+    const int end = count_pairs_of(expert, product.routes, own) % TOKENS ? own : product.tokens;
+    const int count = for_pairs_of(expert, product.routes, own, end, [](int pair, int slot) {
+      if (slot < TOKENS) run.pairs[slot] = pair;
+    });
+    if (threadIdx.x == 0) run.count = min(count, TOKENS), run.expert = expert;
+  }
+
+  static DEVICE void read_run(const Routes& routes) {
+    const int* slots = routes.runs + (i64(blockIdx.z) * gridDim.y + blockIdx.y) * TOKENS;
+    int count = 0;
+    UNROLL for (int first = 0; first < TOKENS; first += WARP) {
+      const int slot = first + threadIdx.x, pair = slot < TOKENS ? slots[slot] - 1 : -1;
+      if (pair >= 0) run.pairs[slot] = pair;
+      count += __popc(__ballot_sync(WHOLE_WARP, pair >= 0));
+    }
+    if (threadIdx.x == 0) run.count = count, run.expert = count ? expert_of(routes, slots[0] - 1) : NOT_HELD;
+  }
+
+  // Another rank's expert adds nothing here. One that does not exist gives NaN, as a kernel cannot raise.
+  static DEVICE void fill_outputs(const Product& product) {
+    const int threads = WARP * block_warps();
+    NO_UNROLL for (int slot = 0; slot < run.count; slot++) {
+      const bool exists = u64(product.routes.ids[output(slot)]) < product.routes.all_experts;
+      NO_UNROLL for (int col = blockIdx.x * threads + own_thread(); col < product.y_stride; col += gridDim.x * threads) {
+        store_number(product.y, product.y_dtype, i64(output(slot)) * product.y_stride + col, exists ? 0 : not_a_number());
+      }
+    }
+  }
+};

@@ -1,0 +1,11 @@
+// 32 columns of a matrix that is not quantized.
+template <class NumberType>
+struct PlainNumbers {
+  using Number = NumberType;
+  using Reader = RawReader<64>;
+  static constexpr int COLS = 32, RUN = 8, ZERO = 0, BITS = 16;
+  static constexpr bool HAS_MIN = false;
+  u32 pairs[Reader::ROWS][4];
+
+  DEVICE void read(const Reader& reader) { reader.header<16>(reader.lane % 4 * 16, pairs); }
+};

@@ -1,0 +1,81 @@
+"""Tell a routed product's thread blocks which pairs are theirs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpack.format_spec.base.sizes import ceil_div
+from ..catalog import SORT_PAIRS, WARP
+from ..runtime.device import Stream, Table
+from .arguments import DTYPE_CODES, GATE_CODES, ROUTES, id_fields, struct
+from .quantized import MAX_GRID_Y, ProductLaunch
+
+
+@dataclass(frozen=True)
+class Routes:
+    """As in product.cu. `ids` and `factors` have an item for each pair."""
+
+    ids: Table
+    held: range
+    all_experts: int
+    factors: Table | None = None
+    runs: Table | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.ids.rows
+
+    @property
+    def pairs(self) -> int:
+        return self.ids.rows * self.ids.cols
+
+    def sorted(self, stream: Stream, slots: int, scratch: Callable[[int], int]) -> "Routes":
+        """Into runs of `slots`, and as many empty ones as leave room for any ids."""
+        rows = math.prod(_grid_of(self.pairs // slots + min(len(self.held) + 1, self.pairs)))
+        nbytes = 4 * (rows * slots + 1)
+        runs = Table.dense(scratch(nbytes), "int32", rows, slots)
+        stream.device.zero(stream.handle, runs.address, nbytes)
+        sizes = (np.int32(self.pairs), np.int32(slots))
+        addresses = (np.uint64(runs.address), np.uint64(runs.end))
+        grid = (len(self.held) + 1, 1, 1)
+        stream.launch(SORT_PAIRS, grid, (WARP, 1, 1), self._struct(), *sizes, *addresses)
+        return replace(self, runs=runs)
+
+    def multiply(
+        self,
+        stream: Stream,
+        launch: ProductLaunch,
+        x: Table,
+        bias: Table | None,
+        y: Table,
+        gate_of_y: str | None = None,
+    ) -> None:
+        routes = self._struct(self.pairs // x.rows, bias.stride if bias else 0, gate_of_y)
+        runs = _grid_of(self.runs.rows) if self.runs else (self.pairs, 1)
+        launch.multiply(stream, x, bias, y, routes=routes.tobytes(), runs=runs)
+
+    def _struct(
+        self, pairs_in_input: int = 1, bias_stride: int = 0, gate_of_y: str | None = None
+    ) -> NDArray[Any]:
+        return struct(
+            ROUTES,
+            ids=id_fields(self.ids),
+            runs=self.runs.address if self.runs else 0,
+            factors=self.factors.address if self.factors else 0,
+            first_expert=self.held.start,
+            experts=len(self.held),
+            all_experts=self.all_experts,
+            pairs_in_input=pairs_in_input,
+            bias_stride=bias_stride,
+            factor_dtype=DTYPE_CODES[self.factors.dtype] if self.factors else 0,
+            gate_of_y=GATE_CODES[gate_of_y],
+        )
+
+
+def _grid_of(runs: int) -> tuple[int, int]:
+    depth = ceil_div(runs, MAX_GRID_Y)
+    return ceil_div(runs, depth), depth

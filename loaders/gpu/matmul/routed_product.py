@@ -1,0 +1,94 @@
+"""Multiply by chosen experts. The ids stay on the GPU, so the launches depend only on shapes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ..catalog import EXACT_TOKENS, RUN_PAIRS, SORT_PAIRS, routed_fp32_kernel
+from ..checks.known_answer import known_answers
+from ..launch.matrix import Matrix
+from ..launch.quantized import ProductLaunch, RoutedFp32Launch
+from ..launch.routes import Routes
+from ..runtime.device import Stream, Table
+from .choice import Request, fuse_launches
+from .winners import Tuning
+
+# Unsorted, there is a thread block for each pair; it reads all ids, and most then find no work.
+_MOST_UNSORTED, _UNSORTED_FOR_EACH_EXPERT = 1024, 4
+
+
+@dataclass(frozen=True)
+class _Step:
+    """With a `gate_of_y`, it takes the second half of the rows, after a step that `starts` y."""
+
+    launch: ProductLaunch
+    starts: bool = False
+    gate_of_y: str | None = None
+
+
+class RoutedProduct:
+    """`matrices` are the first experts of stacks that share an input."""
+
+    def __init__(self, matrices: Sequence[Matrix], arch: int, tuning: Tuning) -> None:
+        self._matrices, self._arch, self._tuning = matrices, arch, tuning
+        self._halves = _halves_of(matrices)
+        self.takes_gate = self._halves is not None
+        self._chosen: dict[Request, list[_Step]] = {}
+
+    def multiply(
+        self,
+        stream: Stream,
+        routes: Routes,
+        x: Table,
+        bias: Table | None,
+        y: Table,
+        scratch: Callable[[int], int],
+        gate: str | None = None,
+    ) -> None:
+        """`scratch` gives the address of so many bytes."""
+        is_sparse = routes.pairs <= _UNSORTED_FOR_EACH_EXPERT * routes.all_experts
+        is_searched = (
+            is_sparse or routes.tokens <= EXACT_TOKENS
+        ) and routes.pairs <= _MOST_UNSORTED
+        for step in self._steps(routes, x.dtype, gate):
+            slots = step.launch.tokens
+            if not (is_searched or (routes.runs and routes.runs.cols == slots)):
+                known_answers(stream.device).require(SORT_PAIRS)
+                routes = routes.sorted(stream, slots, scratch)
+            own = replace(routes, factors=None) if step.starts else routes
+            added = bias.some_cols(y.cols, y.cols) if bias and step.gate_of_y else bias
+            own.multiply(stream, step.launch, x, added, y, step.gate_of_y)
+
+    def _steps(self, routes: Routes, dtype: str, gate: str | None) -> list[_Step]:
+        """Sizes are rounded, so that few choices are made."""
+        all_runs = min(routes.pairs, routes.all_experts + routes.pairs // RUN_PAIRS)
+        runs = 1 << max(all_runs * len(routes.held) // routes.all_experts - 1, 0).bit_length()
+        batch, off = min(routes.tokens, RUN_PAIRS), self._tuning.device.switched_off
+        request = Request(dtype, batch, gate=gate, switched_off=off, runs=runs)
+        if request not in self._chosen:
+            self._chosen[request] = self._choose(request)
+        return self._chosen[request]
+
+    def _choose(self, request: Request) -> list[_Step]:
+        if request.gate is None or self._halves is None:
+            return [_Step(launch) for launch in self._launches(self._matrices, request)]
+        if self._halves[0].layout == self._halves[1].layout:
+            fused, _ = fuse_launches(self._halves, request, self._arch, self._tuning)
+            if [launch.problem.gate for launch in fused] == [request.gate]:
+                return [_Step(fused[0])]
+        gate, up = (self._launches([half], request._replace(gate=None))[0] for half in self._halves)
+        return [_Step(gate, starts=True), _Step(up, gate_of_y=request.gate)]
+
+    def _launches(self, matrices: Sequence[Matrix], request: Request) -> list[ProductLaunch]:
+        fused, others = fuse_launches(matrices, request, self._arch, self._tuning)
+        for _, index in others:
+            kernel = routed_fp32_kernel(matrices[index].layout.name)
+            known_answers(self._tuning.device).require(kernel)
+        return [*fused, *(RoutedFp32Launch(matrices[index], first) for first, index in others)]
+
+
+def _halves_of(matrices: Sequence[Matrix]) -> Sequence[Matrix] | None:
+    """The gate's rows and the others, if each is a matrix that starts where a tile does."""
+    first, half = matrices[0], sum(matrix.rows for matrix in matrices) // 2
+    if len(matrices) == 1 and half % first.layout.contract.rows == 0:
+        return [first.some_rows(range(half)), first.some_rows(range(half, first.rows))]
+    return matrices if [matrix.rows for matrix in matrices] == [half, half] else None
