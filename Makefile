@@ -10,8 +10,9 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,no
 # CuPy stays out of the development environment, whose torch and NVRTC have CUDAs of their own.
 DEMO_VENV := $(VENV)$(if $(GPU),-$(GPU))
 STANDIN_VENV := $(VENV)-standin
+VLLM_VENV := $(VENV)-vllm
 
-.PHONY: demo quick test lint counts sass test-matrix test-real test-cuda test-installs gpu-check
+.PHONY: demo quick test lint counts sass test-matrix test-real test-cuda test-vllm test-installs gpu-check
 
 demo: $(DEMO_VENV)/.plain
 	$(DEMO_VENV)/bin/python examples/demo.py
@@ -52,6 +53,10 @@ test-cuda: $(STANDIN_VENV)/.ready
 		$(STANDIN_VENV)/bin/pytest -q $(WORKERS) -p tests.standin.plugin \
 		-m "(kernel or standin or torch) and not interpreted and not matrix"
 
+# vLLM's own wheel on a CPU. Without .pyc files, each of its processes would compile it anew.
+test-vllm: $(VLLM_VENV)/.ready
+	PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/pytest -q -n 2 --dist loadgroup tests/loaders/vllm -m vllm
+
 test-installs: $(VENV)/.dev
 	$(BIN)/python -m tools.check_installs
 
@@ -74,4 +79,12 @@ $(STANDIN_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(STANDIN_VENV)
 	$(STANDIN_VENV)/bin/pip install -q -e '.[cuda13,hf,test]' \
 		'cupy-cuda13x==14.2.*' 'torch==2.11.*' 'transformers==5.17.*'
+	touch $@
+
+# pip cannot leave out what a package requires, and uv does not find the wheels that pip is told of.
+$(VLLM_VENV)/.ready: pyproject.toml $(wildcard tests/vllm_cpu/*.txt) tests/vllm_cpu/pyproject.toml
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install -q --no-compile 'uv>=0.10' -r tests/vllm_cpu/overrides.txt
+	$(VLLM_VENV)/bin/uv pip install -q --python $(VLLM_VENV) -e '.[vllm,test]' -e tests/vllm_cpu \
+		--excludes tests/vllm_cpu/excluded.txt --overrides tests/vllm_cpu/overrides.txt
 	touch $@

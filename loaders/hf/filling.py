@@ -43,7 +43,7 @@ def fill(
 
     def take(parameter: str, dimensions: int = 2) -> tuple[Any, nn.Parameter | None]:
         """A matrix or a stack, and its bias."""
-        weight = _joined([weights[name] for name in left.pop(parameter).tensors], dimensions)
+        weight = joined([weights[name] for name in left.pop(parameter).tensors], dimensions)
         if (bias := left.pop(bias_of(parameter), None)) is None:
             return weight, None
         return weight, frozen(restored(bias, weights).reshape(weight.shape[:-1]).to(dtype))
@@ -118,7 +118,7 @@ def _joined_values(source: Source, weights: Mapping[str, Weight]) -> Tensor:
     return torch.cat([weights[name].dequantize(torch.float32) for name in source.tensors], -1)
 
 
-def _joined(members: list[Weight], dimensions: int) -> Weight | FusedWeight:
+def joined(members: list[Weight], dimensions: int) -> Weight | FusedWeight:
     """A file may add leading dimensions of size one, or leave them out."""
     shapes = [((1,) * dimensions + member.shape)[-dimensions:] for member in members]
     members = [

@@ -17,6 +17,7 @@ _COMMANDS = [
     "check",
     "diff",
     "bench",
+    "serve",
     "generate",
     "chat",
     "doctor",

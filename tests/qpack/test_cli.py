@@ -56,7 +56,9 @@ def test_help_lists_every_command():
         "check",
         "diff",
         "bench",
+        "serve",
         "generate",
+        "chat",
         "doctor",
     ]
 

@@ -60,6 +60,7 @@ GEMMA2 = Architecture(
     blocks=(ATTENTION_BLOCK, mlp_block(gate="gelu_tanh")),
     eager_attention=True,
     overflows_float16=True,
+    on_vllm=True,
 )
 GEMMA3 = replace(
     GEMMA2,
@@ -77,6 +78,5 @@ GEMMA3 = replace(
     layer=(*GEMMA2.layer, *plus_one(*HEAD_NORMS)),
     fixed={},
     eager_attention=False,
-    on_vllm=True,
 )
 RECORDS = (GEMMA2, GEMMA3)

@@ -49,7 +49,6 @@ MINISTRAL = replace(
     models="Ministral 3",
     settings={**DENSE, "rope_parameters": _rope_with_temperature},
     plain_layers=False,
-    on_vllm=False,
 )
 
 

@@ -1,0 +1,1 @@
+"""The plugin through which vLLM serves artifacts and GGUFs."""

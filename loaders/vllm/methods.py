@@ -1,0 +1,38 @@
+"""What vLLM's layers call to multiply. The loader gives each such layer a module, `quantized`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from ..torch.modules import frozen
+
+
+class MatrixMethod(LinearMethodBase):
+    """For a linear layer, the embedding or the head."""
+
+    def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
+        # vLLM ties the head to the embedding by this, and asks it for a device.
+        layer.weight = frozen(torch.empty(0))
+
+    def apply(self, layer: Any, x: Tensor, bias: None = None) -> Any:
+        return layer.quantized(x)
+
+    def embedding(self, layer: Any, ids: Tensor) -> Any:
+        return layer.quantized(ids)
+
+
+class ExpertsMethod(FusedMoEMethodBase):
+    """vLLM picks the experts before this, and adds up the ranks' results after it."""
+
+    def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
+        pass
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Any:
+        # On a GPU, tokens that only pad a batch get the expert -1, for which qpack gives NaN.
+        return layer.quantized(x, topk_ids.clamp(min=0), topk_weights)

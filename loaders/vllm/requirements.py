@@ -1,0 +1,62 @@
+"""What serving on vLLM takes of the install and of the file. Checking them needs no torch."""
+
+from importlib import metadata, util
+from typing import Any
+
+from qpack.format_spec.base.errors import DeviceError
+from ..extras import MissingExtraError
+from ..gpu.runtime.install import install_command
+from ..hf.architectures import RECORDS
+from ..hf.config import read_facts
+from ..hf.header import Header
+from ..hf.inventory import match_tensors
+from ..hf.tokenizer.recipe import read_recipe
+
+# As in pyproject.toml. The plugin reads attributes of vLLM's layers, which any release may change.
+VERSION = "0.35.0"
+
+
+def require_vllm(feature: str) -> None:
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        version = ""
+    # After a plus comes the build, such as "cpu".
+    if version.partition("+")[0] != VERSION:
+        found = f"not {version}" if version else "which is not installed"
+        raise MissingExtraError(
+            f"{feature} needs vLLM {VERSION}, {found}; install qpack's vllm extra "
+            "(pip install '.[cuda13,vllm]' in a checkout)"
+        )
+
+
+def require_platform(platform: Any) -> None:
+    if platform.is_cpu():
+        return
+    if not platform.is_cuda():
+        raise DeviceError(
+            "vLLM found no NVIDIA GPU, and is not a build for CPUs; `qpack doctor` says more"
+        )
+    if util.find_spec("cupy") is None:
+        raise DeviceError(f"using a CUDA GPU needs CuPy; run `{install_command()}`")
+
+
+def servable_header(path: str, source: str | None, with_tokenizer: bool, ranks: int) -> Header:
+    header = Header.read(path, source)
+    facts = read_facts(header)
+    if not (architecture := header.architecture).on_vllm:
+        served = ", ".join(record.models for record in RECORDS if record.on_vllm)
+        header.refuse(
+            f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "
+            f"`qpack generate`, `qpack chat` and qpack.hf. On vLLM, qpack serves {served}"
+        )
+    match_tensors(facts)
+    heads, shared = facts["num_attention_heads"], facts["num_key_value_heads"]
+    if ranks > 1 and (heads % ranks or max(shared, ranks) % min(shared, ranks)):
+        header.refuse(
+            f"{ranks} ranks cannot share its {heads} heads and {shared} key and value heads "
+            "equally; pipeline parallelism has no such rule"
+        )
+    if with_tokenizer:
+        read_recipe(header, facts["vocab_size"])
+    return header

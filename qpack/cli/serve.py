@@ -1,0 +1,113 @@
+"""`qpack serve`."""
+
+import os
+import re
+from typing import Any
+
+import click
+
+from ..format_spec.base.errors import DeviceError, FallbackWarning, UsageError, warn
+from ..loaders.hub import locate
+from ..loaders.hub.names import HubName
+from ..loaders.vllm.entry import NAME, register
+from ..loaders.vllm.requirements import require_platform, require_vllm, servable_header
+from .display import say
+from .options import PATH, source_option
+
+# On a CPU, vLLM's cache would otherwise take most of the machine's memory.
+_CPU_CACHE_BYTES = 4 << 30
+_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+# click would find a -h in vLLM's -cc.cudagraph_mode.
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@click.argument("model", type=PATH)
+@click.argument("others", nargs=-1, type=click.UNPROCESSED, metavar="[VLLM'S OPTIONS]")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option("--device", default="auto", show_default=True, help="cuda, cuda:1, cpu or auto.")
+@click.option(
+    "--tensor-parallel-size",
+    "-tp",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The number of GPUs that share each layer.",
+)
+@click.option("--tokenizer", metavar="NAME", help="A folder or Hub name, instead of the file's.")
+@source_option
+def serve(
+    model: str, others: tuple[str, ...], device: str, source: str | None, **passed_on: Any
+) -> None:
+    """Put a model behind an OpenAI endpoint, on vLLM.
+
+    MODEL is an artifact, a GGUF or a name on the Hub. Other options follow it and go to vLLM, such
+    as --api-key or --max-model-len; `vllm serve --help=all` lists them.
+    """
+    if model == "-h":
+        return say(click.get_current_context().get_help())
+    if model.startswith("-"):
+        raise UsageError(f"MODEL must come before vLLM's options, such as {model}")
+    if not (wanted := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)):
+        raise UsageError(f"--device is {device!r}; it must be auto, cpu, cuda or like cuda:1")
+    if HubName.parse(model):
+        require_vllm("qpack serve")
+    path, source = locate(model, source)
+    # vLLM takes many seconds to import, so all that can be refused without it is.
+    ranks = passed_on["tensor_parallel_size"] or 1
+    servable_header(path, source, passed_on["tokenizer"] is None, ranks)
+    require_vllm("qpack serve")
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    on_cpu = _runs_on_cpu(device)
+
+    words = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
+    words += [f"--device-ids={wanted[1]}"] if wanted[1] else []
+    command, args = _parse([path, f"--quantization={NAME}", *words, *others], on_cpu)
+    args.served_model_name = args.served_model_name or [model]
+    args.model_loader_extra_config = {"source": source} | args.model_loader_extra_config
+    if on_cpu and args.kv_cache_memory_bytes is None and args.gpu_memory_utilization is None:
+        args.kv_cache_memory_bytes = _CPU_CACHE_BYTES
+    if _is_one_machine(args):
+        os.environ.update(_LOOPBACK | dict(os.environ))
+    # VLLM_PLUGINS may leave the entry point out.
+    register()
+    command.cmd(args)
+
+
+def _runs_on_cpu(device: str) -> bool:
+    """vLLM's build decides on the device, so `device` can only insist."""
+    from vllm.platforms import current_platform
+
+    on_cpu = bool(current_platform.is_cpu())
+    if device == "cpu" and not on_cpu:
+        raise DeviceError("--device cpu needs a build of vLLM for CPUs, and this one is for GPUs")
+    require_platform(current_platform)
+    if on_cpu and device.startswith("cuda"):
+        raise DeviceError(f"--device {device} needs a vLLM for GPUs, and this one runs on the CPU")
+    if on_cpu and device == "auto":
+        warn("using the CPU, which is far slower, since this vLLM runs on it", FallbackWarning)
+    return on_cpu
+
+
+def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
+    """As `vllm serve` does."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.common.startup import cli_env_setup
+    from vllm.logger import configure_logging_from_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    cli_env_setup()
+    command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="qpack")
+    options = command.subparser_init(parser.add_subparsers(dest="subparser"))
+    # A CPU's time goes to decoding the weights, which compiling does not shorten.
+    options.set_defaults(enforce_eager=on_cpu)
+    args = parser.parse_args(["serve", *words])
+    configure_logging_from_args(args)
+    command.validate(args)
+    return command, args
+
+
+def _is_one_machine(args: Any) -> bool:
+    """vLLM's processes open ports for each other, which have no key to guard them."""
+    uses_ray = "ray" in (args.distributed_executor_backend, args.data_parallel_backend)
+    has_peers = args.data_parallel_address or args.kv_transfer_config
+    return args.nnodes == 1 and not (uses_ray or has_peers)

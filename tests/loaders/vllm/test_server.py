@@ -1,0 +1,246 @@
+"""`qpack serve` and `vllm serve`, asked by the openai client."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch.distributed import TCPStore
+
+import qpack
+from qpack.hf import from_pretrained
+from tests.support.docs import examples
+from tests.support.language_models import FIXTURE, PROMPT, RECITED
+from tests.support.vllm_runs import HAS_VLLM, needs_vllm
+from .models import MODELS, write
+
+pytestmark = needs_vllm
+if HAS_VLLM:
+    import openai
+
+KEY, MODEL = "a-key-for-tests", "model.gguf"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def get(port, path):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        f"http://127.0.0.1:{port}{path}", timeout=30
+    ) as answer:
+        return answer.read().decode()
+
+
+@contextmanager
+def running(program, *args, log, env=None):
+    command = [Path(sys.executable).with_name(program), "serve", *map(str, args)]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=log.parent, env=env, stdout=output, stderr=output, start_new_session=True
+        )
+    process.log = log
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def client_of(port, *processes):
+    deadline = time.monotonic() + 600
+    while True:
+        for process in processes:
+            assert process.poll() is None and time.monotonic() < deadline, process.log.read_text()
+        try:
+            get(port, "/health")
+        except OSError:
+            time.sleep(0.5)
+        else:
+            return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
+
+
+@pytest.fixture(scope="class")
+def server(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("server"), free_port()
+    (folder / MODEL).symlink_to(FIXTURE)
+    options = ["--port", port, "--device", "cpu", "--api-key", KEY]
+    # Where a schema allows blanks, the tiny model writes nothing else.
+    options += [
+        "--structured-outputs-config",
+        '{"backend":"xgrammar","disable_any_whitespace":true}',
+    ]
+    options += ["-cc.cudagraph_mode=NONE"]
+    # The command must set this itself. DO_NOT_TRACK keeps the reports off even if it does not.
+    env = os.environ | {"VLLM_NO_USAGE_STATS": "0", "DO_NOT_TRACK": "1", "SPT_NOENV": "1"}
+    with running("qpack", MODEL, *options, log=folder / "log", env=env) as process:
+        process.client, process.port = client_of(port, process), port
+        yield process
+
+
+@pytest.fixture
+def chat(server):
+    def ask(prompt=PROMPT, **options):
+        messages = [{"role": "user", "content": prompt}]
+        defaults = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 40}
+        return server.client.chat.completions.create(**defaults | options)
+
+    return ask
+
+
+def addresses_of(process):
+    """Those that it and its children listen on."""
+    family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+    sockets = [one for member in family for one in member.net_connections()]
+    return {one.laddr.ip for one in sockets if one.status == "LISTEN"}
+
+
+def metric(port, name):
+    return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", get(port, "/metrics"), re.M)))
+
+
+@pytest.mark.xdist_group("one rank")
+class TestOneServer:
+    def test_the_model_has_the_name_that_it_was_given(self, server, chat):
+        assert [model.id for model in server.client.models.list()] == [MODEL]
+        with pytest.raises(openai.NotFoundError):
+            chat(model="other.gguf")
+
+    def test_the_key_is_passed_on(self, server):
+        with pytest.raises(openai.AuthenticationError):
+            server.client.with_options(api_key="another").models.list()
+
+    def test_it_listens_on_loopback_alone_and_reports_nothing(self, server):
+        assert addresses_of(server) == {"127.0.0.1"}
+        children = psutil.Process(server.pid).children(recursive=True)
+        assert {child.environ()["VLLM_NO_USAGE_STATS"] for child in children} == {"1"}
+
+    def test_a_chat_ends_at_the_files_own_ending(self, chat):
+        answer = chat()
+        assert answer.choices[0].message.content == RECITED
+        assert answer.choices[0].finish_reason == "stop"
+        assert answer.usage.prompt_tokens == len(from_pretrained(FIXTURE, "cpu")[1].encode(PROMPT))
+
+    def test_streaming(self, chat):
+        pieces = [chunk.choices[0].delta.content or "" for chunk in chat(stream=True)]
+        assert len(pieces) > 3 and "".join(pieces) == RECITED
+
+    def test_stop(self, chat):
+        assert chat(stop=["agree"]).choices[0].message.content == RECITED.partition("agree")[0]
+
+    def test_a_seed_repeats(self, chat):
+        sampling = {"temperature": 2, "top_p": 0.999, "max_tokens": 12}
+        texts = [chat("?", seed=s, **sampling).choices[0].message.content for s in (1, 1, 2)]
+        assert texts[0] == texts[1] != texts[2]
+
+    def test_logprobs(self, chat):
+        model, tokenizer = from_pretrained(FIXTURE, "cpu")
+        logits = model(torch.tensor([tokenizer.encode("Rain")])).logits[0, -1]
+        (first,) = (
+            chat("Rain", max_tokens=1, logprobs=True, top_logprobs=5).choices[0].logprobs.content
+        )
+        found = [one.logprob for one in first.top_logprobs]
+        assert found == pytest.approx(logits.log_softmax(-1).topk(5).values.tolist(), abs=1e-3)
+
+    def test_a_json_schema(self, chat):
+        schema = {
+            "type": "object",
+            "properties": {"animal": {"enum": ["fox", "crow"]}},
+            "required": ["animal"],
+            "additionalProperties": False,
+        }
+        wanted = {"type": "json_schema", "json_schema": {"name": "animal", "schema": schema}}
+        text = chat(response_format=wanted, max_tokens=100).choices[0].message.content
+        assert json.loads(text) in ({"animal": "fox"}, {"animal": "crow"})
+
+    def test_completions(self, server):
+        options = {"model": MODEL, "prompt": PROMPT, "temperature": 0, "max_tokens": 40}
+        assert server.client.completions.create(**options).choices[0].text == RECITED
+
+    def test_sixteen_at_once_equal_the_same_in_turn(self, chat):
+        def ask(index):
+            sampling = {"temperature": index % 2 * 1.5, "seed": index, "max_tokens": 6}
+            return chat((PROMPT + RECITED)[: 3 + 4 * index], **sampling).choices[0].message.content
+
+        with ThreadPoolExecutor(16) as pool:
+            together = list(pool.map(ask, range(16)))
+        assert together == list(map(ask, range(16))) and len(set(together)) > 8
+
+    def test_a_client_that_hangs_up_is_dropped(self, server, chat):
+        before = metric(server.port, "generation_tokens_total")
+        with chat("A", stream=True, max_tokens=200, extra_body={"ignore_eos": True}) as stream:
+            next(stream), next(stream)
+        assert chat().choices[0].message.content == RECITED
+        while metric(server.port, "num_requests_running"):
+            time.sleep(0.2)
+        assert metric(server.port, "generation_tokens_total") - before < 200
+
+    def test_a_prompt_that_is_too_long(self, chat):
+        with pytest.raises(openai.BadRequestError, match="context length"):
+            chat("1, 2 " * 200)
+        assert chat().choices[0].message.content == RECITED
+
+    def test_the_example_in_the_docs(self, server, capsys):
+        (code,) = examples("docs/vllm.md")[:1]
+        exec(code.replace(":8000", f":{server.port}").replace("SECRET", KEY), {})
+        assert capsys.readouterr().out.startswith(" time a fox")
+
+    def test_ctrl_c_ends_it_and_its_children(self, server):
+        children = psutil.Process(server.pid).children(recursive=True)
+        server.send_signal(signal.SIGINT)
+        assert server.wait(120) in (0, 130)
+        _, left = psutil.wait_procs(children, 60)
+        assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.xdist_group("two ranks")
+def test_a_pipeline_over_two_machines(tmp_path):
+    """Both are this one. The first runs vLLM's own command, and the second qpack's."""
+    artifact, port = tmp_path / "model.qpack", free_port()
+    qpack.convert(write(tmp_path / "model.gguf", **MODELS["granitemoe"]), artifact)
+    common = [artifact.name, "--pipeline-parallel-size", 2, "--nnodes", 2, "--enforce-eager"]
+    # The first node's own store would listen on every address, so both are told to use this one.
+    listener = socket.create_server(("127.0.0.1", 0))
+    store = TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
+    env = os.environ | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    common += ["--master-addr", "127.0.0.1", "--master-port", store.port]
+    common += ["--kv-cache-memory-bytes", 64 << 20]
+    nodes = {
+        "vllm": ["--node-rank", 0, "--host", "127.0.0.1", "--port", port],
+        "qpack": ["--node-rank", 1, "--headless"],
+    }
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(running(program, *common, *own, log=tmp_path / program, env=env))
+            for program, own in nodes.items()
+        ]
+        answer = client_of(port, *processes).completions.create(
+            model=artifact.name,
+            prompt="Rain fell on the harbour",
+            temperature=0,
+            max_tokens=4,
+            logprobs=0,
+            echo=True,
+            extra_body={"return_tokens_as_token_ids": True, "ignore_eos": True},
+        )
+        assert set.union(*map(addresses_of, processes)) == {"127.0.0.1"}
+    scores = answer.choices[0].logprobs
+    ids = torch.tensor([int(token.removeprefix("token_id:")) for token in scores.tokens])
+    logits = from_pretrained(artifact, "cpu")[0](ids[None, :-1]).logits[0]
+    expected = logits.log_softmax(-1).gather(1, ids[1:, None]).flatten()
+    assert scores.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
+    # Each stage has the embedding, to which the head is tied, and one layer's seven matrices.
+    assert all(" 8 x Q8_0 " in process.log.read_text() for process in processes)

@@ -1,0 +1,139 @@
+"""What `qpack serve` refuses before it imports vLLM, and the entry point under other releases."""
+
+import re
+import sys
+import tomllib
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+
+import qpack
+from qpack.loaders.hf.architectures import RECORDS
+from qpack.loaders.hf.header import Header
+from qpack.loaders.vllm import entry, requirements
+from tests.support.commands import ROOT, finish, refusal, run, start
+from tests.support.language_models import FIXTURE, write_model
+from .models import MODELS, write
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """Sets the version of vLLM that pip would report, or none."""
+
+    def install(version):
+        def look_up(_):
+            if version is None:
+                raise metadata.PackageNotFoundError
+            return version
+
+        monkeypatch.setattr(metadata, "version", look_up)
+
+    return install
+
+
+@pytest.fixture
+def arg_utils(monkeypatch):
+    """A module in the place of vLLM's, whose methods give back what they got."""
+
+    class EngineArgs(SimpleNamespace):
+        def create_engine_config(self, *others, **options):
+            return dict(vars(self)), others, options
+
+    def get_model_path(model, revision=None):
+        raise OSError(f"{model} is not cached")
+
+    module = SimpleNamespace(EngineArgs=EngineArgs, get_model_path=get_model_path)
+    monkeypatch.setitem(sys.modules, "vllm.engine.arg_utils", module)
+    return module
+
+
+def test_the_pin_is_the_extras():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert f"vllm=={requirements.VERSION}" in project["optional-dependencies"]["vllm"]
+
+
+def test_every_architecture_that_is_not_refused_has_a_model_to_test(tmp_path):
+    paths = [write(tmp_path / f"{name}.gguf", **model) for name, model in MODELS.items()]
+    tested = {Header.read(path, None).architecture.model_class for path in paths}
+    assert tested == {record.model_class for record in RECORDS if record.on_vllm}
+
+
+@pytest.mark.parametrize(
+    ("version", "cause"), [(None, "which is not installed"), ("0.36.0", "not 0.36.0")]
+)
+@pytest.mark.parametrize("model", [FIXTURE, "org/repo:Q4_K_M"])
+def test_serve_says_which_vllm_it_needs(installed, monkeypatch, version, cause, model):
+    installed(version)
+    # So that nothing can be downloaded first.
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert re.search(rf"needs vLLM 0.35.0, {cause}; .*,vllm\]", refusal("serve", model))
+
+
+def test_a_build_of_the_pinned_release_is_taken(installed):
+    installed(f"{requirements.VERSION}+cpu")
+    assert requirements.require_vllm("this test") is None
+
+
+def test_serve_refuses_before_any_slow_import(tmp_path):
+    prelude = "import sys; sys.modules.update(torch=None, transformers=None, vllm=None)"
+    result = finish(start("serve", write_model(tmp_path, "gpt2").path, prelude=prelude))
+    assert result.returncode == 2
+    assert re.fullmatch(r"error: .* 'gpt2' \(GPT-2\), runs only in .* Mixtral.*\n", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "cause"),
+    [
+        ({"metadata": {"tokenizer.ggml.model": None}}, [], "tokenizer"),
+        ({"tensors": {"blk.1.ffn_up.weight": None}}, [], "lacks the tensor 'blk.1.ffn_up.weight'"),
+        ({}, ["--tensor-parallel-size", 3], "3 ranks cannot share its 4 heads"),
+        ({}, ["-tp", 8], "8 ranks cannot share its 4 heads"),
+        ({}, ["--device", "tpu"], "--device is 'tpu'"),
+    ],
+)
+def test_serve_names_the_cause(tmp_path, changes, options, cause):
+    assert cause in refusal("serve", write_model(tmp_path, **changes).path, *options)
+
+
+def test_serve_needs_a_whole_file_and_first(tmp_path):
+    (cut := tmp_path / "cut.gguf").write_bytes(FIXTURE.read_bytes()[:-4096])
+    assert "cut.gguf" in refusal("serve", cut)
+    assert "cannot read" in refusal("serve", tmp_path / "absent.qpack")
+    assert "MODEL must come before" in refusal("serve", "--api-key", "key", FIXTURE)
+
+
+@pytest.mark.parametrize("option", ["-h", "--help"])
+def test_serves_help(option):
+    assert "--tensor-parallel-size" in run("serve", option).stdout
+
+
+@pytest.mark.parametrize(
+    "given", [{"model": "org/repo"}, {"model": "model.gguf", "quantization": "gguf"}, {}]
+)
+def test_another_release_gets_its_own_models_unchanged(installed, arg_utils, given):
+    installed("9.0")
+    entry.register()
+    once = arg_utils.EngineArgs.create_engine_config
+    entry.register()
+    assert arg_utils.EngineArgs.create_engine_config is once
+    assert arg_utils.EngineArgs(**given).create_engine_config(1, b=2) == (given, (1,), {"b": 2})
+    with pytest.raises(OSError, match="org/repo is not cached"):
+        arg_utils.get_model_path("org/repo")
+
+
+@pytest.mark.parametrize(
+    "given", [{"model": "model.qpack"}, {"model": "model.gguf", "quantization": "qpack"}]
+)
+def test_another_release_refuses_ours(installed, arg_utils, given):
+    installed("9.0")
+    entry.register()
+    with pytest.raises(qpack.QpackError, match=r"needs vLLM 0\.35\.0, not 9\.0"):
+        arg_utils.EngineArgs(**given).create_engine_config()
+
+
+@pytest.mark.parametrize("module", [None, SimpleNamespace()])
+def test_a_release_without_the_hooks_is_not_touched(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, "vllm.engine.arg_utils", module)
+    entry.register()
+    assert not getattr(module, "__dict__", None)
