@@ -52,7 +52,8 @@ class _Mapped:
     def empty(self, shape, dtype):
         array = super().empty(shape, dtype)
         # A kernel that skips an item must not inherit the right answer from a freed array.
-        array[...] = float("nan") if "float" in dtype else 0x5A
+        if self._gpu.poisons_new_arrays:
+            array[...] = float("nan") if "float" in dtype else 0x5A
         return array
 
     def address(self, array):
@@ -92,7 +93,7 @@ class InterpretedDevice(Device):
         self.memory, self.shared_bytes = ptx.Memory(), SHARED_KIB.get(arch, 99) << 10
         self.launches, self.gemms = [], 0
         self.used = self.peak = self.pinned_bytes = self.uploaded = 0
-        self.count_traffic = False
+        self.count_traffic, self.poisons_new_arrays = False, True
         self.truncate_mma_bits = None
         self._pending = defaultdict(list)
         self._streams = itertools.count(1)

@@ -37,6 +37,7 @@ def summarize(counts: Sequence[Count]) -> dict[str, Any]:
     return {
         "launches_per_layer": every,
         "matmul_launches_per_layer": matmuls,
+        "launches_per_routed_layer": launches.per_routed_layer(),
         "bytes_in_flight": {kind: memory.bytes_in_flight(name) for kind, name in _PACKED.items()},
         "activation_traffic": round(traffic["Q4_K", 16][0], 3),
         "bank_conflicts": sum(conflicts for _, conflicts in traffic.values()),
@@ -48,7 +49,12 @@ def summarize(counts: Sequence[Count]) -> dict[str, Any]:
 
 
 def failures(summary: dict[str, Any], counts: Sequence[Count]) -> Iterator[str]:
-    for key in ("launches_per_layer", "matmul_launches_per_layer", "activation_traffic"):
+    for key in (
+        "launches_per_layer",
+        "matmul_launches_per_layer",
+        "launches_per_routed_layer",
+        "activation_traffic",
+    ):
         if summary[key] > BUDGETS[key]:
             yield f"{key} is {summary[key]}, over {BUDGETS[key]}"
     for kind, nbytes in summary["bytes_in_flight"].items():

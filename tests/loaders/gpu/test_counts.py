@@ -9,6 +9,7 @@ from tools.counts.__main__ import failures
 WITHIN = {
     "launches_per_layer": 10,
     "matmul_launches_per_layer": 4,
+    "launches_per_routed_layer": 16,
     "activation_traffic": 1.0,
     "bytes_in_flight": {"Q4_K": 32768},
     "bank_conflicts": 0,
