@@ -51,10 +51,12 @@ class _Repository:
     """Its files on the Hub, or those in the cache if the Hub does not list them."""
 
     def __init__(self, name: HubName) -> None:
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import constants, get_session, list_repo_files
 
         self._name, self._is_offline, self.place = name, False, name.repo
         try:
+            # Where the Hub cannot be reached, the listing would retry for half a minute.
+            get_session().head(constants.ENDPOINT, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             self.files = list_repo_files(name.repo, revision=name.revision)
         except Exception as error:  # Its HTTP client, and so its errors, differ between versions.
             self._is_offline, cause = True, _cause(error)

@@ -4,6 +4,7 @@ import os
 import pty
 import sys
 import termios
+import time
 from pathlib import Path
 
 import gguf
@@ -187,6 +188,7 @@ def test_the_cache_serves_without_the_hub(hub, monkeypatch, how):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     else:
         hub.stop()
+        monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
     cause = "HF_HUB_OFFLINE is set" if how == "offline" else hub.url
     assert locate("org/tiny:Q8_0")[0] == locate(f"hf://org/tiny/Q8_0/{SHARDS[0].name}")[0] == path
     message = refusal("inspect", NAME)
