@@ -1,0 +1,34 @@
+"""Published models' vocabularies, with the texts and ids that llama.cpp tests them on."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from qpack.loaders.hf.header import Header
+from qpack.loaders.hf.tokenizer.build import read_tokenizer
+
+FOLDER = os.environ.get("QPACK_TEST_VOCABULARIES")
+SEPARATOR = "\n__ggml_vocab_test__\n"
+NAMES = [
+    "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-bpe",
+    "llama-spm", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder",
+]  # fmt: skip
+
+
+@pytest.mark.skipif(not FOLDER, reason="QPACK_TEST_VOCABULARIES names no `models` of llama.cpp")
+@pytest.mark.parametrize("name", NAMES)
+def test_each_text_has_the_models_own_ids_and_comes_back(name):
+    path = f"{FOLDER}/ggml-vocab-{name}.gguf"
+    header = Header.read(path, None)
+    size = len(header.metadata["tokenizer.ggml.tokens"])
+    tokenizer = read_tokenizer(
+        header, SimpleNamespace(vocab_size=size, max_position_embeddings=999)
+    )
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    lines = Path(f"{path}.out").read_text().splitlines()
+    expected = [[int(word) for word in line.split()] for line in lines]
+    assert len(texts) > 40
+    assert tokenizer(texts, add_special_tokens=False).input_ids == expected
+    assert [tokenizer.decode(ids) for ids in expected] == texts
