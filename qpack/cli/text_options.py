@@ -65,7 +65,8 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
         click.option(
             "--dtype",
             type=click.Choice(["float16", "bfloat16", "float32"]),
-            help="Of the activations. By default, float16 on a GPU and float32 on the CPU.",
+            help="Of the activations. By default, float32 on the CPU, and on a GPU float16, or "
+            "bfloat16 for a model that overflows it.",
         ),
         click.option(
             "--tokenizer", metavar="NAME", help="A folder or Hub name, instead of the file's."

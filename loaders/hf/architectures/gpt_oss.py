@@ -27,5 +27,6 @@ GPT_OSS = Architecture(
     blocks=(ATTENTION_BLOCK,),
     expert_gate="swiglu_oai",
     eager_attention=True,
+    overflows_float16=True,
 )
 RECORDS = (GPT_OSS,)

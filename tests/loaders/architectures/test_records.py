@@ -17,8 +17,9 @@ def test_the_docs_table_is_made_from_the_records():
 
 
 def test_only_their_records_name_a_type_or_an_architecture():
-    # The workloads are a certain model; some of GGUF's tokenizers have an architecture's name.
-    allowed = ("layouts/types/", "hf/architectures/", "bench/random_model.py", "hf/tokenizer/")
+    allowed = ["layouts/types/", "hf/architectures/"]
+    # Benchmarks of one model, tokenizers with an architecture's name, the usual pairs of types.
+    allowed += ["qpack/bench/", "hf/tokenizer/", "gpu/checks/listing.py"]
     # After "repo:", a type is only in an example of a name on the Hub.
     types = re.compile(f"(?<!repo:)({'|'.join(TYPES)})", re.IGNORECASE)
     listing = [

@@ -140,10 +140,10 @@ def test_rows_that_stand_for_no_token_are_never_chosen(tmp_path):
 
 @needs_cuda
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", DENSE_AND_ROUTED + HYBRIDS)
 def test_a_graph_gives_the_cpus_logits(name):
     path = tiny_file(name, "Q4_K_M")
-    decoder, logits = watched(from_pretrained(path, "cuda")[0], 16)
+    decoder, logits = watched(from_pretrained(path, "cuda", dtype="float16")[0], 16)
     tokens, found = decoded(decoder, logits, TEXT[:7], 4)
     assert decoder.replays_graph
     expected = plain_logits(from_pretrained(path, "cpu")[0], TEXT[:7], tokens)

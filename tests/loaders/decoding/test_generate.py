@@ -192,7 +192,7 @@ def test_generated_text_cannot_drive_a_terminal(monkeypatch):
 @pytest.mark.parametrize(
     ("metadata", "options", "message"),
     [
-        ({"general.architecture": "phi3"}, ["-p", "a"], "its architecture is 'phi3'"),
+        ({"general.architecture": "mamba"}, ["-p", "a"], "its architecture is 'mamba'"),
         ({}, ["-p", "a" * 64], "64 tokens leave no room in a context of 64"),
         ({}, ["-p", "\udcff"], "the prompt is not UTF-8"),
         ({"tokenizer.ggml.bos_token_id": None}, ["-p", ""], "the prompt has no tokens"),

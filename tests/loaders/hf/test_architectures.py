@@ -20,7 +20,7 @@ def test_the_logits_are_llama_cpp_s_whole_and_after_a_cache(name):
     assert tiny.error(logits_after_a_cache(model, tiny.ids)) < tiny.tolerance
 
 
-@pytest.mark.parametrize("name", ["gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe", "qwen3_5_text"])
 def test_a_dense_a_routed_and_a_hybrid_model_run_on_the_kernels(gpu, name):
     tiny = Tiny(name)
     model, _ = from_pretrained(tiny.path(), "cuda", dtype="float32")
@@ -28,6 +28,20 @@ def test_a_dense_a_routed_and_a_hybrid_model_run_on_the_kernels(gpu, name):
     gpu.launched.clear()
     assert tiny.error(logits_after_a_cache(model, tiny.ids)) < tiny.tolerance
     assert gpu.launched
+
+
+@pytest.mark.parametrize(
+    "name, arch, dtype",
+    [
+        ("gemma2", 80, torch.bfloat16),
+        ("gpt_oss", 80, torch.bfloat16),
+        ("gpt_oss", 75, torch.float32),
+        ("qwen3", 80, torch.float16),
+    ],
+)
+def test_a_model_that_overflows_float16_gets_a_wider_type(interpreter, name, arch, dtype):
+    interpreter(arch)
+    assert from_pretrained(Tiny(name).path("F32"), "cuda")[0].dtype == dtype
 
 
 @pytest.mark.parametrize(
