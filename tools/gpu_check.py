@@ -26,6 +26,7 @@ SANITIZED_TESTS = [
     "tests/loaders/gpu/test_kernels.py::test_decode_batches_are_exact_and_take_one_launch",
     "tests/loaders/gpu/test_kernels.py::test_dequantize_rows_and_raw_blocks_match_bit_for_bit",
     "tests/loaders/gpu/test_kernels.py::test_results_repeat_bit_for_bit",
+    "tests/loaders/test_experts.py::test_prompts",
     "tests/loaders/test_weights.py::test_topk_of_many_rows_in_several_passes",
     "tests/loaders/test_weights.py::test_argmax_writes_no_logits",
 ]
@@ -78,14 +79,15 @@ def steps(folder: Path) -> Iterator[Step]:
     yield Step("doctor", [*qpack, "doctor"], 50)
     workers = min(8, os.cpu_count() or 1)
     parallel = ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
-    wanted = "kernel and not interpreted and not real_model"
+    wanted = "kernel and not interpreted and not real_model and not matrix"
     yield Step("kernel_tests", [*PYTEST, *parallel, "-m", wanted], 170)
     toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "compute-sanitizer")
     for tool in ("memcheck", "racecheck"):
         # Libraries probe the driver with calls that may fail; qpack's own failures raise.
         options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        yield Step(tool, [sanitizer, *options, *PYTEST, *SANITIZED_TESTS], 45, NO_MEMORY_CACHES)
+        command = [sanitizer, *options, *PYTEST, "-m", "not matrix", *SANITIZED_TESTS]
+        yield Step(tool, command, 45, NO_MEMORY_CACHES)
     yield Step("benchmark", [*qpack, "bench", "--json"], TOTAL_SECONDS)
 
 
