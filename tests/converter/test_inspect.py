@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.format_spec.layouts.types import RECORDS
 from tests.support import forge, raw_gguf
 from tests.support.artifacts import LAYOUT_OPTIONS, chunks_of, convert, convert_mixed
 from tests.support.commands import ROOT, refusal, run, run_json
 from tests.support.models import random_blocks
+from tests.support.products import make_artifact
 
 MATRICES = {
     "token_embd.weight": ("Q6_K", 50, 256),
@@ -17,7 +19,6 @@ MATRICES = {
     "blk.0.attn_v.weight": ("Q5_0", 17, 576),
     "blk.0.attn_output.weight": ("Q8_0", 3, 576),
     "blk.0.ffn_up_exps.weight": ("Q4_K", 3, 20, 256),
-    "blk.0.ffn_down.weight": ("Q4_0", 5, 64),
 }
 
 
@@ -101,6 +102,19 @@ def test_the_bits_at_the_places_shown_give_the_weights_true_value(tmp_path, kind
                 )
                 fields[field] = np.float32(found["value"])
             assert eval(weight["formula"], fields) == values[row, col]
+
+
+@pytest.mark.parametrize("kind", [name for name, record in RECORDS.items() if record.pieces])
+def test_every_type_shows_its_value_and_any_formula_gives_it(tmp_path, kind):
+    file = make_artifact(tmp_path, {"w": (blocks := random_blocks(kind, 3, 256))})
+    weight = run_json("inspect", file, "--tensor", "w", "--at", "2,201")["weight"]
+    assert weight["value"] == blocks.values[2, 201]
+    assert bool(weight["formula"]) == bool(weight["fields"]) == bool(RECORDS[kind].families)
+    if weight["formula"]:
+        fields = {name: found["value"] for name, found in weight["fields"].items()}
+        codebook = RECORDS[kind].codebook and RECORDS[kind].codebook_values
+        found = eval(weight["formula"], fields | {"codebook": codebook})
+        assert found == pytest.approx(weight["value"], rel=1e-6)
 
 
 def test_a_weight_reads_well_as_text(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qpack
-from tests.support.models import random_blocks, write_gguf
+from tests.support.models import forget_kernels, random_blocks, write_gguf
 from tests.support.products import make_artifact, same_bits
 
 BLOCKS = random_blocks("Q4_K", 8, 256)
@@ -41,7 +41,8 @@ def test_other_weights_of_the_same_size_and_time_are_an_error(tmp_path, name, us
         use(weight)
 
 
-def test_so_they_are_where_a_gpu_goes_back_to_the_file(gpu, tmp_path):
+def test_so_they_are_where_a_gpu_goes_back_to_the_file(gpu, tmp_path, monkeypatch):
+    forget_kernels(monkeypatch, "TQ2_0")
     path = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("TQ2_0", 8, 256)})
     with pytest.warns(qpack.FallbackWarning):
         weight = gpu.load(path)["w"]

@@ -14,7 +14,7 @@ from qpack.cli import main
 from tests.loaders.gpu.test_compile import ARCHS
 from tests.support import forge
 from tests.support.commands import ROOT
-from tests.support.models import random_blocks, write_gguf
+from tests.support.models import forget_kernels, random_blocks, write_gguf
 from tests.support.products import make_artifact
 
 TENSORS = {"w": random_blocks("Q4_K", 20, 256), "norm": random_blocks("F32", 8)}
@@ -75,11 +75,12 @@ def test_the_command_in_the_warning_fixes_it(tmp_path, weightless):
     assert check(command[-1], "--arch", "sm_70", "--strict")[0] == 0
 
 
-def test_strict_fails_on_an_unseen_layout_and_on_an_expanded_type(tmp_path):
+def test_strict_fails_on_an_unseen_layout_and_on_an_expanded_type(tmp_path, monkeypatch):
+    forget_kernels(monkeypatch, "TQ2_0")
     source = write_gguf(tmp_path / "source.gguf", TENSORS)
     assert check(source, "--strict")[0] == 0
     assert check(forge.write_unseen(source, tmp_path / "future.qpack"), "--strict")[0] == 1
-    assert check(make_artifact(tmp_path, {"w": random_blocks("Q2_K", 4, 256)}), "--strict")[0] == 1
+    assert check(make_artifact(tmp_path, {"w": random_blocks("TQ2_0", 4, 256)}), "--strict")[0] == 1
 
 
 def test_a_missing_source_is_a_warning_unless_it_was_named(tmp_path):
@@ -116,7 +117,8 @@ def test_a_gate_fails_where_a_load_would(tmp_path, spoil, gate):
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "model.qpack"])
-def test_the_verdict_gives_each_path_s_share_of_the_quantized_bytes(tmp_path, name):
+def test_the_verdict_gives_each_path_s_share_of_the_quantized_bytes(tmp_path, name, monkeypatch):
+    forget_kernels(monkeypatch, "TQ2_0")
     tensors = {
         "packed": random_blocks("Q4_K", 17, 256),
         "raw": random_blocks("Q8_0", 150, 32),

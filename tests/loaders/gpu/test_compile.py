@@ -3,6 +3,7 @@
 import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.format_spec.layouts.targets import FAMILIES
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.checks import listing
 from tests.ptx.nvrtc import compile_cuda
@@ -35,7 +36,8 @@ def test_compiles_without_warnings_or_spills(kernel, archs):
         assert sass.local_bytes(log) == 0, f"sm_{arch}"
 
 
-def test_every_quantized_layout_meets_every_gpu():
+def test_every_quantized_layout_meets_every_gpu_that_runs_it():
     compiled = {kernel.name: set(archs) for kernel, archs in cases()}
     for layout in LAYOUTS.values():
-        assert set().union(*(compiled[k.name] for k in listing.kernels_of(layout))) == set(ARCHS)
+        met = set().union(*(compiled[kernel.name] for kernel in listing.kernels_of(layout)))
+        assert met >= {arch for arch in ARCHS if arch >= FAMILIES.get(layout.family, 0)}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
 from tools.counts import kernels, launches, memory, sass
 from tools.counts.__main__ import failures
@@ -58,3 +59,10 @@ def test_what_is_not_fused_shows_as_launches():
 def test_each_budget_is_held(key):
     past = {"Q4_K": 32767} if key == "bytes_in_flight" else WITHIN[key] + 1
     assert [len(list(failures(WITHIN | extra, []))) for extra in ({}, {key: past})] == [0, 1]
+
+
+@pytest.mark.parametrize("name", [name for name, one in LAYOUTS.items() if one.variant == "mma16"])
+def test_a_decode_batch_s_budget_is_within_what_an_h100_issues(name):
+    tile, budgets = LAYOUTS[name].contract, kernels.BUDGETS["instructions_per_weight"][name]
+    assert list(map(int, budgets)) == list(catalog.TENSOR_CORE.passes)
+    assert budgets["8"] <= 10 * tile.tile_bytes / (tile.rows * tile.cols)

@@ -64,7 +64,7 @@ def error_of(found, expected):
         (["Q5_0", "Q5_0", "Q8_0"], 3, None, True),
         (["Q6_K", "Q6_K"], 13, "silu", False),
         (["Q8_0", "Q8_0"], 70, "gelu", False),
-        (["Q4_0", "Q4_0"], 2, "silu", False),
+        (["TQ2_0", "TQ2_0"], 2, "silu", True),
         (["Q4_K", "Q6_K"], 2, "silu", True),
     ],
 )
