@@ -65,7 +65,9 @@ class Split:
         """Not where the file has the inputs as one matrix, in which a rank's rows are apart."""
         layers = self._header.architecture.layers_path
         paths = {index: f"{layers}.{index}.{block.name}" for index in facts.layers}
-        if any(f"{path}.{block.fused}.weight" in self._sources for path in paths.values()):
+        fused = (self._sources.get(f"{path}.{block.fused}.weight") for path in paths.values())
+        # A class that fuses Q, K and V itself cuts them apart by the whole model's heads.
+        if any(one and (block.split == "heads" or len(one.tensors) == 1) for one in fused):
             return
         outputs = {
             index: self._header.tensors[self._sources[matrix].tensors[0]]
@@ -127,8 +129,8 @@ class Split:
                 )
             self._cut(name, Shard("experts", self._rank, self._ranks))
             return True
-        # A bias in several tensors cannot be cut where its one matrix is.
-        if tensor.rows < self._ranks or (bias and bias.tensors[1:]):
+        # The rows of a matrix or a bias in several tensors would not be gathered in order.
+        if tensor.rows < self._ranks or source.tensors[1:] or (bias and bias.tensors[1:]):
             return False
         self._cut(name, self._rows())
         return True

@@ -13,6 +13,7 @@ from qpack.loaders.hf.header import Header
 from qpack.loaders.hf.inventory import match_tensors
 from qpack.loaders.hf.sharding import Split
 from tests import standin
+from tests.loaders.architectures.test_variations import split_qkv
 from tests.support.gpus import cuda_device
 from tests.support.language_models import (
     FIXTURE,
@@ -22,6 +23,7 @@ from tests.support.language_models import (
     paths_of,
     write_model,
 )
+from tests.support.llama_cpp import Tiny
 from tests.support.models import random_blocks, write_gguf
 from tests.support.tiny_architectures import DENSE_AND_ROUTED, HYBRIDS, tiny_file
 from tests.support.two_ranks import X, continuation, input_gradient, own_projection, torchrun
@@ -112,29 +114,42 @@ def test_a_projection_of_a_gathered_matrix_is_whole(run):
     assert_near(run.ranks[1][label]["keys"], own_projection(whole(run.files[label])))
 
 
+# Gemma 4's experts and Granite's shared one are only among the other settings.
+SHARED_BY_RANKS = [*DENSE_AND_ROUTED, "other/gemma4_text", "other/granitemoeshared"]
+
+
 @pytest.fixture(scope="module")
 def architectures_on_two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("architectures")
-    for name in DENSE_AND_ROUTED:
-        (folder / name).mkdir()
-        (folder / name / "model.gguf").symlink_to(tiny_file(name, "Q4_K_M"))
+    for index, name in enumerate(SHARED_BY_RANKS):
+        (folder / str(index)).mkdir()
+        (folder / str(index) / "model.gguf").symlink_to(Tiny(name).path())
+    Tiny("phi3").changed(folder / "phi3 in parts", change=split_qkv)
     torchrun("-m", "tests.support.two_ranks", folder, "cpu")
     return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("name", DENSE_AND_ROUTED)
+@pytest.mark.parametrize("name", SHARED_BY_RANKS)
 def test_two_ranks_share_each_architecture(architectures_on_two_ranks, name):
-    model, ranks = whole(tiny_file(name, "Q4_K_M")), architectures_on_two_ranks
+    model = whole(Tiny(name).path())
+    ranks = [rank[str(SHARED_BY_RANKS.index(name))] for rank in architectures_on_two_ranks]
     logits, gradient, tokens = logits_of(model), input_gradient(model), continuation(model)
-    for found in (rank[name] for rank in ranks):
+    for found in ranks:
         assert_near(found["logits"], logits)
         assert_near(found["gradient"], gradient)
         assert found["tokens"] == tokens
-    # Routers and latent attention's stacks stay whole.
+    # Routers, latent attention's stacks and a single key head stay whole.
+    uncut = "gate_inp|attn_[kv]_b" + "|blk.2.attn_k" * (name == "other/gemma4_text")
     for tensor, weight in model.qpack.items():
-        if len(weight.shape) > 1 and not re.search("gate_inp|attn_[kv]_b", tensor):
-            parts = [torch.Size(rank[name]["shapes"][tensor]).numel() for rank in ranks]
+        if len(weight.shape) > 1 and not re.search(uncut, tensor):
+            parts = [torch.Size(rank["shapes"][tensor]).numel() for rank in ranks]
             assert sum(parts) == torch.Size(weight.shape).numel(), tensor
+
+
+def test_two_ranks_take_phi_3_s_q_k_and_v_as_three_tensors(architectures_on_two_ranks):
+    expected = logits_of(from_pretrained(Tiny("phi3").path("F32"), "cpu")[0])
+    for rank in architectures_on_two_ranks:
+        assert_near(rank["phi3 in parts"]["logits"], expected)
 
 
 @pytest.mark.parametrize("label", [*MODELS, "fixture"])
