@@ -1,5 +1,6 @@
 """`qpack generate`, and what `qpack chat` shares with it."""
 
+import logging
 import re
 import sys
 import time
@@ -115,6 +116,8 @@ class Writer:
         # torch takes seconds to import, which `qpack --help` should not wait for.
         from ..hf import from_pretrained
 
+        # Its advice on optional kernels would come in the middle of the text.
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         self._sampling = take_sampling(options)
         file, options["source"] = locate(file, options["source"])
         started = time.perf_counter()
