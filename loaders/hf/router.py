@@ -72,7 +72,6 @@ def router_like(original: Any, config: Any, weight: Weight, bias: nn.Parameter |
     router: Router = _derived_from(original.__class__)(config, weight, bias)
     router.e_score_correction_bias = getattr(original, "e_score_correction_bias", None)
     # The order of Granite's results differs among transformers' releases.
-
     results = original.to_empty(device="cpu")(original.weight[:1])
     router.gives_ids_first = not results[0].is_floating_point()
     return router

@@ -211,7 +211,12 @@ def _convolve_depthwise(x, weight, _, bias, stride, padding, dilation):
     return torch.conv2d(x, weight, bias, stride, padding, dilation, groups=x.shape[1])
 
 
+def _softmax(x, dim, half_to_float):
+    return x.softmax(dim, torch.float32 if half_to_float else x.dtype)
+
+
 _CUDA_ONLY = {
+    aten._softmax.default: _softmax,
     aten._conv_depthwise2d.default: _convolve_depthwise,
     aten._convert_weight_to_int4pack.default: _pack_int4,
     aten._weight_int4pack_mm.default: _multiply_int4,

@@ -8,7 +8,7 @@ import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.hf.rotary import fixed_context
 from tests.support.commands import run_json
-from tests.support.language_models import logits_of, paths_of
+from tests.support.language_models import logits_of, mean_divergence, paths_of
 from tests.support.llama_cpp import Tiny
 from tests.support.products import relative_error
 
@@ -168,7 +168,7 @@ def test_a_change_to_the_model_is_followed_as_llama_cpp_does(tmp_path, case):
     assert relative_error(found.numpy(), expected) < tiny.tolerance < tiny.error(found, "F32")
 
 
-def test_mxfp4_experts_stay_quantized(tmp_path):
+def test_mxfp4_experts_stay_quantized(tmp_path, gpu):
     def as_mxfp4(finish):
         def change(tensors):
             for name in [name for name in tensors if name.endswith("_exps.weight")]:
@@ -184,6 +184,9 @@ def test_mxfp4_experts_stay_quantized(tmp_path):
     assert paths_of(model) == {"raw"}
     found = logits_of(model, tiny.ids)[0, -1].numpy()
     assert relative_error(found, tiny.ask_llama_cpp(expanded)) < tiny.tolerance
+    on_gpu, ids = from_pretrained(path, "cuda", dtype="float16")[0], tiny.ids[:, :2]
+    assert mean_divergence(logits_of(model, ids), logits_of(on_gpu, ids)) < 1e-4
+    assert [name for name in gpu.launched if "mxfp4" in name and "routed" in name]
 
 
 def test_a_context_can_choose_the_long_factors_for_a_short_prompt(tmp_path):

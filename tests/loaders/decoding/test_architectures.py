@@ -10,9 +10,10 @@ from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.fused_step import FusedStep
 from qpack.loaders.decoding.sampling import Sampling
 from qpack.loaders.hf.rotary import fixed_context
-from tests.support.commands import run
+from tests.support.commands import finish, run, start
 from tests.support.gpus import cuda_device
 from tests.support.language_models import IDS, logits_of, mean_divergence, write_model
+from tests.support.llama_cpp import Tiny
 from tests.support.tiny_architectures import DENSE_AND_ROUTED, HYBRIDS, tiny_file
 from .test_generate import SOME, Recording, greedy
 
@@ -131,6 +132,12 @@ def test_plain_layers_take_the_fused_step_unless_it_would_skip_a_hook(name):
     assert list(Decoder(model, 16).generate(SOME, 3)) == greedy(model, SOME, 3)
 
 
+def test_transformers_advice_stays_out_of_a_hybrids_text():
+    arguments = ("generate", tiny_file("lfm2"), "-p", "a", "-n", 2, "--device", "cpu")
+    lines = finish(start(*arguments)).stderr.splitlines()
+    assert [line.split()[0] for line in lines] == ["load", "prompt", "output"]
+
+
 def test_rows_that_stand_for_no_token_are_never_chosen(tmp_path):
     model, tokenizer = from_pretrained(write_model(tmp_path, vocab_size=4000).path, "cpu")
     assert max(greedy(model, SOME, 4)) >= len(tokenizer)
@@ -140,9 +147,9 @@ def test_rows_that_stand_for_no_token_are_never_chosen(tmp_path):
 
 @needs_cuda
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", DENSE_AND_ROUTED + HYBRIDS)
+@pytest.mark.parametrize("name", [*DENSE_AND_ROUTED, *HYBRIDS, "other/gemma4_text"])
 def test_a_graph_gives_the_cpus_logits(name):
-    path = tiny_file(name, "Q4_K_M")
+    path = Tiny(name).path()
     decoder, logits = watched(from_pretrained(path, "cuda", dtype="float16")[0], 16)
     tokens, found = decoded(decoder, logits, TEXT[:7], 4)
     assert decoder.replays_graph
