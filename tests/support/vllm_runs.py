@@ -3,6 +3,7 @@
 Each rank is `python -m tests.support.vllm_runs FOLDER`, which reads its cases and saves there.
 """
 
+import gc
 import importlib.util
 import json
 import os
@@ -36,7 +37,7 @@ _ENGINE = {
     "max_num_batched_tokens": 32,
     "max_num_seqs": 4,
     "max_logprobs": -1,
-    "kv_cache_memory_bytes": 64 << 20,
+    "kv_cache_memory_bytes": 16 << 20,
 }
 
 
@@ -138,6 +139,8 @@ def _run(options, patch):
 
 def main(folder):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    # vLLM collects several times at each start, which takes longer than all the rest.
+    gc.collect = lambda *_: 0
     from vllm.distributed import cleanup_dist_env_and_memory
 
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -27,6 +27,12 @@ def _routed(inner):
     return wide | {"ffn_down_exps": (EXPERTS, WIDTH, inner), "ffn_gate_inp": (EXPERTS, WIDTH)}
 
 
+def _merged(stacks):
+    experts, inner, width = stacks.pop("ffn_gate_exps")
+    del stacks["ffn_up_exps"]
+    return stacks | {"ffn_gate_up_exps": (experts, 2 * inner, width)}
+
+
 _QKV = {"attn_qkv": (WIDTH + 4 * HEAD_SIZE, WIDTH)}
 _MLP = {"ffn_gate": (INNER, WIDTH), "ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER)}
 _PAIRS = (HEAD_SIZE // 2,)
@@ -90,6 +96,11 @@ MODELS = {
         "layer": _attention() | _routed(INNER),
         "keys": _ROUTING | _GRANITE,
         "is_tied": True,
+    },
+    "one stack for gate and up": {
+        "name": "qwen3moe",
+        "layer": _attention() | _HEAD_NORMS | _merged(_routed(128)),
+        "keys": _ROUTING | {"expert_feed_forward_length": 128},
     },
     "one key head, and some biases": {
         "name": "llama",

@@ -138,13 +138,13 @@ class TestOneRank:
     @pytest.mark.parametrize(
         ("name", "cause"),
         [
-            ("unasked", "config"),
+            ("unasked", "a recognized configuration file"),
             ("offloaded", "with cpu_offload_gb=1"),
             ("mistyped", "cannot read modle.qpack"),
         ],
     )
     def test_what_is_refused(self, one_rank, name, cause):
-        assert cause in one_rank[1][0][name]["error"].strip().rpartition("\n\n")[2][-500:]
+        assert cause in one_rank[1][0][name]["error"]
 
     def test_the_context_is_the_files(self, one_rank):
         contexts = {name: results_of(one_rank, name)[0]["context"] for name in MODELS}
@@ -169,7 +169,9 @@ class TestOneRank:
 
     def test_on_the_kernels_in_float16(self, one_rank):
         (result,) = results_of(one_rank, "interpreted")
-        assert result["paths"] == ["packed"] and result["launched"]
+        assert result["paths"] == ["packed"] 
+        kinds = {(name.partition("_")[0], name.endswith("_routed")) for name in result["launched"]}
+        assert kinds >= {("dequantize", False), ("matmul", False), ("matmul", True)}
         assert distance(one_rank, "interpreted") < 0.05
         assert [y.isfinite().all() for y in result["padding"]] == [True, True]
 

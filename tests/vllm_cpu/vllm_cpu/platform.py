@@ -20,7 +20,7 @@ class Platform(CpuPlatform):
         mode = compilation.mode
         super().check_and_update_config(vllm_config)
         # vLLM gives CPUs a simpler compiler than the piecewise one of GPUs, which is to be tested.
-        compilation.mode, compilation.custom_ops = mode, ["none"]
+        compilation.mode, compilation.custom_ops, compilation.compile_sizes = mode, ["none"], []
         # These passes make calls to CUDA kernels.
         compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
         vllm_config.kernel_config.enable_jit_warmup = False
