@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.sizes import round_up
 from ..hf.pretrained import read_config
 from ..hf.tokenizer.build import read_tokenizer
 from ..hub import locate
@@ -43,6 +44,10 @@ def adopt(args: Any) -> None:
     header = servable_header(path, source, with_tokenizer, args.tensor_parallel_size)
     config = read_config(header)
     config.quantization_config = {"quant_method": NAME}
+    if (width := config.hidden_size) % config.num_attention_heads:
+        # Some classes check for whole heads as they are saved or read, though given a head's size.
+        config.hidden_size = round_up(width, config.num_attention_heads)
+        args.hf_overrides = {"hidden_size": width} | args.hf_overrides
 
     cache = Path(envs.VLLM_CACHE_ROOT, NAME)
     if with_tokenizer:

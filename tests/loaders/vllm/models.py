@@ -17,9 +17,10 @@ _GRANITE = {
 }
 
 
-def _attention(kv_heads=2):
-    shared = (kv_heads * HEAD_SIZE, WIDTH)
-    return {"attn_q": (WIDTH, WIDTH), "attn_k": shared, "attn_v": shared}
+def _attention(heads=HEADS, kv_heads=2):
+    shared, queries = (kv_heads * HEAD_SIZE, WIDTH), heads * HEAD_SIZE
+    own = {"attn_q": (queries, WIDTH), "attn_output": (WIDTH, queries)}
+    return own | {"attn_k": shared, "attn_v": shared}
 
 
 def _routed(inner):
@@ -43,12 +44,13 @@ _YARN = {
     "rope.scaling.factor": 4.0,
     "rope.scaling.original_context_length": 16,
 }
+_QKV_BIASES = ["attn_q", "attn_k", "attn_v"]
 _EXPERT_BIASES = ["ffn_up_exps", "ffn_gate_exps", "ffn_down_exps"]
 
 # The arguments of `write`.
 MODELS = {
     "llama": {"name": "llama", "layer": _attention() | _MLP, "top": {"rope_freqs": _PAIRS}},
-    "qwen2": {"name": "qwen2", "layer": _attention() | _MLP, "biased": list(_attention())},
+    "qwen2": {"name": "qwen2", "layer": _attention() | _MLP, "biased": _QKV_BIASES},
     "qwen3": {"name": "qwen3", "layer": _attention() | _HEAD_NORMS | _MLP, "is_tied": True},
     "gemma2": {
         "name": "gemma2",
@@ -102,10 +104,10 @@ MODELS = {
         "layer": _attention() | _HEAD_NORMS | _merged(_routed(128)),
         "keys": _ROUTING | {"expert_feed_forward_length": 128},
     },
-    "one key head, and some biases": {
+    "six heads with one key head, and some biases": {
         "name": "llama",
-        "layer": _attention(1) | _MLP,
-        "keys": {"attention.head_count_kv": 1},
+        "layer": _attention(6, 1) | _MLP,
+        "keys": {"attention.head_count": 6, "attention.head_count_kv": 1},
         "biased": ["attn_k", "attn_output", "ffn_up", "ffn_down", "output"],
     },
     "one matrix for attention, and a linear rope": {
@@ -127,6 +129,7 @@ def write(path, name, layer, top=(), keys=(), biased=(), is_tied=False, kind="Q8
         "block_count": LAYERS,
         "attention.head_count": HEADS,
         "attention.head_count_kv": 2,
+        "attention.key_length": HEAD_SIZE,
         "attention.layer_norm_rms_epsilon": 1e-5,
     } | dict(keys)
     for key, value in ({f"{name}.{key}": own[key] for key in own} | TOKENIZER).items():

@@ -87,20 +87,23 @@ def two_ranks(cases, tmp_path_factory):
     cases = cases | {"expert parallel": cases["mixtral"] | {"enable_expert_parallel": True}}
     split = {name: options | {"tensor_parallel_size": 2} for name, options in cases.items()}
     split |= {f"staged {name}": cases[name] | {"pipeline_parallel_size": 2} for name in PIPELINED}
-    return split, run_cases(tmp_path_factory.mktemp("two"), split, ranks=2)
+    return split, run_cases(tmp_path_factory.mktemp("two"), split)
 
 
-def results_of(run, name):
-    cases, ranks = run
+def result_of(run, name):
+    cases, results = run
     if name not in cases:
         pytest.skip("QPACK_TEST_ARCHITECTURES does not have this model")
-    for results in ranks:
-        assert "error" not in results[name], results[name]["error"]
-    return [results[name] for results in ranks]
+    assert "error" not in results[name], results[name]["error"]
+    return results[name]
+
+
+def ranks_of(run, name):
+    return result_of(run, name)["ranks"]
 
 
 def distance(run, name, path=None):
-    result, options = results_of(run, name)[-1], run[0][name]
+    result, options = result_of(run, name), run[0][name]
     source = options.get("model_loader_extra_config", {}).get("source")
     model, tokenizer = from_pretrained(path or options["model"], "cpu", source=source)
     assert result["encoded"] == tokenizer.encode(TEXT)
@@ -131,9 +134,8 @@ class TestOneRank:
     def test_other_models_are_left_alone(self, one_rank, ordinary):
         for name in ("ordinary, before", "ordinary, after"):
             assert distance(one_rank, name, ordinary[1]) < 1e-3
-            assert results_of(one_rank, name)[0]["bytes"] == {}
-        (first,) = results_of(one_rank, "ordinary, before")
-        assert first["imported"] == ["qpack.loaders.vllm.entry"]
+            assert ranks_of(one_rank, name)[0]["bytes"] == {}
+        assert result_of(one_rank, "ordinary, before")["imported"] == ["qpack.loaders.vllm.entry"]
 
     @pytest.mark.parametrize(
         ("name", "cause"),
@@ -144,20 +146,20 @@ class TestOneRank:
         ],
     )
     def test_what_is_refused(self, one_rank, name, cause):
-        assert cause in one_rank[1][0][name]["error"]
+        assert cause in one_rank[1][name]["error"]
 
     def test_the_context_is_the_files(self, one_rank):
-        contexts = {name: results_of(one_rank, name)[0]["context"] for name in MODELS}
+        contexts = {name: result_of(one_rank, name)["context"] for name in MODELS}
         assert contexts == dict.fromkeys(MODELS, CONTEXT) | {"phi3": 56}
 
     @pytest.mark.parametrize("name", MODELS)
     def test_matrices_are_held_once_and_as_the_file_has_them(self, one_rank, name):
-        (result,) = results_of(one_rank, name)
-        assert result["bytes"] == {t.name: t.nbytes for t in matrices_in(one_rank, name)}
-        assert result["largest parameter"] <= 1024
+        (rank,) = ranks_of(one_rank, name)
+        assert rank["bytes"] == {t.name: t.nbytes for t in matrices_in(one_rank, name)}
+        assert rank["largest parameter"] <= 1024
 
     def test_bfloat16_does_not_round_the_rotary_frequencies(self, one_rank):
-        (wide,), (narrow,) = (results_of(one_rank, name) for name in ("llama", "bfloat16"))
+        (wide,), (narrow,) = (ranks_of(one_rank, name) for name in ("llama", "bfloat16"))
         assert torch.equal(narrow["frequencies"][0], wide["frequencies"][0])
         assert 1e-3 < distance(one_rank, "bfloat16") < 0.5
 
@@ -165,15 +167,16 @@ class TestOneRank:
     @pytest.mark.parametrize("name", ["compiled", "compiled again"])
     def test_under_the_piecewise_compiler(self, one_rank, name):
         assert distance(one_rank, name) < 1e-3
-        assert results_of(one_rank, name)[0]["compiled pieces"] == 5
+        assert result_of(one_rank, name)["compiled pieces"] == 5
 
     def test_on_the_kernels_in_float16(self, one_rank):
-        (result,) = results_of(one_rank, "interpreted")
-        assert result["paths"] == ["packed"] 
+        result = result_of(one_rank, "interpreted")
+        (rank,) = result["ranks"]
+        assert rank["paths"] == ["packed"]
         kinds = {(name.partition("_")[0], name.endswith("_routed")) for name in result["launched"]}
         assert kinds >= {("dequantize", False), ("matmul", False), ("matmul", True)}
         assert distance(one_rank, "interpreted") < 0.05
-        assert [y.isfinite().all() for y in result["padding"]] == [True, True]
+        assert [y.isfinite().all() for y in rank["padding"]] == [True, True]
 
 
 @pytest.mark.xdist_group("two ranks")
@@ -186,7 +189,7 @@ class TestTwoRanks:
 
     @pytest.mark.parametrize("name", ["llama", "phi3", "mixtral", "qwen3moe", "expert parallel"])
     def test_each_rank_holds_only_its_part(self, two_ranks, name):
-        first, second = (result["bytes"] for result in results_of(two_ranks, name))
+        first, second = (rank["bytes"] for rank in ranks_of(two_ranks, name))
         for tensor in matrices_in(two_ranks, name):
             held = (first[tensor.name], second[tensor.name])
             if tensor.name.endswith("ffn_down.weight"):
@@ -197,7 +200,7 @@ class TestTwoRanks:
                 assert held == (160 * tensor.row_bytes, 101 * tensor.row_bytes)
 
     def test_each_stage_holds_only_its_layers(self, two_ranks):
-        first, second = (set(result["bytes"]) for result in results_of(two_ranks, "staged llama"))
+        first, second = (set(rank["bytes"]) for rank in ranks_of(two_ranks, "staged llama"))
         names = {tensor.name for tensor in matrices_in(two_ranks, "staged llama")}
         assert first == {name for name in names if name.startswith(("token_embd", "blk.0."))}
         assert second == names - first

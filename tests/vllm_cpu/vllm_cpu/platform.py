@@ -1,5 +1,9 @@
+import os
+
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
+
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 class Platform(CpuPlatform):
@@ -17,8 +21,9 @@ class Platform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config):
         compilation = vllm_config.compilation_config
-        mode = compilation.mode
+        mode, start = compilation.mode, os.environ.get(_START_METHOD, "spawn")
         super().check_and_update_config(vllm_config)
+        os.environ[_START_METHOD] = start
         # vLLM gives CPUs a simpler compiler than the piecewise one of GPUs, which is to be tested.
         compilation.mode, compilation.custom_ops, compilation.compile_sizes = mode, ["none"], []
         # These passes make calls to CUDA kernels.
