@@ -42,10 +42,10 @@ counts: $(VENV)/.dev
 
 sass: counts
 
-# make test-real GGUF=model.gguf
+# make test-real GGUF=model.gguf, or a glob of several
 test-real: $(VENV)/.dev
-	test -f "$(GGUF)"
-	QPACK_TEST_GGUF="$(GGUF)" $(BIN)/pytest -q -m real_model
+	test -n "$(GGUF)"
+	QPACK_TEST_GGUF="$(GGUF)" $(BIN)/pytest -q $(WORKERS) -m real_model $(OPTIONS)
 
 # The real CuPy and torch on a stand-in for CUDA. With GGUF=model.gguf, that model's tests too.
 test-cuda: $(STANDIN_VENV)/.ready

@@ -1,3 +1,4 @@
+import glob
 import os
 import shutil
 import sys
@@ -52,11 +53,14 @@ def interpreter(monkeypatch):
     return lambda *args, **options: Gpu(InterpretedDevice(*args, **options), monkeypatch)
 
 
-@pytest.fixture(scope="session")
-def real_gguf():
-    if "QPACK_TEST_GGUF" not in os.environ:
-        pytest.skip("QPACK_TEST_GGUF names no model")
-    return Path(os.environ["QPACK_TEST_GGUF"])
+def real_ggufs():
+    pattern = os.environ.get("QPACK_TEST_GGUF")
+    return pattern and list(map(Path, sorted(glob.glob(pattern)) or [pattern]))
+
+
+@pytest.fixture(scope="session", params=real_ggufs() or [None], ids=lambda path: path and path.stem)
+def real_gguf(request):
+    return request.param or pytest.skip("QPACK_TEST_GGUF names no model")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """`qpack convert`, its options, and `qpack unpack`."""
 
 import filecmp
-import os
 import shutil
 from pathlib import Path
 
@@ -261,15 +260,13 @@ def test_the_summary_says_when_a_weightless_artifact_is_not_beside_its_source(mo
 
 
 @pytest.mark.real_model
-def test_a_real_model_round_trips_within_half_a_percent_of_its_size(tmp_path):
-    if not (model := os.environ.get("QPACK_TEST_GGUF")):
-        pytest.skip("QPACK_TEST_GGUF is not set")
+def test_a_real_model_round_trips_within_half_a_percent_of_its_size(tmp_path, real_gguf):
     artifact = tmp_path / "model.qpack"
-    result, peak_mib = measure("convert", model, "-o", artifact)
+    result, peak_mib = measure("convert", real_gguf, "-o", artifact)
     assert (result.returncode, peak_mib <= 256) == (0, True)
     assert any(tensors_of(artifact, "transforms").values())
-    assert artifact.stat().st_size <= 1.005 * os.path.getsize(model)
+    assert artifact.stat().st_size <= 1.005 * real_gguf.stat().st_size
     (restored,) = unpack(artifact, tmp_path / "model.gguf")
-    assert filecmp.cmp(restored, model, shallow=False)
+    assert filecmp.cmp(restored, real_gguf, shallow=False)
     artifact.unlink()
     restored.unlink()
