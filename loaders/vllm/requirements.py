@@ -9,7 +9,7 @@ from ..gpu.runtime.install import install_command
 from ..hf.architectures import RECORDS
 from ..hf.config import read_facts
 from ..hf.header import Header
-from ..hf.inventory import match_tensors
+from ..hf.inventory import bias_of, match_tensors
 from ..hf.tokenizer.recipe import read_recipe
 
 # As in pyproject.toml. The plugin reads attributes of vLLM's layers, which any release may change.
@@ -50,7 +50,9 @@ def servable_header(path: str, source: str | None, with_tokenizer: bool, ranks: 
             f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "
             f"`qpack generate`, `qpack chat` and qpack.hf. On vLLM, qpack serves {served}"
         )
-    match_tensors(facts)
+    sources = match_tensors(facts)
+    if any(one.kind == "router" and bias_of(name) in sources for name, one in sources.items()):
+        header.refuse("its routers have a bias, for which vLLM's have no place")
     heads, shared = facts["num_attention_heads"], facts["num_key_value_heads"]
     if ranks > 1 and (heads % ranks or max(shared, ranks) % min(shared, ranks)):
         header.refuse(

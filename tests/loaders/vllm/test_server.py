@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,12 +22,14 @@ from torch.distributed import TCPStore
 
 import qpack
 from qpack.hf import from_pretrained
+from tests.support.commands import finish, start
 from tests.support.docs import examples
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from tests.support.vllm_runs import HAS_VLLM, needs_vllm
 from .models import MODELS, write
 
-pytestmark = needs_vllm
+# The client has deprecated completions, which vLLM still serves.
+pytestmark = [*needs_vllm, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 if HAS_VLLM:
     import openai
 
@@ -83,6 +87,7 @@ def server(tmp_path_factory):
         "--structured-outputs-config",
         '{"backend":"xgrammar","disable_any_whitespace":true}',
     ]
+    # click must not take this one's h for a request for help.
     options += ["-cc.cudagraph_mode=NONE"]
     # The command must set this itself. DO_NOT_TRACK keeps the reports off even if it does not.
     env = os.environ | {"VLLM_NO_USAGE_STATS": "0", "DO_NOT_TRACK": "1", "SPT_NOENV": "1"}
@@ -198,12 +203,35 @@ class TestOneServer:
         exec(code.replace(":8000", f":{server.port}").replace("SECRET", KEY), {})
         assert capsys.readouterr().out.startswith(" time a fox")
 
+    def test_the_request_in_the_readme(self, server):
+        (curl,) = (code for code in examples("README.md", "sh") if code.startswith("curl"))
+        _, url, _, _, _, body = shlex.split(curl.replace("\\\n", ""))
+        path = url.removeprefix("http://127.0.0.1:8000/v1")
+        answer = server.client.post(path, body=json.loads(body), cast_to=object)
+        assert answer["choices"][0]["message"]["content"].startswith(" time a fox")
+
     def test_ctrl_c_ends_it_and_its_children(self, server):
         children = psutil.Process(server.pid).children(recursive=True)
         server.send_signal(signal.SIGINT)
         assert server.wait(120) in (0, 130)
         _, left = psutil.wait_procs(children, 60)
         assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.xdist_group("one rank")
+@pytest.mark.parametrize(
+    ("plugins", "device", "cause"),
+    [
+        ("qpack", "auto", "vLLM found no NVIDIA GPU"),
+        ("qpack", "cpu", "--device cpu needs a build of vLLM for CPUs"),
+        ("qpack_test_cpu", "cuda", "--device cuda needs a vLLM for GPUs"),
+    ],
+)
+def test_a_device_that_this_vllm_lacks(plugins, device, cause):
+    if device != "cuda" and shutil.which("nvidia-smi"):
+        pytest.skip("vLLM would find this machine's GPU")
+    result = finish(start("serve", FIXTURE, "--device", device, env={"VLLM_PLUGINS": plugins}))
+    assert result.returncode == 2 and result.stderr.splitlines()[-1].startswith(f"error: {cause}")
 
 
 @pytest.mark.xdist_group("two ranks")

@@ -96,6 +96,11 @@ def test_serve_names_the_cause(tmp_path, changes, options, cause):
     assert cause in refusal("serve", write_model(tmp_path, **changes).path, *options)
 
 
+def test_serve_refuses_a_routers_bias(tmp_path):
+    path = write(tmp_path / "model.gguf", **MODELS["mixtral"] | {"biased": ["ffn_gate_inp"]})
+    assert "its routers have a bias" in refusal("serve", path)
+
+
 def test_serve_needs_a_whole_file_and_first(tmp_path):
     (cut := tmp_path / "cut.gguf").write_bytes(FIXTURE.read_bytes()[:-4096])
     assert "cut.gguf" in refusal("serve", cut)
