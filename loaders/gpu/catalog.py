@@ -56,6 +56,8 @@ class Engine:
 
     def warps(self, layouts: Sequence[Layout], dtype: str, tokens: int, feed: str) -> int:
         """How many fit a multiprocessor without spills, at 128, 168 or 255 registers a thread."""
+        if feed == RING and tokens == EXACT_TOKENS:
+            return 12
         if feed != REGISTERS:
             return 16 if tokens <= EXACT_TOKENS else 8
         block_bytes = max(one.contract.tile_bytes // one.contract.rows for one in layouts)
