@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch.experts import Experts
 from ..torch.modules import Embedding, Linear, frozen
 from ..weight import FusedWeight, Weight, fuse
 from .architectures.facts import Facts
+from .experts import AdaptableExperts
 from .header import Header
 from .inventory import Source, bias_of
 from .latent_attention import attend_in_latent_space
@@ -39,7 +39,7 @@ def fill(
 ) -> None:
     """Shapes go unchecked, so that a rank's part can take the place of a whole matrix."""
     dtype, device = model.dtype, next(iter(weights.values())).device
-    left = dict(sources)
+    left, zero = dict(sources), torch.zeros((), dtype=dtype, device=device)
 
     def take(parameter: str, dimensions: int = 2) -> tuple[Any, nn.Parameter | None]:
         """A matrix or a stack, and its bias."""
@@ -64,14 +64,13 @@ def fill(
             module = nn.RMSNorm(len(values), model.config.rms_norm_eps, device="meta")
             module.weight = frozen(values.to(dtype))
         elif source.kind == "router":
-            module = router_like(model.get_submodule(path), model.config, *take(parameter))
+            module = router_like(model.get_submodule(path), model.config, zero, *take(parameter))
         elif source.kind == "experts":
             gate_up, gate_up_bias = take(f"{path}.gate_up_proj", 3)
             down, down_bias = take(f"{path}.down_proj", 3)
             gate = str(header.architecture.expert_gate)
-            module = Experts(
-                gate_up, down, gate=gate, gate_up_bias=gate_up_bias, down_bias=down_bias
-            )
+            options = {"gate": gate, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
+            module = AdaptableExperts(model.get_submodule(path), zero, gate_up, down, **options)
         else:
             path = path.rpartition(".")[0]
             keys, values = (take(f"{path}.{x}_b_proj.weight", 3)[0] for x in "kv")

@@ -16,15 +16,17 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..torch.experts import RoutedLinear
 from ..weight import Weight
+from .stand_ins import ZeroLinear
 
 _IMPLEMENTATION = "qpack_latent"
 
 
 def attend_in_latent_space(attention: Any, keys: Weight, values: Weight) -> nn.Module:
     """Changes transformers' module `attention`, and gives it back."""
-    del attention.kv_b_proj
+    heads, latent, key_size = keys.shape
+    attention.kv_b_proj = ZeroLinear(latent, heads * (key_size + values.shape[1]), keys.device)
     attention.k_b_proj, attention.v_b_proj = RoutedLinear(keys), RoutedLinear(values)
-    attention.num_key_value_groups = keys.shape[0]
+    attention.num_key_value_groups = heads
     attention.__class__ = _unexpanded(attention.__class__)
     # The model's own configuration still says which masks to make.
     attention.config = copy.copy(attention.config)
@@ -45,9 +47,28 @@ def _attend(module: Any, query: Tensor, *others: Any, **options: Any) -> tuple[T
     heads = torch.arange(query.shape[1], device=query.device).expand(by_token.shape[:-1])
     heads = heads.contiguous()
     absorbed = module.k_b_proj(by_token[..., :size].contiguous(), heads)
+    change = _change_of(module.kv_b_proj, query)
+    if change is not None:
+        absorbed = absorbed + torch.einsum(
+            "bthd,lhd->bthl", by_token[..., :size], change[0][..., :size]
+        )
     query = torch.cat([absorbed, by_token[..., size:]], -1).transpose(1, 2)
     attended, _ = sdpa_attention_forward(module, query, *others, **options)
-    return module.v_b_proj(attended, heads), None
+    values = module.v_b_proj(attended, heads)
+    if change is not None:
+        matrix, bias = (one[..., size:] for one in change)
+        values = values + torch.einsum("bthl,lhd->bthd", attended, matrix) + bias
+    return values, None
+
+
+def _change_of(projection: Any, query: Tensor) -> tuple[Tensor, Tensor] | None:
+    """An adapter's matrix and bias, by head. A bias of the keys moves all scores alike."""
+    if isinstance(projection, ZeroLinear):
+        return None
+    latent = projection.in_features
+    probes = torch.eye(latent + 1, latent, dtype=query.dtype, device=query.device)
+    results = torch.unflatten(projection(probes), -1, (query.shape[1], -1))
+    return results[:-1] - results[-1], results[-1]
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from ..torch import ops
 from ..torch.modules import Quantized
 from ..weight import Weight
+from .stand_ins import StandIns
 
 # llama.cpp's floor under the sum of the chosen scores: the least normal float16.
 _LEAST_SUM = 2.0**-14
 
 
-class Router(Quantized):
+class Router(StandIns, Quantized):
     """Gives the logits, the chosen experts' weights and their ids. It works in float32."""
 
     bias: Tensor | None
@@ -35,7 +36,9 @@ class Router(Quantized):
         self.groups_used: int = getattr(config, "topk_group", 1)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = ops.matmul(*self._stored(), x.reshape(-1, x.shape[-1]).float(), self.bias)
+        logits = ops.matmul(*self._stored(), x := x.reshape(-1, x.shape[-1]).float(), self.bias)
+        if (change := self.change_to("weight")) is not None:
+            logits = logits + x @ change.float().T
         weights, ids = self._choose(logits)
         if self.scale != 1:
             weights = weights * self.scale
@@ -67,9 +70,12 @@ class Router(Quantized):
         return (grouped + penalties[..., None]).flatten(-2)
 
 
-def router_like(original: Any, config: Any, weight: Weight, bias: nn.Parameter | None) -> Router:
+def router_like(
+    original: Any, config: Any, zero: Tensor, weight: Weight, bias: nn.Parameter | None
+) -> Router:
     """To take the place of `original`, which is on the meta device."""
     router: Router = _derived_from(original.__class__)(config, weight, bias)
+    router.stand_in_for(original, ["weight"], zero)
     router.e_score_correction_bias = getattr(original, "e_score_correction_bias", None)
     # The order of Granite's results differs among transformers' releases.
     results = original.to_empty(device="cpu")(original.weight[:1])

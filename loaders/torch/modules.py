@@ -55,7 +55,7 @@ class Quantized(nn.Module):
             )
 
 
-class _NoValues(Tensor):
+class NoValues(Tensor):
     """A Linear's `weight`. Merging an adapter would change it, and so change nothing."""
 
     def __deepcopy__(self, _: object) -> Self:
@@ -88,7 +88,7 @@ class Linear(Quantized, nn.Linear):
         self.out_features, self.in_features = matrix_shape(weight)
         # An integer type tells those libraries that the weight is quantized.
         empty = torch.empty(0, dtype=torch.int8, device=weight.device)
-        self._hold(weight, empty.as_subclass(_NoValues))
+        self._hold(weight, empty.as_subclass(NoValues))
         self.register_parameter("bias", None if bias is None else bias_for(weight, bias))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.torch.modules import Linear
 from tests.support.docs import examples
@@ -115,13 +114,19 @@ def test_a_projection_takes_an_input_of_its_own(tmp_path):
     assert torch.equal(listed(x), model.get_submodule(f"{name}qkv_proj")(x))
 
 
+OTHERS = [
+    "phi3", "gemma4_text", "gpt_oss", "lfm2", "qwen3_5_text", "qwen2_moe", "granitemoe", "glm4_moe",
+    "qwen3_next", "qwen3_5_moe_text",
+]  # fmt: skip
+
+
 def twin_and_model(name):
     """transformers' own model, with other weights."""
     model, _ = from_pretrained(tiny_file(name), "cpu")
     return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config)), model
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma4_text", "gpt_oss", "lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", OTHERS)
 def test_all_linear_means_the_same_in_other_architectures(name):
     theirs, ours = (
         {
@@ -134,23 +139,84 @@ def test_all_linear_means_the_same_in_other_architectures(name):
     assert theirs == ours
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def same_weights(name):
+    """The twin gets each matrix as what the model makes of the identity."""
+    twin, model = twin_and_model(name)
+
+    def matrix(module, *ids):
+        eye = torch.eye(module.in_features)
+        return (module(eye, *ids) - module(0 * eye, *ids)).movedim(0, -1)
+
+    def stack(module):
+        return matrix(module, torch.arange(module.qpack.shape[0]).expand(module.in_features, -1))
+
+    values = model.state_dict()
+    for path, theirs in twin.named_modules():
+        if path.endswith("kv_b_proj"):
+            owner = model.get_submodule(path.rpartition(".")[0])
+            halves = stack(owner.k_b_proj).mT, stack(owner.v_b_proj)
+            values[f"{path}.weight"] = torch.cat(halves, 1).flatten(0, 1)
+        elif isinstance(theirs, torch.nn.Linear):
+            values[f"{path}.weight"] = matrix(model.get_submodule(path))
+        elif path.endswith(".experts"):
+            for part in ("gate_up", "down"):
+                ours = model.get_submodule(f"{path}.{part}")
+                rows = torch.arange(ours.out_features)
+                if part == "gate_up" and name == "gpt_oss":
+                    rows = rows.view(2, -1).T.flatten()
+                held = stack(ours)[:, rows]
+                values[f"{path}.{part}_proj"] = held.mT if name == "gpt_oss" else held
+                if ours.bias is not None:
+                    values[f"{path}.{part}_proj_bias"] = ours.bias[:, rows]
+        elif hasattr(theirs, "weight") and f"{path}.weight" not in values:
+            values[f"{path}.weight"] = model.get_submodule(path).qpack.dequantize(torch.float32)
+    twin.load_state_dict({key: values[key] for key in twin.state_dict()})
+    assert_near(logits_of(twin.eval()), logits_of(model))
+    return twin, model
+
+
+STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"]}
+
+
+@pytest.mark.parametrize("made_on", ["transformers", "qpack"])
 @pytest.mark.parametrize(
-    "name, parameters, modules, part",
+    "name, targets, options",
     [
-        ("qwen3_moe", ["experts.down_proj"], [], "mlp.experts"),
-        ("qwen3_moe", ["gate.weight"], [], "mlp.gate"),
-        ("deepseek_v3", None, ["kv_b_proj"], "self_attn.kv_b_proj"),
+        ("mixtral", "all-linear", {}),
+        ("qwen3_moe", "all-linear", {}),
+        ("qwen3_moe", [], {"target_parameters": ["experts.down_proj"]}),
+        ("deepseek_v3", "all-linear", {}),
+        ("deepseek_v3", ["kv_b_proj"], {"lora_bias": True}),
+        ("gpt_oss", [], STACKS),
     ],
 )
-def test_an_adapter_is_refused_rather_than_loaded_in_part(
-    tmp_path, name, parameters, modules, part
-):
-    twin, model = twin_and_model(name)
-    adapted = adapt(twin, ["o_proj", *modules], target_parameters=parameters)
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+def test_experts_routers_and_latents_take_adapters(tmp_path, name, targets, options, made_on):
+    models = same_weights(name)
+    maker, taker = models[::-1] if made_on == "qpack" else models
+    plain, adapted = logits_of(maker), adapt(maker, targets, **options)
     adapted.save_pretrained(tmp_path, save_embedding_layers=False)
-    with pytest.raises(qpack.QpackError, match=f"{part}', but quantized experts"):
-        peft.PeftModel.from_pretrained(model, tmp_path)
+    assert (logits_of(adapted) - plain).abs().max() > 0.01
+    loaded = peft.PeftModel.from_pretrained(taker, tmp_path)
+    assert_near(logits_of(loaded), logits_of(adapted))
+    with loaded.disable_adapter():
+        assert_near(logits_of(loaded), plain)
+
+
+def test_adapted_experts_train_and_take_no_memory_in_any_dtype():
+    def gradients(adapted):
+        adapted(IDS, labels=IDS).loss.backward()
+        return {name: one.grad for name, one in adapted.named_parameters() if one.requires_grad}
+
+    twin, model = same_weights("qwen3_moe")
+    count, adapted = model.num_parameters(), adapt(model, "all-linear")
+    found = gradients(adapted)
+    assert any("experts" in name for name in found)
+    assert_near(found, gradients(adapt(twin, "all-linear")))
+    assert model.num_parameters() == count + model.num_parameters(only_trainable=True)
+    logits_of(adapted.bfloat16())
+    stacks = [one for one in model.parameters() if one.ndim == 3]
+    assert stacks and {one.untyped_storage().nbytes() for one in stacks} == {2}
 
 
 def run_example(word):

@@ -1,0 +1,48 @@
+"""Quantized experts in the place of transformers' own, whose adapters they take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..torch import neighbours
+from ..torch.experts import Experts
+from ..weight import members_of
+from .stand_ins import StandIns
+
+_PARAMETERS = ("gate_up_proj", "down_proj")
+
+
+class AdaptableExperts(StandIns, Experts):
+    def __init__(self, original: nn.Module, zero: Tensor, *stacks: Any, **options: Any) -> None:
+        Experts.__init__(self, *stacks, **options)
+        self.stand_in_for(original, _PARAMETERS, zero)
+        # gpt-oss has its matrices transposed, and the gate's rows among the others.
+        self.is_transposed = getattr(original, "is_transposed", False)
+        self.is_concatenated = getattr(original, "is_concatenated", True)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        first, second = map(self.change_to, _PARAMETERS)
+        if first is None and second is None:
+            return super().forward(x, ids, weights)
+        both = self.gate_up(x, ids)
+        if first is not None:
+            change = self._times(first, x[..., None, :].expand(*ids.shape, -1), ids)
+            both = both + (change if self.is_concatenated else _side_by_side(change))
+        y = self.down(inner := neighbours.after(both, self.gate, None), ids)
+        if second is not None:
+            y = y + self._times(second, inner, ids)
+        total: Tensor = (y * weights[..., None]).sum(-2).to(y.dtype)
+        return total
+
+    def _times(self, change: Tensor, x: Tensor, ids: Tensor) -> Tensor:
+        matrices = (change if self.is_transposed else change.mT).unbind()
+        y = x.new_zeros(*ids.shape, matrices[0].shape[1])
+        held = members_of(self.down.qpack)[0].experts
+        for expert in set(ids.flatten().tolist()).intersection(held):
+            y[ids == expert] = (x[ids == expert] @ matrices[expert]).to(y.dtype)
+        return y
+
+
+def _side_by_side(interleaved: Tensor) -> Tensor:
+    return torch.cat([interleaved[..., ::2], interleaved[..., 1::2]], -1)

@@ -1,0 +1,77 @@
+"""Zeros for an adapter to add to, where transformers' own module has a parameter.
+
+PEFT adapts experts and routers by adding to the parameter itself for the length of a call. Added to
+zeros, that leaves just the change, which a module applies beside its quantized product.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..torch.modules import NoValues, frozen
+
+
+class StandIns(nn.Module):
+    """A stand-in takes no memory, yet has a size. So none exists until it is listed and fetched."""
+
+    def stand_in_for(self, original: nn.Module, names: Sequence[str], zero: Tensor) -> None:
+        # In the original's order, which decides the names that an adapter is saved under.
+        self._shapes = {
+            name: one.shape for name, one in original.named_parameters() if name in names
+        }
+        self._zero = zero
+        self._listed: set[str] = set()
+        self._fetched: set[str] = set()
+
+    def change_to(self, name: str) -> Tensor | None:
+        if name not in self._fetched:
+            return None
+        values: Tensor = getattr(self, name)
+        return values if any(values.stride()) else None
+
+    def counted(self) -> int:
+        """What the stand-ins add to a count of parameters."""
+        return sum(self._shapes[name].numel() for name in self._fetched)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from super().named_parameters(prefix, recurse, remove_duplicate)
+        if not recurse:
+            self._listed = self._shapes.keys() - self._fetched
+            for name in [name for name in self._shapes if name in self._listed]:
+                yield f"{prefix}.{name}" if prefix else name, frozen(self._zero.new_empty(0))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__dict__.get("_listed", ()):
+            self._listed.remove(name)
+            self._fetched.add(name)
+            self._buffers.pop(name, None)
+            self._parameters[name] = frozen(self._zero.expand(self._shapes[name]))
+        return super().__getattr__(name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A conversion would write out every zero, so the stand-ins are made anew."""
+        for name in [name for name in self._fetched if self.change_to(name) is None]:
+            del self._parameters[name]
+            self._fetched.remove(name)
+            self._listed.add(name)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._zero = fn(self._zero)
+        return self
+
+
+class ZeroLinear(nn.Linear):
+    """The same for a Linear, which an adapter wraps."""
+
+    def __init__(self, in_features: int, out_features: int, device: str) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = in_features, out_features
+        empty = torch.empty(0, dtype=torch.int8, device=device)
+        self.register_buffer("weight", empty.as_subclass(NoValues), persistent=False)
+        self.register_parameter("bias", None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.new_zeros(*x.shape[:-1], self.out_features)
