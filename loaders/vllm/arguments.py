@@ -16,7 +16,7 @@ from ..hub import locate
 from . import registration  # noqa: F401
 from .entry import NAME
 from .folder import publish
-from .requirements import require_platform, servable_header
+from .requirements import LONGEST_THAT_FITS, require_platform, servable_header
 
 _LOAD_OPTIONS = ("source", "on_mismatch", "arch")
 # The values of vLLM's options that the plugin follows. Others would be ignored, or fail later.
@@ -61,7 +61,8 @@ def adopt(args: Any) -> None:
     args.quantization = args.load_format = NAME
     # The same model code as in qpack.hf, and so the names and the changes that the records give.
     args.model_impl = "transformers"
-    if args.max_model_len is None and config.rope_parameters.get("rope_type") == "linear":
+    is_linear = config.rope_parameters.get("rope_type") == "linear"
+    if is_linear and args.max_model_len in (None, LONGEST_THAT_FITS):
         # vLLM would multiply it by the rope's factor, which a file's context includes.
         args.max_model_len = config.max_position_embeddings
     if current_platform.is_cpu() and args.dtype == "auto":

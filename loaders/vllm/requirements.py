@@ -14,6 +14,8 @@ from ..hf.tokenizer.recipe import read_recipe
 
 # As in pyproject.toml. The plugin reads attributes of vLLM's layers, which any release may change.
 VERSION = "0.35.0"
+# As a max_model_len.
+LONGEST_THAT_FITS = -1
 
 
 def require_vllm(feature: str) -> None:

@@ -9,13 +9,20 @@ import click
 from ..format_spec.base.errors import DeviceError, FallbackWarning, UsageError, warn
 from ..loaders.hub import locate
 from ..loaders.hub.names import HubName
+from ..loaders.model import load
 from ..loaders.vllm.entry import NAME, register
-from ..loaders.vllm.requirements import require_platform, require_vllm, servable_header
+from ..loaders.vllm.requirements import (
+    LONGEST_THAT_FITS,
+    require_platform,
+    require_vllm,
+    servable_header,
+)
 from .display import say
 from .options import PATH, source_option
 
 # On a CPU, vLLM's cache would otherwise take most of the machine's memory.
 _CPU_CACHE_BYTES = 4 << 30
+_BYTES_READ_IN_SECONDS = 2 << 30
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
@@ -54,7 +61,10 @@ def serve(
     path, source = locate(model, source)
     # vLLM takes many seconds to import, so all that can be refused without it is.
     ranks = passed_on["tensor_parallel_size"] or 1
-    servable_header(path, source, passed_on["tokenizer"] is None, ranks)
+    header = servable_header(path, source, passed_on["tokenizer"] is None, ranks)
+    if sum(tensor.nbytes for tensor in header.tensors.values()) <= _BYTES_READ_IN_SECONDS:
+        # This checks every chunk, which in a larger file is left to the rank that loads it.
+        load(path, "cpu", source=source).close()
     require_vllm("qpack serve")
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     on_cpu = _runs_on_cpu(device)
@@ -100,6 +110,8 @@ def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
     options = command.subparser_init(parser.add_subparsers(dest="subparser"))
     # A CPU's time goes to decoding the weights, which compiling does not shorten.
     options.set_defaults(enforce_eager=on_cpu)
+    # vLLM would refuse to start if the file's whole context did not fit in its cache.
+    options.set_defaults(max_model_len=LONGEST_THAT_FITS)
     args = parser.parse_args(["serve", *words])
     configure_logging_from_args(args)
     command.validate(args)

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import gguf
 import psutil
 import pytest
 import torch
@@ -80,13 +81,18 @@ def client_of(port, *processes):
 @pytest.fixture(scope="class")
 def server(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("server"), free_port()
-    (folder / MODEL).symlink_to(FIXTURE)
+    context = gguf.GGUFReader(shutil.copyfile(FIXTURE, folder / MODEL), "r+").fields[
+        "llama.context_length"
+    ]
+    context.parts[-1][0] = 16384
     options = ["--port", port, "--device", "cpu", "--api-key", KEY]
     # Where a schema allows blanks, the tiny model writes nothing else.
     options += [
         "--structured-outputs-config",
         '{"backend":"xgrammar","disable_any_whitespace":true}',
     ]
+    # Room for 2,048 tokens.
+    options += ["--kv-cache-memory-bytes", 4 << 20, "--block-size", 32]
     # click must not take this one's h for a request for help.
     options += ["-cc.cudagraph_mode=NONE"]
     # The command must set this itself. DO_NOT_TRACK keeps the reports off even if it does not.
@@ -123,6 +129,10 @@ class TestOneServer:
         assert [model.id for model in server.client.models.list()] == [MODEL]
         with pytest.raises(openai.NotFoundError):
             chat(model="other.gguf")
+
+    def test_the_context_shrinks_to_fit_the_cache(self, server):
+        (model,) = server.client.models.list()
+        assert 1024 < model.max_model_len <= 2048
 
     def test_the_key_is_passed_on(self, server):
         with pytest.raises(openai.AuthenticationError):
@@ -195,7 +205,7 @@ class TestOneServer:
 
     def test_a_prompt_that_is_too_long(self, chat):
         with pytest.raises(openai.BadRequestError, match="context length"):
-            chat("1, 2 " * 200)
+            chat("1, 2 " * 1000)
         assert chat().choices[0].message.content == RECITED
 
     def test_the_example_in_the_docs(self, server, capsys):

@@ -13,6 +13,7 @@ from qpack.loaders.hf.architectures import RECORDS
 from qpack.loaders.hf.header import Header
 from qpack.loaders.vllm import entry, requirements
 from tests.support.commands import ROOT, finish, refusal, run, start
+from tests.support.forge import chunk_offset, flip_bit
 from tests.support.language_models import FIXTURE, write_model
 from .models import MODELS, write
 
@@ -99,6 +100,12 @@ def test_serve_names_the_cause(tmp_path, changes, options, cause):
 def test_serve_refuses_a_routers_bias(tmp_path):
     path = write(tmp_path / "model.gguf", **MODELS["mixtral"] | {"biased": ["ffn_gate_inp"]})
     assert "its routers have a bias" in refusal("serve", path)
+
+
+def test_serve_finds_a_damaged_weight(tmp_path):
+    qpack.convert(FIXTURE, path := tmp_path / "model.qpack")
+    flip_bit(path, chunk_offset(path, "blk.0.ffn_up.weight"))
+    assert "blk.0.ffn_up.weight" in refusal("serve", path)
 
 
 def test_serve_needs_a_whole_file_and_first(tmp_path):
