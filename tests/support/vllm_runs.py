@@ -58,7 +58,7 @@ def environment():
 def run_cases(folder, cases):
     """`cases` maps names to the arguments of `vllm.LLM`. Gives the results by name.
 
-    A case may also name an `adapter`, turn off `ignore_eos`, or have the kernels `interpreted`.
+    A case may also name an `adapter`, or have the kernels `interpreted`.
     """
     (folder / "cases.json").write_text(json.dumps(cases, default=str))
     with (log := folder / "log").open("w") as output:
@@ -102,16 +102,11 @@ def _run(options, patch, stack):
     from vllm.lora.request import LoRARequest
 
     pieces, adapter = compilation_counter.num_piecewise_graphs_seen, options.pop("adapter", None)
-    ignores_endings = options.pop("ignore_eos", True)
     launched = _interpret(patch) if options.pop("interpreted", False) else []
     llm = vllm.LLM(**_ENGINE | options)
     stack.callback(llm.llm_engine.engine_core.shutdown)
     sampling = vllm.SamplingParams(
-        temperature=0,
-        max_tokens=NEW_TOKENS,
-        ignore_eos=ignores_endings,
-        logprobs=-1,
-        prompt_logprobs=-1,
+        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=-1, prompt_logprobs=-1
     )
     prompts = [{"prompt_token_ids": ids} for ids in PROMPTS]
     request = adapter and LoRARequest("adapter", 1, adapter)

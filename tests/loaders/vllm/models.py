@@ -119,7 +119,7 @@ MODELS = {
 }
 
 
-def write(path, name, layer, top=(), keys=(), biased=(), is_tied=False, kind="Q8_0"):
+def write(path, name, layer, top=(), keys=(), biased=(), is_tied=False, kind="Q8_0", ending=1):
     """`layer` and `top` give the shapes of the tensors that not every model has."""
     writer, rng = gguf.GGUFWriter(path, name), np.random.default_rng(0)
     own = {
@@ -134,6 +134,8 @@ def write(path, name, layer, top=(), keys=(), biased=(), is_tied=False, kind="Q8
     } | dict(keys)
     for key, value in ({f"{name}.{key}": own[key] for key in own} | TOKENIZER).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    writer.add_eot_token_id(ending)
 
     table = (len(TOKENS), WIDTH)
     layer = {"attn_norm": (WIDTH,), "attn_output": (WIDTH, WIDTH), "ffn_norm": (WIDTH,)} | layer

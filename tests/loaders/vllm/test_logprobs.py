@@ -14,7 +14,7 @@ from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.hub import locate
 from tests.support.hub import local_hub
 from tests.support.language_models import FIXTURE, write_model
-from tests.support.vllm_runs import PROMPTS, TEXT, needs_vllm, run_cases
+from tests.support.vllm_runs import TEXT, needs_vllm, run_cases
 from .models import CONTEXT, MODELS, write
 
 pytestmark = needs_vllm
@@ -60,12 +60,6 @@ def one_rank(cases, ordinary, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
     other_type = write(folder / "other.gguf", **MODELS["mixtral"], kind="Q5_0")
     qpack.convert(other_type, packed := folder / "packed.qpack", arch="sm_90")
-    # Greedily, this model follows the first prompt with the token that ends a turn.
-    model = from_pretrained(ordinary[1], "cpu")[0]
-    ending = {
-        "tokenizer.ggml.eot_token_id": int(model(torch.tensor(PROMPTS[:1])).logits[0, -1].argmax())
-    }
-    with_ending = write_model(folder, metadata=ending).path
     unquantized = {"model": ordinary[0], "dtype": "float32"}
     cases = {
         "ordinary, before": unquantized,
@@ -77,7 +71,6 @@ def one_rank(cases, ordinary, tmp_path_factory):
         "compiled": cases["mixtral"] | COMPILED,
         "compiled again": cases["mixtral"] | COMPILED | {"model": other_type},
         "interpreted": {"model": packed, "dtype": "float16", "interpreted": True},
-        "two endings": {"model": with_ending, "quantization": "qpack", "ignore_eos": False},
         "unasked": {"model": FIXTURE},
         "offloaded": cases["llama"] | {"cpu_offload_gb": 1},
         "mistyped": {"model": "modle.qpack"},
@@ -154,9 +147,6 @@ class TestOneRank:
     )
     def test_what_is_refused(self, one_rank, name, cause):
         assert cause in one_rank[1][name]["error"]
-
-    def test_a_text_ends_at_any_of_the_files_endings(self, one_rank):
-        assert len(result_of(one_rank, "two endings")["ids"][0]) == len(PROMPTS[0]) + 1
 
     def test_the_context_is_the_files(self, one_rank):
         contexts = {name: result_of(one_rank, name)["context"] for name in MODELS}

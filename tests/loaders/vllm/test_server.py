@@ -248,7 +248,11 @@ def test_a_device_that_this_vllm_lacks(plugins, device, cause):
 def test_a_pipeline_over_two_machines(tmp_path):
     """Both are this one. The first runs vLLM's own command, and the second qpack's."""
     artifact, port = tmp_path / "model.qpack", free_port()
-    qpack.convert(write(tmp_path / "model.gguf", **MODELS["granitemoe"]), artifact)
+    model = from_pretrained(write(tmp_path / "plain.gguf", **MODELS["granitemoe"]), "cpu")[0]
+    # The file gets a second ending: the token that follows this prompt.
+    prompt = list(b"A fox")
+    ending = int(model(torch.tensor([prompt])).logits[0, -1].argmax())
+    qpack.convert(write(tmp_path / "model.gguf", **MODELS["granitemoe"], ending=ending), artifact)
     common = [artifact.name, "--pipeline-parallel-size", 2, "--nnodes", 2, "--enforce-eager"]
     # The first node's own store would listen on every address, so both are told to use this one.
     listener = socket.create_server(("127.0.0.1", 0))
@@ -265,7 +269,10 @@ def test_a_pipeline_over_two_machines(tmp_path):
             stack.enter_context(running(program, *common, *own, log=tmp_path / program, env=env))
             for program, own in nodes.items()
         ]
-        answer = client_of(port, *processes).completions.create(
+        complete = client_of(port, *processes).completions.create
+        ended = complete(model=artifact.name, prompt=prompt, temperature=0).choices[0]
+        assert (ended.finish_reason, ended.stop_reason) == ("stop", ending)
+        answer = complete(
             model=artifact.name,
             prompt="Rain fell on the harbour",
             temperature=0,
@@ -277,7 +284,7 @@ def test_a_pipeline_over_two_machines(tmp_path):
         assert set.union(*map(addresses_of, processes)) == {"127.0.0.1"}
     scores = answer.choices[0].logprobs
     ids = torch.tensor([int(token.removeprefix("token_id:")) for token in scores.tokens])
-    logits = from_pretrained(artifact, "cpu")[0](ids[None, :-1]).logits[0]
+    logits = model(ids[None, :-1]).logits[0]
     expected = logits.log_softmax(-1).gather(1, ids[1:, None]).flatten()
     assert scores.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
     # Each stage has the embedding, to which the head is tied, and one layer's seven matrices.
