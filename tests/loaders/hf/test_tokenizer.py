@@ -185,3 +185,10 @@ def test_the_page_lists_each_pre_tokenizer():
     page = (ROOT / "docs" / "tokenizers.md").read_text()
     table = "".join(re.findall(r"^\| (`.*?) \|", page.split("## ")[1], re.MULTILINE))
     assert re.findall("`(.*?)`", table) == list(SPLITTINGS)
+
+
+def test_a_byte_without_a_token_is_dropped_before_its_neighbours_merge():
+    keys = byte_level(["Ġ Ċ"])
+    assert pieces_of(tokenizer_of(keys), " \v\n") == "Ġ ċ Ċ"
+    keys["ggml.tokens"][keys["ggml.tokens"].index("ċ")] = "other"
+    assert pieces_of(tokenizer_of(keys), " \v\n") == "ĠĊ"
