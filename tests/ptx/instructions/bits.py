@@ -111,11 +111,15 @@ def _permute(low: np.ndarray, high: np.ndarray, selectors: np.ndarray) -> np.nda
             result[byte::4] = sources[word][position::4]
         return result.view(np.uint32)
 
-    result = np.zeros_like(low)
+    result, has_signs = np.zeros_like(low), np.count_nonzero(selectors & 0x8888)
     for byte in range(4):
         choice = selectors >> 4 * byte
-        value = np.where(choice & 4, high, low) >> 8 * (choice & 3) & 0xFF
-        result |= np.where(choice & 8, (value >> 7) * 0xFF, value) << 8 * byte
+        position = (choice & 7) << 3
+        # One of the two shifts is 32 or more, and gives zero.
+        value = (low >> position | high >> position - 32) & 0xFF
+        if has_signs:
+            value = np.where(choice & 8, (value >> 7) * 0xFF, value)
+        result |= value << 8 * byte
     return result
 
 
