@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RESULT ?= gpu-check.json
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
+# The tests' environments are installed with --no-compile, so only what is imported is compiled, once.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The CuPy extra for this machine's GPU, if it has one. V100 (7.0) needs CUDA 12.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null \
@@ -53,9 +55,9 @@ test-cuda: $(STANDIN_VENV)/.ready
 		$(STANDIN_VENV)/bin/pytest -q $(WORKERS) -p tests.standin.plugin \
 		-m "(kernel or standin or torch) and not interpreted and not matrix"
 
-# vLLM's own wheel on a CPU. Without .pyc files, each of its processes would compile it anew.
+# vLLM's own wheel on a CPU.
 test-vllm: $(VLLM_VENV)/.ready
-	PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/pytest -q -n 2 --dist loadgroup tests/loaders/vllm -m vllm
+	$(VLLM_VENV)/bin/pytest -q -n 2 --dist loadgroup tests/loaders/vllm -m vllm
 
 test-installs: $(VENV)/.dev
 	$(BIN)/python -m tools.check_installs
@@ -72,12 +74,12 @@ $(DEMO_VENV)/.plain: pyproject.toml
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q 'pip>=25.3'
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	touch $@
 
 $(STANDIN_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(STANDIN_VENV)
-	$(STANDIN_VENV)/bin/pip install -q -e '.[cuda13,hf,test]' \
+	$(STANDIN_VENV)/bin/pip install -q --no-compile -e '.[cuda13,hf,test]' \
 		'cupy-cuda13x==14.2.*' 'torch==2.11.*' 'transformers==5.17.*'
 	touch $@
 

@@ -1,3 +1,4 @@
+import gc
 import glob
 import os
 import shutil
@@ -15,6 +16,13 @@ from .support.interpreted_device import InterpretedDevice
 def pytest_configure():
     if os.environ.get("QPACK_TEST_NO_CUPY_POOL") and cuda_device():
         sys.modules["cupy"].cuda.set_allocator(None)
+
+
+def pytest_collection_finish():
+    # Modules and parsed kernels are millions of objects that never die, and slow every collection.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -35,8 +43,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def no_stored_tuning(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+def cache_of_this_run(monkeypatch, tmp_path_factory):
+    """Hides the user's tuning. Workers share it, so that each kernel is checked once."""
+    folder = tmp_path_factory.getbasetemp()
+    run = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    monkeypatch.setenv("XDG_CACHE_HOME", str(run / "cache"))
 
 
 @pytest.fixture
