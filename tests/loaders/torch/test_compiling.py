@@ -24,12 +24,13 @@ TENSORS = {
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_one_compiled_layer_serves_every_layer(gpu, tmp_path, device):
     weights = qpack.load(write_gguf(tmp_path / "m.gguf", TENSORS), device)
-    counter, x = CompileCounterWithBackend("aot_eager"), torch.ones(2, 256, device=weights.device)
+    # Each token picks one column, so the answer is exact in whatever order a BLAS adds.
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.eye(256, device=weights.device)[::51]
     torch.compiler.reset()
     for name, blocks in list(TENSORS.items())[1:]:
         layer = torch.nn.Sequential(Linear(qpack.fuse([weights[name], weights["a"]])))
         found = torch.compile(lambda f, x: f(x), fullgraph=True, backend=counter)(layer, x)
-        torch.testing.assert_close(found[0, :32].cpu(), torch.from_numpy(blocks.values.sum(1)))
+        assert found[:, :32].tolist() == blocks.values.T[::51].tolist()
     assert counter.frame_count == 1
 
 
