@@ -16,6 +16,9 @@ VLLM_VENV := $(VENV)-vllm
 
 .PHONY: demo quick test lint counts sass test-matrix test-real test-cuda test-vllm test-installs gpu-check
 
+# The workers fill the cores already, and BLAS's threads spin while they wait for one.
+quick test test-matrix test-real test-cuda: export OMP_NUM_THREADS = 1
+
 demo: $(DEMO_VENV)/.plain
 	$(DEMO_VENV)/bin/python examples/demo.py
 

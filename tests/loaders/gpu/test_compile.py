@@ -1,4 +1,4 @@
-"""Every kernel compiles, and every layout has kernels that compile for each GPU that runs it."""
+"""Kernels compile, and every layout has kernels that compile for each GPU that runs it."""
 
 import pytest
 
@@ -13,12 +13,21 @@ from tools.counts import sass
 ARCHS = (70, 75, 80, 86, 89, 90, 100, 120)
 
 
+def sampled(kernels, start):
+    """Tensor-core kernels are most of the work: their two 16-bit types take turns."""
+    twins = {}
+    for kernel in kernels:
+        name = kernel.name.replace("tensorcore_bfloat16", "tensorcore_float16")
+        twins.setdefault(name, []).append(kernel)
+    return [group[turn % len(group)] for turn, group in enumerate(twins.values(), start)]
+
+
 def cases():
     """A layout's kernels take the GPUs in turn, and each layout starts with another."""
     groups = [*map(listing.kernels_of, catalog.KERNEL_LAYOUTS.values()), listing.mixed_kernels()]
     for start, kernels in enumerate(groups):
         waiting = [*ARCHS[start % len(ARCHS) :], *ARCHS[: start % len(ARCHS)]]
-        for kernel in kernels:
+        for kernel in kernels if IS_EXHAUSTIVE else sampled(kernels, start):
             archs = [arch for arch in waiting if arch >= kernel.oldest_arch]
             waiting.sort(key=lambda arch: arch == archs[0])
             yield kernel, archs if IS_EXHAUSTIVE else archs[:1]
@@ -36,8 +45,11 @@ def test_compiles_without_warnings_or_spills(kernel, archs):
         assert sass.local_bytes(log) == 0, f"sm_{arch}"
 
 
-def test_every_quantized_layout_meets_every_gpu_that_runs_it():
-    compiled = {kernel.name: set(archs) for kernel, archs in cases()}
+def test_every_quantized_layout_meets_every_gpu_that_runs_it_and_both_types():
+    compiled = dict(cases())
     for layout in LAYOUTS.values():
-        met = set().union(*(compiled[kernel.name] for kernel in listing.kernels_of(layout)))
+        own = [kernel for kernel in listing.kernels_of(layout) if kernel in compiled]
+        dtypes = {kernel.dtype for kernel in own if isinstance(kernel, catalog.MatmulKernel)}
+        assert dtypes == set(catalog.ACTIVATION_DTYPES)
+        met = set().union(*(compiled[kernel] for kernel in own))
         assert met >= {arch for arch in ARCHS if arch >= FAMILIES.get(layout.family, 0)}
