@@ -1,4 +1,4 @@
-"""Which layouts, kernels and GPUs each test run takes, since all of them would take hours."""
+"""Which layouts, kernels and GPUs each test run takes, since all of them take too long."""
 
 import os
 
