@@ -104,6 +104,10 @@ class Store:
             raise UsageError(f"{self.path} has no tensor {name!r}")
         return self.tensors[name]
 
+    def file_of(self, tensor: Tensor) -> InputFile:
+        """The file that holds the tensor's bytes."""
+        return self._sources[tensor.file] if self.manifest.weightless else self._file
+
     def open_sources(self) -> None:
         """Find a weightless artifact's GGUF. Call this before reading any chunk."""
         if self.manifest.weightless and not self._sources:

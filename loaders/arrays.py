@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -80,6 +81,10 @@ class Arrays(ABC):
     def scratch(self, nbytes: int) -> Array:
         """Like `temporary`, but large. It may be the very bytes that the last call got."""
         return self.empty((nbytes,), "uint8")
+
+
+# Gives the library that an array, or a dtype, belongs to.
+ArraysFor: TypeAlias = Callable[[object], Arrays]
 
 
 class NumpyArrays(Arrays):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 import msgspec
 import numpy as np
@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from ..format_spec.base.errors import QpackError
 from ..format_spec.store import Store
-from .arrays import Array, Arrays, is_torch
-from .plan import Placement
+from .arrays import Array, Arrays, ArraysFor, is_torch
+from .plan import Cpu, Gpu, Placement
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Selection:
 
 
 class Storage(msgspec.Struct, frozen=True, array_like=True):
-    """How some bytes hold a matrix: on a GPU of `arch`, in a layout or a dtype; else as blocks.
+    """How some bytes hold a matrix, in a `Placement.format`, and which processor multiplies it.
 
     With `stacked`, they hold so many matrices. If the layout spreads an expert over its whole
     stack, they are the bytes of all its `experts`, and those that are meant start at `expert`.
@@ -39,7 +39,7 @@ class Storage(msgspec.Struct, frozen=True, array_like=True):
     rows: int
     cols: int
     nbytes: int
-    arch: int | None = None
+    processor: Gpu | Cpu
     fits_float16: bool = False
     expert: int = 0
     experts: int = 1
@@ -61,14 +61,32 @@ class Routing:
     factors: Array = None
 
 
+@dataclass(frozen=True)
+class Fused:
+    """A matmul's prologue and epilogue. The RMSNorm's weights and `residual` have x's dtype."""
+
+    norm: Array = None
+    epsilon: float = 0.0
+    gate: str | None = None
+    residual: Array = None
+
+
 class Matrices(ABC):
     """Matrices that share an input, their rows in order, ready for use."""
 
-    def __init__(self, arrays_for: Callable[[object], Arrays]) -> None:
+    def __init__(self, arrays_for: ArraysFor) -> None:
         self.arrays_for = arrays_for
 
     @abstractmethod
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None: ...
+
+    def fusable(self, dtype: str, batch: int, normed: bool, gate: str | None) -> set[str]:
+        """Which of "norm", "gate" and "residual" `fused_matmul` takes, of those asked for here."""
+        return set()
+
+    def fused_matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, fused: Fused) -> None:
+        """A matmul with the steps that `fusable` allows, into a new `out`."""
+        raise NotImplementedError
 
     @abstractmethod
     def argmax(self, arrays: Arrays, x: Array) -> Array: ...
@@ -78,7 +96,7 @@ class Matrices(ABC):
 
     @abstractmethod
     def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
-        """Of the first matrix."""
+        """Look up rows of the embedding, which is the first of the matrices."""
 
     @abstractmethod
     def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array: ...
@@ -89,7 +107,7 @@ class Stacks(ABC):
 
     takes_gate = False
 
-    def __init__(self, arrays_for: Callable[[object], Arrays]) -> None:
+    def __init__(self, arrays_for: ArraysFor) -> None:
         self.arrays_for = arrays_for
 
     @abstractmethod
@@ -100,11 +118,30 @@ class Stacks(ABC):
     def expert(self, index: int) -> Matrices: ...
 
 
+# Matrices by their addresses.
+Placed: TypeAlias = Sequence[tuple[int, Storage]]
+# Raises once addresses are no longer the weights'. What it gives keeps host memory from being freed.
+Hold: TypeAlias = Callable[[], object]
+
+
+class Binder(ABC):
+    """A processor's way to multiply weights that lie at some addresses, whoever put them there."""
+
+    @abstractmethod
+    def arrays(self, torch: bool) -> Arrays: ...
+
+    @abstractmethod
+    def matrices(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Matrices: ...
+
+    @abstractmethod
+    def stacks(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Stacks: ...
+
+
 class Backend(ABC):
     """The loaded tensors of one model. `device` is where its arrays live, as torch names it."""
 
-    def __init__(self, store: Store, device: str) -> None:
-        self.store, self.device = store, device
+    def __init__(self, store: Store, device: str, binder: Binder) -> None:
+        self.store, self.device, self._binder = store, device, binder
         self.closed = False
         self._arrays: dict[type, Arrays] = {}
         self._libraries: dict[bool, Arrays] = {}
@@ -133,7 +170,7 @@ class Backend(ABC):
         if (arrays := self._arrays.get(type(example))) is None:
             self.check_open()
             if (torch := is_torch(example)) not in self._libraries:
-                self._libraries[torch] = self._open_arrays(torch)
+                self._libraries[torch] = self._binder.arrays(torch)
             arrays = self._arrays[type(example)] = self._libraries[torch]
         return arrays
 
@@ -146,9 +183,6 @@ class Backend(ABC):
         return self._lent[key]
 
     @abstractmethod
-    def _open_arrays(self, torch: bool) -> Arrays: ...
-
-    @abstractmethod
     def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]: ...
 
     @abstractmethod
@@ -159,7 +193,7 @@ class Backend(ABC):
     def stacks(self, selections: Sequence[Selection]) -> Stacks: ...
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
-        """From the file."""
+        """Read the original GGUF blocks."""
         part, rows = selection.placement.part, selection.all_rows
         if not part.source.type.block_bytes:
             blocks = self.store.read_source(part.source, range(part.source.nbytes))

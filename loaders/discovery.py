@@ -6,8 +6,12 @@ from collections.abc import Callable
 
 from ..format_spec.base.errors import DeviceError, FallbackWarning, UsageError, warn
 from ..format_spec.layouts.targets import OLDEST_ARCH, parse_arch
+from .backend import Binder
+from .cpu.binder import CpuBinder
+from .gpu.matmul.binder import GpuBinder
 from .gpu.runtime.device import Device
 from .gpu.runtime.install import install_command
+from .plan import Cpu, Gpu
 
 
 def find_device(name: object) -> Device | None:
@@ -45,6 +49,13 @@ def open_gpu(index: int | None) -> Device:
     from .gpu.runtime.cupy_device import open_device
 
     return open_device(index)
+
+
+def binder_for(processor: Gpu | Cpu, index: int | None) -> Binder:
+    """`index` is the GPU's number."""
+    if isinstance(processor, Cpu):
+        return CpuBinder(processor)
+    return GpuBinder(open_gpu(index), processor.arch)
 
 
 def resolve_arch(arch: str) -> str:

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
+import msgspec
+
 from ..format_spec.base.errors import (
     DeviceError,
     FallbackWarning,
@@ -24,7 +26,10 @@ from ..format_spec.layouts.targets import parse_arch
 from ..format_spec.store import Store
 from . import discovery
 from .backend import Backend, Selection
-from .cpu import CpuBackend
+from .cpu.backend import CpuBackend
+from .cpu.compiler import KernelError
+from .cpu.engine import find_engine
+from .cpu.threads import thread_count
 from .gpu.backend import GpuBackend, RangeExceededError
 from .gpu.catalog import MOVE_BYTES
 from .gpu.checks.known_answer import known_answers
@@ -32,7 +37,7 @@ from .gpu.checks.listing import first_kernels
 from .gpu.runtime.device import Device
 from .hub import locate
 from .parts import Part, Shard
-from .plan import Concern, Gpu, Placement, Planner
+from .plan import ACTIVATIONS, Concern, Cpu, Gpu, Home, Placement, Planner
 from .report import Report, make_report
 from .weight import Weight
 
@@ -102,6 +107,8 @@ def load(
     arch: str | None = None,
     only: str | Iterable[str] | None = None,
     shards: Mapping[str, Shard] | None = None,
+    threads: int | None = None,
+    activations: str = "exact",
 ) -> Model:
     """Load an artifact or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
 
@@ -110,27 +117,37 @@ def load(
     raise an "error". `arch`, such as "sm_70", plans as an older GPU would. `only` is a glob of
     the tensors to load, or a list of them, and `shards` maps globs to the `Shard` to load of each.
     `path` and `source` can be on the Hub, as org/repo:Q4_K_M or hf://org/repo/file.
+
+    The CPU uses `threads` threads: by default, the physical cores that the process may use. Its
+    `activations` are "exact", or rounded to "int8" as in llama.cpp, which is faster.
     """
     if arch not in (None, "native"):
         parse_arch(str(arch))
-    gpu = discovery.find_device(device)
+    if str(activations) not in ACTIVATIONS:
+        raise UsageError(f"activations is {activations!r}; it must be 'exact' or 'int8'")
+    cpu, gpu = Cpu(thread_count(threads), activations), discovery.find_device(device)
     path, source = locate(path, source)
     started = time.perf_counter()
     with ExitStack() as unless_loaded:
         store = unless_loaded.enter_context(Store(path, source))
         parts = _choose_parts(store, only, shards)
         store.open_sources()
-        planner, placements = _plan(store, parts, gpu, arch, on_mismatch)
+        planner = Planner(store.manifest, cpu, on_mismatch, path=store.path, source=store.given_source)
+        if gpu:
+            planner, placements = _plan_for_gpu(planner, parts, gpu, arch)
+        else:
+            planner, placements = _plan_for_cpu(planner, parts, cpu)
         for message, category in _warnings(store, planner, placements):
             warn(message, category)
         for check in store.surrounding_checks():
             check()
         metadata = Metadata(store.read_gguf_header(0))
         backend: Backend
-        if gpu and planner.gpu:
-            backend, planner, placements = _upload(store, planner, placements, gpu)
+        if isinstance(planner.processor, Cpu):
+            backend = CpuBackend(store, placements, planner.processor)
         else:
-            backend = CpuBackend(store, placements)
+            assert gpu is not None
+            backend, planner, placements = _upload(store, planner, placements, gpu)
         weakref.finalize(backend, store.close)
         unless_loaded.pop_all()
     seconds = time.perf_counter() - started
@@ -158,21 +175,34 @@ def _choose_parts(store: Store, only: object, shards: Mapping[str, Shard] | None
     ]
 
 
-def _plan(
-    store: Store, parts: Sequence[Part], device: Device | None, arch: str | None, on_mismatch: str
+def _plan_for_cpu(
+    planner: Planner, parts: Sequence[Part], cpu: Cpu
+) -> tuple[Planner, list[Placement]]:
+    """If any kernel cannot be compiled or fails its self-test, NumPy takes the whole model."""
+    placements = [planner.place(part) for part in parts]
+    try:
+        engine = find_engine()
+        engine.prepare((p.format for p in placements if p.home is not Home.FILE), cpu.activations)
+    except KernelError as error:
+        planner = replace(planner, processor=Cpu(cpu.threads, fault=str(error)))
+        return planner, [planner.place(part) for part in parts]
+    cpu = msgspec.structs.replace(cpu, instruction_set=engine.instructions.name)
+    return replace(planner, processor=cpu), placements
+
+
+def _plan_for_gpu(
+    planner: Planner, parts: Sequence[Part], device: Device, arch: str | None
 ) -> tuple[Planner, list[Placement]]:
     """Plan again without any family that gives a wrong answer, until all that are left pass."""
-    gpu = Gpu(discovery.arch_to_plan_for(device, arch)) if device else None
+    gpu = Gpu(discovery.arch_to_plan_for(device, arch))
     while True:
-        planner = Planner(
-            store.manifest, gpu, on_mismatch, path=store.path, source=store.given_source
-        )
+        planner = replace(planner, processor=gpu)
         placements = [planner.place(part) for part in parts]
-        if on_mismatch == "error":
+        if planner.on_mismatch == "error":
             for concern, message in planner.concerns(placements).items():
                 if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
-                    raise DeviceError(f"{store.path} does not match this GPU. {message}")
-        if not (device and gpu and (failed := _failed_families(device, gpu.arch, placements))):
+                    raise DeviceError(f"{planner.path} does not match this GPU. {message}")
+        if not (failed := _failed_families(device, gpu.arch, placements)):
             return planner, placements
         gpu = Gpu(gpu.arch, gpu.failed | failed)
 

@@ -4,9 +4,12 @@ import math
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from dataclasses import dataclass, replace
+from enum import Enum, StrEnum, auto
+from functools import partial
 from pathlib import Path
+
+import msgspec
 
 from ..format_spec.artifact.manifest import REQUIRES_ZSTD, Manifest, Tensor
 from ..format_spec.artifact.transforms import (
@@ -26,6 +29,10 @@ from .dtypes import ITEM_BYTES
 from .parts import Part
 
 MISMATCH_POLICIES = ("raw", "repack", "error")
+ACTIVATIONS = ("exact", "int8")
+# The tiles that the CPU multiplies.
+_CPU_FAMILY = "mma16"
+_REPACK_ADVICE = "; on_mismatch='repack' packs it"
 # What cudaMalloc gives, so a weight that shares an allocation is as well placed as one alone.
 ALIGNMENT = 256
 # Kernels count rows and columns in 32 bits; the margin is for padding.
@@ -40,10 +47,32 @@ class Concern(Enum):
     SLOWER_FAMILY = auto()
     EXPANDED = auto()
     UNSUPPORTED = auto()
+    NO_CPU_KERNELS = auto()
+    NO_KERNEL_FOR_TYPE = auto()
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Home(StrEnum):
+    """Where a tensor's bytes live, whichever processor multiplies them."""
+
+    GPU = "gpu"
+    # The artifact's own pages, which the kernel's page cache shares among processes.
+    MAPPED = "mapped"
+    # A copy in this process's memory.
+    MEMORY = "memory"
+    # Read from the file, and checked, at each use.
+    FILE = "file"
+
+
+class Cpu(msgspec.Struct, frozen=True, tag=True):
+    """How the CPU multiplies. With a `fault`, the reason that it has no kernels, it uses NumPy."""
+
+    threads: int = 1
+    activations: str = "exact"
+    instruction_set: str | None = None
+    fault: str | None = None
+
+
+class Gpu(msgspec.Struct, frozen=True, tag=True):
     """`failed` holds the families whose kernels gave a wrong answer on it."""
 
     arch: int
@@ -56,7 +85,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Placement:
-    """A tensor on its device: in `layout`, as numbers of `dtype`, or with neither, in the file."""
+    """A loaded tensor: in `layout`, as numbers of `dtype`, or with neither, as the file has it."""
 
     part: Part
     path: str
@@ -64,10 +93,16 @@ class Placement:
     layout: Layout | None = None
     dtype: str | None = None
     concern: Concern | None = None
+    home: Home = Home.GPU
 
     @property
     def tensor(self) -> Tensor:
         return self.part.tensor
+
+    @property
+    def format(self) -> str:
+        """The name of its layout, of its dtype, or else of its ggml type."""
+        return self.layout.name if self.layout else self.dtype or self.tensor.type.name
 
     @property
     def tiling(self) -> Tiling | None:
@@ -100,13 +135,13 @@ class Placement:
 
 @dataclass(frozen=True)
 class Planner:
-    """Plans for `gpu`, or with none for the CPU. A plain GGUF's manifest has no target.
+    """Plans for a GPU or for the CPU. A plain GGUF's manifest has no target.
 
     `path` and `source` are the files that the user named, for the command in a warning.
     """
 
     manifest: Manifest
-    gpu: Gpu | None
+    processor: Gpu | Cpu
     on_mismatch: str = "raw"
     beyond_float16: frozenset[str] = frozenset()
     path: Path = Path("MODEL.qpack")
@@ -118,26 +153,69 @@ class Planner:
                 f"on_mismatch is {self.on_mismatch!r}; it must be 'raw', 'repack' or 'error'"
             )
 
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.processor if isinstance(self.processor, Gpu) else None
+
     def place(self, part: Part) -> Placement:
         kind = part.tensor.type
         if not kind.decodable:
             reason = f"{kind.name} is unknown" if not kind.known else f"{kind.name} has no decoder"
-            return Placement(part, "unsupported", reason, concern=Concern.UNSUPPORTED)
-        if self.gpu and max(len(part.all_rows), len(part.cols)) > MAX_EXTENT:
-            reason = f"it has over {MAX_EXTENT:,} rows or columns"
-            return Placement(part, "unsupported", reason, concern=Concern.UNSUPPORTED)
+            return _unsupported(part, reason)
+        if isinstance(self.processor, Cpu):
+            return self._place_on_cpu(part, self.processor)
+        if max(len(part.all_rows), len(part.cols)) > MAX_EXTENT:
+            return _unsupported(part, f"it has over {MAX_EXTENT:,} rows or columns")
         if kind.name in FLOAT_DTYPES:
             dtype = FLOAT_DTYPES[kind.name]
             return Placement(part, "dense", f"{kind.name} is not quantized", dtype=dtype)
-        if self.gpu is None:
-            return Placement(part, "raw", "the CPU decodes raw blocks on demand")
         if find_layout(kind.name, RAW) is None:
             is_wide = part.tensor.name in self.beyond_float16
             dtype = "float32" if is_wide or kind.name in NUMBER_DTYPES else "float16"
             reason = f"{kind.name} has no kernels, so it is expanded to {dtype}"
             reason += ", since its values are outside float16's range" * is_wide
             return Placement(part, "dense", reason, dtype=dtype, concern=Concern.EXPANDED)
-        return self._place_quantized(part, self.gpu)
+        return self._place_quantized(part, self.processor)
+
+    def _place_on_cpu(self, part: Part, cpu: Cpu) -> Placement:
+        kind, dtype = part.tensor.type.name, FLOAT_DTYPES.get(part.tensor.type.name)
+        path, reason = ("dense", f"{kind} is not quantized") if dtype else ("raw", "")
+        in_file = partial(Placement, part, path, dtype=dtype, home=Home.FILE)
+        if len(part.tensor.shape) < 2 or part.tensor.nbytes == 0 or kind in NUMBER_DTYPES:
+            return in_file(reason or "it is read from the file when it is used")
+        if cpu.fault:
+            return in_file(cpu.fault, concern=Concern.NO_CPU_KERNELS)
+        if not dtype and find_layout(kind, RAW) is None:
+            return in_file(f"{kind} has no kernels", concern=Concern.NO_KERNEL_FOR_TYPE)
+
+        is_copied = not self.manifest.weightless and part.is_whole
+        can_map = is_copied and not part.source.chunks.frames
+        stored = trace(part.source, part.source.transforms, self.manifest.layouts)
+        home = Home.MAPPED if can_map and stored is None else Home.MEMORY
+        if dtype:
+            return Placement(part, path, reason, dtype=dtype, home=home)
+        layout = choose_layout(part.tensor, _CPU_FAMILY)
+        if isinstance(layout, str):
+            return replace(_raw(part, layout), home=home)
+        if not self.manifest.target.family:
+            reason = "a plain GGUF holds raw blocks"
+        elif stored is None:
+            reason, is_outdated = _why_stored_raw(part, self.manifest.target.family)
+            if not (is_outdated and self.on_mismatch == "repack"):
+                return replace(_raw(part, reason + _REPACK_ADVICE * is_outdated), home=home)
+        elif _shipped_layout(stored) != layout:
+            reason = f"the artifact holds {part.source.layout}, and the CPU runs {layout.family}"
+        elif is_copied:
+            home = Home.MAPPED if can_map else Home.MEMORY
+            return Placement(part, "packed", f"the CPU runs {layout.family}", layout, home=home)
+        else:
+            reason = self._why_replayed(layout)
+        return Placement(part, "replayed", reason, layout, home=Home.MEMORY)
+
+    def _why_replayed(self, layout: Layout) -> str:
+        if self.manifest.weightless:
+            return f"the source's blocks are replayed into {layout.family}"
+        return f"a shard gets {layout.family} tiles of its own"
 
     def _place_quantized(self, part: Part, gpu: Gpu) -> Placement:
         family, repack = self.manifest.target.family, self.on_mismatch == "repack"
@@ -147,12 +225,10 @@ class Planner:
         if stored is None:
             if repack and [family] != gpu.families[:1]:
                 return _own_layout(part, gpu, f"the artifact is for {family}")
-            is_outdated = part.source.reason == no_layout_reason(part.source, family)
-            if is_outdated and find_layout(part.source.type.name, family):
-                older = f"the artifact is older than the {family} layout of {part.source.type.name}"
-                advice = f"{older}; on_mismatch='repack' packs it"
-                return _own_layout(part, gpu, older) if repack else _raw(part, advice)
-            return _raw(part, part.source.reason or "the artifact holds raw blocks")
+            reason, is_outdated = _why_stored_raw(part, family)
+            if is_outdated and repack:
+                return _own_layout(part, gpu, reason)
+            return _raw(part, reason + _REPACK_ADVICE * is_outdated)
 
         layout = _shipped_layout(stored)
         if layout is None:
@@ -170,10 +246,8 @@ class Planner:
     def _place_runnable(self, part: Part, gpu: Gpu, layout: Layout) -> Placement:
         if part.tensor.nbytes == 0:
             return _raw(part, "it is empty")
-        if self.manifest.weightless:
-            path, reason = "replayed", f"the source's blocks are replayed into {layout.family}"
-        elif not part.is_whole:
-            path, reason = "replayed", f"a shard gets {layout.family} tiles of its own"
+        if self.manifest.weightless or not part.is_whole:
+            path, reason = "replayed", self._why_replayed(layout)
         else:
             path, reason = "packed", f"sm_{gpu.arch} runs {layout.family}"
         if layout.family == gpu.families[0]:
@@ -202,6 +276,10 @@ class Planner:
             return "Using these raises an error; the rest of the model loads."
         if concern is Concern.EXPANDED:
             return "To save that memory, use a file of another type."
+        if concern is Concern.NO_CPU_KERNELS:
+            return "Until then NumPy multiplies them, about a hundred times slower."
+        if concern is Concern.NO_KERNEL_FOR_TYPE:
+            return "NumPy multiplies them, about a hundred times slower; use a file of another type."
         assert self.gpu is not None
         if self.gpu.failed:
             return "They run on slower kernels. Please report this, with what `qpack doctor` says."
@@ -223,6 +301,18 @@ def _shipped_layout(stored: Tiling) -> Layout | None:
 
 def _raw(part: Part, reason: str, concern: Concern | None = None) -> Placement:
     return Placement(part, "raw", reason, find_layout(part.tensor.type.name, RAW), concern=concern)
+
+
+def _unsupported(part: Part, reason: str) -> Placement:
+    return Placement(part, "unsupported", reason, concern=Concern.UNSUPPORTED, home=Home.FILE)
+
+
+def _why_stored_raw(part: Part, family: str) -> tuple[str, bool]:
+    """The reason, and whether it is only that an earlier release could not pack the type."""
+    source = part.source
+    if source.reason == no_layout_reason(source, family) and find_layout(source.type.name, family):
+        return f"the artifact is older than the {family} layout of {source.type.name}", True
+    return source.reason or "the artifact holds raw blocks", False
 
 
 def _own_layout(part: Part, gpu: Gpu, reason: str) -> Placement:

@@ -7,9 +7,9 @@ import msgspec
 
 from ..format_spec.base.errors import first_and_more, printable
 from ..format_spec.base.sizes import format_size
-from .plan import Concern, Placement, Planner
+from .plan import Concern, Cpu, Placement, Planner
 
-_FALLBACKS = {Concern.MISMATCH, Concern.FAILED_CHECK, Concern.EXPANDED, Concern.UNSUPPORTED}
+_FALLBACKS = set(Concern) - {Concern.SLOWER_FAMILY}
 
 
 class TensorReport(msgspec.Struct, frozen=True):
@@ -21,12 +21,15 @@ class TensorReport(msgspec.Struct, frozen=True):
     fallback: bool
     nbytes: int
     source_bytes: int
+    home: str = "gpu"
 
 
 class Report(msgspec.Struct, frozen=True):
     """What a load did. Print it, or read the `path` and `reason` of each of its `tensors`.
 
     `nbytes` is the weights' size on the `device`, and `arch` the GPU that the load planned for.
+    A load for the CPU has its `threads`, `activations` and `instruction_set`, which is None if
+    NumPy multiplies.
     """
 
     file: str
@@ -36,11 +39,20 @@ class Report(msgspec.Struct, frozen=True):
     seconds: float | None
     warnings: list[str]
     tensors: list[TensorReport]
+    threads: int | None = None
+    activations: str | None = None
+    instruction_set: str | None = None
+
+    @property
+    def _where(self) -> str:
+        if self.instruction_set:
+            threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+            return f"cpu ({self.instruction_set}, {threads}, {self.activations} activations)"
+        return f"{self.device} ({self.arch or 'NumPy'})"
 
     def __str__(self) -> str:
-        where = f"{self.device} ({self.arch})" if self.arch else self.device
         took = "" if self.seconds is None else f" in {self.seconds:.2f} s"
-        lines = [f"{self.file} on {where}: {format_size(self.nbytes)}{took}"]
+        lines = [f"{self.file} on {self._where}: {format_size(self.nbytes)}{took}"]
         groups = defaultdict(list)
         for tensor in self.tensors:
             groups[tensor.path, tensor.type, tensor.reason].append(tensor)
@@ -64,6 +76,7 @@ def make_report(
     placements: Sequence[Placement],
     seconds: float | None = None,
 ) -> Report:
+    cpu = planner.processor if isinstance(planner.processor, Cpu) else None
     return Report(
         file=file,
         device=device,
@@ -81,7 +94,11 @@ def make_report(
                 fallback=placement.concern in _FALLBACKS,
                 nbytes=placement.nbytes,
                 source_bytes=placement.tensor.nbytes,
+                home=placement.home.value,
             )
             for placement in placements
         ],
+        threads=cpu and cpu.threads,
+        activations=cpu and cpu.activations,
+        instruction_set=cpu and cpu.instruction_set,
     )

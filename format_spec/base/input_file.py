@@ -4,7 +4,7 @@ import os
 import stat
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -82,10 +82,16 @@ class InputFile:
         self.read_into(memoryview(out), offset)
         return bytes(out)
 
+    def status(self) -> os.stat_result:
+        """An open file's takes no lock, since every matmul on the CPU asks for it."""
+        with suppress(ValueError, OSError):
+            return os.fstat(self._file.fileno())
+        with self.descriptor() as fd:
+            return os.fstat(fd)
+
     def check_unchanged(self) -> None:
         """The change time catches a writer that put the old time back, and a mere rename too."""
-        with self.descriptor() as fd:
-            now = os.fstat(fd)
+        now = self.status()
         if any(getattr(now, key) != getattr(self.opened, key) for key in _SIGNS_OF_CHANGE):
             raise DamageError(f"{self.path} changed while it was being read; try again")
 

@@ -8,16 +8,14 @@ from itertools import accumulate
 from qpack.format_spec.store import Store
 from ..arrays import Array, Arrays
 from ..backend import Backend, Matrices, Selection, Stacks, Storage
-from ..cpu import Blocks, CpuMatrices
-from ..plan import ALIGNMENT, Placement
+from ..cpu.reference import Blocks, NumpyMatrices
+from ..plan import ALIGNMENT, Gpu, Placement
 from .catalog import MOVE_BYTES
 from .checks.known_answer import known_answers
 from .launch.replay import Replayer
 from .loading.upload import Uploader
 from .matmul.call import Call
-from .matmul.matrices import GpuMatrices
-from .matmul.stacks import GpuStacks
-from .matmul.winners import Tuning
+from .matmul.binder import GpuBinder
 from .runtime.device import Allocation, Device
 
 
@@ -32,9 +30,8 @@ class GpuBackend(Backend):
     def __init__(
         self, store: Store, placements: Sequence[Placement], gpu: Device, arch: int
     ) -> None:
-        super().__init__(store, gpu.label)
-        self._gpu, self._arch = gpu, arch
-        self._tuning, self._replayer = Tuning(gpu), Replayer(gpu)
+        super().__init__(store, gpu.label, GpuBinder(gpu, arch))
+        self._gpu, self._processor, self._replayer = gpu, Gpu(arch), Replayer(gpu)
         *offsets, nbytes = accumulate((p.aligned_bytes for p in placements), initial=0)
         with gpu.beside_captures(), ExitStack() as unless_loaded:
             memory = gpu.allocate(max(nbytes, ALIGNMENT), f"loading {store.path}")
@@ -61,9 +58,6 @@ class GpuBackend(Backend):
             super().close()
         self._memory = None
 
-    def _open_arrays(self, torch: bool) -> Arrays:
-        return self._gpu.arrays(torch)
-
     def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
         address, storage = self._place(selection.placement, selection.experts)
         with self._gpu.beside_captures():
@@ -71,13 +65,13 @@ class GpuBackend(Backend):
 
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
         if exact and selections[0].placement.is_expanded:
-            return CpuMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)
+            return NumpyMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)
         placed = [self._place(s.placement, range(i, i + 1)) for s in selections for i in s.experts]
-        return GpuMatrices(placed, self._tuning, self.arrays_for, self.check_open)
+        return self._binder.matrices(placed, self.arrays_for, self.check_open)
 
     def stacks(self, selections: Sequence[Selection]) -> Stacks:
         placed = [self._place(one.placement, one.experts) for one in selections]
-        return GpuStacks(placed, self._tuning, self.arrays_for, self.check_open)
+        return self._binder.stacks(placed, self.arrays_for, self.check_open)
 
     def _place(self, placement: Placement, experts: range) -> tuple[int, Storage]:
         tensor, layout = placement.tensor, placement.layout
@@ -87,9 +81,9 @@ class GpuBackend(Backend):
             each = nbytes // max(tensor.experts, 1)
             address, nbytes = address + experts.start * each, len(experts) * each
             within = (0, len(experts), len(experts))
-        name = layout.name if layout else str(placement.dtype)
+        sizes = (tensor.rows, tensor.cols, nbytes)
         fits = tensor.name not in self._beyond_float16
-        return address, Storage(name, tensor.rows, tensor.cols, nbytes, self._arch, fits, *within)
+        return address, Storage(placement.format, *sizes, self._processor, fits, *within)
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
         placement, rows = selection.placement, selection.all_rows

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
 
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
 from qpack.format_spec.layouts.plain import PLAIN_LAYOUTS
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, WIDE, Layout
 from qpack.format_spec.layouts.targets import FAMILIES, OLDEST_ARCH
-from qpack.format_spec.layouts.types import RECORDS
+from qpack.loaders.quant.source import decoder_source, read_source
 
 WARP = 32
 BFLOAT16_ARCH = 80
@@ -31,14 +30,8 @@ KERNEL_LAYOUTS = LAYOUTS | {layout.name: layout for layout in PLAIN_LAYOUTS.valu
 
 _LEAN_BLOCK_BYTES = 144
 _READERS = {RAW: "RawReader", "mma16": "Mma16Reader", "row32": "Row32Reader", WIDE: "WideReader"}
-_SHARED_BY_TYPES = (
-    *("k_header", "five_bit_codes", "scale_and_offset", "nibble_codebook"),
-    *("ternary", "grid_block", "plain_numbers"),
-)
-_DECODER_PARTS = ("readers", *(f"types/{part}" for part in _SHARED_BY_TYPES))
 _PASS_PARTS = {False: ("product", "pass_in_order"), True: ("product", "pairs", "pass_routed")}
 _MATMUL_PARTS = ("group_decoder", "ranking", "activations", "rings", "matmul")
-_CODEBOOK = "codebook of "
 
 
 @dataclass(frozen=True)
@@ -99,6 +92,8 @@ class Kernel:
     parts: tuple[str, ...]
     entry: str = ""
     oldest_arch: int = OLDEST_ARCH
+    # The layouts that it decodes.
+    layouts: tuple[Layout, ...] = ()
 
     @property
     def kind(self) -> str:
@@ -107,8 +102,9 @@ class Kernel:
     @property
     def source(self) -> str:
         # One string, because CuPy's disk cache ignores the contents of included files.
-        texts = [_read_part(part) for part in ("ptx", "numbers", *self.parts)]
-        return "\n".join([*texts, self.entry])
+        texts = [_read_part("ptx"), _read_part("numbers")]
+        texts += [_decoder_source(self.layouts)] if self.layouts else []
+        return "\n".join([*texts, *map(_read_part, self.parts), self.entry])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +117,6 @@ class DequantizeKernel(Kernel):
 @dataclass(frozen=True, kw_only=True)
 class MatmulKernel(Kernel):
     kind = "matmul"
-    layouts: tuple[Layout, ...]
     engine: Engine
     dtype: str
     tokens: int
@@ -134,16 +129,6 @@ class MatmulKernel(Kernel):
 class RoutedFp32Kernel(Kernel):
     kind = "routed_fp32"
     layout: Layout
-
-
-@cache
-def _read_part(part: str) -> str:
-    if part.startswith(_CODEBOOK):
-        record = RECORDS[part.removeprefix(_CODEBOOK)]
-        values = ",".join(map(str, record.codebook_values))
-        array = f"signed char {record.codebook}_CODEBOOK[] = {{{values}}}"
-        return f"__device__ __align__(8) constexpr {array};"
-    return files("qpack.loaders.gpu").joinpath(f"kernels/{part}.cu").read_text(encoding="utf-8")
 
 
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
@@ -168,14 +153,22 @@ UNTYPED_KERNELS = (
 )
 
 
-def _decoder(layout: Layout, reader: str = "") -> tuple[str, str, list[str]]:
-    """A layout's part of a kernel name, its C++ type, and the sources that define that."""
+def _decoder(layout: Layout, reader: str = "") -> tuple[str, str]:
+    """A layout's part of a kernel name, and the C++ type that decodes it."""
     kind, label = layout.contract.type, layout.name.replace("/", "_").replace("-", "_")
     if layout.is_plain:
-        return label, f"PlainNumbers<{CUDA_TYPES[FLOAT_DTYPES[kind]]}>", []
-    codebook = RECORDS[kind].codebook
-    sources = [*[_CODEBOOK + codebook] * bool(codebook), f"types/{kind.lower()}"]
-    return label, f"{kind}<{reader or _READERS[layout.variant]}>", sources
+        return label, f"PlainNumbers<{CUDA_TYPES[FLOAT_DTYPES[kind]]}>"
+    return label, f"{kind}<{reader or _READERS[layout.variant]}>"
+
+
+def _decoder_source(layouts: Sequence[Layout]) -> str:
+    shared = decoder_source(layout.contract.type for layout in layouts if not layout.is_plain)
+    own = ["plain_numbers", *["wide_q4_k"] * any(layout.variant == WIDE for layout in layouts)]
+    return "\n".join([*map(_read_part, ("words", "readers")), shared, *map(_read_part, own)])
+
+
+def _read_part(part: str) -> str:
+    return read_source("gpu", f"kernels/{part}.cu")
 
 
 @cache
@@ -189,9 +182,9 @@ def matmul_kernel(
     routed: bool = False,
 ) -> MatmulKernel:
     layouts, number = tuple(KERNEL_LAYOUTS[name] for name in layout_names), CUDA_TYPES[dtype]
-    labels, rings, sources = [], [], []
+    labels, rings = [], []
     for layout in layouts:
-        label, block, source = _decoder(layout, "" if feed == REGISTERS else "SharedReader")
+        label, block = _decoder(layout, "" if feed == REGISTERS else "SharedReader")
         multiplier = f"{engine.name}Engine<{block}, {number}, {tokens}>"
         if normed:
             activations = f"NormedActivations<{block}, {number}>"
@@ -204,7 +197,6 @@ def matmul_kernel(
         depth = f", {engine.ring(layout, tokens)}" if feed == REGISTERS else ""
         rings.append(f"{'Register' if depth else 'Shared'}Ring<{multiplier}, {activations}{depth}>")
         labels.append(label)
-        sources += source
     name = f"matmul_{'_'.join(labels)}_{engine.name.lower()}_{dtype}_m{tokens}_{feed}"
     name += "_normed" * normed + "_routed" * routed
     threads = WARP * engine.warps(layouts, dtype, tokens, feed)
@@ -216,13 +208,7 @@ def matmul_kernel(
     needs = [BFLOAT16_ARCH * has_bfloat16, ASYNC_ARCH * (feed != REGISTERS)]
     return MatmulKernel(
         name,
-        (
-            *_DECODER_PARTS,
-            *dict.fromkeys(sources),
-            *_PASS_PARTS[routed],
-            *_MATMUL_PARTS,
-            engine.source,
-        ),
+        (*_PASS_PARTS[routed], *_MATMUL_PARTS, engine.source),
         entry,
         max(engine.oldest_arch, *needs),
         layouts=layouts,
@@ -237,7 +223,7 @@ def matmul_kernel(
 
 @cache
 def routed_fp32_kernel(layout_name: str) -> Kernel:
-    label, block, sources = _decoder(layout := KERNEL_LAYOUTS[layout_name])
+    label, block = _decoder(layout := KERNEL_LAYOUTS[layout_name])
     name, rows = f"routed_fp32_{label}", f"DecodedRows<{block}>"
     if layout.is_plain:
         rows = f"PlainRows<Dtype::{FLOAT_DTYPES[layout.contract.type].upper()}>"
@@ -245,21 +231,22 @@ def routed_fp32_kernel(layout_name: str) -> Kernel:
         f'extern "C" __global__ __launch_bounds__(WARPS * WARP, 1) void {name}'
         f"(const Product product) {{ routed_fp32<{rows}>(product); }}"
     )
-    parts = (*_DECODER_PARTS, *sources, "dequantize", *_PASS_PARTS[True], "routed_fp32")
-    return RoutedFp32Kernel(name, parts, entry, layout=layout)
+    parts = ("dequantize", *_PASS_PARTS[True], "routed_fp32")
+    return RoutedFp32Kernel(name, parts, entry, layouts=(layout,), layout=layout)
 
 
 @cache
 def dequantize_kernel(layout_name: str, dtype: str) -> Kernel:
-    label, block, source = _decoder(layout := LAYOUTS[layout_name])
+    label, block = _decoder(layout := LAYOUTS[layout_name])
     name = f"dequantize_{label}_{dtype}"
     entry = (
         f'extern "C" __global__ void {name}'
         "(const Matrix matrix, int row_blocks, RowIds wanted, int items, u8* out) "
         f"{{ dequantize<{block}, {CUDA_TYPES[dtype]}>(matrix, row_blocks, wanted, items, out); }}"
     )
-    parts = (*_DECODER_PARTS, *source, "dequantize")
-    return DequantizeKernel(name, parts, entry, layout=layout, dtype=dtype)
+    return DequantizeKernel(
+        name, ("dequantize",), entry, layouts=(layout,), layout=layout, dtype=dtype
+    )
 
 
 def tile_height(layout: Layout) -> int:

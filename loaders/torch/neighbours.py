@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qpack.format_spec.base.errors import UsageError
-from ..gpu.matmul.matrices import GpuMatrices
+from ..backend import Fused
 from ..multiplier import _check_floats
 from .stored import StoredWeight
 
@@ -75,17 +75,17 @@ def fused_matmul(
     if bias is not None:
         _check_floats("bias", bias, arrays, weight.shape[:1])
     shape, taken = check(x, weight.shape[0], norm, gate, residual), set()
-    if isinstance(matrices, GpuMatrices) and x.numel():
+    if x.numel() and weight.shape[0]:
         is_normed = norm is not None and norm.dtype == x.dtype
         taken = matrices.fusable(dtype, x.numel() // x.shape[-1], is_normed, gate)
     if "norm" not in taken:
         x, norm = before(x, norm, epsilon), None
-    if not (isinstance(matrices, GpuMatrices) and taken):
+    if not taken:
         return after(weight.matmul(x, bias), gate, residual)
     own_gate, own_residual = (
         gate if "gate" in taken else None,
         residual if "residual" in taken else None,
     )
     y = x.new_empty(shape if own_gate else (*shape[:-1], weight.shape[0]))
-    matrices.fused_matmul(arrays, x, bias, y, norm, epsilon, own_gate, own_residual)
+    matrices.fused_matmul(arrays, x, bias, y, Fused(norm, epsilon, own_gate, own_residual))
     return after(y, None if own_gate else gate, None if "residual" in taken else residual)

@@ -3,21 +3,15 @@
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
 from qpack.format_spec.base.errors import QpackError, UsageError
-from qpack.format_spec.layouts.ggml_types import type_by_name
 from .. import discovery
-from ..arrays import TorchArrays
-from ..backend import Matrices, Stacks, Storage
-from ..cpu import Blocks, CpuMatrices, CpuStacks
-from ..gpu.matmul.matrices import GpuMatrices
-from ..gpu.matmul.stacks import GpuStacks
-from ..gpu.matmul.winners import Tuning
+from ..arrays import Arrays
+from ..backend import Binder, Matrices, Placed, Stacks, Storage
 from ..multiplier import Multiplier
 from ..weight import FusedWeight, Weight, members_of
 
@@ -63,35 +57,26 @@ class StoredWeight(Multiplier):
         return weight
 
     def _prepare(self) -> Matrices:
-        on_cpu, on_gpu = self._locate()
-        return CpuMatrices(*on_cpu) if on_cpu else GpuMatrices(*on_gpu)
+        binder, placed, arrays = self._bind()
+        return binder.matrices(placed, lambda _: arrays, partial(_hold, self._tensors))
 
     def _prepare_stacks(self) -> Stacks:
-        on_cpu, on_gpu = self._locate()
-        return CpuStacks(on_cpu[0], self.shape[0], on_cpu[1]) if on_cpu else GpuStacks(*on_gpu)
+        binder, placed, arrays = self._bind()
+        return binder.stacks(placed, lambda _: arrays, partial(_hold, self._tensors))
 
-    def _locate(self) -> tuple[Any, Any]:
-        """The arguments for the CPU's matrices, or else for a GPU's."""
+    def _bind(self) -> tuple[Binder, Placed, Arrays]:
         tensors = [_check_open(tensor) for tensor in self._tensors]
-        pairs = list(zip(tensors, self.storages, strict=True))
-        gpu = discovery.open_gpu(tensors[0].device.index) if self.storages[0].arch else None
-        arrays = gpu.arrays(torch=True) if gpu else TorchArrays("cpu")
-        if not arrays.holds(tensors[0]):
+        binder = discovery.binder_for(self.storages[0].processor, tensors[0].device.index)
+        if not (arrays := binder.arrays(torch=True)).holds(tensors[0]):
             raise UsageError(f"the weight is on {tensors[0].device}, not where it was loaded")
-        if gpu is None:
-            return ([_blocks_in(*pair) for pair in pairs], lambda _: arrays), None
-        placed = [(arrays.address(tensor), storage) for tensor, storage in pairs]
-        return None, (placed, Tuning(gpu), lambda _: arrays, partial(_check_open, self._tensors[0]))
+        return binder, list(zip(map(arrays.address, tensors), self.storages, strict=True)), arrays
+
+
+def _hold(references: Sequence["weakref.ref[Tensor]"]) -> object:
+    return [_check_open(reference).untyped_storage() for reference in references]
 
 
 def _check_open(reference: "weakref.ref[Tensor]") -> Tensor:
     if (tensor := reference()) is None or tensor.ndim != 1:
         raise QpackError("the model that this weight came from is closed")
     return tensor
-
-
-def _blocks_in(tensor: Tensor, storage: Storage) -> Blocks:
-    rows = storage.rows * (1 if storage.stacked is None else storage.stacked)
-    blocks = tensor.detach().numpy().reshape(max(rows, 1), storage.nbytes // max(rows, 1))
-    kind = type_by_name(storage.format)
-    return Blocks(kind, range(rows), storage.cols, lambda some: blocks[some.start : some.stop])

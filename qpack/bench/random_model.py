@@ -10,7 +10,7 @@ import numpy as np
 
 from ..format_spec.base.digests import Bytes
 from ..format_spec.layouts.ggml_types import type_by_name
-from ..loaders.gpu.checks.samples import random_blocks
+from ..loaders.quant.samples import random_blocks
 
 HEAD_SIZE = 128
 

@@ -16,7 +16,7 @@ from ..format_spec.layouts.ggml_types import GgmlType, type_by_name
 from ..format_spec.layouts.shipped import RAW, Layout, find_layout
 from ..format_spec.layouts.targets import families_of
 from ..format_spec.store import Store
-from ..loaders.gpu.checks.samples import random_blocks
+from ..loaders.quant.samples import random_blocks
 from ..loaders.parts import Part
 from ..loaders.plan import Gpu, Planner
 from . import random_model

@@ -14,7 +14,7 @@ from qpack.format_spec.layouts.shipped import RAW, Layout
 from qpack.loaders.dtypes import ITEM_BYTES
 from ..launch.matrix import Matrix
 from ..runtime.device import Device, Stream, Table
-from .samples import random_blocks
+from qpack.loaders.quant.samples import random_blocks
 
 # The documented errors of a product: exact, and with weights or results rounded to 16 bits.
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 4e-3}

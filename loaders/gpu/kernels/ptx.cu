@@ -7,6 +7,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
+#define CONSTANT_TABLE __device__ __align__(8) constexpr
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
@@ -123,8 +124,3 @@ DEVICE float multiply_with_subnormals(float a, float b) {
 DEVICE void prefetch(const u8* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 DEVICE u32 byte_of(u32 word, int index) { return (word >> 8 * index) & 0xff; }
-
-// Moves bit `from` to bit `to`, and the other bits with it.
-DEVICE u32 move_bit(u32 word, int from, int to) {
-  return from > to ? word >> (from - to) : word << (to - from);
-}

@@ -1,11 +1,4 @@
-// A reader fetches one lane's share of a tile. Types ask for spans by their offset in a raw block;
-// a packed tile keeps the spans in that order, each as many times larger as the tile has rows.
-//
-//   header<BYTES>   bytes that the whole row shares
-//   strip<RUN>      32 bytes, one for each of 32 columns; a lane takes WORDS words of them
-//   scale_in        the fp16 of one row, from what header<2> has read
-//   byte_in         the byte of one row, from what header<1> has read
-//   half_strip      16 bytes; a lane takes one word
+// The GPU's readers, each of which fetches one thread's share of a tile. decoder.h lists their calls.
 
 // Mirrors MATRIX in arguments.py.
 struct Matrix {
@@ -24,6 +17,7 @@ struct Matrix {
 struct QuadLanes {
   static constexpr int TILE_ROWS = 16, ROWS = 2, WORDS = 2;
 
+  static DEVICE u32 own_lane() { return threadIdx.x; }
   static DEVICE int row(int lane, int index) { return lane / 4 + 8 * index; }
 
   // An mma takes one word from each of four lanes, and all 16 weights must share a scale.
@@ -73,6 +67,25 @@ struct RawReader : QuadLanes {
 
   static DEVICE float scale_in(const u32 (&d)[ROWS][1], int row) { return Float16::widen(d[row][0], 0); }
   static DEVICE u32 byte_in(const u32 (&bytes)[ROWS][1], int row) { return bytes[row][0]; }
+
+  using Address = const u8*;
+
+  DEVICE void prefetch_blocks(Address (&to)[ROWS]) const {
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      to[r] = blocks[r];
+      prefetch(blocks[r] + lane % 4 * ((BLOCK_BYTES - 1) / 3));
+    }
+  }
+
+  static DEVICE u32 load_byte(Address block, u32 offset) { return __ldg(block + offset); }
+
+  static DEVICE u32 load_half(Address block, u32 offset) {
+    return __ldg(reinterpret_cast<const u16*>(block + offset));
+  }
+
+  static DEVICE u32 load_word(Address block, u32 offset) {
+    return __byte_perm(load_half(block, offset), load_half(block, offset + 2), 0x5410);
+  }
 };
 
 template <int BLOCK_BYTES, int TILE_ROWS>
@@ -199,25 +212,3 @@ struct WideReader : Row32Reader<BLOCK_BYTES> {
     }
   }
 };
-
-// A decoder (types/*.cu) holds what a lane has read, and says what it means:
-//
-//   weight = scale(row, group) * (code - ZERO) - minimum(row, group)
-//
-// codes(row, strip, word) gives four codes of BITS bits, a byte each. A scale covers GROUP columns.
-// A block of several groups also gives a scale's two parts: factor(row) * multiplier(row, group).
-// A min's parts are dmin(row) and a byte, of MIN_BITS bits, among four_mins(row, group).
-template <class Block>
-DEVICE constexpr int group_of(int strip, int word) {
-  return Block::GROUP == 32 ? strip : 2 * strip + word / (Block::Reader::WORDS / 2);
-}
-
-// The base of a decoder whose scales have bits below float16's last place.
-struct FineScales {};
-
-[[maybe_unused]] constexpr u32 LOW_NIBBLES = 0x0f0f0f0f;
-
-// One of four 6-bit numbers, a byte each, less 32. The sum has no carries, and gives signed bytes.
-DEVICE float less_32(u32 four, int index) {
-  return static_cast<signed char>(byte_of(four + 0x60606060 ^ 0x80808080, index));
-}

@@ -1,13 +1,12 @@
 """Matrices on a GPU: the bridge from the caller's arrays to addresses and launches."""
 
 import math
-from collections.abc import Callable, Sequence
 
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from qpack.loaders.arrays import Array, Arrays
-from qpack.loaders.backend import Matrices, Storage
+from qpack.loaders.arrays import Array, Arrays, ArraysFor
+from qpack.loaders.backend import Fused, Hold, Matrices, Placed, Storage
 from qpack.loaders.dtypes import ITEM_BYTES
 from .. import catalog
 from ..checks.known_answer import known_answers
@@ -27,14 +26,10 @@ class GpuMatrices(Matrices):
     """It knows only addresses. `check_open` raises once they are no longer the weights'."""
 
     def __init__(
-        self,
-        placed: Sequence[tuple[int, Storage]],
-        tuning: Tuning,
-        arrays_for: Callable[[object], Arrays],
-        check_open: Callable[[], object],
+        self, placed: Placed, tuning: Tuning, arch: int, arrays_for: ArraysFor, check_open: Hold
     ) -> None:
         super().__init__(arrays_for)
-        self._gpu, self._arch, self._check_open = tuning.device, placed[0][1].arch or 0, check_open
+        self._gpu, self._arch, self._check_open = tuning.device, arch, check_open
         self._answers = known_answers(self._gpu)
         self._product = Product([matrix_at(*place) for place in placed], self._arch, tuning)
 
@@ -49,7 +44,6 @@ class GpuMatrices(Matrices):
                 arrays.assign(out, stand_in)
 
     def fusable(self, dtype: str, batch: int, normed: bool, gate: str | None) -> set[str]:
-        """Which of "norm", "gate" and "residual" `fused_matmul` takes, of those asked for here."""
         off = self._gpu.switched_off
         if dtype == "bfloat16" and self._arch < catalog.BFLOAT16_ARCH:
             return set()
@@ -61,29 +55,18 @@ class GpuMatrices(Matrices):
         found = {"norm": problem.normed, "gate": problem.gate, "residual": problem.gate == gate}
         return {name for name, is_taken in found.items() if is_taken} - off
 
-    def fused_matmul(
-        self,
-        arrays: Arrays,
-        x: Array,
-        bias: Array,
-        out: Array,
-        norm: Array,
-        epsilon: float,
-        gate: str | None,
-        residual: Array,
-    ) -> None:
-        """Into a new `out`. `norm` and `residual` have x's type."""
+    def fused_matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, fused: Fused) -> None:
         with Call(self._gpu, arrays, self._check_open) as call:
             given, y = call.activations(x, self._arch), call.in_place(out)
             added, weights, kept = (
                 None if array is None else call.readable(array, 16)
-                for array in (bias, norm, residual)
+                for array in (bias, fused.norm, fused.residual)
             )
             assert y is not None
             addresses = (kept.address if kept else 0, weights.address if weights else 0)
-            steps = self._product.steps(given.dtype, given.rows, False, norm is not None, gate)
+            steps = self._product.steps(given.dtype, given.rows, False, bool(weights), fused.gate)
             for launch in steps.launches:
-                launch.multiply(call.stream, given, added, y, 0, *addresses, epsilon)
+                launch.multiply(call.stream, given, added, y, 0, *addresses, fused.epsilon)
 
     def argmax(self, arrays: Arrays, x: Array) -> Array:
         with Call(self._gpu, arrays, self._check_open) as call:

@@ -1,11 +1,10 @@
 """Stacks of experts on a GPU: the bridge from the caller's arrays to addresses and launches."""
 
-from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from qpack.loaders.arrays import Array, Arrays
-from qpack.loaders.backend import Routing, Stacks, Storage
+from qpack.loaders.arrays import Array, Arrays, ArraysFor
+from qpack.loaders.backend import Hold, Placed, Routing, Stacks
 from ..launch.matrix import Matrix
 from ..launch.routes import Routes
 from .call import Call
@@ -18,15 +17,11 @@ class GpuStacks(Stacks):
     """It knows only addresses. `check_open` raises once they are no longer the weights'."""
 
     def __init__(
-        self,
-        placed: Sequence[tuple[int, Storage]],
-        tuning: Tuning,
-        arrays_for: Callable[[object], Arrays],
-        check_open: Callable[[], object],
+        self, placed: Placed, tuning: Tuning, arch: int, arrays_for: ArraysFor, check_open: Hold
     ) -> None:
         super().__init__(arrays_for)
         self._placed, self._tuning, self._check_open = placed, tuning, check_open
-        self._arch, self._experts = placed[0][1].arch or 0, placed[0][1].stacked or 0
+        self._arch, self._experts = arch, placed[0][1].stacked or 0
         firsts = (matrix_at(*place) for place in placed)
         matrices = [m if isinstance(m, Matrix) else Matrix.of_numbers(m) for m in firsts]
         self._product = RoutedProduct(matrices, self._arch, tuning)
@@ -50,4 +45,4 @@ class GpuStacks(Stacks):
             (address, replace(storage, expert=storage.expert + index))
             for address, storage in self._placed
         ]
-        return GpuMatrices(placed, self._tuning, self.arrays_for, self._check_open)
+        return GpuMatrices(placed, self._tuning, self._arch, self.arrays_for, self._check_open)

@@ -1,0 +1,17 @@
+"""Where qpack keeps compiled kernels, self-test results and autotuning results."""
+
+import os
+import tempfile
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qpack")
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """In one step, since other processes read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(content)
+    os.replace(draft.name, path)

@@ -1,0 +1,72 @@
+"""Weights for the CPU: in host memory for its kernels, or else in the file, for NumPy."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.input_file import InputFile
+from qpack.format_spec.store import Store
+from qpack.loaders.arrays import Array, Arrays, NumpyArrays
+from qpack.loaders.backend import Backend, Matrices, Placed, Selection, Stacks, Storage
+from qpack.loaders.plan import Cpu, Home, Placement
+from .binder import CpuBinder
+from .file_watch import FileWatch
+from .memory import chunk_checks, hold_in_memory
+from .reference import Blocks, NumpyMatrices, NumpyStacks
+
+
+class CpuBackend(Backend):
+    def __init__(self, store: Store, placements: Sequence[Placement], cpu: Cpu) -> None:
+        super().__init__(store, "cpu", CpuBinder(cpu))
+        checks: dict[InputFile, list[Callable[[], object]]] = defaultdict(list)
+        for one in placements:
+            checks[store.file_of(one.tensor)] += chunk_checks(store, one.part)
+        self._watches = {file: FileWatch(file, own) for file, own in checks.items()}
+        self._cpu, self._bytes = cpu, hold_in_memory(store, placements)
+
+    def close(self) -> None:
+        super().close()
+        for watch in self._watches.values():
+            watch.close()
+        self._bytes = {}
+
+    def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
+        if exact or not _have_kernels(selections):
+            return NumpyMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)
+        return self._binder.matrices(self._placed(selections), self.arrays_for, self._hold)
+
+    def stacks(self, selections: Sequence[Selection]) -> Stacks:
+        if not _have_kernels(selections):
+            members = [Blocks.in_file(self, one) for one in selections]
+            return NumpyStacks(members, len(selections[0].experts), self.arrays_for)
+        return self._binder.stacks(self._placed(selections), self.arrays_for, self._hold)
+
+    def _hold(self) -> object:
+        held = self._bytes
+        self.check_open()
+        return held
+
+    def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
+        held, storage = self._bytes_of(selection)
+        return arrays.from_numpy(held, "uint8"), storage
+
+    def _placed(self, selections: Sequence[Selection]) -> Placed:
+        return [(held.ctypes.data, storage) for held, storage in map(self._bytes_of, selections)]
+
+    def _bytes_of(self, selection: Selection) -> tuple[Bytes, Storage]:
+        """For a tensor whose home is the file, a copy of its raw blocks."""
+        placement, experts = selection.placement, selection.experts
+        tensor = placement.tensor
+        if placement.home is Home.FILE:
+            held, format = self.raw_blocks(selection, NumpyArrays()).ravel(), tensor.type.name
+        else:
+            each, format = placement.nbytes // tensor.experts, placement.format
+            held = self._bytes[tensor.name][experts.start * each : experts.stop * each]
+            self._watches[self.store.file_of(tensor)].cover(held.ctypes.data)
+        sizes = (tensor.rows, tensor.cols, held.nbytes)
+        return held, Storage(format, *sizes, self._cpu, stacked=len(experts))
+
+
+def _have_kernels(selections: Sequence[Selection]) -> bool:
+    placements = [one.placement for one in selections if one.placement.nbytes]
+    return bool(placements) and all(one.home is not Home.FILE for one in placements)

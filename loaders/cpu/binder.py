@@ -1,0 +1,66 @@
+"""Binds addresses in host memory to the CPU's kernels, or to NumPy where there are none."""
+
+import ctypes
+
+import numpy as np
+
+from qpack.format_spec.artifact.transforms import tiling_of
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, type_by_name
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
+from qpack.loaders.arrays import Arrays, ArraysFor, NumpyArrays, TorchArrays
+from qpack.loaders.backend import Binder, Hold, Matrices, Placed, Stacks, Storage
+from qpack.loaders.dtypes import FLOATS
+from qpack.loaders.plan import Cpu
+from .engine import find_engine
+from .file_watch import watches_at
+from .matrices import BoundMatrices, CpuMatrices, CpuStacks
+from .reference import Blocks, NumpyMatrices, NumpyStacks
+
+_FLOAT_TYPES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
+
+
+class CpuBinder(Binder):
+    """Matrices without kernels have a ggml type as their format, and hold raw blocks."""
+
+    def __init__(self, cpu: Cpu) -> None:
+        self._cpu = cpu
+
+    def arrays(self, torch: bool) -> Arrays:
+        return TorchArrays("cpu") if torch else NumpyArrays()
+
+    def matrices(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Matrices:
+        if bound := self._bind(placed, hold):
+            return CpuMatrices(bound, arrays_for)
+        return NumpyMatrices([_blocks_at(*place, hold) for place in placed], arrays_for)
+
+    def stacks(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Stacks:
+        if bound := self._bind(placed, hold):
+            return CpuStacks(bound, arrays_for)
+        members = [_blocks_at(*place, hold) for place in placed]
+        return NumpyStacks(members, placed[0][1].stacked or 0, arrays_for)
+
+    def _bind(self, placed: Placed, hold: Hold) -> BoundMatrices | None:
+        formats = [storage.format for _, storage in placed if storage.nbytes]
+        if not formats or not all(one in LAYOUTS or one in FLOATS for one in formats):
+            return None
+        watches = watches_at(address for address, _ in placed)
+        return BoundMatrices(find_engine(), self._cpu, placed, hold, watches)
+
+
+def _blocks_at(address: int, storage: Storage, hold: Hold) -> Blocks:
+    """Tiles get here only if they are fused with a matrix that has no kernel."""
+    experts = 1 if storage.stacked is None else storage.stacked
+    layout = LAYOUTS.get(storage.format)
+    name = layout.contract.type if layout else _FLOAT_TYPES.get(storage.format, storage.format)
+    kind = type_by_name(name)
+
+    def read(rows: range) -> Bytes:
+        _memory = hold()
+        held = np.frombuffer((ctypes.c_uint8 * storage.nbytes).from_address(address), np.uint8)
+        if layout and layout.variant != RAW:
+            tiling = tiling_of(layout, storage.rows, storage.cols, experts)
+            held = tiling.undo(held, range(tiling.tile_rows))
+        return held.reshape(experts * storage.rows, -1)[rows.start : rows.stop].copy()
+
+    return Blocks(kind, range(experts * storage.rows), storage.cols, read)

@@ -1,0 +1,48 @@
+"""The source of each library that the CPU engine is made of."""
+
+import re
+
+from qpack.format_spec.layouts.ggml_types import type_by_name
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
+from qpack.loaders.quant.source import decoder_source, read_source
+
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_NUMBERS = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
+_READERS = {"mma16": "Mma16", RAW: "RawBlocks"}
+
+
+def _joined(*headers: str) -> str:
+    """One text of these files of kernels/ and of all that they include, each of them once."""
+    seen: set[str] = set()
+
+    def text_of(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        return _INCLUDE.sub(lambda line: text_of(line[1]), read_source("cpu", f"kernels/{name}"))
+
+    return "".join(map(text_of, headers))
+
+
+def driver_source() -> str:
+    """The thread pool, and the parts of a matmul that are the same for every type."""
+    return _joined("pool.h", "product.h", "experts.h")
+
+
+def matmul_source(format: str, activations: str) -> str:
+    """`format` is a layout's name or a dtype's. The library exports its `Kernel`."""
+    if format in _NUMBERS:
+        text, kernel = _joined("unquantized.h"), f"Unquantized<{_NUMBERS[format]}>::kernel()"
+    else:
+        layout = LAYOUTS[format]
+        kind = type_by_name(layout.contract.type)
+        text = _joined("quantized.h") + decoder_source([kind.name])
+        tile = f"Tile<{kind.name}, {_READERS[layout.variant]}, {kind.block_bytes}>"
+        kernel = f"{activations}_kernel<{tile}>()"
+    return f"{text}\nEXPORT const Kernel kernel = {kernel};\n"
+
+
+def attention_source(head_size: int, cache_dtype: str) -> str:
+    run = f"CachedAttention<{head_size}, {_NUMBERS[cache_dtype]}>(task).run()"
+    entry = f"EXPORT int attend(const Attention& task) {{ return {run}, true; }}"
+    return f"{_joined('attention.h')}\n{entry}\n"

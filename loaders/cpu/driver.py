@@ -1,0 +1,72 @@
+"""Calls into the library that runs the CPU's kernels on threads."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from ctypes import addressof, c_int64, c_void_p
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .structs import Matrix, Product, Threads
+
+# A kernel takes the address of its struct, and gives 0 if it ran out of memory.
+Function: TypeAlias = Callable[[int], int]
+
+
+def address_of(library: ctypes.CDLL, name: str) -> int:
+    return addressof(ctypes.c_char.in_dll(library, name))
+
+
+def function_in(library: ctypes.CDLL, name: str) -> Function:
+    return ctypes.CFUNCTYPE(ctypes.c_int, c_void_p)(address_of(library, name))
+
+
+def pointer(array: NDArray[Any] | None) -> int | None:
+    return None if array is None else array.ctypes.data
+
+
+def run(function: Function, task: ctypes.Structure) -> None:
+    """Other Python threads run meanwhile."""
+    if not function(addressof(task)):
+        raise MemoryError("there is no memory for the activations of a matmul")
+
+
+class Driver:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.multiply = function_in(library, "multiply")
+        self.choose_experts = function_in(library, "choose_experts")
+        self.add_experts = function_in(library, "add_experts")
+        self._library, self._run_on_threads = library, address_of(library, "run_on_threads")
+        library.dequantize.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_void_p]
+        library.read_memory.argtypes = [c_void_p, c_void_p, c_int64]
+        os.register_at_fork(after_in_child=library.forget_threads)
+
+    def threads(self, count: int, openmp: int | None = None) -> Threads:
+        return Threads(self._run_on_threads, count, openmp)
+
+    def dequantize(
+        self, threads: Threads, matrix: Matrix, ids: NDArray[np.int64], out: NDArray[np.float32]
+    ) -> None:
+        """Write the weights of the rows `ids` to `out`. Both arrays are contiguous."""
+        arguments = (out.shape[1], pointer(ids), len(ids), pointer(out))
+        self._library.dequantize(addressof(threads), addressof(matrix), *arguments)
+
+    def read_memory(self, threads: Threads, memory: NDArray[Any]) -> None:
+        """Only read these bytes: the limit that a benchmark compares a matmul with."""
+        self._library.read_memory(addressof(threads), pointer(memory), memory.nbytes)
+
+
+class FusedMatrices:
+    """Matrices that share their input, as a `Product` points to them."""
+
+    def __init__(self, matrices: Sequence[Matrix], cols: int, experts: int = 1) -> None:
+        self.matrices = (Matrix * len(matrices))(*matrices)
+        self.rows, self.cols, self.experts = sum(one.rows for one in matrices), cols, experts
+
+    def product(self, threads: Threads, **fields: object) -> Product:
+        """The caller keeps this object, `threads` and the arrays alive while the product is used."""
+        sizes = (len(self.matrices), self.rows, self.cols)
+        fields = {"scale": 1.0, "experts": self.experts, **fields}
+        return Product(addressof(threads), addressof(self.matrices), *sizes, **fields)

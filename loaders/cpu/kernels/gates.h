@@ -1,0 +1,27 @@
+// The activation functions of gated MLPs.
+
+#include "numbers.h"
+
+// Mirrors GATES in structs.py.
+enum class Gate : i64 { NONE, SILU, GELU, GELU_TANH, SWIGLU_OAI };
+
+INLINE Real times_sigmoid(Real value, Real of) { return value / (1 + exponential(-of)); }
+
+// The normal distribution's integral, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
+INLINE Real normal_integral(Real x) {
+  constexpr float COEFFICIENTS[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  const Real size = Real(Word(x) & 0x7fffffff) * 0.70710678f, t = 1 / (1 + 0.3275911f * size);
+  Real sum{};
+  UNROLL for (float coefficient : COEFFICIENTS) sum = (sum + coefficient) * t;
+  const Real tail = 0.5f * sum * exponential(-size * size);
+  return x < 0 ? tail : 1 - tail;
+}
+
+INLINE Real apply_gate(Gate kind, Real gate, Real up) {
+  if (kind == Gate::SILU) return times_sigmoid(gate, gate) * up;
+  if (kind == Gate::GELU) return gate * normal_integral(gate) * up;
+  if (kind == Gate::GELU_TANH) return times_sigmoid(gate, 1.59576912f * gate * (1 + 0.044715f * gate * gate)) * up;
+  // gpt-oss clamps both halves. In this order of arguments, min and max keep a NaN.
+  gate = min(splat(7.f), gate);
+  return times_sigmoid(gate, 1.702f * gate) * (max(splat(-7.f), min(splat(7.f), up)) + 1);
+}

@@ -1,0 +1,164 @@
+// Multiplies a tile's codes by rounded activations, in integers. Each lane is a row and the
+// activations are broadcast, so nothing is ever summed across lanes.
+
+#include "rounding.h"
+#include "tile.h"
+
+template <class Tile, int PLANES>
+struct IntegerMethod {
+  using Token = Rounded<Tile, PLANES>;
+  using Plan = typename Token::Plan;
+  using Plane = typename Token::Plane;
+  static constexpr int GROUP = Tile::GROUP, CHAINS = GROUP / 4 / Plan::CHAIN;
+  // As many tokens at a time as leave their sums in registers.
+  static constexpr int TOKENS = LANES == 16 ? 8 : 3;
+  // As many decoded columns as leave room in the L1 cache for the activations.
+  static constexpr int PANEL_BLOCKS = 512 / Tile::COLS;
+
+  // Adds the dot products of one chain of words to `dots`, from chain STEP of a group to its last.
+  template <int STEP = 0, int V, int T, class Weights, class Index>
+  static INLINE void add_chains(const Weights* weights, const Plane* const (&x)[T], Index group, Ints (&dots)[T][V]) {
+    constexpr int PIECE = STEP / CHAINS, CHAIN = STEP % CHAINS;
+    Word chains[T][V] = {};
+    if constexpr (PIECE == 0 && Plan::OFFSET) {
+      UNROLL for (int t = 0; t < T; t++) {
+        UNROLL for (int v = 0; v < V; v++) chains[t][v] = splat(x[t]->starts[group * CHAINS + CHAIN]);
+      }
+    }
+    for_constants<(CHAIN + 1) * Plan::CHAIN, CHAIN * Plan::CHAIN>([&](auto word) INLINED {
+      Word codes[V];
+      UNROLL for (int v = 0; v < V; v++) codes[v] = piece_of(weights[v], group, word, PIECE);
+      UNROLL for (int t = 0; t < T; t++) {
+        const Word four = splat(load<u32>(x[t]->values + group * GROUP + 4 * word));
+        UNROLL for (int v = 0; v < V; v++) chains[t][v] = add_dot(chains[t][v], codes[v], four);
+      }
+    });
+    UNROLL for (int t = 0; t < T; t++) {
+      UNROLL for (int v = 0; v < V; v++) dots[t][v] += widen_sums(chains[t][v], Plan::weight_of_piece(PIECE));
+    }
+    if constexpr (STEP + 1 < Plan::PIECES * CHAINS) add_chains<STEP + 1>(weights, x, group, dots);
+  }
+
+  // Adds one group's products of V vectors of rows with T planes to `sums`.
+  template <int V, int T, class Weights, class Index>
+  static INLINE void add_group(const Weights* weights, const Plane* const (&x)[T], Index group, Real (&sums)[T][V]) {
+    Ints dots[T][V] = {};
+    add_chains(weights, x, group, dots);
+    UNROLL for (int v = 0; v < V; v++) {
+      const Real scale = weights[v].scale(group), offset = weights[v].offset(group);
+      UNROLL for (int t = 0; t < T; t++) {
+        const Real dot = to_real(dots[t][v]);
+        sums[t][v] = Tile::GROUPS == 1 ? dot * scale : multiply_add(dot, scale, sums[t][v]);
+        if constexpr (Tile::HAS_MIN) sums[t][v] = multiply_add(offset, splat(x[t]->sums[group]), sums[t][v]);
+      }
+    }
+  }
+
+  template <class Index, class WordIndex>
+  static INLINE Word piece_of(const Tile& tile, Index group, WordIndex word, int piece) {
+    return Plan::piece(tile.codes(group, word), piece);
+  }
+
+  // A block that is decoded once for many tokens, with its codes as add_dot takes them.
+  struct Panel : Decoded<Tile> {
+    Word second_pieces[Plan::PIECES > 1 ? Tile::GROUPS : 0][GROUP / 4];
+
+    INLINE void decode(const Tile& tile) {
+      Decoded<Tile>::decode(tile);
+      if constexpr (Plan::PIECES > 1 || Plan::FLIPS_SIGN) {
+        for (int group = 0; group < Tile::GROUPS; group++) {
+          UNROLL for (int i = 0; i < GROUP / 4; i++) {
+            if constexpr (Plan::PIECES > 1) second_pieces[group][i] = Plan::piece(this->words[group][i], 1);
+            this->words[group][i] = Plan::piece(this->words[group][i], 0);
+          }
+        }
+      }
+    }
+  };
+
+  static INLINE Word piece_of(const Panel& panel, int group, int word, int piece) {
+    return piece ? panel.second_pieces[group][word] : panel.words[group][word];
+  }
+
+  // One token's sums for a tile row, straight from the tiles. Memory sets the pace here.
+  static NO_INLINE void stream_row(const TileRows matrix, i64 tile_row, const Token& token, float* out) {
+    Real totals[PARTS] = {};
+    for (int listed = 0; listed < token.count; listed++) {
+      const auto& block = token.blocks[listed];
+      const Plane* planes[PLANES];
+      UNROLL for (int p = 0; p < PLANES; p++) planes[p] = &block.planes[p];
+      const auto add_part = [&](int part) INLINED {
+        const Tile tile(matrix, tile_row, block.index, part);
+        Real sums[PLANES][1] = {};
+        for_constants<Tile::GROUPS>([&](auto group) INLINED {
+          if (group % (32 / GROUP) == 0) tile.prefetch_share(group * GROUP / 32, Tile::COLS / 32);
+          add_group(&tile, planes, group, sums);
+        });
+        Real sum = sums[PLANES - 1][0] * planes[PLANES - 1]->step;
+        UNROLL for (int p = PLANES - 2; p >= 0; p--) sum = multiply_add(sums[p][0], splat(planes[p]->step), sum);
+        totals[part] += sum;
+      };
+      if constexpr (Tile::GROUPS == 1) {
+        UNROLL for (int part = 0; part < PARTS; part++) add_part(part);
+      } else {
+        NO_UNROLL for (int part = 0; part < PARTS; part++) add_part(part);
+      }
+    }
+    __builtin_memcpy(out, totals, sizeof totals);
+    sort_sums(out, token.unit);
+  }
+
+  static void stream(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
+    for (i64 row = 0; row < matrix.count; row++) {
+      for (int t = 0; t < tokens; t++) {
+        const Token& token = *reinterpret_cast<const Token*>(prepared[t]);
+        stream_row(matrix, matrix.first + row, token, sums + t * stride + TILE_ROWS * row);
+      }
+    }
+  }
+
+  // Adds the products of decoded blocks with TOKENS tokens to `out`. Arithmetic sets the pace here.
+  static INLINE void add_panel(const Panel (*panel)[PARTS], int blocks, const Token* const (&tokens)[TOKENS],
+                               i64 first_block, float* out, int stride) {
+    Real totals[TOKENS][PARTS] = {};
+    NO_UNROLL for (int block = 0; block < blocks; block++) {
+      const Plane* planes[TOKENS];
+      UNROLL for (int t = 0; t < TOKENS; t++) planes[t] = tokens[t]->blocks[first_block + block].planes;
+      Real sums[TOKENS][PARTS] = {};
+      NO_UNROLL for (int group = 0; group < Tile::GROUPS; group++) add_group(panel[block], planes, group, sums);
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        UNROLL for (int v = 0; v < PARTS; v++) totals[t][v] = multiply_add(sums[t][v], splat(planes[t]->step), totals[t][v]);
+      }
+    }
+    UNROLL for (int t = 0; t < TOKENS; t++) {
+      UNROLL for (int v = 0; v < PARTS; v++) {
+        float* to = out + t * stride + LANES * v;
+        store(to, first_block ? load<Real>(to) + totals[t][v] : totals[t][v]);
+      }
+    }
+  }
+
+  static void through_panels(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
+    static_assert(PLANES == 1, "only then does every token list each block once");
+    if (tokens == 1) return stream(matrix, prepared, tokens, sums, stride);
+    const auto token_at = [&](int t) { return reinterpret_cast<const Token*>(prepared[min(t, tokens - 1)]); };
+    const i64 all_blocks = matrix.cols / Tile::COLS;
+    Panel panel[PANEL_BLOCKS][PARTS];
+    for (i64 first = 0; first < all_blocks; first += PANEL_BLOCKS) {
+      const int blocks = min<i64>(PANEL_BLOCKS, all_blocks - first);
+      for (i64 row = 0; row < matrix.count; row++) {
+        for (int i = 0; i < blocks * PARTS; i++) {
+          panel[i / PARTS][i % PARTS].decode(Tile(matrix, matrix.first + row, first + i / PARTS, i % PARTS));
+        }
+        for (int start = 0; start < tokens; start += TOKENS) {
+          const Token* some[TOKENS];
+          UNROLL for (int t = 0; t < TOKENS; t++) some[t] = token_at(start + t);
+          add_panel(panel, blocks, some, first, sums + start * stride + TILE_ROWS * row, stride);
+        }
+      }
+    }
+    for (int t = 0; t < tokens; t++) {
+      for (i64 row = 0; row < matrix.count; row++) sort_sums(sums + t * stride + TILE_ROWS * row, token_at(t)->unit);
+    }
+  }
+};

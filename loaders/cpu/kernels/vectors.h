@@ -1,0 +1,156 @@
+// Vectors of 32-bit elements, as wide as the CPU's registers. They are the compiler's own vector
+// types, so only a few operations need a line for each instruction set.
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
+#define NO_INLINE __attribute__((noinline))
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define UNROLL _Pragma("GCC unroll 64")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
+// X86(name) is the intrinsic of that name for the width in use.
+#if defined(__AVX512BW__)
+constexpr int LANES = 16;
+using Native = __m512i;
+#define X86(name) _mm512_##name
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+using Native = __m256i;
+#define X86(name) _mm256_##name
+#else
+constexpr int LANES = 4;
+#endif
+
+template <class Element, int COUNT = LANES>
+struct VectorOf {
+  typedef Element Type __attribute__((vector_size(COUNT * sizeof(Element))));
+};
+
+template <class Element, int COUNT = LANES>
+using Vector = typename VectorOf<Element, COUNT>::Type;
+
+using Word = Vector<u32>;
+using Ints = Vector<int>;
+using Real = Vector<float>;
+
+constexpr float INFINITE = __builtin_inff();
+
+template <class T>
+INLINE constexpr T min(T a, T b) { return a < b ? a : b; }
+
+template <class T>
+INLINE constexpr T max(T a, T b) { return a > b ? a : b; }
+
+INLINE constexpr i64 ceil_div(i64 count, i64 unit) { return (count + unit - 1) / unit; }
+INLINE constexpr i64 round_up(i64 count, i64 unit) { return ceil_div(count, unit) * unit; }
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
+
+// The first `count` floats, where those are fewer than a vector. The other lanes are zero.
+INLINE Real load_some(const float* from, i64 count) {
+  if (count >= LANES) return load<Real>(from);
+  Real values{};
+  for (int lane = 0; lane < count; lane++) values[lane] = from[lane];
+  return values;
+}
+
+INLINE void store_some(float* to, Real values, i64 count) {
+  if (count >= LANES) return store(to, values);
+  for (int lane = 0; lane < count; lane++) to[lane] = values[lane];
+}
+
+// Subtracting zero, unlike adding it, changes no float, so it costs no instruction.
+INLINE Real splat(float value) { return value - Real{}; }
+INLINE Word splat(u32 value) { return value - Word{}; }
+
+INLINE Real to_real(Ints values) { return __builtin_convertvector(values, Real); }
+
+// a * b + c. The compiler is told to fuse nothing itself, so that it rounds alike in every loop.
+INLINE Real multiply_add(Real a, Real b, Real c) {
+#if defined(__AVX2__)
+  return X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE float sum_of_lanes(Real values) {
+  UNROLL for (int width = LANES / 2; width; width /= 2) {
+    UNROLL for (int lane = 0; lane < width; lane++) values[lane] += values[lane + width];
+  }
+  return values[0];
+}
+
+INLINE float max_of_lanes(Real values) {
+  UNROLL for (int width = LANES / 2; width; width /= 2) {
+    UNROLL for (int lane = 0; lane < width; lane++) values[lane] = max<float>(values[lane], values[lane + width]);
+  }
+  return values[0];
+}
+
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// A loop counter that is a constant in the loop's body, and so can be a template argument.
+template <int N>
+struct Constant {
+  constexpr operator int() const { return N; }
+};
+
+template <int END, int NEXT = 0, class Body>
+INLINE void for_constants(const Body& body) {
+  if constexpr (NEXT < END) {
+    body(Constant<NEXT>{});
+    for_constants<END, NEXT + 1>(body);
+  }
+}
+
+// Lane i of the result is element SOURCE(i) of `a` followed by `b`. The lanes move as floats, for
+// which x86 has more shuffles.
+template <int (&SOURCE)(int), int... INDICES>
+INLINE Word shuffle(Word a, Word b) {
+  if constexpr (sizeof...(INDICES) < LANES) {
+    return shuffle<SOURCE, INDICES..., SOURCE(sizeof...(INDICES))>(a, b);
+  } else {
+#if defined(__clang__)
+    return Word(__builtin_shufflevector(Real(a), Real(b), INDICES...));
+#else
+    return Word(__builtin_shuffle(Real(a), Real(b), Ints{INDICES...}));
+#endif
+  }
+}
+
+// Loads one narrow integer for each lane.
+template <class Narrow>
+INLINE Word load_widened(const void* from) {
+#if defined(__AVX512BW__)
+  return Word(sizeof(Narrow) == 1 ? _mm512_cvtepu8_epi32(load<__m128i>(from))
+                                  : _mm512_cvtepu16_epi32(load<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Word(sizeof(Narrow) == 1 ? _mm256_cvtepu8_epi32(__m128i{load<i64>(from)})
+                                  : _mm256_cvtepu16_epi32(load<__m128i>(from)));
+#else
+  return __builtin_convertvector(load<Vector<Narrow>>(from), Word);
+#endif
+}

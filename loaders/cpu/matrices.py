@@ -1,0 +1,131 @@
+"""Matrices and experts for the CPU's kernels: from the caller's arrays to a `Product`."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpack.loaders.arrays import Array, Arrays, ArraysFor, TorchArrays, name_of
+from qpack.loaders.backend import Fused, Hold, Placed, Routing, Stacks
+from qpack.loaders.plan import Cpu
+from .driver import FusedMatrices, pointer, run
+from .engine import Engine
+from .file_watch import FileWatch
+from .host_matrices import HostMatrices
+from .structs import GATES, Matrix, Threads
+from .threads import torch_threads
+
+
+class BoundMatrices(FusedMatrices):
+    """Fused matrices, with what a call needs: the engine, threads, and a check of their memory."""
+
+    def __init__(
+        self, engine: Engine, cpu: Cpu, placed: Placed, hold: Hold, watches: Sequence[FileWatch]
+    ) -> None:
+        first = placed[0][1]
+        experts = 1 if first.stacked is None else first.stacked
+        matrices = [
+            Matrix(engine.kernel(one.format, cpu.activations), address, one.nbytes // experts, one.rows)
+            for address, one in placed
+            if one.nbytes
+        ]
+        super().__init__(matrices, first.cols, experts)
+        self.engine, self.cpu, self.hold, self.watches = engine, cpu, hold, watches
+
+    def threads(self, for_torch: bool) -> Threads:
+        count = self.cpu.threads
+        return self.engine.driver.threads(count, torch_threads(count) if for_torch else None)
+
+    def checked(self) -> object:
+        """Raises if the model is closed or its file has changed. Keep the result during a call."""
+        memory = self.hold()
+        for watch in self.watches:
+            watch.check()
+        return memory
+
+    def multiply(self, arrays: Arrays, out: Array, inputs: dict[str, Array], **fields: Any) -> None:
+        """`inputs` and `fields` are those of `Product`: arrays of any dtype, and numbers."""
+        held = {name: _readable(arrays, name, one) for name, one in inputs.items() if one is not None}
+        fields |= {name: pointer(one) for name, one in held.items()}
+        is_float32 = name_of(out.dtype) == "float32"
+        y = arrays.to_float32(out) if is_float32 and arrays.address(out) else None
+        # The kernels read all of x before they write, but not so the other inputs.
+        is_in_place = y is not None and not any(
+            np.may_share_memory(y, one) for name, one in held.items() if name != "x"
+        )
+        y = y if y is not None and is_in_place else np.empty(out.shape, np.float32)
+        threads, _memory = self.threads(isinstance(arrays, TorchArrays)), self.checked()
+        counts = {"inputs": held["x"].size // self.cols, "outputs": y.size // y.shape[-1]}
+        run(self.engine.driver.multiply, self.product(threads, out=pointer(y), **counts, **fields))
+        if not is_in_place:
+            with np.errstate(over="ignore"):
+                arrays.assign(out, arrays.from_numpy(y, "float32"))
+
+
+def _readable(arrays: Arrays, name: str, array: Array) -> NDArray[Any]:
+    """Contiguous and aligned."""
+    found = np.asarray(array, np.int64) if name == "ids" else arrays.to_float32(array)
+    return found if found.flags.c_contiguous and found.flags.aligned else found.copy()
+
+
+class CpuMatrices(HostMatrices):
+    def __init__(self, bound: BoundMatrices, arrays_for: ArraysFor) -> None:
+        super().__init__(arrays_for, bound.rows)
+        self.bound = bound
+
+    def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
+        self.bound.multiply(arrays, out, {"x": x, "bias": bias})
+
+    def product(self, arrays: Arrays, x: Array) -> NDArray[np.float32]:
+        self.matmul(arrays, x, None, out := arrays.empty((len(x), self._rows), "float32"))
+        return arrays.to_float32(out)
+
+    def fusable(self, dtype: str, batch: int, normed: bool, gate: str | None) -> set[str]:
+        return {"residual", *["norm"] * normed, *["gate"] * bool(gate)}
+
+    def fused_matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, fused: Fused) -> None:
+        inputs = {"x": x, "bias": bias, "norm": fused.norm, "residual": fused.residual}
+        self.bound.multiply(arrays, out, inputs, epsilon=fused.epsilon, gate=GATES.index(fused.gate))
+
+    def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
+        return self._decode(arrays, [_readable(arrays, "ids", ids).ravel()], dtype)
+
+    def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array:
+        ids, base = [], 0
+        for matrix in self.bound.matrices:
+            ids.append(np.arange(max(rows.start - base, 0), min(rows.stop - base, matrix.rows)))
+            base += matrix.rows
+        return self._decode(arrays, ids, dtype)
+
+    def _decode(self, arrays: Arrays, ids: Sequence[NDArray[np.int64]], dtype: str) -> Array:
+        """`ids` has the rows that are wanted of the first matrix, of the second, and so on."""
+        bound, done = self.bound, 0
+        values = np.empty((sum(map(len, ids)), bound.cols), np.float32)
+        threads, _memory = bound.threads(isinstance(arrays, TorchArrays)), bound.checked()
+        for matrix, own in zip(bound.matrices, ids, strict=False):
+            bound.engine.driver.dequantize(threads, matrix, own, values[done:])
+            done += len(own)
+        with np.errstate(over="ignore"):
+            return arrays.from_numpy(values, dtype)
+
+
+class CpuStacks(Stacks):
+    takes_gate = True
+
+    def __init__(self, bound: BoundMatrices, arrays_for: ArraysFor) -> None:
+        super().__init__(arrays_for)
+        self.bound = bound
+
+    def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
+        inputs = {"x": x, "bias": bias, "ids": routing.ids, "factors": routing.factors}
+        gate = GATES.index(routing.gate)
+        self.bound.multiply(arrays, out, inputs, gate=gate, first_expert=routing.first)
+
+    def expert(self, index: int) -> CpuMatrices:
+        own = copy.copy(self.bound)
+        own.matrices, own.experts = type(own.matrices)(*own.matrices), 1
+        for matrix in own.matrices:
+            matrix.bytes += index * matrix.expert_bytes
+        return CpuMatrices(own, self.arrays_for)

@@ -1,0 +1,109 @@
+"""The arguments of the CPU's kernels. Each mirrors a struct in kernels/, and has 8-byte fields."""
+
+import ctypes
+from ctypes import c_double, c_int64, c_void_p
+
+GATES = (None, "silu", "gelu", "gelu_tanh", "swiglu_oai")
+
+
+class Threads(ctypes.Structure):
+    """`openmp` is the address of GOMP_parallel, or null for qpack's own thread pool."""
+
+    _fields_ = (("run", c_void_p), ("count", c_int64), ("openmp", c_void_p))
+
+
+class Matrix(ctypes.Structure):
+    """One of the matrices of a product. Each of its experts has `rows` rows."""
+
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("bytes", c_void_p),
+        ("expert_bytes", c_int64),
+        ("rows", c_int64),
+    )
+
+
+class Product(ctypes.Structure):
+    """out = gate(norm(x) @ matrices.T + bias) * scale + residual, all in float32."""
+
+    _fields_ = (
+        ("threads", c_void_p),
+        # Matrices that share the input. `rows` counts those of them all.
+        ("matrices", c_void_p),
+        ("matrix_count", c_int64),
+        ("rows", c_int64),
+        ("cols", c_int64),
+        # In an MoE layer, an input has an output for each of its experts.
+        ("x", c_void_p),
+        ("inputs", c_int64),
+        ("out", c_void_p),
+        ("outputs", c_int64),
+        # Each may be null. `norm` has the weights of an RMSNorm, and `bias` a row for each expert.
+        ("norm", c_void_p),
+        ("bias", c_void_p),
+        ("residual", c_void_p),
+        ("epsilon", c_double),
+        ("scale", c_double),
+        ("gate", c_int64),
+        # Each output's expert. Those that the matrices do not hold give zeros.
+        ("ids", c_void_p),
+        ("first_expert", c_int64),
+        ("experts", c_int64),
+        # If not null, a number for each output that takes the place of `scale`.
+        ("factors", c_void_p),
+    )
+
+
+class Choice(ctypes.Structure):
+    """From a router's logits to the ids and weights of each token's `chosen` experts."""
+
+    _fields_ = (
+        ("threads", c_void_p),
+        ("logits", c_void_p),
+        ("tokens", c_int64),
+        ("experts", c_int64),
+        ("chosen", c_int64),
+        ("normalizes", c_int64),
+        ("ids", c_void_p),
+        ("weights", c_void_p),
+    )
+
+
+class ExpertSum(ctypes.Structure):
+    """hidden += scale * the sum of each token's `chosen` rows of `terms`."""
+
+    _fields_ = (
+        ("threads", c_void_p),
+        ("terms", c_void_p),
+        ("tokens", c_int64),
+        ("chosen", c_int64),
+        ("width", c_int64),
+        ("scale", c_double),
+        ("hidden", c_void_p),
+    )
+
+
+class Attention(ctypes.Structure):
+    """Adds tokens to one layer's KV cache, and lets them attend to it."""
+
+    _fields_ = (
+        ("threads", c_void_p),
+        # For each token: its query heads, its key heads, and its value heads.
+        ("qkv", c_void_p),
+        ("tokens", c_int64),
+        # Points to the position of the first token.
+        ("position", c_void_p),
+        ("query_heads", c_int64),
+        ("key_heads", c_int64),
+        # Whether the two numbers that RoPE turns together are side by side, as in a Llama's GGUF.
+        ("is_interleaved", c_int64),
+        # For each position: the cosines of half a head, and then their sines.
+        ("angles", c_void_p),
+        # The weights of an RMSNorm of each head, or null.
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("epsilon", c_double),
+        ("scale", c_double),
+        ("cache", c_void_p),
+        ("out", c_void_p),
+    )

@@ -1,0 +1,38 @@
+// What the shared decoders (quant/decoder.h) compute with on a GPU: one thread's registers.
+
+using Word = u32;
+using Real = float;
+
+DEVICE Real to_real(Word word) { return word; }
+DEVICE int as_signed(Word word) { return word; }
+DEVICE Real real_from_bits(int bits) { return __int_as_float(bits); }
+DEVICE Real signed_byte(Word word, int index) { return static_cast<signed char>(byte_of(word, index)); }
+
+// Bit 0 of the result says whether an odd number of bits is set. The other bits mean nothing.
+DEVICE Word parity(Word word) { return __popc(word); }
+
+// Each nibble of `selectors` names one of the eight bytes of `low` and `high`.
+DEVICE Word pick_bytes(Word low, Word high, u32 selectors) { return __byte_perm(low, high, selectors); }
+
+DEVICE Word table_word(const signed char* table, Word index) {
+  return __ldg(reinterpret_cast<const u32*>(table) + index);
+}
+
+// One half of an entry of a table of 8-byte entries.
+DEVICE Word table_half(const signed char* table, Word index, int half) {
+  const uint2 entry = __ldg(reinterpret_cast<const uint2*>(table) + index);
+  return half ? entry.y : entry.x;
+}
+
+// Looks up the low nibbles of four bytes, or the high ones, in a table of 16 bytes. Both come from
+// the same two lookups, which the compiler then does once.
+template <u32 FROM_0, u32 FROM_4, u32 FROM_8, u32 FROM_12>
+DEVICE Word look_up_nibbles(Word nibbles, bool high) {
+  const u32 within = nibbles & 0x77777777, which = and_or(nibbles >> 1, 0x44444444, 0x32103210);
+  u32 codes[2];
+  UNROLL for (int i = 0; i < 2; i++) {
+    const u32 lower = permute(FROM_0, FROM_4, within >> 16 * i);
+    codes[i] = permute(lower, permute(FROM_8, FROM_12, within >> 16 * i), which >> 16 * i);
+  }
+  return __byte_perm(codes[0], codes[1], high ? 0x7531 : 0x6420);
+}

@@ -1,0 +1,24 @@
+"""Binds addresses that a GPU can read to its kernels."""
+
+from qpack.loaders.arrays import Arrays, ArraysFor
+from qpack.loaders.backend import Binder, Hold, Matrices, Placed, Stacks
+from ..runtime.device import Device
+from .matrices import GpuMatrices
+from .stacks import GpuStacks
+from .winners import Tuning
+
+
+class GpuBinder(Binder):
+    """`arch` is the architecture that the load planned for, which may be older than the GPU's."""
+
+    def __init__(self, gpu: Device, arch: int) -> None:
+        self._gpu, self._arch, self._tuning = gpu, arch, Tuning(gpu)
+
+    def arrays(self, torch: bool) -> Arrays:
+        return self._gpu.arrays(torch)
+
+    def matrices(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Matrices:
+        return GpuMatrices(placed, self._tuning, self._arch, arrays_for, hold)
+
+    def stacks(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Stacks:
+        return GpuStacks(placed, self._tuning, self._arch, arrays_for, hold)

@@ -1,0 +1,46 @@
+// A raw block whose indices name runs of 4 or 8 weights in a codebook. A lane's share is scattered
+// bytes, so they are read as they are used, and `read` only prefetches them.
+template <class RawBlocks, int GROUP_COLS>
+struct GridBlock : FineScales {
+  using Reader = RawBlocks;
+  static constexpr int COLS = 256, GROUP = GROUP_COLS, RUN = GROUP / 4, ZERO = 64, BITS = 7;
+  static constexpr bool HAS_MIN = false;
+  typename Reader::Address blocks[Reader::ROWS];
+
+  DEVICE void read(const Reader& reader) { reader.prefetch_blocks(blocks); }
+
+  DEVICE Word byte_at(int row, u32 offset) const { return Reader::load_byte(blocks[row], offset); }
+  DEVICE Word half_at(int row, u32 offset) const { return Reader::load_half(blocks[row], offset); }
+  DEVICE Word word_at(int row, u32 offset) const { return Reader::load_word(blocks[row], offset); }
+
+  DEVICE Word nibble_at(int row, u32 offset, int index) const {
+    return byte_at(row, offset + index / 2) >> 4 * (index % 2) & 15;
+  }
+
+  DEVICE Real factor(int row) const { return Float16::widen(half_at(row, 0), 0); }
+
+  // A lane's word is one half of one of a strip's four octets of columns.
+  static DEVICE u32 octet_of(int word) {
+    return RUN == 8 ? Reader::own_lane() % 4 : 2 * word + Reader::own_lane() / 2 % 2;
+  }
+  static DEVICE u32 half_of(int word) { return RUN == 8 ? word : Reader::own_lane() % 2; }
+
+  static DEVICE Word half_of_eight(const signed char* codebook, Word index, int word) {
+    if constexpr (RUN == 4) return table_word(codebook, 2 * index + half_of(word));
+    return table_half(codebook, index, word);
+  }
+
+  // An octet has an even number of minus signs, so its eighth need not be stored.
+  static DEVICE Word eight_signs(Word seven) { return (seven & 0x7f) | parity(seven & 0x7f) << 7; }
+
+  static DEVICE Word signed_codes(Word sizes, Word signs, int word) {
+    const Word minus = (signs >> 4 * half_of(word) & 15) * 0x00204081 & 0x01010101;
+    return ((sizes | 0x40404040) ^ minus * 0x7f) + minus;
+  }
+
+  // In eighths: values of -1, 0 or 1, all moved an eighth up or down.
+  static DEVICE Word moved_codes(Word values, Word is_down) {
+    const Word moved = is_down != 0 ? Word{} + 0x2f2f2f2f : Word{} + 0x31313131;
+    return 8 * ((values & 0x03030303) ^ 0x02020202) + moved;
+  }
+};

@@ -1,0 +1,25 @@
+#include "grid_block.h"
+
+// For each octet, an index's low byte; a nibble of its top 3 bits and a direction. Then four times:
+// four 3-bit scales, and a nibble of d.
+template <template <int> class ReaderOf>
+struct IQ1_M : GridBlock<ReaderOf<56>, 16> {
+  DEVICE Word codes(int row, int strip, int word) const {
+    const u32 octet = this->octet_of(word);
+    const Word rest = this->half_at(row, 32 + 2 * strip) >> 4 * octet;
+    const Word index = this->byte_at(row, 4 * strip + octet) | (rest & 7) << 8;
+    return this->moved_codes(this->half_of_eight(IQ1_M_CODEBOOK, index, word), rest & 8);
+  }
+
+  DEVICE Real factor(int row) const {
+    Word d{};
+    UNROLL for (int i = 0; i < 4; i++) d |= this->half_at(row, 48 + 2 * i) >> 12 << 4 * i;
+    return Float16::widen(d, 0);
+  }
+
+  DEVICE Real multiplier(int row, int group) const {
+    return (to_real(this->half_at(row, 48 + group / 4 * 2) >> group % 4 * 3 & 7) + 0.5f) * 0.25f;
+  }
+
+  DEVICE Real scale(int row, int group) const { return factor(row) * multiplier(row, group); }
+};

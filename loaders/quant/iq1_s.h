@@ -1,0 +1,18 @@
+#include "grid_block.h"
+
+// d; for each octet, an index's low byte; for each strip, their top 3 bits, a scale and a direction.
+template <template <int> class ReaderOf>
+struct IQ1_S : GridBlock<ReaderOf<50>, 32> {
+  DEVICE Word codes(int row, int strip, int word) const {
+    const u32 octet = this->octet_of(word);
+    const Word rest = this->half_at(row, 34 + 2 * strip);
+    const Word index = this->byte_at(row, 2 + 4 * strip + octet) | (rest >> 3 * octet & 7) << 8;
+    return this->moved_codes(this->half_of_eight(IQ1_S_CODEBOOK, index, word), rest >> 15);
+  }
+
+  DEVICE Real multiplier(int row, int group) const {
+    return (to_real(this->half_at(row, 34 + 2 * group) >> 12 & 7) + 0.5f) * 0.25f;
+  }
+
+  DEVICE Real scale(int row, int group) const { return this->factor(row) * multiplier(row, group); }
+};

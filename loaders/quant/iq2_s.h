@@ -1,0 +1,18 @@
+#include "grid_block.h"
+
+// d; for each octet, an index's low byte; its signs; its top 2 bits; a nibble for each scale.
+template <template <int> class ReaderOf>
+struct IQ2_S : GridBlock<ReaderOf<82>, 16> {
+  DEVICE Word codes(int row, int strip, int word) const {
+    const u32 octet = this->octet_of(word);
+    const Word top = this->byte_at(row, 66 + strip) >> 2 * octet & 3;
+    const Word sizes = this->half_of_eight(IQ2_S_CODEBOOK, this->byte_at(row, 2 + 4 * strip + octet) | top << 8, word);
+    return this->signed_codes(sizes, this->byte_at(row, 34 + 4 * strip + octet), word);
+  }
+
+  DEVICE Real multiplier(int row, int group) const {
+    return (to_real(this->nibble_at(row, 74, group)) + 0.5f) * 0.25f;
+  }
+
+  DEVICE Real scale(int row, int group) const { return this->factor(row) * multiplier(row, group); }
+};

@@ -1,0 +1,16 @@
+#include "grid_block.h"
+
+// d; for each octet, a 9-bit index and 7 signs; a nibble for each scale.
+template <template <int> class ReaderOf>
+struct IQ2_XS : GridBlock<ReaderOf<74>, 16> {
+  DEVICE Word codes(int row, int strip, int word) const {
+    const Word both = this->half_at(row, 2 + 8 * strip + 2 * this->octet_of(word));
+    return this->signed_codes(this->half_of_eight(IQ2_XS_CODEBOOK, both & 511, word), this->eight_signs(both >> 9), word);
+  }
+
+  DEVICE Real multiplier(int row, int group) const {
+    return (to_real(this->nibble_at(row, 66, group)) + 0.5f) * 0.25f;
+  }
+
+  DEVICE Real scale(int row, int group) const { return this->factor(row) * multiplier(row, group); }
+};

@@ -1,0 +1,18 @@
+#include "grid_block.h"
+
+// d; for every 4 columns, an index's low byte; its ninth bit; the signs; a nibble for each scale.
+template <template <int> class ReaderOf>
+struct IQ3_S : GridBlock<ReaderOf<110>, 32> {
+  DEVICE Word codes(int row, int strip, int word) const {
+    const u32 octet = this->octet_of(word);
+    const Word top = this->byte_at(row, 66 + strip) >> (2 * octet + word) & 1;
+    const Word index = byte_of(this->half_at(row, 2 + 8 * strip + 2 * octet), word) | top << 8;
+    return this->signed_codes(table_word(IQ3_S_CODEBOOK, index), this->byte_at(row, 74 + 4 * strip + octet), word);
+  }
+
+  DEVICE Real multiplier(int row, int group) const {
+    return to_real(2 * this->nibble_at(row, 106, group) + 1);
+  }
+
+  DEVICE Real scale(int row, int group) const { return this->factor(row) * multiplier(row, group); }
+};

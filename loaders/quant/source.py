@@ -1,0 +1,32 @@
+"""The source text of decoders, and of the kernels that are built around them."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from importlib.resources import files
+
+from qpack.format_spec.layouts.types import RECORDS
+
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+
+
+@cache
+def read_source(package: str, path: str) -> str:
+    return files(f"qpack.loaders.{package}").joinpath(path).read_text(encoding="utf-8")
+
+
+@cache
+def _codebook(name: str) -> str:
+    values = ",".join(map(str, RECORDS[name].codebook_values))
+    return f"CONSTANT_TABLE signed char {name}_CODEBOOK[] = {{{values}}};"
+
+
+def decoder_source(type_names: Iterable[str]) -> str:
+    """The decoders of these types as one text, with each helper and codebook that they need once."""
+    texts = [read_source("quant", "decoder.h")]
+    for name in type_names:
+        decoder = read_source("quant", f"{name.lower()}.h")
+        texts += [_codebook(RECORDS[name].codebook)] if RECORDS[name].codebook else []
+        texts += [read_source("quant", helper) for helper in _INCLUDE.findall(decoder)]
+        texts.append(_INCLUDE.sub("", decoder))
+    return "\n".join(dict.fromkeys(texts))
