@@ -120,7 +120,7 @@ class Stacks(ABC):
 
 # Matrices by their addresses.
 Placed: TypeAlias = Sequence[tuple[int, Storage]]
-# Raises once addresses are no longer the weights'. What it gives keeps host memory from being freed.
+# Raises once addresses are no longer the weights'. Its result keeps host memory alive.
 Hold: TypeAlias = Callable[[], object]
 
 

@@ -27,12 +27,17 @@ def find_device(name: object) -> Device | None:
 def usable_gpu(check: Callable[[str], None] = lambda label: None) -> Device | None:
     """The current GPU, or with a warning, None. `check` may raise a DeviceError too."""
     try:
-        gpu = open_gpu(None)
-        arch_to_plan_for(gpu, None)
-        check(gpu.label)
+        return ready_gpu(check)
     except DeviceError as error:
-        warn(f"using the CPU, which is far slower, since {error}", FallbackWarning)
+        warn(f"using the CPU, since {error}", FallbackWarning)
         return None
+
+
+def ready_gpu(check: Callable[[str], None]) -> Device:
+    """The current GPU. Raises a DeviceError if there is none that qpack can use."""
+    gpu = open_gpu(None)
+    arch_to_plan_for(gpu, None)
+    check(gpu.label)
     return gpu
 
 

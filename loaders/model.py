@@ -132,7 +132,9 @@ def load(
         store = unless_loaded.enter_context(Store(path, source))
         parts = _choose_parts(store, only, shards)
         store.open_sources()
-        planner = Planner(store.manifest, cpu, on_mismatch, path=store.path, source=store.given_source)
+        planner = Planner(
+            store.manifest, cpu, on_mismatch, path=store.path, source=store.given_source
+        )
         if gpu:
             planner, placements = _plan_for_gpu(planner, parts, gpu, arch)
         else:
@@ -180,9 +182,11 @@ def _plan_for_cpu(
 ) -> tuple[Planner, list[Placement]]:
     """If any kernel cannot be compiled or fails its self-test, NumPy takes the whole model."""
     placements = [planner.place(part) for part in parts]
+    if not (formats := [one.format for one in placements if one.home is not Home.FILE]):
+        return planner, placements
     try:
         engine = find_engine()
-        engine.prepare((p.format for p in placements if p.home is not Home.FILE), cpu.activations)
+        engine.prepare(formats, cpu.activations)
     except KernelError as error:
         planner = replace(planner, processor=Cpu(cpu.threads, fault=str(error)))
         return planner, [planner.place(part) for part in parts]

@@ -31,7 +31,7 @@ from .parts import Part
 MISMATCH_POLICIES = ("raw", "repack", "error")
 ACTIVATIONS = ("exact", "int8")
 # The tiles that the CPU multiplies.
-_CPU_FAMILY = "mma16"
+CPU_FAMILY = "mma16"
 _REPACK_ADVICE = "; on_mismatch='repack' packs it"
 # What cudaMalloc gives, so a weight that shares an allocation is as well placed as one alone.
 ALIGNMENT = 256
@@ -194,7 +194,7 @@ class Planner:
         home = Home.MAPPED if can_map and stored is None else Home.MEMORY
         if dtype:
             return Placement(part, path, reason, dtype=dtype, home=home)
-        layout = choose_layout(part.tensor, _CPU_FAMILY)
+        layout = choose_layout(part.tensor, CPU_FAMILY)
         if isinstance(layout, str):
             return replace(_raw(part, layout), home=home)
         if not self.manifest.target.family:
@@ -279,7 +279,9 @@ class Planner:
         if concern is Concern.NO_CPU_KERNELS:
             return "Until then NumPy multiplies them, about a hundred times slower."
         if concern is Concern.NO_KERNEL_FOR_TYPE:
-            return "NumPy multiplies them, about a hundred times slower; use a file of another type."
+            return (
+                "NumPy multiplies them, about a hundred times slower; use a file of another type."
+            )
         assert self.gpu is not None
         if self.gpu.failed:
             return "They run on slower kernels. Please report this, with what `qpack doctor` says."

@@ -45,6 +45,7 @@ class Report(msgspec.Struct, frozen=True):
 
     @property
     def _where(self) -> str:
+        """The device, and how it multiplies."""
         if self.instruction_set:
             threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
             return f"cpu ({self.instruction_set}, {threads}, {self.activations} activations)"

@@ -1,4 +1,4 @@
-"""Is this machine ready to run qpack on a GPU, and if not, what mends it."""
+"""Whether this machine is ready to run qpack, on its GPU and its CPU, and if not, the fix."""
 
 import importlib
 import sys
@@ -12,6 +12,11 @@ from .format_spec.base.sizes import format_size
 from .format_spec.layouts.shipped import LAYOUTS, RAW, find_layout
 from .format_spec.layouts.targets import OLDEST_ARCH, families_of
 from .loaders import discovery
+from .loaders.cpu.catalog import every_format
+from .loaders.cpu.compiler import INSTALL_ADVICE, KernelError
+from .loaders.cpu.engine import find_engine
+from .loaders.cpu.instruction_sets import cpu_name
+from .loaders.cpu.threads import thread_count
 from .loaders.gpu import catalog
 from .loaders.gpu.checks import listing
 from .loaders.gpu.checks.known_answer import known_answers
@@ -19,6 +24,7 @@ from .loaders.gpu.checks.probes import cublas_is_right
 from .loaders.gpu.runtime import install
 from .loaders.gpu.runtime.device import Device
 from .loaders.gpu.runtime.libraries import library, require_compiler
+from .loaders.plan import ACTIVATIONS
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
 _NO_GPU = "qpack generate MODEL --device cpu -p TEXT  # or use a machine with a V100 or later"
@@ -26,6 +32,7 @@ _REPORT = "qpack doctor --all --json > doctor.json  # and report that file"
 # PyPI's last torch for CUDA 12, and for V100, is 2.10.
 _TORCH = {12: "'torch==2.10.*'", 13: "'torch>=2.11'"}
 _OLDEST_CUPY = (14, 2)
+_FIXES = {INSTALL_ADVICE: "pip install 'qpack-gguf[compiler]'  # or install g++ or clang++"}
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -56,7 +63,23 @@ def diagnose(index: int | None, every_kernel: bool, announce: Callable[[str], No
         findings.append(_check_answers(gpu, every_kernel, announce))
     else:
         findings.append(Finding("known answers", None, "not checked"))
-    return Diagnosis(all(finding.ok is not False for finding in findings), findings)
+    ready = all(finding.ok is not False for finding in findings)
+    return Diagnosis(ready, [*findings, _check_cpu(every_kernel, is_needed=not ready)])
+
+
+def _check_cpu(every_kernel: bool, is_needed: bool) -> Finding:
+    """Compiles the commonest kernel, or all that a load may use, and runs their self-tests."""
+    threads = thread_count()
+    try:
+        engine = find_engine()
+        for activations in ACTIVATIONS if every_kernel else ["exact"]:
+            engine.prepare(every_format() if every_kernel else ["q4_k/mma16"], activations)
+    except KernelError as error:
+        cause, _, fix = str(error).rpartition("; ")
+        found = f"{cpu_name()}: NumPy, about a hundred times slower, since {cause}"
+        return Finding("CPU", False if is_needed else None, found, _FIXES.get(fix, fix))
+    path = f"{engine.instructions.name} kernels from {engine.compiler.name}"
+    return Finding("CPU", True, f"{cpu_name()}: {path}, {threads} thread{'s' * (threads != 1)}")
 
 
 def _check_cupy() -> Finding:

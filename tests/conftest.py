@@ -3,14 +3,19 @@ import glob
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from qpack.format_spec.base.errors import DeviceError
+from qpack.loaders import discovery
 from . import standin
 from .ptx import nvrtc
 from .support.gpus import Gpu, cuda_device, default_device
 from .support.interpreted_device import InterpretedDevice
+
+CPU_KERNELS = Path(__file__).parents[1] / ".cache" / "cpu-kernels"
 
 
 def pytest_configure():
@@ -48,6 +53,31 @@ def cache_of_this_run(monkeypatch, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
     run = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     monkeypatch.setenv("XDG_CACHE_HOME", str(run / "cache"))
+    # The CPU's libraries are named after their source and compiler, so later runs can use them too.
+    if not (link := run / "cache" / "qpack" / "cpu-kernels").exists():
+        for folder in (link.parent, CPU_KERNELS):
+            folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            link.symlink_to(CPU_KERNELS)
+
+
+@pytest.fixture
+def torch_steps(monkeypatch):
+    """Makes a decoder on the CPU take the step that a GPU would, which is all torch operators."""
+    from qpack.loaders.decoding import cpu_layers, decoder
+
+    def refuse(*_):
+        raise cpu_layers.NeedsTorchError
+
+    monkeypatch.setattr(decoder, "CpuLayer", refuse)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    def refuse(index):
+        raise DeviceError("none here")
+
+    monkeypatch.setattr(discovery, "open_gpu", refuse)
 
 
 @pytest.fixture

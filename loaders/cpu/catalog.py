@@ -24,6 +24,11 @@ def _joined(*headers: str) -> str:
     return "".join(map(text_of, headers))
 
 
+def every_format() -> list[str]:
+    """The layouts and dtypes that have a matmul kernel."""
+    return [*(name for name, one in LAYOUTS.items() if one.variant in _READERS), *_NUMBERS]
+
+
 def driver_source() -> str:
     """The thread pool, and the parts of a matmul that are the same for every type."""
     return _joined("pool.h", "product.h", "experts.h")

@@ -66,7 +66,7 @@ class FusedMatrices:
         self.rows, self.cols, self.experts = sum(one.rows for one in matrices), cols, experts
 
     def product(self, threads: Threads, **fields: object) -> Product:
-        """The caller keeps this object, `threads` and the arrays alive while the product is used."""
+        """The caller keeps this object, `threads` and the arrays alive while it is used."""
         sizes = (len(self.matrices), self.rows, self.cols)
         fields = {"scale": 1.0, "experts": self.experts, **fields}
         return Product(addressof(threads), addressof(self.matrices), *sizes, **fields)

@@ -66,7 +66,9 @@ class Engine:
                 raise KernelError(f"{error}; {INSTALL_ADVICE}") from None
             except OSError as error:
                 advice = "set $XDG_CACHE_HOME to a folder that programs may run from"
-                raise KernelError(f"the CPU's kernels cannot be built ({error}); {advice}") from None
+                raise KernelError(
+                    f"the CPU's kernels cannot be built ({error}); {advice}"
+                ) from None
         return self._libraries[source]
 
     def _require(self, what: str, is_right: bool) -> None:

@@ -39,7 +39,7 @@ class FileWatch:
         self._trusted = signs
 
     def cover(self, address: int) -> None:
-        """Let `watches_at` find this watch, since a torch operator knows only a weight's address."""
+        """Let `watches_at` find this watch, for torch operators, which know only addresses."""
         _WATCHES[address] = self
 
     def close(self) -> None:

@@ -27,7 +27,9 @@ class BoundMatrices(FusedMatrices):
         first = placed[0][1]
         experts = 1 if first.stacked is None else first.stacked
         matrices = [
-            Matrix(engine.kernel(one.format, cpu.activations), address, one.nbytes // experts, one.rows)
+            Matrix(
+                engine.kernel(one.format, cpu.activations), address, one.nbytes // experts, one.rows
+            )
             for address, one in placed
             if one.nbytes
         ]
@@ -47,7 +49,9 @@ class BoundMatrices(FusedMatrices):
 
     def multiply(self, arrays: Arrays, out: Array, inputs: dict[str, Array], **fields: Any) -> None:
         """`inputs` and `fields` are those of `Product`: arrays of any dtype, and numbers."""
-        held = {name: _readable(arrays, name, one) for name, one in inputs.items() if one is not None}
+        held = {
+            name: _readable(arrays, name, one) for name, one in inputs.items() if one is not None
+        }
         fields |= {name: pointer(one) for name, one in held.items()}
         is_float32 = name_of(out.dtype) == "float32"
         y = arrays.to_float32(out) if is_float32 and arrays.address(out) else None
@@ -87,7 +91,9 @@ class CpuMatrices(HostMatrices):
 
     def fused_matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, fused: Fused) -> None:
         inputs = {"x": x, "bias": bias, "norm": fused.norm, "residual": fused.residual}
-        self.bound.multiply(arrays, out, inputs, epsilon=fused.epsilon, gate=GATES.index(fused.gate))
+        self.bound.multiply(
+            arrays, out, inputs, epsilon=fused.epsilon, gate=GATES.index(fused.gate)
+        )
 
     def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
         return self._decode(arrays, [_readable(arrays, "ids", ids).ravel()], dtype)

@@ -80,9 +80,7 @@ class NumpyMatrices(HostMatrices):
 
 
 class NumpyStacks(Stacks):
-    def __init__(
-        self, members: Sequence[Blocks], experts: int, arrays_for: ArraysFor
-    ) -> None:
+    def __init__(self, members: Sequence[Blocks], experts: int, arrays_for: ArraysFor) -> None:
         super().__init__(arrays_for)
         self._members, self._experts = members, experts
 

@@ -1,4 +1,4 @@
-"""Small problems that a compiled kernel must get right before it is used. NumPy gives the answers."""
+"""Small problems that a kernel must get right before it is used. NumPy gives the answers."""
 
 from ctypes import addressof
 from typing import Any
@@ -18,7 +18,7 @@ from .structs import GATES, Attention, Choice, ExpertSum, Matrix
 
 # Sizes that end in the middle of a tile and of a panel, and batches for each method of a kernel.
 _ROWS, _COLS, _BATCHES = 22, 768, (1, 3, 13)
-_TOLERANCES = {"exact": 1e-5, "int8": 3e-2, "float32": 1e-5, "float16": 3e-3}
+TOLERANCES = {"exact": 1e-5, "int8": 3e-2, "float32": 1e-5, "float16": 3e-3}
 
 
 def _is_close(found: NDArray[Any], expected: NDArray[Any], tolerance: float) -> bool:
@@ -50,19 +50,26 @@ def matmul_is_right(driver: Driver, kernel: int, format: str, activations: str) 
     results = [np.array_equal(rows, values)]
     for batch in _BATCHES:
         x = random.standard_normal((batch, _COLS), np.float32)
-        y, expected = np.zeros((batch, _ROWS), np.float32), np.einsum("tc,rc->tr", x, values, dtype=float)
+        y, expected = (
+            np.zeros((batch, _ROWS), np.float32),
+            np.einsum("tc,rc->tr", x, values, dtype=float),
+        )
         task = fused.product(threads, x=pointer(x), inputs=batch, out=pointer(y), outputs=batch)
         run(driver.multiply, task)
-        results.append(_is_close(y, expected, _TOLERANCES[activations]))
+        results.append(_is_close(y, expected, TOLERANCES[activations]))
     gated, (gate, up) = np.zeros((batch, _ROWS // 2), np.float32), np.split(y.astype(float), 2, 1)
     task.out, task.gate = pointer(gated), GATES.index("silu")
     run(driver.multiply, task)
-    results.append(_is_close(gated, gate * (1 + np.tanh(gate / 2)) / 2 * up, _TOLERANCES["exact"]))
+    results.append(_is_close(gated, gate * (1 + np.tanh(gate / 2)) / 2 * up, TOLERANCES["exact"]))
     return all(results)
 
 
 def router_is_right(driver: Driver) -> bool:
-    random, threads, (tokens, experts, chosen) = np.random.default_rng(0), driver.threads(1), (2, 21, 3)
+    random, threads, (tokens, experts, chosen) = (
+        np.random.default_rng(0),
+        driver.threads(1),
+        (2, 21, 3),
+    )
     logits = random.standard_normal((tokens, experts), np.float32)
     ids, weights = np.zeros((tokens, chosen), np.int64), np.zeros((tokens, chosen), np.float32)
     sizes = (tokens, experts, chosen, False)
@@ -70,12 +77,15 @@ def router_is_right(driver: Driver) -> bool:
     run(driver.choose_experts, choice)
     terms, total = random.standard_normal((tokens, chosen, experts), np.float32), logits.copy()
     sizes_of_sum = (tokens, chosen, experts, 0.5)
-    run(driver.add_experts, ExpertSum(addressof(threads), pointer(terms), *sizes_of_sum, pointer(total)))
+    run(
+        driver.add_experts,
+        ExpertSum(addressof(threads), pointer(terms), *sizes_of_sum, pointer(total)),
+    )
     best = np.argsort(-logits)[:, :chosen]
     return (
         np.array_equal(ids, best)
-        and _is_close(weights, np.take_along_axis(_softmax(logits), best, 1), _TOLERANCES["exact"])
-        and _is_close(total, logits + terms.sum(1) / 2, _TOLERANCES["exact"])
+        and _is_close(weights, np.take_along_axis(_softmax(logits), best, 1), TOLERANCES["exact"])
+        and _is_close(total, logits + terms.sum(1) / 2, TOLERANCES["exact"])
     )
 
 
@@ -96,7 +106,7 @@ def attention_is_right(driver: Driver, attend: Function, head_size: int, cache_d
     turned = (low + 1j * high) * turns
     scores = np.einsum("thd,sd->hts", turned[:, :2], turned[:, 2].conj()).real * task.scale
     weights = _softmax(np.where(np.tri(tokens, dtype=bool), scores, -np.inf))
-    return _is_close(out, np.einsum("hts,sd->thd", weights, qkv[:, 3]), _TOLERANCES[cache_dtype])
+    return _is_close(out, np.einsum("hts,sd->thd", weights, qkv[:, 3]), TOLERANCES[cache_dtype])
 
 
 def _softmax(scores: NDArray[Any]) -> NDArray[Any]:

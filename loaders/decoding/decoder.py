@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.errors import FallbackWarning, UsageError, warn
 from .. import discovery
+from ..cpu.compiler import KernelError
 from ..gpu.runtime.device import Device
 from ..hf.fusion import blocks_in, is_untouched
 from .capture import capture
+from .cpu_layers import CpuLayer, NeedsTorchError
+from .cpu_step import CpuStep
 from .fused_step import FusedStep
 from .head import Head
 from .model_step import ModelStep
@@ -152,13 +155,26 @@ class Decoder:
         self._is_tried, self._is_stale = True, False
 
 
-def _step_for(model: Any, capacity: int, gpu: Device | None) -> FusedStep | ModelStep:
+def _step_for(model: Any, capacity: int, gpu: Device | None) -> CpuStep | FusedStep | ModelStep:
+    """The fastest kind that gives this model's results."""
     record = model.qpack_architecture
     blocks = list(blocks_in(model, record))
-    if record.plain_layers and all(is_untouched(*one) for one in blocks):
-        gate = next((block.gate for _, block in blocks if block.name == "mlp"), None)
-        return FusedStep(model, capacity, gate, gpu)
-    return ModelStep(model, capacity)
+    if not (record.plain_layers or record.scaled_layers) or not all(
+        is_untouched(*b) for b in blocks
+    ):
+        return ModelStep(model, capacity)
+    gate = next((block.gate for _, block in blocks if block.name == "mlp"), None)
+    if gpu is None:
+        try:
+            layers = [CpuLayer(layer, model.config, gate) for layer in model.model.layers]
+            return CpuStep(model, layers, capacity)
+        except KernelError as error:
+            warn(f"attention runs in torch, which is slower, since {error}", FallbackWarning)
+        except NeedsTorchError:
+            pass
+    return (
+        FusedStep(model, capacity, gate, gpu) if record.plain_layers else ModelStep(model, capacity)
+    )
 
 
 def _shared(first: Sequence[int], second: Sequence[int]) -> int:

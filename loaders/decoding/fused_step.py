@@ -12,7 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from qpack.format_spec.base.sizes import round_up
 from ..gpu.runtime.device import Device
 from ..torch.modules import project
-from .rotation import Rotation
+from .rotation import Rotation, rotary_angles
 
 # Attention kernels copy a mask whose rows are not aligned.
 MASK_ALIGNMENT = 16
@@ -48,11 +48,7 @@ class FusedStep:
         for index, cache in enumerate(self._caches):
             self._caches[index] = pad(cache, (0, 0, 0, slots - cache.shape[1])).contiguous()
         self._mask = pad(self._mask, (0, slots - len(self._mask)), value=-torch.inf)
-        positions = torch.arange(slots, device=self._mask.device)[None]
-        halves = (
-            table[0].chunk(2, -1)[0] for table in self._body.rotary_emb(self._mask, positions)
-        )
-        self._angles, self.slots = torch.cat(list(halves), -1), slots
+        self._angles, self.slots = rotary_angles(self._body, slots), slots
         return True
 
     def rewind(self, length: int) -> int:

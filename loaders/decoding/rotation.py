@@ -12,15 +12,25 @@ from ..gpu.matmul.call import Call
 from ..gpu.runtime.device import Device
 
 
+def heads_of(attention: Any, config: Any) -> rotary.Heads:
+    sizes = (config.num_attention_heads, config.num_key_value_heads, attention.head_dim)
+    return rotary.Heads(*sizes, attention.q_proj.head_size is not None, config.rms_norm_eps)
+
+
+def rotary_angles(body: Any, positions: int) -> Tensor:
+    """For each position: RoPE's cosines for half a head, and then its sines."""
+    like = body.norm.weight
+    tables = body.rotary_emb(like, torch.arange(positions, device=like.device)[None])
+    return torch.cat([table[0].chunk(2, -1)[0] for table in tables], -1)
+
+
 class Rotation:
     """One kernel on a GPU, and torch's operators elsewhere."""
 
     def __init__(self, attention: Any, config: Any, gpu: Device | None) -> None:
         norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
         self._norms = [None if norm is None else norm.weight for norm in norms]
-        sizes = (config.num_attention_heads, config.num_key_value_heads, attention.head_dim)
-        is_interleaved = attention.q_proj.head_size is not None
-        self.heads = rotary.Heads(*sizes, is_interleaved, config.rms_norm_eps)
+        self.heads = heads_of(attention, config)
         is_usable = gpu and "rotary" not in gpu.switched_off
         self._gpu = (
             gpu if gpu and is_usable and known_answers(gpu).trusts(ROTATE_AND_CACHE) else None

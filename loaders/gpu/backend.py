@@ -14,8 +14,8 @@ from .catalog import MOVE_BYTES
 from .checks.known_answer import known_answers
 from .launch.replay import Replayer
 from .loading.upload import Uploader
-from .matmul.call import Call
 from .matmul.binder import GpuBinder
+from .matmul.call import Call
 from .runtime.device import Allocation, Device
 
 

@@ -36,6 +36,8 @@ def from_pretrained(
     source: StrPath | None = None,
     on_mismatch: str = "raw",
     arch: str | None = None,
+    threads: int | None = None,
+    activations: str = "exact",
 ) -> tuple[Any, Any]:
     """The transformers model and the tokenizer of an artifact or a GGUF, on `device`.
 
@@ -52,7 +54,8 @@ def from_pretrained(
     if config.eos_token_id is None:
         config.eos_token_id = tokenizer.eos_token_id
     options = {"source": source, "on_mismatch": on_mismatch, "arch": arch}
-    model = build_model(header, config, device, dtype, group, **options)
+    on_cpu = {"threads": threads, "activations": activations}
+    model = build_model(header, config, device, dtype, group, **options, **on_cpu)
     suppressed = suppressed_ids(header, len(tokenizer), config.vocab_size)
     model.generation_config.suppress_tokens = suppressed or None
     return model, tokenizer

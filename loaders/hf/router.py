@@ -44,6 +44,12 @@ class Router(StandIns, Quantized):
             weights = weights * self.scale
         return (ids, weights, logits) if self.gives_ids_first else (logits, weights, ids)
 
+    @property
+    def is_plain_softmax(self) -> bool:
+        """Whether the weights are just the largest probabilities, perhaps normalized."""
+        is_biased = self.e_score_correction_bias is not None
+        return not (self.is_sigmoid or is_biased or self.scale != 1 or self.groups > 1)
+
     def extra_repr(self) -> str:
         return f"{self.top_k} of {self.qpack.shape[0]}"
 

@@ -31,6 +31,11 @@ class StandIns(nn.Module):
         values: Tensor = getattr(self, name)
         return values if any(values.stride()) else None
 
+    @property
+    def is_changed(self) -> bool:
+        """Whether an adapter may be adding to any of its parameters."""
+        return bool(self._fetched)
+
     def counted(self) -> int:
         """What the stand-ins add to a count of parameters."""
         return sum(self._shapes[name].numel() for name in self._fetched)

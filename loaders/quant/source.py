@@ -22,7 +22,7 @@ def _codebook(name: str) -> str:
 
 
 def decoder_source(type_names: Iterable[str]) -> str:
-    """The decoders of these types as one text, with each helper and codebook that they need once."""
+    """The decoders of these types as one text, with each of their helpers and codebooks once."""
     texts = [read_source("quant", "decoder.h")]
     for name in type_names:
         decoder = read_source("quant", f"{name.lower()}.h")

@@ -18,7 +18,7 @@ from .entry import NAME
 from .folder import publish
 from .requirements import LONGEST_THAT_FITS, require_platform, servable_header
 
-_LOAD_OPTIONS = ("source", "on_mismatch", "arch")
+_LOAD_OPTIONS = ("source", "on_mismatch", "arch", "threads", "activations")
 # The values of vLLM's options that the plugin follows. Others would be ignored, or fail later.
 _FOLLOWED = {
     "quantization": (None, NAME),

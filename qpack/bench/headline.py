@@ -11,11 +11,14 @@ from ..format_spec.base.errors import DeviceError, UsageError
 from ..format_spec.store import Store
 from ..loaders.extras import require_extra
 from ..loaders.gpu.runtime.device import SWITCHES, Device
+from ..loaders.plan import Cpu
 from .llama_bench import run_llama_bench
 from .random_model import Shape
 from .results import TokenRate, WholeTokens
 
 POSITIONS, PROMPTS, TOKENS = (128, 4096), (128, 512, 2048), 64
+# On the CPU, the one prompt that is timed, and after which decoding is.
+CPU_PROMPT = 512
 
 
 @contextmanager
@@ -75,6 +78,32 @@ def measure_tokens(
     return WholeTokens(
         _rates(decoding, peer[0], shares), _rates(prefill, peer[1], {}), peer[2], without
     )
+
+
+def measure_tokens_on_cpu(
+    path: Path,
+    cpu: Cpu,
+    bandwidth: float,
+    llama_bench: Path | None,
+    announce: Callable[[str], None],
+) -> WholeTokens:
+    require_extra("hf", "timing whole tokens")
+    from . import whole_model
+
+    with whole_model.opened_on_cpu(path, cpu) as model:
+        length = min(CPU_PROMPT, model.config.max_position_embeddings - TOKENS - 2)
+        if length < 1:
+            raise UsageError(f"the model's context is too short for {TOKENS} tokens")
+        prefill = {length: whole_model.prompt_rate(model, length)}
+        decoding = {length: whole_model.decode_rate(model, length, TOKENS)}
+        shares = {length: whole_model.bytes_for_a_token(model, length) / bandwidth}
+    peer: Any = ({}, {}, None)
+    if llama_bench:
+        announce("Running llama-bench")
+        with tempfile.TemporaryDirectory(prefix="qpack-bench-") as folder:
+            gguf = _as_gguf(path, folder)
+            peer = run_llama_bench(llama_bench, gguf, [length], [length], TOKENS, cpu.threads)
+    return WholeTokens(_rates(decoding, peer[0], shares), _rates(prefill, peer[1], {}), peer[2], {})
 
 
 def _as_gguf(path: Path, folder: str) -> Path:

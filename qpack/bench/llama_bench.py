@@ -17,19 +17,30 @@ class _Test(msgspec.Struct):
 
 
 def run_llama_bench(
-    program: Path, gguf: Path, positions: Sequence[int], prompts: Sequence[int], tokens: int
+    program: Path,
+    gguf: Path,
+    positions: Sequence[int],
+    prompts: Sequence[int],
+    tokens: int,
+    threads: int | None = None,
 ) -> tuple[dict[int, float], dict[int, float], str]:
-    """Tokens a second after each position and in each prompt, and the backends that it ran on."""
+    """Tokens a second after each position and in each prompt, and the backends that it ran on.
+
+    With `threads` it runs on the CPU, where its flash attention may or may not be the faster, so
+    each figure is the better of the two.
+    """
+    placing = ["-ngl", 0, "-fa", "0,1", "-t", threads] if threads else ["-ngl", 999, "-fa", 1]
 
     def run(*options: object) -> list[_Test]:
-        command = [program, "-m", gguf, "-ngl", 999, "-fa", 1, "-r", 3, "-o", "json", *options]
+        command = [program, "-m", gguf, *placing, "-r", 3, "-o", "json", *options]
         with os_errors(f"run {program}"):
             done = subprocess.run(
                 [*map(str, command)], capture_output=True, stdin=subprocess.DEVNULL
             )
         try:
             if not done.returncode:
-                return msgspec.json.decode(done.stdout, type=list[_Test])
+                tests = msgspec.json.decode(done.stdout, type=list[_Test])
+                return sorted(tests, key=lambda test: test.avg_ts)
             cause = done.stderr.decode(errors="replace").strip()[-300:]
         except msgspec.DecodeError as error:
             cause = f"its output is not llama-bench's ({error})"

@@ -114,6 +114,27 @@ class CpuResult(msgspec.Struct, frozen=True):
     decode_gb_per_second: float
 
 
+class CpuMatmul(msgspec.Struct, frozen=True):
+    """One token's GB/s of weights, also as a share of a plain read, and a prompt's GFLOP/s."""
+
+    type: str
+    layout: str
+    gb_per_second: float
+    read_share: float
+    prompt_gflops: float
+    correct: bool
+
+
+class Processor(msgspec.Struct, frozen=True):
+    """The CPU that was timed, and how fast its `threads` only read memory."""
+
+    name: str
+    instruction_set: str
+    threads: int
+    activations: str
+    read_gb_per_second: float
+
+
 class Card(msgspec.Struct, frozen=True):
     """`copy_gb_per_second` is the better of the two copies. The rated figure is the driver's."""
 
@@ -128,7 +149,9 @@ class Card(msgspec.Struct, frozen=True):
 
 
 class Result(msgspec.Struct):
-    """With no `gpu`, no GPU figure is filled in. `notes` says what was left out, and why."""
+    """It has a `gpu` or a CPU's `processor`, and only that one's figures.
+
+    `notes` says what was left out, and why."""
 
     model: str
     ok: bool = True
@@ -144,4 +167,6 @@ class Result(msgspec.Struct):
     generation: GenerationResult | None = None
     files: FileResult | None = None
     cpu: list[CpuResult] = []
+    processor: Processor | None = None
+    cpu_matmuls: list[CpuMatmul] = []
     notes: list[str] = []

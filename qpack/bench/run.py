@@ -11,14 +11,16 @@ from ..format_spec.base.errors import DeviceError, QpackError
 from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from ..format_spec.store import Store
 from ..loaders import discovery
+from ..loaders.cpu.threads import thread_count
 from ..loaders.gpu.runtime.device import MATMUL_SWITCHES, Device, Stream
-from . import random_model, torch_int4
+from ..loaders.plan import Cpu
+from . import random_model, run_on_cpu, torch_int4
 from .comparison import measure_matrix
-from .cpu import measure_cpu
 from .decode_step import measure_decode_step
 from .experts import measure_stack
 from .files import measure_files
 from .headline import measure_tokens, switched_off
+from .packing import measure_cpu
 from .results import Card, Result
 from .rig import Rig
 from .timer import time_graph
@@ -35,7 +37,7 @@ _GENERATED_TOKENS = 128
 
 @dataclass(frozen=True)
 class Options:
-    """A `brief` run leaves out single matrices, files and the CPU; and tokens, unless asked for."""
+    """A `brief` run leaves out single matrices, files and packing; and tokens, unless asked for."""
 
     batches: Sequence[int] = DEFAULT_BATCHES
     tune: bool = False
@@ -43,17 +45,17 @@ class Options:
     without: Sequence[str] = ()
     each_off: bool = False
     llama_bench: Path | None = None
+    device: str = "auto"
+    threads: int | None = None
+    activations: str = "exact"
 
 
 def run_benchmark(model: Path | None, options: Options, announce: Callable[[str], None]) -> Result:
     with ExitStack() as cleanup:
         store = cleanup.enter_context(Store(model)) if model else None
-        gpu, notes = None, []
-        try:
-            gpu = discovery.open_gpu(None)
+        cpu, notes = Cpu(thread_count(options.threads), options.activations), list[str]()
+        if gpu := _find_gpu(options, notes):
             cleanup.enter_context(gpu.active())
-        except DeviceError as error:
-            notes.append(f"No GPU was measured{' or tuned' * options.tune}: {error}")
         arch = discovery.arch_to_plan_for(gpu, None) if gpu else parse_arch(DEFAULT_ARCH)
         workload = (
             model_workload(store, arch) if store else synthetic_workload(arch, SYNTHETIC_SHAPE)
@@ -65,10 +67,15 @@ def run_benchmark(model: Path | None, options: Options, announce: Callable[[str]
             if not options.brief or options.each_off or options.llama_bench:
                 announce("Timing whole tokens")
                 _measure_tokens(result, model, gpu, options, announce)
+        else:
+            types = {shape.kind.name for shape in workload.quantized_shapes} if store else None
+            run_on_cpu.measure_kernels(result, cpu, types, announce)
+            if not options.brief or options.llama_bench:
+                run_on_cpu.measure_tokens(result, model, cpu, options.llama_bench, announce)
         if options.brief:
             notes.append("This was a brief run.")
             return result
-        announce("Timing the CPU")
+        announce("Timing packing and unpacking")
         result.cpu = measure_cpu(workload)
         announce("Timing conversion and loads")
         _measure_files(result, model, gpu)
@@ -78,6 +85,17 @@ def run_benchmark(model: Path | None, options: Options, announce: Callable[[str]
         elif gpu:
             notes.append("Generation was not timed: it needs a model's file.")
     return result
+
+
+def _find_gpu(options: Options, notes: list[str]) -> Device | None:
+    """None stands for the CPU."""
+    if options.device != "auto":
+        return discovery.find_device(options.device)
+    try:
+        return discovery.open_gpu(None)
+    except DeviceError as error:
+        notes.append(f"No GPU was measured{' or tuned' * options.tune}: {error}")
+        return None
 
 
 def _measure_tokens(

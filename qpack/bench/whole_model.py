@@ -16,6 +16,8 @@ from ..loaders.decoding.decoder import Decoder
 from ..loaders.gpu.runtime.device import Device
 from ..loaders.hf.header import Header
 from ..loaders.hf.pretrained import build_model, read_config
+from ..loaders.plan import Cpu
+from ..loaders.torch.experts import RoutedLinear
 from ..loaders.torch.modules import Embedding, Quantized
 from . import random_model
 
@@ -41,6 +43,20 @@ def opened(path: Path, gpu: Device, layers: int | None = None) -> Iterator[Any]:
         yield model
 
 
+@contextmanager
+def opened_on_cpu(path: Path, cpu: Cpu) -> Iterator[Any]:
+    """With torch's threads set as `qpack generate` sets them."""
+    header, earlier = Header.read(path, None), torch.get_num_threads()
+    options = {"threads": cpu.threads, "activations": cpu.activations}
+    model = build_model(header, read_config(header), "cpu", None, None, **options)
+    torch.set_num_threads(cpu.threads)
+    try:
+        with model.qpack:
+            yield model
+    finally:
+        torch.set_num_threads(earlier)
+
+
 def write_seed_model(folder: Path, shape: random_model.Shape, whole: bool) -> Path:
     layers = shape.layers if whole else min(shape.layers, _DISTINCT_LAYERS)
     random_model.write_model(
@@ -56,8 +72,14 @@ def bytes_for_a_token(model: Any, position: int) -> int:
     config, layers = model.config, sum(name.endswith("attn") for name, _ in model.named_modules())
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    cache = 2 * layers * heads * head_size * position * torch.float16.itemsize
-    return int(sum(linear.qpack.nbytes for linear in linears) + cache)
+    number = torch.float32 if model.qpack.report.activations == "exact" else torch.float16
+    cache = 2 * layers * heads * head_size * position * number.itemsize
+    return int(sum(one.qpack.nbytes * _share_used(one, config) for one in linears) + cache)
+
+
+def _share_used(linear: Quantized, config: Any) -> float:
+    is_moe = isinstance(linear, RoutedLinear)
+    return float(config.num_experts_per_tok / linear.qpack.shape[0]) if is_moe else 1.0
 
 
 def decode_rate(model: Any, position: int, tokens: int) -> float:

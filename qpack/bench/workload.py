@@ -16,9 +16,9 @@ from ..format_spec.layouts.ggml_types import GgmlType, type_by_name
 from ..format_spec.layouts.shipped import RAW, Layout, find_layout
 from ..format_spec.layouts.targets import families_of
 from ..format_spec.store import Store
-from ..loaders.quant.samples import random_blocks
 from ..loaders.parts import Part
 from ..loaders.plan import Gpu, Planner
+from ..loaders.quant.samples import random_blocks
 from . import random_model
 
 _SHARES_INPUT = re.compile(r"(?<=attn_)[qkv](?=\.)|(?<=ffn_)(gate|up)(?=(_exps|_shexp)?\.)")

@@ -7,7 +7,9 @@ from typing import Any
 import click
 
 from ..bench import plot
+from ..bench.cpu_matmul import PROMPT_TOKENS
 from ..bench.results import (
+    CpuMatmul,
     CpuResult,
     DecodeStep,
     FileResult,
@@ -20,7 +22,8 @@ from ..bench.run import DEFAULT_BATCHES, Options, run_benchmark
 from ..format_spec.base.sizes import format_size
 from ..loaders.gpu.runtime.device import SWITCHES
 from ..loaders.hub import locate
-from .display import print_json, print_table, say, tell
+from .devices import device_options
+from .display import counted, print_json, print_table, say, tell
 from .failures import EXIT_NO
 from .options import PATH, json_option
 
@@ -42,8 +45,9 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
     callback=_parse_batches,
     help="Batch sizes, with commas between.",
 )
+@device_options
 @click.option("--tune", is_flag=True, help="First find and store this GPU's best launch shapes.")
-@click.option("--brief", is_flag=True, help="Time only the copy bandwidth and the decode step.")
+@click.option("--brief", is_flag=True, help="Time only memory and a decode step's matmuls.")
 @click.option(
     "--llama-bench",
     type=click.Path(
@@ -85,10 +89,16 @@ def _show(result: Result) -> None:
             f"  memcpy {card.memcpy_gb_per_second:,.0f}, a copy kernel "
             f"{card.kernel_copy_gb_per_second:,.0f}, rated {card.rated_gb_per_second:,.0f}"
         )
+    if cpu := result.processor:
+        say(f"{cpu.name} reads {cpu.read_gb_per_second:,.1f} GB/s")
+        threads = counted(cpu.threads, "thread")
+        say(f"  {cpu.instruction_set}, {threads}, {cpu.activations} activations")
     if result.switched_off:
         say(f"Switched off: {', '.join(result.switched_off)}")
     if result.whole_tokens:
-        _show_tokens(result.whole_tokens)
+        _show_tokens(result.whole_tokens, "of copy" if result.gpu else "of read")
+    if result.cpu_matmuls:
+        _show_cpu_matmuls(result.cpu_matmuls)
     if result.decode_step and result.decode_step_without:
         _show_switches(result, result.decode_step)
     for matrix in result.matrices:
@@ -121,7 +131,7 @@ def _figure(value: float | None, digits: int = 2) -> str:
     return "" if value is None else f"{value:,.{digits}f}"
 
 
-def _show_tokens(tokens: WholeTokens) -> None:
+def _show_tokens(tokens: WholeTokens, share: str) -> None:
     _heading("Whole tokens")
     rows = [
         (
@@ -142,7 +152,7 @@ def _show_tokens(tokens: WholeTokens) -> None:
         if tokens.llama_cpp_backends
         else ["", ""]
     )
-    print_table(["", "tokens/s", "of copy", *peer], rows, right=range(1, 5), indent=2)
+    print_table(["", "tokens/s", share, *peer], rows, right=range(1, 5), indent=2)
 
 
 def _show_switches(result: Result, step: DecodeStep) -> None:
@@ -198,6 +208,20 @@ def _show_stack(stack: StackResult) -> None:
         for batch, timing in stack.batches.items()
     ]
     print_table(["batch", "us", "GB/s", "of copy", "x cuBLAS fp16"], rows, right=range(5), indent=2)
+
+
+def _show_cpu_matmuls(matmuls: list[CpuMatmul]) -> None:
+    _heading(f"Matmuls: one token, and a prompt of {PROMPT_TOKENS}")
+    rows = [
+        (
+            one.layout if one.correct else f"{one.layout} (WRONG)",
+            _figure(one.gb_per_second, 1),
+            f"{one.read_share:.0%}",
+            _figure(one.prompt_gflops, 0),
+        )
+        for one in matmuls
+    ]
+    print_table(["layout", "GB/s", "of read", "prompt GFLOP/s"], rows, right=range(1, 4), indent=2)
 
 
 def _show_cpu(results: list[CpuResult]) -> None:

@@ -19,7 +19,7 @@ _MARKS = {True: "ok", False: "PROBLEM", None: "-"}
 def doctor(index: int | None, every_kernel: bool, as_json: bool) -> None:
     """Say whether this machine is ready to run qpack on a GPU, and if not, what to run.
 
-    Exits with 1 if there is a problem.
+    It also says how the CPU multiplies. Exits with 1 if the GPU is not ready.
     """
     diagnosis = diagnose(index, every_kernel, tell)
     if as_json:
@@ -30,5 +30,7 @@ def doctor(index: int | None, every_kernel: bool, as_json: bool) -> None:
         say(f"NOT READY: {counted(len(problems), 'problem')}" if problems else "READY")
         for problem in problems:
             say(f"  for {problem.subject}: {problem.fix}")
+        if problems and diagnosis.findings[-1].ok:
+            say("Models can run on the CPU as it is.")
     if not diagnosis.ready:
         sys.exit(EXIT_NO)

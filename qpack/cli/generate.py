@@ -12,10 +12,12 @@ import click
 import msgspec
 
 from ..format_spec.base.errors import DeviceError
+from ..loaders.cpu.threads import thread_count
 from ..loaders.decoding.prompts import encode_chat, encode_text
 from ..loaders.decoding.text_stream import UntilStop, stream_text
 from ..loaders.extras import require_extra
 from ..loaders.hub import locate
+from .devices import resolve_device
 from .display import counted, print_json, say_piece, tell
 from .options import PATH, json_option
 from .text_options import take_sampling, text_options
@@ -114,15 +116,25 @@ class Writer:
 
     def __init__(self, file: str, options: dict[str, Any]) -> None:
         # torch takes seconds to import, which `qpack --help` should not wait for.
+        import torch
+
         from ..hf import from_pretrained
+        from ..loaders.torch.modules import check_torch_reaches
 
         # Its advice on optional kernels would come in the middle of the text.
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         self._sampling = take_sampling(options)
         file, options["source"] = locate(file, options["source"])
+        asked = options["device"]
+        options["device"] = resolve_device(asked, check_torch_reaches)
+        if options["device"] == "cpu":
+            # With the same number, torch's operators and qpack's kernels share their threads.
+            torch.set_num_threads(thread_count(options["threads"]))
         started = time.perf_counter()
         self.model, self.tokenizer = from_pretrained(file, **options)
         self.load_seconds = time.perf_counter() - started
+        if asked == "auto":
+            tell(f"device  {self.model.qpack.report._where}")
 
     def decoder(self, capacity: int, remembers: bool = False) -> Any:
         from ..loaders.decoding.decoder import Decoder

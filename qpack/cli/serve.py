@@ -6,10 +6,13 @@ from typing import Any
 
 import click
 
-from ..format_spec.base.errors import DeviceError, FallbackWarning, UsageError, warn
+from ..format_spec.base.errors import DeviceError, UsageError
+from ..format_spec.base.workers import in_order
+from ..format_spec.store import Store
+from ..loaders.cpu.memory import chunk_checks
 from ..loaders.hub import locate
 from ..loaders.hub.names import HubName
-from ..loaders.model import load
+from ..loaders.parts import Part
 from ..loaders.vllm.entry import NAME, register
 from ..loaders.vllm.requirements import (
     LONGEST_THAT_FITS,
@@ -17,7 +20,8 @@ from ..loaders.vllm.requirements import (
     require_vllm,
     servable_header,
 )
-from .display import say
+from .devices import device_options
+from .display import say, tell
 from .options import PATH, source_option
 
 # On a CPU, vLLM's cache would otherwise take most of the machine's memory.
@@ -32,7 +36,7 @@ _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCK
 @click.argument("others", nargs=-1, type=click.UNPROCESSED, metavar="[VLLM'S OPTIONS]")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
-@click.option("--device", default="auto", show_default=True, help="cuda, cuda:1, cpu or auto.")
+@device_options
 @click.option(
     "--tensor-parallel-size",
     "-tp",
@@ -43,7 +47,13 @@ _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCK
 @click.option("--tokenizer", metavar="NAME", help="A folder or Hub name, instead of the file's.")
 @source_option
 def serve(
-    model: str, others: tuple[str, ...], device: str, source: str | None, **passed_on: Any
+    model: str,
+    others: tuple[str, ...],
+    device: str,
+    threads: int | None,
+    activations: str,
+    source: str | None,
+    **passed_on: Any,
 ) -> None:
     """Put a model behind an OpenAI endpoint, on vLLM.
 
@@ -63,8 +73,7 @@ def serve(
     ranks = passed_on["tensor_parallel_size"] or 1
     header = servable_header(path, source, passed_on["tokenizer"] is None, ranks)
     if sum(tensor.nbytes for tensor in header.tensors.values()) <= _BYTES_READ_IN_SECONDS:
-        # This checks every chunk, which in a larger file is left to the rank that loads it.
-        load(path, "cpu", source=source).close()
+        _check_checksums(path, source)
     require_vllm("qpack serve")
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     on_cpu = _runs_on_cpu(device)
@@ -73,7 +82,8 @@ def serve(
     words += [f"--device-ids={wanted[1]}"] if wanted[1] else []
     command, args = _parse([path, f"--quantization={NAME}", *words, *others], on_cpu)
     args.served_model_name = args.served_model_name or [model]
-    args.model_loader_extra_config = {"source": source} | args.model_loader_extra_config
+    for_load = {"source": source, "threads": threads, "activations": activations}
+    args.model_loader_extra_config = for_load | args.model_loader_extra_config
     if on_cpu and args.kv_cache_memory_bytes is None and args.gpu_memory_utilization is None:
         args.kv_cache_memory_bytes = _CPU_CACHE_BYTES
     if _is_one_machine(args):
@@ -81,6 +91,17 @@ def serve(
     # VLLM_PLUGINS may leave the entry point out.
     register()
     command.cmd(args)
+
+
+def _check_checksums(path: str, source: str | None) -> None:
+    """In a large file, this is left to the rank that loads it."""
+    with Store(path, source) as store:
+        store.open_sources()
+        parts = map(Part.of, store.tensors.values())
+        checks = [check for part in parts for check in chunk_checks(store, part)]
+        with store.loading():
+            for _ in in_order([*store.surrounding_checks(), *checks]):
+                pass
 
 
 def _runs_on_cpu(device: str) -> bool:
@@ -93,8 +114,8 @@ def _runs_on_cpu(device: str) -> bool:
     require_platform(current_platform)
     if on_cpu and device.startswith("cuda"):
         raise DeviceError(f"--device {device} needs a vLLM for GPUs, and this one runs on the CPU")
-    if on_cpu and device == "auto":
-        warn("using the CPU, which is far slower, since this vLLM runs on it", FallbackWarning)
+    if device == "auto":
+        tell(f"using the {'CPU' if on_cpu else 'GPU'}, which this vLLM was built for")
     return on_cpu
 
 
@@ -108,7 +129,7 @@ def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
     cli_env_setup()
     command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="qpack")
     options = command.subparser_init(parser.add_subparsers(dest="subparser"))
-    # A CPU's time goes to decoding the weights, which compiling does not shorten.
+    # A CPU's time goes to qpack's matmuls, which compiling does not shorten.
     options.set_defaults(enforce_eager=on_cpu)
     # vLLM would refuse to start if the file's whole context did not fit in its cache.
     options.set_defaults(max_model_len=LONGEST_THAT_FITS)

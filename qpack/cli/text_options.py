@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from .devices import device_options
 from .options import source_option
 
 # Below this, float32 would make 0 of the temperature.
@@ -26,7 +27,7 @@ def _stop_texts(_: object, __: object, texts: Sequence[str]) -> Sequence[str]:
 
 
 def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
-    options = [
+    options: list[Callable[[Any], Any]] = [
         click.option("--system", metavar="TEXT", help="A system message, in the chat template."),
         click.option(
             "-n",
@@ -59,9 +60,7 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
             "--min-p", type=_Number(0, 1), help="Sample among those P times as likely as the best."
         ),
         click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Makes sampling repeat."),
-        click.option(
-            "--device", default="cuda", show_default=True, help="cuda, cuda:1, cpu or auto."
-        ),
+        device_options,
         click.option(
             "--dtype",
             type=click.Choice(["float16", "bfloat16", "float32"]),

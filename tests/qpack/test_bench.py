@@ -11,11 +11,10 @@ from click.testing import CliRunner
 from torch._subclasses import FakeTensorMode
 
 import qpack
-from qpack.bench import headline, random_model, run, torch_int4, whole_model
+from qpack.bench import cpu_matmul, headline, random_model, run, torch_int4, whole_model
 from qpack.bench.llama_bench import run_llama_bench
 from qpack.bench.workload import model_workload, synthetic_workload
 from qpack.cli import main
-from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.store import Store
 from qpack.loaders import discovery
 from qpack.loaders.decoding.decoder import Decoder
@@ -24,6 +23,7 @@ from qpack.loaders.gpu.checks.known_answer import known_answers
 from qpack.loaders.gpu.launch.arguments import PRODUCT
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import SWITCHES
+from tests.support.language_models import write_model
 from tests.support.models import random_blocks, write_gguf
 from tests.support.products import EXACT, activations, make_artifact, relative_error, true_product
 
@@ -300,12 +300,31 @@ def test_each_change_can_be_switched_off(clocked, small_model):
     assert not any(name.endswith("_ring") for name in clocked.launched)
 
 
-@pytest.fixture
-def no_gpu(monkeypatch):
-    def refuse(index):
-        raise DeviceError("none here")
+@pytest.fixture(autouse=True)
+def small_cpu_matmuls(monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "WEIGHT_BYTES", 1 << 20)
+    monkeypatch.setattr(cpu_matmul, "PROMPT_TOKENS", 8)
 
-    monkeypatch.setattr(discovery, "open_gpu", refuse)
+
+def test_the_cpu_is_timed_beside_a_plain_read_and_llama_bench(tmp_path, monkeypatch):
+    tests = [{"n_prompt": 61, "n_depth": 61, "avg_ts": rate, "backends": "CPU"} for rate in (4, 2)]
+    peer = fake_peer(tmp_path, f"echo \"$@\" > {tmp_path}/words; echo '{json.dumps(tests)}'")
+    monkeypatch.setattr(headline, "TOKENS", 1)
+    options = ("--device", "cpu", "--threads", 2, "--activations", "int8", "--llama-bench", peer)
+    found = bench(write_model(tmp_path).path, *options, "--brief", "--json")
+    assert (found["gpu"], found["processor"]["threads"], found["ok"]) == (None, 2, True)
+    assert [(one["layout"], one["correct"]) for one in found["cpu_matmuls"]] == [
+        ("q8_0/mma16", True)
+    ]
+    for rates in (found["whole_tokens"]["decoding"], found["whole_tokens"]["prompts"]):
+        assert rates["61"]["speedup"] == pytest.approx(rates["61"]["tokens_per_second"] / 4)
+    assert "-ngl 0 -fa 0,1 -t 2" in (tmp_path / "words").read_text()
+
+
+def test_a_wrong_matmul_on_the_cpu_fails_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_laid_out", lambda layout, blocks: blocks)
+    path = write_gguf(tmp_path / "m.gguf", TENSORS)
+    assert "q4_k/mma16 (WRONG)" in bench(path, "--device", "cpu", "--brief", status=1)
 
 
 def test_with_no_gpu_it_says_so_and_gives_only_cpu_figures(no_gpu, tmp_path):

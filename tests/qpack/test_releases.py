@@ -9,6 +9,10 @@ from tools.record_surface import FIXTURES, surface
 
 RECORDS = sorted(FIXTURES.glob("releases/*.txt"))
 
+# Where a released default gave a result, its successor gives the same: auto takes any usable GPU.
+_DEVICE = "qpack {} --device: a value, by default {}"
+WIDENED = {_DEVICE.format(c, "cuda"): _DEVICE.format(c, "auto") for c in ("chat", "generate")}
+
 
 @pytest.fixture(scope="module")
 def today():
@@ -19,7 +23,7 @@ def today():
 def test_every_released_fact_still_holds(today, record):
     facts = record.read_text().splitlines()
     assert "qpack.load(device='cuda')" in facts
-    assert [fact for fact in facts if fact not in today] == []
+    assert [fact for fact in facts if WIDENED.get(fact, fact) not in today] == []
 
 
 @pytest.mark.parametrize("module", [qpack, qpack.torch, qpack.hf], ids=lambda m: m.__name__)

@@ -12,19 +12,17 @@ struct FloatMethod {
   using Column = Real[PARTS];
 
   // Only the last addition can round, so these are ggml's values bit for bit.
-  static NO_INLINE void decode(const Tile& tile, Column* columns) {
-    Decoded<Tile> block;
-    block.decode(tile);
-    const int part = tile.place.part;
-    for (int group = 0; group < Tile::GROUPS; group++) {
-      const Real scale = block.scale(group), offset = Tile::HAS_MIN ? block.offset(group) : Real{};
-      for (int i = 0; i < Tile::GROUP / 4; i++, columns += 4) {
-        const Word codes = block.codes(group, i);
-        UNROLL for (int byte = 0; byte < 4; byte++) {
-          const Real code = to_real(Ints(byte_of(codes, byte)) - Tile::ZERO);
-          columns[byte][part] = Tile::HAS_MIN ? multiply_add(scale, code, offset) : scale * code;
-        }
+  static NO_INLINE void decode(const BlockPlace& place, Column* columns) {
+    typename Tile::Strip strips[Tile::STRIPS];
+    Tile::decode(place, strips, 1);
+    const int part = place.part;
+    NO_UNROLL for (const auto& strip : strips) {
+      UNROLL for (int col = 0; col < 32; col++) {
+        const Real scale = strip.scales[col / Tile::GROUP];
+        const Real code = to_real(Ints(byte_of(strip.words[col / 4], col % 4)) - Tile::ZERO);
+        columns[col][part] = Tile::HAS_MIN ? multiply_add(scale, code, strip.offsets[col / Tile::GROUP]) : scale * code;
       }
+      columns += 32;
     }
   }
 
@@ -36,7 +34,7 @@ struct FloatMethod {
     for (int i = 0; i < count; i++) is_wanted[positions[ids[i] % TILE_ROWS] / LANES] = true;
     for (i64 block = 0; block < matrix.cols / Tile::COLS; block++) {
       for (int part = 0; part < PARTS; part++) {
-        if (is_wanted[part]) decode(Tile(matrix, matrix.first, block, part), columns);
+        if (is_wanted[part]) decode(Tile::place_of(matrix, matrix.first, block, part), columns);
       }
       for (int i = 0; i < count; i++) {
         const float* from = reinterpret_cast<const float*>(columns) + positions[ids[i] % TILE_ROWS];
@@ -72,7 +70,7 @@ struct FloatMethod {
       for (i64 row = 0; row < matrix.count; row++) {
         for (int col = 0; col < cols; col += Tile::COLS) {
           for (int part = 0; part < PARTS; part++) {
-            decode(Tile(matrix, matrix.first + row, (first + col) / Tile::COLS, part), panel + col);
+            decode(Tile::place_of(matrix, matrix.first + row, (first + col) / Tile::COLS, part), panel + col);
           }
         }
         for (int start = 0; start < tokens; start += TOKENS) {

@@ -9,6 +9,7 @@ struct IntegerMethod {
   using Token = Rounded<Tile, PLANES>;
   using Plan = typename Token::Plan;
   using Plane = typename Token::Plane;
+  using Strip = typename Tile::Strip;
   static constexpr int GROUP = Tile::GROUP, CHAINS = GROUP / 4 / Plan::CHAIN;
   // As many tokens at a time as leave their sums in registers.
   static constexpr int TOKENS = LANES == 16 ? 8 : 3;
@@ -16,8 +17,9 @@ struct IntegerMethod {
   static constexpr int PANEL_BLOCKS = 512 / Tile::COLS;
 
   // Adds the dot products of one chain of words to `dots`, from chain STEP of a group to its last.
-  template <int STEP = 0, int V, int T, class Weights, class Index>
-  static INLINE void add_chains(const Weights* weights, const Plane* const (&x)[T], Index group, Ints (&dots)[T][V]) {
+  // The group is number IN_STRIP of its strip, and number `group` of its block.
+  template <int IN_STRIP, int STEP = 0, int V, int T>
+  static INLINE void add_chains(const Strip* strips, const Plane* const (&x)[T], int group, Ints (&dots)[T][V]) {
     constexpr int PIECE = STEP / CHAINS, CHAIN = STEP % CHAINS;
     Word chains[T][V] = {};
     if constexpr (PIECE == 0 && Plan::OFFSET) {
@@ -25,59 +27,37 @@ struct IntegerMethod {
         UNROLL for (int v = 0; v < V; v++) chains[t][v] = splat(x[t]->starts[group * CHAINS + CHAIN]);
       }
     }
-    for_constants<(CHAIN + 1) * Plan::CHAIN, CHAIN * Plan::CHAIN>([&](auto word) INLINED {
+    UNROLL for (int word = CHAIN * Plan::CHAIN; word < (CHAIN + 1) * Plan::CHAIN; word++) {
       Word codes[V];
-      UNROLL for (int v = 0; v < V; v++) codes[v] = piece_of(weights[v], group, word, PIECE);
+      UNROLL for (int v = 0; v < V; v++) codes[v] = Plan::piece(strips[v].words[IN_STRIP * GROUP / 4 + word], PIECE);
       UNROLL for (int t = 0; t < T; t++) {
         const Word four = splat(load<u32>(x[t]->values + group * GROUP + 4 * word));
         UNROLL for (int v = 0; v < V; v++) chains[t][v] = add_dot(chains[t][v], codes[v], four);
       }
-    });
+    }
     UNROLL for (int t = 0; t < T; t++) {
       UNROLL for (int v = 0; v < V; v++) dots[t][v] += widen_sums(chains[t][v], Plan::weight_of_piece(PIECE));
     }
-    if constexpr (STEP + 1 < Plan::PIECES * CHAINS) add_chains<STEP + 1>(weights, x, group, dots);
+    if constexpr (STEP + 1 < Plan::PIECES * CHAINS) add_chains<IN_STRIP, STEP + 1>(strips, x, group, dots);
   }
 
-  // Adds one group's products of V vectors of rows with T planes to `sums`.
-  template <int V, int T, class Weights, class Index>
-  static INLINE void add_group(const Weights* weights, const Plane* const (&x)[T], Index group, Real (&sums)[T][V]) {
-    Ints dots[T][V] = {};
-    add_chains(weights, x, group, dots);
-    UNROLL for (int v = 0; v < V; v++) {
-      const Real scale = weights[v].scale(group), offset = weights[v].offset(group);
-      UNROLL for (int t = 0; t < T; t++) {
-        const Real dot = to_real(dots[t][v]);
-        sums[t][v] = Tile::GROUPS == 1 ? dot * scale : multiply_add(dot, scale, sums[t][v]);
-        if constexpr (Tile::HAS_MIN) sums[t][v] = multiply_add(offset, splat(x[t]->sums[group]), sums[t][v]);
-      }
-    }
-  }
-
-  template <class Index, class WordIndex>
-  static INLINE Word piece_of(const Tile& tile, Index group, WordIndex word, int piece) {
-    return Plan::piece(tile.codes(group, word), piece);
-  }
-
-  // A block that is decoded once for many tokens, with its codes as add_dot takes them.
-  struct Panel : Decoded<Tile> {
-    Word second_pieces[Plan::PIECES > 1 ? Tile::GROUPS : 0][GROUP / 4];
-
-    INLINE void decode(const Tile& tile) {
-      Decoded<Tile>::decode(tile);
-      if constexpr (Plan::PIECES > 1 || Plan::FLIPS_SIGN) {
-        for (int group = 0; group < Tile::GROUPS; group++) {
-          UNROLL for (int i = 0; i < GROUP / 4; i++) {
-            if constexpr (Plan::PIECES > 1) second_pieces[group][i] = Plan::piece(this->words[group][i], 1);
-            this->words[group][i] = Plan::piece(this->words[group][i], 0);
+  // Adds the products of strip `index` of V vectors of rows with T planes to `sums`.
+  template <int V, int T>
+  static INLINE void add_strip(const Strip* strips, const Plane* const (&x)[T], int index, Real (&sums)[T][V]) {
+    for_constants<Strip::GROUPS>([&](auto in_strip) INLINED {
+      const int group = index * Strip::GROUPS + in_strip;
+      Ints dots[T][V] = {};
+      add_chains<in_strip>(strips, x, group, dots);
+      UNROLL for (int v = 0; v < V; v++) {
+        UNROLL for (int t = 0; t < T; t++) {
+          const Real dot = to_real(dots[t][v]), scale = strips[v].scales[in_strip];
+          sums[t][v] = Tile::GROUPS == 1 ? dot * scale : multiply_add(dot, scale, sums[t][v]);
+          if constexpr (Tile::HAS_MIN) {
+            sums[t][v] = multiply_add(strips[v].offsets[in_strip], splat(x[t]->sums[group]), sums[t][v]);
           }
         }
       }
-    }
-  };
-
-  static INLINE Word piece_of(const Panel& panel, int group, int word, int piece) {
-    return piece ? panel.second_pieces[group][word] : panel.words[group][word];
+    });
   }
 
   // One token's sums for a tile row, straight from the tiles. Memory sets the pace here.
@@ -88,12 +68,9 @@ struct IntegerMethod {
       const Plane* planes[PLANES];
       UNROLL for (int p = 0; p < PLANES; p++) planes[p] = &block.planes[p];
       const auto add_part = [&](int part) INLINED {
-        const Tile tile(matrix, tile_row, block.index, part);
+        const Tile tile(Tile::place_of(matrix, tile_row, block.index, part));
         Real sums[PLANES][1] = {};
-        for_constants<Tile::GROUPS>([&](auto group) INLINED {
-          if (group % (32 / GROUP) == 0) tile.prefetch_share(group * GROUP / 32, Tile::COLS / 32);
-          add_group(&tile, planes, group, sums);
-        });
+        tile.for_strips([&](int index, const Strip& strip) INLINED { add_strip(&strip, planes, index, sums); });
         Real sum = sums[PLANES - 1][0] * planes[PLANES - 1]->step;
         UNROLL for (int p = PLANES - 2; p >= 0; p--) sum = multiply_add(sums[p][0], splat(planes[p]->step), sum);
         totals[part] += sum;
@@ -118,14 +95,14 @@ struct IntegerMethod {
   }
 
   // Adds the products of decoded blocks with TOKENS tokens to `out`. Arithmetic sets the pace here.
-  static INLINE void add_panel(const Panel (*panel)[PARTS], int blocks, const Token* const (&tokens)[TOKENS],
+  static INLINE void add_panel(const Strip (*panel)[PARTS], int blocks, const Token* const (&tokens)[TOKENS],
                                i64 first_block, float* out, int stride) {
     Real totals[TOKENS][PARTS] = {};
     NO_UNROLL for (int block = 0; block < blocks; block++) {
       const Plane* planes[TOKENS];
       UNROLL for (int t = 0; t < TOKENS; t++) planes[t] = tokens[t]->blocks[first_block + block].planes;
       Real sums[TOKENS][PARTS] = {};
-      NO_UNROLL for (int group = 0; group < Tile::GROUPS; group++) add_group(panel[block], planes, group, sums);
+      NO_UNROLL for (int index = 0; index < Tile::STRIPS; index++) add_strip(*panel++, planes, index, sums);
       UNROLL for (int t = 0; t < TOKENS; t++) {
         UNROLL for (int v = 0; v < PARTS; v++) totals[t][v] = multiply_add(sums[t][v], splat(planes[t]->step), totals[t][v]);
       }
@@ -143,12 +120,13 @@ struct IntegerMethod {
     if (tokens == 1) return stream(matrix, prepared, tokens, sums, stride);
     const auto token_at = [&](int t) { return reinterpret_cast<const Token*>(prepared[min(t, tokens - 1)]); };
     const i64 all_blocks = matrix.cols / Tile::COLS;
-    Panel panel[PANEL_BLOCKS][PARTS];
+    Strip panel[PANEL_BLOCKS * Tile::STRIPS][PARTS];
     for (i64 first = 0; first < all_blocks; first += PANEL_BLOCKS) {
       const int blocks = min<i64>(PANEL_BLOCKS, all_blocks - first);
       for (i64 row = 0; row < matrix.count; row++) {
         for (int i = 0; i < blocks * PARTS; i++) {
-          panel[i / PARTS][i % PARTS].decode(Tile(matrix, matrix.first + row, first + i / PARTS, i % PARTS));
+          const BlockPlace place = Tile::place_of(matrix, matrix.first + row, first + i / PARTS, i % PARTS);
+          Tile::decode(place, &panel[i / PARTS * Tile::STRIPS][i % PARTS], PARTS);
         }
         for (int start = 0; start < tokens; start += TOKENS) {
           const Token* some[TOKENS];

@@ -26,28 +26,26 @@ INLINE Word pairs_of(Word a, Word b, int second) {
   return second ? shuffle<within_fours<2, 3, 6, 7>>(a, b) : shuffle<within_fours<0, 1, 4, 5>>(a, b);
 }
 
-// A vector of 16-byte pieces, the nth of which is at address(n).
-template <class Address>
-INLINE Word load_pieces(const Address& address) {
+// A vector of 16-byte pieces: as many of these four as fit.
+INLINE Word load_pieces(const u8* first, const u8* second, const u8* third, const u8* fourth) {
 #if defined(__AVX512BW__)
-  __m512i all = _mm512_castsi128_si512(load<__m128i>(address(0)));
-  all = _mm512_inserti32x4(all, load<__m128i>(address(1)), 1);
-  all = _mm512_inserti32x4(all, load<__m128i>(address(2)), 2);
-  return Word(_mm512_inserti32x4(all, load<__m128i>(address(3)), 3));
+  __m512i all = _mm512_inserti32x4(_mm512_castsi128_si512(load<__m128i>(first)), load<__m128i>(second), 1);
+  all = _mm512_inserti32x4(all, load<__m128i>(third), 2);
+  return Word(_mm512_inserti32x4(all, load<__m128i>(fourth), 3));
 #elif defined(__AVX2__)
-  return Word(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(address(0))), load<__m128i>(address(1)), 1));
+  return Word(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(first)), load<__m128i>(second), 1));
 #else
-  return load<Word>(address(0));
+  return load<Word>(first);
 #endif
 }
 
-// For each lane, word `index` of the 16 bytes at address(lane). The compiler shares the loads and
-// most shuffles among the four words.
-template <class Address>
-INLINE Word word_of_rows(const Address& address, int index) {
-  Word rows[4];
-  UNROLL for (int i = 0; i < 4; i++) rows[i] = load_pieces([&](int n) INLINED { return address(4 * n + i); });
-  return every_other(pairs_of(rows[0], rows[1], index / 2), pairs_of(rows[2], rows[3], index / 2), index % 2);
+INLINE Word load_pieces(const u8* first, int stride) {
+  return load_pieces(first, first + stride, first + 2 * stride, first + 3 * stride);
+}
+
+// Vector i has 16 bytes of the rows in lanes i, i + 4 and so on. Gives each lane its row's four words.
+INLINE void transpose(Word a, Word b, Word c, Word d, Word* words) {
+  for_constants<4>([&](auto i) INLINED { words[i] = every_other(pairs_of(a, b, i / 2), pairs_of(c, d, i / 2), i % 2); });
 }
 
 template <int LANE>
@@ -71,8 +69,12 @@ struct BlockPlace {
   i64 row_bytes;
 };
 
+// A layout has a Source, which is made once for a block, and a Reader over it for each LANE.
 struct Mma16 {
   static constexpr int ROWS_SIDE_BY_SIDE = TILE_ROWS;
+
+  template <int BLOCK_BYTES>
+  using Source = BlockPlace;
 
   template <int LANE>
   struct Quarter {
@@ -89,8 +91,8 @@ struct Mma16 {
       template <int BYTES, int N>
       INLINE void header(int offset, Word (&to)[1][N]) const {
         if constexpr (BYTES == 16) {
-          const auto address = [&](int position) INLINED { return span(offset, 8) + 16 * row_at(position); };
-          UNROLL for (int i = 0; i < 4; i++) to[0][i] = word_of_rows(address, i);
+          const auto rows = [&](int lane) INLINED { return load_pieces(span(offset, 8) + 16 * row_at(lane), 32); };
+          transpose(rows(0), rows(1), rows(2), rows(3), to[0]);
         } else if constexpr (BYTES == 4) {
           to[0][0] = load<Word>(span(offset, 4));
         } else {
@@ -102,17 +104,14 @@ struct Mma16 {
       template <int RUN>
       INLINE void strip(int offset, Word (&to)[1][2]) const {
         const u8* first = span(offset, 32) + 16 * LANE;
-        const Word even = load_pieces([&](int n) INLINED { return first + 128 * n; });
-        const Word odd = load_pieces([&](int n) INLINED { return first + 128 * n + 64; });
-        UNROLL for (int word = 0; word < 2; word++) to[0][word] = every_other(even, odd, word);
+        const Word even = load_pieces(first, 128), odd = load_pieces(first + 64, 128);
+        to[0][0] = every_other(even, odd, 0), to[0][1] = every_other(even, odd, 1);
       }
 
       // Here they have 32 bytes: for each lane, a word of each.
       INLINE void half_strip(int offset, Word (&to)[1][1]) const {
         const u8* first = span(offset, 16) + LANE / 2 * 16;
-        const Word even = load_pieces([&](int n) INLINED { return first + 64 * n; });
-        const Word odd = load_pieces([&](int n) INLINED { return first + 64 * n + 32; });
-        to[0][0] = pairs_of(even, odd, LANE % 2);
+        to[0][0] = pairs_of(load_pieces(first, 64), load_pieces(first + 32, 64), LANE % 2);
       }
     };
   };
@@ -121,52 +120,68 @@ struct Mma16 {
 struct RawBlocks {
   static constexpr int ROWS_SIDE_BY_SIDE = 1;
 
+  // The rows' blocks, transposed. A block's words may be aligned with its start or with its end, so
+  // both are offered, and the compiler drops those that the decoder does not use.
+  template <int BLOCK_BYTES>
+  struct Source {
+    static constexpr int WORDS = BLOCK_BYTES / 4, ODD_BYTES = BLOCK_BYTES % 4;
+    Word from_start[WORDS], from_end[WORDS];
+
+    INLINE Source(const BlockPlace& place) {
+      const u8* rows[16] = {};
+      UNROLL for (int lane = 0; lane < LANES; lane++) {
+        rows[lane] = place.first + min(row_at(LANES * place.part + lane), place.last_row) * place.row_bytes;
+      }
+      const auto read = [&](int at, Word* to) INLINED {
+        const auto some = [&](int i) INLINED { return load_pieces(rows[i] + at, rows[4 + i] + at, rows[8 + i] + at, rows[12 + i] + at); };
+        transpose(some(0), some(1), some(2), some(3), to);
+      };
+      for_constants<ceil_div(WORDS, 4)>([&](auto four) INLINED {
+        const int word = min(4 * four, WORDS - 4);
+        read(4 * word, from_start + word);
+        if constexpr (ODD_BYTES) read(4 * word + ODD_BYTES, from_end + word);
+      });
+    }
+
+    INLINE Word word_at(int offset) const { return offset % 4 ? from_end[offset / 4] : from_start[offset / 4]; }
+
+    // The bytes from `offset` to the end of their word.
+    INLINE Word bytes_at(int offset) const {
+      const int start = offset < ODD_BYTES ? 0 : offset - (offset - ODD_BYTES) % 4;
+      return word_at(start) >> 8 * (offset - start);
+    }
+  };
+
   template <int LANE>
   struct Quarter {
     template <int BLOCK_BYTES>
     struct Reader : QuarterOfRows<LANE> {
-      using Address = BlockPlace;
-      BlockPlace place;
+      using Address = const Source<BLOCK_BYTES>*;
+      Address source;
 
-      INLINE Reader(const BlockPlace& place) : place(place) {}
-      INLINE void prefetch_blocks(Address (&to)[1]) const { to[0] = place; }
+      INLINE Reader(const Source<BLOCK_BYTES>& source) : source(&source) {}
+      INLINE void prefetch_blocks(Address (&to)[1]) const { to[0] = source; }
 
-      // Reads 16 bytes around the word, which never reach outside the block.
-      static INLINE Word load_word(const Address& at, int offset) {
-        int start = offset - offset / 4 % 4 * 4;
-        if (start + 16 > BLOCK_BYTES) start -= round_up(start + 16 - BLOCK_BYTES, 4);
-        const auto address = [&](int position) INLINED {
-          return at.first + min(row_at(LANES * at.part + position), at.last_row) * at.row_bytes + start;
-        };
-        return word_of_rows(address, (offset - start) / 4);
-      }
-
-      // Words are counted from the block's end, so that only its first bytes need a word of their own.
-      static INLINE Word load_from(const Address& at, int offset) {
-        const int start = max(0, offset - (offset - BLOCK_BYTES % 4 + 4) % 4);
-        return load_word(at, start) >> 8 * (offset - start);
-      }
-
-      static INLINE Word load_half(const Address& at, int offset) { return load_from(at, offset) & 0xffff; }
-      static INLINE Word load_byte(const Address& at, int offset) { return load_from(at, offset) & 0xff; }
+      static INLINE Word load_word(Address at, int offset) { return at->word_at(offset); }
+      static INLINE Word load_half(Address at, int offset) { return at->bytes_at(offset) & 0xffff; }
+      static INLINE Word load_byte(Address at, int offset) { return at->bytes_at(offset) & 0xff; }
 
       template <int BYTES, int N>
       INLINE void header(int offset, Word (&to)[1][N]) const {
         if constexpr (BYTES < 4) {
-          to[0][0] = BYTES == 2 ? load_half(place, offset) : load_byte(place, offset);
+          to[0][0] = BYTES == 2 ? load_half(source, offset) : load_byte(source, offset);
         } else {
-          UNROLL for (int i = 0; i < N; i++) to[0][i] = load_word(place, offset + 4 * i);
+          for_constants<N>([&](auto i) INLINED { to[0][i] = load_word(source, offset + 4 * i); });
         }
       }
 
       template <int RUN>
       INLINE void strip(int offset, Word (&to)[1][2]) const {
-        UNROLL for (int word = 0; word < 2; word++) {
-          to[0][word] = load_word(place, offset + this->template column<RUN>(LANE, word));
-        }
+        to[0][0] = load_word(source, offset + this->template column<RUN>(LANE, 0));
+        to[0][1] = load_word(source, offset + this->template column<RUN>(LANE, 1));
       }
 
-      INLINE void half_strip(int offset, Word (&to)[1][1]) const { to[0][0] = load_word(place, offset + 4 * LANE); }
+      INLINE void half_strip(int offset, Word (&to)[1][1]) const { to[0][0] = load_word(source, offset + 4 * LANE); }
     };
   };
 };

@@ -1,7 +1,15 @@
-// One block of a vector of rows, as the matmul methods see it: words of four codes in the order of
-// their columns, and a scale and a min for each group.
+// One block of a vector of rows, as the matmul methods see it: strips of 32 decoded columns.
 
 #include "readers.h"
+
+// Words of four codes in the order of their columns. Each group of columns has a scale, and an
+// offset that is added to each of its weights.
+template <int GROUP>
+struct Strip {
+  static constexpr int GROUPS = 32 / GROUP;
+  Word words[8];
+  Real scales[GROUPS], offsets[GROUPS];
+};
 
 // `Type` is a decoder, and `Layout` has the readers.
 template <template <template <int> class> class Type, class Layout, int BYTES>
@@ -9,40 +17,56 @@ struct Tile {
   template <int LANE>
   using Block = Type<Layout::template Quarter<LANE>::template Reader>;
 
-  static constexpr int COLS = Block<0>::COLS, GROUP = Block<0>::GROUP, GROUPS = COLS / GROUP;
+  static constexpr int COLS = Block<0>::COLS, GROUP = Block<0>::GROUP, GROUPS = COLS / GROUP, STRIPS = COLS / 32;
   static constexpr int ZERO = Block<0>::ZERO, BITS = Block<0>::BITS;
   static constexpr bool HAS_MIN = Block<0>::HAS_MIN, IS_PACKED = Layout::ROWS_SIDE_BY_SIDE > 1;
   static constexpr int BLOCK_STRIDE = Layout::ROWS_SIDE_BY_SIDE * BYTES;
-  BlockPlace place;
+  using Strip = ::Strip<GROUP>;
+  const BlockPlace place;
+  const typename Layout::template Source<BYTES> source;
 
-  INLINE Tile(const TileRows& matrix, i64 tile_row, i64 block, int part) {
+  static INLINE BlockPlace place_of(const TileRows& matrix, i64 tile_row, i64 block, int part) {
     const i64 row_bytes = matrix.cols / COLS * BYTES, first_row = TILE_ROWS * tile_row;
     const int last_row = min<i64>(matrix.rows - first_row, TILE_ROWS) - 1;
-    place = {matrix.bytes + first_row * row_bytes + block * BLOCK_STRIDE, part, last_row, row_bytes};
+    return {matrix.bytes + first_row * row_bytes + block * BLOCK_STRIDE, part, last_row, row_bytes};
   }
 
-  // Every use reads the whole block. The compiler keeps only the loads that the use needs, so they
-  // come just before it, and the block never has to fit in registers.
-  template <int LANE>
-  INLINE Block<LANE> read() const {
-    Block<LANE> block;
-    block.read(place);
-    return block;
+  INLINE Tile(const BlockPlace& place) : place(place), source(place) {}
+
+  // Calls body(index, strip) for each strip. Each reads the whole block again. The compiler keeps
+  // only the loads that it needs, so they come just before their use, and the block never has to
+  // fit in registers.
+  template <class Body>
+  INLINE void for_strips(const Body& body) const {
+    Block<0> scales;
+    scales.read(source);
+    for_constants<STRIPS>([&](auto index) INLINED {
+      Strip strip;
+      prefetch_share(index, STRIPS);
+      for_constants<4>([&](auto lane) INLINED {
+        Block<lane> block;
+        block.read(source);
+        constexpr int FIRST = Block<0>::RUN == 8 ? 2 * lane : lane, SECOND = FIRST + (Block<0>::RUN == 8 ? 1 : 4);
+        strip.words[FIRST] = block.codes(0, index, 0), strip.words[SECOND] = block.codes(0, index, 1);
+      });
+      for_constants<Strip::GROUPS>([&](auto group) INLINED {
+        strip.scales[group] = scales.scale(0, index * Strip::GROUPS + group);
+        if constexpr (HAS_MIN) strip.offsets[group] = -scales.minimum(0, index * Strip::GROUPS + group);
+      });
+      body(index, strip);
+    });
   }
 
-  template <int G, int I>
-  INLINE Word codes(Constant<G>, Constant<I>) const {
-    constexpr int INDEX = G * GROUP / 4 + I, IN_STRIP = INDEX % 8;
-    constexpr bool IS_PAIRED = Block<0>::RUN == 8;
-    return read<IS_PAIRED ? IN_STRIP / 2 : IN_STRIP % 4>().codes(0, INDEX / 8, IS_PAIRED ? IN_STRIP % 2 : IN_STRIP / 4);
-  }
-
-  INLINE Real scale(int group) const { return read<0>().scale(0, group); }
-
-  // What is added to each weight of the group.
-  INLINE Real offset(int group) const {
-    if constexpr (HAS_MIN) return -read<0>().minimum(0, group);
-    return Real{};
+  // Decodes the block for use with many tokens. Its strips go `stride` apart.
+  static NO_INLINE void decode(const BlockPlace& place, Strip* __restrict to, int stride) {
+    Tile(place).for_strips([&](int index, const Strip& strip) INLINED {
+      Strip& own = to[index * stride];
+      for_constants<8>([&](auto i) INLINED { own.words[i] = strip.words[i]; });
+      for_constants<Strip::GROUPS>([&](auto group) INLINED {
+        own.scales[group] = strip.scales[group];
+        if constexpr (HAS_MIN) own.offsets[group] = strip.offsets[group];
+      });
+    });
   }
 
   // Prefetches share `index` of `count`, of the bytes that will be read a little later. Spread over
@@ -59,26 +83,6 @@ struct Tile {
       }
     }
   }
-};
-
-// A tile's block once it is decoded, for use with many tokens.
-template <class Tile>
-struct Decoded {
-  Word words[Tile::GROUPS][Tile::GROUP / 4];
-  Real scales[Tile::GROUPS], offsets[Tile::GROUPS];
-
-  NO_INLINE void decode(const Tile tile) __restrict {
-    for_constants<Tile::GROUPS>([&](auto group) INLINED {
-      tile.prefetch_share(group, Tile::GROUPS);
-      for_constants<Tile::GROUP / 4>([&](auto i) INLINED { words[group][i] = tile.codes(group, i); });
-      scales[group] = tile.scale(group);
-      if constexpr (Tile::HAS_MIN) offsets[group] = tile.offset(group);
-    });
-  }
-
-  INLINE Word codes(int group, int i) const { return words[group][i]; }
-  INLINE Real scale(int group) const { return scales[group]; }
-  INLINE Real offset(int group) const { return offsets[group]; }
 };
 
 // Puts 16 sums that are in the vectors' order into the order of their rows, and scales them.

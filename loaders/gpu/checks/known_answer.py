@@ -6,8 +6,8 @@ from functools import cache
 
 from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.format_spec.base.errors import DeviceError, FallbackWarning, warn
-from ..catalog import Kernel
 from qpack.loaders.cache_folder import cache_folder, replace_file
+from ..catalog import Kernel
 from ..runtime.device import Device
 from .probes import find_fault
 

@@ -1,6 +1,5 @@
 """Stacks of experts on a GPU: the bridge from the caller's arrays to addresses and launches."""
 
-
 from msgspec.structs import replace
 
 from qpack.loaders.arrays import Array, Arrays, ArraysFor

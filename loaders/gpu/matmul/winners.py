@@ -8,8 +8,8 @@ import msgspec
 
 from qpack.format_spec.base.digests import digest
 from qpack.format_spec.base.errors import os_errors, warn
-from ..launch.shapes import LaunchShape, Problem
 from qpack.loaders.cache_folder import cache_folder, replace_file
+from ..launch.shapes import LaunchShape, Problem
 from ..runtime.device import Device
 
 

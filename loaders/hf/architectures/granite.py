@@ -23,6 +23,7 @@ GRANITE = replace(
     # llama.cpp takes this as the switch for rope itself.
     fixed={"rope.scaling.finetuned": True},
     plain_layers=False,
+    scaled_layers=True,
 )
 ROUTED = replace(
     GRANITE,
@@ -53,6 +54,7 @@ SHARED = replace(
         ATTENTION_BLOCK,
         Block("shared_mlp", ("input_linear",), "input_linear", "output_linear", "width", "silu"),
     ),
+    scaled_layers=False,
     on_vllm=False,
 )
 RECORDS = (GRANITE, ROUTED, SHARED)

@@ -67,6 +67,8 @@ class Architecture:
     overflows_float16: bool = False
     # Whether a layer is just a Llama's, dense or routed, which decodes in fewer launches.
     plain_layers: bool = False
+    # Whether it is so but for Granite's multipliers, which only the CPU's fast step applies.
+    scaled_layers: bool = False
     # Whether ranks can share it.
     splits: bool = True
     # Whether its log-probabilities under vLLM are tested. The others are refused there by name.

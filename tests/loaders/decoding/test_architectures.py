@@ -60,7 +60,7 @@ def assert_decodes(model, decoder, logits, prompt, count):
 
 
 @pytest.mark.parametrize("name", DENSE_AND_ROUTED + HYBRIDS)
-def test_steps_and_their_replays_give_the_plain_logits_past_the_window(name):
+def test_steps_and_their_replays_give_the_plain_logits_past_the_window(torch_steps, name):
     model, _ = from_pretrained(tiny_file(name), "cpu")
     decoder, logits = watched(model, 64)
     assert_decodes(model, decoder, logits, TEXT[:29], 6)
@@ -125,7 +125,7 @@ def test_sampling_sees_the_logits_that_the_model_gives(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mixtral", "qwen2_moe", "qwen3_moe"])
-def test_plain_layers_take_the_fused_step_unless_it_would_skip_a_hook(name):
+def test_plain_layers_take_the_fused_step_unless_it_would_skip_a_hook(torch_steps, name):
     model, _ = from_pretrained(tiny_file(name), "cpu")
     assert isinstance(Decoder(model, 16)._step, FusedStep)
     model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, y: -y)

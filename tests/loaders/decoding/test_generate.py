@@ -36,7 +36,7 @@ SOME = IDS[0, :7].tolist()
 
 def on_cpu(path):
     model, tokenizer = from_pretrained(path, "cpu")
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed"}
     return model, tokenizer
 
 
@@ -49,7 +49,9 @@ def greedy(model, prompt, count):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
-def test_the_decoder_gives_greedy_tokens_for_one_text_after_another(tmp_path, monkeypatch, name):
+def test_the_decoder_gives_greedy_tokens_for_one_text_after_another(
+    torch_steps, tmp_path, monkeypatch, name
+):
     monkeypatch.setattr(model_step, "_PROMPT_TOKENS_AT_ONCE", 3)
     monkeypatch.setattr(fused_step, "_MLP_TOKENS_AT_ONCE", 3)
     written = write_model(tmp_path, name)
@@ -96,7 +98,7 @@ class Recording(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
-def test_a_recorded_step_replays_without_the_host(tmp_path, name):
+def test_a_recorded_step_replays_without_the_host(torch_steps, tmp_path, name):
     written = write_model(tmp_path, name)
     decoder = Decoder(on_cpu(written.path)[0], 40)
     next(decoder.generate(SOME, 1))

@@ -39,7 +39,7 @@ def test_attention_reads_at_most_twice_the_live_length():
         assert live <= fused_step.cache_length(live) <= max(2 * live, 256)
 
 
-def test_the_cache_grows_with_the_text_whatever_the_limit(tmp_path, monkeypatch):
+def test_the_cache_grows_with_the_text_whatever_the_limit(torch_steps, tmp_path, monkeypatch):
     written = write_model(tmp_path, max_position_embeddings=100_000, num_hidden_layers=1)
     attend, calls = fused_step.scaled_dot_product_attention, []
 

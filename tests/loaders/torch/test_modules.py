@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import qpack
-from qpack.loaders.cpu import CpuMatrices
+from qpack.loaders.cpu.matrices import CpuMatrices
 from qpack.loaders.torch import ops
 from qpack.loaders.torch.stored import lend
 from qpack.torch import ColumnParallelLinear, Embedding, Linear, swap_weights

@@ -1,0 +1,56 @@
+"""The benchmark of the CPU's kernels: each type's matmul, and then whole tokens."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ..format_spec.base.errors import QpackError
+from ..loaders.cpu.compiler import KernelError
+from ..loaders.cpu.engine import find_engine
+from ..loaders.cpu.instruction_sets import cpu_name
+from ..loaders.plan import Cpu
+from .cpu_matmul import CpuRig, every_layout
+from .headline import measure_tokens_on_cpu
+from .results import Processor, Result
+
+
+def measure_kernels(
+    result: Result, cpu: Cpu, types: set[str] | None, announce: Callable[[str], None]
+) -> None:
+    """With no `types`, all that have kernels."""
+    layouts = [one for one in every_layout() if types is None or one.contract.type in types]
+    announce("Timing each type's matmul")
+    try:
+        rig = CpuRig(engine := find_engine(), cpu)
+        result.cpu_matmuls = list(rig.measure(layouts))
+    except KernelError as error:
+        result.ok = False
+        result.notes.append(f"The CPU's kernels were not timed: {error}")
+        return
+    how = (engine.instructions.name, cpu.threads, cpu.activations)
+    result.processor = Processor(cpu_name(), *how, rig.read_bandwidth() / 1e9)
+    wrong = [f"{one.layout} gave a wrong result." for one in result.cpu_matmuls if not one.correct]
+    result.ok &= not wrong
+    result.notes += wrong
+
+
+def measure_tokens(
+    result: Result,
+    model: Path | None,
+    cpu: Cpu,
+    llama_bench: Path | None,
+    announce: Callable[[str], None],
+) -> None:
+    """Failing is a failure of the run only if a comparison with llama.cpp was asked for."""
+    cause: object = "the CPU has no kernels" if model else "on the CPU, that needs a model's file"
+    if model and result.processor:
+        announce("Timing whole tokens")
+        bandwidth = result.processor.read_gb_per_second * 1e9
+        try:
+            result.whole_tokens = measure_tokens_on_cpu(
+                model, cpu, bandwidth, llama_bench, announce
+            )
+            return
+        except (OSError, QpackError) as error:
+            cause = error
+    result.ok &= llama_bench is None
+    result.notes.append(f"Whole tokens were not timed: {cause}")

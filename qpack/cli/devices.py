@@ -1,0 +1,52 @@
+"""`--device`, and the options that go with it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..format_spec.base.errors import DeviceError, FallbackWarning, warn
+from ..loaders import discovery
+from ..loaders.gpu.runtime.install import list_cards
+from ..loaders.plan import ACTIVATIONS
+
+_OPTIONS = (
+    click.option(
+        "--device",
+        default="auto",
+        show_default=True,
+        help="cuda, cuda:1, cpu, or auto: the GPU if there is one.",
+    ),
+    click.option(
+        "--threads",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Threads on the CPU.  [default: the physical cores that qpack may use]",
+    ),
+    click.option(
+        "--activations",
+        type=click.Choice(ACTIVATIONS),
+        default="exact",
+        show_default=True,
+        help="On the CPU, int8 rounds the activations as llama.cpp does, and is faster.",
+    ),
+)
+
+
+def device_options(command: Any) -> Any:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def resolve_device(name: str, check: Callable[[str], None]) -> str:
+    """Turns "auto" into a device. It warns only if the machine has a GPU that cannot be used."""
+    if name != "auto":
+        return name
+    try:
+        discovery.ready_gpu(check)
+    except DeviceError as error:
+        if list_cards():
+            warn(f"using the CPU, since {error}", FallbackWarning)
+        return "cpu"
+    return "cuda"

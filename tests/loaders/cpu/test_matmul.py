@@ -1,0 +1,149 @@
+"""The CPU's matmuls, against gguf.dequantize and float64."""
+
+import numpy as np
+import pytest
+
+import qpack
+from qpack.format_spec.layouts.ggml_types import type_by_name
+from qpack.format_spec.layouts.shipped import find_layout
+from qpack.format_spec.layouts.types import RECORDS
+from tests.support.cpu import LIMITS, load_on_cpu, worst_error
+from tests.support.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
+from tests.support.products import activations, make_artifact, same_bits, true_product
+
+COMMON = ("Q4_K", "Q6_K", "Q8_0", "Q5_0")
+PACKED = [name for name in RECORDS if find_layout(name, "mma16")]
+both = pytest.mark.parametrize("mode", LIMITS)
+
+
+def types(names):
+    cases = [pytest.param(n, marks=() if n in COMMON else pytest.mark.matrix) for n in names]
+    return pytest.mark.parametrize("kind", cases)
+
+
+def floats(*shape, seed=0):
+    return activations(*shape, dtype="float32", seed=seed)
+
+
+@both
+@types([*RECORDS, "F32", "F16", "BF16"])
+def test_every_type_at_batches_around_each_method(tmp_path, kind, mode):
+    blocks = random_blocks(kind, 45, 768)
+    weight = load_on_cpu(tmp_path, {"w": blocks}, activations=mode)["w"]
+    assert weight.path == ("packed" if kind in PACKED else "raw" if kind in RECORDS else "dense")
+    for batch in (1, 2, 4, 5, 25, 200):
+        x = floats(batch, 768)
+        assert worst_error(weight.matmul(x), true_product(x, blocks.values)) < LIMITS[mode]
+    assert same_bits(weight.dequantize(), blocks.values)
+    assert same_bits(weight.rows([44, 0, 17, 17]), blocks.values[[44, 0, 17, 17]])
+
+
+@types(PACKED)
+def test_raw_blocks_of_a_type_that_could_be_packed(tmp_path, kind):
+    tensors = {"w": random_blocks(kind, 19, 512), "other": random_blocks("Q8_0", 16, 32)}
+    weight = qpack.load(make_artifact(tmp_path, tensors, only="other"), "cpu")["w"]
+    assert weight.path == "raw"
+    for x in (floats(1, 512), floats(9, 512)):
+        assert worst_error(weight.matmul(x), true_product(x, tensors["w"].values)) < LIMITS["exact"]
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "F16"])
+@pytest.mark.parametrize("rows, cols", [(1, 32), (15, 96), (16, 544), (17, 32), (300, 4128)])
+def test_any_shape(tmp_path, kind, rows, cols):
+    blocks = random_blocks(kind, rows, cols := cols - 3 * (kind == "F16"))
+    weight = load_on_cpu(tmp_path, {"w": blocks})["w"]
+    for x in (floats(1, cols), floats(31, cols)):
+        expected = true_product(x, blocks.values)
+        assert np.abs(weight.matmul(x) - expected).max() < 1e-5 * np.abs(blocks.values).sum(1).max()
+
+
+@both
+@types(["Q8_0", "Q6_K", "Q4_K", "Q5_0", "Q5_K", "IQ4_XS"])
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_the_largest_codes_times_the_largest_activations_do_not_saturate(
+    tmp_path, kind, byte, mode
+):
+    data = random_blocks(kind, 16, 256).data
+    blocks = data.reshape(-1, type_by_name(kind).block_bytes)
+    scales = blocks[:, SCALE_BYTES[kind]].copy()
+    blocks[:], blocks[:, SCALE_BYTES[kind]] = byte, scales
+    weight, values = (
+        load_on_cpu(tmp_path, {"w": Blocks(kind, data)}, activations=mode)["w"],
+        Blocks(kind, data).values,
+    )
+    for x in (np.ones((1, 256), np.float32), -np.ones((7, 256), np.float32)):
+        np.testing.assert_allclose(weight.matmul(x), true_product(x, values), 1e-4, 1e-9)
+
+
+@types(COMMON)
+@pytest.mark.parametrize("batch", [1, 3, 8])
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e25])
+@pytest.mark.parametrize("outlier", [1, 1e3, 1e9])
+def test_exact_whatever_the_outliers_and_the_scale(tmp_path, kind, batch, scale, outlier):
+    blocks, x = random_blocks(kind, 64, 1024), floats(batch, 1024) * np.float32(scale)
+    x[0, [5, 700]] *= outlier
+    x[-1, 256:512] = 0
+    y = load_on_cpu(tmp_path, {"w": blocks})["w"].matmul(x)
+    assert worst_error(y, true_product(x, blocks.values)) < LIMITS["exact"]
+
+
+@pytest.mark.parametrize("outlier", [1e2, 1e4, 1e8])
+def test_an_outlier_whose_weights_are_zero_costs_its_neighbours_nothing(tmp_path, outlier):
+    blocks, x = random_blocks("Q8_0", 64, 256), floats(1, 256)
+    blocks.data[:, 2 + 5], x[0, 5] = 0, outlier
+    y = load_on_cpu(tmp_path, {"w": blocks})["w"].matmul(x)
+    assert worst_error(y, true_product(x, blocks.values)) < LIMITS["exact"]
+
+
+@both
+@pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "F16"])
+@pytest.mark.parametrize("batch", [2, 30])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_nan_and_infinity_reach_only_their_own_token(tmp_path, kind, mode, batch, bad):
+    weight = load_on_cpu(tmp_path, {"w": random_blocks(kind, 20, 512)}, activations=mode)["w"]
+    x = floats(batch, 512)
+    x[0] = 0
+    clean = weight.matmul(x)
+    x[-1, 300] = bad
+    y = weight.matmul(x)
+    assert not np.isfinite(y[-1]).any() and not y[0].any()
+    assert same_bits(y[:-1], clean[:-1])
+
+
+@both
+@pytest.mark.parametrize("batch", [1, 6, 400])
+def test_results_do_not_depend_on_the_number_of_threads(tmp_path, mode, batch):
+    tensors = {"a": random_blocks("Q4_K", 700, 512), "b": random_blocks("Q6_K", 333, 512)}
+    path, x = make_artifact(tmp_path, tensors), floats(batch, 512)
+    models = [qpack.load(path, "cpu", threads=n, activations=mode) for n in (1, 2, 7)]
+    first, *others = (qpack.fuse(model.values()).matmul(x) for model in models)
+    assert all(same_bits(y, first) for y in others)
+    values = np.concatenate([blocks.values for blocks in tensors.values()])
+    assert worst_error(first, true_product(x, values)) < LIMITS[mode]
+
+
+@both
+@pytest.mark.parametrize("tokens", [1, 3, 150])
+def test_experts_with_uneven_shares_of_the_tokens(tmp_path, mode, tokens):
+    blocks, x = random_blocks("Q4_K", 5, 40, 256), floats(tokens, 256)
+    ids = np.random.default_rng(0).choice(5, (tokens, 3), p=[0.8, 0.1, 0, 0.05, 0.05])
+    y = load_on_cpu(tmp_path, {"w": blocks}, activations=mode)["w"].matmul(x, experts=ids)
+    expected = np.einsum("tc,tkrc->tkr", x, blocks.values[ids], dtype=float)
+    assert worst_error(y, expected) < LIMITS[mode]
+
+
+def test_int8_must_be_asked_for_and_is_not_exact(tmp_path):
+    blocks, x = random_blocks("Q4_K", 64, 256), floats(1, 256)
+    path, expected = write_gguf(tmp_path / "m.gguf", {"w": blocks}), true_product(x, blocks.values)
+    default, rounded = qpack.load(path, "cpu"), qpack.load(path, "cpu", activations="int8")
+    assert (default.report.activations, rounded.report.activations) == ("exact", "int8")
+    assert worst_error(default["w"].matmul(x), expected) < LIMITS["exact"]
+    assert worst_error(rounded["w"].matmul(x), expected) > 1e-4
+
+
+@pytest.mark.parametrize(
+    "option", [{"threads": 0}, {"threads": 1.5}, {"threads": 10**6}, {"activations": "int4"}]
+)
+def test_bad_options_are_named(tmp_path, option):
+    with pytest.raises(qpack.UsageError, match=next(iter(option))):
+        load_on_cpu(tmp_path, {"w": random_blocks("Q8_0", 1, 32)}, **option)
