@@ -99,7 +99,7 @@ def make_report(
             )
             for placement in placements
         ],
-        threads=cpu and cpu.threads,
-        activations=cpu and cpu.activations,
-        instruction_set=cpu and cpu.instruction_set,
+        threads=cpu.threads if cpu else None,
+        activations=cpu.activations if cpu else None,
+        instruction_set=cpu.instruction_set if cpu else None,
     )

@@ -57,7 +57,7 @@ def _blocks_at(address: int, storage: Storage, hold: Hold) -> Blocks:
 
     def read(rows: range) -> Bytes:
         _memory = hold()
-        held = np.frombuffer((ctypes.c_uint8 * storage.nbytes).from_address(address), np.uint8)
+        held: Bytes = np.asarray((ctypes.c_uint8 * storage.nbytes).from_address(address))
         if layout and layout.variant != RAW:
             tiling = tiling_of(layout, storage.rows, storage.cols, experts)
             held = tiling.undo(held, range(tiling.tile_rows))

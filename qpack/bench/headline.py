@@ -94,15 +94,15 @@ def measure_tokens_on_cpu(
         length = min(CPU_PROMPT, model.config.max_position_embeddings - TOKENS - 2)
         if length < 1:
             raise UsageError(f"the model's context is too short for {TOKENS} tokens")
-        prefill = {length: whole_model.prompt_rate(model, length)}
-        decoding = {length: whole_model.decode_rate(model, length, TOKENS)}
+        prompt_rate, decode_rate, runs = whole_model.cpu_rates(model, length, TOKENS)
+        prefill, decoding = {length: prompt_rate}, {length: decode_rate}
         shares = {length: whole_model.bytes_for_a_token(model, length) / bandwidth}
     peer: Any = ({}, {}, None)
     if llama_bench:
         announce("Running llama-bench")
         with tempfile.TemporaryDirectory(prefix="qpack-bench-") as folder:
             gguf = _as_gguf(path, folder)
-            peer = run_llama_bench(llama_bench, gguf, [length], [length], TOKENS, cpu.threads)
+            peer = run_llama_bench(llama_bench, gguf, [length], [length], TOKENS, cpu.threads, runs)
     return WholeTokens(_rates(decoding, peer[0], shares), _rates(prefill, peer[1], {}), peer[2], {})
 
 

@@ -23,16 +23,17 @@ def run_llama_bench(
     prompts: Sequence[int],
     tokens: int,
     threads: int | None = None,
+    runs: int = 3,
 ) -> tuple[dict[int, float], dict[int, float], str]:
     """Tokens a second after each position and in each prompt, and the backends that it ran on.
 
-    With `threads` it runs on the CPU, where its flash attention may or may not be the faster, so
-    each figure is the better of the two.
+    With `threads` it runs on the CPU. There its flash attention can slow decoding down, so that
+    figure is the better of those with and without it.
     """
-    placing = ["-ngl", 0, "-fa", "0,1", "-t", threads] if threads else ["-ngl", 999, "-fa", 1]
+    placing = ["-ngl", 0, "-t", threads] if threads else ["-ngl", 999]
 
     def run(*options: object) -> list[_Test]:
-        command = [program, "-m", gguf, *placing, "-r", 3, "-o", "json", *options]
+        command = [program, "-m", gguf, *placing, "-r", runs, "-o", "json", *options]
         with os_errors(f"run {program}"):
             done = subprocess.run(
                 [*map(str, command)], capture_output=True, stdin=subprocess.DEVNULL
@@ -46,11 +47,15 @@ def run_llama_bench(
             cause = f"its output is not llama-bench's ({error})"
         raise QpackError(f"{program} failed: {cause}")
 
-    decoding = run("-p", 0, "-n", tokens, "-d", ",".join(map(str, positions)))
-    prefill = run("-n", 0, "-p", ",".join(map(str, prompts)))
+    decoding = run("-fa", "0,1" if threads else 1, "-p", 0, "-n", tokens, "-d", _listed(positions))
+    prefill = run("-fa", 1, "-n", 0, "-p", _listed(prompts))
     backends = ", ".join(sorted({test.backends for test in decoding}))
     return (
         {t.n_depth: t.avg_ts for t in decoding},
         {t.n_prompt: t.avg_ts for t in prefill},
         backends,
     )
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return ",".join(map(str, numbers))

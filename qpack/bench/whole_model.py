@@ -22,6 +22,8 @@ from ..loaders.torch.modules import Embedding, Quantized
 from . import random_model
 
 _RUNS = 3
+# On the CPU, a prompt that takes longer than this is timed only once.
+_LONG_SECONDS = 8
 # The layers of the random model come in two mixes of types.
 _DISTINCT_LAYERS = 2
 
@@ -104,6 +106,20 @@ def prompt_rate(model: Any, length: int) -> float:
         next(steps)
         seconds.append(time.perf_counter() - started)
     return length / statistics.median(seconds[1:])
+
+
+def cpu_rates(model: Any, length: int, tokens: int) -> tuple[float, float, int]:
+    """Tokens a second in a prompt and after it, and how many runs those are the medians of."""
+    decoder, prompts, replies = Decoder(model, length + tokens + 1), list[float](), list[float]()
+    # This starts the threads, and touches the weights' pages.
+    list(decoder.generate(_prompt(model, min(length, 32)), 2))
+    while not prompts or (len(prompts) < _RUNS and prompts[0] < _LONG_SECONDS):
+        steps, started = decoder.generate(_prompt(model, length), tokens + 1), time.perf_counter()
+        next(steps)
+        prompts.append(time.perf_counter() - started)
+        list(steps)
+        replies.append(time.perf_counter() - started - prompts[-1])
+    return length / statistics.median(prompts), tokens / statistics.median(replies), len(prompts)
 
 
 def _prompt(model: Any, length: int) -> Sequence[int]:

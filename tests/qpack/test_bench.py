@@ -318,7 +318,7 @@ def test_the_cpu_is_timed_beside_a_plain_read_and_llama_bench(tmp_path, monkeypa
     ]
     for rates in (found["whole_tokens"]["decoding"], found["whole_tokens"]["prompts"]):
         assert rates["61"]["speedup"] == pytest.approx(rates["61"]["tokens_per_second"] / 4)
-    assert "-ngl 0 -fa 0,1 -t 2" in (tmp_path / "words").read_text()
+    assert "-ngl 0 -t 2" in (tmp_path / "words").read_text()
 
 
 def test_a_wrong_matmul_on_the_cpu_fails_the_run(tmp_path, monkeypatch):

@@ -8,38 +8,34 @@ struct FloatMethod {
   static constexpr int TOKENS = LANES == 16 ? 12 : 6;
   // 16 KiB of weights, which stay in the L1 cache. Summing each panel by itself also keeps
   // rounding errors from growing with the number of columns.
-  static constexpr int PANEL_COLS = 256;
-  using Column = Real[PARTS];
+  using Column = Real[PANEL_VECTORS];
+  static constexpr int PANEL_COLS = (16 << 10) / sizeof(Column), DECODED_COLS = 256;
+  using Strips = typename Tile::Strip[PANEL_VECTORS];
 
   // Only the last addition can round, so these are ggml's values bit for bit.
-  static NO_INLINE void decode(const BlockPlace& place, Column* columns) {
-    typename Tile::Strip strips[Tile::STRIPS];
-    Tile::decode(place, strips, 1);
-    const int part = place.part;
-    NO_UNROLL for (const auto& strip : strips) {
-      UNROLL for (int col = 0; col < 32; col++) {
-        const Real scale = strip.scales[col / Tile::GROUP];
-        const Real code = to_real(Ints(byte_of(strip.words[col / 4], col % 4)) - Tile::ZERO);
-        columns[col][part] = Tile::HAS_MIN ? multiply_add(scale, code, strip.offsets[col / Tile::GROUP]) : scale * code;
+  static NO_INLINE void expand(const Strips* strips, int cols, Column* columns) {
+    for (; cols; cols -= 32, strips++, columns += 32) {
+      NO_UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+        const typename Tile::Strip& strip = (*strips)[v];
+        UNROLL for (int col = 0; col < 32; col++) {
+          const Real scale = strip.scales[col / Tile::GROUP];
+          const Real code = to_real(Ints(byte_of(strip.words[col / 4], col % 4)) - Tile::ZERO);
+          columns[col][v] = Tile::HAS_MIN ? multiply_add(scale, code, strip.offsets[col / Tile::GROUP]) : scale * code;
+        }
       }
-      columns += 32;
     }
   }
 
   static void dequantize(const TileRows& matrix, const i64* ids, int count, float* to) {
+    Strips strips[Tile::STRIPS];
     Column columns[Tile::COLS];
-    int positions[TILE_ROWS];
-    bool is_wanted[PARTS] = {};
-    for (int position = 0; position < TILE_ROWS; position++) positions[row_at(position)] = position;
-    for (int i = 0; i < count; i++) is_wanted[positions[ids[i] % TILE_ROWS] / LANES] = true;
-    for (i64 block = 0; block < matrix.cols / Tile::COLS; block++) {
-      for (int part = 0; part < PARTS; part++) {
-        if (is_wanted[part]) decode(Tile::place_of(matrix, matrix.first, block, part), columns);
-      }
+    for (i64 first = 0; first < matrix.cols; first += Tile::COLS) {
+      Tile::decode_panel(matrix, 0, first, Tile::COLS, strips);
+      expand(strips, Tile::COLS, columns);
       for (int i = 0; i < count; i++) {
-        const float* from = reinterpret_cast<const float*>(columns) + positions[ids[i] % TILE_ROWS];
-        float* row = to + i * matrix.cols + block * Tile::COLS;
-        for (int col = 0; col < Tile::COLS; col++) row[col] = from[TILE_ROWS * col];
+        const int position = position_of(ids[i] % TILE_ROWS);
+        float* row = to + i * matrix.cols + first;
+        NO_UNROLL for (int col = 0; col < Tile::COLS; col++) row[col] = columns[col][position / LANES][position % LANES];
       }
     }
   }
@@ -47,38 +43,42 @@ struct FloatMethod {
   static i64 prepared_bytes(i64 cols) { return cols * sizeof(float); }
   static void prepare(const float* x, i64 cols, u8* prepared) { __builtin_memcpy(prepared, x, cols * sizeof *x); }
 
-  static INLINE void add_panel(const Column* panel, int cols, const float* const (&x)[TOKENS], bool is_first,
-                               float* out, int stride) {
-    Real sums[TOKENS][PARTS] = {};
-    _Pragma("GCC unroll 4") for (i64 col = 0; col < cols; col++) {
-      UNROLL for (int t = 0; t < TOKENS; t++) {
-        UNROLL for (int v = 0; v < PARTS; v++) sums[t][v] = multiply_add(panel[col][v], splat(x[t][col]), sums[t][v]);
+  // `x` has the activations of these tokens, and then those of the next, which are prefetched.
+  static INLINE void add_panel(const Column* panel, int cols, const float* const* x, i64 first, float* out, int stride) {
+    Real sums[TOKENS][PANEL_VECTORS] = {};
+    for (i64 line = first; line < first + cols; line += 16, panel += 16) {
+      const float* own[TOKENS];
+      UNROLL for (int t = 0; t < TOKENS; t++) own[t] = x[t] + line, prefetch_near(x[TOKENS + t] + line);
+      _Pragma("GCC unroll 4") for (i64 col = 0; col < 16; col++) {
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+          const Real factor = splat(own[t][col]);
+          UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = multiply_add(panel[col][v], factor, sums[t][v]);
+        }
       }
     }
     UNROLL for (int t = 0; t < TOKENS; t++) {
-      UNROLL for (int v = 0; v < PARTS; v++) {
+      UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
         float* to = out + t * stride + LANES * v;
-        store(to, is_first ? sums[t][v] : load<Real>(to) + sums[t][v]);
+        store(to, first ? load<Real>(to) + sums[t][v] : sums[t][v]);
       }
     }
   }
 
   static void multiply(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
+    Strips strips[DECODED_COLS / 32];
     Column panel[PANEL_COLS];
-    for (i64 first = 0; first < matrix.cols; first += PANEL_COLS) {
-      const int cols = min<i64>(PANEL_COLS, matrix.cols - first);
-      for (i64 row = 0; row < matrix.count; row++) {
-        for (int col = 0; col < cols; col += Tile::COLS) {
-          for (int part = 0; part < PARTS; part++) {
-            decode(Tile::place_of(matrix, matrix.first + row, (first + col) / Tile::COLS, part), panel + col);
+    const float* x[MOST_TOKENS + TOKENS];
+    for (int t = 0; t < round_up(tokens, TOKENS) + TOKENS; t++) x[t] = reinterpret_cast<const float*>(prepared[min(t, tokens - 1)]);
+    for (i64 first = 0; first < matrix.cols; first += DECODED_COLS) {
+      const int decoded = min<i64>(DECODED_COLS, matrix.cols - first);
+      for (i64 row = 0; row < matrix.count; row += PANEL_TILE_ROWS) {
+        Tile::decode_panel(matrix, row, first, decoded, strips);
+        for (int col = 0; col < decoded; col += PANEL_COLS) {
+          const int cols = min(PANEL_COLS, decoded - col);
+          expand(strips + col / 32, cols, panel);
+          for (int start = 0; start < tokens; start += TOKENS) {
+            add_panel(panel, cols, x + start, first + col, sums + start * stride + TILE_ROWS * row, stride);
           }
-        }
-        for (int start = 0; start < tokens; start += TOKENS) {
-          const float* x[TOKENS];
-          UNROLL for (int t = 0; t < TOKENS; t++) {
-            x[t] = reinterpret_cast<const float*>(prepared[min(start + t, tokens - 1)]) + first;
-          }
-          add_panel(panel, cols, x, first == 0, sums + start * stride + TILE_ROWS * row, stride);
         }
       }
     }

@@ -7,6 +7,8 @@ constexpr int TILE_ROWS = 16;
 // A kernel may take tokens several at a time, and so write sums for a few that do not exist. Their
 // number, rounded up to a multiple of this, is always enough.
 constexpr int TOKEN_MULTIPLE = 24;
+// The most in one call. Their activations stay in the L2 cache while a thread goes through the rows.
+constexpr int MOST_TOKENS = 8 * TOKEN_MULTIPLE;
 
 // Some tile rows of a matrix that starts at `bytes`. Its last may have fewer than 16 rows.
 struct TileRows {
@@ -19,7 +21,8 @@ struct TileRows {
 struct Method {
   i64 (*prepared_bytes)(i64 cols);
   void (*prepare)(const float* x, i64 cols, u8* prepared);
-  // Writes sums[token * stride + row], for whole tile rows, counted from the first of them.
+  // Writes sums[token * stride + row], for whole tile rows, counted from the first of them. It may
+  // also overwrite those of one more tile row.
   void (*multiply)(const TileRows&, const u8* const* prepared, int tokens, float* sums, int stride);
 };
 

@@ -43,9 +43,8 @@ class Array {
 };
 
 class Multiplication {
-  // A thread takes at most this much at a time: the tokens' activations then stay in its L2 cache
-  // while it goes through the rows, and decoding a tile costs little beside multiplying it.
-  static constexpr int MOST_TOKENS = 8 * TOKEN_MULTIPLE, MOST_ROWS = 8 * TILE_ROWS;
+  // A thread takes at most this many at a time.
+  static constexpr int MOST_ROWS = 8 * TILE_ROWS;
   // With room for tile rows that reach past the wanted rows at both ends.
   static constexpr int STRIDE = MOST_ROWS + 3 * TILE_ROWS;
   using Sums = float[MOST_TOKENS * STRIDE];
@@ -190,9 +189,10 @@ class Multiplication {
     for (i64 at = starts[product.experts]; at < product.outputs; at++) {
       __builtin_memset(product.out + order[at] * width, 0, width * sizeof(float));
     }
-    // Pieces that are small enough for the threads to finish together.
-    const i64 share = ceil_div(width, TILE_ROWS) * batch_count / (16 * product.threads->count);
-    const i64 rows = min<i64>(TILE_ROWS * max(share, 1ll), MOST_ROWS), pieces = ceil_div(width, rows);
+    // Pieces that are small enough for the threads to finish together, but fill a kernel's panel.
+    const i64 least = product.outputs > used_experts ? 2 * TILE_ROWS : TILE_ROWS;
+    const i64 share = ceil_div(width, least) * batch_count / (16 * product.threads->count);
+    const i64 rows = min<i64>(least * max(share, 1ll), MOST_ROWS), pieces = ceil_div(width, rows);
     product.threads->for_each(batch_count * pieces, [&](i64 item) {
       const i64 first = item % pieces * rows;
       finish_rows(batches[item / pieces], first, min(rows, width - first));

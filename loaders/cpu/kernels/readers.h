@@ -10,6 +10,7 @@ constexpr int PARTS = TILE_ROWS / LANES;
 
 // An mma16 tile keeps rows g and g + 8 side by side, and vectors keep its order.
 INLINE constexpr int row_at(int position) { return position / 2 + position % 2 * 8; }
+INLINE constexpr int position_of(int row) { return row % 8 * 2 + row / 8; }
 
 // Shuffles within each 16 bytes of two vectors, which every instruction set does in one step.
 template <int A, int B, int C, int D>

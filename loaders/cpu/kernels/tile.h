@@ -2,6 +2,10 @@
 
 #include "readers.h"
 
+// Many tokens are multiplied by a panel of decoded weights. It has at least two vectors of rows, so
+// that each activation that is loaded serves two multiplications.
+constexpr int PANEL_VECTORS = max(PARTS, 2), PANEL_TILE_ROWS = PANEL_VECTORS / PARTS;
+
 // Words of four codes in the order of their columns. Each group of columns has a scale, and an
 // offset that is added to each of its weights.
 template <int GROUP>
@@ -57,16 +61,26 @@ struct Tile {
     });
   }
 
-  // Decodes the block for use with many tokens. Its strips go `stride` apart.
-  static NO_INLINE void decode(const BlockPlace& place, Strip* __restrict to, int stride) {
+  // Decodes one vector of a panel's strips.
+  static NO_INLINE void decode(const BlockPlace& place, Strip (*__restrict panel)[PANEL_VECTORS], int vector) {
     Tile(place).for_strips([&](int index, const Strip& strip) INLINED {
-      Strip& own = to[index * stride];
+      Strip& own = panel[index][vector];
       for_constants<8>([&](auto i) INLINED { own.words[i] = strip.words[i]; });
       for_constants<Strip::GROUPS>([&](auto group) INLINED {
         own.scales[group] = strip.scales[group];
         if constexpr (HAS_MIN) own.offsets[group] = strip.offsets[group];
       });
     });
+  }
+
+  // Decodes `cols` columns, from tile row `row` of `matrix` on. Past its end, the last is repeated.
+  static INLINE void decode_panel(const TileRows& matrix, i64 row, i64 first_col, int cols, Strip (*panel)[PANEL_VECTORS]) {
+    NO_UNROLL for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+      const i64 tile_row = matrix.first + min(row + vector / PARTS, matrix.count - 1);
+      NO_UNROLL for (int col = 0; col < cols; col += COLS) {
+        decode(place_of(matrix, tile_row, (first_col + col) / COLS, vector % PARTS), panel + col / 32, vector);
+      }
+    }
   }
 
   // Prefetches share `index` of `count`, of the bytes that will be read a little later. Spread over

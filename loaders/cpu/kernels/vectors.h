@@ -110,7 +110,9 @@ INLINE float max_of_lanes(Real values) {
   return values[0];
 }
 
+// From memory into the L2 cache, and from there into the L1 cache.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 
 // A loop counter that is a constant in the loop's body, and so can be a template argument.
 template <int N>

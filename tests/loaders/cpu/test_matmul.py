@@ -125,7 +125,7 @@ def test_results_do_not_depend_on_the_number_of_threads(tmp_path, mode, batch):
 @both
 @pytest.mark.parametrize("tokens", [1, 3, 150])
 def test_experts_with_uneven_shares_of_the_tokens(tmp_path, mode, tokens):
-    blocks, x = random_blocks("Q4_K", 5, 40, 256), floats(tokens, 256)
+    blocks, x = random_blocks("Q4_K", 5, 200, 256), floats(tokens, 256)
     ids = np.random.default_rng(0).choice(5, (tokens, 3), p=[0.8, 0.1, 0, 0.05, 0.05])
     y = load_on_cpu(tmp_path, {"w": blocks}, activations=mode)["w"].matmul(x, experts=ids)
     expected = np.einsum("tc,tkrc->tkr", x, blocks.values[ids], dtype=float)
@@ -145,5 +145,5 @@ def test_int8_must_be_asked_for_and_is_not_exact(tmp_path):
     "option", [{"threads": 0}, {"threads": 1.5}, {"threads": 10**6}, {"activations": "int4"}]
 )
 def test_bad_options_are_named(tmp_path, option):
-    with pytest.raises(qpack.UsageError, match=next(iter(option))):
+    with pytest.raises(qpack.QpackError, match=next(iter(option))):
         load_on_cpu(tmp_path, {"w": random_blocks("Q8_0", 1, 32)}, **option)

@@ -24,7 +24,7 @@ LONG = (IDS.flatten().tolist() * 6)[:252]
 
 @pytest.mark.parametrize(
     "name, heads",
-    [("llama", (4, 4, 32)), ("qwen2", (4, 2, 32)), ("qwen3", (7, 1, 32)), ("llama", (10, 2, 24))],
+    [("llama", (4, 4, 32)), ("qwen2", (4, 2, 32)), ("qwen3", (7, 1, 32)), ("llama", (16, 2, 24))],
 )
 def test_logits_across_pieces_of_a_prompt_and_pages_of_a_cache_that_grows(
     tmp_path, monkeypatch, name, heads
