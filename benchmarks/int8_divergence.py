@@ -2,7 +2,7 @@
 
     python -m benchmarks.int8_divergence MODEL TEXT_FILE [--tokens 512]
 
-Each token goes through the decode step of `qpack generate`, so its float16 KV cache counts too.
+The text goes through the step of `qpack generate`, so its float16 KV cache counts too.
 """
 
 import argparse
@@ -20,7 +20,7 @@ def log_probabilities(path: str, text: str, tokens: int, activations: str) -> to
     with model.qpack:
         ids, decoder = torch.tensor(tokenizer.encode(text)[:tokens]), Decoder(model, tokens)
         decoder._step.reserve(len(ids))
-        hidden = torch.cat([decoder._step.decode(one) for one in ids[:, None]])
+        hidden = decoder._step.run(ids, every_position=True)
         return decoder._head.adjust(decoder._head.linear(hidden)).double().log_softmax(-1)
 
 

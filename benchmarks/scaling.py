@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from qpack.bench.random_model import Shape, write_model
-from qpack.cli.display import print_table, say
+from qpack.cli.output.display import print_table, say
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.store import Store
 from .process_cost import QPACK, Cost, cost_of, typical

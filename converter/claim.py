@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..format_spec.base.digests import digest
-from ..format_spec.base.input_file import InputFile
+from qpack.format_spec.base.digests import digest
+from qpack.format_spec.base.input_file import InputFile
 
 
 def partial_path(path: Path) -> Path:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import msgspec
 
-from ..format_spec.artifact.container import list_entries
-from ..format_spec.artifact.manifest import Target
-from ..format_spec.base.input_file import StrPath
-from ..format_spec.base.workers import Progress
-from ..format_spec.gguf.shards import model_name, retargeted_name
-from ..format_spec.layouts.targets import gpus_served
-from ..format_spec.store import Store
+from qpack.format_spec.artifact.container import list_entries
+from qpack.format_spec.artifact.manifest import Target
+from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.workers import Progress
+from qpack.format_spec.gguf.shards import model_name, retargeted_name
+from qpack.format_spec.layouts.targets import gpus_served
+from qpack.format_spec.store import Store
 from .origin import origin_of
 from .output import check_destination, file_to_write, writing
 from .packing import Options, draft_manifest

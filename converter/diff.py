@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..format_spec.artifact.manifest import Manifest, Tensor
-from ..format_spec.base.digests import running_digest
-from ..format_spec.base.workers import Progress, Tally, in_order
-from ..format_spec.layouts.ggml_types import decode
-from ..format_spec.store import Store
+from qpack.format_spec.artifact.manifest import Manifest, Tensor
+from qpack.format_spec.base.digests import running_digest
+from qpack.format_spec.base.workers import Progress, Tally, in_order
+from qpack.format_spec.layouts.ggml_types import decode
+from qpack.format_spec.store import Store
 
 # Multiples of every block size: about a chunk, and what stays in the cache once decoded.
 _WEIGHTS_READ_AT_ONCE = 1 << 23

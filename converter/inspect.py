@@ -4,17 +4,17 @@ import math
 from itertools import groupby
 from typing import Any
 
-from ..format_spec.artifact.container import tensor_entry_name
-from ..format_spec.artifact.manifest import AS_IS, Tensor
-from ..format_spec.base.errors import UsageError
-from ..format_spec.gguf.dimensions import context_length, vocabulary_size
-from ..format_spec.layouts.contracts import Contract, bit_addresses
-from ..format_spec.layouts.ggml_types import decode
-from ..format_spec.layouts.moves import plane_strides
-from ..format_spec.layouts.shipped import RAW, find_layout
-from ..format_spec.layouts.targets import gpus_served
-from ..format_spec.layouts.types import record_of
-from ..format_spec.store import Store
+from qpack.format_spec.artifact.container import tensor_entry_name
+from qpack.format_spec.artifact.manifest import AS_IS, Tensor
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.gguf.dimensions import context_length, vocabulary_size
+from qpack.format_spec.layouts.contracts import Contract, bit_addresses
+from qpack.format_spec.layouts.ggml_types import decode
+from qpack.format_spec.layouts.moves import plane_strides
+from qpack.format_spec.layouts.shipped import RAW, find_layout
+from qpack.format_spec.layouts.targets import gpus_served
+from qpack.format_spec.layouts.types import record_of
+from qpack.format_spec.store import Store
 from .summary import group_tensors, layout_bytes
 
 

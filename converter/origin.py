@@ -7,11 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from ..format_spec.artifact.manifest import Manifest, Tensor
-from ..format_spec.base.digests import Bytes
-from ..format_spec.base.errors import DamageError, FormatError
-from ..format_spec.gguf.restored import disagreements, source_manifest
-from ..format_spec.store import Store
+from qpack.format_spec.artifact.manifest import Manifest, Tensor
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.errors import DamageError, FormatError
+from qpack.format_spec.gguf.restored import disagreements, source_manifest
+from qpack.format_spec.store import Store
 from .unpack import rest_chunks, tensor_chunks
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ..format_spec.base.errors import UsageError, os_errors
-from ..format_spec.base.input_file import InputFile, StrPath, as_path
-from ..format_spec.base.limits import MIB
+from qpack.format_spec.base.errors import UsageError, os_errors
+from qpack.format_spec.base.input_file import InputFile, StrPath, as_path
+from qpack.format_spec.base.limits import MIB
 from .claim import claim, clear_leftovers, is_input, partial_path
 
 _WRITE_BACK_BYTES = 32 * MIB

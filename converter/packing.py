@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from ..format_spec.artifact.manifest import (
+from qpack.format_spec.artifact.manifest import (
     REQUIRES_ZSTD,
     ChangeLayout,
     Manifest,
@@ -14,17 +14,17 @@ from ..format_spec.artifact.manifest import (
     Tensor,
     cut_into_chunks,
 )
-from ..format_spec.artifact.transforms import (
+from qpack.format_spec.artifact.transforms import (
     SHIPPED_CONTRACTS,
     choose_layout,
     tiling_into,
     transforms_into,
 )
-from ..format_spec.base.errors import UsageError, warn
-from ..format_spec.base.globs import first_matches
-from ..format_spec.gguf.tensor_roles import is_only_looked_up
-from ..format_spec.layouts.shipped import WIDE, Layout, find_layout
-from ..format_spec.layouts.targets import DEFAULT_ARCH, families_of, parse_arch
+from qpack.format_spec.base.errors import UsageError, warn
+from qpack.format_spec.base.globs import first_matches
+from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
+from qpack.format_spec.layouts.shipped import WIDE, Layout, find_layout
+from qpack.format_spec.layouts.targets import DEFAULT_ARCH, families_of, parse_arch
 
 
 @dataclass(frozen=True)

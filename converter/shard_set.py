@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ..format_spec.base.errors import QpackError, os_errors
-from ..format_spec.base.input_file import InputFile
+from qpack.format_spec.base.errors import QpackError, os_errors
+from qpack.format_spec.base.input_file import InputFile
 from .claim import clear_companions
 from .output import Output, check_destination, claiming, sync_folder
 

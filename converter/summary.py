@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import msgspec
 
-from ..format_spec.artifact.manifest import AS_IS, Manifest, Tensor
-from ..format_spec.artifact.transforms import trace
+from qpack.format_spec.artifact.manifest import AS_IS, Manifest, Tensor
+from qpack.format_spec.artifact.transforms import trace
 
 
 class Group(msgspec.Struct, frozen=True):

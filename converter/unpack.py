@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..format_spec.artifact.manifest import Tensor
-from ..format_spec.base.digests import Bytes, running_digest
-from ..format_spec.base.errors import DamageError, os_errors
-from ..format_spec.base.input_file import StrPath, as_path
-from ..format_spec.base.workers import Progress, Tally, in_order
-from ..format_spec.store import Store
+from qpack.format_spec.artifact.manifest import Tensor
+from qpack.format_spec.base.digests import Bytes, running_digest
+from qpack.format_spec.base.errors import DamageError, os_errors
+from qpack.format_spec.base.input_file import StrPath, as_path
+from qpack.format_spec.base.workers import Progress, Tally, in_order
+from qpack.format_spec.store import Store
 from .output import Output, file_to_write, writing
 from .shard_set import write_shards
 

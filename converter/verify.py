@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 import safetensors
 
-from ..format_spec.base.digests import running_digest
-from ..format_spec.base.errors import DamageError, MissingSourceError, warn
-from ..format_spec.base.input_file import StrPath
-from ..format_spec.base.workers import Progress, Tally, in_order
-from ..format_spec.gguf.restored import disagreements, source_manifest
-from ..format_spec.store import Store
+from qpack.format_spec.base.digests import running_digest
+from qpack.format_spec.base.errors import DamageError, MissingSourceError, warn
+from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.workers import Progress, Tally, in_order
+from qpack.format_spec.gguf.restored import disagreements, source_manifest
+from qpack.format_spec.store import Store
 from .unpack import source_bytes, wrong_digest
 
 

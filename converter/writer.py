@@ -10,14 +10,14 @@ import numpy as np
 import zstandard
 from msgspec.structs import replace
 
-from ..format_spec.artifact import container
-from ..format_spec.artifact.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
-from ..format_spec.artifact.scales import ScaleWatch
-from ..format_spec.artifact.transforms import trace
-from ..format_spec.artifact.validation import check_manifest_size
-from ..format_spec.base import limits
-from ..format_spec.base.digests import Bytes, canonical_json, digest, running_digest
-from ..format_spec.base.workers import JOBS_AHEAD, Progress, Tally, in_order
+from qpack.format_spec.artifact import container
+from qpack.format_spec.artifact.manifest import REQUIRES_ZSTD, Chunks, Manifest, Tensor
+from qpack.format_spec.artifact.scales import ScaleWatch
+from qpack.format_spec.artifact.transforms import trace
+from qpack.format_spec.artifact.validation import check_manifest_size
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.digests import Bytes, canonical_json, digest, running_digest
+from qpack.format_spec.base.workers import JOBS_AHEAD, Progress, Tally, in_order
 from .origin import Origin
 from .output import Output
 

@@ -1,7 +1,6 @@
 """One way to read a model: a GGUF, an artifact, or a weightless artifact with its source."""
 
 import io
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -12,15 +11,17 @@ from typing import Self
 import numpy as np
 import zstandard
 
+from .artifact.checksums import LoadTimeChecksums, ManifestChecksums
 from .artifact.container import Container, read_container, rest_entry_name, tensor_entry_name
 from .artifact.manifest import Chunks, Manifest, Tensor
 from .artifact.scales import ScaleWatch
 from .artifact.transforms import Tiling, trace
-from .base.digests import Bytes, digest
-from .base.errors import DamageError, FormatError, MissingSourceError, UsageError
+from .base.digests import Bytes
+from .base.errors import DamageError, FormatError, UsageError
 from .base.input_file import InputFile, StrPath, as_path
 from .base.sizes import ceil_div
-from .gguf.shards import open_gguf, shard_paths
+from .gguf.shards import open_gguf
+from .gguf.source_search import open_sources
 
 # Later shards are opened for each read, since a process may have as few as 256 descriptors.
 _FILES_KEPT_OPEN = 32
@@ -38,7 +39,8 @@ class Store:
         self._container: Container | None = None
         self._opened: list[InputFile] = []
         self._scales: ScaleWatch | None = None
-        self._loaded_digests: dict[tuple[str, int], str] = {}
+        self._recorded = LoadTimeChecksums()
+        self._check = self._recorded.check
         with ExitStack() as unless_opened:
             unless_opened.callback(self.close)
             self._file = self._open(self.path)
@@ -46,6 +48,7 @@ class Store:
                 self._container = read_container(self._file)
                 self.manifest: Manifest = self._container.manifest
                 self._sources: list[InputFile] = []
+                self._check = ManifestChecksums(self.path, self.manifest.weightless).check
             else:
                 self.manifest, self._sources = open_gguf(self._file, self._open)
             unless_opened.pop_all()
@@ -72,10 +75,11 @@ class Store:
         A plain GGUF's chunks also get digests, which every later read of them is held to.
         """
         self._scales = scales = ScaleWatch()
+        self._recorded.is_recording = True
         try:
             yield
         finally:
-            self._scales = None
+            self._scales, self._recorded.is_recording = None, False
         scales.report()
 
     @property
@@ -114,33 +118,7 @@ class Store:
             self._sources = self.find_sources()
 
     def find_sources(self) -> list[InputFile]:
-        files = []
-        for path, expected in zip(self._source_paths(), self.manifest.sources, strict=True):
-            if not os.path.exists(path):
-                raise MissingSourceError(
-                    f"the source of {self.path} is missing: there is no {path}; "
-                    "give its place with --source (source= in Python)"
-                )
-            files.append(file := self._open(path))
-            if file.size != expected.nbytes:
-                inside = self.manifest.tensors_in(len(files) - 1)
-                cut = [t.name for t in inside if t.offset + t.nbytes > file.size]
-                raise DamageError(
-                    f"{path} is not the source of {self.path}: {file.size} bytes found, "
-                    f"{expected.nbytes} expected" + (f" (it ends in {cut[0]!r})" if cut else "")
-                )
-        return files
-
-    def _source_paths(self) -> list[Path]:
-        names = [source.local_name for source in self.manifest.sources]
-        if (given := self.given_source) is None:
-            folders = [self.path.parent, self.path.resolve().parent]
-            folder = next((f for f in folders if os.path.exists(f / names[0])), folders[0])
-        elif os.path.isdir(given):
-            folder = given
-        else:
-            return shard_paths(given, len(names)) if names[1:] else [given]
-        return [folder / name for name in names]
+        return open_sources(self.path, self.manifest, self.given_source, self._open)
 
     def stored_tiling(self, tensor: Tensor) -> Tiling | None:
         """The tiles that the tensor's chunks hold, or None if they hold source bytes."""
@@ -272,26 +250,6 @@ class Store:
         if stored is not out:
             _decompress(stored, out, f"{self.path}: chunk {index} of {what}")
         return out
-
-    def _check(self, file: InputFile, what: str, chunks: Chunks, index: int, data: Bytes) -> None:
-        if not self.is_artifact:
-            self._check_as_loaded(file, what, index, data)
-        elif digest(data.data) != chunks.digests[index]:
-            problem = f"is not the source of {self.path}" if self._sources else "is damaged"
-            raise DamageError(
-                f"{file.path} {problem}: chunk {index} of {what} does not match its digest"
-            )
-
-    def _check_as_loaded(self, file: InputFile, what: str, index: int, data: Bytes) -> None:
-        if (loaded := self._loaded_digests.get((what, index))) is None:
-            file.check_unchanged()
-            if self._scales:
-                self._loaded_digests[what, index] = digest(data.data)
-        elif digest(data.data) != loaded:
-            raise DamageError(
-                f"{file.path} changed after it was loaded, in chunk {index} of {what}; "
-                "load it again"
-            )
 
 
 def _decompress(frame: Bytes, out: Bytes, what: str) -> None:

@@ -17,19 +17,21 @@ if TYPE_CHECKING:
         QpackError,
         QpackWarning,
     )
-    from .loaders.model import Model, load
-    from .loaders.parts import Shard
-    from .loaders.report import Report
-    from .loaders.weight import FusedWeight, Weight, fuse
+    from .loaders.core.model import Model
+    from .loaders.core.parts import Shard
+    from .loaders.core.report import Report
+    from .loaders.core.weight import FusedWeight, Weight, fuse
+    from .loaders.load import load
 else:
     # Names wait until they are used: the file tools need no loader, and only serving needs torch.
     _HOMES = {
         "convert": "facade",
         "Conversion": "converter.convert",
-        "Report": "loaders.report",
-        "Shard": "loaders.parts",
-        **dict.fromkeys(["Model", "load"], "loaders.model"),
-        **dict.fromkeys(["FusedWeight", "Weight", "fuse"], "loaders.weight"),
+        "Report": "loaders.core.report",
+        "Shard": "loaders.core.parts",
+        "Model": "loaders.core.model",
+        "load": "loaders.load",
+        **dict.fromkeys(["FusedWeight", "Weight", "fuse"], "loaders.core.weight"),
         **dict.fromkeys(["DamageError", "DeviceError", "QpackError"], "format_spec.base.errors"),
         **dict.fromkeys(["FallbackWarning", "QpackWarning"], "format_spec.base.errors"),
     }

@@ -11,20 +11,19 @@ from .format_spec.base.errors import DeviceError, first_and_more
 from .format_spec.base.sizes import format_size
 from .format_spec.layouts.shipped import LAYOUTS, RAW, find_layout
 from .format_spec.layouts.targets import OLDEST_ARCH, families_of
-from .loaders import discovery
+from .loaders.core.plan import ACTIVATIONS
 from .loaders.cpu.catalog import every_format
 from .loaders.cpu.compiler import INSTALL_ADVICE, KernelError
 from .loaders.cpu.engine import find_engine
 from .loaders.cpu.instruction_sets import cpu_name
 from .loaders.cpu.threads import thread_count
-from .loaders.gpu import catalog
+from .loaders.gpu import catalog, discovery
 from .loaders.gpu.checks import listing
 from .loaders.gpu.checks.known_answer import known_answers
 from .loaders.gpu.checks.probes import cublas_is_right
 from .loaders.gpu.runtime import install
 from .loaders.gpu.runtime.device import Device
 from .loaders.gpu.runtime.libraries import library, require_compiler
-from .loaders.plan import ACTIVATIONS
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
 _NO_GPU = "qpack generate MODEL --device cpu -p TEXT  # or use a machine with a V100 or later"

@@ -10,8 +10,8 @@ from .format_spec.base.input_file import StrPath
 from .format_spec.base.sizes import parse_size
 from .format_spec.base.workers import Progress
 from .format_spec.layouts.targets import DEFAULT_ARCH
-from .loaders.discovery import resolve_arch
-from .loaders.hub import locate
+from .loaders.gpu.discovery import resolve_arch
+from .loaders.sources import locate
 
 
 def convert(

@@ -1,6 +1,6 @@
 """transformers models whose matrices stay quantized."""
 
-from .loaders.extras import require_extra as _require_extra
+from .loaders.core.extras import require_extra as _require_extra
 
 _require_extra("hf", "qpack.hf")
 

@@ -1,6 +1,6 @@
 """torch modules over loaded weights."""
 
-from .loaders.extras import require_extra as _require_extra
+from .loaders.core.extras import require_extra as _require_extra
 
 _require_extra("torch", "qpack.torch")
 

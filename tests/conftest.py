@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from qpack.format_spec.base.errors import DeviceError
-from qpack.loaders import discovery
+from qpack.loaders.gpu import discovery
 from . import standin
 from .ptx import nvrtc
 from .support.gpus import Gpu, cuda_device, default_device

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from qpack.loaders.hf.architectures import RECORDS
-from qpack.loaders.hf.architectures.record import Architecture
+from qpack.loaders.models.architectures import RECORDS
+from qpack.loaders.models.architectures.record import Architecture
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 _COLUMNS = ("architecture", "models", "transformers' class", "experts", "ranks", "vLLM")

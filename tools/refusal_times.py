@@ -14,7 +14,13 @@ from functools import partial
 from pathlib import Path
 
 from tests.support.commands import ROOT, finish, start
-from tests.support.past_limits import ARTIFACTS, GGUFS, artifact_after, gguf_past, nest_without_end
+from tests.support.files.past_limits import (
+    ARTIFACTS,
+    GGUFS,
+    artifact_after,
+    gguf_past,
+    nest_without_end,
+)
 
 _ROUNDS = 5
 _BUDGET_SECONDS = 1

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ..base import limits
-from ..base.digests import canonical_json, digest
-from ..base.errors import DamageError, FormatError
-from ..base.input_file import InputFile
-from ..base.sizes import round_up
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.digests import canonical_json, digest
+from qpack.format_spec.base.errors import DamageError, FormatError
+from qpack.format_spec.base.input_file import InputFile
+from qpack.format_spec.base.sizes import round_up
 from .manifest import AS_IS, Chunks, Manifest, Tensor
 from .validation import parse_manifest
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
-from ..base import limits
-from ..base.sizes import ceil_div
-from ..layouts.contracts import Contract
-from ..layouts.ggml_types import GgmlType
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.sizes import ceil_div
+from qpack.format_spec.layouts.contracts import Contract
+from qpack.format_spec.layouts.ggml_types import GgmlType
 
 FORMAT_VERSION = (1, 0)
 REQUIRES_ZSTD = "zstd"

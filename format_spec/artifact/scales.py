@@ -5,11 +5,11 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.digests import Bytes
-from ..base.errors import warn
-from ..layouts import moves
-from ..layouts.ggml_types import GgmlType
-from ..layouts.types import record_of
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.errors import warn
+from qpack.format_spec.layouts import moves
+from qpack.format_spec.layouts.ggml_types import GgmlType
+from qpack.format_spec.layouts.types import record_of
 from .manifest import Tensor
 from .transforms import Tiling
 

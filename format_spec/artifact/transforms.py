@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..base import limits
-from ..base.digests import Bytes
-from ..base.sizes import round_up
-from ..layouts import moves
-from ..layouts.contracts import Contract
-from ..layouts.shipped import LAYOUTS, RAW, Layout, find_layout
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.sizes import round_up
+from qpack.format_spec.layouts import moves
+from qpack.format_spec.layouts.contracts import Contract
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout, find_layout
 from .manifest import ChangeLayout, PadRows, Tensor, Transform
 
 SHIPPED_CONTRACTS = {name: layout.contract for name, layout in LAYOUTS.items()}

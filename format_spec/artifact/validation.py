@@ -4,11 +4,11 @@ import math
 
 import msgspec
 
-from ..base import limits
-from ..base.digests import canonical_json
-from ..base.errors import FormatError
-from ..layouts.contracts import bit_addresses
-from ..layouts.shipped import recognise
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.digests import canonical_json
+from qpack.format_spec.base.errors import FormatError
+from qpack.format_spec.layouts.contracts import bit_addresses
+from qpack.format_spec.layouts.shipped import recognise
 from .manifest import (
     AS_IS,
     FORMAT_VERSION,

@@ -2,8 +2,8 @@
 
 import re
 
-from ..artifact.manifest import Manifest
-from ..base.errors import UsageError
+from qpack.format_spec.artifact.manifest import Manifest
+from qpack.format_spec.base.errors import UsageError
 
 _CACHE_ITEM_BYTES = 2
 

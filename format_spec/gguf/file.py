@@ -7,14 +7,14 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from ..artifact.manifest import AS_IS, MetadataEntry, Tensor, cut_into_chunks
-from ..artifact.transforms import raw_chunk_unit
-from ..base.digests import digest
-from ..base.errors import FormatError, warn
-from ..base.input_file import InputFile
-from ..base.sizes import round_up
-from ..layouts.ggml_types import type_by_id
-from .header import Header, TensorInfo, decode_value, preview_value, walk_header
+from qpack.format_spec.artifact.manifest import AS_IS, MetadataEntry, Tensor, cut_into_chunks
+from qpack.format_spec.artifact.transforms import raw_chunk_unit
+from qpack.format_spec.base.digests import digest
+from qpack.format_spec.base.errors import FormatError, warn
+from qpack.format_spec.base.input_file import InputFile
+from qpack.format_spec.base.sizes import round_up
+from qpack.format_spec.layouts.ggml_types import type_by_id
+from .header import GgufHeader, TensorInfo, decode_value, preview_value, walk_header
 
 _DEFAULT_ALIGNMENT = 32
 _LARGEST_SCALAR_BYTES = 12
@@ -44,7 +44,7 @@ def read_gguf(file: InputFile) -> GgufFile:
     return parsed
 
 
-def describe_header(header: Header, file_size: int) -> GgufFile:
+def describe_header(header: GgufHeader, file_size: int) -> GgufFile:
     values = {key: header.data[span] for key, span in header.values.items()}
     nbytes = len(header.data)
 
@@ -68,7 +68,7 @@ def describe_header(header: Header, file_size: int) -> GgufFile:
     return GgufFile(nbytes, metadata, header.repeated_keys, tensors, *split)
 
 
-def _place_tensors(header: Header, data_start: int, file_size: int) -> list[Tensor]:
+def _place_tensors(header: GgufHeader, data_start: int, file_size: int) -> list[Tensor]:
     starts = sorted(data_start + info.offset for info in header.tensors if math.prod(info.shape))
     tensors: dict[str, Tensor] = {}
     for info in header.tensors:

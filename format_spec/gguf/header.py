@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..artifact.validation import check_shape
-from ..base import limits
-from ..base.errors import FormatError
-from ..base.input_file import InputFile
+from qpack.format_spec.artifact.validation import check_shape
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.errors import FormatError
+from qpack.format_spec.base.input_file import InputFile
 
 STRING, ARRAY = 8, 9
 _SCALARS = {
@@ -30,7 +30,7 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     """`values` gives each metadata value's place in `data`, starting at its type."""
 
     data: memoryview
@@ -115,7 +115,7 @@ class _Cursor:
         return [self.value(kind) for _ in range(count)]
 
 
-def walk_header(source: bytes | InputFile) -> Header:
+def walk_header(source: bytes | InputFile) -> GgufHeader:
     cursor = _Cursor(source)
     cursor.skip(len(b"GGUF"))
     _check_version(cursor.number("<I"))
@@ -139,7 +139,7 @@ def walk_header(source: bytes | InputFile) -> Header:
                 "write the file again with one of them"
             )
     tensors = [_tensor_info(cursor) for _ in range(tensor_count)]
-    return Header(memoryview(cursor.data)[: cursor.at], values, repeated, tensors)
+    return GgufHeader(memoryview(cursor.data)[: cursor.at], values, repeated, tensors)
 
 
 def _check_version(version: int) -> None:
@@ -162,13 +162,13 @@ def _tensor_info(cursor: _Cursor) -> TensorInfo:
 
 
 def decode_value(value: bytes | memoryview) -> Any:
-    """Decode one of `Header.values`. Strings keep bytes that are not UTF-8 as surrogates."""
+    """Decode one of `GgufHeader.values`. Strings keep bytes that are not UTF-8 as surrogates."""
     cursor = _Cursor(bytes(value))
     return cursor.value(cursor.number("<I"))
 
 
 def preview_value(value: memoryview, width: int = 80) -> str:
-    """A short text for one of `Header.values`, without decoding all of a large one."""
+    """A short text for one of `GgufHeader.values`, without decoding all of a large one."""
     (kind,) = struct.unpack_from("<I", value)
     if kind == ARRAY:
         return f"[{_LENGTH.unpack_from(value, 8)[0]} values]"

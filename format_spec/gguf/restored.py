@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
-from ..artifact.manifest import FORMAT_VERSION, Manifest, Tensor
-from ..base.digests import digest
-from ..base.errors import DamageError, FormatError
+from qpack.format_spec.artifact.manifest import FORMAT_VERSION, Manifest, Tensor
+from qpack.format_spec.base.digests import digest
+from qpack.format_spec.base.errors import DamageError, FormatError
 from .file import describe_header
 from .header import walk_header
 from .shards import join_shards

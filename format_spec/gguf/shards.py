@@ -7,16 +7,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..artifact.manifest import (
+from qpack.format_spec.artifact.manifest import (
     FORMAT_VERSION,
     Manifest,
     SourceFile,
     Target,
     cut_into_chunks,
 )
-from ..base import limits
-from ..base.errors import FormatError, first_and_more, warn
-from ..base.input_file import InputFile
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.errors import FormatError, first_and_more, warn
+from qpack.format_spec.base.input_file import InputFile
 from .file import GgufFile, read_gguf
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(.*)", re.DOTALL)

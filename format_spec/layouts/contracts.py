@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base import limits
-from ..base.digests import canonical_json, digest
-from ..base.errors import FormatError
+from qpack.format_spec.base import limits
+from qpack.format_spec.base.digests import canonical_json, digest
+from qpack.format_spec.base.errors import FormatError
 
 _AXES = "nkb"
 _MODE = re.compile(r"([nkb]):([1-9][0-9]{0,5}):([0-9]{1,6})")

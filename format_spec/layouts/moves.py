@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.digests import Bytes
-from ..base.limits import MIB
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.limits import MIB
 from .contracts import Contract, bit_addresses
 
 # A gather index for a wider tile row would outgrow the cache that makes it fast.

@@ -2,7 +2,7 @@
 
 import re
 
-from ..base.errors import UsageError
+from qpack.format_spec.base.errors import UsageError
 
 OLDEST_ARCH = 70
 DEFAULT_ARCH = "sm_80"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.store import Store
-from qpack.loaders.arrays import Array, Arrays, NumpyArrays
-from qpack.loaders.backend import Backend, Matrices, Placed, Selection, Stacks, Storage
-from qpack.loaders.plan import Cpu, Home, Placement
+from qpack.loaders.core.arrays import Array, Arrays, NumpyArrays
+from qpack.loaders.core.backend import Backend, Matrices, Placed, Selection, Stacks, Storage
+from qpack.loaders.core.placement import Cpu, Home, Placement
 from .binder import CpuBinder
 from .file_watch import FileWatch
 from .memory import chunk_checks, hold_in_memory

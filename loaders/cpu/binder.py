@@ -8,10 +8,10 @@ from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
-from qpack.loaders.arrays import Arrays, ArraysFor, NumpyArrays, TorchArrays
-from qpack.loaders.backend import Binder, Hold, Matrices, Placed, Stacks, Storage
-from qpack.loaders.dtypes import FLOATS
-from qpack.loaders.plan import Cpu
+from qpack.loaders.core.arrays import Arrays, ArraysFor, NumpyArrays, TorchArrays
+from qpack.loaders.core.backend import Binder, Hold, Matrices, Placed, Stacks, Storage
+from qpack.loaders.core.dtypes import FLOATS
+from qpack.loaders.core.placement import Cpu
 from .engine import find_engine
 from .file_watch import watches_at
 from .matrices import BoundMatrices, CpuMatrices, CpuStacks

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.format_spec.base.errors import QpackError
-from qpack.loaders.cache_folder import cache_folder, replace_file
+from qpack.loaders.core.cache_folder import cache_folder, replace_file
 from .instruction_sets import InstructionSet
 
 # The kernels fuse multiplications and additions themselves, so that every loop rounds alike.

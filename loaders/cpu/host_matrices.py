@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.base.sizes import pieces_of
-from qpack.loaders.arrays import Array, Arrays, ArraysFor
-from qpack.loaders.backend import Matrices
+from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
+from qpack.loaders.core.backend import Matrices
 
 _LOGITS_AT_ONCE = 1 << 22
 

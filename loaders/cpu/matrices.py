@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qpack.loaders.arrays import Array, Arrays, ArraysFor, TorchArrays, name_of
-from qpack.loaders.backend import Fused, Hold, Placed, Routing, Stacks
-from qpack.loaders.plan import Cpu
+from qpack.loaders.core.arrays import Array, Arrays, ArraysFor, TorchArrays, name_of
+from qpack.loaders.core.backend import Fused, Hold, Placed, Routing, Stacks
+from qpack.loaders.core.placement import Cpu
 from .driver import FusedMatrices, pointer, run
 from .engine import Engine
 from .file_watch import FileWatch

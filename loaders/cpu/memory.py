@@ -12,8 +12,8 @@ from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DamageError, os_errors
 from qpack.format_spec.base.workers import in_order
 from qpack.format_spec.store import Store
-from qpack.loaders.parts import Part
-from qpack.loaders.plan import Home, Placement
+from qpack.loaders.core.parts import Part
+from qpack.loaders.core.placement import Home, Placement
 
 # Linux's value, which the mmap module has only from Python 3.13 on.
 _MAP_NORESERVE = 0x4000
@@ -52,7 +52,7 @@ def _map(store: Store, placements: Sequence[Placement]) -> dict[str, Bytes]:
             raise DamageError(f"{file.path} changed while it was being read: it shrank") from None
     _prefer_huge_pages(pages)
     for one in placements:
-        offset = store.chunk_offset(tensor_entry_name(one.tensor), one.tensor.chunks, 0)
+        offset = store.chunk_offset(tensor_entry_name(one.part.source), one.tensor.chunks, 0)
         held[one.tensor.name] = np.frombuffer(pages, np.uint8, one.nbytes, offset)
     return held
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.layouts.ggml_types import GgmlType, decode, decode_rows
-from qpack.loaders.arrays import Array, Arrays, ArraysFor, NumpyArrays
-from qpack.loaders.backend import Backend, Routing, Selection, Stacks
+from qpack.loaders.core.arrays import Array, Arrays, ArraysFor, NumpyArrays
+from qpack.loaders.core.backend import Backend, Routing, Selection, Stacks
 from .host_matrices import HostMatrices
 
 

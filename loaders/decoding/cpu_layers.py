@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ..cpu.driver import Function, pointer, run
-from ..cpu.matrices import BoundMatrices, CpuMatrices, CpuStacks
-from ..cpu.structs import GATES, Attention, Choice, ExpertSum, Threads
-from ..hf.experts import AdaptableExperts
-from ..hf.router import Router
-from ..torch.experts import RoutedLinear
-from ..torch.modules import Linear
-from ..torch.stored import StoredWeight
+from qpack.loaders.cpu.driver import Function, pointer, run
+from qpack.loaders.cpu.matrices import BoundMatrices, CpuMatrices, CpuStacks
+from qpack.loaders.cpu.structs import GATES, Attention, Choice, ExpertSum, Threads
+from qpack.loaders.hf.experts import AdaptableExperts
+from qpack.loaders.hf.router import Router
+from qpack.loaders.torch.experts import RoutedLinear
+from qpack.loaders.torch.modules import Linear
+from qpack.loaders.torch.stored import StoredWeight
 from .rotation import heads_of
 
 Call: TypeAlias = Callable[[], object]

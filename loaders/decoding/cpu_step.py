@@ -6,20 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cpu.kv_cache import empty_kv_cache
+from qpack.loaders.cpu.kv_cache import empty_kv_cache
 from .cpu_layers import Buffers, Call, CpuLayer
-from .fused_step import cache_length
+from .kv_cache import cache_length
 from .rotation import rotary_angles
+from .step import Step
 
 # Bounds the activations of a long prompt.
 _PROMPT_TOKENS_AT_ONCE = 512
 
 
-class CpuStep:
-    """It has ModelStep's calls. Making one raises KernelError if attention has no kernel."""
+class CpuStep(Step):
+    """Its KV cache is in the attention kernel's own layout. Raises KernelError without that."""
 
     def __init__(self, model: Any, layers: list[CpuLayer], capacity: int) -> None:
-        self._body, self._layers, self._most, self.slots = model.model, layers, capacity, 0
+        self._body, self._layers, self._most, self._slots = model.model, layers, capacity, 0
         self._embedding_scale = getattr(model.config, "embedding_multiplier", 1.0)
         self._bound, self._heads = layers[0].qkv.bound, layers[0].heads
         # float16 halves the KV cache's traffic, and its error is small beside that of int8.
@@ -32,43 +33,49 @@ class CpuStep:
         self._watches = {watch for layer in layers for watch in layer.watches}
         self._one_token: tuple[Buffers, list[Call]] | None = None
 
+    @property
+    def slots(self) -> int:
+        return self._slots
+
     def reserve(self, length: int) -> bool:
-        if length <= self.slots:
+        if length <= self._slots:
             return False
-        self.slots, self._one_token, slots = 0, None, min(cache_length(length), self._most)
+        self._slots, self._one_token, slots = 0, None, min(cache_length(length), self._most)
         # One layer at a time, so that the old cache and the new never both stand whole.
         for index, old in enumerate(self._caches):
             self._caches[index] = new = self._empty_cache(slots)
             new[: len(old)] = old[: len(new)]
-        self._angles, self.slots = rotary_angles(self._body, slots).numpy(), slots
+        self._angles, self._slots = rotary_angles(self._body, slots).numpy(), slots
         return True
 
     def rewind(self, length: int) -> int:
         self._position[0] = length = min(length, int(self._position[0]))
         return length
 
-    def prefill(self, ids: Tensor) -> Tensor:
-        pieces = torch.split(ids, _PROMPT_TOKENS_AT_ONCE)
-        return [self._run(some, *self._prepare(len(some))) for some in pieces][-1]
-
-    def decode(self, ids: Tensor) -> Tensor:
-        self._one_token = self._one_token or self._prepare(1)
-        return self._run(ids, *self._one_token)
+    def run(self, ids: Tensor, every_position: bool = False) -> Tensor:
+        if len(ids) == 1:
+            self._one_token = self._one_token or self._prepare(1)
+            return self._run(ids, *self._one_token)
+        states = []
+        for some in torch.split(ids, _PROMPT_TOKENS_AT_ONCE):
+            hidden = self._run(some, *self._prepare(len(some), every_position))
+            states.append(hidden if every_position else hidden[-1:].clone())
+        return torch.cat(states) if every_position else states[-1]
 
     def _empty_cache(self, slots: int) -> Any:
         return empty_kv_cache(slots, self._heads.keys, self._heads.size, self._cache_dtype)
 
-    def _prepare(self, tokens: int) -> tuple[Buffers, list[Call]]:
+    def _prepare(self, tokens: int, every_position: bool = False) -> tuple[Buffers, list[Call]]:
         buffers = Buffers(self._threads, self._position, self._angles)
         x, calls = buffers.floats("hidden", tokens, self._bound.cols), []
         for layer, cache in zip(self._layers, self._caches, strict=True):
             calls += layer.attention_calls(buffers, x, self._attend, cache)
-            # Only the last token's result is used after the last layer.
-            calls += layer.mlp_calls(buffers, x[-1:] if layer is self._layers[-1] else x)
+            needs_all = every_position or layer is not self._layers[-1]
+            calls += layer.mlp_calls(buffers, x if needs_all else x[-1:])
         return buffers, calls
 
     def _run(self, ids: Tensor, buffers: Buffers, calls: list[Call]) -> Tensor:
-        assert self._position[0] + len(ids) <= self.slots, "the KV cache has no room"
+        assert self._position[0] + len(ids) <= self._slots, "the KV cache has no room"
         x = torch.from_numpy(buffers.floats("hidden", len(ids), self._bound.cols))
         torch.mul(self._body.embed_tokens(ids), self._embedding_scale, out=x)
         # torch's threads may have changed in number, or been lost in a fork.
@@ -79,5 +86,5 @@ class CpuStep:
         for call in calls:
             call()
         self._position += len(ids)
-        hidden: Tensor = self._body.norm(x[-1:])
+        hidden: Tensor = self._body.norm(x)
         return hidden

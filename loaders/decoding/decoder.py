@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from qpack.format_spec.base.errors import FallbackWarning, UsageError, warn
-from .. import discovery
-from ..cpu.compiler import KernelError
-from ..gpu.runtime.device import Device
-from ..hf.fusion import blocks_in, is_untouched
+from qpack.loaders.cpu.compiler import KernelError
+from qpack.loaders.gpu import discovery
+from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.hf.fusion import blocks_in, is_untouched
 from .capture import capture
 from .cpu_layers import CpuLayer, NeedsTorchError
 from .cpu_step import CpuStep
@@ -19,6 +19,7 @@ from .fused_step import FusedStep
 from .head import Head
 from .model_step import ModelStep
 from .sampling import Sampler, Sampling
+from .step import Step
 
 # A template may rewrite this many of a prompt's last tokens, once the reply is history.
 _UNSETTLED_TOKENS = 16
@@ -68,8 +69,8 @@ class Decoder:
         if self._is_cuda and not kept and (not self._is_tried or (self._graph and self._is_stale)):
             self._graph, self._is_tried = None, False
             # A recurrent layer takes another way once it has a state.
-            if isinstance(self._step, ModelStep) and self._step.forgets:
-                self._step.prefill(self._chosen[:1])
+            if self._step.needs_checkpoint:
+                self._step.run(self._chosen[:1])
             self._capture()
             self._step.rewind(0)
         return self._tokens(prompt, min(count, self.capacity - len(prompt)), stop)
@@ -89,7 +90,7 @@ class Decoder:
     @torch.inference_mode()
     def step(self) -> None:
         """Replace the last token by the next. This is what the graph holds."""
-        self._choose(self._step.decode(self._chosen[:1]))
+        self._choose(self._step.run(self._chosen[:1]))
 
     def _check(self, prompt: Sequence[int]) -> None:
         if not prompt:
@@ -108,12 +109,12 @@ class Decoder:
             self._sampler.start()
         ids = torch.tensor(list(prompt[len(self._text) :]), device=self._device)
         self._text = list(prompt)
-        if self._remembers and isinstance(self._step, ModelStep) and self._step.forgets:
+        if self._remembers and self._step.needs_checkpoint:
             settled, ids = ids[:-_UNSETTLED_TOKENS], ids[-_UNSETTLED_TOKENS:]
             if len(settled):
-                self._step.prefill(settled)
+                self._step.run(settled)
             self._step.checkpoint()
-        self._choose(self._step.prefill(ids))
+        self._choose(self._step.run(ids))
 
     @torch.inference_mode()
     def _advance(self, length: int) -> None:
@@ -155,7 +156,7 @@ class Decoder:
         self._is_tried, self._is_stale = True, False
 
 
-def _step_for(model: Any, capacity: int, gpu: Device | None) -> CpuStep | FusedStep | ModelStep:
+def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
     """The fastest kind that gives this model's results."""
     record = model.qpack_architecture
     blocks = list(blocks_in(model, record))

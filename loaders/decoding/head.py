@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qpack.format_spec.base.errors import QpackError
-from ..torch.modules import Embedding, Linear
+from qpack.loaders.torch.modules import Embedding, Linear
 from .sampling import Sampler
 
 

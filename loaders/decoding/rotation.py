@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..gpu.catalog import ROTATE_AND_CACHE
-from ..gpu.checks.known_answer import known_answers
-from ..gpu.launch import rotary
-from ..gpu.matmul.call import Call
-from ..gpu.runtime.device import Device
+from qpack.loaders.gpu.catalog import ROTATE_AND_CACHE
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.launch import rotary
+from qpack.loaders.gpu.matmul.call import Call
+from qpack.loaders.gpu.runtime.device import Device
 
 
 def heads_of(attention: Any, config: Any) -> rotary.Heads:

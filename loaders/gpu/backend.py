@@ -6,10 +6,10 @@ from functools import partial
 from itertools import accumulate
 
 from qpack.format_spec.store import Store
-from ..arrays import Array, Arrays
-from ..backend import Backend, Matrices, Selection, Stacks, Storage
-from ..cpu.reference import Blocks, NumpyMatrices
-from ..plan import ALIGNMENT, Gpu, Placement
+from qpack.loaders.core.arrays import Array, Arrays
+from qpack.loaders.core.backend import Backend, Matrices, Selection, Stacks, Storage
+from qpack.loaders.core.placement import ALIGNMENT, Gpu, Placement
+from qpack.loaders.cpu.reference import Blocks, NumpyMatrices
 from .catalog import MOVE_BYTES
 from .checks.known_answer import known_answers
 from .launch.replay import Replayer

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch import neighbours
-from ..torch.experts import Experts
-from ..weight import members_of
+from qpack.loaders.core.weight import members_of
+from qpack.loaders.torch import neighbours
+from qpack.loaders.torch.experts import Experts
 from .stand_ins import StandIns
 
 _PARAMETERS = ("gate_up_proj", "down_proj")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch.modules import Linear
-from ..weight import fuse
-from .architectures.record import Architecture, Block
+from qpack.loaders.core.weight import fuse
+from qpack.loaders.models.architectures.record import Architecture, Block
+from qpack.loaders.torch.modules import Linear
 from .projections import Projection, hide_from_all_linear, with_product
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..torch.experts import RoutedLinear
-from ..weight import Weight
+from qpack.loaders.core.weight import Weight
+from qpack.loaders.torch.experts import RoutedLinear
+from .attention import attend_for_transformers
 from .stand_ins import ZeroLinear
 
 _IMPLEMENTATION = "qpack_latent"
@@ -53,7 +53,7 @@ def _attend(module: Any, query: Tensor, *others: Any, **options: Any) -> tuple[T
             "bthd,lhd->bthl", by_token[..., :size], change[0][..., :size]
         )
     query = torch.cat([absorbed, by_token[..., size:]], -1).transpose(1, 2)
-    attended, _ = sdpa_attention_forward(module, query, *others, **options)
+    attended, _ = attend_for_transformers(module, query, *others, **options)
     values = module.v_b_proj(attended, heads)
     if change is not None:
         matrix, bias = (one[..., size:] for one in change)

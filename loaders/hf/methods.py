@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 from torch import nn
 
 from qpack.format_spec.base.errors import QpackError
-from ..torch.modules import Embedding, Quantized
-from ..torch.overrides import Override
-from ..weight import members_of
+from qpack.loaders.core.weight import members_of
+from qpack.loaders.torch.modules import Embedding, Quantized
+from qpack.loaders.torch.overrides import Override
 from .stand_ins import StandIns
 
 

@@ -9,21 +9,22 @@ import transformers
 
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.base.sizes import round_up
-from .. import discovery
-from ..gpu.runtime.device import Device
-from ..hub import locate
-from ..model import load
-from ..torch.modules import check_torch_reaches, float_dtype
-from ..torch.parallel import checked_group
-from .config import read_facts, suppressed_ids, warn_of_ignored_keys
+from qpack.loaders.gpu import discovery
+from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.models.architectures import architecture_of
+from qpack.loaders.models.config import read_facts, suppressed_ids, warn_of_ignored_keys
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.inventory import match_tensors
+from qpack.loaders.models.tokenizer.build import given_tokenizer, read_tokenizer
+from qpack.loaders.sources import locate
+from qpack.loaders.torch.modules import check_torch_reaches, float_dtype
+from qpack.loaders.torch.parallel import checked_group
 from .filling import fill, undo_reorders
 from .fusion import fuse_layers
-from .header import Header
-from .inventory import match_tensors
 from .methods import override_methods
+from .parameters import Parameters
 from .rotary import rebuild_rotary, restart_with_whole_text
 from .sharding import Split
-from .tokenizer.build import given_tokenizer, read_tokenizer
 
 
 def from_pretrained(
@@ -64,7 +65,7 @@ def from_pretrained(
 def read_config(header: Header) -> Any:
     facts = read_facts(header)
     warn_of_ignored_keys(facts)
-    kind = getattr(transformers, header.architecture.model_class).config_class
+    kind = getattr(transformers, architecture_of(header).model_class).config_class
     # Some classes want whole heads in the width, though they are given a head's size.
     width, heads = facts["hidden_size"], facts["num_attention_heads"]
     config = kind(**facts.settings | {"hidden_size": round_up(width, heads)})
@@ -87,29 +88,26 @@ def build_model(
         check_torch_reaches(gpu.label)
     if dtype is None or dtype == "auto":
         dtype = _default_dtype(header, gpu, load_options.get("arch"))
-    architecture, facts = header.architecture, read_facts(header)
+    architecture, facts = architecture_of(header), read_facts(header)
     sources = match_tensors(facts)
     attention = "eager" if architecture.eager_attention else None
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             config, dtype=float_dtype(dtype), attn_implementation=attention
         )
-    used = {tensor for source in sources.values() for tensor in source.tensors}
     split = None
     if group is not None and checked_group(group).size() > 1:
         split = Split(facts, sources, group)
-    shards = split.shards if split else None
     with gpu.beside_captures() if gpu else nullcontext(), ExitStack() as unless_built:
-        weights = load(
-            header.path, device, only=[*used, *header.rope_factors], shards=shards, **load_options
-        )
+        parameters = Parameters(header, split.sources if split else sources, device, **load_options)
+        weights = parameters.loaded
         unless_built.callback(weights.close)
-        fill(model, header, sources, weights)
+        fill(model, architecture, parameters)
         if "rope_parameters" in facts.settings:
             rebuild_rotary(model.base_model, header, weights.device)
         if architecture.blocks:
             fuse_layers(model, architecture)
-        undo_reorders(model, facts)
+        undo_reorders(model, parameters)
         if split:
             split.apply(model)
         unless_built.pop_all()
@@ -124,7 +122,7 @@ def build_model(
 def _default_dtype(header: Header, gpu: Device | None, arch: str | None) -> torch.dtype:
     if gpu is None:
         return torch.float32
-    if not header.architecture.overflows_float16:
+    if not architecture_of(header).overflows_float16:
         return torch.float16
     return torch.bfloat16 if discovery.arch_to_plan_for(gpu, arch) >= 80 else torch.float32
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch.modules import Linear, Quantized
-from ..torch.overrides import Override
+from qpack.loaders.torch.modules import Linear, Quantized
+from qpack.loaders.torch.overrides import Override
 
 
 def with_product(x: Tensor, fused: nn.Module) -> Any:

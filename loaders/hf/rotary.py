@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch.overrides import Override
-from .architectures.facts import Facts
-from .architectures.roles import ROPE_FACTORS
-from .architectures.rope import SCALE
-from .header import Header
+from qpack.loaders.models.architectures.facts import Facts
+from qpack.loaders.models.architectures.roles import ROPE_FACTORS
+from qpack.loaders.models.architectures.rope import SCALE
+from qpack.loaders.models.header import Header
+from qpack.loaders.torch.overrides import Override
 
 
 class LongRope(nn.Module):

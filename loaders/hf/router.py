@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch import ops
-from ..torch.modules import Quantized
-from ..weight import Weight
+from qpack.loaders.core.weight import Weight
+from qpack.loaders.torch import ops
+from qpack.loaders.torch.modules import Quantized
 from .stand_ins import StandIns
 
 # llama.cpp's floor under the sum of the chosen scores: the least normal float16.

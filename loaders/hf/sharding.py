@@ -15,28 +15,33 @@ from torch import Tensor, nn
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.sizes import ceil_div
-from ..parts import Shard
-from ..torch.modules import frozen
-from ..torch.parallel import ColumnParallelLinear, Gather, ParallelEmbedding, RowParallelLinear
-from ..weight import members_of
-from .architectures.facts import Facts
-from .architectures.record import Block
-from .inventory import Source, bias_of
+from qpack.loaders.core.parts import Shard
+from qpack.loaders.core.weight import members_of
+from qpack.loaders.models.architectures import architecture_of
+from qpack.loaders.models.architectures.facts import Facts
+from qpack.loaders.models.architectures.record import Block
+from qpack.loaders.models.inventory import Source, bias_of
+from qpack.loaders.torch.modules import frozen
+from qpack.loaders.torch.parallel import (
+    ColumnParallelLinear,
+    Gather,
+    ParallelEmbedding,
+    RowParallelLinear,
+)
 from .projections import hand_over
 
 
 class Split:
-    """Load the `shards`, fill and fuse the model, and then `apply` this to it."""
+    """Load this rank's `sources`, fill and fuse the model, and then `apply` this to it."""
 
     def __init__(
         self, facts: Facts, sources: Mapping[str, Source], group: dist.ProcessGroup
     ) -> None:
-        self._header, self._sources, self._group = facts.header, sources, group
+        self._header, self.sources, self._group = facts.header, dict(sources), group
         self._rank, self._ranks = group.rank(), group.size()
-        self.shards: dict[str, Shard] = {}
         # Each with its parent's path, and whether its output is cut by columns.
         self._blocks: list[tuple[str, Block, bool]] = []
-        record = facts.header.architecture
+        record = architecture_of(facts.header)
         if not record.splits:
             raise UsageError(f"{facts.header.path} is a {record.name!r}, which ranks cannot share")
         for block in record.blocks:
@@ -47,7 +52,7 @@ class Split:
         for path, block, by_cols in self._blocks:
             self._share_block(model.get_submodule(path), block, by_cols)
         for name in self._others:
-            path, source = name.rpartition(".")[0], self._sources[name]
+            path, source = name.rpartition(".")[0], self.sources[name]
             module = model.get_submodule(path)
             if source.kind == "experts":
                 module.group = self._group
@@ -63,22 +68,22 @@ class Split:
 
     def _plan_block(self, facts: Facts, block: Block) -> None:
         """Not where the file has the inputs as one matrix, in which a rank's rows are apart."""
-        layers = self._header.architecture.layers_path
+        layers = architecture_of(self._header).layers_path
         paths = {index: f"{layers}.{index}.{block.name}" for index in facts.layers}
-        fused = (self._sources.get(f"{path}.{block.fused}.weight") for path in paths.values())
+        fused = (self.sources.get(f"{path}.{block.fused}.weight") for path in paths.values())
         # A class that fuses Q, K and V itself cuts them apart by the whole model's heads.
         if any(one and (block.split == "heads" or len(one.tensors) == 1) for one in fused):
             return
         outputs = {
-            index: self._header.tensors[self._sources[matrix].tensors[0]]
+            index: self._header.tensors[self.sources[matrix].tensors[0]]
             for index, path in paths.items()
-            if (matrix := f"{path}.{block.output}.weight") in self._sources
+            if (matrix := f"{path}.{block.output}.weight") in self.sources
         }
         # A layer may use another's keys, so all must cut their heads alike.
         common = math.lcm(*(output.type.block_weights for output in outputs.values()))
         for index, output in outputs.items():
             inputs = (f"{paths[index]}.{name}.weight" for name in block.inputs)
-            first, *others = (name for name in inputs if name in self._sources)
+            first, *others = (name for name in inputs if name in self.sources)
             if block.split == "heads":
                 first_shard, other_shard, by_cols = self._cut_heads(facts.at(index), common)
             else:
@@ -88,7 +93,7 @@ class Split:
             for name in others:
                 self._cut(name, other_shard)
             if by_cols:
-                self.shards[output.name] = replace(first_shard, by="cols")
+                self._cut(f"{paths[index]}.{block.output}.weight", replace(first_shard, by="cols"))
             else:
                 self._cut(f"{paths[index]}.{block.output}.weight", self._rows())
             self._blocks.append((paths[index], block, by_cols))
@@ -115,10 +120,10 @@ class Split:
 
     def _plan_other(self, name: str) -> bool:
         """Says whether this parameter is cut, and in no block."""
-        source = self._sources[name]
+        source = self.sources[name]
         if source.kind not in ("matrix", "table", "experts"):
             return False
-        tensor, bias = self._header.tensors[source.tensors[0]], self._sources.get(bias_of(name))
+        tensor, bias = self._header.tensors[source.tensors[0]], self.sources.get(bias_of(name))
         if any(name.startswith(f"{path}.") for path, _, _ in self._blocks):
             return False
         if source.kind == "experts":
@@ -139,9 +144,7 @@ class Split:
         return Shard("rows", self._rank, self._ranks, multiple)
 
     def _cut(self, name: str, shard: Shard) -> None:
-        self.shards |= dict.fromkeys(self._sources[name].tensors, shard)
-        if bias := self._sources.get(bias_of(name)):
-            self.shards |= dict.fromkeys(bias.tensors, replace(shard, by="rows"))
+        self.sources[name] = self.sources[name].cut(shard)
 
     def _share_block(self, parent: Any, block: Block, by_cols: bool) -> None:
         first = members_of(self._by_rows(parent, block.fused, gather=False).qpack)[0]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch.modules import NoValues, frozen
+from qpack.loaders.torch.modules import NoValues, frozen
 
 
 class StandIns(nn.Module):

@@ -5,9 +5,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qpack.format_spec.base.errors import UsageError
-from ..arrays import describe
-from ..multiplier import check_routed_input
-from ..weight import FusedWeight, Weight, members_of
+from qpack.loaders.core.arrays import describe
+from qpack.loaders.core.multiplier import check_routed_input
+from qpack.loaders.core.weight import FusedWeight, Weight, members_of
 from . import neighbours
 from .modules import Quantized, autocast, bias_for, check_torch_reaches, paths_of, wants_gradient
 from .parallel import checked_group, sum_gradients, sum_values

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from qpack.format_spec.base.errors import DeviceError, QpackError, UsageError
-from ..arrays import describe
-from ..multiplier import float_name, wrong_width
-from ..weight import FusedWeight, Weight, members_of
+from qpack.loaders.core.arrays import describe
+from qpack.loaders.core.multiplier import float_name, wrong_width
+from qpack.loaders.core.weight import FusedWeight, Weight, members_of
 from . import neighbours, ops
 from .stored import lend
 

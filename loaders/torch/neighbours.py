@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from qpack.format_spec.base.errors import UsageError
-from ..backend import Fused
-from ..multiplier import _check_floats
+from qpack.loaders.core.backend import Fused
+from qpack.loaders.core.multiplier import _check_floats
 from .stored import StoredWeight
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.sizes import pieces_of
-from ..arrays import dtype_name
+from qpack.loaders.core.arrays import dtype_name
 from . import neighbours
 from .stored import StoredWeight, shape_of
 

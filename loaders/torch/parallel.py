@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qpack.format_spec.base.errors import UsageError
-from ..weight import FusedWeight, Weight
+from qpack.loaders.core.weight import FusedWeight, Weight
 from .modules import Embedding, Linear
 
 

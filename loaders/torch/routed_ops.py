@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import Routing
+from qpack.loaders.core.backend import Routing
 from . import neighbours
 from .ops import define, keep_weight, library, times_weight
 from .stored import StoredWeight

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from qpack.format_spec.base.errors import QpackError, UsageError
-from .. import discovery
-from ..arrays import Arrays
-from ..backend import Binder, Matrices, Placed, Stacks, Storage
-from ..multiplier import Multiplier
-from ..weight import FusedWeight, Weight, members_of
+from qpack.loaders.core.arrays import Arrays
+from qpack.loaders.core.backend import Binder, Matrices, Placed, Stacks, Storage
+from qpack.loaders.core.multiplier import Multiplier
+from qpack.loaders.core.weight import FusedWeight, Weight, members_of
+from qpack.loaders.load import binder_for
 
 
 def lend(weight: Weight | FusedWeight) -> tuple[list[Tensor], str]:
@@ -66,7 +66,7 @@ class StoredWeight(Multiplier):
 
     def _bind(self) -> tuple[Binder, Placed, Arrays]:
         tensors = [_check_open(tensor) for tensor in self._tensors]
-        binder = discovery.binder_for(self.storages[0].processor, tensors[0].device.index)
+        binder = binder_for(self.storages[0].processor, tensors[0].device.index)
         if not (arrays := binder.arrays(torch=True)).holds(tensors[0]):
             raise UsageError(f"the weight is on {tensors[0].device}, not where it was loaded")
         return binder, list(zip(map(arrays.address, tensors), self.storages, strict=True)), arrays

@@ -8,8 +8,8 @@ from torch import nn
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
-from ..arrays import describe
-from ..weight import FusedWeight, Weight
+from qpack.loaders.core.arrays import describe
+from qpack.loaders.core.weight import FusedWeight, Weight
 from .modules import Embedding, Linear, Quantized, check_torch_reaches, frozen
 from .overrides import Override
 

@@ -10,11 +10,13 @@ from vllm.platforms import current_platform
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.sizes import round_up
-from ..hf.pretrained import read_config
-from ..hf.tokenizer.build import read_tokenizer
-from ..hub import locate
-from . import registration  # noqa: F401
-from .entry import NAME
+from qpack.loaders.hf.pretrained import read_config
+from qpack.loaders.models.tokenizer.build import read_tokenizer
+from qpack.loaders.sources import locate
+from . import (
+    NAME,
+    registration,  # noqa: F401
+)
 from .folder import publish
 from .requirements import LONGEST_THAT_FITS, require_platform, servable_header
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-NAME = "qpack"
+from . import NAME
 
 
 def register() -> None:

@@ -1,7 +1,7 @@
-"""For each kind of vLLM's layers: the pieces that this rank needs, and the module over them."""
+"""For each kind of vLLM's layers: the slices that this rank needs, and the module over them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,41 +9,42 @@ from torch import nn
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from qpack.format_spec.artifact.manifest import Tensor
-from ..hf.filling import joined
-from ..parts import Shard
-from ..torch.experts import Experts
-from ..torch.modules import Embedding
-from ..weight import Weight
-from .pieces import Cut, Piece, rows_of_joined
-from .projection import Projection, halves_from_pairs, own_bias
+from qpack.loaders.core.parts import Cut, Shard, Slice
+from qpack.loaders.hf.parameters import Parameters
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.inventory import Source
+from qpack.loaders.torch.experts import Experts
+from qpack.loaders.torch.modules import Embedding
+from .rank_linear import RankLinear, output_order
 
-Biases = Mapping[str, torch.Tensor]
+Sources = Mapping[str, Source]
 
 
 @dataclass(frozen=True)
-class Need:
-    """`build` takes a weight for each piece, and whole biases by the names of their weights."""
+class Claim:
+    """A layer's `sources`, cut for this rank. `build` makes its module once they are loaded."""
 
-    pieces: Sequence[Piece]
-    build: Callable[[list[Weight], Biases], nn.Module]
+    sources: Sources
+    build: Callable[[Parameters, torch.dtype], nn.Module]
 
 
-def of_linear(layer: Any, tensors: Sequence[Tensor], head_sizes: Sequence[int]) -> Need:
+def of_linear(layer: Any, header: Header, stored: Sources, outputs: Sequence[str]) -> Claim:
+    """`outputs` names the projections that the layer fuses, which the file may hold as one."""
     sizes, cols = layer.output_partition_sizes, range(layer.input_size)
     if isinstance(layer, RowParallelLinear):
         cols = _part(cols, layer.tp_rank, layer.input_size_per_partition)
     if isinstance(layer, ColumnParallelLinear) and layer.tp_size > 1:
-        pieces = [piece for rows in _own_rows(layer) for piece in rows_of_joined(tensors, rows)]
+        sources = _cut_rows(header, stored, _own_rows(layer))
     else:
-        pieces = [Piece(tensor.name, Cut("cols", wanted=cols)) for tensor in tensors]
+        sources = {name: one.cut(Cut("cols", wanted=cols)) for name, one in stored.items()}
 
-    def build(weights: list[Weight], biases: Biases) -> nn.Module:
-        order = halves_from_pairs(sizes, head_sizes)
+    def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
+        weight, bias = parameters.take_matrix(list(stored), dtype)
+        order = output_order(parameters, dict(zip(outputs, sizes, strict=False)))
         # Of the ranks whose results are added up, only the first adds the bias.
-        return Projection(weights, {} if cols.start else biases, cols, sum(sizes), order)
+        return RankLinear(weight, None if cols.start else bias, cols, sum(sizes), order)
 
-    return Need(pieces, build)
+    return Claim(sources, build)
 
 
 def _own_rows(layer: Any) -> Iterator[range]:
@@ -60,39 +61,50 @@ def _part(whole: range, rank: int, size: int) -> range:
     return whole[rank * size :][:size]
 
 
-def of_vocabulary(layer: Any, table: Tensor) -> Need:
-    own, padded = layer.shard_indices, layer.num_embeddings_per_partition
+def _cut_rows(header: Header, sources: Sources, wanted: Iterable[range]) -> Sources:
+    """The `wanted` rows count through all the tensors of `sources`, as if they were one."""
+    slices: dict[str, list[Slice]] = {name: [] for name in sources}
+    for rows in wanted:
+        first = 0
+        for name, source in sources.items():
+            for tensor in map(header.tensors.__getitem__, source.tensors):
+                if own := range(max(rows.start - first, 0), min(rows.stop - first, tensor.rows)):
+                    slices[name].append(Slice(tensor.name, Cut("rows", wanted=own)))
+                first += tensor.rows
+    return {name: replace(one, slices=tuple(slices[name])) for name, one in sources.items()}
+
+
+def of_vocabulary(layer: Any, header: Header, parameter: str, source: Source) -> Claim:
+    """For the embedding or the output layer."""
+    own, table = layer.shard_indices, header.tensors[source.tensors[0]]
     # A rank whose part is all padding still looks up a first row, which vLLM then masks.
     rows = range(min(own.org_vocab_start_index, table.rows - 1), own.org_vocab_end_index)
 
-    def build(weights: list[Weight], biases: Biases) -> nn.Module:
+    def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
+        weight, bias = parameters.take_matrix([parameter], dtype)
         if isinstance(layer, ParallelLMHead):
-            return Projection(weights, biases, range(table.cols), padded)
-        return Embedding(joined(weights, 2), layer.params_dtype)  # type: ignore[arg-type]
+            return RankLinear(weight, bias, range(table.cols), layer.num_embeddings_per_partition)
+        return Embedding(weight, layer.params_dtype)
 
-    return Need(rows_of_joined([table], rows), build)
+    return Claim({parameter: source.cut(Cut("rows", wanted=rows))}, build)
 
 
-def of_experts(layer: Any, gate_up: Sequence[Tensor], down: Tensor, gate: str) -> Need:
+def of_experts(layer: Any, header: Header, sources: Sources, gate: str) -> Claim:
     """Any cut will do, since vLLM only adds up what the ranks give."""
-    moe = layer.moe_config.moe_parallel_config
+    gate_up, down = (f"{layer.layer_name}.{name}" for name in ("gate_up_proj", "down_proj"))
+    moe, last = layer.moe_config.moe_parallel_config, header.tensors[sources[down].tensors[0]]
     rank, ranks = (moe.ep_rank, moe.ep_size) if moe.use_ep else (moe.tp_rank, moe.tp_size)
-    block = down.type.block_weights
+    block = last.type.block_weights
     # By width, every rank has the same work whichever experts are picked.
-    is_even_only_by_experts = down.cols % (block * ranks) and not down.experts % ranks
-    if moe.use_ep or len(gate_up) == 1 or is_even_only_by_experts:
+    is_even_only_by_experts = last.cols % (block * ranks) and not last.experts % ranks
+    if moe.use_ep or len(sources[gate_up].tensors) == 1 or is_even_only_by_experts:
         inner = outer = Shard("experts", rank, ranks)
     else:
         inner, outer = Shard("rows", rank, ranks, block), Shard("cols", rank, ranks)
 
-    def build(weights: list[Weight], biases: Biases) -> nn.Module:
-        *first, last = weights
-        return Experts(
-            joined(first, 3),
-            last,
-            gate=gate,
-            gate_up_bias=own_bias(first, biases),
-            down_bias=own_bias([last], biases),
-        )
+    def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
+        first, first_bias = parameters.take_matrix([gate_up], dtype, 3)
+        second, second_bias = parameters.take_matrix([down], dtype, 3)
+        return Experts(first, second, gate=gate, gate_up_bias=first_bias, down_bias=second_bias)
 
-    return Need([*(Piece(t.name, inner) for t in gate_up), Piece(down.name, outer)], build)
+    return Claim({gate_up: sources[gate_up].cut(inner), down: sources[down].cut(outer)}, build)

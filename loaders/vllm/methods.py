@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from ..torch.modules import frozen
+from qpack.loaders.torch.modules import frozen
 
 
 class MatrixMethod(LinearMethodBase):

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader import register_model_loader
 
 from qpack.format_spec.layouts.targets import OLDEST_ARCH
-from .entry import NAME
+from . import NAME
 from .loader import Loader
 from .methods import ExpertsMethod, MatrixMethod
 

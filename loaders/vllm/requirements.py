@@ -4,13 +4,13 @@ from importlib import metadata, util
 from typing import Any
 
 from qpack.format_spec.base.errors import DeviceError
-from ..extras import MissingExtraError
-from ..gpu.runtime.install import install_command
-from ..hf.architectures import RECORDS
-from ..hf.config import read_facts
-from ..hf.header import Header
-from ..hf.inventory import bias_of, match_tensors
-from ..hf.tokenizer.recipe import read_recipe
+from qpack.loaders.core.extras import MissingExtraError
+from qpack.loaders.gpu.runtime.install import install_command
+from qpack.loaders.models.architectures import RECORDS, architecture_of
+from qpack.loaders.models.config import read_facts
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.inventory import bias_of, match_tensors
+from qpack.loaders.models.tokenizer.recipe import read_recipe
 
 # As in pyproject.toml. The plugin reads attributes of vLLM's layers, which any release may change.
 VERSION = "0.35.0"
@@ -46,7 +46,7 @@ def require_platform(platform: Any) -> None:
 def servable_header(path: str, source: str | None, with_tokenizer: bool, ranks: int) -> Header:
     header = Header.read(path, source)
     facts = read_facts(header)
-    if not (architecture := header.architecture).on_vllm:
+    if not (architecture := architecture_of(header)).on_vllm:
         served = ", ".join(record.models for record in RECORDS if record.on_vllm)
         header.refuse(
             f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "

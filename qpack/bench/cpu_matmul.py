@@ -9,16 +9,17 @@ from functools import partial
 
 import numpy as np
 
-from ..format_spec.artifact.transforms import tiling_of
-from ..format_spec.base.digests import Bytes
-from ..format_spec.layouts.ggml_types import decode, type_by_name
-from ..format_spec.layouts.shipped import LAYOUTS, RAW, Layout, find_layout
-from ..loaders.cpu.driver import FusedMatrices, pointer, run
-from ..loaders.cpu.engine import Engine
-from ..loaders.cpu.self_tests import TOLERANCES
-from ..loaders.cpu.structs import Matrix
-from ..loaders.plan import CPU_FAMILY, Cpu
-from ..loaders.quant.samples import random_blocks
+from qpack.format_spec.artifact.transforms import tiling_of
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.layouts.ggml_types import decode, type_by_name
+from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout, find_layout
+from qpack.loaders.core.placement import Cpu
+from qpack.loaders.core.plan import CPU_FAMILY
+from qpack.loaders.cpu.driver import FusedMatrices, pointer, run
+from qpack.loaders.cpu.engine import Engine
+from qpack.loaders.cpu.self_tests import TOLERANCES
+from qpack.loaders.cpu.structs import Matrix
+from qpack.loaders.quant.samples import random_blocks
 from .results import CpuMatmul
 
 # More than any CPU's cache holds, so that one token's weights come from memory.

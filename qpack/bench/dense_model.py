@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..loaders.torch.modules import Embedding, Linear, frozen
-from ..loaders.weight import FusedWeight, Weight
+from qpack.loaders.core.weight import FusedWeight, Weight
+from qpack.loaders.torch.modules import Embedding, Linear, frozen
 
 
 def expand_in_place(model: Any) -> None:

@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from ..converter.unpack import unpack
-from ..facade import convert
-from ..format_spec.artifact.manifest import CHUNK_BYTES
-from ..format_spec.base.errors import QpackWarning
-from ..format_spec.base.input_file import InputFile
-from ..format_spec.layouts.targets import DEFAULT_ARCH, OLDEST_ARCH
-from ..format_spec.store import Store
-from ..loaders.gpu.runtime.device import Device
-from ..loaders.model import Model, load
+from qpack.converter.unpack import unpack
+from qpack.facade import convert
+from qpack.format_spec.artifact.manifest import CHUNK_BYTES
+from qpack.format_spec.base.errors import QpackWarning
+from qpack.format_spec.base.input_file import InputFile
+from qpack.format_spec.layouts.targets import DEFAULT_ARCH, OLDEST_ARCH
+from qpack.format_spec.store import Store
+from qpack.loaders.core.model import Model
+from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.load import load
 from .results import ColdStart, FileResult
 
 _POLL_SECONDS = 0.001

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..converter.unpack import unpack
-from ..format_spec.base.errors import DeviceError, UsageError
-from ..format_spec.store import Store
-from ..loaders.extras import require_extra
-from ..loaders.gpu.runtime.device import SWITCHES, Device
-from ..loaders.plan import Cpu
+from qpack.converter.unpack import unpack
+from qpack.format_spec.base.errors import DeviceError, UsageError
+from qpack.format_spec.store import Store
+from qpack.loaders.core.extras import require_extra
+from qpack.loaders.core.placement import Cpu
+from qpack.loaders.gpu.runtime.device import SWITCHES, Device
 from .llama_bench import run_llama_bench
 from .random_model import Shape
 from .results import TokenRate, WholeTokens

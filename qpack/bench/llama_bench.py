@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..format_spec.base.errors import QpackError, os_errors
+from qpack.format_spec.base.errors import QpackError, os_errors
 
 
 class _Test(msgspec.Struct):

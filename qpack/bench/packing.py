@@ -4,8 +4,8 @@ import timeit
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..format_spec.artifact.manifest import CHUNK_BYTES
-from ..format_spec.layouts.ggml_types import decode
+from qpack.format_spec.artifact.manifest import CHUNK_BYTES
+from qpack.format_spec.layouts.ggml_types import decode
 from .results import CpuResult
 from .workload import MatrixShape, Workload
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..format_spec.base.errors import UsageError, os_errors
+from qpack.format_spec.base.errors import UsageError, os_errors
 from .results import Card, MatrixResult, Result
 
 _PEERS = {

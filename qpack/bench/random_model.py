@@ -8,9 +8,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ..format_spec.base.digests import Bytes
-from ..format_spec.layouts.ggml_types import type_by_name
-from ..loaders.quant.samples import random_blocks
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.layouts.ggml_types import type_by_name
+from qpack.loaders.quant.samples import random_blocks
 
 HEAD_SIZE = 128
 

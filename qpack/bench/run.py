@@ -7,25 +7,26 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ..format_spec.base.errors import DeviceError, QpackError
-from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
-from ..format_spec.store import Store
-from ..loaders import discovery
-from ..loaders.cpu.threads import thread_count
-from ..loaders.gpu.runtime.device import MATMUL_SWITCHES, Device, Stream
-from ..loaders.plan import Cpu
-from . import random_model, run_on_cpu, torch_int4
-from .comparison import measure_matrix
-from .decode_step import measure_decode_step
-from .experts import measure_stack
+from qpack.format_spec.base.errors import DeviceError, QpackError
+from qpack.format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
+from qpack.format_spec.store import Store
+from qpack.loaders.core.placement import Cpu
+from qpack.loaders.cpu.threads import thread_count
+from qpack.loaders.gpu import discovery
+from qpack.loaders.gpu.runtime.device import MATMUL_SWITCHES, Device, Stream
+from . import random_model, run_on_cpu
 from .files import measure_files
+from .gpu import torch_int4
+from .gpu.comparison import measure_matrix
+from .gpu.decode_step import measure_decode_step
+from .gpu.experts import measure_stack
+from .gpu.rig import Rig
+from .gpu.timer import time_graph
+from .gpu.tune import tune
 from .headline import measure_tokens, switched_off
 from .packing import measure_cpu
 from .results import Card, Result
-from .rig import Rig
-from .timer import time_graph
 from .tokens import measure_generation
-from .tune import tune
 from .workload import Workload, model_workload, synthetic_workload
 
 DEFAULT_BATCHES = (1, 4, 16, 64, 512, 2048)

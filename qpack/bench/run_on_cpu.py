@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ..format_spec.base.errors import QpackError
-from ..loaders.cpu.compiler import KernelError
-from ..loaders.cpu.engine import find_engine
-from ..loaders.cpu.instruction_sets import cpu_name
-from ..loaders.plan import Cpu
+from qpack.format_spec.base.errors import QpackError
+from qpack.loaders.core.placement import Cpu
+from qpack.loaders.cpu.compiler import KernelError
+from qpack.loaders.cpu.engine import find_engine
+from qpack.loaders.cpu.instruction_sets import cpu_name
 from .cpu_matmul import CpuRig, every_layout
 from .headline import measure_tokens_on_cpu
 from .results import Processor, Result

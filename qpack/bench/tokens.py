@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from ..format_spec.base.errors import DeviceError, UsageError
-from ..format_spec.base.input_file import StrPath
-from ..loaders.extras import require_extra
+from qpack.format_spec.base.errors import DeviceError, UsageError
+from qpack.format_spec.base.input_file import StrPath
+from qpack.loaders.core.extras import require_extra
 
 # Any tokens take as long, and these need no tokenizer.
 _PROMPT = range(8)
@@ -45,8 +45,8 @@ def measure_generation(
     require_extra("hf", "measuring generation")
     import torch
 
-    from ..loaders.hf.header import Header
-    from ..loaders.hf.pretrained import build_model, read_config
+    from qpack.loaders.hf.pretrained import build_model, read_config
+    from qpack.loaders.models.header import Header
     from .dense_model import expand_in_place
 
     header = Header.read(path, load_options.get("source"))
@@ -78,7 +78,7 @@ def measure_generation(
 
 def _decode(model: Any, tokens: int) -> tuple[float, list[int], bool]:
     """Tokens a second, the tokens, and whether they came from a CUDA graph."""
-    from ..loaders.decoding.decoder import Decoder
+    from qpack.loaders.decoding.decoder import Decoder
 
     decoder = Decoder(model, len(_PROMPT) + 1 + tokens)
     seconds = []

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from ..loaders.decoding.decoder import Decoder
-from ..loaders.gpu.runtime.device import Device
-from ..loaders.hf.header import Header
-from ..loaders.hf.pretrained import build_model, read_config
-from ..loaders.plan import Cpu
-from ..loaders.torch.experts import RoutedLinear
-from ..loaders.torch.modules import Embedding, Quantized
+from qpack.loaders.core.placement import Cpu
+from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.hf.pretrained import build_model, read_config
+from qpack.loaders.models.header import Header
+from qpack.loaders.torch.experts import RoutedLinear
+from qpack.loaders.torch.modules import Embedding, Quantized
 from . import random_model
 
 _RUNS = 3

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..format_spec.artifact.transforms import Tiling, tiling_of
-from ..format_spec.base.digests import Bytes
-from ..format_spec.base.errors import UsageError
-from ..format_spec.gguf.metadata import Metadata
-from ..format_spec.gguf.tensor_roles import is_only_looked_up
-from ..format_spec.layouts.ggml_types import GgmlType, type_by_name
-from ..format_spec.layouts.shipped import RAW, Layout, find_layout
-from ..format_spec.layouts.targets import families_of
-from ..format_spec.store import Store
-from ..loaders.parts import Part
-from ..loaders.plan import Gpu, Planner
-from ..loaders.quant.samples import random_blocks
+from qpack.format_spec.artifact.transforms import Tiling, tiling_of
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.gguf.metadata import Metadata
+from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
+from qpack.format_spec.layouts.ggml_types import GgmlType, type_by_name
+from qpack.format_spec.layouts.shipped import RAW, Layout, find_layout
+from qpack.format_spec.layouts.targets import families_of
+from qpack.format_spec.store import Store
+from qpack.loaders.core.parts import Part
+from qpack.loaders.core.placement import Gpu
+from qpack.loaders.core.plan import Planner
+from qpack.loaders.quant.samples import random_blocks
 from . import random_model
 
 _SHARES_INPUT = re.compile(r"(?<=attn_)[qkv](?=\.)|(?<=ffn_)(gate|up)(?=(_exps|_shexp)?\.)")

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from .display import say
 from .failures import reporting_failures, stand_in_for_closed_streams
+from .output.display import say
 
 # Each is a module here that defines a command of the same name.
 _COMMANDS = [
@@ -52,7 +52,7 @@ class _Commands(click.Group):
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     if not wanted:
         return
-    from ..format_spec.artifact.manifest import FORMAT_VERSION
+    from qpack.format_spec.artifact.manifest import FORMAT_VERSION
 
     try:
         release = metadata.version("qpack-gguf")

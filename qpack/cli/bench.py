@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from ..bench import plot
-from ..bench.cpu_matmul import PROMPT_TOKENS
-from ..bench.results import (
+from qpack.bench import plot
+from qpack.bench.cpu_matmul import PROMPT_TOKENS
+from qpack.bench.results import (
     CpuMatmul,
     CpuResult,
     DecodeStep,
@@ -18,14 +18,14 @@ from ..bench.results import (
     StackResult,
     WholeTokens,
 )
-from ..bench.run import DEFAULT_BATCHES, Options, run_benchmark
-from ..format_spec.base.sizes import format_size
-from ..loaders.gpu.runtime.device import SWITCHES
-from ..loaders.hub import locate
+from qpack.bench.run import DEFAULT_BATCHES, Options, run_benchmark
+from qpack.format_spec.base.sizes import format_size
+from qpack.loaders.gpu.runtime.device import SWITCHES
+from qpack.loaders.sources import locate
 from .devices import device_options
-from .display import counted, print_json, print_table, say, tell
 from .failures import EXIT_NO
 from .options import PATH, json_option
+from .output.display import counted, print_json, print_table, say, tell
 
 _MAX_BATCH = 1 << 16
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from ..loaders.decoding.prompts import encode_chat, require_template
-from ..loaders.extras import require_extra
-from .display import say_piece, tell
+from qpack.loaders.core.extras import require_extra
+from qpack.loaders.decoding.prompts import encode_chat, require_template
 from .generate import Reply, Writer, decode_input, opening
 from .options import PATH
+from .output.display import say_piece, tell
 from .text_options import text_options
 
 

@@ -7,23 +7,24 @@ from fractions import Fraction
 import click
 import msgspec
 
-from ..converter.verify import damaged_chunks
-from ..format_spec.base.errors import DamageError, MissingSourceError, UsageError, warn
-from ..format_spec.base.sizes import format_size, parse_size
-from ..format_spec.gguf.dimensions import cache_bytes_a_token, context_length
-from ..format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
-from ..format_spec.store import Store
-from ..loaders.discovery import resolve_arch
-from ..loaders.forecast import GpuMemory, quantized_bytes_by_path
-from ..loaders.hf.verdict import cached_values, is_servable
-from ..loaders.hub import locate
-from ..loaders.parts import Part
-from ..loaders.plan import Gpu, Planner
-from ..loaders.report import Report, make_report
-from .display import counted, format_servable, print_facts, print_json, say
+from qpack.converter.verify import damaged_chunks
+from qpack.format_spec.base.errors import DamageError, MissingSourceError, UsageError, warn
+from qpack.format_spec.base.sizes import format_size, parse_size
+from qpack.format_spec.gguf.dimensions import cache_bytes_a_token, context_length
+from qpack.format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
+from qpack.format_spec.store import Store
+from qpack.loaders.core.parts import Part
+from qpack.loaders.core.placement import Gpu
+from qpack.loaders.core.plan import Planner
+from qpack.loaders.core.report import Report, make_report
+from qpack.loaders.gpu.discovery import resolve_arch
+from qpack.loaders.gpu.forecast import GpuMemory, quantized_bytes_by_path
+from qpack.loaders.models.verdict import cached_values, is_servable
+from qpack.loaders.sources import locate
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option
-from .progress import showing_progress
+from .output.display import counted, format_servable, print_facts, print_json, say
+from .output.progress import showing_progress
 
 _CACHE_ITEM_BYTES = 2
 

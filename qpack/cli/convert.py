@@ -4,15 +4,15 @@ from typing import Any
 
 import click
 
-from .. import facade
-from ..converter.convert import Conversion
-from ..format_spec.artifact.manifest import AS_IS
-from ..format_spec.base.sizes import format_size
-from ..format_spec.layouts.targets import DEFAULT_ARCH
-from .display import counted, print_facts, print_json, say
-from .groups import print_groups
+from qpack import facade
+from qpack.converter.convert import Conversion
+from qpack.format_spec.artifact.manifest import AS_IS
+from qpack.format_spec.base.sizes import format_size
+from qpack.format_spec.layouts.targets import DEFAULT_ARCH
 from .options import PATH, force_option, json_option, source_option
-from .progress import showing_progress
+from .output.display import counted, print_facts, print_json, say
+from .output.groups import print_groups
+from .output.progress import showing_progress
 
 _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source or source=)"
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from ..format_spec.base.errors import DeviceError, FallbackWarning, warn
-from ..loaders import discovery
-from ..loaders.gpu.runtime.install import list_cards
-from ..loaders.plan import ACTIVATIONS
+from qpack.format_spec.base.errors import DeviceError, FallbackWarning, warn
+from qpack.loaders.core.plan import ACTIVATIONS
+from qpack.loaders.gpu import discovery
+from qpack.loaders.gpu.runtime.install import list_cards
 
 _OPTIONS = (
     click.option(

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import click
 
-from ..bench.plot import new_figure
-from ..converter import diff as differ
-from ..converter.diff import Change, Difference, PackingChange, ValueChange
-from ..converter.output import check_destination, file_to_write
-from ..format_spec.store import Store
-from ..loaders.hub import locate
-from .display import format_shape, print_json, print_table, say
-from .error_plot import draw_errors, save
+from qpack.bench.plot import new_figure
+from qpack.converter import diff as differ
+from qpack.converter.diff import Change, Difference, PackingChange, ValueChange
+from qpack.converter.output import check_destination, file_to_write
+from qpack.format_spec.store import Store
+from qpack.loaders.sources import locate
 from .failures import EXIT_NO
-from .layers import across_layers
 from .options import PATH, all_option, json_option
-from .progress import showing_progress
+from .output.display import format_shape, print_json, print_table, say
+from .output.error_plot import draw_errors, save
+from .output.layers import across_layers
+from .output.progress import showing_progress
 
 _MOST_LINES = 48
 

@@ -4,10 +4,10 @@ import sys
 
 import click
 
-from ..doctor import diagnose
-from .display import counted, print_json, print_table, say, tell
+from qpack.doctor import diagnose
 from .failures import EXIT_NO
 from .options import json_option
+from .output.display import counted, print_json, print_table, say, tell
 
 _MARKS = {True: "ok", False: "PROBLEM", None: "-"}
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import click
 
-from ..format_spec.base.errors import QpackError, QpackWarning
-from .display import abandon, tell
+from qpack.format_spec.base.errors import QpackError, QpackWarning
+from .output.display import abandon, tell
 
 EXIT_NO = 1
 EXIT_ERROR = 2

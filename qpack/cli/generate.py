@@ -11,15 +11,15 @@ from typing import Any, Literal, Self
 import click
 import msgspec
 
-from ..format_spec.base.errors import DeviceError
-from ..loaders.cpu.threads import thread_count
-from ..loaders.decoding.prompts import encode_chat, encode_text
-from ..loaders.decoding.text_stream import UntilStop, stream_text
-from ..loaders.extras import require_extra
-from ..loaders.hub import locate
+from qpack.format_spec.base.errors import DeviceError
+from qpack.loaders.core.extras import require_extra
+from qpack.loaders.cpu.threads import thread_count
+from qpack.loaders.decoding.prompts import encode_chat, encode_text
+from qpack.loaders.decoding.text_stream import UntilStop, stream_text
+from qpack.loaders.sources import locate
 from .devices import resolve_device
-from .display import counted, print_json, say_piece, tell
 from .options import PATH, json_option
+from .output.display import counted, print_json, say_piece, tell
 from .text_options import take_sampling, text_options
 
 Ending = Literal["end of text", "stop text", "token limit", "context length"]
@@ -118,8 +118,8 @@ class Writer:
         # torch takes seconds to import, which `qpack --help` should not wait for.
         import torch
 
-        from ..hf import from_pretrained
-        from ..loaders.torch.modules import check_torch_reaches
+        from qpack.hf import from_pretrained
+        from qpack.loaders.torch.modules import check_torch_reaches
 
         # Its advice on optional kernels would come in the middle of the text.
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
@@ -137,7 +137,7 @@ class Writer:
             tell(f"device  {self.model.qpack.report._where}")
 
     def decoder(self, capacity: int, remembers: bool = False) -> Any:
-        from ..loaders.decoding.decoder import Decoder
+        from qpack.loaders.decoding.decoder import Decoder
 
         return Decoder(self.model, capacity, self._sampling, remembers)
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import click
 
-from ..converter.inspect import describe_model, describe_tensor, describe_weight
-from ..format_spec.base.errors import first_and_more
-from ..format_spec.base.sizes import format_size
-from ..format_spec.layouts.contracts import Contract
-from ..format_spec.store import Store
-from ..loaders.hf.verdict import is_servable
-from ..loaders.hub import locate
-from .display import (
+from qpack.converter.inspect import describe_model, describe_tensor, describe_weight
+from qpack.format_spec.base.errors import first_and_more
+from qpack.format_spec.base.sizes import format_size
+from qpack.format_spec.layouts.contracts import Contract
+from qpack.format_spec.store import Store
+from qpack.loaders.models.verdict import is_servable
+from qpack.loaders.sources import locate
+from .options import PATH, all_option, json_option, source_option
+from .output.display import (
     counted,
     format_servable,
     format_shape,
@@ -22,9 +23,8 @@ from .display import (
     print_table,
     say,
 )
-from .groups import print_groups
-from .layers import across_layers
-from .options import PATH, all_option, json_option, source_option
+from .output.groups import print_groups
+from .output.layers import across_layers
 
 
 def _parse_place(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:

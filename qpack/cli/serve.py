@@ -6,23 +6,24 @@ from typing import Any
 
 import click
 
-from ..format_spec.base.errors import DeviceError, UsageError
-from ..format_spec.base.workers import in_order
-from ..format_spec.store import Store
-from ..loaders.cpu.memory import chunk_checks
-from ..loaders.hub import locate
-from ..loaders.hub.names import HubName
-from ..loaders.parts import Part
-from ..loaders.vllm.entry import NAME, register
-from ..loaders.vllm.requirements import (
+from qpack.format_spec.base.errors import DeviceError, UsageError
+from qpack.format_spec.base.workers import in_order
+from qpack.format_spec.store import Store
+from qpack.loaders.core.parts import Part
+from qpack.loaders.cpu.memory import chunk_checks
+from qpack.loaders.sources import locate
+from qpack.loaders.sources.names import HubName
+from qpack.loaders.vllm import NAME
+from qpack.loaders.vllm.entry import register
+from qpack.loaders.vllm.requirements import (
     LONGEST_THAT_FITS,
     require_platform,
     require_vllm,
     servable_header,
 )
 from .devices import device_options
-from .display import say, tell
 from .options import PATH, source_option
+from .output.display import say, tell
 
 # On a CPU, vLLM's cache would otherwise take most of the machine's memory.
 _CPU_CACHE_BYTES = 4 << 30

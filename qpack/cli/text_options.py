@@ -77,7 +77,7 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
 
 def take_sampling(options: dict[str, Any]) -> Any:
     """Takes its own options out. A rule alone means a temperature of 1."""
-    from ..loaders.decoding.sampling import Sampling
+    from qpack.loaders.decoding.sampling import Sampling
 
     rules = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "min_p")}
     given = {name: value for name, value in rules.items() if value is not None}

@@ -2,12 +2,12 @@
 
 import click
 
-from ..converter import unpack as unpacker
-from ..format_spec.base.sizes import format_size
-from ..loaders.hub import locate
-from .display import print_json, say
+from qpack.converter import unpack as unpacker
+from qpack.format_spec.base.sizes import format_size
+from qpack.loaders.sources import locate
 from .options import PATH, force_option, json_option, source_option
-from .progress import showing_progress
+from .output.display import print_json, say
+from .output.progress import showing_progress
 
 
 @click.command()

@@ -4,12 +4,12 @@ import sys
 
 import click
 
-from ..converter import verify as verifier
-from ..loaders.hub import locate
-from .display import counted, print_json, say
+from qpack.converter import verify as verifier
+from qpack.loaders.sources import locate
 from .failures import EXIT_NO
 from .options import PATH, json_option
-from .progress import showing_progress
+from .output.display import counted, print_json, say
+from .output.progress import showing_progress
 
 
 @click.command()

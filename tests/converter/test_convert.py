@@ -10,8 +10,9 @@ import qpack
 from qpack.converter.unpack import unpack
 from qpack.format_spec.base.errors import QpackWarning, UsageError
 from qpack.format_spec.base.sizes import parse_size
-from tests.support import forge, raw_gguf
-from tests.support.artifacts import (
+from tests.support.commands import finish, measure, refusal, run, run_json, start
+from tests.support.files import forge, raw_gguf
+from tests.support.files.artifacts import (
     LAYOUT_OPTIONS,
     MODE_OPTIONS,
     convert,
@@ -19,8 +20,7 @@ from tests.support.artifacts import (
     names_in,
     unpacked,
 )
-from tests.support.commands import finish, measure, refusal, run, run_json, start
-from tests.support.raw_gguf import RawTensor, tensor, write_mixed
+from tests.support.files.raw_gguf import RawTensor, tensor, write_mixed
 
 
 @pytest.fixture

@@ -12,11 +12,20 @@ from qpack.cli import diff as command
 from qpack.converter.diff import diff
 from qpack.format_spec.base.workers import JOBS_AHEAD
 from qpack.format_spec.store import Store
-from tests.support import forge
-from tests.support.artifacts import chunks_of, convert, convert_mixed
 from tests.support.commands import measure, refusal, run, run_json
+from tests.support.files import forge
+from tests.support.files.artifacts import chunks_of, convert, convert_mixed
+from tests.support.files.raw_gguf import (
+    LLAMA,
+    STRING,
+    UINT32,
+    RawTensor,
+    array,
+    tensor,
+    value,
+    write,
+)
 from tests.support.models import random_blocks
-from tests.support.raw_gguf import LLAMA, STRING, UINT32, RawTensor, array, tensor, value, write
 
 
 def floats(name, values):

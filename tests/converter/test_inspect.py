@@ -6,9 +6,9 @@ import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.format_spec.layouts.types import RECORDS
-from tests.support import forge, raw_gguf
-from tests.support.artifacts import LAYOUT_OPTIONS, chunks_of, convert, convert_mixed
 from tests.support.commands import ROOT, refusal, run, run_json
+from tests.support.files import forge, raw_gguf
+from tests.support.files.artifacts import LAYOUT_OPTIONS, chunks_of, convert, convert_mixed
 from tests.support.models import random_blocks
 from tests.support.products import make_artifact
 

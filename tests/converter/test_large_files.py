@@ -8,8 +8,8 @@ import pytest
 import qpack
 from qpack.converter.output import Output
 from tests.support.commands import run, run_json
+from tests.support.files.raw_gguf import RawTensor, build
 from tests.support.models import random_blocks
-from tests.support.raw_gguf import RawTensor, build
 
 ROWS, COLS, ROW_BYTES = 1_875_001, 4096, 2304
 HUGE_BYTES = ROWS * ROW_BYTES

@@ -9,9 +9,9 @@ import pytest
 
 import qpack
 from qpack.format_spec.base.limits import MAX_SHARDS
-from tests.support.artifacts import convert, names_in
 from tests.support.commands import finish, refusal, run, start
-from tests.support.raw_gguf import tensor, write_shards
+from tests.support.files.artifacts import convert, names_in
+from tests.support.files.raw_gguf import tensor, write_shards
 
 COUNT = 3
 RENAMES = range(1, 2 * COUNT + 1)

@@ -7,9 +7,15 @@ from pathlib import Path
 import pytest
 
 import qpack
-from tests.support import forge, raw_gguf
-from tests.support.artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert, convert_mixed, names_in
 from tests.support.commands import ROOT, refusal, run, run_json
+from tests.support.files import forge, raw_gguf
+from tests.support.files.artifacts import (
+    LAYOUT_OPTIONS,
+    MODE_OPTIONS,
+    convert,
+    convert_mixed,
+    names_in,
+)
 
 OPTIONS = LAYOUT_OPTIONS | MODE_OPTIONS | {"only": {"only": "*attn*"}}
 

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from tests.support import forge, independent_reader
-from tests.support.artifacts import convert, names_in
 from tests.support.commands import refusal, run, run_json
-from tests.support.raw_gguf import tensor, write, write_shards
+from tests.support.files import forge, independent_reader
+from tests.support.files.artifacts import convert, names_in
+from tests.support.files.raw_gguf import tensor, write, write_shards
 
 A, B, C, D = (tensor(name, "Q4_K", 17, 256, seed=i) for i, name in enumerate("abcd"))
 GROUPS = [[A], [B, C], [D]]

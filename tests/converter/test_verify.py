@@ -7,9 +7,9 @@ import pytest
 from qpack.converter.verify import verify
 from qpack.format_spec.artifact import container
 from qpack.format_spec.base.digests import digest
-from tests.support import forge, raw_gguf
-from tests.support.artifacts import MODE_OPTIONS, convert, convert_mixed, names_in
 from tests.support.commands import refusal, run, run_json
+from tests.support.files import forge, raw_gguf
+from tests.support.files.artifacts import MODE_OPTIONS, convert, convert_mixed, names_in
 
 
 def small_model(folder):

@@ -11,10 +11,10 @@ import pytest
 
 import qpack
 from qpack.format_spec.base.errors import DamageError, UsageError
-from tests.support import forge
-from tests.support.artifacts import chunks_of, convert, names_in, unpacked
 from tests.support.commands import finish, refusal, run, start
-from tests.support.raw_gguf import write_mixed
+from tests.support.files import forge
+from tests.support.files.artifacts import chunks_of, convert, names_in, unpacked
+from tests.support.files.raw_gguf import write_mixed
 
 PAUSE_WHILE_WRITING = """
 import signal, time

@@ -10,8 +10,8 @@ from qpack.format_spec.artifact.container import frame_header
 from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.format_spec.base.errors import DamageError, FormatError
 from qpack.format_spec.store import Store
-from tests.support import forge, raw_gguf
-from tests.support.artifacts import MODE_OPTIONS, convert, convert_mixed, unpacked
+from tests.support.files import forge, raw_gguf
+from tests.support.files.artifacts import MODE_OPTIONS, convert, convert_mixed, unpacked
 
 
 @pytest.fixture

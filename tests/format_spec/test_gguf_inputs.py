@@ -10,10 +10,10 @@ import pytest
 
 from qpack.format_spec.gguf import header
 from qpack.format_spec.gguf.metadata import Metadata
-from tests.support import forge, independent_reader
-from tests.support.artifacts import names_in
 from tests.support.commands import refusal, run, run_json
-from tests.support.raw_gguf import (
+from tests.support.files import forge, independent_reader
+from tests.support.files.artifacts import names_in
+from tests.support.files.raw_gguf import (
     ARRAY,
     CODES,
     FLOAT32,

@@ -13,7 +13,7 @@ from qpack.converter.verify import verify
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, recognise
 from qpack.format_spec.store import Store
-from tests.support import forge, independent_reader
+from tests.support.files import forge, independent_reader
 from tests.support.oracle import weights_of_tile
 
 GOLDEN = Path(__file__).parents[2] / "fixtures" / "golden"

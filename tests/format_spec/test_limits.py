@@ -6,9 +6,9 @@ import pytest
 
 import qpack
 from qpack.format_spec.base import limits
-from tests.support.artifacts import convert, names_in, unpacked
 from tests.support.commands import measure
-from tests.support.past_limits import (
+from tests.support.files.artifacts import convert, names_in, unpacked
+from tests.support.files.past_limits import (
     ARTIFACTS,
     GGUFS,
     artifact_after,
@@ -16,7 +16,7 @@ from tests.support.past_limits import (
     nest_without_end,
     nested,
 )
-from tests.support.raw_gguf import RawTensor, tensor, write
+from tests.support.files.raw_gguf import RawTensor, tensor, write
 
 
 def assert_refused_cheaply(limit, *args):

@@ -18,8 +18,8 @@ from qpack.converter.inspect import describe_model, describe_tensor, describe_we
 from qpack.converter.verify import verify
 from qpack.format_spec.layouts import moves
 from qpack.format_spec.store import Store
-from tests.support import forge, independent_reader, raw_gguf, strategies
-from tests.support.artifacts import convert, unpacked
+from tests.support.files import forge, independent_reader, raw_gguf, strategies
+from tests.support.files.artifacts import convert, unpacked
 from tests.support.oracle import pack_bit_by_bit
 
 pytestmark = pytest.mark.filterwarnings("ignore::qpack.format_spec.base.errors.QpackWarning")

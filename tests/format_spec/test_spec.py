@@ -10,9 +10,9 @@ import pytest
 from qpack.format_spec.base import limits
 from qpack.format_spec.layouts.contracts import bit_addresses
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from tests.support import forge, independent_reader
-from tests.support.artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert_mixed
-from tests.support.raw_gguf import write_mixed
+from tests.support.files import forge, independent_reader
+from tests.support.files.artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert_mixed
+from tests.support.files.raw_gguf import write_mixed
 from tools import generated_spec
 
 STALE = "run `python -m tools.generated_spec`"

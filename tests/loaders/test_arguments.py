@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import qpack
 from qpack.format_spec.base import globs
-from tests.support import raw_gguf
+from tests.support.files import raw_gguf
 from tests.support.models import random_blocks, write_gguf
 
 X = np.ones((2, 256), np.float32)

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 import qpack
-from qpack.loaders.hub import locate
+from qpack.loaders.sources import locate
 from tests.support.commands import ROOT, finish, refusal, run, run_json, start
 from tests.support.hub import local_hub
 

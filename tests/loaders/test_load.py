@@ -14,9 +14,9 @@ import qpack
 from qpack.format_spec.artifact import manifest
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from qpack.loaders import discovery
+from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.launch.replay import Replayer
-from tests.support import forge
+from tests.support.files import forge
 from tests.support.interpreted_device import InterpretedDevice
 from tests.support.models import Blocks, forget_kernels, random_blocks, write_gguf
 from tests.support.products import (

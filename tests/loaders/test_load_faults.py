@@ -11,11 +11,12 @@ import qpack
 from qpack.format_spec.artifact import manifest
 from qpack.format_spec.base import limits
 from qpack.format_spec.store import Store
+from qpack.loaders.core.parts import Part
+from qpack.loaders.core.placement import Gpu
+from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading import upload
-from qpack.loaders.parts import Part
-from qpack.loaders.plan import Gpu, Planner
-from tests.support import forge
-from tests.support.artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert
+from tests.support.files import forge
+from tests.support.files.artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert
 from tests.support.models import random_blocks, write_gguf
 from tests.support.products import make_artifact, same_bits
 

@@ -13,8 +13,8 @@ from qpack.format_spec.store import Store
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import Stream
 from tests.format_spec.test_properties import MODEL, TENSORS, artifact_bytes, examples, model_file
-from tests.support import forge, strategies
-from tests.support.artifacts import convert
+from tests.support.files import forge, strategies
+from tests.support.files.artifacts import convert
 
 pytestmark = pytest.mark.filterwarnings("ignore::qpack.QpackWarning")
 

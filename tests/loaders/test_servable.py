@@ -6,9 +6,9 @@ import pytest
 
 import qpack
 from qpack.hf import from_pretrained
-from tests.support import forge
-from tests.support.artifacts import convert
 from tests.support.commands import run, run_json
+from tests.support.files import forge
+from tests.support.files.artifacts import convert
 from tests.support.language_models import IDS, write_model
 
 pytestmark = pytest.mark.torch

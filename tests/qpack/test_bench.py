@@ -11,13 +11,14 @@ from click.testing import CliRunner
 from torch._subclasses import FakeTensorMode
 
 import qpack
-from qpack.bench import cpu_matmul, headline, random_model, run, torch_int4, whole_model
+from qpack.bench import cpu_matmul, headline, random_model, run, whole_model
+from qpack.bench.gpu import torch_int4
 from qpack.bench.llama_bench import run_llama_bench
 from qpack.bench.workload import model_workload, synthetic_workload
 from qpack.cli import main
 from qpack.format_spec.store import Store
-from qpack.loaders import discovery
 from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.catalog import MOVE_BYTES
 from qpack.loaders.gpu.checks.known_answer import known_answers
 from qpack.loaders.gpu.launch.arguments import PRODUCT

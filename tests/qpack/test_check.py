@@ -12,8 +12,8 @@ from click.testing import CliRunner
 import qpack
 from qpack.cli import main
 from tests.loaders.gpu.test_compile import ARCHS
-from tests.support import forge
 from tests.support.commands import ROOT
+from tests.support.files import forge
 from tests.support.models import forget_kernels, random_blocks, write_gguf
 from tests.support.products import make_artifact
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from qpack.cli import progress
-from tests.support import raw_gguf
-from tests.support.artifacts import convert, convert_mixed, unpacked
+from qpack.cli.output import progress
 from tests.support.commands import ROOT, finish, run, run_json, start
+from tests.support.files import raw_gguf
+from tests.support.files.artifacts import convert, convert_mixed, unpacked
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 LONG_NAME = "model.layers." + "very_long_part." * 12 + "weight"

@@ -9,8 +9,7 @@ import pytest
 
 from qpack import doctor
 from qpack.format_spec.base.errors import DeviceError
-from qpack.loaders import discovery
-from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu import catalog, discovery
 from qpack.loaders.gpu.checks import known_answer
 from qpack.loaders.gpu.checks.listing import all_kernels
 from qpack.loaders.gpu.runtime import install

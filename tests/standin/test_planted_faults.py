@@ -135,7 +135,7 @@ def test_qpack_doctor(gpu):
 
 def test_qpack_bench(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr("qpack.bench.run._GENERATED_TOKENS", 2)
-    monkeypatch.setattr("qpack.bench.timer._SAMPLES", 1)
+    monkeypatch.setattr("qpack.bench.gpu.timer._SAMPLES", 1)
     found = run_json("bench", FIXTURE, "--batch", "1,70")
     assert found["ok"] and found["gpu"]["name"] == standin.NAME and not found["notes"]
     timings = [matrix["batches"]["1"]["timings"] for matrix in found["matrices"]]

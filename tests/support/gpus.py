@@ -7,7 +7,7 @@ import numpy as np
 
 import qpack
 from qpack.format_spec.base.errors import DeviceError
-from qpack.loaders import discovery
+from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.checks import known_answer
 from tests import standin
 from .interpreted_device import InterpretedDevice

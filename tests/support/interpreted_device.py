@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import ml_dtypes  # noqa: F401  (names bfloat16 to NumPy)
 import numpy as np
 
-from qpack.loaders.arrays import NumpyArrays, TorchArrays
+from qpack.loaders.core.arrays import NumpyArrays, TorchArrays
 from qpack.loaders.gpu.runtime.device import Allocation, CompileError, Device
 from tests import ptx
 from tests.ptx import nvrtc

@@ -6,7 +6,7 @@ import numpy as np
 
 from qpack.format_spec.layouts.contracts import bit_addresses
 from qpack.format_spec.layouts.types import RECORDS
-from .independent_reader import bit_addresses as addresses_from_json
+from .files.independent_reader import bit_addresses as addresses_from_json
 
 
 def _addresses(contract):

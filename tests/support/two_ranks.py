@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders import discovery
+from qpack.loaders.gpu import discovery
 from qpack.torch import ColumnParallelLinear, RowParallelLinear
 from tests import standin
 from tests.ptx import nvrtc

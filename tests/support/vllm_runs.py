@@ -17,9 +17,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from qpack.loaders import discovery
+from qpack.loaders.core.weight import members_of
+from qpack.loaders.gpu import discovery
 from qpack.loaders.torch.modules import Quantized
-from qpack.loaders.weight import members_of
 from .commands import ROOT
 from .gpus import Gpu
 from .interpreted_device import InterpretedDevice

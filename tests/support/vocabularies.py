@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from qpack.loaders.hf.header import Header
-from qpack.loaders.hf.tokenizer.build import read_tokenizer
-from qpack.loaders.hf.tokenizer.vocabulary import stop_ids
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.tokenizer.build import read_tokenizer
+from qpack.loaders.models.tokenizer.vocabulary import stop_ids
 from .language_models import BYTE_TOKENS
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from qpack.loaders.gpu.catalog import TENSOR_CORE
+from qpack.loaders.gpu.engines import TENSOR_CORE
 from . import kernels, launches, memory
 from .kernels import BUDGETS, Count
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout
-from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.catalog import REGISTERS, MatmulKernel
+from qpack.loaders.gpu import catalog, engines
+from qpack.loaders.gpu.catalog import MatmulKernel
+from qpack.loaders.gpu.engines import REGISTERS
 from tests.ptx.nvrtc import compile_cuda
 from . import sass
 
@@ -25,8 +26,8 @@ class Count:
     @property
     def per_weight(self) -> float:
         (layout,), kernel = self.kernel.layouts, self.kernel
-        cols = self._ring * layout.contract.cols if kernel.feed == REGISTERS else catalog.STEP_COLS
-        return len(self.loop) * catalog.WARP / (catalog.tile_height(layout) * cols)
+        cols = self._ring * layout.contract.cols if kernel.feed == REGISTERS else engines.STEP_COLS
+        return len(self.loop) * catalog.WARP / (engines.tile_height(layout) * cols)
 
     @property
     def run_on(self) -> int | None:
@@ -35,7 +36,7 @@ class Count:
     @property
     def budget(self) -> float | None:
         # The mma16 budgets assume m16n8k16, which sm_75 has to issue as two instructions.
-        if self.kernel.engine is catalog.TENSOR_CORE and self.arch < catalog.ASYNC_ARCH:
+        if self.kernel.engine is engines.TENSOR_CORE and self.arch < engines.ASYNC_ARCH:
             return None
         budgets = BUDGETS["instructions_per_weight"].get(self.kernel.layouts[0].name, {})
         budget: float | None = budgets.get(str(self.kernel.tokens))
@@ -52,13 +53,13 @@ class Count:
             wide = sum(one.loads_weights and ".128" in one.opcode for one in self.loop)
             if wide < self._ring * BUDGETS["wide_loads"].get(self.kernel.layouts[0].name, 0):
                 found.append(f"only {wide} weight loads are 16 bytes wide")
-            is_prefetching = self._ring > 1 and self.kernel.tokens <= catalog.EXACT_TOKENS
+            is_prefetching = self._ring > 1 and self.kernel.tokens <= engines.EXACT_TOKENS
             if is_prefetching and self.run_on is not None and self.run_on < BUDGETS["run_on"]:
                 found.append(f"it waits for weights {self.run_on} instructions after it asks")
         else:
             tile = self.kernel.layouts[0].contract
             wide = sum(bool(re.match(r"LDGSTS.*\.128", one.opcode)) for one in self.loop)
-            if 16 * catalog.WARP * wide < catalog.STEP_COLS // tile.cols * tile.tile_bytes:
+            if 16 * catalog.WARP * wide < engines.STEP_COLS // tile.cols * tile.tile_bytes:
                 found.append(f"only {wide} copies are 16 bytes wide")
         return found
 
@@ -70,8 +71,8 @@ class Count:
 def default_kernel(layout_name: str, tokens: int, arch: int) -> MatmulKernel:
     """Of the two that stage activations, the one that tall matrices get."""
     layout = LAYOUTS[layout_name]
-    feed = next(f for f in catalog.feeds_for(layout, tokens, arch) if f != "staged2")
-    engine = catalog.engines_for(layout)[0]
+    feed = next(f for f in engines.feeds_for(layout, tokens, arch) if f != "staged2")
+    engine = engines.engines_for(layout)[0]
     return catalog.matmul_kernel((layout_name,), engine, "float16", tokens, feed)
 
 
@@ -79,17 +80,17 @@ def _counted_on(layout: Layout, tokens: int) -> list[int]:
     if layout.family == "row32":
         return [75]  # nvdisasm no longer reads sm_70, and this is its nearest successor.
     if layout.family == RAW:
-        return [90] * (tokens == catalog.TENSOR_CORE.passes[0])
+        return [90] * (tokens == engines.TENSOR_CORE.passes[0])
     if layout.name in BUDGETS["wide_loads"]:
         return [90, 80, 75]
-    return [90, 75] if tokens <= catalog.EXACT_TOKENS else [90]
+    return [90, 75] if tokens <= engines.EXACT_TOKENS else [90]
 
 
 def all_cases() -> list[tuple[MatmulKernel, int]]:
     return [
         (default_kernel(name, tokens, arch), arch)
         for name, layout in LAYOUTS.items()
-        for tokens in catalog.engines_for(layout)[0].passes
+        for tokens in engines.engines_for(layout)[0].passes
         for arch in _counted_on(layout, tokens)
     ]
 

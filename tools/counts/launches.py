@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from qpack.bench import random_model, whole_model
-from qpack.loaders import discovery
 from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.gpu import discovery
 from tests.support.interpreted_device import InterpretedDevice
 
 

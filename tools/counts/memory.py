@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from qpack.loaders.gpu.catalog import TENSOR_CORE
+from qpack.loaders.gpu.engines import TENSOR_CORE
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem, step_bytes

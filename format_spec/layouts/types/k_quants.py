@@ -1,7 +1,7 @@
 """Blocks of 256 weights, in groups with small scales of their own."""
 
-from ..contracts import Field, Piece, Plane
-from ..interleave import INTERLEAVES, Interleave
+from qpack.format_spec.layouts.contracts import Field, Piece, Plane
+from qpack.format_spec.layouts.interleave import INTERLEAVES, Interleave
 from .record import QuantType
 
 _D, _DMIN = Field("d", 1, 16), Field("dmin", 1, 16)

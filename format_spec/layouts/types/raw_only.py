@@ -4,7 +4,7 @@ from typing import Any
 
 import gguf
 
-from ..contracts import Field, Piece
+from qpack.format_spec.layouts.contracts import Field, Piece
 from .record import OddScales, QuantType
 
 

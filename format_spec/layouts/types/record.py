@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.base.digests import Bytes
-from ..contracts import Field, Piece, Plane
-from ..interleave import Interleave
+from qpack.format_spec.layouts.contracts import Field, Piece, Plane
+from qpack.format_spec.layouts.interleave import Interleave
 
 
 @dataclass(frozen=True)

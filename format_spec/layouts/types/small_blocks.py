@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..contracts import Field, Piece
-from ..interleave import Interleave
+from qpack.format_spec.layouts.contracts import Field, Piece
+from qpack.format_spec.layouts.interleave import Interleave
 from .record import OddScales, QuantType
 
 _D, _M = Field("d", 1, 16), Field("m", 1, 16)

@@ -11,10 +11,10 @@ from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.base.sizes import round_up
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode, type_by_name
 from qpack.format_spec.layouts.shipped import RAW, Layout
-from qpack.loaders.dtypes import ITEM_BYTES
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.runtime.device import Device, Stream, Table
 from qpack.loaders.quant.samples import random_blocks
-from ..launch.matrix import Matrix
-from ..runtime.device import Device, Stream, Table
 
 # The documented errors of a product: exact, and with weights or results rounded to 16 bits.
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 4e-3}

@@ -6,9 +6,9 @@ from functools import cache
 
 from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.format_spec.base.errors import DeviceError, FallbackWarning, warn
-from qpack.loaders.cache_folder import cache_folder, replace_file
-from ..catalog import Kernel
-from ..runtime.device import Device
+from qpack.loaders.core.cache_folder import cache_folder, replace_file
+from qpack.loaders.gpu.catalog import Kernel
+from qpack.loaders.gpu.runtime.device import Device
 from .probes import find_fault
 
 _PASSED = "passed"

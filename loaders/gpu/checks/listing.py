@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import product
 
 from qpack.format_spec.layouts.shipped import LAYOUTS, Layout
-from .. import catalog
-from ..catalog import ASYNC_ARCH, TENSOR_CORE, Kernel, engines_for, feeds_for, matmul_kernel
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.catalog import Kernel, matmul_kernel
+from qpack.loaders.gpu.engines import ASYNC_ARCH, TENSOR_CORE, engines_for, feeds_for
 
 # The types that llama-quantize most often gives to matrices that share an input.
 _USUAL_PAIRS = (

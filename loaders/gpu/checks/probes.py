@@ -7,12 +7,12 @@ import numpy as np
 
 from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
-from qpack.loaders.dtypes import FLOATS
-from ..catalog import DequantizeKernel, Kernel
-from ..launch import dense, quantized, rotary
-from ..launch.dequantize import dequantize
-from ..launch.replay import Replayer
-from ..runtime.device import CompileError, Device
+from qpack.loaders.core.dtypes import FLOATS
+from qpack.loaders.gpu.catalog import DequantizeKernel, Kernel
+from qpack.loaders.gpu.launch import dense, quantized, rotary
+from qpack.loaders.gpu.launch.dequantize import dequantize
+from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.runtime.device import CompileError, Device
 from . import product_probes
 from .bench import ROWS, Bench, is_close, rounded
 

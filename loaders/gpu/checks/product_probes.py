@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import catalog
-from ..catalog import Kernel, MatmulKernel, RoutedFp32Kernel
-from ..launch import quantized
-from ..launch.routes import Routes
-from ..launch.shapes import LaunchShape, Problem, ring_stages
-from ..runtime.device import Table
+from qpack.loaders.gpu import engines
+from qpack.loaders.gpu.catalog import Kernel, MatmulKernel, RoutedFp32Kernel
+from qpack.loaders.gpu.launch import quantized
+from qpack.loaders.gpu.launch.routes import Routes
+from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem, ring_stages
+from qpack.loaders.gpu.runtime.device import Table
 from .bench import ROWS, Bench, is_close, rounded
 
 # The stack holds two of three experts. The last pair's is not among them.
@@ -28,12 +28,12 @@ def matmul(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
     problem = Problem(matrices, firsts, kernel.engine, kernel.dtype, kernel.tokens, runs=1)
     launch = quantized.MatmulLaunch(problem, _shape_for(problem, kernel.feed, bench))
     weights = np.hstack([values.reshape(len(_HELD), ROWS, -1) for values, _ in stacks])
-    rounding = "float32" if kernel.tokens <= catalog.EXACT_TOKENS else kernel.dtype
+    rounding = "float32" if kernel.tokens <= engines.EXACT_TOKENS else kernel.dtype
     return _routed(bench, launch, weights, kernel.dtype, rounding)
 
 
 def routed_fp32(bench: Bench, kernel: RoutedFp32Kernel) -> Iterator[bool]:
-    cols = catalog.STEP_COLS + kernel.layout.contract.cols
+    cols = engines.STEP_COLS + kernel.layout.contract.cols
     values, matrix = bench.matrix(kernel.layout, cols, len(_HELD))
     launch, weights = quantized.RoutedFp32Launch(matrix, 0), values.reshape(len(_HELD), ROWS, -1)
     return _routed(bench, launch, weights, "float16", "float32")
@@ -96,7 +96,7 @@ def _in_order(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
         return bench.get(y)
 
     found = run(y := bench.empty(tokens, rows, "float32"))
-    is_exact = kernel.tokens <= catalog.EXACT_TOKENS and not kernel.normed
+    is_exact = kernel.tokens <= engines.EXACT_TOKENS and not kernel.normed
     yield is_close(found, x @ np.vstack(parts).T, "float32" if is_exact else kernel.dtype)
     run(y, keys=(keys := bench.empty(tokens, 1, "int64")).address)
     yield np.array_equal(~bench.get(keys)[:, 0] & 0xFFFFFFFF, found.argmax(1))
@@ -110,15 +110,15 @@ def _in_order(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
 
 
 def _shape_for(problem: Problem, feed: str, bench: Bench) -> LaunchShape:
-    shape = LaunchShape(2, catalog.STAGED.get(feed, 2), feed)
+    shape = LaunchShape(2, engines.STAGED.get(feed, 2), feed)
     fits = problem.fits(shape, bench.stream.device)
     return shape if fits else LaunchShape(1, shape.row_warps, feed)
 
 
 def _probe_cols(kernel: MatmulKernel) -> int:
     """For two warps. A type of small blocks ends in part of a step."""
-    widest = max(kernel.layouts, key=catalog.tile_width)
-    if kernel.feed == catalog.REGISTERS:
-        return (2 * kernel.engine.ring(widest, kernel.tokens) + 1) * catalog.tile_width(widest)
+    widest = max(kernel.layouts, key=engines.tile_width)
+    if kernel.feed == engines.REGISTERS:
+        return (2 * kernel.engine.ring(widest, kernel.tokens) + 1) * engines.tile_width(widest)
     stages = max(ring_stages(layout, kernel.feed) for layout in kernel.layouts)
-    return 2 * stages * catalog.STEP_COLS + widest.contract.cols
+    return 2 * stages * engines.STEP_COLS + widest.contract.cols

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qpack.loaders.dtypes import ITEM_BYTES
-from ..runtime.device import Table
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.gpu.runtime.device import Table
 
 MAX_SEGMENTS = 4
 MAX_PLANES = 4

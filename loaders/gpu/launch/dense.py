@@ -4,8 +4,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from qpack.format_spec.base.sizes import ceil_div, round_up
-from ..catalog import COPY_BYTES, COPY_ROWS, MIXED_MATMUL, WARP, Kernel
-from ..runtime.device import Stream, Table
+from qpack.loaders.gpu.catalog import COPY_BYTES, COPY_ROWS, MIXED_MATMUL, WARP, Kernel
+from qpack.loaders.gpu.runtime.device import Stream, Table
 from .arguments import dtype_code, row_ids
 
 _COPY_THREADS = 256

@@ -3,8 +3,8 @@
 import numpy as np
 
 from qpack.format_spec.base.sizes import ceil_div
-from ..catalog import WARP, dequantize_kernel
-from ..runtime.device import Stream, Table
+from qpack.loaders.gpu.catalog import WARP, dequantize_kernel
+from qpack.loaders.gpu.runtime.device import Stream, Table
 from .arguments import MATRIX, by_value, row_ids
 from .dense import copy_rows
 from .matrix import Matrix

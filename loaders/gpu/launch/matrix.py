@@ -7,8 +7,8 @@ from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.layouts.moves import plane_strides
 from qpack.format_spec.layouts.plain import PLAIN_LAYOUTS
 from qpack.format_spec.layouts.shipped import Layout
-from ..catalog import tile_height, tile_width
-from ..runtime.device import Table
+from qpack.loaders.gpu.engines import tile_height, tile_width
+from qpack.loaders.gpu.runtime.device import Table
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from qpack.format_spec.base.sizes import ceil_div, pieces_of
-from ..catalog import KEYS_TO_IDS, RUN_PAIRS, WARP, Kernel, routed_fp32_kernel
-from ..runtime.device import Shape, Stream, Table
+from qpack.loaders.gpu.catalog import KEYS_TO_IDS, RUN_PAIRS, WARP, Kernel, routed_fp32_kernel
+from qpack.loaders.gpu.runtime.device import Shape, Stream, Table
 from .arguments import DTYPE_CODES, GATE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT, ROUTES
 from .matrix import Matrix
 from .shapes import LaunchShape, Problem

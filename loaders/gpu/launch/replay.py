@@ -5,8 +5,8 @@ import numpy as np
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.layouts.moves import derive_moves, plane_strides
-from ..catalog import MOVE_BYTES
-from ..runtime.device import Allocation, Device, Stream
+from qpack.loaders.gpu.catalog import MOVE_BYTES
+from qpack.loaders.gpu.runtime.device import Allocation, Device, Stream
 from .arguments import MAX_PLANES, MOVE, struct
 
 _THREADS = 256

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..catalog import ROTATE_AND_CACHE, WARP
-from ..runtime.device import Stream, Table
+from qpack.loaders.gpu.catalog import ROTATE_AND_CACHE, WARP
+from qpack.loaders.gpu.runtime.device import Stream, Table
 from .arguments import DTYPE_CODES, ROTARY, struct
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.base.sizes import ceil_div
-from ..catalog import SORT_PAIRS, WARP
-from ..runtime.device import Stream, Table
+from qpack.loaders.gpu.catalog import SORT_PAIRS, WARP
+from qpack.loaders.gpu.runtime.device import Stream, Table
 from .arguments import DTYPE_CODES, GATE_CODES, ROUTES, id_fields, struct
 from .quantized import MAX_GRID_Y, ProductLaunch
 

@@ -8,17 +8,9 @@ import msgspec
 
 from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.layouts.shipped import Layout
-from ..catalog import (
-    EXACT_TOKENS,
-    REGISTERS,
-    STAGED,
-    STEP_COLS,
-    WARP,
-    Engine,
-    MatmulKernel,
-    matmul_kernel,
-)
-from ..runtime.device import Device
+from qpack.loaders.gpu.catalog import WARP, MatmulKernel, matmul_kernel
+from qpack.loaders.gpu.engines import EXACT_TOKENS, REGISTERS, STAGED, STEP_COLS, Engine
+from qpack.loaders.gpu.runtime.device import Device
 from .matrix import Matrix
 
 # As in rings.cu, activations.cu and pass_routed.cu.

@@ -19,12 +19,12 @@ from qpack.format_spec.base.sizes import round_up
 from qpack.format_spec.base.workers import in_order
 from qpack.format_spec.layouts.ggml_types import decode_rows
 from qpack.format_spec.store import Store
-from qpack.loaders.dtypes import ITEM_BYTES
-from qpack.loaders.plan import ALIGNMENT, Placement
-from ..catalog import MOVE_BYTES
-from ..checks.known_answer import known_answers
-from ..launch.replay import Replayer
-from ..runtime.device import Device, Stream
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.core.placement import ALIGNMENT, Placement
+from qpack.loaders.gpu.catalog import MOVE_BYTES
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.runtime.device import Device, Stream
 from .half_range import HalfRange
 
 STAGING_BYTES = 256 * MIB

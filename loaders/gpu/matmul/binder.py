@@ -1,8 +1,8 @@
 """Binds addresses that a GPU can read to its kernels."""
 
-from qpack.loaders.arrays import Arrays, ArraysFor
-from qpack.loaders.backend import Binder, Hold, Matrices, Placed, Stacks
-from ..runtime.device import Device
+from qpack.loaders.core.arrays import Arrays, ArraysFor
+from qpack.loaders.core.backend import Binder, Hold, Matrices, Placed, Stacks
+from qpack.loaders.gpu.runtime.device import Device
 from .matrices import GpuMatrices
 from .stacks import GpuStacks
 from .winners import Tuning

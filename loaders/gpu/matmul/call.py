@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from qpack.format_spec.base.errors import UsageError
-from qpack.loaders.arrays import Array, Arrays, name_of
-from qpack.loaders.dtypes import ITEM_BYTES
-from ..catalog import BFLOAT16_ARCH
-from ..runtime.device import Device, Stream, Table
+from qpack.loaders.core.arrays import Array, Arrays, name_of
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.gpu.catalog import BFLOAT16_ARCH
+from qpack.loaders.gpu.runtime.device import Device, Stream, Table
 
 # Kernels read activations 16 bytes at a time.
 _ACTIVATION_ALIGNMENT = 16

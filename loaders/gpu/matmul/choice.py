@@ -8,14 +8,14 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from qpack.format_spec.base.sizes import pieces_of
-from .. import catalog
-from ..catalog import EXACT_TOKENS, REGISTERS, RING, STAGED, TENSOR_CORE, Engine
-from ..checks.known_answer import known_answers
-from ..launch.arguments import MAX_SEGMENTS
-from ..launch.matrix import Matrix
-from ..launch.quantized import MatmulLaunch
-from ..launch.shapes import Problem
-from ..runtime.device import Table
+from qpack.loaders.gpu import catalog, engines
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.engines import EXACT_TOKENS, REGISTERS, RING, STAGED, TENSOR_CORE, Engine
+from qpack.loaders.gpu.launch.arguments import MAX_SEGMENTS
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.quantized import MatmulLaunch
+from qpack.loaders.gpu.launch.shapes import Problem
+from qpack.loaders.gpu.runtime.device import Table
 from .gemm import Gemm
 from .winners import Tuning
 
@@ -104,14 +104,14 @@ def fuse_launches(
 
 def feed_groups(problem: Problem, arch: int, off: frozenset[str] = frozenset()) -> list[list[str]]:
     """Best first. Within a group, the shape's cost decides."""
-    feeds = catalog.feeds_for(problem.layouts[0], problem.tokens, arch)
+    feeds = engines.feeds_for(problem.layouts[0], problem.tokens, arch)
     groups = [list(STAGED), [RING], [REGISTERS]][2 if "ring" in off else "staging" in off :]
     return [group for group in groups if group[0] in feeds]
 
 
 def _is_fusable(matrix: Matrix, request: Request) -> bool:
-    is_whole = matrix.cols % catalog.tile_width(matrix.layout) == 0
-    has_engine = bool(catalog.engines_for(matrix.layout))
+    is_whole = matrix.cols % engines.tile_width(matrix.layout) == 0
+    has_engine = bool(engines.engines_for(matrix.layout))
     return is_whole and has_engine and request.dtype in catalog.ACTIVATION_DTYPES
 
 
@@ -143,7 +143,7 @@ def _problems(
 
 
 def _engines(matrices: Sequence[Matrix], arch: int, off: frozenset[str]) -> Sequence[Engine]:
-    common = min((catalog.engines_for(matrix.layout) for matrix in matrices), key=len)
+    common = min((engines.engines_for(matrix.layout) for matrix in matrices), key=len)
     engines = [one for one in common if one.oldest_arch <= arch]
     return engines[-1:] if "raw_tensor_cores" in off else engines
 

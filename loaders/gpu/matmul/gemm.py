@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import ceil_div, pieces_of, round_up
-from qpack.loaders.dtypes import ITEM_BYTES
-from ..catalog import COPY_ROWS
-from ..checks.known_answer import known_answers
-from ..launch.dense import copy_rows, mixed_matmul
-from ..launch.dequantize import dequantize
-from ..launch.matrix import Matrix
-from ..runtime.device import Stream, Table
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.gpu.catalog import COPY_ROWS
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.launch.dense import copy_rows, mixed_matmul
+from qpack.loaders.gpu.launch.dequantize import dequantize
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.runtime.device import Stream, Table
 
 # Holds a 14,336 x 4,096 matrix whole: thinner slices would leave cuBLAS too few tiles for a GPU.
 SLICE_BYTES = 112 * MIB

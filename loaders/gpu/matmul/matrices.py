@@ -5,16 +5,16 @@ import math
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from qpack.loaders.arrays import Array, Arrays, ArraysFor
-from qpack.loaders.backend import Fused, Hold, Matrices, Placed, Storage
-from qpack.loaders.dtypes import ITEM_BYTES
-from .. import catalog
-from ..checks.known_answer import known_answers
-from ..launch import quantized
-from ..launch.dense import top_k
-from ..launch.dequantize import dequantize
-from ..launch.matrix import Matrix
-from ..runtime.device import Table
+from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
+from qpack.loaders.core.backend import Fused, Hold, Matrices, Placed, Storage
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.launch import quantized
+from qpack.loaders.gpu.launch.dense import top_k
+from qpack.loaders.gpu.launch.dequantize import dequantize
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.runtime.device import Table
 from .call import Call
 from .product import Product
 from .winners import Tuning

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from ..catalog import TENSOR_CORE
-from ..launch.matrix import Matrix
-from ..runtime.device import Stream, Table
+from qpack.loaders.gpu.engines import TENSOR_CORE
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.runtime.device import Stream, Table
 from .choice import Request, Steps, choose
 from .winners import Tuning
 

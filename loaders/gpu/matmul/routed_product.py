@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..catalog import EXACT_TOKENS, RUN_PAIRS, SORT_PAIRS, routed_fp32_kernel
-from ..checks.known_answer import known_answers
-from ..launch.matrix import Matrix
-from ..launch.quantized import ProductLaunch, RoutedFp32Launch
-from ..launch.routes import Routes
-from ..runtime.device import Stream, Table
+from qpack.loaders.gpu.catalog import RUN_PAIRS, SORT_PAIRS, routed_fp32_kernel
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.engines import EXACT_TOKENS
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.quantized import ProductLaunch, RoutedFp32Launch
+from qpack.loaders.gpu.launch.routes import Routes
+from qpack.loaders.gpu.runtime.device import Stream, Table
 from .choice import Request, fuse_launches
 from .winners import Tuning
 

@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from qpack.loaders.arrays import Array, Arrays, ArraysFor
-from qpack.loaders.backend import Hold, Placed, Routing, Stacks
-from ..launch.matrix import Matrix
-from ..launch.routes import Routes
+from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
+from qpack.loaders.core.backend import Hold, Placed, Routing, Stacks
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.routes import Routes
 from .call import Call
 from .matrices import GpuMatrices, matrix_at
 from .routed_product import RoutedProduct

@@ -8,9 +8,9 @@ import msgspec
 
 from qpack.format_spec.base.digests import digest
 from qpack.format_spec.base.errors import os_errors, warn
-from qpack.loaders.cache_folder import cache_folder, replace_file
-from ..launch.shapes import LaunchShape, Problem
-from ..runtime.device import Device
+from qpack.loaders.core.cache_folder import cache_folder, replace_file
+from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
+from qpack.loaders.gpu.runtime.device import Device
 
 
 class _Winners(msgspec.Struct):

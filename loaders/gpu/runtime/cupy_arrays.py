@@ -7,7 +7,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from qpack.loaders.arrays import Array, Arrays, numpy_dtype
+from qpack.loaders.core.arrays import Array, Arrays, numpy_dtype
 from .device import Device
 
 

@@ -16,8 +16,8 @@ from cupy.cuda import driver, runtime
 
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError
-from qpack.loaders.arrays import Arrays, TorchArrays
-from ..catalog import Kernel
+from qpack.loaders.core.arrays import Arrays, TorchArrays
+from qpack.loaders.gpu.catalog import Kernel
 from .cublas import Cublas
 from .cupy_arrays import CupyArrays
 from .device import Allocation, CompileError, Device, Shape, Table

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.sizes import format_size
-from qpack.loaders.arrays import Arrays
-from qpack.loaders.dtypes import ITEM_BYTES
-from ..catalog import Kernel
+from qpack.loaders.core.arrays import Arrays
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.gpu.catalog import Kernel
 
 Shape: TypeAlias = tuple[int, int, int]
 MATMUL_SWITCHES = ("ring", "staging", "several_passes", "raw_tensor_cores", "mixed_types")

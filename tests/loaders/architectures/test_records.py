@@ -5,7 +5,7 @@ import re
 import subprocess
 
 from qpack.format_spec.layouts.types import RECORDS as TYPES
-from qpack.loaders.hf.architectures import ARCHITECTURES
+from qpack.loaders.models.architectures import ARCHITECTURES
 from tests.support.commands import ROOT
 from tools.architecture_table import PAGE, updated
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import fused_step, model_step
+from qpack.loaders.decoding import cpu_step, kv_cache, model_step
 from qpack.loaders.decoding.capture import THROUGH_THE_HOST
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.fused_step import FusedStep
@@ -24,7 +24,7 @@ needs_cuda = pytest.mark.skipif(not cuda_device(), reason="needs a GPU or the st
 @pytest.fixture(autouse=True)
 def small_caches(monkeypatch):
     """So that caches grow, and the rings of windows of 8 come round, within a few tokens."""
-    monkeypatch.setattr(fused_step, "_LEAST_GROWTH", 16)
+    monkeypatch.setattr(kv_cache, "_LEAST_GROWTH", 16)
     monkeypatch.setattr(model_step, "_PROMPT_TOKENS_AT_ONCE", 8)
 
 
@@ -78,12 +78,12 @@ def test_steps_and_their_replays_give_the_plain_logits_past_the_window(torch_ste
 def test_a_kept_cache_gives_the_logits_of_a_new_one(name, monkeypatch):
     model, _ = from_pretrained(tiny_file(name), "cpu")
     (decoder, logits), computed = watched(model, 80, remembers=True), []
-    prefill = decoder._step.prefill
-    decoder._step.prefill = lambda ids: computed.append(len(ids)) or prefill(ids)
+    run = decoder._step.run
+    decoder._step.run = lambda ids: computed.append(len(ids)) or run(ids)
 
     def turn(prompt):
         computed.clear()
-        return prompt + assert_decodes(model, decoder, logits, prompt, 3), sum(computed)
+        return prompt + assert_decodes(model, decoder, logits, prompt, 3), sum(computed[:-2])
 
     text, _ = turn(TEXT[:20])
     text, count = turn(text + TEXT[20:38])
@@ -92,6 +92,22 @@ def test_a_kept_cache_gives_the_logits_of_a_new_one(name, monkeypatch):
     text, count = turn([*text[:40], 2, 2])
     assert count == (42 - 25 if name in ("gemma2", *HYBRIDS) else 2)
     assert turn([2, *text])[1] == 1 + len(text)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_every_kind_of_step_can_give_every_position(tmp_path, monkeypatch, request, name, in_torch):
+    monkeypatch.setattr(cpu_step, "_PROMPT_TOKENS_AT_ONCE", 8)
+    if in_torch:
+        request.getfixturevalue("torch_steps")
+    written, ids = write_model(tmp_path, name), torch.tensor(TEXT[:21])
+    model, _ = from_pretrained(written.path, "cpu")
+    step = Decoder(model, 64)._step
+    with torch.inference_mode():
+        step.reserve(len(ids))
+        states = [step.run(some, every_position=True) for some in ids.split([17, 1, 3])]
+        found = model.lm_head(torch.cat(states))
+    torch.testing.assert_close(found, logits_of(written.reference, ids[None])[0], atol=1e-3, rtol=0)
 
 
 def test_a_step_that_is_interrupted_leaves_no_trace_in_a_recurrent_state():
@@ -182,10 +198,10 @@ def test_a_kept_cache_that_grows_is_captured_again(tmp_path):
     ids=["read", "copy", "new tensor", "mask"],
 )
 def test_a_step_that_needs_the_host_says_so_and_runs_without_a_graph(tmp_path, monkeypatch, cross):
-    path, decode = write_model(tmp_path, num_hidden_layers=1).path, FusedStep.decode
+    path, decode = write_model(tmp_path, num_hidden_layers=1).path, FusedStep.run
     arguments = ("generate", path, "-p", "a", "-n", 3)
     expected = run(*arguments, "--device", "cpu").stdout
-    monkeypatch.setattr(FusedStep, "decode", lambda step, ids: (cross(ids), decode(step, ids))[1])
+    monkeypatch.setattr(FusedStep, "run", lambda step, ids: (cross(ids), decode(step, ids))[1])
     result = run(*arguments)
     assert result.stdout == expected and "as a CUDA graph" not in result.stderr
     assert "warning: LlamaForCausalLM runs without a CUDA graph" in result.stderr

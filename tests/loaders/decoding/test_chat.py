@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,10 +13,10 @@ from click.testing import CliRunner
 
 from qpack.cli import main
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import fused_step, prompts
+from qpack.loaders.decoding import kv_cache, prompts
+from qpack.loaders.decoding.cpu_step import CpuStep
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.fused_step import FusedStep
-from qpack.loaders.decoding.model_step import ModelStep
 from qpack.loaders.decoding.sampling import Sampling
 from qpack.loaders.decoding.text_stream import UntilStop
 from tests.support.commands import finish, refusal, run, run_json, start
@@ -54,13 +55,16 @@ def continuation(path, text, count):
 def prefills(monkeypatch):
     """The length of each."""
     lengths = []
-    for kind in (FusedStep, ModelStep):
+    start = Decoder._start
 
-        def noting(step, ids, prefill=kind.prefill):
-            lengths.append(len(ids))
-            return prefill(step, ids)
+    def noting(decoder, prompt):
+        run = decoder._step.run
+        with mock.patch.object(
+            decoder._step, "run", lambda ids: lengths.append(len(ids)) or run(ids)
+        ):
+            start(decoder, prompt)
 
-        monkeypatch.setattr(kind, "prefill", noting)
+    monkeypatch.setattr(Decoder, "_start", noting)
     return lengths
 
 
@@ -211,8 +215,11 @@ def test_the_kernels_logits_are_watched_too(gpu, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])
-def test_no_memory_for_the_cache_is_an_error(monkeypatch, command):
-    monkeypatch.setattr(fused_step, "pad", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+def test_no_memory_for_the_cache_is_an_error(monkeypatch, request, command):
+    if command == "chat":
+        request.getfixturevalue("torch_steps")
+    monkeypatch.setattr(CpuStep, "_empty_cache", lambda _, slots: np.zeros(slots << 50, np.uint8))
+    monkeypatch.setattr(kv_cache, "pad", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     assert "not enough memory for the cache" in refusal(command, FIXTURE, "-p", "a", *ON_CPU)
 
 

@@ -7,9 +7,10 @@ import torch
 import transformers
 
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import fused_step
+from qpack.loaders.decoding import kv_cache
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampler, Sampling
+from qpack.loaders.hf import attention
 from tests.support.commands import run, run_json
 from tests.support.language_models import FIXTURE, IDS, logits_of, mean_divergence, write_model
 from .test_generate import SOME, greedy
@@ -19,7 +20,7 @@ LOGITS = torch.tensor([[0.3, 2.0, -1.0, 1.5, 0.9, -torch.inf, 1.1]])
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
 def test_its_logits_are_the_unfused_models(gpu, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(fused_step, "_LEAST_GROWTH", 16)
+    monkeypatch.setattr(kv_cache, "_LEAST_GROWTH", 16)
     written, ids = write_model(tmp_path, name, types={"attn_v": "Q5_0"}), IDS[0, :19]
     model, _ = from_pretrained(written.path, "cuda")
     step, found = Decoder(model, 64)._step, []
@@ -27,7 +28,7 @@ def test_its_logits_are_the_unfused_models(gpu, tmp_path, monkeypatch, name):
         for stop in range(14, len(ids) + 1):
             step.reserve(stop)
             given = ids[:stop].to(model.device)
-            found.append(model.lm_head(step.decode(given[-1:]) if found else step.prefill(given)))
+            found.append(model.lm_head(step.run(given[-1:] if found else given)))
     logits = torch.cat(found).float().cpu()[None]
     assert "rotate_and_cache" in gpu.launched
     for unfused in (written.reference, model):
@@ -36,18 +37,18 @@ def test_its_logits_are_the_unfused_models(gpu, tmp_path, monkeypatch, name):
 
 def test_attention_reads_at_most_twice_the_live_length():
     for live in (*range(1, 5000), 131_071, 131_072):
-        assert live <= fused_step.cache_length(live) <= max(2 * live, 256)
+        assert live <= kv_cache.cache_length(live) <= max(2 * live, 256)
 
 
 def test_the_cache_grows_with_the_text_whatever_the_limit(torch_steps, tmp_path, monkeypatch):
     written = write_model(tmp_path, max_position_embeddings=100_000, num_hidden_layers=1)
-    attend, calls = fused_step.scaled_dot_product_attention, []
+    attend, calls = attention.scaled_dot_product_attention, []
 
-    def noting(queries, keys, values, mask=None, is_causal=False):
+    def noting(queries, keys, values, mask=None, is_causal=False, scale=None):
         calls.append((keys.shape[-2], mask is None, is_causal))
         return attend(queries, keys, values, mask, is_causal=is_causal)
 
-    monkeypatch.setattr(fused_step, "scaled_dot_product_attention", noting)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", noting)
     decoder, prompt = Decoder(from_pretrained(written.path, "cpu")[0], 100_000), (SOME * 40)[:254]
     assert list(decoder.generate(prompt, 5)) == greedy(written.reference, prompt, 5)
     assert calls == [(254, True, True), *((n, False, False) for n in (256, 256, 512, 512))]

@@ -3,7 +3,7 @@
 import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu import engines
 from tools.counts import kernels, launches, memory, sass
 from tools.counts.__main__ import failures
 
@@ -46,7 +46,7 @@ def test_a_wait_for_everything_leaves_nothing_in_flight():
 
 
 def test_activations_that_are_not_staged_are_read_for_every_tile_row(monkeypatch):
-    monkeypatch.setattr(memory, "feed_groups", lambda *_: [[catalog.RING]])
+    monkeypatch.setattr(memory, "feed_groups", lambda *_: [[engines.RING]])
     assert memory.traffic("q4_k/mma16", 16)[0] == pytest.approx(16 * 256 * 2 / 2304)
 
 
@@ -64,5 +64,5 @@ def test_each_budget_is_held(key):
 @pytest.mark.parametrize("name", [name for name, one in LAYOUTS.items() if one.variant == "mma16"])
 def test_a_decode_batch_s_budget_is_within_what_an_h100_issues(name):
     tile, budgets = LAYOUTS[name].contract, kernels.BUDGETS["instructions_per_weight"][name]
-    assert list(map(int, budgets)) == list(catalog.TENSOR_CORE.passes)
+    assert list(map(int, budgets)) == list(engines.TENSOR_CORE.passes)
     assert budgets["8"] <= 10 * tile.tile_bytes / (tile.rows * tile.cols)

@@ -228,7 +228,7 @@ def test_a_missing_part_of_the_toolkit_names_its_install(gpu, path, monkeypatch,
     for cached in (libraries.library, cublas._library):
         cached.cache_clear()
     monkeypatch.setattr(
-        "qpack.loaders.discovery.open_gpu", lambda _: cupy_device._device_at.__wrapped__(0)
+        "qpack.loaders.gpu.discovery.open_gpu", lambda _: cupy_device._device_at.__wrapped__(0)
     )
     with pytest.raises(qpack.QpackError, match=r"cannot find.*pip install 'cupy-cuda13x\[ctk\]"):
         qpack.load(path)["w"].matmul(gpu.put(activations(260, 256)))

@@ -8,7 +8,7 @@ import pytest
 
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu import engines
 from qpack.loaders.gpu.launch.arguments import MATRIX
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
@@ -73,9 +73,9 @@ def test_quantized_kernels(far, name):
     assert same_bits(far.fetch(row.address, np.float32, COLS), blocks.values[-1])
 
     # Only the last thread blocks of the whole launch, into rows of y that lie 2^31 items apart.
-    engine, x = catalog.engines_for(layout)[0], activations(3, COLS)
+    engine, x = engines.engines_for(layout)[0], activations(3, COLS)
     problem = Problem([matrix], [0], engine, "float16", engine.tokens_for(3))
-    feed = catalog.feeds_for(layout, problem.tokens, stream.device.arch)[0]
+    feed = engines.feeds_for(layout, problem.tokens, stream.device.arch)[0]
     launch = MatmulLaunch(problem, LaunchShape(2, 1, feed))
     launch._thread_blocks = TAIL // matrix.tile_height
     first = np.array([matrix.fields(0, launch._thread_blocks - matrix.tile_rows)], MATRIX)

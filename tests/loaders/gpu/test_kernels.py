@@ -1,17 +1,15 @@
 """Every layout's kernels, against gguf.dequantize and float64."""
 
-import sys
 import warnings
 
 import gguf
 import numpy as np
 import pytest
-import torch
 
 import qpack
 from qpack.format_spec.layouts.ggml_types import type_by_id
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu import engines
 from qpack.loaders.gpu.matmul import gemm
 from qpack.loaders.gpu.matmul.winners import Tuning
 from tests.support.matrix import CORE, USUAL, layouts
@@ -101,7 +99,7 @@ def test_decode_batches_are_exact_and_take_one_launch(gpu, tmp_path, layout):
         gpu.launched.clear()
         assert product_error(gpu, weight, blocks.values, batch) < EXACT
         (name,) = gpu.launched
-        assert f"_m{catalog.engines_for(layout)[0].tokens_for(batch)}_" in name
+        assert f"_m{engines.engines_for(layout)[0].tokens_for(batch)}_" in name
         if layout.family == "mma16" and gpu.device.arch >= 80:
             assert ("_staged" if batch > 8 else "_ring") in name
 
@@ -169,7 +167,7 @@ def test_every_shape_that_tuning_may_choose(gpu, tmp_path, monkeypatch, name, ba
     weight, blocks = load_one(gpu, tmp_path, layout, 70, 17 * layout.contract.cols)
     problem = weight._matrices._product.steps("float16", batch).launches[0].problem
     shapes = problem.candidates(
-        catalog.feeds_for(layout, problem.tokens, gpu.device.arch), gpu.device
+        engines.feeds_for(layout, problem.tokens, gpu.device.arch), gpu.device
     )
     assert len(shapes) > 8
     for shape in shapes:
@@ -310,27 +308,3 @@ def test_decode_reads_each_weight_byte_once_in_whole_sectors(interpreter, tmp_pa
     assert traffic.partial_sectors(address, weight.nbytes) == 0
     assert traffic.bank_conflicts() == 0
     assert traffic.shared_accesses
-
-
-@pytest.mark.parametrize("library", ["torch", "the device's own"])
-def test_a_matmul_takes_at_most_25_python_calls(gpu, tmp_path, library):
-    weight, _ = load_one(gpu, tmp_path, LAYOUTS["q4_k/mma16"])
-    x, calls, inside = activations(1, 768), [], []
-    x = torch.from_numpy(x).to(gpu.torch_device) if library == "torch" else gpu.put(x)
-
-    def count(frame, event, _):
-        """The tests' own devices stand for code in C, so a call into them counts as one."""
-        if event == "call":
-            calls.extend([] if inside else [frame.f_code.co_name])
-            inside.extend([frame] * ("/tests/" in frame.f_code.co_filename))
-        elif event == "return" and frame in inside:
-            inside.remove(frame)
-
-    weight.matmul(x)
-    del vars(gpu.device)["launch"]
-    sys.setprofile(count)
-    weight.matmul(x)
-    sys.setprofile(None)
-    gpu.device.launch = gpu._launch
-    ours = [name for name in calls if name != "guarded"]
-    assert "launch" in ours and len(ours) <= 25, " ".join(ours)

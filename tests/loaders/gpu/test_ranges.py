@@ -11,7 +11,7 @@ import qpack
 from qpack.format_spec.artifact import manifest
 from qpack.loaders.gpu.matmul import gemm
 from qpack.torch import Linear
-from tests.support import forge
+from tests.support.files import forge
 from tests.support.models import SCALE_BYTES, Blocks, forget_kernels, random_blocks, write_gguf
 from tests.support.products import (
     DTYPES,

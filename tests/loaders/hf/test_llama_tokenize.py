@@ -10,7 +10,7 @@ import gguf
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from qpack.loaders.hf.tokenizer.splitting import SPLITTINGS
+from qpack.loaders.models.tokenizer.splitting import SPLITTINGS
 from tests.support.vocabularies import (
     CONTROL,
     NORMAL,

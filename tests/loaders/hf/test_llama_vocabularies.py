@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from qpack.loaders.hf.header import Header
-from qpack.loaders.hf.tokenizer.build import read_tokenizer
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.tokenizer.build import read_tokenizer
 
 FOLDER = os.environ.get("QPACK_TEST_VOCABULARIES")
 SEPARATOR = "\n__ggml_vocab_test__\n"

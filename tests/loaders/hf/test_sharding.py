@@ -8,10 +8,10 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.hf.config import read_facts
-from qpack.loaders.hf.header import Header
-from qpack.loaders.hf.inventory import match_tensors
 from qpack.loaders.hf.sharding import Split
+from qpack.loaders.models.config import read_facts
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.inventory import match_tensors
 from tests import standin
 from tests.loaders.architectures.test_variations import split_qkv
 from tests.support.gpus import cuda_device
@@ -222,6 +222,6 @@ def test_a_hybrid_is_refused_by_name(name):
 def test_ranks_that_outnumber_the_key_heads_hold_the_one_that_their_queries_use(tmp_path):
     path = write_model(tmp_path).path
     for rank in range(4):
-        shards = split(path, rank, 4).shards
+        shards = dict(one for own in split(path, rank, 4).sources.values() for one in own.slices)
         assert shards["blk.0.attn_q.weight"].span(128) == range(32 * rank, 32 * rank + 32)
         assert shards["blk.0.attn_v.weight"].span(64) == range(rank // 2 * 32, rank // 2 * 32 + 32)

@@ -5,7 +5,7 @@ import pytest
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding.text_stream import stream_text
-from qpack.loaders.hf.tokenizer.splitting import SPLITTINGS
+from qpack.loaders.models.tokenizer.splitting import SPLITTINGS
 from tests.support.commands import ROOT
 from tests.support.language_models import TOKENS, paths_of, write_model
 from tests.support.vocabularies import (

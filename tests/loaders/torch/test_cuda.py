@@ -6,9 +6,10 @@ import torch
 import qpack
 from qpack.bench.whole_model import opened, write_seed_model
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import fused_step
+from qpack.loaders.decoding import kv_cache
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.hf import attention
 from qpack.torch import Embedding, Linear
 from tests.standin.machine import machine
 from tests.support.gpus import cuda_device, real_gpu
@@ -124,7 +125,7 @@ def test_each_architectures_graph_gives_what_its_steps_do(tmp_path, name):
 
 
 def test_sampling_is_in_the_graph_and_the_host_is_a_step_ahead(tmp_path, monkeypatch):
-    monkeypatch.setattr(fused_step, "_LEAST_GROWTH", 16)
+    monkeypatch.setattr(kv_cache, "_LEAST_GROWTH", 16)
     path, prompt = write_model(tmp_path, num_hidden_layers=1).path, IDS[0, :13].tolist()
     sampling = Sampling(1.5, top_k=50, top_p=0.9, min_p=0.01, seed=3)
     decoder = Decoder(served(path)[0], 40, sampling)
@@ -139,19 +140,19 @@ def test_sampling_is_in_the_graph_and_the_host_is_a_step_ahead(tmp_path, monkeyp
 @pytest.mark.skipif(real_gpu(), reason="counts the stand-in's nodes")
 def test_a_layer_adds_six_nodes_to_the_graph(tmp_path, monkeypatch):
     nodes, end = [], torch.cuda.CUDAGraph.capture_end
-    attend = fused_step.scaled_dot_product_attention
+    attend = attention.scaled_dot_product_attention
 
     def captured():
         capture = machine.stream(torch.cuda.current_stream().cuda_stream).capture
         return capture.nodes if capture else []
 
-    def as_one_node(*arguments):
+    def as_one_node(*arguments, **options):
         """The stand-in has no fused attention."""
-        before, found = len(captured()), attend(*arguments)
+        before, found = len(captured()), attend(*arguments, **options)
         del captured()[before + 1 :]
         return found
 
-    monkeypatch.setattr(fused_step, "scaled_dot_product_attention", as_one_node)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", as_one_node)
     monkeypatch.setattr(
         torch.cuda.CUDAGraph,
         "capture_end",

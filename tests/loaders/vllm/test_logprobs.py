@@ -9,9 +9,9 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.hf.header import Header
 from qpack.loaders.hf.rotary import fixed_context
-from qpack.loaders.hub import locate
+from qpack.loaders.models.header import Header
+from qpack.loaders.sources import locate
 from tests.support.hub import local_hub
 from tests.support.language_models import FIXTURE, write_model
 from tests.support.vllm_runs import TEXT, needs_vllm, run_cases

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 import qpack
-from qpack.loaders.hf.architectures import RECORDS
-from qpack.loaders.hf.header import Header
+from qpack.loaders.models.architectures import RECORDS, architecture_of
+from qpack.loaders.models.header import Header
 from qpack.loaders.vllm import entry, requirements
 from tests.support.commands import ROOT, finish, refusal, run, start
-from tests.support.forge import chunk_offset, flip_bit
+from tests.support.files.forge import chunk_offset, flip_bit
 from tests.support.language_models import FIXTURE, write_model
 from .models import MODELS, write
 
@@ -56,7 +56,7 @@ def test_the_pin_is_the_extras():
 
 def test_every_architecture_that_is_not_refused_has_a_model_to_test(tmp_path):
     paths = [write(tmp_path / f"{name}.gguf", **model) for name, model in MODELS.items()]
-    tested = {Header.read(path, None).architecture.model_class for path in paths}
+    tested = {architecture_of(Header.read(path, None)).model_class for path in paths}
     assert tested == {record.model_class for record in RECORDS if record.on_vllm}
 
 

@@ -1,7 +1,7 @@
 """The instruction set. Each module maps its opcodes to functions from a Decoder to a Step."""
 
-from ..datatypes import is_float
-from ..decoder import Decoder, Step
+from tests.ptx.datatypes import is_float
+from tests.ptx.decoder import Decoder, Step
 from . import (
     access,
     asynchronous,

@@ -4,12 +4,12 @@ import operator
 
 import numpy as np
 
-from .. import spaces
-from ..batch import EVERY_THREAD
-from ..datatypes import DTYPES
-from ..decoder import Decoder, Reader, Step
-from ..memory import ITEMS, WIDEST_ACCESS
-from ..syntax import Address, Register, Statement
+from tests.ptx import spaces
+from tests.ptx.batch import EVERY_THREAD
+from tests.ptx.datatypes import DTYPES
+from tests.ptx.decoder import Decoder, Reader, Step
+from tests.ptx.memory import ITEMS, WIDEST_ACCESS
+from tests.ptx.syntax import Address, Register, Statement
 from .move import interleave
 
 # These change timing or visibility between blocks, neither of which is modelled.

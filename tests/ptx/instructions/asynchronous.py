@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .. import spaces
-from ..datatypes import WARP_SIZE
-from ..decoder import Decoder, Step
+from tests.ptx import spaces
+from tests.ptx.datatypes import WARP_SIZE
+from tests.ptx.decoder import Decoder, Step
 from .access import address_reader
 from .mma import check_whole_warps
 

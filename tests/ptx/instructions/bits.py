@@ -4,8 +4,8 @@ from functools import reduce
 
 import numpy as np
 
-from ..datatypes import DTYPES, bit_width, unsigned
-from ..decoder import Decoder, Reader, Step
+from tests.ptx.datatypes import DTYPES, bit_width, unsigned
+from tests.ptx.decoder import Decoder, Reader, Step
 
 LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 

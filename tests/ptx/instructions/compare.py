@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..datatypes import DTYPES, HALF_VALUES, is_float
-from ..decoder import Decoder, Reader, Step
+from tests.ptx.datatypes import DTYPES, HALF_VALUES, is_float
+from tests.ptx.decoder import Decoder, Reader, Step
 from .bits import LOGIC
 
 _COMMON = {

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..datatypes import DTYPES, HALF_VALUES, flush_subnormals, is_float, round_to_half
-from ..decoder import Decoder, Step
+from tests.ptx.datatypes import DTYPES, HALF_VALUES, flush_subnormals, is_float, round_to_half
+from tests.ptx.decoder import Decoder, Step
 
 _TO_WHOLE_NUMBER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 

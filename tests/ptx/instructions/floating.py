@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..datatypes import DTYPES, HALF_VALUES, flush_subnormals, round_to_half
-from ..decoder import Decoder, Step
+from tests.ptx.datatypes import DTYPES, HALF_VALUES, flush_subnormals, round_to_half
+from tests.ptx.decoder import Decoder, Step
 
 
 def _fused_multiply_add(a, b, c):

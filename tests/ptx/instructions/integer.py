@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..datatypes import DTYPES, bit_width, unsigned
-from ..decoder import Decoder, Step
+from tests.ptx.datatypes import DTYPES, bit_width, unsigned
+from tests.ptx.decoder import Decoder, Step
 
 _SIGN_BLIND = {"add": np.add, "sub": np.subtract, "neg": np.negative}
 _SIGN_AWARE = {

@@ -9,10 +9,10 @@ Lane 4g + q holds pairs of neighbours in a row of A, a column of B, and a row of
 
 import numpy as np
 
-from ..batch import EVERY_THREAD
-from ..datatypes import HALF_VALUES, WARP_SIZE
-from ..decoder import Decoder, Step
-from ..errors import Fault
+from tests.ptx.batch import EVERY_THREAD
+from tests.ptx.datatypes import HALF_VALUES, WARP_SIZE
+from tests.ptx.decoder import Decoder, Step
+from tests.ptx.errors import Fault
 
 _SMALLEST_EXPONENT = {"f16": -14, "bf16": -126, "f32": -126}
 _EXPONENT_OF_ZERO = -400  # Never the largest, yet twice this is still within float64's range.

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..datatypes import DTYPES, bit_width
-from ..decoder import Decoder, Step
-from ..layout import WINDOWS
+from tests.ptx.datatypes import DTYPES, bit_width
+from tests.ptx.decoder import Decoder, Step
+from tests.ptx.layout import WINDOWS
 
 
 def move(decoder: Decoder) -> Step:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..datatypes import WARP_SIZE
-from ..decoder import Decoder, Step
-from ..errors import Fault
+from tests.ptx.datatypes import WARP_SIZE
+from tests.ptx.decoder import Decoder, Step
+from tests.ptx.errors import Fault
 
 
 def barrier(decoder: Decoder) -> Step:

@@ -1,0 +1,46 @@
+"""The text of a load's warnings: which tensors took a slower path, why, and what to do."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+
+from qpack.format_spec.artifact.manifest import REQUIRES_ZSTD
+from qpack.format_spec.base.errors import first_and_more
+from qpack.format_spec.gguf.shards import retargeted_name
+from .placement import Concern, Placement
+from .plan import Planner
+
+
+def describe_concerns(planner: Planner, placements: Sequence[Placement]) -> dict[Concern, str]:
+    """A sentence or two for each kind of concern: which tensors, why, and what to do."""
+    found: dict[Concern, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for placement in placements:
+        if placement.concern:
+            found[placement.concern][placement.reason].append(repr(placement.tensor.name))
+    return {
+        concern: "; ".join(f"{first_and_more(names)}: {why}" for why, names in by_reason.items())
+        + f". {_advice(planner, concern)}"
+        for concern, by_reason in found.items()
+    }
+
+
+def _advice(planner: Planner, concern: Concern) -> str:
+    if concern is Concern.UNSUPPORTED:
+        return "Using these raises an error; the rest of the model loads."
+    if concern is Concern.EXPANDED:
+        return "To save that memory, use a file of another type."
+    if concern is Concern.NO_CPU_KERNELS:
+        return "Until then NumPy multiplies them, about a hundred times slower."
+    if concern is Concern.NO_KERNEL_FOR_TYPE:
+        return "NumPy multiplies them, about a hundred times slower; use a file of another type."
+    assert planner.gpu is not None
+    if planner.gpu.failed:
+        return "They run on slower kernels. Please report this, with what `qpack doctor` says."
+    arch = f"sm_{planner.gpu.arch}"
+    command = ["qpack", "convert", str(planner.path), "--arch", arch]
+    command += ["--source", str(planner.source)] if planner.source else []
+    command += ["--weightless"] * planner.manifest.weightless
+    command += ["--compress"] * (REQUIRES_ZSTD in planner.manifest.requires)
+    command += ["-o", str(planner.path.with_name(retargeted_name(planner.path, arch)))]
+    state = "They need the raw-block kernels. " if concern is Concern.MISMATCH else ""
+    return f"{state}Run `{shlex.join(command)}`, or load with on_mismatch='repack'."

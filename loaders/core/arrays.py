@@ -1,0 +1,157 @@
+"""What qpack needs from the caller's array library: NumPy, CuPy or torch."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpack.format_spec.base.errors import UsageError
+
+Array: TypeAlias = Any
+
+
+def is_torch(value: object) -> bool:
+    """Whether this is torch's tensor or dtype. Never imports torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor | torch.dtype)
+
+
+def dtype_name(dtype: Any) -> str:
+    try:
+        return name_of(dtype)
+    except (TypeError, ValueError):
+        raise UsageError(f"{dtype!r} is not a dtype") from None
+
+
+# Spelling out a dtype takes NumPy longer than a small matmul takes a GPU.
+@lru_cache(maxsize=64, typed=True)
+def name_of(dtype: Any) -> str:
+    if is_torch(dtype) or (isinstance(dtype, str) and dtype == "bfloat16"):
+        return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype))
+
+
+def describe(value: object) -> str:
+    kind = type(value)
+    where = f" on {value.device}" if hasattr(value, "device") else ""
+    return f"a {kind.__module__.partition('.')[0]}.{kind.__name__}{where}"
+
+
+class Arrays(ABC):
+    """One library's arrays on one device."""
+
+    description: str
+
+    @abstractmethod
+    def holds(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any], dtype: str) -> Array: ...
+
+    @abstractmethod
+    def to_float32(self, array: Array) -> NDArray[np.float32]: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int:
+        """0 if the array is not contiguous."""
+
+    def view(self, address: int, nbytes: int, owner: object) -> Array:
+        """Device memory as an array of bytes, which keeps `owner` alive."""
+        raise NotImplementedError
+
+    def assign(self, target: Array, source: Array) -> None:
+        target[...] = source
+
+    def stream(self) -> int:
+        """The CUDA stream that the library is queueing work on."""
+        return 0
+
+    def temporary(self, shape: tuple[int, ...], dtype: str) -> Array:
+        """An array that only the work queued now needs."""
+        return self.empty(shape, dtype)
+
+    def scratch(self, nbytes: int) -> Array:
+        """Like `temporary`, but large. It may be the very bytes that the last call got."""
+        return self.empty((nbytes,), "uint8")
+
+
+# Gives the library that an array, or a dtype, belongs to.
+ArraysFor: TypeAlias = Callable[[object], Arrays]
+
+
+class NumpyArrays(Arrays):
+    description = "a NumPy array"
+
+    def holds(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return np.empty(shape, numpy_dtype(dtype))
+
+    def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
+        return array.astype(numpy_dtype(dtype), copy=False)
+
+    def to_float32(self, array: Array) -> NDArray[np.float32]:
+        return np.asarray(array, np.float32)
+
+    def address(self, array: Array) -> int:
+        return int(array.__array_interface__["data"][0]) if array.flags.c_contiguous else 0
+
+
+@lru_cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        raise UsageError(f"{name} needs torch's dtype, or `import ml_dtypes` first") from None
+
+
+class TorchArrays(Arrays):
+    """Its allocator knows about streams and graphs, so temporaries need no special care."""
+
+    def __init__(self, device: str) -> None:
+        self._torch = sys.modules["torch"]
+        self._device = self._torch.device(device)
+        self.description = f"a torch tensor on {device}"
+
+    def holds(self, value: object) -> bool:
+        return (
+            isinstance(value, self._torch.Tensor)
+            and value.device == self._device
+            and value.layout == self._torch.strided
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
+
+    def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
+        return self._torch.from_numpy(array).to(self._device, getattr(self._torch, dtype))
+
+    def to_float32(self, array: Array) -> NDArray[np.float32]:
+        return np.asarray(array.detach().float().numpy(force=True))
+
+    def address(self, array: Array) -> int:
+        return int(array.data_ptr()) if array.is_contiguous() else 0
+
+    def view(self, address: int, nbytes: int, owner: object) -> Array:
+        if not nbytes:
+            return self.empty((0,), "uint8")
+        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        memory = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
+        return self._torch.as_tensor(memory, device=self._device)
+
+    def assign(self, target: Array, source: Array) -> None:
+        target.detach().copy_(source.detach())
+
+    def stream(self) -> int:
+        # What torch's own compiled code calls: `current_stream` takes longer than a small matmul.
+        index = self._device.index
+        return 0 if index is None else int(self._torch._C._cuda_getCurrentRawStream(index))

@@ -1,0 +1,66 @@
+"""A loaded file: its weights by name, its metadata, and the report of the load."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from qpack.format_spec.base.errors import UsageError
+from .backend import Backend, Selection
+from .placement import Placement
+from .report import Report
+from .weight import Weight
+
+
+class MissingTensorError(UsageError, KeyError):
+    """A KeyError too, as a Mapping must raise."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Model(Mapping[str, Weight]):
+    """What `load` gives: tensor names to weights, the GGUF's `metadata`, and a `report` to print.
+
+    The weights work until `close`, or the end of a `with`, even if this object is dropped.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        placements: Sequence[Placement],
+        metadata: Mapping[str, Any],
+        report: Report,
+    ) -> None:
+        self._backend, self.metadata, self.report = backend, metadata, report
+        self._weights = {
+            p.tensor.name: Weight(backend, Selection(p, range(p.tensor.experts)), p.tensor.shape)
+            for p in placements
+        }
+
+    @property
+    def device(self) -> str:
+        """Such as "cuda:0" or "cpu"."""
+        return self._backend.device
+
+    def __getitem__(self, name: str) -> Weight:
+        if not isinstance(name, str) or name not in self._weights:
+            raise MissingTensorError(f"no tensor {name!r} was loaded from {self.report.file!r}")
+        return self._weights[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __repr__(self) -> str:
+        return f"<qpack.Model {self.report.file!r}: {len(self)} tensors on {self.device}>"
+
+    def close(self) -> None:
+        """Free the weights, once the calls that are queued have finished. Later calls raise."""
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

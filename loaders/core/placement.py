@@ -1,0 +1,115 @@
+"""Where one loaded tensor lives and in what layout, and the processors that it can be for."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+import msgspec
+
+from qpack.format_spec.artifact.manifest import Tensor
+from qpack.format_spec.artifact.transforms import (
+    Tiling,
+    tiling_into,
+)
+from qpack.format_spec.base.sizes import round_up
+from qpack.format_spec.layouts.shipped import RAW, Layout
+from qpack.format_spec.layouts.targets import families_of
+from .dtypes import ITEM_BYTES
+from .parts import Part
+
+# What cudaMalloc gives, so a weight that shares an allocation is as well placed as one alone.
+ALIGNMENT = 256
+
+
+class Concern(Enum):
+    """Why a load warns about a tensor."""
+
+    MISMATCH = auto()
+    FAILED_CHECK = auto()
+    SLOWER_FAMILY = auto()
+    EXPANDED = auto()
+    UNSUPPORTED = auto()
+    NO_CPU_KERNELS = auto()
+    NO_KERNEL_FOR_TYPE = auto()
+
+
+class Home(StrEnum):
+    """Where a tensor's bytes live, whichever processor multiplies them."""
+
+    GPU = "gpu"
+    # The artifact's own pages, which the kernel's page cache shares among processes.
+    MAPPED = "mapped"
+    # A copy in this process's memory.
+    MEMORY = "memory"
+    # Read from the file, and checked, at each use.
+    FILE = "file"
+
+
+class Cpu(msgspec.Struct, frozen=True, tag=True):
+    """How the CPU multiplies. With a `fault`, the reason that it has no kernels, it uses NumPy."""
+
+    threads: int = 1
+    activations: str = "exact"
+    instruction_set: str | None = None
+    fault: str | None = None
+
+
+class Gpu(msgspec.Struct, frozen=True, tag=True):
+    """`failed` holds the families whose kernels gave a wrong answer on it."""
+
+    arch: int
+    failed: frozenset[str] = frozenset()
+
+    @property
+    def families(self) -> list[str]:
+        return [family for family in families_of(self.arch) if family not in self.failed]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A loaded tensor: in `layout`, as numbers of `dtype`, or with neither, as the file has it."""
+
+    part: Part
+    path: str
+    reason: str
+    layout: Layout | None = None
+    dtype: str | None = None
+    concern: Concern | None = None
+    home: Home = Home.GPU
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.part.tensor
+
+    @property
+    def format(self) -> str:
+        """The name of its layout, of its dtype, or else of its ggml type."""
+        return self.layout.name if self.layout else self.dtype or self.tensor.type.name
+
+    @property
+    def tiling(self) -> Tiling | None:
+        if self.layout is None or self.layout.variant == RAW:
+            return None
+        return tiling_into(self.layout, self.tensor)
+
+    @property
+    def is_moved(self) -> bool:
+        """Whether its tiles are made on the device, and not just copied there."""
+        tiling = self.tiling
+        return tiling is not None and not (self.path == "packed" and tiling.tiled.is_sequential)
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.concern is Concern.EXPANDED
+
+    @property
+    def nbytes(self) -> int:
+        if self.path == "unsupported":
+            return 0
+        if self.dtype:
+            return math.prod(self.tensor.shape) * ITEM_BYTES[self.dtype]
+        return tiling.nbytes if (tiling := self.tiling) else self.tensor.nbytes
+
+    @property
+    def aligned_bytes(self) -> int:
+        return round_up(self.nbytes, ALIGNMENT)

@@ -1,0 +1,184 @@
+"""What a load does with each tensor: a pure function of a manifest and a few device facts."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from qpack.format_spec.artifact.manifest import Manifest
+from qpack.format_spec.artifact.transforms import Tiling, choose_layout, no_layout_reason, trace
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
+from qpack.format_spec.layouts.shipped import RAW, Layout, find_layout, recognise
+from qpack.format_spec.layouts.targets import FAMILIES, families_of
+from .parts import Part
+from .placement import Concern, Cpu, Gpu, Home, Placement
+
+MISMATCH_POLICIES = ("raw", "repack", "error")
+ACTIVATIONS = ("exact", "int8")
+# The tiles that the CPU multiplies.
+CPU_FAMILY = "mma16"
+_REPACK_ADVICE = "; on_mismatch='repack' packs it"
+# Kernels count rows and columns in 32 bits; the margin is for padding.
+MAX_EXTENT = 2**31 - 2**16
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans for a GPU or for the CPU. A plain GGUF's manifest has no target.
+
+    `path` and `source` are the files that the user named, for the command in a warning.
+    """
+
+    manifest: Manifest
+    processor: Gpu | Cpu
+    on_mismatch: str = "raw"
+    beyond_float16: frozenset[str] = frozenset()
+    path: Path = Path("MODEL.qpack")
+    source: Path | None = None
+
+    def __post_init__(self) -> None:
+        if str(self.on_mismatch) not in MISMATCH_POLICIES:
+            raise UsageError(
+                f"on_mismatch is {self.on_mismatch!r}; it must be 'raw', 'repack' or 'error'"
+            )
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.processor if isinstance(self.processor, Gpu) else None
+
+    def place(self, part: Part) -> Placement:
+        kind = part.tensor.type
+        if not kind.decodable:
+            reason = f"{kind.name} is unknown" if not kind.known else f"{kind.name} has no decoder"
+            return _unsupported(part, reason)
+        if isinstance(self.processor, Cpu):
+            return self._place_on_cpu(part, self.processor)
+        if max(len(part.all_rows), len(part.cols)) > MAX_EXTENT:
+            return _unsupported(part, f"it has over {MAX_EXTENT:,} rows or columns")
+        if kind.name in FLOAT_DTYPES:
+            dtype = FLOAT_DTYPES[kind.name]
+            return Placement(part, "dense", f"{kind.name} is not quantized", dtype=dtype)
+        if find_layout(kind.name, RAW) is None:
+            is_wide = part.tensor.name in self.beyond_float16
+            dtype = "float32" if is_wide or kind.name in NUMBER_DTYPES else "float16"
+            reason = f"{kind.name} has no kernels, so it is expanded to {dtype}"
+            reason += ", since its values are outside float16's range" * is_wide
+            return Placement(part, "dense", reason, dtype=dtype, concern=Concern.EXPANDED)
+        return self._place_quantized(part, self.processor)
+
+    def _place_on_cpu(self, part: Part, cpu: Cpu) -> Placement:
+        kind, dtype = part.tensor.type.name, FLOAT_DTYPES.get(part.tensor.type.name)
+        path, reason = ("dense", f"{kind} is not quantized") if dtype else ("raw", "")
+        in_file = partial(Placement, part, path, dtype=dtype, home=Home.FILE)
+        if len(part.tensor.shape) < 2 or part.tensor.nbytes == 0 or kind in NUMBER_DTYPES:
+            return in_file(reason or "it is read from the file when it is used")
+        if cpu.fault:
+            return in_file(cpu.fault, concern=Concern.NO_CPU_KERNELS)
+        if not dtype and find_layout(kind, RAW) is None:
+            return in_file(f"{kind} has no kernels", concern=Concern.NO_KERNEL_FOR_TYPE)
+
+        is_copied = not self.manifest.weightless and part.is_whole
+        can_map = is_copied and not part.source.chunks.frames
+        stored = trace(part.source, part.source.transforms, self.manifest.layouts)
+        home = Home.MAPPED if can_map and stored is None else Home.MEMORY
+        if dtype:
+            return Placement(part, path, reason, dtype=dtype, home=home)
+        layout = choose_layout(part.tensor, CPU_FAMILY)
+        if isinstance(layout, str):
+            return replace(_raw(part, layout), home=home)
+        if not self.manifest.target.family:
+            reason = "a plain GGUF holds raw blocks"
+        elif stored is None:
+            reason, is_outdated = _why_stored_raw(part, self.manifest.target.family)
+            if not (is_outdated and self.on_mismatch == "repack"):
+                return replace(_raw(part, reason + _REPACK_ADVICE * is_outdated), home=home)
+        elif _shipped_layout(stored) != layout:
+            reason = f"the artifact holds {part.source.layout}, and the CPU runs {layout.family}"
+        elif is_copied:
+            home = Home.MAPPED if can_map else Home.MEMORY
+            return Placement(part, "packed", f"the CPU runs {layout.family}", layout, home=home)
+        else:
+            reason = self._why_replayed(layout)
+        return Placement(part, "replayed", reason, layout, home=Home.MEMORY)
+
+    def _why_replayed(self, layout: Layout) -> str:
+        if self.manifest.weightless:
+            return f"the source's blocks are replayed into {layout.family}"
+        return f"a shard gets {layout.family} tiles of its own"
+
+    def _place_quantized(self, part: Part, gpu: Gpu) -> Placement:
+        family, repack = self.manifest.target.family, self.on_mismatch == "repack"
+        if not family:
+            return _own_layout(part, gpu, "a plain GGUF holds raw blocks")
+        stored = trace(part.source, part.source.transforms, self.manifest.layouts)
+        if stored is None:
+            if repack and [family] != gpu.families[:1]:
+                return _own_layout(part, gpu, f"the artifact is for {family}")
+            reason, is_outdated = _why_stored_raw(part, family)
+            if is_outdated and repack:
+                return _own_layout(part, gpu, reason)
+            return _raw(part, reason + _REPACK_ADVICE * is_outdated)
+
+        layout = _shipped_layout(stored)
+        if layout is None:
+            mismatch = f"this release has no kernel for the layout {part.source.layout!r}"
+        elif gpu.arch < FAMILIES[layout.family]:
+            mismatch = f"{layout.family} needs sm_{FAMILIES[layout.family]}, not sm_{gpu.arch}"
+        elif layout.family in gpu.failed:
+            mismatch = _failed_check(layout.family)
+        else:
+            return self._place_runnable(part, gpu, layout)
+        return (
+            _own_layout(part, gpu, mismatch) if repack else _raw(part, mismatch, Concern.MISMATCH)
+        )
+
+    def _place_runnable(self, part: Part, gpu: Gpu, layout: Layout) -> Placement:
+        if part.tensor.nbytes == 0:
+            return _raw(part, "it is empty")
+        if self.manifest.weightless or not part.is_whole:
+            path, reason = "replayed", self._why_replayed(layout)
+        else:
+            path, reason = "packed", f"sm_{gpu.arch} runs {layout.family}"
+        if layout.family == gpu.families[0]:
+            return Placement(part, path, reason, layout)
+        slower = f"sm_{gpu.arch} runs {layout.family}, but {gpu.families[0]} is faster"
+        if self.on_mismatch == "repack":
+            return _own_layout(part, gpu, slower)
+        return Placement(part, path, slower, layout, concern=Concern.SLOWER_FAMILY)
+
+
+def _shipped_layout(stored: Tiling) -> Layout | None:
+    """Contents decide, not names. The raw side counts too, since it gives fields their meaning."""
+    source, target = recognise(stored.raw), recognise(stored.tiled)
+    return target if source and target and source.variant == RAW != target.variant else None
+
+
+def _raw(part: Part, reason: str, concern: Concern | None = None) -> Placement:
+    return Placement(part, "raw", reason, find_layout(part.tensor.type.name, RAW), concern=concern)
+
+
+def _unsupported(part: Part, reason: str) -> Placement:
+    return Placement(part, "unsupported", reason, concern=Concern.UNSUPPORTED, home=Home.FILE)
+
+
+def _why_stored_raw(part: Part, family: str) -> tuple[str, bool]:
+    """The reason, and whether it is only that an earlier release could not pack the type."""
+    source = part.source
+    if source.reason == no_layout_reason(source, family) and find_layout(source.type.name, family):
+        return f"the artifact is older than the {family} layout of {source.type.name}", True
+    return source.reason or "the artifact holds raw blocks", False
+
+
+def _own_layout(part: Part, gpu: Gpu, reason: str) -> Placement:
+    """The fastest way that this GPU has, whatever the file holds."""
+    fastest, concern = families_of(gpu.arch)[0], None
+    if fastest in gpu.failed:
+        reason, concern = _failed_check(fastest), Concern.FAILED_CHECK
+    choice = choose_layout(part.tensor, gpu.families[0]) if gpu.families else reason
+    if isinstance(choice, str):
+        return _raw(part, reason if concern else choice, concern)
+    return Placement(part, "replayed", reason, choice, concern=concern)
+
+
+def _failed_check(family: str) -> str:
+    return f"{family} failed its known-answer check on this GPU"

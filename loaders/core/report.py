@@ -1,0 +1,107 @@
+"""The path that each tensor took, and why."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from qpack.format_spec.base.errors import first_and_more, printable
+from qpack.format_spec.base.sizes import format_size
+from .advice import describe_concerns
+from .placement import Concern, Cpu, Placement
+from .plan import Planner
+
+_FALLBACKS = set(Concern) - {Concern.SLOWER_FAMILY}
+
+
+class TensorReport(msgspec.Struct, frozen=True):
+    name: str
+    type: str
+    path: str
+    layout: str | None
+    reason: str
+    fallback: bool
+    nbytes: int
+    source_bytes: int
+    home: str = "gpu"
+
+
+class Report(msgspec.Struct, frozen=True):
+    """What a load did. Print it, or read the `path` and `reason` of each of its `tensors`.
+
+    `nbytes` is the weights' size on the `device`, and `arch` the GPU that the load planned for.
+    A load for the CPU has its `threads`, `activations` and `instruction_set`, which is None if
+    NumPy multiplies.
+    """
+
+    file: str
+    device: str
+    arch: str | None
+    nbytes: int
+    seconds: float | None
+    warnings: list[str]
+    tensors: list[TensorReport]
+    threads: int | None = None
+    activations: str | None = None
+    instruction_set: str | None = None
+
+    @property
+    def _where(self) -> str:
+        """The device, and how it multiplies."""
+        if self.instruction_set:
+            threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+            return f"cpu ({self.instruction_set}, {threads}, {self.activations} activations)"
+        return f"{self.device} ({self.arch or 'NumPy'})"
+
+    def __str__(self) -> str:
+        took = "" if self.seconds is None else f" in {self.seconds:.2f} s"
+        lines = [f"{self.file} on {self._where}: {format_size(self.nbytes)}{took}"]
+        groups = defaultdict(list)
+        for tensor in self.tensors:
+            groups[tensor.path, tensor.type, tensor.reason].append(tensor)
+        for (path, kind, reason), tensors in sorted(groups.items()):
+            nbytes = sum(tensor.nbytes for tensor in tensors)
+            lines.append(
+                f"  {path:<9}{len(tensors):>5} x {kind:<6}{format_size(nbytes):>11}  {reason}"
+            )
+            larger = [tensor for tensor in tensors if tensor.nbytes > tensor.source_bytes]
+            if larger:
+                extra = format_size(sum(tensor.nbytes - tensor.source_bytes for tensor in larger))
+                names = first_and_more([tensor.name for tensor in larger])
+                lines.append(f"{'':<38}{extra} over the file's size in {names}")
+        return "\n".join(map(printable, lines))
+
+
+def make_report(
+    file: str,
+    device: str,
+    planner: Planner,
+    placements: Sequence[Placement],
+    seconds: float | None = None,
+) -> Report:
+    cpu = planner.processor if isinstance(planner.processor, Cpu) else None
+    return Report(
+        file=file,
+        device=device,
+        arch=f"sm_{planner.gpu.arch}" if planner.gpu else None,
+        nbytes=sum(placement.nbytes for placement in placements),
+        seconds=seconds,
+        warnings=list(describe_concerns(planner, placements).values()),
+        tensors=[
+            TensorReport(
+                name=placement.tensor.name,
+                type=placement.tensor.type.name,
+                path=placement.path,
+                layout=placement.layout.name if placement.layout else None,
+                reason=placement.reason,
+                fallback=placement.concern in _FALLBACKS,
+                nbytes=placement.nbytes,
+                source_bytes=placement.tensor.nbytes,
+                home=placement.home.value,
+            )
+            for placement in placements
+        ],
+        threads=cpu.threads if cpu else None,
+        activations=cpu.activations if cpu else None,
+        instruction_set=cpu.instruction_set if cpu else None,
+    )

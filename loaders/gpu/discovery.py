@@ -1,0 +1,65 @@
+"""Find a GPU by name. CuPy is imported only when one is asked for."""
+
+import importlib
+import re
+from collections.abc import Callable
+
+from qpack.format_spec.base.errors import DeviceError, FallbackWarning, UsageError, warn
+from qpack.format_spec.layouts.targets import OLDEST_ARCH, parse_arch
+from .runtime.device import Device
+from .runtime.install import install_command
+
+
+def find_device(name: object) -> Device | None:
+    """None stands for the CPU. `name` may be a torch.device."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
+    if match is None:
+        raise UsageError(f"device is {name!r}; it must be 'auto', 'cpu', 'cuda' or like 'cuda:1'")
+    if match[0] == "auto":
+        return usable_gpu()
+    return None if match[0] == "cpu" else open_gpu(int(match[1]) if match[1] else None)
+
+
+def usable_gpu(check: Callable[[str], None] = lambda label: None) -> Device | None:
+    """The current GPU, or with a warning, None. `check` may raise a DeviceError too."""
+    try:
+        return ready_gpu(check)
+    except DeviceError as error:
+        warn(f"using the CPU, since {error}", FallbackWarning)
+        return None
+
+
+def ready_gpu(check: Callable[[str], None]) -> Device:
+    """The current GPU. Raises a DeviceError if there is none that qpack can use."""
+    gpu = open_gpu(None)
+    arch_to_plan_for(gpu, None)
+    check(gpu.label)
+    return gpu
+
+
+def open_gpu(index: int | None) -> Device:
+    """With no index, the current GPU."""
+    try:
+        importlib.import_module("cupy")
+    except ImportError as error:
+        cause = str(error).strip().strip("=").strip().splitlines()[0]
+        raise DeviceError(
+            f"using a CUDA GPU needs CuPy ({cause}); run `{install_command()}`, "
+            "or pass device='cpu'"
+        ) from error
+    from .runtime.cupy_device import open_device
+
+    return open_device(index)
+
+
+def resolve_arch(arch: str) -> str:
+    return f"sm_{open_gpu(None).arch}" if arch == "native" else arch
+
+
+def arch_to_plan_for(device: Device, arch: str | None) -> int:
+    if device.arch < OLDEST_ARCH:
+        raise DeviceError(f"{device.name} is sm_{device.arch}; the kernels need sm_{OLDEST_ARCH}")
+    wanted = device.arch if arch in (None, "native") else parse_arch(str(arch))
+    if wanted > device.arch:
+        raise UsageError(f"arch={arch!r} is newer than {device.name}, which is sm_{device.arch}")
+    return wanted

@@ -1,0 +1,97 @@
+"""The attention operator of every torch step. transformers' layers reach it by its name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+_NAME = "qpack"
+# Bounds the float32 scores that exist at once, where torch's fused kernels cannot be used.
+_SCORES_AT_ONCE = 1 << 26
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Takes [batch, head, token, size], with grouped heads, and gives [batch, token, head, size].
+
+    With no `mask`, a prompt's tokens are the first positions and attend causally. `cap` is a soft
+    cap on the scores, and `sinks` has an extra score for each head; both need an additive mask.
+    """
+    (batch, heads, tokens, size), kv_heads = queries.shape, keys.shape[1]
+    if cap or sinks is not None:
+        assert mask is not None
+        step = max(1, _SCORES_AT_ONCE // (batch * heads * keys.shape[2]))
+        pieces = zip(torch.split(queries, step, 2), torch.split(mask, step, 2), strict=True)
+        how = (size**-0.5 if scale is None else scale, cap, sinks)
+        found = torch.cat([_unfused(some, keys, values, own, *how) for some, own in pieces], 2)
+    elif tokens == 1:
+        # The heads that share a key go in as one head's tokens, so the KV cache is read once.
+        grouped = queries.reshape(batch, kv_heads, -1, size)
+        found = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        found = found.reshape(batch, heads, 1, -1)
+    else:
+        # Not enable_gqa, with which older GPUs get a kernel that builds all the scores.
+        keys, values = _for_each_head(keys, heads), _for_each_head(values, heads)
+        options: dict[str, Any] = {"is_causal": mask is None, "scale": scale}
+        found = scaled_dot_product_attention(queries, keys, values, mask, **options)
+    return found.transpose(1, 2).contiguous()
+
+
+def _for_each_head(states: Tensor, heads: int) -> Tensor:
+    """A copy only if there are several groups of several heads."""
+    return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
+
+
+def _unfused(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    by_kv_head = (len(queries), keys.shape[1], -1)
+    products = queries.reshape(*by_kv_head, queries.shape[-1]) @ keys.mT
+    scores = products.reshape(*queries.shape[:-1], -1).float() * scale
+    scores = ((scores / cap).tanh() * cap if cap else scores) + mask
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        extra = sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        weights = torch.cat([scores, extra], -1).softmax(-1)[..., :-1]
+    found = weights.to(values.dtype).reshape(*by_kv_head, keys.shape[2]) @ values
+    return found.reshape(*queries.shape[:-1], -1)
+
+
+def attend_for_transformers(
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    how = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    return attend(queries, keys, values, attention_mask, *how), None
+
+
+@contextmanager
+def own_attention(config: Any) -> Iterator[None]:
+    """Meanwhile, the layers of the model with this configuration call `attend`."""
+    earlier, config._attn_implementation = config._attn_implementation, _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = earlier
+
+
+AttentionInterface.register(_NAME, attend_for_transformers)
+AttentionMaskInterface.register(_NAME, eager_mask)

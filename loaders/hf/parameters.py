@@ -1,0 +1,92 @@
+"""Loads the list of a model's parameters, and hands each to whoever builds the model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qpack.loaders.core.parts import Slice
+from qpack.loaders.core.weight import FusedWeight, Weight, fuse
+from qpack.loaders.load import load_slices
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.inventory import Source, bias_of
+
+
+class Parameters:
+    """`left` has the parameters that nobody has taken yet, and `loaded` is the qpack.Model."""
+
+    def __init__(
+        self, header: Header, sources: Mapping[str, Source], device: object, **options: Any
+    ) -> None:
+        slices = [one for source in sources.values() for one in source.slices]
+        slices += map(Slice, header.rope_factors)
+        self.loaded, self._weights = load_slices(header.path, device, slices, **options)
+        self.sources, self._header = sources, header
+        self.left = {name: one for name, one in sources.items() if one.kind != "inside"}
+
+    def take_matrix(
+        self, parameters: Sequence[str], dtype: torch.dtype, dimensions: int = 2
+    ) -> tuple[Any, Tensor | None]:
+        """These matrices fused, or with 3 dimensions these experts, and the bias of their rows."""
+        members = [[self._weights[one] for one in self.left.pop(p).slices] for p in parameters]
+        weight = _joined([one for own in members for one in own], dimensions)
+        if not any(bias_of(parameter) in self.left for parameter in parameters):
+            return weight, None
+        biases = [
+            one for p, own in zip(parameters, members, strict=True) for one in self._bias(p, own)
+        ]
+        return weight, torch.cat(biases, -1).reshape(weight.shape[:-1]).to(dtype)
+
+    def take_values(self, parameter: str, shape: Sequence[int]) -> Tensor:
+        """A small parameter as transformers has it, in float32."""
+        source = self.left[parameter]
+        if source.default is not None:
+            del self.left[parameter]
+            return torch.full(shape, source.default, device=self.loaded.device)
+        values = self.take_as_stored(parameter).reshape(shape)
+        if source.order:
+            values = values[self.order(parameter, len(values))]
+        if source.change == "plus_one":
+            return values - 1
+        return values.neg().log() if source.change == "minus_exp" else values
+
+    def take_as_stored(self, parameter: str) -> Tensor:
+        """A small parameter as the file has it, in float32."""
+        weights = (self._weights[one] for one in self.left.pop(parameter).slices)
+        return torch.cat([weight.dequantize(torch.float32) for weight in weights], -1)
+
+    def order(self, parameter: str, length: int) -> Tensor:
+        """For each of `length` rows or columns in transformers' order, its place in the file."""
+        source, places = (
+            self.sources.get(parameter),
+            torch.arange(length, device=self.loaded.device),
+        )
+        if source and source.order:
+            return places.view(-1, len(source.order.places))[:, source.order.places].flatten()
+        return places
+
+    def _bias(self, parameter: str, weights: Sequence[Weight]) -> Iterable[Tensor]:
+        """A bias is loaded whole. Gives each weight's rows and experts of it, or else zeros."""
+        source, first_rows, rows = self.sources[parameter], {}, 0
+        for name in source.tensors:
+            first_rows[name], rows = rows, rows + self._header.tensors[name].rows
+        if bias_of(parameter) in self.left:
+            whole = self.take_as_stored(bias_of(parameter)).reshape(-1, rows)
+        else:
+            experts = self._header.tensors[source.tensors[0]].experts
+            whole = torch.zeros((experts, rows), device=self.loaded.device)
+        for one, weight in zip(source.slices, weights, strict=True):
+            part = weight._selection.placement.part
+            own = whole[part.experts.start : part.experts.stop, first_rows[one.tensor] :]
+            yield own[:, part.rows.start : part.rows.stop]
+
+
+def _joined(members: list[Weight], dimensions: int) -> Weight | FusedWeight:
+    """A file may add leading dimensions of size one, or leave them out."""
+    shapes = [((1,) * dimensions + member.shape)[-dimensions:] for member in members]
+    members = [
+        one if one.shape == shape else Weight(one._backend, one._selection, shape)
+        for one, shape in zip(members, shapes, strict=True)
+    ]
+    return fuse(members) if members[1:] else members[0]

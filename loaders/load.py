@@ -1,0 +1,240 @@
+"""Load a file onto a processor: plan each tensor, pick the backend, and give a Model."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from qpack.format_spec.base.errors import (
+    DeviceError,
+    FallbackWarning,
+    QpackWarning,
+    UsageError,
+    first_and_more,
+    warn,
+)
+from qpack.format_spec.base.globs import as_globs, first_matches
+from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.gguf.metadata import Metadata
+from qpack.format_spec.layouts.shipped import RAW
+from qpack.format_spec.layouts.targets import parse_arch
+from qpack.format_spec.store import Store
+from .core.advice import describe_concerns
+from .core.backend import Backend, Binder
+from .core.model import Model
+from .core.parts import Part, Shard, Slice
+from .core.placement import Concern, Cpu, Gpu, Home, Placement
+from .core.plan import ACTIVATIONS, Planner
+from .core.report import make_report
+from .core.weight import Weight
+from .cpu.backend import CpuBackend
+from .cpu.binder import CpuBinder
+from .cpu.compiler import KernelError
+from .cpu.engine import find_engine
+from .cpu.threads import thread_count
+from .gpu import discovery
+from .gpu.backend import GpuBackend, RangeExceededError
+from .gpu.catalog import MOVE_BYTES
+from .gpu.checks.known_answer import known_answers
+from .gpu.checks.listing import first_kernels
+from .gpu.matmul.binder import GpuBinder
+from .gpu.runtime.device import Device
+from .sources import locate
+
+
+def load(
+    path: StrPath,
+    device: object = "cuda",
+    *,
+    source: StrPath | None = None,
+    on_mismatch: str = "raw",
+    arch: str | None = None,
+    only: str | Iterable[str] | None = None,
+    shards: Mapping[str, Shard] | None = None,
+    threads: int | None = None,
+    activations: str = "exact",
+) -> Model:
+    """Load an artifact or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
+
+    `source` is a weightless artifact's GGUF, if it is not beside it. If the GPU cannot run the
+    artifact's tiles, `on_mismatch` says to use "raw" blocks with a warning, to "repack", or to
+    raise an "error". `arch`, such as "sm_70", plans as an older GPU would. `only` is a glob of
+    the tensors to load, or a list of them, and `shards` maps globs to the `Shard` to load of each.
+    `path` and `source` can be on the Hub, as org/repo:Q4_K_M or hf://org/repo/file.
+
+    The CPU uses `threads` threads: by default, the physical cores that the process may use. Its
+    `activations` are "exact", or rounded to "int8" as in llama.cpp, which is faster.
+    """
+    choose = partial(_choose_parts, only=only, shards=shards)
+    return _load(path, device, choose, source, on_mismatch, arch, threads, activations)
+
+
+def load_slices(
+    path: StrPath, device: object, slices: Iterable[Slice], **options: Any
+) -> tuple[Model, dict[Slice, Weight]]:
+    """Load any number of slices of each tensor, at once. `options` are those of `load`."""
+    parts: dict[Slice, Part] = {}
+
+    def choose(store: Store) -> list[Part]:
+        by_tensor: dict[str, list[Part]] = {name: [] for name in store.tensors}
+        for one in dict.fromkeys(slices):
+            part, earlier = Part.of(store.tensor(one.tensor), one.shard), by_tensor[one.tensor]
+            alias = f"{one.tensor}#{len(earlier)}" if earlier else None
+            parts[one] = replace(part, alias=alias)
+            earlier.append(parts[one])
+        return [part for own in by_tensor.values() for part in own]
+
+    model = _load(path, device, choose, **options)
+    return model, {one: model[part.tensor.name] for one, part in parts.items()}
+
+
+def _load(
+    path: StrPath,
+    device: object,
+    choose_parts: Callable[[Store], list[Part]],
+    source: StrPath | None = None,
+    on_mismatch: str = "raw",
+    arch: str | None = None,
+    threads: int | None = None,
+    activations: str = "exact",
+) -> Model:
+    if arch not in (None, "native"):
+        parse_arch(str(arch))
+    if str(activations) not in ACTIVATIONS:
+        raise UsageError(f"activations is {activations!r}; it must be 'exact' or 'int8'")
+    cpu, gpu = Cpu(thread_count(threads), activations), discovery.find_device(device)
+    path, source = locate(path, source)
+    started = time.perf_counter()
+    with ExitStack() as unless_loaded:
+        store = unless_loaded.enter_context(Store(path, source))
+        parts = choose_parts(store)
+        store.open_sources()
+        planner = Planner(
+            store.manifest, cpu, on_mismatch, path=store.path, source=store.given_source
+        )
+        if gpu:
+            planner, placements = _plan_for_gpu(planner, parts, gpu, arch)
+        else:
+            planner, placements = _plan_for_cpu(planner, parts, cpu)
+        for message, category in _warnings(store, planner, placements):
+            warn(message, category)
+        for check in store.surrounding_checks():
+            check()
+        metadata = Metadata(store.read_gguf_header(0))
+        backend: Backend
+        if isinstance(planner.processor, Cpu):
+            backend = CpuBackend(store, placements, planner.processor)
+        else:
+            assert gpu is not None
+            backend, planner, placements = _upload(store, planner, placements, gpu)
+        weakref.finalize(backend, store.close)
+        unless_loaded.pop_all()
+    seconds = time.perf_counter() - started
+    report = make_report(os.fsdecode(path), backend.device, planner, placements, seconds)
+    return Model(backend, placements, metadata, report)
+
+
+def _choose_parts(store: Store, only: object, shards: Mapping[str, Shard] | None) -> list[Part]:
+    shards = {} if shards is None else shards
+    if not isinstance(shards, Mapping):
+        raise UsageError(f"shards must map globs to Shards, not be {shards!r}")
+    for glob, shard in shards.items():
+        if not isinstance(shard, Shard | None):
+            raise UsageError(f"shards[{glob!r}] is {shard!r}; it must be a qpack.Shard")
+
+    def matches(globs: object, what: str) -> dict[str, str]:
+        return first_matches(as_globs(globs, what), store.tensors, f"{store.path}: {what}")
+
+    wanted = store.tensors if only is None else matches(only, "only")
+    cut_by = matches(shards, "shards")
+    return [
+        Part.of(tensor, shards[cut_by[name]] if name in cut_by else None)
+        for name, tensor in store.tensors.items()
+        if name in wanted
+    ]
+
+
+def _plan_for_cpu(
+    planner: Planner, parts: Sequence[Part], cpu: Cpu
+) -> tuple[Planner, list[Placement]]:
+    """If any kernel cannot be compiled or fails its self-test, NumPy takes the whole model."""
+    placements = [planner.place(part) for part in parts]
+    if not (formats := [one.format for one in placements if one.home is not Home.FILE]):
+        return planner, placements
+    try:
+        engine = find_engine()
+        engine.prepare(formats, cpu.activations)
+    except KernelError as error:
+        planner = replace(planner, processor=Cpu(cpu.threads, fault=str(error)))
+        return planner, [planner.place(part) for part in parts]
+    cpu = msgspec.structs.replace(cpu, instruction_set=engine.instructions.name)
+    return replace(planner, processor=cpu), placements
+
+
+def _plan_for_gpu(
+    planner: Planner, parts: Sequence[Part], device: Device, arch: str | None
+) -> tuple[Planner, list[Placement]]:
+    """Plan again without any family that gives a wrong answer, until all that are left pass."""
+    gpu = Gpu(discovery.arch_to_plan_for(device, arch))
+    while True:
+        planner = replace(planner, processor=gpu)
+        placements = [planner.place(part) for part in parts]
+        if planner.on_mismatch == "error":
+            for concern, message in describe_concerns(planner, placements).items():
+                if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
+                    raise DeviceError(f"{planner.path} does not match this GPU. {message}")
+        if not (failed := _failed_families(device, gpu.arch, placements)):
+            return planner, placements
+        gpu = Gpu(gpu.arch, gpu.failed | failed)
+
+
+def _failed_families(device: Device, arch: int, placements: Sequence[Placement]) -> frozenset[str]:
+    answers, failed = known_answers(device), set()
+    for layout, is_moved in dict.fromkeys((p.layout, p.is_moved) for p in placements if p.layout):
+        floor, decoding = first_kernels(layout, arch)
+        if layout.variant == RAW:
+            answers.require(floor)
+        elif any(map(answers.fault, [floor, *[MOVE_BYTES] * is_moved])) or all(
+            map(answers.fault, decoding)
+        ):
+            failed.add(layout.family)
+    return frozenset(failed)
+
+
+def _upload(
+    store: Store, planner: Planner, placements: list[Placement], gpu: Device
+) -> tuple[Backend, Planner, list[Placement]]:
+    """Values show their range only as they are read, so a rare load has to start again."""
+    assert planner.gpu is not None
+    try:
+        return GpuBackend(store, placements, gpu, planner.gpu.arch), planner, placements
+    except RangeExceededError as error:
+        planner = replace(planner, beyond_float16=error.names)
+        names = first_and_more(sorted(map(repr, error.names)))
+    warn(f"{store.path}: {names}: outside float16's range, so expanded to float32", FallbackWarning)
+    return _upload(store, planner, [planner.place(p.part) for p in placements], gpu)
+
+
+def _warnings(
+    store: Store, planner: Planner, placements: Sequence[Placement]
+) -> Iterator[tuple[str, type[QpackWarning]]]:
+    # Opening a GGUF has already named its unknown types.
+    unnamed = [p for p in placements if store.is_artifact or p.tensor.type.known]
+    concerns = describe_concerns(planner, unnamed)
+    if unsupported := concerns.pop(Concern.UNSUPPORTED, None):
+        yield f"{store.path}: {unsupported}", QpackWarning
+    if concerns:
+        yield f"{store.path}: {' '.join(concerns.values())}", FallbackWarning
+
+
+def binder_for(processor: Gpu | Cpu, index: int | None) -> Binder:
+    """`index` is the GPU's number."""
+    if isinstance(processor, Cpu):
+        return CpuBinder(processor)
+    return GpuBinder(discovery.open_gpu(index), processor.arch)

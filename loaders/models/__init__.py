@@ -1,0 +1,1 @@
+"""What a file says about its model, worked out without torch."""

@@ -1,0 +1,118 @@
+"""What a record's rules may ask about a file, and the rule that reads one key."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NoReturn, TypeAlias
+
+from msgspec import Meta
+
+from qpack.loaders.models.header import Header
+
+# Small enough that no product of sizes overflows, before the tensors' shapes confirm them.
+Size = Annotated[int, Meta(ge=1, le=1 << 19)]
+Count = Annotated[int, Meta(ge=0, le=1 << 19)]
+Length = Annotated[int, Meta(ge=1, lt=1 << 32)]
+LengthOrZero = Annotated[int, Meta(ge=0, lt=1 << 32)]
+Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+NotNegative = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A file with the settings that were read from it so far, and perhaps one of its layers.
+
+    Keys come without the architecture's name, and a layer's tensors without their `blk.N.`.
+    """
+
+    header: Header
+    settings: dict[str, Any] = field(default_factory=dict)
+    layer: int | None = None
+    asked: set[str] = field(default_factory=set)
+    sizes: Mapping[str, "Rule"] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Any:
+        """A setting, or one of the record's sizes."""
+        return self.sizes[name](self) if name in self.sizes else self.settings[name]
+
+    @property
+    def layers(self) -> range:
+        return range(self["num_hidden_layers"])
+
+    @property
+    def layer_type(self) -> str:
+        kind: str = self["layer_types"][self.layer]
+        return kind
+
+    def at(self, layer: int) -> "Facts":
+        return Facts(self.header, self.settings, layer, self.asked, self.sizes)
+
+    def full_name(self, tensor: str) -> str:
+        return tensor if self.layer is None else f"blk.{self.layer}.{tensor}"
+
+    def has(self, tensor: str) -> bool:
+        return self.full_name(tensor) in self.header.tensors
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self.header.metadata.get(self.header.own_name(key)), list)
+
+    def own(self, key: str, kind: Any, default: Any = ...) -> Any:
+        """One value for the whole model, though the file may repeat it for each layer."""
+        self.asked.add(key)
+        if self.is_list(key) and "num_hidden_layers" in self.settings:
+            return self.the_same(key, self.each_layer(key, kind))
+        return self.header.own(key, kind, default)
+
+    def each_layer(self, key: str, kind: Any, default: Any = ...) -> list[Any]:
+        if not self.is_list(key):
+            return [self.own(key, kind, default)] * len(self.layers)
+        values: list[Any] = self.header.own(key, list[kind])
+        if len(values) < len(self.layers):
+            self.refuse(key, f"is wrong: it has {len(values)} values for {len(self.layers)} layers")
+        return values[: len(self.layers)]
+
+    def the_same(self, key: str, values: list[Any]) -> Any:
+        if len(set(values)) > 1:
+            self.refuse(key, f"is wrong: it differs among like layers, as {sorted(set(values))}")
+        return values[0]
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        self.header.refuse(f"its {self.header.own_name(key)!r} {reason}")
+
+
+Rule: TypeAlias = Callable[[Facts], Any]
+
+
+def apply(rule: Any, facts: Facts) -> Any:
+    """Where a record takes a rule, it also takes a constant."""
+    return rule(facts) if callable(rule) else rule
+
+
+@dataclass(frozen=True)
+class Key:
+    """A key and its type. If there is a `default`, it stands for an absent key, and for 0."""
+
+    name: str
+    kind: Any
+    default: Any = ...
+
+    def __call__(self, facts: Facts) -> Any:
+        if self.default is ...:
+            return facts.own(self.name, self.kind)
+        return facts.own(self.name, self.kind, None) or apply(self.default, facts)
+
+
+def has(tensor: str) -> Rule:
+    return lambda facts: facts.has(tensor)
+
+
+def lacks(tensor: str) -> Rule:
+    return lambda facts: not facts.has(tensor)
+
+
+def any_layer_has(*tensors: str) -> Rule:
+    return lambda facts: any(facts.at(i).has(name) for i in facts.layers for name in tensors)
+
+
+def layer_is(kind: str) -> Rule:
+    return lambda facts: facts.layer_type == kind

@@ -1,0 +1,208 @@
+"""Qwen3.5 and Qwen3-Next, most of whose layers have a gated delta net in place of attention."""
+
+from dataclasses import replace
+from typing import Any
+
+from .facts import Facts, Key, Rule, Size, has, lacks, layer_is
+from .qwen import ROUTED_AND_SHARED, ROUTING, SHARED_WIDTH
+from .record import ATTENTION_BLOCK, Architecture, Block, Reorder, mlp_block
+from .roles import (
+    FIRST_NORM,
+    HEAD_NORMS,
+    OUTPUT,
+    POST_ATTENTION_NORM,
+    QKV,
+    SIZES,
+    TOP,
+    Role,
+    Roles,
+    matrix,
+    mlp,
+    only,
+    optional,
+    plus_one,
+)
+from .rope import Rope, check_sections
+from .settings import DENSE, EXPERT_WIDTH
+
+_IS_LINEAR = layer_is("linear_attention")
+
+
+def _layer_types(facts: Facts) -> list[str]:
+    if facts.header.own_name(key := "attention.recurrent_layers") in facts.header.metadata:
+        recurs = facts.each_layer(key, bool | int)
+    else:
+        period = facts.own("full_attention_interval", Size, 4)
+        recurs = [(layer + 1) % period for layer in facts.layers]
+    return ["linear_attention" if one else "full_attention" for one in recurs]
+
+
+def _value_heads(facts: Facts) -> int:
+    heads: int = facts.own(key := "ssm.time_step_rank", Size)
+    if heads % (key_heads := facts["linear_num_key_heads"]):
+        facts.refuse(key, f"is {heads}: so many value heads cannot share {key_heads} key heads")
+    return heads
+
+
+def _rope_in_sections(facts: Facts) -> dict[str, Any]:
+    check_sections(facts, is_interleaved=True)
+    return Rope(is_partial=True)(facts)
+
+
+_SETTINGS = {
+    **DENSE,
+    "rope_parameters": _rope_in_sections,
+    "layer_types": _layer_types,
+    "linear_conv_kernel_dim": Key("ssm.conv_kernel", Size),
+    "linear_key_head_dim": Key("ssm.state_size", Size),
+    "linear_value_head_dim": Key("ssm.state_size", Size),
+    "linear_num_key_heads": Key("ssm.group_count", Size),
+    "linear_num_value_heads": _value_heads,
+}
+_SIZES: dict[str, Rule] = {
+    **SIZES,
+    # Each head's queries come with a gate.
+    "queries": lambda f: 2 * f["attended"],
+    "cached": lambda f: 0 if _IS_LINEAR(f) else 2 * f["keys"],
+    "state": lambda f: f["linear_key_head_dim"],
+    "value_heads": lambda f: f["linear_num_value_heads"],
+    "linear_qk": lambda f: 2 * f["linear_num_key_heads"] * f["state"],
+    "linear_v": lambda f: f["value_heads"] * f["state"],
+    "linear_qkv": lambda f: f["linear_qk"] + f["linear_v"],
+    "linear_qkvz": lambda f: f["linear_qkv"] + f["linear_v"],
+    "linear_ba": lambda f: 2 * f["value_heads"],
+}
+
+
+def _layer(inputs: Roles, feed_forward: Roles) -> Roles:
+    delta_net = (
+        *inputs,
+        Role("ssm_conv1d.weight", "linear_attn.conv1d.weight", "linear_qkv linear_conv_kernel_dim"),
+        Role("ssm_dt.bias", "linear_attn.dt_bias", "value_heads"),
+        Role("ssm_a", "linear_attn.A_log", "value_heads", change="minus_exp"),
+        Role("ssm_norm.weight", "linear_attn.norm.weight", "state"),
+        matrix("ssm_out", "linear_attn.out_proj", "width linear_v"),
+    )
+    attention = only(layer_is("full_attention"), *QKV, OUTPUT, *HEAD_NORMS)
+    mixers = (*only(_IS_LINEAR, *delta_net), *attention)
+    return plus_one(FIRST_NORM, *mixers, POST_ATTENTION_NORM, *feed_forward)
+
+
+def _input(tensor: str, module: str, rows: str) -> Role:
+    return matrix(tensor, f"linear_attn.{module}", f"{rows} width")
+
+
+def _is_merged(facts: Facts) -> bool:
+    return facts.has("attn_qkv_gate.weight") or facts.has("ssm_beta_alpha.weight")
+
+
+# Newer files merge these in pairs. All of them then fill the block's fused matrix.
+_QKV, _Z, _B, _A = _APART = (
+    _input("attn_qkv", "in_proj_qkv", "linear_qkv"),
+    _input("attn_gate", "in_proj_z", "linear_v"),
+    _input("ssm_beta", "in_proj_b", "value_heads"),
+    _input("ssm_alpha", "in_proj_a", "value_heads"),
+)
+_MERGED = (
+    optional(_input("attn_qkv_gate", "in_proj", "linear_qkvz")),
+    *only(lacks("attn_qkv_gate.weight"), _QKV, _Z),
+    optional(_input("ssm_beta_alpha", "in_proj", "linear_ba")),
+    *only(lacks("ssm_beta_alpha.weight"), _B, _A),
+)
+_INPUTS = (
+    *only(lambda f: not _is_merged(f), *_APART),
+    *only(_is_merged, *(replace(role, parameter="linear_attn.in_proj.weight") for role in _MERGED)),
+)
+
+
+def _round_robin(size: str | None = None, after: str | None = None) -> Rule:
+    """transformers groups value heads of `size` by their key head, and the file deals them out."""
+
+    def order(facts: Facts) -> list[int] | None:
+        keys, heads = facts["linear_num_key_heads"], facts["value_heads"]
+        if not _IS_LINEAR(facts) or keys in (1, heads):
+            return None
+        each, start = facts[size] if size else 1, facts[after] if after else 0
+        places = [head for key in range(keys) for head in range(key, heads, keys)]
+        return [*range(start), *(start + head * each + i for head in places for i in range(each))]
+
+    return order
+
+
+_DELTA_NET_BLOCK = Block(
+    "linear_attn",
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    "in_proj",
+    "out_proj",
+    "heads",
+)
+QWEN3_5 = Architecture(
+    "qwen35",
+    "Qwen3_5ForCausalLM",
+    "Qwen3.5",
+    settings=_SETTINGS,
+    layer=_layer(_INPUTS, mlp()),
+    top=plus_one(*TOP),
+    sizes=_SIZES,
+    fixed={"ssm.inner_size": lambda f: f["linear_v"]},
+    reorders=(
+        Reorder("linear_attn.in_proj_qkv.weight", _round_robin("state", after="linear_qk")),
+        Reorder("linear_attn.conv1d.weight", _round_robin("state", after="linear_qk")),
+        Reorder("linear_attn.in_proj_z.weight", _round_robin("state")),
+        Reorder("linear_attn.in_proj_b.weight", _round_robin()),
+        Reorder("linear_attn.in_proj_a.weight", _round_robin()),
+        Reorder("linear_attn.dt_bias", _round_robin()),
+        Reorder("linear_attn.A_log", _round_robin()),
+        Reorder("linear_attn.out_proj.weight", _round_robin("state"), "cols"),
+    ),
+    blocks=(ATTENTION_BLOCK, _DELTA_NET_BLOCK, mlp_block()),
+    splits=False,
+)
+QWEN3_5_ROUTED = replace(
+    QWEN3_5,
+    name="qwen35moe",
+    model_class="Qwen3_5MoeForCausalLM",
+    models="Qwen3.5-MoE",
+    settings={
+        **_SETTINGS,
+        "intermediate_size": Key("feed_forward_length", int, EXPERT_WIDTH),
+        **ROUTING,
+        **SHARED_WIDTH,
+    },
+    layer=_layer(_INPUTS, ROUTED_AND_SHARED),
+    blocks=(ATTENTION_BLOCK, _DELTA_NET_BLOCK, mlp_block("mlp.shared_expert")),
+    expert_gate="silu",
+)
+
+
+def _by_key_head(facts: Facts) -> list[int] | None:
+    """transformers has q, k, v and z for one key head after another, and the file all q first."""
+    if not _IS_LINEAR(facts) or facts.has("ssm_in.weight"):
+        return None
+    keys, state = facts["linear_num_key_heads"], facts["state"]
+    values = facts["linear_v"] // keys
+    starts = (0, keys * state, facts["linear_qk"], facts["linear_qkv"])
+    parts = list(zip(starts, (state, state, values, values), strict=True))
+    return [at + key * size + i for key in range(keys) for at, size in parts for i in range(size)]
+
+
+_NEXT_INPUTS = (
+    *only(has("ssm_in.weight"), _input("ssm_in", "in_proj_qkvz", "linear_qkvz")),
+    *only(
+        lacks("ssm_in.weight"),
+        _input("attn_qkv", "in_proj_qkvz", "linear_qkv"),
+        _input("attn_gate", "in_proj_qkvz", "linear_v"),
+    ),
+    _input("ssm_ba", "in_proj_ba", "linear_ba"),
+)
+QWEN3_NEXT = replace(
+    QWEN3_5_ROUTED,
+    name="qwen3next",
+    model_class="Qwen3NextForCausalLM",
+    models="Qwen3-Next",
+    settings={**QWEN3_5_ROUTED.settings, "rope_parameters": Rope(is_partial=True)},
+    layer=_layer(_NEXT_INPUTS, ROUTED_AND_SHARED),
+    reorders=(Reorder("linear_attn.in_proj_qkvz.weight", _by_key_head),),
+    blocks=(ATTENTION_BLOCK, mlp_block("mlp.shared_expert")),
+)
+RECORDS = (QWEN3_5, QWEN3_5_ROUTED, QWEN3_NEXT)

@@ -1,0 +1,113 @@
+"""A transformers configuration's settings, from GGUF metadata. What they cannot say is refused."""
+
+from typing import Any
+
+from qpack.format_spec.base.errors import warn
+from .architectures import architecture_of
+from .architectures.facts import Count, Facts, Size, apply
+from .architectures.rope import LOG_MULTIPLIER, SCALE
+from .header import Header
+from .purpose import require_language_model
+from .tokenizer.vocabulary import special_id, stop_ids
+
+# llama.cpp reads these for every architecture. Unless a record does too, they must have this value.
+_FIXED: dict[str, Any] = {
+    "attention.value_length": lambda f: f["head_dim"],
+    "rope.section_order": "tyxz",
+}
+_FIXED_IN_WINDOWS = (
+    "attention.key_length_swa",
+    "attention.value_length_swa",
+    "rope.dimension_count_swa",
+)
+# These describe arithmetic, and llama.cpp reads them for a few architectures only. With each is the
+# value, besides 0, that changes nothing.
+_IGNORED = {
+    "rope.scaling.yarn_attn_factor": 0.0,
+    "rope.scaling.yarn_ext_factor": 1.0,
+    "rope.scaling.alpha": 1.0,
+    "attention.scale": 0.0,
+    "attention.clamp_kqv": 0.0,
+    "attention.max_alibi_bias": 0.0,
+    "attention.temperature_scale": 0.0,
+    "attn_logit_softcapping": 0.0,
+    "final_logit_softcapping": 0.0,
+    "embedding_scale": 1.0,
+    "residual_scale": 1.0,
+    "logit_scale": 1.0,
+    "expert_weights_scale": 1.0,
+}
+
+
+def read_facts(header: Header) -> Facts:
+    require_language_model(header)
+    architecture = architecture_of(header)
+    embedding = header.tensors.get("token_embd.weight")
+    if embedding is None or not embedding.nbytes:
+        header.refuse("it lacks the tensor 'token_embd.weight'")
+    stops = stop_ids(header, embedding.rows)
+    settings: dict[str, Any] = {
+        "architectures": [architecture.model_class],
+        "vocab_size": embedding.rows,
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "bos_token_id": special_id(header, "bos", embedding.rows),
+        "eos_token_id": stops if stops[1:] else next(iter(stops), None),
+        "pad_token_id": special_id(header, "padding", embedding.rows),
+        "num_hidden_layers": _layer_count(header),
+    }
+    facts = Facts(header, settings, sizes=architecture.sizes)
+    for name, rule in architecture.settings.items():
+        settings[name] = apply(rule, facts)
+    for layer in map(facts.at, facts.layers):
+        if (heads := settings["num_attention_heads"]) % (kv_heads := layer["kv_heads"]):
+            header.refuse(f"its {heads} heads cannot share {kv_heads} key and value heads equally")
+    _refuse_what_is_not_followed(facts)
+    return facts
+
+
+def suppressed_ids(header: Header, tokens: int, rows: int) -> list[int]:
+    """Those that the file bars, and a head's spare rows, which stand for no text."""
+    barred = header.get("tokenizer.ggml.suppress_tokens", list[int], [])
+    return sorted({*(index for index in barred if 0 <= index < rows), *range(tokens, rows)})
+
+
+def _layer_count(header: Header) -> int:
+    """The last ones may only predict further tokens, for speculative decoding."""
+    blocks, further = header.own("block_count", Size), header.own("nextn_predict_layers", Count, 0)
+    if further and (further >= blocks or "blk.0.attn_norm.weight" not in header.tensors):
+        header.refuse("it holds only layers that predict further tokens, as another model's draft")
+    if (layers := int(blocks - further)) > len(header.tensors):
+        header.refuse(f"it has {layers} layers, but only {len(header.tensors)} tensors")
+    return layers
+
+
+def _refuse_what_is_not_followed(facts: Facts) -> None:
+    architecture, asked = architecture_of(facts.header), set(facts.asked)
+    if "expert_count" not in asked and (experts := facts.own("expert_count", int, 0)):
+        kind = f"a mixture-of-experts {architecture.name!r}, with {experts} experts"
+        facts.refuse("expert_count", f"makes it {kind}, whose tensors it lacks or qpack cannot use")
+    if "expert_group_count" not in asked and facts.own("expert_group_count", int, 0) > 1:
+        facts.refuse("expert_group_count", "puts the experts in groups, which this model cannot")
+    rope = facts.settings.get("rope_parameters", {})
+    is_yarn = rope.get("rope_type") == "yarn"
+    if is_yarn and LOG_MULTIPLIER.name not in asked and LOG_MULTIPLIER(facts):
+        facts.refuse(LOG_MULTIPLIER.name, "is set, and this model has no use for it")
+    SCALE(facts)
+    fixed = dict(_FIXED)
+    if "sliding_attention" in facts.settings.get("layer_types", ()):
+        fixed |= dict.fromkeys(_FIXED_IN_WINDOWS, facts["head_dim"])
+    for key, rule in (fixed | dict(architecture.fixed)).items():
+        value = apply(rule, facts)
+        if (found := facts.own(key, type(value), value)) != value:
+            facts.refuse(key, f"is not {value}, but {found}")
+
+
+def warn_of_ignored_keys(facts: Facts) -> None:
+    header = facts.header
+    for key, idle in _IGNORED.items():
+        value = header.metadata.get(name := header.own_name(key), idle)
+        if key not in facts.asked and value not in (0, idle):
+            warn(
+                f"{header.path}: {name!r} is ignored, as it is by llama.cpp, so the answers may "
+                "differ from the original model's"
+            )

@@ -1,0 +1,70 @@
+"""What a file says about its model, read before any weight is loaded."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import msgspec
+
+from qpack.format_spec.artifact.manifest import Tensor
+from qpack.format_spec.base.errors import FormatError, printable
+from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.gguf.metadata import Metadata
+from qpack.format_spec.layouts.ggml_types import decode
+from qpack.format_spec.store import Store
+
+
+class NotServableError(FormatError):
+    """Its arguments are the file and the reason."""
+
+    def __str__(self) -> str:
+        return printable("cannot serve {}: {}".format(*self.args))
+
+
+@dataclass(frozen=True)
+class Header:
+    path: str
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+    # The values of the small tensors that set a rope's frequencies, and so are configuration.
+    rope_factors: Mapping[str, list[float]] = field(default_factory=dict)
+
+    @staticmethod
+    def read(path: StrPath, source: StrPath | None) -> "Header":
+        with Store(path, source) as store:
+            return Header.of(store, os.fsdecode(path))
+
+    @staticmethod
+    def of(store: Store, path: str) -> "Header":
+        store.open_sources()
+        factors = {
+            name: _values(store, tensor)
+            for name, tensor in store.tensors.items()
+            if name.startswith("rope_") and tensor.type.decodable and 0 < tensor.nbytes <= 1 << 22
+        }
+        return Header(path, Metadata(store.read_gguf_header(0)), store.tensors, factors)
+
+    def own_name(self, key: str) -> str:
+        return f"{self.get('general.architecture', str)}.{key}"
+
+    def own(self, key: str, kind: Any, default: Any = ...) -> Any:
+        """Like `get`, for a key that starts with the architecture's name."""
+        return self.get(self.own_name(key), kind, default)
+
+    def get(self, key: str, kind: Any, default: Any = ...) -> Any:
+        """A metadata value, checked against the type `kind`. With no default, it must be there."""
+        if key not in self.metadata:
+            return self.refuse(f"its metadata has no {key!r}") if default is ... else default
+        try:
+            return msgspec.convert(self.metadata[key], kind)
+        except msgspec.ValidationError as error:
+            self.refuse(f"its {key!r} is wrong: {error}")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise NotServableError(self.path, reason) from None
+
+
+def _values(store: Store, tensor: Tensor) -> list[float]:
+    blocks = store.read_source(tensor, range(tensor.nbytes)).reshape(1, -1)
+    return [float(value) for value in decode(tensor.type, blocks).flat]

@@ -1,0 +1,149 @@
+"""The list of what fills each parameter of a model, for transformers and for vLLM alike."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile
+from typing import Literal
+
+from qpack.format_spec.gguf.tensor_roles import layer_of
+from qpack.loaders.core.parts import Shard, Slice
+from .architectures import architecture_of
+from .architectures.facts import Facts
+from .architectures.roles import Change, Kind, Role
+from .header import Header
+
+_MAY_HAVE_BIAS = ("matrix", "router", "experts")
+
+
+@dataclass(frozen=True)
+class Permutation:
+    """For each of transformers' rows or columns, its place in the file.
+
+    `places` repeats if the axis is longer: for RoPE's interleaving, it covers one head.
+    """
+
+    places: tuple[int, ...]
+    axis: Literal["rows", "cols"] = "rows"
+    is_for_rope: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """What fills a parameter: `slices` of tensors, joined by rows, which may be in another `order`.
+
+    With no slices, it is `default` throughout, or a projection "inside" its block's fused matrix.
+    """
+
+    slices: tuple[Slice, ...]
+    kind: Kind | Literal["inside"]
+    change: Change | None = None
+    default: float | None = None
+    order: Permutation | None = None
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(one.tensor for one in self.slices))
+
+    def cut(self, shard: Shard) -> "Source":
+        """The same shard of each of its tensors."""
+        return replace(self, slices=tuple(Slice(name, shard) for name in self.tensors))
+
+
+def match_tensors(facts: Facts) -> dict[str, Source]:
+    """By transformers' parameter names. The file must hold just these, in the right shapes.
+
+    Shapes, transposes and the order of rows are the file's. Where it has one matrix for the inputs
+    of a block, the parameter is that of the block's `fused` module, which transformers may lack.
+    """
+    header = facts.header
+    sources: dict[str, Source] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    spare = _further_layers(header, len(facts.layers))
+    for place, path, role in _roles(facts):
+        tensor, parameter = place.full_name(role.tensor), path + role.parameter
+        if role.kind == "unused":
+            spare.add(tensor)
+        elif role.default is not None and tensor not in header.tensors:
+            sources[parameter] = Source((), role.kind, default=role.default)
+        else:
+            shapes[tensor] = tuple(place[size] for size in role.shape.split())
+            if role.kind != "rope":
+                earlier = sources[parameter].slices if parameter in sources else ()
+                sources[parameter] = Source((*earlier, Slice(tensor)), role.kind, role.change)
+    _require(header, shapes, spare)
+    for parameter, order in _permutations(facts):
+        sources[parameter] = replace(sources.get(parameter, Source((), "inside")), order=order)
+    return sources
+
+
+def _permutations(facts: Facts) -> Iterator[tuple[str, Permutation]]:
+    """The parameters whose rows or columns llama.cpp's converter has moved."""
+    record = architecture_of(facts.header)
+    for index in facts.layers:
+        layer, path = facts.at(index), f"{record.layers_path}.{index}"
+        for name in record.interleaved:
+            halves = (*range(0, layer["head"], 2), *range(1, layer["head"], 2))
+            yield f"{path}.self_attn.{name}.weight", Permutation(halves, is_for_rope=True)
+        for reorder in record.reorders:
+            if (places := reorder.order(layer)) is not None:
+                yield f"{path}.{reorder.parameter}", Permutation(tuple(places), reorder.axis)
+
+
+def bias_of(parameter: str) -> str:
+    """A stack of experts is a parameter itself, and no module's weight."""
+    is_weight = parameter.endswith(".weight")
+    return f"{parameter.removesuffix('weight')}bias" if is_weight else f"{parameter}_bias"
+
+
+def _roles(facts: Facts) -> Iterator[tuple[Facts, str, Role]]:
+    """Each that applies, with its layer and that layer's path, and the biases too."""
+    record = architecture_of(facts.header)
+    layers = [(facts.at(i), f"{record.layers_path}.{i}.", record.layer) for i in facts.layers]
+    for place, path, roles in [(facts, "", record.top), *layers]:
+        chosen = [role for role in roles if all(rule(place) for rule in role.when)]
+        biases = [(role, _bias(role)) for role in chosen if role.kind in _MAY_HAVE_BIAS]
+        # Tensors that are joined have a bias each, or none.
+        biased = {b.parameter for role, b in biases if role.needs_bias or place.has(b.tensor)}
+        chosen += [bias for _, bias in biases if bias.parameter in biased]
+        yield from ((place, path, role) for role in chosen)
+
+
+def _bias(role: Role) -> Role:
+    shape = role.shape.rpartition(" ")[0]
+    return replace(
+        role,
+        tensor=bias_of(role.tensor),
+        parameter=bias_of(role.parameter),
+        shape=shape,
+        kind="values",
+    )
+
+
+def _further_layers(header: Header, layers: int) -> set[str]:
+    further = range(layers, header.own("block_count", int))
+    return {n for n in header.tensors if n.startswith("blk.") and layer_of(n) in further}
+
+
+def _require(header: Header, shapes: Mapping[str, tuple[int, ...]], spare: set[str]) -> None:
+    if missing := sorted(shapes.keys() - header.tensors.keys()):
+        header.refuse(f"it lacks {_listed(missing)}")
+    if unused := [name for name in header.tensors if name not in shapes and name not in spare]:
+        header.refuse(f"{architecture_of(header).name!r} has no use for {_listed(unused)}")
+    for name, shape in shapes.items():
+        tensor = header.tensors[name]
+        if _essential(tensor.shape) != _essential(shape):
+            header.refuse(f"{name!r} has shape {tensor.shape}, but its metadata implies {shape}")
+        if not tensor.type.decodable:
+            header.refuse(f"{name!r} is {tensor.type.name}, which qpack cannot decode")
+        if not all(factor > 0 for factor in header.rope_factors.get(name, ())):
+            header.refuse(f"not all of {name!r} are positive")
+
+
+def _essential(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """To ggml, leading dimensions of size one are no change."""
+    return tuple(dropwhile(lambda size: size == 1, shape))
+
+
+def _listed(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if names[most:] else ""
+    return f"the tensor{'s' * (len(names) > 1)} {', '.join(map(repr, names[:most]))}{more}"

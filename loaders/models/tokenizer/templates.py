@@ -1,0 +1,110 @@
+"""A GGUF's chat templates, as Jinja that writes the whole prompt."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from qpack.loaders.models.header import Header
+
+_KEY = "tokenizer.chat_template"
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"
+
+
+@dataclass(frozen=True)
+class _Format:
+    """A format that a file may give by name. In a turn, ROLE and TEXT stand for the message's."""
+
+    turn: str
+    reply: str = ""
+    system: str | None = None
+    assistant: str | None = None
+    trims: bool = False
+
+    def jinja(self) -> str:
+        def written(turn: str | None) -> str:
+            fields = {"ROLE": "message.role", "TEXT": "message.content" + "|trim" * self.trims}
+            parts = re.split("(ROLE|TEXT)", turn or self.turn)
+            return "".join(f"{{{{ {fields.get(p) or _literal(p)} }}}}" for p in parts if p)
+
+        return (
+            "{% for message in messages %}"
+            f"{{% if message.role == 'system' %}}{written(self.system)}"
+            f"{{% elif message.role == 'assistant' %}}{written(self.assistant)}"
+            f"{{% else %}}{written(self.turn)}{{% endif %}}{{% endfor %}}"
+            f"{{% if add_generation_prompt %}}{{{{ {_literal(self.reply)} }}}}{{% endif %}}"
+        )
+
+
+def _headed(header: str, end: str, trims: bool = False) -> _Format:
+    return _Format(f"{header}TEXT{end}", header.replace("ROLE", "assistant"), trims=trims)
+
+
+def _mistral(space: str) -> _Format:
+    system = f"[SYSTEM_PROMPT]{space}TEXT[/SYSTEM_PROMPT]"
+    return _Format(f"[INST]{space}TEXT[/INST]", system=system, assistant=f"{space}TEXT</s>")
+
+
+FORMATS = {
+    "chatml": _headed("<|im_start|>ROLE\n", "<|im_end|>\n"),
+    "llama3": _headed("<|start_header_id|>ROLE<|end_header_id|>\n\n", "<|eot_id|>", trims=True),
+    "phi3": _headed("<|ROLE|>\n", "<|end|>\n"),
+    "phi4": _headed("<|im_start|>ROLE<|im_sep|>", "<|im_end|>"),
+    "falcon3": _headed("<|ROLE|>\n", "\n"),
+    "zephyr": _headed("<|ROLE|>\n", "<|endoftext|>\n"),
+    "granite": _headed("<|start_of_role|>ROLE<|end_of_role|>", "<|end_of_text|>\n"),
+    "mistral-v7": _mistral(" "),
+    "mistral-v7-tekken": _mistral(""),
+    "deepseek3": _Format(
+        f"<{_BAR}User{_BAR}>TEXT",
+        reply=f"<{_BAR}Assistant{_BAR}>",
+        system="TEXT\n\n",
+        assistant=f"<{_BAR}Assistant{_BAR}>TEXT<{_BAR}end▁of▁sentence{_BAR}>",
+    ),
+}
+
+
+def read_templates(
+    header: Header, bos: str | None, variables: dict[str, str]
+) -> str | dict[str, str] | None:
+    """Each starts with `bos`, if there is one, and knows `variables`."""
+    keys = {key[len(_KEY) + 1 :]: key for key in header.metadata if key.startswith(f"{_KEY}.")}
+    stated = {name: header.get(key, str, "") for name, key in (keys | {"default": _KEY}).items()}
+    setting = "".join(f"{{% set {key} = {_literal(text)} %}}\n" for key, text in variables.items())
+    templates = {
+        name: setting + _starting_with(bos, _as_jinja(template))
+        for name, template in stated.items()
+        if template.strip()
+    }
+    return templates if templates.keys() - {"default"} else templates.get("default")
+
+
+def _as_jinja(template: str) -> str:
+    """Run as it is, a template with no Jinja in it would replace every message."""
+    if "{{" in template or "{%" in template:
+        return template
+    if (name := template.strip()) in FORMATS:
+        return FORMATS[name].jinja()
+    problem = (
+        f"the file's chat template is only the name {name[:80]!r}, which is not one of "
+        f"{', '.join(FORMATS)}; name another tokenizer with tokenizer= (--tokenizer)"
+    )
+    return f"{{{{ raise_exception({_literal(problem)}) }}}}"
+
+
+def _starting_with(bos: str | None, template: str) -> str:
+    """Finds out without running the template, which may never finish."""
+    if bos is None or re.match(rf"\s*\{{\{{-?\s*bos_token\b|{re.escape(bos)}", template):
+        return template
+    if "bos_token" not in template and bos not in template:
+        # Jinja drops the line break, and the template still starts a line.
+        return "{{ bos_token }}{# #}\n" + template
+    # Jinja drops a template's last line break, but would keep it inside a block.
+    body = re.sub(r"\r?\n\Z", "", template)
+    return (
+        f"{{% set whole_prompt %}}\n{body}{{%+ endset %}}"
+        "{{ '' if whole_prompt.lstrip().startswith(bos_token) else bos_token }}{{ whole_prompt }}"
+    )
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

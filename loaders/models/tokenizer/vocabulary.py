@@ -1,0 +1,154 @@
+"""A GGUF's tokens: their types, put right, and those that have a role."""
+
+import re
+from functools import cached_property
+
+from gguf import TokenType
+
+from qpack.loaders.models.header import Header
+from .merges import halves
+
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"
+# Chat models end a turn with one of these, though many files name only one of them as eos.
+_ENDINGS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>", "<turn|>"),
+    *("</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
+    f"<{_BAR}end▁of▁sentence{_BAR}>",
+)
+# How a coder's roles are spelled, for files that do not name them. The last three end a text.
+_CODE_ROLES = {
+    "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<|code_prefix|>", "<PRE>"),
+    "fim_suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<|code_suffix|>", "<SUF>"),
+    "fim_mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<|code_middle|>", "<MID>"),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>", "<REPO>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+_MORE_CODE_MARKERS = (
+    *("▁<PRE>", "▁<SUF>", "▁<MID>"),
+    *(f"<{_BAR}fim▁{part}{_BAR}>" for part in ("begin", "hole", "end")),
+)
+_ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# gpt-oss parts its reasoning from its answer with these, so they must show in its text.
+_CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+# Older SentencePiece files leave these unsaid.
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_MARKER = re.compile(r"[▁_]?(<.+>|\[.+\])")
+_BARRED = re.compile(rf"<[|{_BAR}].+>")
+
+SPECIAL = (TokenType.UNKNOWN, TokenType.CONTROL)
+MATCHED_WHOLE = (*SPECIAL, TokenType.USER_DEFINED)
+
+
+class Vocabulary:
+    """Refuses nothing for being incomplete, since a model may be given another tokenizer."""
+
+    def __init__(self, header: Header, embedding_rows: int) -> None:
+        self._header = header
+        self.tokens: list[str] = header.get("tokenizer.ggml.tokens", list[str], [])[:embedding_rows]
+        self._count = len(self.tokens) or embedding_rows
+        self._is_sentencepiece = header.get("tokenizer.ggml.model", str, None) == "llama"
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self.tokens)}
+
+    def named(self, role: str) -> int | None:
+        """An id that is out of range counts as unsaid."""
+        default = _SENTENCEPIECE_IDS.get(role, -1) if self._is_sentencepiece else -1
+        stated = self._header.get(f"tokenizer.ggml.{role}_token_id", int, -1)
+        return next((index for index in (stated, default) if 0 <= index < self._count), None)
+
+    def role(self, role: str) -> int | None:
+        """Like `named`, with the first special ending in place of a missing eos.
+
+        It also stands in for padding that is ordinary text, which would show in a batch's output.
+        """
+        index = self.named(role)
+        if (role == "eos" and index is None) or (role == "padding" and self.is_text(index)):
+            return next((stop for stop in self.stops if not self.is_text(stop)), None)
+        return index
+
+    def is_text(self, index: int | None) -> bool:
+        """Whether the token is ordinary text or an added word, whatever role the file gives it."""
+        return index is not None and bool(self.tokens) and self.types[index] not in SPECIAL
+
+    def of_types(self, *types: int) -> list[str]:
+        return [token for token, kind in zip(self.tokens, self.types, strict=True) if kind in types]
+
+    @cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end a text, with the file's eos first."""
+        found = [*map(self.named, _ENDING_ROLES), *self._markers(_ENDINGS)]
+        for role in _ENDING_ROLES:
+            found += self._unnamed(role)
+        return [i for i in dict.fromkeys(found) if i is not None and i != self._end_of_reasoning]
+
+    @cached_property
+    def types(self) -> list[int]:
+        """Converters often type an appended marker as an added word, or as ordinary text."""
+        types = list(self._stated_types)
+        controls = self._markers((*_ENDINGS, *_MORE_CODE_MARKERS))
+        controls += [index for role in _CODE_ROLES for index in self._unnamed(role)]
+        for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
+            # An added word such as <think> is meant to be read, even if it also pads.
+            settled = MATCHED_WHOLE if role in ("unknown", "padding") else SPECIAL
+            if (index := self.named(role)) is not None and types[index] not in settled:
+                controls += self._markers((self.tokens[index],))
+        for index in controls:
+            types[index] = TokenType.CONTROL
+        for index in (*map(self.ids.get, _CHANNEL_MARKERS), self._end_of_reasoning):
+            if index is not None:
+                types[index] = TokenType.USER_DEFINED
+        return types
+
+    @cached_property
+    def _stated_types(self) -> list[int]:
+        types: list[int] = self._header.get("tokenizer.ggml.token_type", list[int], [])
+        return types[: len(self.tokens)] + [TokenType.NORMAL] * (len(self.tokens) - len(types))
+
+    @cached_property
+    def _end_of_reasoning(self) -> int | None:
+        """<|end|>, in a format that has other tokens to end a reply."""
+        for others in ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"}):
+            if others <= self.ids.keys():
+                return self.ids.get("<|end|>")
+        return None
+
+    def _unnamed(self, role: str) -> list[int]:
+        return self._markers(_CODE_ROLES.get(role, ())) if self.named(role) is None else []
+
+    def _markers(self, spellings: tuple[str, ...]) -> list[int]:
+        found = sorted(self.ids[token] for token in spellings if token in self.ids)
+        return [index for index in found if self._is_marker(index)]
+
+    def _is_marker(self, index: int) -> bool:
+        """Not if it only looks like one, as </s> does where it is an HTML tag."""
+        token, kind = self.tokens[index], self._stated_types[index]
+        if kind == TokenType.USER_DEFINED and index == self.named("eos"):
+            return True
+        if kind == TokenType.BYTE or not _MARKER.fullmatch(token):
+            return False
+        if kind == TokenType.CONTROL or _BARRED.fullmatch(token):
+            return True
+        if token in ("<s>", *_ENDINGS) and index in (self.named("bos"), self.named("eos")):
+            return True
+        if token == "</s>" and "</b>" in self.ids and self._stated_types[self.ids["</b>"]] == kind:
+            return False
+        return kind != TokenType.NORMAL or not self._is_merged(token)
+
+    def _is_merged(self, token: str) -> bool:
+        pairs = halves(token, self.ids)
+        if self._is_sentencepiece or not pairs:
+            return bool(pairs)
+        merges = self._header.get("tokenizer.ggml.merges", list[str], [])
+        return not set(map(" ".join, pairs)).isdisjoint(merges)
+
+
+def special_id(header: Header, role: str, embedding_rows: int) -> int | None:
+    return Vocabulary(header, embedding_rows).role(role)
+
+
+def stop_ids(header: Header, embedding_rows: int) -> list[int]:
+    return Vocabulary(header, embedding_rows).stops

@@ -1,0 +1,1 @@
+"""Timing single kernels on a GPU, beside their peers."""

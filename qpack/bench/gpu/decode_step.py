@@ -1,0 +1,46 @@
+"""Every matmul of one decode step, fused, as one graph."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from qpack.bench.results import DecodeStep, StepTiming
+from qpack.bench.workload import Workload
+from qpack.loaders.gpu.runtime.device import Table
+from .rig import Rig
+
+
+def measure_decode_step(
+    rig: Rig, workload: Workload, batches: Sequence[int], bandwidth: float
+) -> DecodeStep:
+    counts = Counter(shape for layer in workload.layers for shape in layer)
+    timings = {}
+    with rig.scope():
+        staged = {shape: rig.matrices(shape, count) for shape, count in counts.items()}
+        nbytes = sum(count * staged[shape][1] for shape, count in counts.items())
+        layers = [
+            (
+                rig.product([staged[shape][0].pop() for shape in layer]),
+                layer[0].cols,
+            )
+            for layer in workload.layers
+        ]
+        for batch in batches:
+            with rig.scope():
+                inputs = {shape.cols: rig.activations(batch, shape.cols)[1] for shape in counts}
+                out = rig.table(batch, max(layer.rows for layer, _ in layers)).address
+                calls = [
+                    partial(
+                        layer.multiply,
+                        rig.stream,
+                        inputs[cols],
+                        None,
+                        Table.dense(out, "float16", batch, layer.rows),
+                        rig.scratch,
+                    )
+                    for layer, cols in layers
+                ]
+                seconds = rig.seconds_for_each(calls) * len(calls)
+            rate = nbytes / seconds
+            timings[batch] = StepTiming(seconds * 1e6, rate / 1e9, rate / bandwidth)
+    return DecodeStep(len(layers), nbytes, timings)

@@ -1,0 +1,131 @@
+"""A GPU set up for timing: its memory, copies of weights, and inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpack.bench.workload import MatrixShape
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.sizes import ceil_div, round_up
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.core.placement import ALIGNMENT
+from qpack.loaders.gpu.catalog import COPY_BYTES, MOVE_BYTES
+from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.launch.dense import copy_bytes
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.matmul.product import Product
+from qpack.loaders.gpu.matmul.winners import Tuning
+from qpack.loaders.gpu.runtime.device import Stream, Table
+from .timer import Timer
+
+# Weights come round again only after this many L2 caches of others.
+_CACHES_BETWEEN_USES = 3
+_MAX_COPIES = 1024
+_CACHES_IN_A_COPY = 16
+
+
+class Rig:
+    """Memory lasts until the end of the innermost `scope`."""
+
+    def __init__(self, stream: Stream, timer: Timer) -> None:
+        self.stream, self.device, self._timer = stream, stream.device, timer
+        self.tuning, self.replayer = Tuning(self.device), Replayer(self.device)
+        self.answers = known_answers(self.device)
+        self._scope = ExitStack()
+        self._scratch = range(0)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer = self._scope, self._scratch
+        try:
+            with ExitStack() as self._scope:
+                try:
+                    yield
+                finally:
+                    self.device.wait(self.stream.handle)
+        finally:
+            self._scope, self._scratch = outer
+
+    def allocate(self, nbytes: int) -> int:
+        allocation = self.device.allocate(nbytes, "the benchmark")
+        self._scope.callback(allocation.release)
+        self.device.zero(self.stream.handle, allocation.address, nbytes)
+        return allocation.address
+
+    def scratch(self, nbytes: int) -> int:
+        if nbytes > len(self._scratch):
+            address = self.allocate(nbytes)
+            self._scratch = range(address, address + nbytes)
+        return self._scratch.start
+
+    def product(self, matrices: Sequence[Matrix | Table], arch: int | None = None) -> Product:
+        return Product(matrices, arch or self.device.arch, self.tuning)
+
+    def table(self, rows: int, cols: int, dtype: str = "float16") -> Table:
+        return Table.dense(self.allocate(rows * cols * ITEM_BYTES[dtype]), dtype, rows, cols)
+
+    def activations(self, batch: int, cols: int) -> tuple[NDArray[np.float16], Table]:
+        x = np.random.default_rng(1).standard_normal((batch, cols), np.float32).astype(np.float16)
+        table = self.table(batch, cols)
+        self.device.upload(self.stream.handle, table.address, x.view(np.uint8).reshape(-1))
+        return x, table
+
+    def seconds_for_each(self, calls: Sequence[Callable[[], object]]) -> float:
+        def enqueue() -> None:
+            for call in calls:
+                call()
+
+        return self._timer(self.stream, enqueue) / len(calls)
+
+    def copy_bandwidths(self) -> tuple[float, float]:
+        """Bytes read plus written in a second, past the L2 cache: by memcpy, and by a kernel."""
+        nbytes = _CACHES_IN_A_COPY * self.device.l2_bytes
+        self.answers.require(COPY_BYTES)
+        with self.scope():
+            ends = (self.allocate(nbytes), self.allocate(nbytes), nbytes)
+            memcpy = self.seconds_for_each([lambda: self.device.copy(self.stream.handle, *ends)])
+            kernel = self.seconds_for_each([lambda: copy_bytes(self.stream, *ends)])
+        return 2 * nbytes / memcpy, 2 * nbytes / kernel
+
+    def copies_to_rotate(self, nbytes: int) -> int:
+        return min(ceil_div(_CACHES_BETWEEN_USES * self.device.l2_bytes, nbytes), _MAX_COPIES)
+
+    def copies(self, address: int, nbytes: int, count: int) -> list[int]:
+        """Their addresses, the original's first."""
+        stride = round_up(nbytes, ALIGNMENT)
+        start = self.allocate(stride * (count - 1)) if count > 1 else 0
+        others = [start + i * stride for i in range(count - 1)]
+        for other in others:
+            self.device.copy(self.stream.handle, other, address, nbytes)
+        return [address, *others]
+
+    def raw_blocks(self, shape: MatrixShape, sample: Bytes) -> int:
+        """The sample's rows, repeated on the device until they fill the shape."""
+        nbytes, stream = shape.rows * shape.row_bytes, self.stream.handle
+        address = self.allocate(nbytes)
+        self.device.upload(stream, address, sample.reshape(-1))
+        for at in range(sample.size, nbytes, sample.size):
+            self.device.copy(stream, address + at, address, min(sample.size, nbytes - at))
+        return address
+
+    def packed(self, shape: MatrixShape, raw: int) -> tuple[int, int]:
+        """The address and size of the matrix in its layout."""
+        if (tiling := shape.tiling) is None:
+            return raw, shape.rows * shape.row_bytes
+        self.answers.require(MOVE_BYTES)
+        address = self.allocate(tiling.nbytes)
+        self.replayer.apply(self.stream, tiling, raw, range(shape.rows), address)
+        return address, tiling.nbytes
+
+    def matrices(self, shape: MatrixShape, count: int) -> tuple[list[Matrix | Table], int]:
+        """Separate copies of a matrix as a load would leave it, and the size of one."""
+        if shape.layout is None:
+            assert shape.dtype is not None
+            tables = [self.table(shape.rows, shape.cols, shape.dtype) for _ in range(count)]
+            return [*tables], tables[0].end - tables[0].address
+        address, nbytes = self.packed(shape, self.raw_blocks(shape, shape.sample()))
+        copies = self.copies(address, nbytes, count)
+        return [Matrix.at(at, shape.layout, shape.rows, shape.cols) for at in copies], nbytes

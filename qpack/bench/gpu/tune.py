@@ -1,0 +1,79 @@
+"""Time every ring and launch shape for each matrix and fused layer, and keep the fastest."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+
+from qpack.bench.headline import switched_off
+from qpack.bench.workload import Workload
+from qpack.loaders.gpu.engines import TENSOR_CORE
+from qpack.loaders.gpu.launch.quantized import MatmulLaunch
+from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
+from qpack.loaders.gpu.matmul.choice import feed_groups
+from qpack.loaders.gpu.matmul.product import Product
+from qpack.loaders.gpu.runtime.device import Table
+from .rig import Rig
+
+_PASS = TENSOR_CORE.passes[-1]
+
+
+def tune(rig: Rig, workload: Workload, batches: Sequence[int]) -> None:
+    singles = [(shape,) for shape in workload.quantized_shapes]
+    done: set[str] = set()
+    for shapes in dict.fromkeys([*workload.layers, *singles]):
+        with rig.scope():
+            count = rig.copies_to_rotate(min(shape.rows * shape.row_bytes for shape in shapes))
+            copies = list(zip(*(rig.matrices(shape, count)[0] for shape in shapes), strict=True))
+            for batch in batches:
+                _tune_shapes(rig, [rig.product(copy) for copy in copies], batch, done)
+            if max(batches) >= _PASS:
+                _find_crossover(rig, [rig.product(copy) for copy in copies])
+    rig.tuning.save()
+
+
+def _tune_shapes(rig: Rig, products: Sequence[Product], batch: int, done: set[str]) -> None:
+    """Also as a decode step runs them: after a norm, and with a gate if they can have one."""
+    x, y = (
+        rig.activations(batch, products[0].matrices[0].cols)[1],
+        rig.table(batch, products[0].rows),
+    )
+    for neighbours in ((False, None), (True, "silu")):
+        steps = (product.steps("float16", batch, False, *neighbours) for product in products)
+        for launches in zip(*(step.launches for step in steps), strict=True):
+            problems = [launch.problem for launch in launches]
+            if (problem := problems[0]).key not in done:
+                done.add(problem.key)
+                feeds = chain(*feed_groups(problem, rig.device.arch, rig.device.switched_off))
+                trusted = [feed for feed in feeds if rig.answers.trusts(problem.kernel(feed))]
+                seconds = partial(_seconds, rig, problems, x, y)
+                rig.tuning.record(
+                    problem, min(problem.candidates(trusted, rig.device), key=seconds)
+                )
+
+
+def _seconds(rig: Rig, copies: Sequence[Problem], x: Table, y: Table, shape: LaunchShape) -> float:
+    launches = [MatmulLaunch(problem, shape) for problem in copies]
+    calls = [partial(one.multiply, rig.stream, x, None, y, norm=x.address) for one in launches]
+    return rig.seconds_for_each(calls)
+
+
+def _find_crossover(rig: Rig, products: Sequence[Product]) -> None:
+    """The most passes with which the fused kernel still beats the general path."""
+    launches = products[0].steps("float16", _PASS).launches
+    problems = [launch.problem for launch in launches if launch.problem.engine is TENSOR_CORE]
+    for problem in problems:
+        rig.tuning.record_crossover(problem, TENSOR_CORE.largest_batch)
+    best = _PASS
+    for batch in range(2 * _PASS, TENSOR_CORE.largest_batch + 1, _PASS) if problems else ():
+        x, y = (
+            rig.activations(batch, problems[0].matrices[0].cols)[1],
+            rig.table(batch, products[0].rows),
+        )
+        calls = [partial(one.multiply, rig.stream, x, None, y, rig.scratch) for one in products]
+        fused = rig.seconds_for_each(calls)
+        with switched_off(rig.device, "several_passes"):
+            if rig.seconds_for_each(calls) < fused:
+                break
+        best = batch
+    for problem in problems:
+        rig.tuning.record_crossover(problem, best)

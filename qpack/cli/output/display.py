@@ -1,0 +1,125 @@
+"""Everything that the commands print. Text is shown as it is: never as markup or control codes."""
+
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TextIO
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from qpack.format_spec.base.errors import QpackError, printable
+
+# Only a terminal has a right edge. In a pipe, each row stays on one line, for grep.
+_PIPE_WIDTH = 1 << 20
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _PIPE_WIDTH
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def say(line: str = "") -> None:
+    _write_out(printable(line))
+
+
+def say_piece(text: str) -> None:
+    """Part of a running text, whose own tabs and newlines are kept."""
+    _write_out(_CONTROLS.sub(lambda found: printable(found[0]), text), end="")
+
+
+def tell(line: str) -> None:
+    """A line on stderr. If that is closed, the work still goes on."""
+    try:
+        print(_encodable(printable(line), sys.stderr), file=sys.stderr, flush=True)
+    except OSError:
+        abandon(sys.stderr)
+
+
+def abandon(stream: TextIO) -> None:
+    """After a failed write. Python would otherwise try it again as it exits, and complain."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def print_json(result: object) -> None:
+    """Takes structs, dataclasses and plain data. Numbers that are not finite become null."""
+    _write_out(json.dumps(_finite(msgspec.to_builtins(result)), indent=2))
+
+
+def print_table(
+    header: Sequence[str] | None,
+    rows: Iterable[Sequence[object]],
+    *,
+    right: Collection[int] = (),
+    indent: int = 0,
+) -> None:
+    """The columns numbered in `right` are figures. The others fold to fit a terminal."""
+    cells = [[_cell(value) for value in row] for row in rows]
+    table = Table(box=None, show_header=header is not None, pad_edge=False)
+    for index in range(len(header) if header else max(map(len, cells), default=0)):
+        table.add_column(
+            _cell(header[index] if header else ""),
+            justify="right" if index in right else "left",
+            no_wrap=index in right,
+            overflow="fold",
+        )
+    for row in cells:
+        table.add_row(*row)
+    screen = console()
+    drawn = screen.render_lines(
+        table, screen.options.update_width(screen.width - indent), pad=False
+    )
+    lines = ["".join(segment.text for segment in line) for line in drawn]
+    _write_out("\n".join((" " * indent + line).rstrip() for line in lines))
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    """Labels and their values, leaving out those that have none."""
+    print_table(None, (fact for fact in facts.items() if fact[1] not in (None, "")))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_servable(servable: bool | None, why_not: str) -> str:
+    return {True: "yes", False: f"no: {why_not}", None: f"unknown: {why_not}"}[servable]
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
+
+
+def _cell(value: object) -> Text:
+    return Text(_encodable(printable(str(value)), sys.stdout))
+
+
+def _encodable(text: str, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _write_out(text: str, end: str = "\n") -> None:
+    try:
+        print(_encodable(text, sys.stdout), end=end, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        abandon(sys.stdout)
+        raise QpackError(f"cannot write to standard output: {error.strerror}") from error
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

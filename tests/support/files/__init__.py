@@ -1,0 +1,1 @@
+"""Building, damaging and independently reading GGUFs and artifacts."""
