@@ -21,7 +21,11 @@ def log_probabilities(path: str, text: str, tokens: int, activations: str) -> to
         ids, decoder = torch.tensor(tokenizer.encode(text)[:tokens]), Decoder(model, tokens)
         decoder._step.reserve(len(ids))
         hidden = decoder._step.run(ids, every_position=True)
-        return decoder._head.adjust(decoder._head.linear(hidden)).double().log_softmax(-1)
+        return (
+            decoder._output_layer.adjust(decoder._output_layer.linear(hidden))
+            .double()
+            .log_softmax(-1)
+        )
 
 
 def main() -> None:

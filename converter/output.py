@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from qpack.format_spec.base.errors import UsageError, os_errors
+from qpack.format_spec.base.errors import UsageError, option, os_errors
 from qpack.format_spec.base.input_file import InputFile, StrPath, as_path
 from qpack.format_spec.base.limits import MIB
 from .claim import claim, clear_leftovers, is_input, partial_path
@@ -102,7 +102,7 @@ def check_destination(path: Path, inputs: Sequence[InputFile], force: bool) -> N
             if is_input(target, inputs):
                 raise UsageError(f"{target} is the input, which is never overwritten")
         if os.path.lexists(path) and not force:
-            raise UsageError(f"{path} exists; pass --force (force=True in Python) to replace it")
+            raise UsageError(f"{path} exists; pass {option('force', True)} to replace it")
         if not path.parent.is_dir():
             raise UsageError(f"cannot write {path}: the folder {path.parent} does not exist")
 

@@ -97,5 +97,5 @@ def tensor_chunks(store: Store, tensors: Sequence[Tensor]) -> Generator[Bytes, N
 
 def wrong_digest(store: Store, tensor: Tensor) -> DamageError:
     return DamageError(
-        f"{store.path} is damaged: tensor {tensor.name!r} does not unpack to its digest"
+        f"{store.path} is damaged: tensor {tensor.name!r} does not unpack to its checksum"
     )

@@ -41,8 +41,8 @@ from .cpu.threads import thread_count
 from .gpu import discovery
 from .gpu.backend import GpuBackend, RangeExceededError
 from .gpu.catalog import MOVE_BYTES
-from .gpu.checks.known_answer import known_answers
 from .gpu.checks.listing import first_kernels
+from .gpu.checks.self_test import self_tests
 from .gpu.matmul.binder import GpuBinder
 from .gpu.runtime.device import Device
 from .sources import locate
@@ -195,7 +195,7 @@ def _plan_for_gpu(
 
 
 def _failed_families(device: Device, arch: int, placements: Sequence[Placement]) -> frozenset[str]:
-    answers, failed = known_answers(device), set()
+    answers, failed = self_tests(device), set()
     for layout, is_moved in dict.fromkeys((p.layout, p.is_moved) for p in placements if p.layout):
         floor, decoding = first_kernels(layout, arch)
         if layout.variant == RAW:

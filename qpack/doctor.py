@@ -19,8 +19,8 @@ from .loaders.cpu.instruction_sets import cpu_name
 from .loaders.cpu.threads import thread_count
 from .loaders.gpu import catalog, discovery
 from .loaders.gpu.checks import listing
-from .loaders.gpu.checks.known_answer import known_answers
 from .loaders.gpu.checks.probes import cublas_is_right
+from .loaders.gpu.checks.self_test import self_tests
 from .loaders.gpu.runtime import install
 from .loaders.gpu.runtime.device import Device
 from .loaders.gpu.runtime.libraries import library, require_compiler
@@ -173,7 +173,7 @@ def _check_torch(gpu: Device | None) -> Finding:
 
 def _check_answers(gpu: Device, every_kernel: bool, announce: Callable[[str], None]) -> Finding:
     """Those that a first load would check, and any that has failed here before."""
-    answers, family = known_answers(gpu), families_of(gpu.arch)[0]
+    answers, family = self_tests(gpu), families_of(gpu.arch)[0]
     types = [layout.contract.type for layout in LAYOUTS.values() if layout.variant == RAW]
     layouts = [find_layout(name, family) or find_layout(name, RAW) for name in types]
     pairs = [listing.first_kernels(layout, gpu.arch) for layout in layouts if layout]
@@ -188,7 +188,7 @@ def _check_answers(gpu: Device, every_kernel: bool, announce: Callable[[str], No
     announce(f"Checking {len(kernels)} kernels; compiling each takes a second or two, once")
     try:
         faults = [fault for kernel in kernels if (fault := answers.check(kernel))]
-        faults += [] if cublas_is_right(gpu) else ["cuBLAS failed its known-answer check"]
+        faults += [] if cublas_is_right(gpu) else ["cuBLAS failed its self-test"]
     except DeviceError as error:
         faults = [str(error)]
     if faults:

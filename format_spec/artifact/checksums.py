@@ -17,7 +17,7 @@ class ManifestChecksums:
     def check(self, file: InputFile, what: str, chunks: Chunks, index: int, data: Bytes) -> None:
         if digest(data.data) != chunks.digests[index]:
             raise DamageError(
-                f"{file.path} {self._problem}: chunk {index} of {what} does not match its digest"
+                f"{file.path} {self._problem}: chunk {index} of {what} does not match its checksum"
             )
 
 

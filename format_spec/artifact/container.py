@@ -121,7 +121,7 @@ def _read_container(file: InputFile) -> Container:
         raise DamageError(f"the header is damaged: {error}") from None
     text = metadata.manifest.encode()
     if digest(text) != metadata.digest:
-        raise DamageError("the header is damaged: the manifest does not match its digest")
+        raise DamageError("the header is damaged: the manifest does not match its checksum")
 
     manifest = parse_manifest(text)
     entries = list_entries(manifest)

@@ -18,7 +18,7 @@ SHIPPED_CONTRACTS = {name: layout.contract for name, layout in LAYOUTS.items()}
 
 @dataclass(frozen=True)
 class Tiling:
-    """A stack of experts after its transforms.
+    """A tensor of experts after its transforms.
 
     Rows are numbered through all experts, without padding; tile rows likewise, with it.
     """

@@ -168,7 +168,7 @@ def _validate_chunks(what: str, chunks: Chunks, nbytes: int, unit: int, manifest
     _require(chunks.nbytes == nbytes, f"the chunks of {what} do not cover it")
     whole_units = chunks.chunk_bytes > 0 and chunks.chunk_bytes % unit == 0
     _require(whole_units, f"the chunks of {what} are not whole rows")
-    _require(len(chunks.digests) == chunks.count, f"{what} needs one digest for each chunk")
+    _require(len(chunks.digests) == chunks.count, f"{what} needs one checksum for each chunk")
     if chunks.frames:
         allowed = REQUIRES_ZSTD in manifest.requires and not manifest.weightless
         _require(allowed, f"{what} is compressed, but the artifact is not")

@@ -14,6 +14,23 @@ def first_and_more(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
+class Wording:
+    """How messages name an option: as a flag on the command line, or else as Python's argument."""
+
+    is_command_line = False
+
+
+def option(name: str, value: object = None) -> str:
+    """Such as `--device cpu` or `device='cpu'`. With no value, `--device` or `device=`."""
+    if Wording.is_command_line:
+        return f"--{name.replace('_', '-')}" + ("" if value in (None, True) else f" {value}")
+    return f"{name}={'' if value is None else repr(value)}"
+
+
+def bad_value(name: str, value: object, allowed: str) -> "UsageError":
+    return UsageError(f"{option(name).removesuffix('=')} is {value!r}; it must be {allowed}")
+
+
 class QpackError(Exception):
     """Every error that qpack raises is one of these, and its message names the cause."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qpack.format_spec.artifact.manifest import Manifest
-from qpack.format_spec.base.errors import DamageError, MissingSourceError
+from qpack.format_spec.base.errors import DamageError, MissingSourceError, option
 from qpack.format_spec.base.input_file import InputFile
 from .shards import shard_paths
 
@@ -19,7 +19,7 @@ def open_sources(
         if not os.path.exists(path):
             raise MissingSourceError(
                 f"the source of {artifact} is missing: there is no {path}; "
-                "give its place with --source (source= in Python)"
+                f"give its place with {option('source')}"
             )
         files.append(file := open_file(path))
         if file.size != expected.nbytes:

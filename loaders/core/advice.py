@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from qpack.format_spec.artifact.manifest import REQUIRES_ZSTD
-from qpack.format_spec.base.errors import first_and_more
+from qpack.format_spec.base.errors import Wording, first_and_more
 from qpack.format_spec.gguf.shards import retargeted_name
 from .placement import Concern, Placement
 from .plan import Planner
@@ -43,4 +43,5 @@ def _advice(planner: Planner, concern: Concern) -> str:
     command += ["--compress"] * (REQUIRES_ZSTD in planner.manifest.requires)
     command += ["-o", str(planner.path.with_name(retargeted_name(planner.path, arch)))]
     state = "They need the raw-block kernels. " if concern is Concern.MISMATCH else ""
-    return f"{state}Run `{shlex.join(command)}`, or load with on_mismatch='repack'."
+    in_python = "" if Wording.is_command_line else ", or load with on_mismatch='repack'"
+    return f"{state}Run `{shlex.join(command)}`{in_python}."

@@ -102,8 +102,8 @@ class Matrices(ABC):
     def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array: ...
 
 
-class Stacks(ABC):
-    """Stacks of experts that share an input, each expert's rows in order, ready for use."""
+class ExpertMatrices(ABC):
+    """ExpertMatrices of experts that share an input, each expert's rows in order, ready for use."""
 
     takes_gate = False
 
@@ -134,7 +134,7 @@ class Binder(ABC):
     def matrices(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Matrices: ...
 
     @abstractmethod
-    def stacks(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Stacks: ...
+    def experts(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> ExpertMatrices: ...
 
 
 class Backend(ABC):
@@ -190,7 +190,7 @@ class Backend(ABC):
         """`exact` asks for the file's own values, even where the device holds rounded ones."""
 
     @abstractmethod
-    def stacks(self, selections: Sequence[Selection]) -> Stacks: ...
+    def experts(self, selections: Sequence[Selection]) -> ExpertMatrices: ...
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
         """Read the original GGUF blocks."""

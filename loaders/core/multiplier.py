@@ -11,7 +11,7 @@ import numpy as np
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.sizes import whole_number
 from .arrays import Array, Arrays, describe, dtype_name, is_torch, name_of
-from .backend import Matrices, Routing, Stacks
+from .backend import ExpertMatrices, Matrices, Routing
 from .dtypes import FLOATS, INDICES
 
 
@@ -30,7 +30,7 @@ class Multiplier(ABC):
         """Raises if there is nothing to multiply by."""
 
     @abstractmethod
-    def _prepare_stacks(self) -> Stacks: ...
+    def _prepare_experts(self) -> ExpertMatrices: ...
 
     @cached_property
     def _matrices(self) -> Matrices:
@@ -39,10 +39,10 @@ class Multiplier(ABC):
         return self._prepare()
 
     @cached_property
-    def _stacks(self) -> Stacks:
+    def _expert_matrices(self) -> ExpertMatrices:
         if len(self.shape) != 3:
-            raise UsageError(f"{self.name!r} has shape {self.shape}, so it is no stack of experts")
-        return self._prepare_stacks()
+            raise UsageError(f"{self.name!r} has shape {self.shape}, so it is no tensor of experts")
+        return self._prepare_experts()
 
     def matmul(
         self,
@@ -100,7 +100,7 @@ class Multiplier(ABC):
         return values.reshape(shape), ids.reshape(shape)
 
     def _route(self, x: Array, bias: Array, out: Array, dtype: object, routing: Routing) -> Array:
-        arrays = self._stacks.arrays_for(x)
+        arrays = self._expert_matrices.arrays_for(x)
         own, (experts, rows, cols) = _check_floats("x", x, arrays), self.shape
         ids = self._check_ids(routing.ids, arrays, routing.total, "expert")
         check_routed_input(self.name, cols, x, ids)
@@ -114,7 +114,7 @@ class Multiplier(ABC):
         if 0 in shape:
             return out
         if cols and experts:
-            self._stacks.matmul(arrays, x, bias, out, replace(routing, ids=ids))
+            self._expert_matrices.matmul(arrays, x, bias, out, replace(routing, ids=ids))
         else:
             zero = arrays.from_numpy(np.zeros(1, np.float32), result)
             arrays.assign(out, zero if bias is None or not experts else bias[ids])

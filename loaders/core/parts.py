@@ -95,7 +95,7 @@ class Part:
         if shard.by == "experts":
             if len(source.shape) != 3:
                 raise UsageError(
-                    f"tensor {source.name!r} has shape {source.shape}, so it is no stack of "
+                    f"tensor {source.name!r} has shape {source.shape}, so it is no tensor of "
                     "experts; a matrix with a row for each expert is cut by 'rows'"
                 )
             return dataclasses.replace(whole, experts=shard.span(source.experts))

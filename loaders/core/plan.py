@@ -17,7 +17,7 @@ MISMATCH_POLICIES = ("raw", "repack", "error")
 ACTIVATIONS = ("exact", "int8")
 # The tiles that the CPU multiplies.
 CPU_FAMILY = "mma16"
-_REPACK_ADVICE = "; on_mismatch='repack' packs it"
+_REPACK_ADVICE = "; `qpack convert` or a load that repacks would pack it"
 # Kernels count rows and columns in 32 bits; the margin is for padding.
 MAX_EXTENT = 2**31 - 2**16
 
@@ -181,4 +181,4 @@ def _own_layout(part: Part, gpu: Gpu, reason: str) -> Placement:
 
 
 def _failed_check(family: str) -> str:
-    return f"{family} failed its known-answer check on this GPU"
+    return f"{family} failed its self-test on this GPU"

@@ -7,7 +7,7 @@ from typing import NoReturn, Self
 from qpack.format_spec.base.errors import QpackError, UsageError
 from qpack.format_spec.base.sizes import whole_number
 from .arrays import Array
-from .backend import Backend, Matrices, Selection, Stacks
+from .backend import Backend, ExpertMatrices, Matrices, Selection
 from .multiplier import Multiplier, RangeError, float_name
 
 
@@ -53,7 +53,7 @@ class Weight(_Loaded):
 
     def __getitem__(self, expert: int) -> "Weight":
         if len(self.shape) < 3:
-            raise UsageError(f"{self.name!r} is not a stack of experts; `rows` picks its rows")
+            raise UsageError(f"{self.name!r} is not a tensor of experts; `rows` picks its rows")
         index = whole_number("an expert's index", expert)
         if not -self.shape[0] <= index < self.shape[0]:
             raise RangeError(f"{self.name!r} has {self.shape[0]} experts, so no number {index}")
@@ -107,9 +107,9 @@ class Weight(_Loaded):
         self._check_usable()
         return self._backend.matrices([self._selection])
 
-    def _prepare_stacks(self) -> Stacks:
+    def _prepare_experts(self) -> ExpertMatrices:
         self._check_usable(as_matrix=False)
-        return self._backend.stacks([self._selection])
+        return self._backend.experts([self._selection])
 
 
 class FusedWeight(_Loaded):
@@ -129,9 +129,9 @@ class FusedWeight(_Loaded):
         self._backend.check_open()
         return self._backend.matrices([weight._selection for weight in self.weights])
 
-    def _prepare_stacks(self) -> Stacks:
+    def _prepare_experts(self) -> ExpertMatrices:
         self._backend.check_open()
-        return self._backend.stacks([weight._selection for weight in self.weights])
+        return self._backend.experts([weight._selection for weight in self.weights])
 
 
 def _row_slice(rows: object) -> slice:

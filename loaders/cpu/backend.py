@@ -7,12 +7,12 @@ from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.store import Store
 from qpack.loaders.core.arrays import Array, Arrays, NumpyArrays
-from qpack.loaders.core.backend import Backend, Matrices, Placed, Selection, Stacks, Storage
+from qpack.loaders.core.backend import Backend, ExpertMatrices, Matrices, Placed, Selection, Storage
 from qpack.loaders.core.placement import Cpu, Home, Placement
 from .binder import CpuBinder
 from .file_watch import FileWatch
 from .memory import chunk_checks, hold_in_memory
-from .reference import Blocks, NumpyMatrices, NumpyStacks
+from .reference import Blocks, NumpyExperts, NumpyMatrices
 
 
 class CpuBackend(Backend):
@@ -35,11 +35,11 @@ class CpuBackend(Backend):
             return NumpyMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)
         return self._binder.matrices(self._placed(selections), self.arrays_for, self._hold)
 
-    def stacks(self, selections: Sequence[Selection]) -> Stacks:
+    def experts(self, selections: Sequence[Selection]) -> ExpertMatrices:
         if not _have_kernels(selections):
             members = [Blocks.in_file(self, one) for one in selections]
-            return NumpyStacks(members, len(selections[0].experts), self.arrays_for)
-        return self._binder.stacks(self._placed(selections), self.arrays_for, self._hold)
+            return NumpyExperts(members, len(selections[0].experts), self.arrays_for)
+        return self._binder.experts(self._placed(selections), self.arrays_for, self._hold)
 
     def _hold(self) -> object:
         held = self._bytes

@@ -9,13 +9,13 @@ from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
 from qpack.loaders.core.arrays import Arrays, ArraysFor, NumpyArrays, TorchArrays
-from qpack.loaders.core.backend import Binder, Hold, Matrices, Placed, Stacks, Storage
+from qpack.loaders.core.backend import Binder, ExpertMatrices, Hold, Matrices, Placed, Storage
 from qpack.loaders.core.dtypes import FLOATS
 from qpack.loaders.core.placement import Cpu
 from .engine import find_engine
 from .file_watch import watches_at
-from .matrices import BoundMatrices, CpuMatrices, CpuStacks
-from .reference import Blocks, NumpyMatrices, NumpyStacks
+from .matrices import BoundMatrices, CpuExperts, CpuMatrices
+from .reference import Blocks, NumpyExperts, NumpyMatrices
 
 _FLOAT_TYPES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
 
@@ -34,11 +34,11 @@ class CpuBinder(Binder):
             return CpuMatrices(bound, arrays_for)
         return NumpyMatrices([_blocks_at(*place, hold) for place in placed], arrays_for)
 
-    def stacks(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Stacks:
+    def experts(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> ExpertMatrices:
         if bound := self._bind(placed, hold):
-            return CpuStacks(bound, arrays_for)
+            return CpuExperts(bound, arrays_for)
         members = [_blocks_at(*place, hold) for place in placed]
-        return NumpyStacks(members, placed[0][1].stacked or 0, arrays_for)
+        return NumpyExperts(members, placed[0][1].stacked or 0, arrays_for)
 
     def _bind(self, placed: Placed, hold: Hold) -> BoundMatrices | None:
         formats = [storage.format for _, storage in placed if storage.nbytes]

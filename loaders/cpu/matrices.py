@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.loaders.core.arrays import Array, Arrays, ArraysFor, TorchArrays, name_of
-from qpack.loaders.core.backend import Fused, Hold, Placed, Routing, Stacks
+from qpack.loaders.core.backend import ExpertMatrices, Fused, Hold, Placed, Routing
 from qpack.loaders.core.placement import Cpu
 from .driver import FusedMatrices, pointer, run
 from .engine import Engine
@@ -117,7 +117,7 @@ class CpuMatrices(HostMatrices):
             return arrays.from_numpy(values, dtype)
 
 
-class CpuStacks(Stacks):
+class CpuExperts(ExpertMatrices):
     takes_gate = True
 
     def __init__(self, bound: BoundMatrices, arrays_for: ArraysFor) -> None:

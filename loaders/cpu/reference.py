@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.layouts.ggml_types import GgmlType, decode, decode_rows
 from qpack.loaders.core.arrays import Array, Arrays, ArraysFor, NumpyArrays
-from qpack.loaders.core.backend import Backend, Routing, Selection, Stacks
+from qpack.loaders.core.backend import Backend, ExpertMatrices, Routing, Selection
 from .host_matrices import HostMatrices
 
 
@@ -79,7 +79,7 @@ class NumpyMatrices(HostMatrices):
             base += len(member.rows)
 
 
-class NumpyStacks(Stacks):
+class NumpyExperts(ExpertMatrices):
     def __init__(self, members: Sequence[Blocks], experts: int, arrays_for: ArraysFor) -> None:
         super().__init__(arrays_for)
         self._members, self._experts = members, experts

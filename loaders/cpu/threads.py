@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.errors import bad_value
 from qpack.format_spec.base.sizes import whole_number
 
 # MOST_THREADS in pool.h.
@@ -22,7 +22,7 @@ def thread_count(given: object = None) -> int:
     """By default $OMP_NUM_THREADS, or else the physical cores that this process may use."""
     if given is not None:
         if not 1 <= (count := whole_number("threads", given)) <= _MOST_THREADS:
-            raise UsageError(f"threads is {count}; it must be from 1 to {_MOST_THREADS}")
+            raise bad_value("threads", count, f"from 1 to {_MOST_THREADS}")
         return count
     asked = re.match(r"\s*([1-9][0-9]{0,8})", os.environ.get("OMP_NUM_THREADS", ""))
     count = int(asked[1]) if asked else min([_physical_cores(), *_cgroup_quotas()])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from qpack.loaders.cpu.driver import Function, pointer, run
-from qpack.loaders.cpu.matrices import BoundMatrices, CpuMatrices, CpuStacks
+from qpack.loaders.cpu.matrices import BoundMatrices, CpuExperts, CpuMatrices
 from qpack.loaders.cpu.structs import GATES, Attention, Choice, ExpertSum, Threads
 from qpack.loaders.hf.experts import AdaptableExperts
 from qpack.loaders.hf.router import Router
@@ -52,8 +52,8 @@ class Matmul:
         if not (type(module) is Linear or isinstance(module, RoutedLinear | Router)):
             raise NeedsTorchError
         weight = StoredWeight.of(*_without_hooks(module)._stored())
-        matrices = weight._stacks if len(weight.shape) == 3 else weight._matrices
-        if not isinstance(matrices, CpuMatrices | CpuStacks):
+        matrices = weight._expert_matrices if len(weight.shape) == 3 else weight._matrices
+        if not isinstance(matrices, CpuMatrices | CpuExperts):
             raise NeedsTorchError
         self.bound: BoundMatrices = matrices.bound
         self._bias, self._norm = _values_of(module.bias), _norm_weights(norm)

@@ -16,8 +16,8 @@ from .capture import capture
 from .cpu_layers import CpuLayer, NeedsTorchError
 from .cpu_step import CpuStep
 from .fused_step import FusedStep
-from .head import Head
 from .model_step import ModelStep
+from .output_layer import OutputLayer
 from .sampling import Sampler, Sampling
 from .step import Step
 
@@ -36,13 +36,17 @@ class Decoder:
         self, model: Any, capacity: int, sampling: Sampling | None = None, remembers: bool = False
     ) -> None:
         self.capacity = min(capacity, model.config.max_position_embeddings)
-        self._head, self._device, self._name = Head(model), model.device, type(model).__name__
+        self._output_layer, self._device, self._name = (
+            OutputLayer(model),
+            model.device,
+            type(model).__name__,
+        )
         self._vocabulary, self._is_cuda = model.config.vocab_size, model.device.type == "cuda"
         gpu = discovery.open_gpu(self._device.index) if model.qpack.report.arch else None
         self._step = _step_for(model, self.capacity, gpu)
         self._sampler = Sampler(sampling, 0, self._device) if sampling else None
         self._looks_ahead = self._is_cuda and not (gpu and "lookahead" in gpu.switched_off)
-        # The token and the bits of its witness, which so come back in one copy.
+        # The token and the bits of its nan_check, which so come back in one copy.
         self._chosen = torch.zeros(2, dtype=torch.int64, device=self._device)
         self._received = torch.zeros((2, 2), dtype=torch.int64, pin_memory=self._is_cuda)
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -133,9 +137,9 @@ class Decoder:
             self._sampler.reserve(self._step.slots + 1)
 
     def _choose(self, hidden: Tensor) -> None:
-        token, witness = self._head.choose(hidden, self._sampler, self._step.position)
+        token, nan_check = self._output_layer.choose(hidden, self._sampler, self._step.position)
         self._chosen[:1].copy_(token)
-        self._chosen[1:].view(torch.float64).copy_(witness)
+        self._chosen[1:].view(torch.float64).copy_(nan_check)
 
     def _read_later(self, received: Tensor) -> Callable[[], int]:
         received.copy_(self._chosen, non_blocking=True)
@@ -145,7 +149,7 @@ class Decoder:
             if arrival:
                 arrival.synchronize()
             if not math.isfinite(received.view(torch.float64)[1]):
-                raise self._head.not_finite()
+                raise self._output_layer.not_finite()
             return int(received[0])
 
         return read

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qpack.loaders.gpu.catalog import ROTATE_AND_CACHE
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch import rotary
 from qpack.loaders.gpu.matmul.call import Call
 from qpack.loaders.gpu.runtime.device import Device
@@ -32,9 +32,7 @@ class Rotation:
         self._norms = [None if norm is None else norm.weight for norm in norms]
         self.heads = heads_of(attention, config)
         is_usable = gpu and "rotary" not in gpu.switched_off
-        self._gpu = (
-            gpu if gpu and is_usable and known_answers(gpu).trusts(ROTATE_AND_CACHE) else None
-        )
+        self._gpu = gpu if gpu and is_usable and self_tests(gpu).trusts(ROTATE_AND_CACHE) else None
 
     def __call__(self, qkv: Tensor, angles: Tensor, position: Tensor, cache: Tensor) -> Tensor:
         """The shapes are those of `Rotary` in rotary.cu."""

@@ -7,11 +7,11 @@ from itertools import accumulate
 
 from qpack.format_spec.store import Store
 from qpack.loaders.core.arrays import Array, Arrays
-from qpack.loaders.core.backend import Backend, Matrices, Selection, Stacks, Storage
+from qpack.loaders.core.backend import Backend, ExpertMatrices, Matrices, Selection, Storage
 from qpack.loaders.core.placement import ALIGNMENT, Gpu, Placement
 from qpack.loaders.cpu.reference import Blocks, NumpyMatrices
 from .catalog import MOVE_BYTES
-from .checks.known_answer import known_answers
+from .checks.self_test import self_tests
 from .launch.replay import Replayer
 from .loading.upload import Uploader
 from .matmul.binder import GpuBinder
@@ -69,9 +69,9 @@ class GpuBackend(Backend):
         placed = [self._place(s.placement, range(i, i + 1)) for s in selections for i in s.experts]
         return self._binder.matrices(placed, self.arrays_for, self.check_open)
 
-    def stacks(self, selections: Sequence[Selection]) -> Stacks:
+    def experts(self, selections: Sequence[Selection]) -> ExpertMatrices:
         placed = [self._place(one.placement, one.experts) for one in selections]
-        return self._binder.stacks(placed, self.arrays_for, self.check_open)
+        return self._binder.experts(placed, self.arrays_for, self.check_open)
 
     def _place(self, placement: Placement, experts: range) -> tuple[int, Storage]:
         tensor, layout = placement.tensor, placement.layout
@@ -88,7 +88,7 @@ class GpuBackend(Backend):
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
         placement, rows = selection.placement, selection.all_rows
         is_held = not (placement.is_expanded or placement.path == "unsupported")
-        if not is_held or (placement.tiling and not known_answers(self._gpu).trusts(MOVE_BYTES)):
+        if not is_held or (placement.tiling and not self_tests(self._gpu).trusts(MOVE_BYTES)):
             return super().raw_blocks(selection, arrays)
         with Call(self._gpu, arrays, self.check_open) as call:
             address, width = self._addresses[placement.tensor.name], placement.tensor.row_bytes

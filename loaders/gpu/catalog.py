@@ -67,7 +67,7 @@ class MatmulKernel(Kernel):
     engine: Engine
     dtype: str
     tokens: int
-    feed: str
+    pipeline: str
     normed: bool
     routed: bool
 
@@ -124,35 +124,35 @@ def matmul_kernel(
     engine: Engine,
     dtype: str,
     tokens: int,
-    feed: str = REGISTERS,
+    pipeline: str = REGISTERS,
     normed: bool = False,
     routed: bool = False,
 ) -> MatmulKernel:
     layouts, number = tuple(KERNEL_LAYOUTS[name] for name in layout_names), CUDA_TYPES[dtype]
     labels, rings = [], []
     for layout in layouts:
-        label, block = _decoder(layout, "" if feed == REGISTERS else "SharedReader")
+        label, block = _decoder(layout, "" if pipeline == REGISTERS else "SharedReader")
         multiplier = f"{engine.name}Engine<{block}, {number}, {tokens}>"
         if normed:
             activations = f"NormedActivations<{block}, {number}>"
-        elif feed in STAGED:
-            activations = f"StagedActivations<{block}, {tokens}, {STAGED[feed]}>"
+        elif pipeline in STAGED:
+            activations = f"StagedActivations<{block}, {tokens}, {STAGED[pipeline]}>"
         elif engine is TENSOR_CORE:
             activations = f"DirectActivations<{block}, {tokens}>"
         else:
             activations = f"{multiplier}::Activations"
-        depth = f", {engine.ring(layout, tokens)}" if feed == REGISTERS else ""
+        depth = f", {engine.ring(layout, tokens)}" if pipeline == REGISTERS else ""
         rings.append(f"{'Register' if depth else 'Shared'}Ring<{multiplier}, {activations}{depth}>")
         labels.append(label)
-    name = f"matmul_{'_'.join(labels)}_{engine.name.lower()}_{dtype}_m{tokens}_{feed}"
+    name = f"matmul_{'_'.join(labels)}_{engine.name.lower()}_{dtype}_m{tokens}_{pipeline}"
     name += "_normed" * normed + "_routed" * routed
-    threads = WARP * engine.warps(layouts, dtype, tokens, feed)
+    threads = WARP * engine.warps(layouts, dtype, tokens, pipeline)
     entry = (
         f'extern "C" __global__ __launch_bounds__({threads}, 1) void {name}(const Product product) '
         f"{{ matmul<{tokens}, {tile_height(layouts[0])}, {', '.join(rings)}>(product); }}"
     )
     has_bfloat16 = dtype == "bfloat16" or PLAIN_LAYOUTS["bfloat16"] in layouts
-    needs = [BFLOAT16_ARCH * has_bfloat16, ASYNC_ARCH * (feed != REGISTERS)]
+    needs = [BFLOAT16_ARCH * has_bfloat16, ASYNC_ARCH * (pipeline != REGISTERS)]
     return MatmulKernel(
         name,
         (*_PASS_PARTS[routed], *_MATMUL_PARTS, engine.source),
@@ -162,7 +162,7 @@ def matmul_kernel(
         engine=engine,
         dtype=dtype,
         tokens=tokens,
-        feed=feed,
+        pipeline=pipeline,
         normed=normed,
         routed=routed,
     )

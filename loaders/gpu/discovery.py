@@ -4,7 +4,14 @@ import importlib
 import re
 from collections.abc import Callable
 
-from qpack.format_spec.base.errors import DeviceError, FallbackWarning, UsageError, warn
+from qpack.format_spec.base.errors import (
+    DeviceError,
+    FallbackWarning,
+    UsageError,
+    bad_value,
+    option,
+    warn,
+)
 from qpack.format_spec.layouts.targets import OLDEST_ARCH, parse_arch
 from .runtime.device import Device
 from .runtime.install import install_command
@@ -14,7 +21,7 @@ def find_device(name: object) -> Device | None:
     """None stands for the CPU. `name` may be a torch.device."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
     if match is None:
-        raise UsageError(f"device is {name!r}; it must be 'auto', 'cpu', 'cuda' or like 'cuda:1'")
+        raise bad_value("device", name, "'auto', 'cpu', 'cuda' or like 'cuda:1'")
     if match[0] == "auto":
         return usable_gpu()
     return None if match[0] == "cpu" else open_gpu(int(match[1]) if match[1] else None)
@@ -45,7 +52,7 @@ def open_gpu(index: int | None) -> Device:
         cause = str(error).strip().strip("=").strip().splitlines()[0]
         raise DeviceError(
             f"using a CUDA GPU needs CuPy ({cause}); run `{install_command()}`, "
-            "or pass device='cpu'"
+            f"or pass {option('device', 'cpu')}"
         ) from error
     from .runtime.cupy_device import open_device
 
@@ -61,5 +68,7 @@ def arch_to_plan_for(device: Device, arch: str | None) -> int:
         raise DeviceError(f"{device.name} is sm_{device.arch}; the kernels need sm_{OLDEST_ARCH}")
     wanted = device.arch if arch in (None, "native") else parse_arch(str(arch))
     if wanted > device.arch:
-        raise UsageError(f"arch={arch!r} is newer than {device.name}, which is sm_{device.arch}")
+        raise UsageError(
+            f"{option('arch', arch)} is newer than {device.name}, which is sm_{device.arch}"
+        )
     return wanted

@@ -30,11 +30,11 @@ class Engine:
     def tokens_for(self, batch: int) -> int:
         return next((tokens for tokens in self.passes if tokens >= batch), self.passes[-1])
 
-    def warps(self, layouts: Sequence[Layout], dtype: str, tokens: int, feed: str) -> int:
+    def warps(self, layouts: Sequence[Layout], dtype: str, tokens: int, pipeline: str) -> int:
         """How many fit a multiprocessor without spills, at 128, 168 or 255 registers a thread."""
-        if feed == RING and tokens == EXACT_TOKENS:
+        if pipeline == RING and tokens == EXACT_TOKENS:
             return 12
-        if feed != REGISTERS:
+        if pipeline != REGISTERS:
             return 16 if tokens <= EXACT_TOKENS else 8
         block_bytes = max(one.contract.tile_bytes // one.contract.rows for one in layouts)
         is_lean = dtype == "float16" and block_bytes <= _LEAN_BLOCK_BYTES
@@ -62,7 +62,7 @@ def engines_for(layout: Layout) -> tuple[Engine, ...]:
     return {"mma16": (TENSOR_CORE,), "row32": (ROW32,), RAW: (TENSOR_CORE, PORTABLE)}[layout.family]
 
 
-def feeds_for(layout: Layout, tokens: int, arch: int) -> list[str]:
+def pipelines_for(layout: Layout, tokens: int, arch: int) -> list[str]:
     """The likely best come first. Raw blocks are not aligned as cp.async needs."""
     if layout.family != "mma16" or arch < ASYNC_ARCH:
         return [REGISTERS]

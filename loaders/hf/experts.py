@@ -6,17 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from qpack.loaders.core.weight import members_of
-from qpack.loaders.torch import neighbours
+from qpack.loaders.torch import fused_ops
 from qpack.loaders.torch.experts import Experts
-from .stand_ins import StandIns
+from .placeholders import Placeholders
 
 _PARAMETERS = ("gate_up_proj", "down_proj")
 
 
-class AdaptableExperts(StandIns, Experts):
+class AdaptableExperts(Placeholders, Experts):
     def __init__(self, original: nn.Module, zero: Tensor, *stacks: Any, **options: Any) -> None:
         Experts.__init__(self, *stacks, **options)
-        self.stand_in_for(original, _PARAMETERS, zero)
+        self.hold_places_of(original, _PARAMETERS, zero)
         # gpt-oss has its matrices transposed, and the gate's rows among the others.
         self.is_transposed = getattr(original, "is_transposed", False)
         self.is_concatenated = getattr(original, "is_concatenated", True)
@@ -29,7 +29,7 @@ class AdaptableExperts(StandIns, Experts):
         if first is not None:
             change = self._times(first, x[..., None, :].expand(*ids.shape, -1), ids)
             both = both + (change if self.is_concatenated else _side_by_side(change))
-        y = self.down(inner := neighbours.after(both, self.gate, None), ids)
+        y = self.down(inner := fused_ops.epilogue(both, self.gate, None), ids)
         if second is not None:
             y = y + self._times(second, inner, ids)
         total: Tensor = (y * weights[..., None]).sum(-2).to(y.dtype)

@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.torch.experts import RoutedLinear
 from .attention import attend_for_transformers
-from .stand_ins import ZeroLinear
+from .placeholders import ZeroLinear
 
 _IMPLEMENTATION = "qpack_latent"
 

@@ -9,7 +9,7 @@ from qpack.format_spec.base.errors import QpackError
 from qpack.loaders.core.weight import members_of
 from qpack.loaders.torch.modules import Embedding, Quantized
 from qpack.loaders.torch.overrides import Override
-from .stand_ins import StandIns
+from .placeholders import Placeholders
 
 
 def override_methods(model: Any) -> None:
@@ -28,7 +28,7 @@ def num_parameters(
     stand_ins = (
         0
         if only_trainable
-        else sum(module.counted() for module in model.modules() if isinstance(module, StandIns))
+        else sum(module.counted() for module in model.modules() if isinstance(module, Placeholders))
     )
     return int(
         quantized

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.torch import ops
 from qpack.loaders.torch.modules import Quantized
-from .stand_ins import StandIns
+from .placeholders import Placeholders
 
 # llama.cpp's floor under the sum of the chosen scores: the least normal float16.
 _LEAST_SUM = 2.0**-14
 
 
-class Router(StandIns, Quantized):
+class Router(Placeholders, Quantized):
     """Gives the logits, the chosen experts' weights and their ids. It works in float32."""
 
     bias: Tensor | None
@@ -81,7 +81,7 @@ def router_like(
 ) -> Router:
     """To take the place of `original`, which is on the meta device."""
     router: Router = _derived_from(original.__class__)(config, weight, bias)
-    router.stand_in_for(original, ["weight"], zero)
+    router.hold_places_of(original, ["weight"], zero)
     router.e_score_correction_bias = getattr(original, "e_score_correction_bias", None)
     # The order of Granite's results differs among transformers' releases.
     results = original.to_empty(device="cpu")(original.weight[:1])

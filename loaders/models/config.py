@@ -72,11 +72,11 @@ def suppressed_ids(header: Header, tokens: int, rows: int) -> list[int]:
 
 
 def _layer_count(header: Header) -> int:
-    """The last ones may only predict further tokens, for speculative decoding."""
-    blocks, further = header.own("block_count", Size), header.own("nextn_predict_layers", Count, 0)
-    if further and (further >= blocks or "blk.0.attn_norm.weight" not in header.tensors):
-        header.refuse("it holds only layers that predict further tokens, as another model's draft")
-    if (layers := int(blocks - further)) > len(header.tensors):
+    """The last ones may only predict mtp tokens, for speculative decoding."""
+    blocks, mtp = header.own("block_count", Size), header.own("nextn_predict_layers", Count, 0)
+    if mtp and (mtp >= blocks or "blk.0.attn_norm.weight" not in header.tensors):
+        header.refuse("it holds only MTP layers, as another model's draft")
+    if (layers := int(blocks - mtp)) > len(header.tensors):
         header.refuse(f"it has {layers} layers, but only {len(header.tensors)} tensors")
     return layers
 

@@ -15,11 +15,11 @@ from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.store import Store
 
 
-class NotServableError(FormatError):
+class UnsupportedModelError(FormatError):
     """Its arguments are the file and the reason."""
 
     def __str__(self) -> str:
-        return printable("cannot serve {}: {}".format(*self.args))
+        return printable("cannot run {}: {}".format(*self.args))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Header:
             self.refuse(f"its {key!r} is wrong: {error}")
 
     def refuse(self, reason: str) -> NoReturn:
-        raise NotServableError(self.path, reason) from None
+        raise UnsupportedModelError(self.path, reason) from None
 
 
 def _values(store: Store, tensor: Tensor) -> list[float]:

@@ -58,7 +58,7 @@ def match_tensors(facts: Facts) -> dict[str, Source]:
     header = facts.header
     sources: dict[str, Source] = {}
     shapes: dict[str, tuple[int, ...]] = {}
-    spare = _further_layers(header, len(facts.layers))
+    spare = _mtp_layers(header, len(facts.layers))
     for place, path, role in _roles(facts):
         tensor, parameter = place.full_name(role.tensor), path + role.parameter
         if role.kind == "unused":
@@ -90,7 +90,7 @@ def _permutations(facts: Facts) -> Iterator[tuple[str, Permutation]]:
 
 
 def bias_of(parameter: str) -> str:
-    """A stack of experts is a parameter itself, and no module's weight."""
+    """A tensor of experts is a parameter itself, and no module's weight."""
     is_weight = parameter.endswith(".weight")
     return f"{parameter.removesuffix('weight')}bias" if is_weight else f"{parameter}_bias"
 
@@ -119,9 +119,9 @@ def _bias(role: Role) -> Role:
     )
 
 
-def _further_layers(header: Header, layers: int) -> set[str]:
-    further = range(layers, header.own("block_count", int))
-    return {n for n in header.tensors if n.startswith("blk.") and layer_of(n) in further}
+def _mtp_layers(header: Header, layers: int) -> set[str]:
+    mtp = range(layers, header.own("block_count", int))
+    return {n for n in header.tensors if n.startswith("blk.") and layer_of(n) in mtp}
 
 
 def _require(header: Header, shapes: Mapping[str, tuple[int, ...]], spare: set[str]) -> None:

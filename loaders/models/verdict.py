@@ -3,19 +3,19 @@
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.store import Store
 from .config import read_facts
-from .header import Header, NotServableError
+from .header import Header, UnsupportedModelError
 from .inventory import match_tensors
 from .tokenizer.recipe import read_recipe
 
 
-def is_servable(store: Store) -> tuple[bool | None, str]:
+def runs_in_transformers(store: Store) -> tuple[bool | None, str]:
     """The answer, None if a weightless artifact's GGUF is missing, and the reason if not yes."""
     try:
         header = Header.of(store, str(store.path))
         facts = read_facts(header)
         read_recipe(header, facts["vocab_size"])
         match_tensors(facts)
-    except NotServableError as refusal:
+    except UnsupportedModelError as refusal:
         return False, refusal.args[1]
     except MissingSourceError as error:
         return None, str(error)

@@ -1,4 +1,4 @@
-"""Modules over stacks of experts."""
+"""Modules over tensors of experts."""
 
 import torch
 import torch.distributed as dist
@@ -8,7 +8,7 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.core.multiplier import check_routed_input
 from qpack.loaders.core.weight import FusedWeight, Weight, members_of
-from . import neighbours
+from . import fused_ops
 from .modules import Quantized, autocast, bias_for, check_torch_reaches, paths_of, wants_gradient
 from .parallel import checked_group, sum_gradients, sum_values
 from .routed_ops import routed_matmul
@@ -38,7 +38,7 @@ class RoutedLinear(Quantized):
         if not wants_gradient(x, self.bias, factors):
             y: Tensor = routed_matmul(*arguments, gate, factors)
             return y
-        y = neighbours.after(routed_matmul(*arguments, None, None), gate, None)
+        y = fused_ops.epilogue(routed_matmul(*arguments, None, None), gate, None)
         return y if factors is None else (y * factors[..., None]).to(y.dtype)
 
     def extra_repr(self) -> str:
@@ -95,7 +95,7 @@ def _stack_shape(stack: object) -> tuple[int, ...]:
     if not isinstance(stack, Weight | FusedWeight):
         raise UsageError(f"a stack is {describe(stack)}; it must be one that qpack loaded")
     if len(stack.shape) != 3:
-        raise UsageError(f"{stack.name!r} has shape {stack.shape}, so it is no stack of experts")
+        raise UsageError(f"{stack.name!r} has shape {stack.shape}, so it is no tensor of experts")
     check_torch_reaches(stack.device)
     return stack.shape
 
@@ -104,7 +104,7 @@ def _check_fit(gate_up: Weight | FusedWeight, down: Weight, gate: str) -> None:
     (experts, rows, _), shape = _stack_shape(gate_up), _stack_shape(down)
     if isinstance(down, FusedWeight):
         raise UsageError(f"down is one stack, but {down.name!r} is fused")
-    if (experts, neighbours.gated_width(rows, str(gate))) != (shape[0], shape[2]):
+    if (experts, fused_ops.gated_width(rows, str(gate))) != (shape[0], shape[2]):
         raise UsageError(
             f"{gate_up.name!r} has shape {gate_up.shape}, so {down.name!r} needs {experts} "
             f"experts of {rows // 2} columns, not shape {shape}"

@@ -11,7 +11,7 @@ from qpack.format_spec.base.errors import DeviceError, QpackError, UsageError
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.core.multiplier import float_name, wrong_width
 from qpack.loaders.core.weight import FusedWeight, Weight, members_of
-from . import neighbours, ops
+from . import fused_ops, ops
 from .stored import lend
 
 
@@ -110,8 +110,8 @@ class Linear(Quantized, nn.Linear):
         """
         x, (weights, epsilon) = self._input(x), _norm_parts(norm)
         if type(self) is not Linear or wants_gradient(x, self.bias, weights, residual):
-            neighbours.check(x, self.out_features, weights, gate, residual)
-            return neighbours.after(self(neighbours.before(x, weights, epsilon)), gate, residual)
+            fused_ops.check(x, self.out_features, weights, gate, residual)
+            return fused_ops.epilogue(self(fused_ops.prologue(x, weights, epsilon)), gate, residual)
         y: Tensor = ops.fused_matmul(
             *self._stored(), x, self.bias, weights, epsilon, gate, residual
         )
@@ -178,7 +178,7 @@ def project(
     """`Linear.fused`, for any linear module."""
     if isinstance(linear, Linear):
         return linear.fused(x, norm=norm, gate=gate, residual=residual)
-    return neighbours.after(linear(x if norm is None else norm(x)), gate, residual)
+    return fused_ops.epilogue(linear(x if norm is None else norm(x)), gate, residual)
 
 
 def autocast(x: Tensor) -> Tensor:

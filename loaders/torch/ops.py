@@ -11,7 +11,7 @@ from torch import Tensor
 from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.loaders.core.arrays import dtype_name
-from . import neighbours
+from . import fused_ops
 from .stored import StoredWeight, shape_of
 
 # The backward pass dequantizes this many weights at a time: 32 MiB in float16.
@@ -39,7 +39,7 @@ def times_weight(weight: StoredWeight, y: Tensor, expert: int | None = None) -> 
     rows, cols = weight.shape[-2:]
     fits = y.dtype != torch.float16 or all(storage.fits_float16 for storage in weight.storages)
     grad = y if fits else y.float()
-    matrices = weight._matrices if expert is None else weight._stacks.expert(expert)
+    matrices = weight._matrices if expert is None else weight._expert_matrices.expert(expert)
     total = y.new_zeros((*y.shape[:-1], cols), dtype=torch.float32)
     for some in pieces_of(rows if cols else 0, max(1, _WEIGHTS_AT_ONCE // max(cols, 1))):
         values = matrices.dequantize(matrices.arrays_for(y), some, dtype_name(grad.dtype))
@@ -70,8 +70,8 @@ fused_matmul = define(
     "fused_matmul",
     "Tensor x, Tensor? bias, Tensor? norm, float epsilon, str? gate, Tensor? residual",
     "Tensor",
-    neighbours.fused_matmul,
-    lambda shape, x, _, norm, __, *rest: x.new_empty(neighbours.check(x, shape[0], norm, *rest)),
+    fused_ops.fused_matmul,
+    lambda shape, x, _, norm, __, *rest: x.new_empty(fused_ops.check(x, shape[0], norm, *rest)),
 )
 matmul_transposed = define(
     "matmul_transposed",

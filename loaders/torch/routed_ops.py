@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qpack.loaders.core.backend import Routing
-from . import neighbours
+from . import fused_ops
 from .ops import define, keep_weight, library, times_weight
 from .stored import StoredWeight
 
@@ -22,15 +22,17 @@ def _routed_matmul(
     factors: Tensor | None,
 ) -> Tensor:
     """The arguments are those of `Routing`. torch applies a gate that the kernels cannot."""
-    if gate is None or weight._stacks.takes_gate:
+    if gate is None or weight._expert_matrices.takes_gate:
         y: Tensor = weight._route(x, bias, None, None, Routing(ids, first, total, gate, factors))
         return y
-    y = neighbours.after(weight._route(x, bias, None, None, Routing(ids, first, total)), gate, None)
+    y = fused_ops.epilogue(
+        weight._route(x, bias, None, None, Routing(ids, first, total)), gate, None
+    )
     return y if factors is None else (y * factors[..., None]).to(y.dtype)
 
 
 def _fake_routed_matmul(shape: Any, x: Tensor, ids: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty((*ids.shape, neighbours.gated_width(shape[1], rest[-2])))
+    return x.new_empty((*ids.shape, fused_ops.gated_width(shape[1], rest[-2])))
 
 
 def _times_experts(weight: StoredWeight, y: Tensor, ids: Tensor) -> Tensor:

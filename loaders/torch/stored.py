@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qpack.format_spec.base.errors import QpackError, UsageError
 from qpack.loaders.core.arrays import Arrays
-from qpack.loaders.core.backend import Binder, Matrices, Placed, Stacks, Storage
+from qpack.loaders.core.backend import Binder, ExpertMatrices, Matrices, Placed, Storage
 from qpack.loaders.core.multiplier import Multiplier
 from qpack.loaders.core.weight import FusedWeight, Weight, members_of
 from qpack.loaders.load import binder_for
@@ -60,9 +60,9 @@ class StoredWeight(Multiplier):
         binder, placed, arrays = self._bind()
         return binder.matrices(placed, lambda _: arrays, partial(_hold, self._tensors))
 
-    def _prepare_stacks(self) -> Stacks:
+    def _prepare_experts(self) -> ExpertMatrices:
         binder, placed, arrays = self._bind()
-        return binder.stacks(placed, lambda _: arrays, partial(_hold, self._tensors))
+        return binder.experts(placed, lambda _: arrays, partial(_hold, self._tensors))
 
     def _bind(self) -> tuple[Binder, Placed, Arrays]:
         tensors = [_check_open(tensor) for tensor in self._tensors]

@@ -46,12 +46,12 @@ def chat(
                 for piece in reply:
                     pieces.append(piece)
                     say_piece(piece)
-                ending: str = reply.ending
+                stop_reason: str = reply.stop_reason
             except KeyboardInterrupt:
-                ending = "Ctrl-C"
+                stop_reason = "Ctrl-C"
             say_piece("\n")
-            if ending not in ("end of text", "stop text"):
-                tell(f"(cut short: {ending})")
+            if stop_reason not in ("end of text", "stop text"):
+                tell(f"(cut short: {stop_reason})")
             messages.append({"role": "assistant", "content": "".join(pieces)})
 
 

@@ -19,11 +19,11 @@ from qpack.loaders.core.plan import Planner
 from qpack.loaders.core.report import Report, make_report
 from qpack.loaders.gpu.discovery import resolve_arch
 from qpack.loaders.gpu.forecast import GpuMemory, quantized_bytes_by_path
-from qpack.loaders.models.verdict import cached_values, is_servable
+from qpack.loaders.models.verdict import cached_values, runs_in_transformers
 from qpack.loaders.sources import locate
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option
-from .output.display import counted, format_servable, print_facts, print_json, say
+from .output.display import counted, format_support, print_facts, print_json, say
 from .output.progress import showing_progress
 
 _CACHE_ITEM_BYTES = 2
@@ -107,7 +107,7 @@ def check(
         placements = [planner.place(Part.of(tensor)) for tensor in store.manifest.tensors]
         fit = _fit(store, GpuMemory.of(placements), context, limit)
         source_found, obstacle = _try_files(store, thoroughly=is_gate)
-        servable = is_servable(store)
+        servable = runs_in_transformers(store)
     report = make_report(model, "cuda", planner, placements)
     by_path, longest = quantized_bytes_by_path(placements), context_length(store.manifest)
     failures = [f"a load would fail here: {obstacle}"] if obstacle else []
@@ -197,7 +197,7 @@ def _print_check(verdict: Verdict, fit: Fit, report: Report, longest: int | None
             "GPU memory": f"{weights}, and {peak} while loading",
             "cache": cache,
             "the whole": whole,
-            "can be served": format_servable(verdict.servable, verdict.why_not_servable),
+            "runs in transformers": format_support(verdict.servable, verdict.why_not_servable),
         }
     )
     for line in ["", *str(report).splitlines(), *report.warnings]:

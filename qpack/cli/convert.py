@@ -14,7 +14,7 @@ from .output.display import counted, print_facts, print_json, say
 from .output.groups import print_groups
 from .output.progress import showing_progress
 
-_SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source or source=)"
+_SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source)"
 
 
 @click.command()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import click
 
-from qpack.format_spec.base.errors import QpackError, QpackWarning
+from qpack.format_spec.base.errors import QpackError, QpackWarning, Wording
 from .output.display import abandon, tell
 
 EXIT_NO = 1
@@ -21,6 +21,7 @@ EXIT_INTERRUPTED = 130
 def reporting_failures() -> Iterator[None]:
     with warnings.catch_warnings(action="default", category=QpackWarning):
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+        earlier, Wording.is_command_line = Wording.is_command_line, True
         try:
             yield
         except KeyboardInterrupt:
@@ -40,6 +41,8 @@ def reporting_failures() -> Iterator[None]:
             tell(f"error: {str(error) or 'out of memory'}")
             _settle_stdout()
             sys.exit(EXIT_ERROR)
+        finally:
+            Wording.is_command_line = earlier
 
 
 def _settle_stdout() -> None:

@@ -22,7 +22,7 @@ from .options import PATH, json_option
 from .output.display import counted, print_json, say_piece, tell
 from .text_options import take_sampling, text_options
 
-Ending = Literal["end of text", "stop text", "token limit", "context length"]
+StopReason = Literal["end of text", "stop text", "token limit", "context length"]
 
 
 class Generation(msgspec.Struct, frozen=True):
@@ -34,7 +34,7 @@ class Generation(msgspec.Struct, frozen=True):
     prompt_tokens: list[int]
     tokens: list[int]
     text: str
-    stopped_by: Ending
+    stopped_by: StopReason
     load_seconds: float
     prompt_seconds: float
     tokens_per_second: float | None
@@ -82,7 +82,7 @@ def generate(
             prompt_tokens=ids,
             tokens=reply.tokens,
             text=text,
-            stopped_by=reply.ending,
+            stopped_by=reply.stop_reason,
             load_seconds=writer.load_seconds,
             prompt_seconds=first,
             tokens_per_second=len(others) / sum(others) if others else None,
@@ -164,20 +164,20 @@ class Reply:
         self, writer: Writer, decoder: Any, prompt: list[int], count: int, stops: Sequence[str]
     ) -> None:
         eos = writer.model.generation_config.eos_token_id
-        self._endings, self._count = eos if isinstance(eos, list) else [eos], count
+        self._stop_tokens, self._count = eos if isinstance(eos, list) else [eos], count
         self.tokens: list[int] = []
         self.seconds: list[float] = []
-        tokens = self._timed(decoder.generate(prompt, count, self._endings))
+        tokens = self._timed(decoder.generate(prompt, count, self._stop_tokens))
         self._pieces = UntilStop(stream_text(writer.tokenizer, prompt, tokens), stops)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)
 
     @property
-    def ending(self) -> Ending:
+    def stop_reason(self) -> StopReason:
         if self._pieces.has_stopped:
             return "stop text"
-        if self.tokens[-1] in self._endings:
+        if self.tokens[-1] in self._stop_tokens:
             return "end of text"
         return "token limit" if len(self.tokens) == self._count else "context length"
 
@@ -186,7 +186,7 @@ class Reply:
         for token in tokens:
             self.seconds.append(time.perf_counter() - asked)
             self.tokens.append(token)
-            if token not in self._endings:
+            if token not in self._stop_tokens:
                 yield token
             asked = time.perf_counter()
 

@@ -11,13 +11,13 @@ from qpack.format_spec.base.errors import first_and_more
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.store import Store
-from qpack.loaders.models.verdict import is_servable
+from qpack.loaders.models.verdict import runs_in_transformers
 from qpack.loaders.sources import locate
 from .options import PATH, all_option, json_option, source_option
 from .output.display import (
     counted,
-    format_servable,
     format_shape,
+    format_support,
     print_facts,
     print_json,
     print_table,
@@ -62,7 +62,7 @@ def inspect(
     with Store(*locate(file, source)) as store:
         if name is None:
             found = describe_model(store)
-            found["servable"], found["why_not_servable"] = is_servable(store)
+            found["servable"], found["why_not_servable"] = runs_in_transformers(store)
         else:
             tensor = store.tensor(name)
             found = describe_tensor(store, tensor)
@@ -91,7 +91,7 @@ def _print_model(model: dict[str, Any], everything: bool) -> None:
             "context length": _format_tokens(model["context_length"]),
             "vocabulary": _format_tokens(model["vocabulary"]),
             "chat template": "yes" if model["chat_template"] else "no",
-            "can be served": format_servable(model["servable"], model["why_not_servable"]),
+            "runs in transformers": format_support(model["servable"], model["why_not_servable"]),
             "file": model["file"],
             "kind": f"{kind}, {format_size(model['bytes'])}",
             "target": target and f"{target.arch}, {target.family} tiles",

@@ -172,7 +172,7 @@ def test_the_summary_comes_first():
         f"context length {context:,} tokens",
         f"vocabulary {tokens:,} tokens",
         "chat template yes",
-        "can be served yes",
+        "runs in transformers yes",
     ]
 
 
@@ -182,7 +182,7 @@ def test_a_model_that_states_nothing_has_a_summary_too(tmp_path):
         "context length not stated",
         "vocabulary not stated",
         "chat template no",
-        "can be served no: its metadata has no 'general.architecture'",
+        "runs in transformers no: its metadata has no 'general.architecture'",
     ]
 
 

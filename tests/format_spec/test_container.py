@@ -104,7 +104,7 @@ WRONG = {
     "do not cover it": first("chunks", "nbytes", 3360),
     "not whole rows": first("chunks", "chunk_bytes", 6721),
     "chunk size of tensor": first("chunks", "chunk_bytes", 3360 << 20),
-    "one digest for each chunk": first("chunks", "digests", []),
+    "one checksum for each chunk": first("chunks", "digests", []),
     "but the artifact is not": first("chunks", "frames", [6720, 6720]),
     "layout 'q6_k/mma16'.*outside its plane": setting(
         "layouts", "q6_k/mma16", "planes", 0, "pieces", 3, "at", 1 << 40
@@ -154,7 +154,7 @@ def test_bytes_after_the_last_tensor_are_damage(artifact):
 
 def test_a_wrong_tensor_digest_stops_unpacking(artifact):
     forge.rewrite_manifest(artifact, first("digest", digest(b"")))
-    with pytest.raises(DamageError, match=r"'token_embd\.weight' does not unpack to its digest"):
+    with pytest.raises(DamageError, match=r"'token_embd\.weight' does not unpack to its checksum"):
         unpacked(artifact)
 
 

@@ -192,7 +192,7 @@ def test_out_is_filled_even_if_it_is_the_input(device, tmp_path):
         ("w", (64,), 1, None, r"for ids of shape \(..., k\)"),
         ("w", (2, 64), [[0], [1]], (8,), r"bias has shape \(8,\); it must have \(3, 8\)"),
         ("w", (2, 64), None, None, "pass `experts`"),
-        ("matrix", (2, 64), [[0], [1]], None, "no stack of experts"),
+        ("matrix", (2, 64), [[0], [1]], None, "no tensor of experts"),
     ],
 )
 def test_bad_arguments(device, tmp_path, name, shape, ids, bias, problem):

@@ -20,7 +20,7 @@ from qpack.format_spec.store import Store
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.catalog import MOVE_BYTES
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.arguments import PRODUCT
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import SWITCHES
@@ -178,7 +178,7 @@ def test_with_no_model_the_experts_are_qwen3_30b_a3b_s():
 
 
 def test_a_wrong_result_fails_the_run(clocked, tmp_path, monkeypatch):
-    known_answers(clocked.device).require(MOVE_BYTES)
+    self_tests(clocked.device).require(MOVE_BYTES)
     monkeypatch.setattr(Replayer, "apply", lambda *arguments: None)
     path = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q8_0", 64, 256)})
     assert "packed gave a wrong result for Q8_0" in bench(path, "--batch", "1", status=1)

@@ -12,9 +12,9 @@ import torch
 
 from .commands import ROOT
 from .products import relative_error
-from .tiny_architectures import DENSE_AND_ROUTED, HYBRIDS, tiny_file
+from .tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 
-NAMES = [*DENSE_AND_ROUTED, *HYBRIDS]
+NAMES = [*DENSE_AND_MOE, *HYBRIDS]
 # Built from this table, into the subfolder "other".
 _TABLE = ROOT / "tests" / "loaders" / "architectures" / "other_settings.json"
 OTHERS = [f"other/{name}" for name in json.loads(_TABLE.read_text())]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-DENSE_AND_ROUTED = [
+DENSE_AND_MOE = [
     "llama", "qwen3", "ministral3", "phi3", "granite", "smollm3", "gemma2", "gemma3_text",
     "gemma4_text", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3",
     "glm4_moe",

@@ -16,11 +16,13 @@ _PACKED = {one.contract.type: name for name, one in LAYOUTS.items() if one.varia
 
 
 def show_kernels(counts: Sequence[Count]) -> None:
-    print("layout           feed       batch  arch  per weight  budget  registers  spills  run-on")
+    print(
+        "layout           pipeline       batch  arch  per weight  budget  registers  spills  run-on"
+    )
     for found in counts:
         kernel, run_on = found.kernel, found.run_on or ""
         print(
-            f"{kernel.layouts[0].name:<17}{kernel.feed:<11}{kernel.tokens:>5}{found.arch:>6}"
+            f"{kernel.layouts[0].name:<17}{kernel.pipeline:<11}{kernel.tokens:>5}{found.arch:>6}"
             f"{found.per_weight:>12.2f}{found.budget or '':>8}{found.registers:>11}"
             f"{found.spilled_bytes:>8}{run_on:>8}".rstrip()
         )

@@ -26,7 +26,9 @@ class Count:
     @property
     def per_weight(self) -> float:
         (layout,), kernel = self.kernel.layouts, self.kernel
-        cols = self._ring * layout.contract.cols if kernel.feed == REGISTERS else engines.STEP_COLS
+        cols = (
+            self._ring * layout.contract.cols if kernel.pipeline == REGISTERS else engines.STEP_COLS
+        )
         return len(self.loop) * catalog.WARP / (engines.tile_height(layout) * cols)
 
     @property
@@ -49,7 +51,7 @@ class Count:
             found.append(f"{self.spilled_bytes} bytes in local memory")
         if self.budget and self.per_weight > self.budget:
             found.append(f"{self.per_weight:.2f} is over the budget of {self.budget}")
-        if self.kernel.feed == REGISTERS:
+        if self.kernel.pipeline == REGISTERS:
             wide = sum(one.loads_weights and ".128" in one.opcode for one in self.loop)
             if wide < self._ring * BUDGETS["wide_loads"].get(self.kernel.layouts[0].name, 0):
                 found.append(f"only {wide} weight loads are 16 bytes wide")
@@ -71,9 +73,9 @@ class Count:
 def default_kernel(layout_name: str, tokens: int, arch: int) -> MatmulKernel:
     """Of the two that stage activations, the one that tall matrices get."""
     layout = LAYOUTS[layout_name]
-    feed = next(f for f in engines.feeds_for(layout, tokens, arch) if f != "staged2")
+    pipeline = next(f for f in engines.pipelines_for(layout, tokens, arch) if f != "staged2")
     engine = engines.engines_for(layout)[0]
-    return catalog.matmul_kernel((layout_name,), engine, "float16", tokens, feed)
+    return catalog.matmul_kernel((layout_name,), engine, "float16", tokens, pipeline)
 
 
 def _counted_on(layout: Layout, tokens: int) -> list[int]:

@@ -52,7 +52,7 @@ def write_llama(folder: Path, layers: int) -> Path:
     return whole_model.write_seed_model(folder, small_llama(layers), whole=True)
 
 
-def write_routed_qwen3(folder: Path, layers: int) -> Path:
+def write_qwen3_moe(folder: Path, layers: int) -> Path:
     """The same attention, with norms for its heads; and 8 experts of 16, as a Q4_K_M has them."""
     shape, experts = replace(small_llama(layers), hidden=256), 16
     writer = gguf.GGUFWriter(path := folder / "routed.gguf", "qwen3moe")
@@ -97,7 +97,7 @@ def of_a_step(
         whole_model.opened(write(Path(folder), layers), device) as model,
     ):
         decoder = Decoder(model, 16)
-        # The first steps run the known-answer checks.
+        # The first steps run the self-tests.
         list(decoder.generate([1], 2))
         device.launches, device.gemms = [], 0
         with TorchLaunches() as traced:
@@ -113,5 +113,5 @@ def per_layer(switched_off: frozenset[str] = frozenset()) -> tuple[int, int]:
 
 
 def per_routed_layer() -> int:
-    one, two = (len(of_a_step(write_routed_qwen3, layers)) for layers in (1, 2))
+    one, two = (len(of_a_step(write_qwen3_moe, layers)) for layers in (1, 2))
     return two - one

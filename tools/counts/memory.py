@@ -9,8 +9,8 @@ from qpack.loaders.gpu.engines import TENSOR_CORE
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem, step_bytes
-from qpack.loaders.gpu.matmul.choice import feed_groups
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.matmul.choice import pipeline_groups
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from tests.support.interpreted_device import InterpretedDevice
 from . import kernels, sass
 
@@ -21,14 +21,14 @@ def _on_h100(layout_name: str, tokens: int) -> tuple[InterpretedDevice, Problem,
     device = InterpretedDevice(_ARCH, _MULTIPROCESSORS)
     matrix = Matrix.at(0, LAYOUTS[layout_name], _ROWS, _COLS)
     problem = Problem([matrix], [0], TENSOR_CORE, "float16", tokens)
-    shapes = problem.candidates(feed_groups(problem, _ARCH)[0], device)
+    shapes = problem.candidates(pipeline_groups(problem, _ARCH)[0], device)
     return device, problem, min(shapes, key=lambda shape: problem.cost(shape, device))
 
 
 def bytes_in_flight(layout_name: str) -> int:
     """On a multiprocessor at batch 8, at the low point: just after every warp's wait."""
     device, problem, shape = _on_h100(layout_name, 8)
-    steps = sass.copies_left_in_flight(kernels.count(problem.kernel(shape.feed), _ARCH).loop)
+    steps = sass.copies_left_in_flight(kernels.count(problem.kernel(shape.pipeline), _ARCH).loop)
     return steps * step_bytes(LAYOUTS[layout_name]) * problem.resident_warps(shape, device)
 
 
@@ -51,8 +51,8 @@ def traffic(layout_name: str, tokens: int) -> tuple[float, int]:
         2 * tokens * _COLS,
     )
     matrix = Matrix.at(zeros(weight_bytes), LAYOUTS[layout_name], rows, _COLS)
-    x = Table.dense(zeros(x_bytes), "float16", tokens, _COLS)
-    y = Table.dense(zeros(2 * tokens * rows), "float16", tokens, rows)
+    x = Array2D.dense(zeros(x_bytes), "float16", tokens, _COLS)
+    y = Array2D.dense(zeros(2 * tokens * rows), "float16", tokens, rows)
     MatmulLaunch(replace(problem, matrices=[matrix]), shape).multiply(Stream(device, 0), x, None, y)
     found = device.launches[0].traffic
     loaded = int(found.read_counts(x.address, x_bytes).sum())

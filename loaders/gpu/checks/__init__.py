@@ -1,1 +1,1 @@
-"""The known-answer checks."""
+"""The self-tests."""

@@ -6,7 +6,7 @@ from itertools import product
 from qpack.format_spec.layouts.shipped import LAYOUTS, Layout
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.catalog import Kernel, matmul_kernel
-from qpack.loaders.gpu.engines import ASYNC_ARCH, TENSOR_CORE, engines_for, feeds_for
+from qpack.loaders.gpu.engines import ASYNC_ARCH, TENSOR_CORE, engines_for, pipelines_for
 
 # The types that llama-quantize most often gives to matrices that share an input.
 _USUAL_PAIRS = (
@@ -18,28 +18,28 @@ _USUAL_PAIRS = (
 def first_kernels(layout: Layout, arch: int) -> tuple[Kernel, list[Kernel]]:
     """The kernel that all of a layout's others can fall back on, and those for a single token."""
     decoding: list[Kernel] = [
-        matmul_kernel((layout.name,), engine, "float16", engine.passes[0], feed)
+        matmul_kernel((layout.name,), engine, "float16", engine.passes[0], pipeline)
         for engine in engines_for(layout)
         if engine.oldest_arch <= arch
-        for feed in feeds_for(layout, engine.passes[0], arch)
+        for pipeline in pipelines_for(layout, engine.passes[0], arch)
     ]
     return catalog.dequantize_kernel(layout.name, "float32"), decoding
 
 
 def kernels_of(layout: Layout) -> Iterator[Kernel]:
-    """Of the routed ones, only those of the first feed: the rest are made in the same way."""
+    """Of the routed ones, only those of the first pipeline: the rest are made in the same way."""
     names = (layout.name,)
     if not layout.is_plain:
         yield from (catalog.dequantize_kernel(layout.name, dtype) for dtype in catalog.CUDA_TYPES)
     yield catalog.routed_fp32_kernel(layout.name)
     for engine, dtype in product(engines_for(layout), catalog.ACTIVATION_DTYPES):
         for tokens in engine.passes:
-            feeds = feeds_for(layout, tokens, ASYNC_ARCH)
-            for feed in feeds:
-                yield matmul_kernel(names, engine, dtype, tokens, feed)
+            pipelines = pipelines_for(layout, tokens, ASYNC_ARCH)
+            for pipeline in pipelines:
+                yield matmul_kernel(names, engine, dtype, tokens, pipeline)
                 if engine is TENSOR_CORE and tokens == engine.passes[0]:
-                    yield matmul_kernel(names, engine, dtype, tokens, feed, normed=True)
-            yield matmul_kernel(names, engine, dtype, tokens, feeds[0], routed=True)
+                    yield matmul_kernel(names, engine, dtype, tokens, pipeline, normed=True)
+            yield matmul_kernel(names, engine, dtype, tokens, pipelines[0], routed=True)
 
 
 def mixed_kernels() -> Iterator[Kernel]:
@@ -49,8 +49,8 @@ def mixed_kernels() -> Iterator[Kernel]:
         if all(name in LAYOUTS for name in names):
             (engine,) = engines_for(LAYOUTS[names[0]])
             for tokens in engine.passes:
-                feed = feeds_for(LAYOUTS[names[0]], tokens, ASYNC_ARCH)[0]
-                yield matmul_kernel(names, engine, "float16", tokens, feed)
+                pipeline = pipelines_for(LAYOUTS[names[0]], tokens, ASYNC_ARCH)[0]
+                yield matmul_kernel(names, engine, "float16", tokens, pipeline)
 
 
 def all_kernels() -> Iterator[Kernel]:

@@ -14,27 +14,27 @@ from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import CompileError, Device
 from . import product_probes
-from .bench import ROWS, Bench, is_close, rounded
+from .test_data import ROWS, TestData, is_close, rounded
 
 
 def find_fault(device: Device, kernel: Kernel) -> str | None:
     try:
-        with Bench.on(device) as bench:
+        with TestData.on(device) as bench:
             is_right = all(_PROBES[kernel.kind](bench, kernel))
     except CompileError as error:
         return str(error)
-    return None if is_right else f"{kernel.name} failed its known-answer check"
+    return None if is_right else f"{kernel.name} failed its self-test"
 
 
 def cublas_is_right(device: Device) -> bool:
-    with Bench.on(device) as bench:
+    with TestData.on(device) as bench:
         (x, given), (weights, held) = (bench.numbers(rows, 64, "float16") for rows in (20, ROWS))
         y, space = bench.empty(20, ROWS, "float32"), bench.empty(1, 1 << 16, "uint8")
         device.gemm(bench.stream.handle, given, held, y, False, range(space.address, space.end))
         return is_close(bench.get(y), x @ weights.T)
 
 
-def _rotate_and_cache(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+def _rotate_and_cache(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     for dtype, interleaved in zip(FLOATS, (True, False, True), strict=True):
         heads = rotary.Heads(2, 1, 80, interleaved, 0.5)
         (qkv, given), (angles, table) = bench.numbers(2, 4 * 80, dtype), bench.numbers(4, 80, dtype)
@@ -53,7 +53,7 @@ def _rotate_and_cache(bench: Bench, kernel: Kernel) -> Iterator[bool]:
         yield is_close(bench.get(cache).reshape(2, 4, 80)[:, 1:3], by_head[2:], dtype)
 
 
-def _dequantize(bench: Bench, kernel: DequantizeKernel) -> Iterator[bool]:
+def _dequantize(bench: TestData, kernel: DequantizeKernel) -> Iterator[bool]:
     values, matrix = bench.matrix(kernel.layout, 2 * kernel.layout.contract.cols)
     for ids in (None, np.array([ROWS - 1, 0, 9])):
         expected = rounded(values if ids is None else values[ids], kernel.dtype)
@@ -62,7 +62,7 @@ def _dequantize(bench: Bench, kernel: DequantizeKernel) -> Iterator[bool]:
         yield np.array_equal(bench.get(out), expected)
 
 
-def _move_bytes(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+def _move_bytes(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     """In a layout of each number of planes."""
     replayer, stream = Replayer(bench.stream.device), bench.stream
     packed = {len(one.contract.planes): one for one in LAYOUTS.values() if one.variant != RAW}
@@ -80,7 +80,7 @@ def _move_bytes(bench: Bench, kernel: Kernel) -> Iterator[bool]:
         yield np.array_equal(bench.get(back), blocks)
 
 
-def _copy_rows(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+def _copy_rows(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     ids = np.array([2, 0])
     for source, target in zip(FLOATS, (*FLOATS[1:], FLOATS[0]), strict=True):
         (values, given), (bias, added) = (bench.numbers(rows, 300, source) for rows in (3, 1))
@@ -89,7 +89,7 @@ def _copy_rows(bench: Bench, kernel: Kernel) -> Iterator[bool]:
         yield np.array_equal(bench.get(out), rounded((values[ids] + bias).astype("f4"), target))
 
 
-def _mixed_matmul(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+def _mixed_matmul(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     for own, other in zip(FLOATS, (*FLOATS[1:], FLOATS[0]), strict=True):
         (weights, held), (x, given) = bench.numbers(5, 150, own), bench.numbers(2, 150, other)
         (bias, added), y = bench.numbers(1, 5, own), bench.empty(2, 5, "float32")
@@ -97,13 +97,13 @@ def _mixed_matmul(bench: Bench, kernel: Kernel) -> Iterator[bool]:
         yield is_close(bench.get(y), x @ weights.T + bias)
 
 
-def _keys_to_ids(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+def _keys_to_ids(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     ids = np.arange(40)[:, None] * 1000
     quantized.keys_to_ids(bench.stream, keys := bench.put(~ids, "int64"))
     yield np.array_equal(bench.get(keys), ids)
 
 
-def _top_k(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+def _top_k(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     logits = bench.random.integers(-300, 300, (2, 1100))
     values, ids = bench.empty(2, 5, "float32"), bench.empty(2, 5, "int64")
     dense.top_k(bench.stream, kernel, bench.put(logits, "float32"), values, ids)
@@ -111,14 +111,14 @@ def _top_k(bench: Bench, kernel: Kernel) -> Iterator[bool]:
     yield np.array_equal(bench.get(values), -np.sort(-logits)[:, :5])
 
 
-def _copy_bytes(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+def _copy_bytes(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     data = bench.random.integers(0, 256, (1, 20_000), np.uint8)
     source, out = bench.put(data, "uint8"), bench.empty(1, data.size, "uint8")
     dense.copy_bytes(bench.stream, out.address, source.address, data.size)
     yield np.array_equal(bench.get(out), data)
 
 
-_PROBES: dict[str, Callable[[Bench, Any], Iterator[bool]]] = {
+_PROBES: dict[str, Callable[[TestData, Any], Iterator[bool]]] = {
     "matmul": product_probes.matmul,
     "routed_fp32": product_probes.routed_fp32,
     "sort_pairs": product_probes.sort_pairs,

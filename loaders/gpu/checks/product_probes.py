@@ -12,34 +12,34 @@ from qpack.loaders.gpu.catalog import Kernel, MatmulKernel, RoutedFp32Kernel
 from qpack.loaders.gpu.launch import quantized
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem, ring_stages
-from qpack.loaders.gpu.runtime.device import Table
-from .bench import ROWS, Bench, is_close, rounded
+from qpack.loaders.gpu.runtime.device import Array2D
+from .test_data import ROWS, TestData, is_close, rounded
 
 # The stack holds two of three experts. The last pair's is not among them.
 _HELD, _EXPERTS = range(1, 3), 3
 
 
-def matmul(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
+def matmul(bench: TestData, kernel: MatmulKernel) -> Iterator[bool]:
     if not kernel.routed:
         return _in_order(bench, kernel)
     layouts = kernel.layouts
     stacks = [bench.matrix(layout, _probe_cols(kernel), len(_HELD)) for layout in layouts]
     firsts, matrices = range(0, len(layouts) * ROWS, ROWS), [matrix for _, matrix in stacks]
     problem = Problem(matrices, firsts, kernel.engine, kernel.dtype, kernel.tokens, runs=1)
-    launch = quantized.MatmulLaunch(problem, _shape_for(problem, kernel.feed, bench))
+    launch = quantized.MatmulLaunch(problem, _shape_for(problem, kernel.pipeline, bench))
     weights = np.hstack([values.reshape(len(_HELD), ROWS, -1) for values, _ in stacks])
     rounding = "float32" if kernel.tokens <= engines.EXACT_TOKENS else kernel.dtype
     return _routed(bench, launch, weights, kernel.dtype, rounding)
 
 
-def routed_fp32(bench: Bench, kernel: RoutedFp32Kernel) -> Iterator[bool]:
+def routed_fp32(bench: TestData, kernel: RoutedFp32Kernel) -> Iterator[bool]:
     cols = engines.STEP_COLS + kernel.layout.contract.cols
     values, matrix = bench.matrix(kernel.layout, cols, len(_HELD))
     launch, weights = quantized.RoutedFp32Launch(matrix, 0), values.reshape(len(_HELD), ROWS, -1)
     return _routed(bench, launch, weights, "float16", "float32")
 
 
-def sort_pairs(bench: Bench, kernel: Kernel) -> Iterator[bool]:
+def sort_pairs(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     ids = bench.random.integers(-1, _EXPERTS + 1, 100)
     routes = Routes(bench.put(ids, "int64"), _HELD, _EXPERTS)
     runs = routes.sorted(bench.stream, 8, lambda n: bench.empty(1, n, "uint8").address).runs
@@ -56,7 +56,11 @@ def _runs_of(ids: NDArray[Any], slots: int) -> NDArray[Any]:
 
 
 def _routed(
-    bench: Bench, launch: quantized.ProductLaunch, weights: NDArray[Any], dtype: str, rounding: str
+    bench: TestData,
+    launch: quantized.ProductLaunch,
+    weights: NDArray[Any],
+    dtype: str,
+    rounding: str,
 ) -> Iterator[bool]:
     """One expert has more than a run. First the ids are searched, then sorted runs apply a gate."""
     ids, (_, rows, cols) = np.array([2, 1, *[2] * (launch.tokens + 1), 0]), weights.shape
@@ -73,7 +77,7 @@ def _routed(
     yield is_close(bench.get(y), found / (1 + np.exp(-found)) * (found + bias[ids - 1]) * factors)
 
 
-def _in_order(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
+def _in_order(bench: TestData, kernel: MatmulKernel) -> Iterator[bool]:
     """Every type, more than a pass of tokens, and enough columns to go round the ring."""
     layouts = kernel.layouts if kernel.layouts[1:] else kernel.layouts * 2
     cols, tokens = _probe_cols(kernel), 3 if kernel.normed else kernel.tokens + 1
@@ -86,9 +90,11 @@ def _in_order(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
     problem = Problem(
         matrices, firsts, kernel.engine, kernel.dtype, kernel.tokens, tokens * kernel.normed
     )
-    shape = _shape_for(problem, kernel.feed, bench)
+    shape = _shape_for(problem, kernel.pipeline, bench)
 
-    def run(y: Table, bias: Table | None = None, gate: str | None = None, **addresses: Any) -> Any:
+    def run(
+        y: Array2D, bias: Array2D | None = None, gate: str | None = None, **addresses: Any
+    ) -> Any:
         launch = quantized.MatmulLaunch(replace(problem, gate=gate), shape)
         launch.multiply(
             bench.stream, given, bias, y, **addresses, norm=held.address, epsilon=epsilon
@@ -109,16 +115,16 @@ def _in_order(bench: Bench, kernel: MatmulKernel) -> Iterator[bool]:
     yield is_close(narrow, expected + residual, kernel.dtype)
 
 
-def _shape_for(problem: Problem, feed: str, bench: Bench) -> LaunchShape:
-    shape = LaunchShape(2, engines.STAGED.get(feed, 2), feed)
+def _shape_for(problem: Problem, pipeline: str, bench: TestData) -> LaunchShape:
+    shape = LaunchShape(2, engines.STAGED.get(pipeline, 2), pipeline)
     fits = problem.fits(shape, bench.stream.device)
-    return shape if fits else LaunchShape(1, shape.row_warps, feed)
+    return shape if fits else LaunchShape(1, shape.row_warps, pipeline)
 
 
 def _probe_cols(kernel: MatmulKernel) -> int:
     """For two warps. A type of small blocks ends in part of a step."""
     widest = max(kernel.layouts, key=engines.tile_width)
-    if kernel.feed == engines.REGISTERS:
+    if kernel.pipeline == engines.REGISTERS:
         return (2 * kernel.engine.ring(widest, kernel.tokens) + 1) * engines.tile_width(widest)
-    stages = max(ring_stages(layout, kernel.feed) for layout in kernel.layouts)
+    stages = max(ring_stages(layout, kernel.pipeline) for layout in kernel.layouts)
     return 2 * stages * engines.STEP_COLS + widest.contract.cols

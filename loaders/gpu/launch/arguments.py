@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.loaders.core.dtypes import ITEM_BYTES
-from qpack.loaders.gpu.runtime.device import Table
+from qpack.loaders.gpu.runtime.device import Array2D
 
 MAX_SEGMENTS = 4
 MAX_PLANES = 4
@@ -84,10 +84,10 @@ def dtype_code(dtype: str) -> np.int32:
     return np.int32(DTYPE_CODES[dtype])
 
 
-def id_fields(ids: Table | None) -> tuple[int, int]:
+def id_fields(ids: Array2D | None) -> tuple[int, int]:
     """In the order of ROW_IDS."""
     return (ids.address, ITEM_BYTES[ids.dtype]) if ids else (0, 0)
 
 
-def row_ids(ids: Table | None) -> NDArray[Any]:
+def row_ids(ids: Array2D | None) -> NDArray[Any]:
     return by_value(ROW_IDS, id_fields(ids))

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.gpu.catalog import COPY_BYTES, COPY_ROWS, MIXED_MATMUL, WARP, Kernel
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .arguments import dtype_code, row_ids
 
 _COPY_THREADS = 256
@@ -16,7 +16,11 @@ _MAX_THREADS = 1024
 
 
 def copy_rows(
-    stream: Stream, source: Table, out: Table, ids: Table | None = None, bias: Table | None = None
+    stream: Stream,
+    source: Array2D,
+    out: Array2D,
+    ids: Array2D | None = None,
+    bias: Array2D | None = None,
 ) -> None:
     pieces = ceil_div(source.cols, _COPY_THREADS * _ITEMS_FOR_EACH_THREAD)
     stream.launch(
@@ -41,7 +45,9 @@ def copy_bytes(stream: Stream, target: int, source: int, nbytes: int) -> None:
     stream.launch(COPY_BYTES, grid, (_COPY_THREADS, 1, 1), *arguments)
 
 
-def mixed_matmul(stream: Stream, weights: Table, x: Table, bias: Table | None, y: Table) -> None:
+def mixed_matmul(
+    stream: Stream, weights: Array2D, x: Array2D, bias: Array2D | None, y: Array2D
+) -> None:
     stream.launch(
         MIXED_MATMUL,
         (ceil_div(weights.rows, _MIXED_WARPS), x.rows, 1),
@@ -53,7 +59,9 @@ def mixed_matmul(stream: Stream, weights: Table, x: Table, bias: Table | None, y
     )
 
 
-def top_k(stream: Stream, kernel: Kernel, logits: Table, values: Table | None, ids: Table) -> None:
+def top_k(
+    stream: Stream, kernel: Kernel, logits: Array2D, values: Array2D | None, ids: Array2D
+) -> None:
     threads = min(_MAX_THREADS, round_up(logits.cols, WARP))
     stream.launch(
         kernel,
@@ -67,7 +75,7 @@ def top_k(stream: Stream, kernel: Kernel, logits: Table, values: Table | None, i
     )
 
 
-def _operands(first: Table, *others: Table | None) -> list[np.generic]:
+def _operands(first: Array2D, *others: Array2D | None) -> list[np.generic]:
     """An address and a type for each. One that is left out has the address 0."""
     tables = [first, *(table or replace(first, address=0) for table in others)]
     return [part for t in tables for part in (np.uint64(t.address), dtype_code(t.dtype))]

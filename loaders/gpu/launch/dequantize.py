@@ -4,7 +4,7 @@ import numpy as np
 
 from qpack.format_spec.base.sizes import ceil_div
 from qpack.loaders.gpu.catalog import WARP, dequantize_kernel
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .arguments import MATRIX, by_value, row_ids
 from .dense import copy_rows
 from .matrix import Matrix
@@ -13,10 +13,10 @@ _WARPS = 4
 
 
 def dequantize(
-    stream: Stream, source: Matrix | Table, out: Table, ids: Table | None = None
+    stream: Stream, source: Matrix | Array2D, out: Array2D, ids: Array2D | None = None
 ) -> None:
     """Fill `out` with all rows of `source`, or with those that `ids` name."""
-    if isinstance(source, Table):
+    if isinstance(source, Array2D):
         copy_rows(stream, source, out, ids)
         return
     assert out.stride == out.cols

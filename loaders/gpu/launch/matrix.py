@@ -8,7 +8,7 @@ from qpack.format_spec.layouts.moves import plane_strides
 from qpack.format_spec.layouts.plain import PLAIN_LAYOUTS
 from qpack.format_spec.layouts.shipped import Layout
 from qpack.loaders.gpu.engines import tile_height, tile_width
-from qpack.loaders.gpu.runtime.device import Table
+from qpack.loaders.gpu.runtime.device import Array2D
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Matrix:
     expert_rows: int = 0
 
     @staticmethod
-    def of_numbers(table: Table) -> "Matrix":
+    def of_numbers(table: Array2D) -> "Matrix":
         """Kernels round no plain numbers, so any fit."""
         return Matrix.at(table.address, PLAIN_LAYOUTS[table.dtype], table.rows, table.cols)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from qpack.format_spec.base.sizes import ceil_div, pieces_of
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, RUN_PAIRS, WARP, Kernel, routed_fp32_kernel
-from qpack.loaders.gpu.runtime.device import Shape, Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Shape, Stream
 from .arguments import DTYPE_CODES, GATE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT, ROUTES
 from .matrix import Matrix
 from .shapes import LaunchShape, Problem
@@ -34,9 +34,9 @@ class ProductLaunch:
     def multiply(
         self,
         stream: Stream,
-        x: Table,
-        bias: Table | None,
-        y: Table,
+        x: Array2D,
+        bias: Array2D | None,
+        y: Array2D,
         keys: int = 0,
         residual: int = 0,
         norm: int = 0,
@@ -59,7 +59,7 @@ class ProductLaunch:
 
 class MatmulLaunch(ProductLaunch):
     def __init__(self, problem: Problem, shape: LaunchShape) -> None:
-        self.problem, self.shape, self._kernel = problem, shape, problem.kernel(shape.feed)
+        self.problem, self.shape, self._kernel = problem, shape, problem.kernel(shape.pipeline)
         self.tokens, self._gate = problem.tokens, GATE_CODES[problem.gate]
         self._block, self._shared = (
             (WARP, shape.split, shape.row_warps),
@@ -74,7 +74,7 @@ class MatmulLaunch(ProductLaunch):
             self._thread_blocks += count
         self._segments = segments.tobytes()
 
-    def rank(self, stream: Stream, x: Table, keys: Table) -> None:
+    def rank(self, stream: Stream, x: Array2D, keys: Array2D) -> None:
         """Raise each token's key to that of its best row here. No y is written, so any will do."""
         for some in pieces_of(x.rows, MAX_GRID_Y * self.tokens):
             own = x.some_rows(some)
@@ -92,13 +92,13 @@ class RoutedFp32Launch(ProductLaunch):
         self._segments = np.array([matrix.fields(first_output)] * MAX_SEGMENTS, MATRIX).tobytes()
 
 
-def argmax(stream: Stream, launches: Sequence[MatmulLaunch], x: Table, ids: Table) -> None:
+def argmax(stream: Stream, launches: Sequence[MatmulLaunch], x: Array2D, ids: Array2D) -> None:
     stream.device.zero(stream.handle, ids.address, ids.end - ids.address)
     for launch in launches:
         launch.rank(stream, x, ids)
     keys_to_ids(stream, ids)
 
 
-def keys_to_ids(stream: Stream, keys: Table) -> None:
+def keys_to_ids(stream: Stream, keys: Array2D) -> None:
     grid, block = (ceil_div(keys.rows, WARP), 1, 1), (WARP, 1, 1)
     stream.launch(KEYS_TO_IDS, grid, block, np.uint64(keys.address), np.int32(keys.rows))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qpack.loaders.gpu.catalog import ROTATE_AND_CACHE, WARP
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .arguments import DTYPE_CODES, ROTARY, struct
 
 
@@ -22,11 +22,11 @@ def rotate_and_cache(
     stream: Stream,
     heads: Heads,
     norms: tuple[int, int],
-    qkv: Table,
-    angles: Table,
-    position: Table,
-    queries: Table,
-    cache: Table,
+    qkv: Array2D,
+    angles: Array2D,
+    position: Array2D,
+    queries: Array2D,
+    cache: Array2D,
 ) -> None:
     arguments = struct(
         ROTARY,

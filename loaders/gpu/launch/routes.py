@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from qpack.format_spec.base.sizes import ceil_div
 from qpack.loaders.gpu.catalog import SORT_PAIRS, WARP
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .arguments import DTYPE_CODES, GATE_CODES, ROUTES, id_fields, struct
 from .quantized import MAX_GRID_Y, ProductLaunch
 
@@ -19,11 +19,11 @@ from .quantized import MAX_GRID_Y, ProductLaunch
 class Routes:
     """As in product.cu. `ids` and `factors` have an item for each pair."""
 
-    ids: Table
+    ids: Array2D
     held: range
     all_experts: int
-    factors: Table | None = None
-    runs: Table | None = None
+    factors: Array2D | None = None
+    runs: Array2D | None = None
 
     @property
     def tokens(self) -> int:
@@ -37,7 +37,7 @@ class Routes:
         """Into runs of `slots`, and as many empty ones as leave room for any ids."""
         rows = math.prod(_grid_of(self.pairs // slots + min(len(self.held) + 1, self.pairs)))
         nbytes = 4 * (rows * slots + 1)
-        runs = Table.dense(scratch(nbytes), "int32", rows, slots)
+        runs = Array2D.dense(scratch(nbytes), "int32", rows, slots)
         stream.device.zero(stream.handle, runs.address, nbytes)
         sizes = (np.int32(self.pairs), np.int32(slots))
         addresses = (np.uint64(runs.address), np.uint64(runs.end))
@@ -49,9 +49,9 @@ class Routes:
         self,
         stream: Stream,
         launch: ProductLaunch,
-        x: Table,
-        bias: Table | None,
-        y: Table,
+        x: Array2D,
+        bias: Array2D | None,
+        y: Array2D,
         gate_of_y: str | None = None,
     ) -> None:
         routes = self._struct(self.pairs // x.rows, bias.stride if bias else 0, gate_of_y)

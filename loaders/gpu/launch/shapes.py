@@ -33,15 +33,15 @@ class LaunchShape(msgspec.Struct, frozen=True):
 
     split: int
     row_warps: int
-    feed: str = REGISTERS
+    pipeline: str = REGISTERS
 
 
 def step_bytes(layout: Layout) -> int:
     return STEP_COLS // layout.contract.cols * layout.contract.tile_bytes
 
 
-def ring_stages(layout: Layout, feed: str) -> int:
-    return _RING_STAGES + (step_bytes(layout) < _SMALL_STEP_BYTES and feed not in STAGED)
+def ring_stages(layout: Layout, pipeline: str) -> int:
+    return _RING_STAGES + (step_bytes(layout) < _SMALL_STEP_BYTES and pipeline not in STAGED)
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ class Problem:
         by_name = {matrix.layout.name: matrix.layout for matrix in self.matrices}
         return [by_name[name] for name in sorted(by_name)]
 
-    def kernel(self, feed: str = REGISTERS) -> MatmulKernel:
+    def kernel(self, pipeline: str = REGISTERS) -> MatmulKernel:
         names = tuple(layout.name for layout in self.layouts)
-        variant = (feed, self.normed > 0, self.runs > 0)
+        variant = (pipeline, self.normed > 0, self.runs > 0)
         return matmul_kernel(names, self.engine, self.dtype, self.tokens, *variant)
 
     @cached_property
@@ -84,23 +84,23 @@ class Problem:
 
     def shared_bytes(self, shape: LaunchShape) -> int:
         warps = shape.split * shape.row_warps
-        ring = max(ring_stages(one, shape.feed) * step_bytes(one) for one in self.layouts)
-        nbytes = 0 if shape.feed == REGISTERS else warps * ring
+        ring = max(ring_stages(one, shape.pipeline) * step_bytes(one) for one in self.layouts)
+        nbytes = 0 if shape.pipeline == REGISTERS else warps * ring
         if self.normed:
             nbytes += _SQUARES_BYTES + self.normed * (2 * self.matrices[0].cols | _TOKEN_PADDING)
-        elif shape.feed in STAGED:
+        elif shape.pipeline in STAGED:
             nbytes += shape.split * _TOKEN_STAGES * self.tokens * (2 * STEP_COLS | _TOKEN_PADDING)
         sums = self.tokens * (self.matrices[0].tile_height + 4)
         return max(nbytes, 4 * warps * (sums + WARP - (sums + WARP // 2) % WARP))
 
-    def candidates(self, feeds: Sequence[str], device: Device) -> list[LaunchShape]:
+    def candidates(self, pipelines: Sequence[str], device: Device) -> list[LaunchShape]:
         """Those that fit in shared memory, and whose thread blocks can fill a multiprocessor."""
         shapes = [
-            LaunchShape(split, row_warps, feed)
-            for feed in feeds
-            for split in range(1, min(self._warps(feed), self._steps(feed)) + 1)
-            for row_warps in ([STAGED[feed]] if feed in STAGED else (1, 2, 4, 8))
-            if self._warps(feed) % (split * row_warps) == 0 and (row_warps > 1 or not self.gate)
+            LaunchShape(split, row_warps, pipeline)
+            for pipeline in pipelines
+            for split in range(1, min(self._warps(pipeline), self._steps(pipeline)) + 1)
+            for row_warps in ([STAGED[pipeline]] if pipeline in STAGED else (1, 2, 4, 8))
+            if self._warps(pipeline) % (split * row_warps) == 0 and (row_warps > 1 or not self.gate)
         ]
         return [shape for shape in shapes if self.fits(shape, device)]
 
@@ -110,25 +110,25 @@ class Problem:
     def resident_warps(self, shape: LaunchShape, device: Device) -> int:
         """On one multiprocessor, at the least."""
         room, each = (n + _RESERVED_BYTES for n in (device.shared_bytes, self.shared_bytes(shape)))
-        return min(self._warps(shape.feed), room // each * shape.split * shape.row_warps)
+        return min(self._warps(shape.pipeline), room // each * shape.split * shape.row_warps)
 
     def cost(self, shape: LaunchShape, device: Device) -> tuple[float, int, int]:
         """The time of the busiest multiprocessor, in steps. Ties go to fewer splits."""
-        size, full = shape.split * shape.row_warps, self._warps(shape.feed)
+        size, full = shape.split * shape.row_warps, self._warps(shape.pipeline)
         thread_blocks = sum(self.thread_blocks(shape)) * max(self.runs, 1)
         warps = ceil_div(thread_blocks, device.multiprocessors) * size
-        steps: float = ceil_div(self._steps(shape.feed), shape.split) + _STEPS_TO_START_AND_END
-        steps += _STEPS_TO_NORM_A_STEP * self.normed * self._steps(shape.feed) / size
+        steps: float = ceil_div(self._steps(shape.pipeline), shape.split) + _STEPS_TO_START_AND_END
+        steps += _STEPS_TO_NORM_A_STEP * self.normed * self._steps(shape.pipeline) / size
         # Too few warps cannot hide memory's latency, so they finish no sooner than a full set.
         time = steps * full * max(warps / self.resident_warps(shape, device), 1)
         if self.tokens >= EXACT_TOKENS:
             time *= 1 + _ACTIVATION_SHARE / min(shape.row_warps, _SHARING_ROW_WARPS)
         return time, shape.split, abs(size - _SMALL_BLOCK_WARPS)
 
-    def _warps(self, feed: str) -> int:
-        return self.engine.warps(self.layouts, self.dtype, self.tokens, feed)
+    def _warps(self, pipeline: str) -> int:
+        return self.engine.warps(self.layouts, self.dtype, self.tokens, pipeline)
 
-    def _steps(self, feed: str) -> int:
-        if feed == REGISTERS:
+    def _steps(self, pipeline: str) -> int:
+        if pipeline == REGISTERS:
             return min(matrix.row_tiles for matrix in self.matrices)
         return ceil_div(self.matrices[0].cols, STEP_COLS)

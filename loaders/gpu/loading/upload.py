@@ -22,7 +22,7 @@ from qpack.format_spec.store import Store
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.placement import ALIGNMENT, Placement
 from qpack.loaders.gpu.catalog import MOVE_BYTES
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import Device, Stream
 from .half_range import HalfRange
@@ -115,7 +115,7 @@ class Uploader:
         stored = self._store.stored_tiling(part.source)
         # Rows come as raw blocks, so reading by rows undoes any tiles on the host.
         undoes_on_host = (
-            stored and not placement.tiling and known_answers(self._device).fault(MOVE_BYTES)
+            stored and not placement.tiling and self_tests(self._device).fault(MOVE_BYTES)
         )
         if part.is_whole and not (placement.is_expanded or undoes_on_host):
             for index in range(part.source.chunks.count):

@@ -1,11 +1,11 @@
 """Binds addresses that a GPU can read to its kernels."""
 
 from qpack.loaders.core.arrays import Arrays, ArraysFor
-from qpack.loaders.core.backend import Binder, Hold, Matrices, Placed, Stacks
+from qpack.loaders.core.backend import Binder, ExpertMatrices, Hold, Matrices, Placed
 from qpack.loaders.gpu.runtime.device import Device
+from .autotuning import Tuning
+from .experts import GpuExperts
 from .matrices import GpuMatrices
-from .stacks import GpuStacks
-from .winners import Tuning
 
 
 class GpuBinder(Binder):
@@ -20,5 +20,5 @@ class GpuBinder(Binder):
     def matrices(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Matrices:
         return GpuMatrices(placed, self._tuning, self._arch, arrays_for, hold)
 
-    def stacks(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> Stacks:
-        return GpuStacks(placed, self._tuning, self._arch, arrays_for, hold)
+    def experts(self, placed: Placed, arrays_for: ArraysFor, hold: Hold) -> ExpertMatrices:
+        return GpuExperts(placed, self._tuning, self._arch, arrays_for, hold)

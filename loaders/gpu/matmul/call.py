@@ -8,7 +8,7 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.core.arrays import Array, Arrays, name_of
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.catalog import BFLOAT16_ARCH
-from qpack.loaders.gpu.runtime.device import Device, Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Device, Stream
 
 # Kernels read activations 16 bytes at a time.
 _ACTIVATION_ALIGNMENT = 16
@@ -40,36 +40,36 @@ class Call:
         finally:
             self._device.lock.release()
 
-    def in_place(self, array: Array, alignment: int = 1) -> Table | None:
+    def in_place(self, array: Array, alignment: int = 1) -> Array2D | None:
         """The array's last dimension as columns, if a kernel can use it where it is."""
         address, dtype, shape = self._arrays.address(array), name_of(array.dtype), array.shape
         if not address or address % alignment or address % ITEM_BYTES[dtype]:
             return None
         cols = shape[-1] if shape else 1
-        return Table(address, dtype, math.prod(shape) // cols, cols, cols)
+        return Array2D(address, dtype, math.prod(shape) // cols, cols, cols)
 
-    def readable(self, array: Array, alignment: int = 1) -> Table:
+    def readable(self, array: Array, alignment: int = 1) -> Array2D:
         return self.in_place(array, alignment) or self._copy_of(array)
 
-    def activations(self, x: Array, arch: int) -> Table:
+    def activations(self, x: Array, arch: int) -> Array2D:
         """For weights that were loaded for `arch`."""
         table = self.in_place(x, _ACTIVATION_ALIGNMENT) or self._copy_of(x)
         if table.dtype == "bfloat16" and arch < BFLOAT16_ARCH:
             raise UsageError(f"bfloat16 needs sm_{BFLOAT16_ARCH}, not sm_{arch}; use float16")
         return table
 
-    def _copy_of(self, array: Array) -> Table:
+    def _copy_of(self, array: Array) -> Array2D:
         copy, table = self.stand_in(array)
         self._arrays.assign(copy, array)
         return table
 
-    def stand_in(self, array: Array) -> tuple[Array, Table]:
+    def stand_in(self, array: Array) -> tuple[Array, Array2D]:
         return self._allocate(self._arrays.temporary, tuple(array.shape), name_of(array.dtype))
 
-    def result(self, rows: int, cols: int, dtype: str) -> tuple[Array, Table]:
+    def result(self, rows: int, cols: int, dtype: str) -> tuple[Array, Array2D]:
         return self._allocate(self._arrays.empty, (rows, cols), dtype)
 
-    def temporary(self, rows: int, cols: int, dtype: str) -> Table:
+    def temporary(self, rows: int, cols: int, dtype: str) -> Array2D:
         return self._allocate(self._arrays.temporary, (rows, cols), dtype)[1]
 
     def scratch(self, nbytes: int) -> int:
@@ -80,7 +80,7 @@ class Call:
 
     def _allocate(
         self, make: Callable[[tuple[int, ...], str], Array], shape: tuple[int, ...], dtype: str
-    ) -> tuple[Array, Table]:
+    ) -> tuple[Array, Array2D]:
         try:
             self._temporaries.append(array := make(shape, dtype))
         except MemoryError:  # CuPy's. torch's own error has both figures, and servers catch it.

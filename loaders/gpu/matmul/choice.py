@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.loaders.gpu import catalog, engines
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.engines import EXACT_TOKENS, REGISTERS, RING, STAGED, TENSOR_CORE, Engine
 from qpack.loaders.gpu.launch.arguments import MAX_SEGMENTS
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.shapes import Problem
-from qpack.loaders.gpu.runtime.device import Table
+from qpack.loaders.gpu.runtime.device import Array2D
+from .autotuning import Tuning
 from .gemm import Gemm
-from .winners import Tuning
 
 # Past this, keeping normed tokens in shared memory would crowd out the rings.
 _NORMED_BYTES = 64 << 10
@@ -47,7 +47,7 @@ class Steps:
 
 
 def choose(
-    matrices: Sequence[Matrix | Table], request: Request, arch: int, tuning: Tuning
+    matrices: Sequence[Matrix | Array2D], request: Request, arch: int, tuning: Tuning
 ) -> Steps:
     tiled = [one if isinstance(one, Matrix) else Matrix.of_numbers(one) for one in matrices]
     launches, others = fuse_launches(tiled, request, arch, tuning)
@@ -62,9 +62,9 @@ def fuse_launches(
 ) -> tuple[list[MatmulLaunch], list[tuple[int, int]]]:
     """Also gives the first output and the index of each matrix that no launch takes.
 
-    A kernel that fails its known-answer check gives way to the next that is tried here.
+    A kernel that fails its self-test gives way to the next that is tried here.
     """
-    answers, off = known_answers(tuning.device), request.switched_off
+    answers, off = self_tests(tuning.device), request.switched_off
     firsts = list(accumulate((matrix.rows for matrix in matrices), initial=0))
     alike: dict[object, list[int]] = defaultdict(list)
     others: list[int] = []
@@ -90,8 +90,8 @@ def fuse_launches(
             MatmulLaunch(problem, shape)
             for problem in _problems(members, request, arch, is_alone)
             if request.ranking or request.batch <= _most_fused(problem, off, tuning)
-            for shape in tuning.shapes_for(problem, feed_groups(problem, arch, off))
-            if answers.trusts(problem.kernel(shape.feed))
+            for shape in tuning.shapes_for(problem, pipeline_groups(problem, arch, off))
+            if answers.trusts(problem.kernel(shape.pipeline))
         )
         if launch := next(attempts, None):
             launches.append(launch)
@@ -102,11 +102,13 @@ def fuse_launches(
     return launches, [(firsts[index], index) for index in others]
 
 
-def feed_groups(problem: Problem, arch: int, off: frozenset[str] = frozenset()) -> list[list[str]]:
+def pipeline_groups(
+    problem: Problem, arch: int, off: frozenset[str] = frozenset()
+) -> list[list[str]]:
     """Best first. Within a group, the shape's cost decides."""
-    feeds = engines.feeds_for(problem.layouts[0], problem.tokens, arch)
+    pipelines = engines.pipelines_for(problem.layouts[0], problem.tokens, arch)
     groups = [list(STAGED), [RING], [REGISTERS]][2 if "ring" in off else "staging" in off :]
-    return [group for group in groups if group[0] in feeds]
+    return [group for group in groups if group[0] in pipelines]
 
 
 def _is_fusable(matrix: Matrix, request: Request) -> bool:
@@ -115,7 +117,7 @@ def _is_fusable(matrix: Matrix, request: Request) -> bool:
     return is_whole and has_engine and request.dtype in catalog.ACTIVATION_DTYPES
 
 
-def _may_round(matrix: Matrix | Table, request: Request) -> bool:
+def _may_round(matrix: Matrix | Array2D, request: Request) -> bool:
     """Weights are rounded to x's type only for a large batch, and only if they survive it."""
     return request.batch > EXACT_TOKENS and (matrix.fits_float16 or request.dtype != "float16")
 
@@ -157,9 +159,9 @@ def _most_fused(problem: Problem, off: frozenset[str], tuning: Tuning) -> float:
     return min(most, TENSOR_CORE.passes[-1]) if takes_one_pass else most
 
 
-def _gemm_dtype(matrix: Matrix | Table, request: Request, tuning: Tuning) -> str | None:
+def _gemm_dtype(matrix: Matrix | Array2D, request: Request, tuning: Tuning) -> str | None:
     answers, dtype, rounds = (
-        known_answers(tuning.device),
+        self_tests(tuning.device),
         request.dtype,
         _may_round(matrix, request),
     )

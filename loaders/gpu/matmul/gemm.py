@@ -8,11 +8,11 @@ from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import ceil_div, pieces_of, round_up
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.catalog import COPY_ROWS
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.dense import copy_rows, mixed_matmul
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
 
 # Holds a 14,336 x 4,096 matrix whole: thinner slices would leave cuBLAS too few tiles for a GPU.
 SLICE_BYTES = 112 * MIB
@@ -32,13 +32,13 @@ class Gemm:
     """The outputs from `first` on, with the weights as `dtype`; or with none, just as they are."""
 
     first: int
-    weights: Matrix | Table
+    weights: Matrix | Array2D
     dtype: str | None
 
-    def call(self, stream: Stream, x: Table, bias: Table | None, y: Table) -> "GemmCall":
-        converts = isinstance(self.weights, Table) and self.weights.dtype != self.dtype
+    def call(self, stream: Stream, x: Array2D, bias: Array2D | None, y: Array2D) -> "GemmCall":
+        converts = isinstance(self.weights, Array2D) and self.weights.dtype != self.dtype
         if self.dtype and (bias or converts or self.dtype != x.dtype):
-            known_answers(stream.device).require(COPY_ROWS)
+            self_tests(stream.device).require(COPY_ROWS)
         own = (self.first, self.weights.rows)
         bias = bias and bias.some_cols(*own)
         return GemmCall(stream, self.weights, x, bias, y.some_cols(*own), self.dtype)
@@ -47,10 +47,10 @@ class Gemm:
 @dataclass(frozen=True)
 class GemmCall:
     stream: Stream
-    weights: Matrix | Table
-    x: Table
-    bias: Table | None
-    y: Table
+    weights: Matrix | Array2D
+    x: Array2D
+    bias: Array2D | None
+    y: Array2D
     dtype: str | None
 
     @property
@@ -62,21 +62,21 @@ class GemmCall:
     def multiply(self, scratch: int) -> None:
         stream, weights, x, y = self.stream, self.weights, self.x, self.y
         if self.dtype is None:
-            assert isinstance(weights, Table)
+            assert isinstance(weights, Array2D)
             mixed_matmul(stream, weights, x, self.bias, y)
             return
         workspace = range(scratch, scratch + workspace_bytes(stream.device.arch))
         for rows in pieces_of(weights.rows, self._slice_rows):
             some = weights.some_rows(rows)
-            if not (isinstance(some, Table) and some.dtype == self.dtype):
-                expanded = Table.dense(workspace.stop, self.dtype, len(rows), x.cols)
+            if not (isinstance(some, Array2D) and some.dtype == self.dtype):
+                expanded = Array2D.dense(workspace.stop, self.dtype, len(rows), x.cols)
                 dequantize(stream, some, expanded)
                 some = expanded
             bias = self.bias and self.bias.some_cols(rows.start, len(rows))
             self._multiply_slice(some, bias, y.some_cols(rows.start, len(rows)), workspace)
 
     def _multiply_slice(
-        self, weights: Table, bias: Table | None, y: Table, workspace: range
+        self, weights: Array2D, bias: Array2D | None, y: Array2D, workspace: range
     ) -> None:
         stream = self.stream
         if not self._is_staged:
@@ -86,9 +86,12 @@ class GemmCall:
             return
         staging = workspace.stop + self._slice_bytes
         for tokens in pieces_of(y.rows, self._staged_tokens):
-            x, sums = self.x.some_rows(tokens), Table.dense(staging, "float32", len(tokens), y.cols)
+            x, sums = (
+                self.x.some_rows(tokens),
+                Array2D.dense(staging, "float32", len(tokens), y.cols),
+            )
             if x.dtype != weights.dtype:
-                widened = Table.dense(round_up(sums.end, _ALIGNMENT), "float32", x.rows, x.cols)
+                widened = Array2D.dense(round_up(sums.end, _ALIGNMENT), "float32", x.rows, x.cols)
                 copy_rows(stream, x, widened)
                 x = widened
             stream.device.gemm(stream.handle, x, weights, sums, False, workspace)
@@ -102,7 +105,7 @@ class GemmCall:
 
     @property
     def _is_ready(self) -> bool:
-        return isinstance(self.weights, Table) and self.weights.dtype == self.dtype
+        return isinstance(self.weights, Array2D) and self.weights.dtype == self.dtype
 
     @property
     def _row_bytes(self) -> int:

@@ -9,15 +9,15 @@ from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
 from qpack.loaders.core.backend import Fused, Hold, Matrices, Placed, Storage
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch import quantized
 from qpack.loaders.gpu.launch.dense import top_k
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.runtime.device import Table
+from qpack.loaders.gpu.runtime.device import Array2D
+from .autotuning import Tuning
 from .call import Call
 from .product import Product
-from .winners import Tuning
 
 _LOGIT_BYTES = 64 * MIB
 
@@ -30,7 +30,7 @@ class GpuMatrices(Matrices):
     ) -> None:
         super().__init__(arrays_for)
         self._gpu, self._arch, self._check_open = tuning.device, arch, check_open
-        self._answers = known_answers(self._gpu)
+        self._answers = self_tests(self._gpu)
         self._product = Product([matrix_at(*place) for place in placed], self._arch, tuning)
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
@@ -110,7 +110,7 @@ class GpuMatrices(Matrices):
             return values[-len(rows) :]
 
     def _dequantize(
-        self, call: Call, source: Matrix | Table, out: Table, ids: Table | None = None
+        self, call: Call, source: Matrix | Array2D, out: Array2D, ids: Array2D | None = None
     ) -> None:
         """A 16-bit kernel that fails its check gives way to the float32 one."""
         if isinstance(source, Matrix) and not self._answers.trusts(
@@ -119,11 +119,11 @@ class GpuMatrices(Matrices):
             exact = call.temporary(out.rows, out.cols, "float32")
             dequantize(call.stream, source, exact, ids)
             source, ids = exact, None
-        if isinstance(source, Table):
+        if isinstance(source, Array2D):
             self._answers.require(catalog.COPY_ROWS)
         dequantize(call.stream, source, out, ids)
 
-    def _rank_logits(self, call: Call, x: Table, values: Table | None, ids: Table) -> None:
+    def _rank_logits(self, call: Call, x: Array2D, values: Array2D | None, ids: Array2D) -> None:
         kernel = catalog.TOP_K if self._answers.trusts(catalog.TOP_K) else catalog.PLAIN_TOP_K
         self._answers.require(kernel)
         rows = self._product.rows
@@ -135,10 +135,10 @@ class GpuMatrices(Matrices):
             top_k(call.stream, kernel, logits, best, ids.some_rows(tokens))
 
 
-def matrix_at(address: int, storage: Storage) -> Matrix | Table:
+def matrix_at(address: int, storage: Storage) -> Matrix | Array2D:
     rows, cols, fits = storage.rows, storage.cols, storage.fits_float16
     if storage.format in LAYOUTS:
         place = (storage.expert, storage.experts)
         return Matrix.at(address, LAYOUTS[storage.format], rows, cols, *place, fits)
-    stack = Table(address, storage.format, storage.experts * rows, cols, cols, fits)
+    stack = Array2D(address, storage.format, storage.experts * rows, cols, cols, fits)
     return stack.some_rows(range(storage.expert * rows, (storage.expert + 1) * rows))

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 
 from qpack.loaders.gpu.engines import TENSOR_CORE
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
+from .autotuning import Tuning
 from .choice import Request, Steps, choose
-from .winners import Tuning
 
 _PAST_FUSING = TENSOR_CORE.largest_batch + 1
 
 
 class Product:
-    def __init__(self, matrices: Sequence[Matrix | Table], arch: int, tuning: Tuning) -> None:
+    def __init__(self, matrices: Sequence[Matrix | Array2D], arch: int, tuning: Tuning) -> None:
         self.matrices, self.rows = matrices, sum(matrix.rows for matrix in matrices)
         self._arch, self._tuning = arch, tuning
         self._chosen: dict[tuple[object, ...], Steps] = {}
@@ -32,7 +32,12 @@ class Product:
         return self._chosen[key]
 
     def multiply(
-        self, stream: Stream, x: Table, bias: Table | None, y: Table, scratch: Callable[[int], int]
+        self,
+        stream: Stream,
+        x: Array2D,
+        bias: Array2D | None,
+        y: Array2D,
+        scratch: Callable[[int], int],
     ) -> None:
         """`scratch` gives the address of so many bytes. It is called at most once."""
         steps = self.steps(x.dtype, x.rows)

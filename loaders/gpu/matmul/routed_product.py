@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from qpack.loaders.gpu.catalog import RUN_PAIRS, SORT_PAIRS, routed_fp32_kernel
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.engines import EXACT_TOKENS
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import ProductLaunch, RoutedFp32Launch
 from qpack.loaders.gpu.launch.routes import Routes
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
+from .autotuning import Tuning
 from .choice import Request, fuse_launches
-from .winners import Tuning
 
 # Unsorted, there is a thread block for each pair; it reads all ids, and most then find no work.
 _MOST_UNSORTED, _UNSORTED_FOR_EACH_EXPERT = 1024, 4
@@ -39,9 +39,9 @@ class RoutedProduct:
         self,
         stream: Stream,
         routes: Routes,
-        x: Table,
-        bias: Table | None,
-        y: Table,
+        x: Array2D,
+        bias: Array2D | None,
+        y: Array2D,
         scratch: Callable[[int], int],
         gate: str | None = None,
     ) -> None:
@@ -53,7 +53,7 @@ class RoutedProduct:
         for step in self._steps(routes, x.dtype, gate):
             slots = step.launch.tokens
             if not (is_searched or (routes.runs and routes.runs.cols == slots)):
-                known_answers(stream.device).require(SORT_PAIRS)
+                self_tests(stream.device).require(SORT_PAIRS)
                 routes = routes.sorted(stream, slots, scratch)
             own = replace(routes, factors=None) if step.starts else routes
             added = bias.some_cols(y.cols, y.cols) if bias and step.gate_of_y else bias
@@ -83,7 +83,7 @@ class RoutedProduct:
         fused, others = fuse_launches(matrices, request, self._arch, self._tuning)
         for _, index in others:
             kernel = routed_fp32_kernel(matrices[index].layout.name)
-            known_answers(self._tuning.device).require(kernel)
+            self_tests(self._tuning.device).require(kernel)
         return [*fused, *(RoutedFp32Launch(matrices[index], first) for first, index in others)]
 
 

@@ -6,7 +6,7 @@ from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_void_p
 from functools import cache
 
 from qpack.format_spec.base.errors import DeviceError
-from .device import Table
+from .device import Array2D
 from .libraries import library
 
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
@@ -50,7 +50,7 @@ class Cublas:
         _call("cublasSetMathMode", self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def gemm(
-        self, stream: int, x: Table, weights: Table, y: Table, add: bool, workspace: range
+        self, stream: int, x: Array2D, weights: Array2D, y: Array2D, add: bool, workspace: range
     ) -> None:
         a, b, c = ((t.address, _DATA_TYPES[t.dtype], t.stride) for t in (weights, x, y))
         alpha, beta = byref(c_float(1)), byref(c_float(add))

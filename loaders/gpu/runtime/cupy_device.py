@@ -15,12 +15,12 @@ import numpy as np
 from cupy.cuda import driver, runtime
 
 from qpack.format_spec.base.digests import Bytes
-from qpack.format_spec.base.errors import DeviceError
+from qpack.format_spec.base.errors import DeviceError, option
 from qpack.loaders.core.arrays import Arrays, TorchArrays
 from qpack.loaders.gpu.catalog import Kernel
 from .cublas import Cublas
 from .cupy_arrays import CupyArrays
-from .device import Allocation, CompileError, Device, Shape, Table
+from .device import Allocation, Array2D, CompileError, Device, Shape
 from .libraries import relaxed_capture, require_compiler
 
 _OUT_OF_MEMORY = 2
@@ -38,7 +38,8 @@ def open_device(index: int | None) -> Device:
         index = _current_index() if index is None else index
     except runtime.CUDARuntimeError as error:
         raise DeviceError(
-            f"CuPy found no CUDA GPU ({error}); install NVIDIA's driver, or pass device='cpu'. "
+            f"CuPy found no CUDA GPU ({error}); install NVIDIA's driver, "
+            f"or pass {option('device', 'cpu')}. "
             "`qpack doctor` says more"
         ) from error
     if index >= count:
@@ -271,6 +272,6 @@ class CupyDevice(Device):
             return Cublas()
 
     def gemm(
-        self, stream: int, x: Table, weights: Table, y: Table, add: bool, workspace: range
+        self, stream: int, x: Array2D, weights: Array2D, y: Array2D, add: bool, workspace: range
     ) -> None:
         self._cublas.gemm(stream, x, weights, y, add, workspace)

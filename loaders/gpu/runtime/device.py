@@ -38,7 +38,7 @@ class Allocation:
         self._free()
 
 
-class Table(Struct, frozen=True):
+class Array2D(Struct, frozen=True):
     """Rows of numbers in device memory, `stride` items apart."""
 
     address: int
@@ -49,23 +49,23 @@ class Table(Struct, frozen=True):
     fits_float16: bool = True
 
     @staticmethod
-    def dense(address: int, dtype: str, rows: int, cols: int) -> "Table":
-        return Table(address, dtype, rows, cols, cols)
+    def dense(address: int, dtype: str, rows: int, cols: int) -> "Array2D":
+        return Array2D(address, dtype, rows, cols, cols)
 
     @property
     def end(self) -> int:
         return self.address + ((self.rows - 1) * self.stride + self.cols) * ITEM_BYTES[self.dtype]
 
-    def overlaps(self, other: "Table") -> bool:
+    def overlaps(self, other: "Array2D") -> bool:
         return (
             self.address < other.end if other.address <= self.address else other.address < self.end
         )
 
-    def some_rows(self, rows: range) -> "Table":
+    def some_rows(self, rows: range) -> "Array2D":
         offset = rows.start * self.stride * ITEM_BYTES[self.dtype]
         return replace(self, address=self.address + offset, rows=len(rows))
 
-    def some_cols(self, first: int, count: int) -> "Table":
+    def some_cols(self, first: int, count: int) -> "Array2D":
         return replace(self, address=self.address + first * ITEM_BYTES[self.dtype], cols=count)
 
 
@@ -170,7 +170,7 @@ class Device(ABC):
 
     @abstractmethod
     def gemm(
-        self, stream: int, x: Table, weights: Table, y: Table, add: bool, workspace: range
+        self, stream: int, x: Array2D, weights: Array2D, y: Array2D, add: bool, workspace: range
     ) -> None:
         """y = x @ weights.T, with fp32 sums. With `add`, on top of what y holds."""
 

@@ -13,7 +13,7 @@ ARCHITECTURES = {record.name: record for record in RECORDS if not record.chosen_
 
 
 def architecture_of(header: Header) -> Architecture:
-    """The record for a file. Raises NotServableError if there is none."""
+    """The record for a file. Raises UnsupportedModelError if there is none."""
     if (name := header.get("general.architecture", str)) not in ARCHITECTURES:
         header.refuse(f"its architecture is {name!r}, not one of {', '.join(ARCHITECTURES)}")
     variants = (one for one in RECORDS if one.name == name and one.chosen_by in header.tensors)

@@ -15,9 +15,9 @@ from .roles import (
     Role,
     matrix,
     mlp,
+    moe,
     norm,
     only,
-    routed,
 )
 from .rope import LOG_MULTIPLIER, SCALE, Rope, check_sections
 from .settings import DENSE, EXPERT_WIDTH, routing
@@ -62,7 +62,7 @@ _FEED_FORWARD = (
     *only(lambda f: f.layer < f["first_k_dense_replace"], *mlp()),
     *only(
         lambda f: f.layer >= f["first_k_dense_replace"],
-        *routed(),
+        *moe(),
         Role("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", "experts", default=0.0),
         *mlp("mlp.shared_experts", "_shexp", "shared"),
     ),

@@ -180,7 +180,7 @@ GEMMA4 = Architecture(
     fixed={"attention.value_length": _FULL_HEAD},
     blocks=GEMMA2.blocks,
 )
-ROUTED = replace(
+MOE = replace(
     GEMMA4,
     models="Gemma 4 with experts",
     chosen_by="blk.0.ffn_gate_inp.weight",
@@ -202,4 +202,4 @@ ROUTED = replace(
     ),
     expert_gate="gelu_tanh",
 )
-RECORDS = (GEMMA4, ROUTED)
+RECORDS = (GEMMA4, MOE)

@@ -2,7 +2,7 @@
 
 from .facts import Key, Length, Size
 from .record import ATTENTION_BLOCK, Architecture
-from .roles import ATTENTION, POST_ATTENTION_NORM, Role, biased, routed
+from .roles import ATTENTION, POST_ATTENTION_NORM, Role, biased, moe
 from .rope import BASE
 from .settings import DENSE, routing, sliding_layers
 
@@ -21,7 +21,7 @@ GPT_OSS = Architecture(
         *ATTENTION,
         Role("attn_sinks.weight", "self_attn.sinks", "num_attention_heads"),
         POST_ATTENTION_NORM,
-        *biased(*routed(router="router")),
+        *biased(*moe(router="router")),
     ),
     fixed={"rope.freq_base_swa": BASE},
     blocks=(ATTENTION_BLOCK,),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from .facts import Key, NotNegative, Positive, Size
 from .llama import LLAMA
 from .record import ATTENTION_BLOCK, Block
-from .roles import ATTENTION, SECOND_NORM, matrix, routed
+from .roles import ATTENTION, SECOND_NORM, matrix, moe
 from .settings import DENSE, routing
 
 _MULTIPLIERS = {
@@ -25,27 +25,27 @@ GRANITE = replace(
     plain_layers=False,
     scaled_layers=True,
 )
-ROUTED = replace(
+MOE = replace(
     GRANITE,
     name="granitemoe",
     model_class="GraniteMoeForCausalLM",
     models="Granite-MoE",
     settings={**DENSE, **_MULTIPLIERS, **routing("num_local_experts")},
-    layer=(*ATTENTION, SECOND_NORM, *routed("block_sparse_moe", "router")),
+    layer=(*ATTENTION, SECOND_NORM, *moe("block_sparse_moe", "router")),
     blocks=(ATTENTION_BLOCK,),
     expert_gate="silu",
 )
 SHARED = replace(
-    ROUTED,
+    MOE,
     model_class="GraniteMoeSharedForCausalLM",
     models="Granite-MoE with a shared expert",
     chosen_by="blk.0.ffn_up_shexp.weight",
     settings={
-        **ROUTED.settings,
+        **MOE.settings,
         "shared_intermediate_size": Key("expert_shared_feed_forward_length", Size),
     },
     layer=(
-        *ROUTED.layer,
+        *MOE.layer,
         matrix("ffn_gate_shexp", "shared_mlp.input_linear", "shared_intermediate_size width"),
         matrix("ffn_up_shexp", "shared_mlp.input_linear", "shared_intermediate_size width"),
         matrix("ffn_down_shexp", "shared_mlp.output_linear", "width shared_intermediate_size"),
@@ -57,4 +57,4 @@ SHARED = replace(
     scaled_layers=False,
     on_vllm=False,
 )
-RECORDS = (GRANITE, ROUTED, SHARED)
+RECORDS = (GRANITE, MOE, SHARED)

@@ -5,7 +5,7 @@ from typing import Any
 
 from .facts import Facts, any_layer_has
 from .record import ATTENTION_BLOCK, Architecture, mlp_block
-from .roles import ATTENTION, SECOND_NORM, mlp, routed
+from .roles import ATTENTION, SECOND_NORM, mlp, moe
 from .rope import LOG_MULTIPLIER, ORIGINAL_CONTEXT, Rope
 from .settings import DENSE, routing
 
@@ -26,7 +26,7 @@ MIXTRAL = replace(
     models="Mixtral",
     chosen_by="blk.0.ffn_gate_inp.weight",
     settings={**DENSE, **routing("num_local_experts")},
-    layer=(*ATTENTION, SECOND_NORM, *routed()),
+    layer=(*ATTENTION, SECOND_NORM, *moe()),
     expert_gate="silu",
 )
 

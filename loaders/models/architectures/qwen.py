@@ -1,10 +1,10 @@
-"""Qwen2 and Qwen3, dense and routed. Qwen3 has norms for Q and K."""
+"""Qwen2 and Qwen3, dense and moe. Qwen3 has norms for Q and K."""
 
 from dataclasses import replace
 
 from .facts import Count, Key, Size
 from .record import ATTENTION_BLOCK, Architecture, mlp_block
-from .roles import ATTENTION, HEAD_NORMS, SECOND_NORM, Role, mlp, routed
+from .roles import ATTENTION, HEAD_NORMS, SECOND_NORM, Role, mlp, moe
 from .settings import DENSE, EXPERT_WIDTH, routing
 
 ROUTING = {**routing("num_experts"), "moe_intermediate_size": EXPERT_WIDTH, "norm_topk_prob": True}
@@ -13,8 +13,8 @@ SHARED_WIDTH = {
         "expert_shared_feed_forward_length", Count, Key("feed_forward_length", Size)
     )
 }
-ROUTED_AND_SHARED = (
-    *routed(),
+MOE_AND_SHARED = (
+    *moe(),
     *mlp("mlp.shared_expert", "_shexp", "shared_expert_intermediate_size"),
     Role("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", "width"),
 )
@@ -29,13 +29,13 @@ QWEN2 = Architecture(
     plain_layers=True,
     on_vllm=True,
 )
-QWEN2_ROUTED = replace(
+QWEN2_MOE = replace(
     QWEN2,
     name="qwen2moe",
     model_class="Qwen2MoeForCausalLM",
     models="Qwen2-MoE",
     settings={**DENSE, **ROUTING, **SHARED_WIDTH, "norm_topk_prob": False},
-    layer=(*ATTENTION, SECOND_NORM, *ROUTED_AND_SHARED),
+    layer=(*ATTENTION, SECOND_NORM, *MOE_AND_SHARED),
     blocks=(ATTENTION_BLOCK, mlp_block("mlp.shared_expert")),
     expert_gate="silu",
     on_vllm=False,
@@ -47,13 +47,13 @@ QWEN3 = replace(
     models="Qwen3",
     layer=(*QWEN2.layer, *HEAD_NORMS),
 )
-QWEN3_ROUTED = replace(
+QWEN3_MOE = replace(
     QWEN3,
     name="qwen3moe",
     model_class="Qwen3MoeForCausalLM",
     models="Qwen3-MoE",
     settings={**DENSE, **ROUTING},
-    layer=(*ATTENTION, *HEAD_NORMS, SECOND_NORM, *routed()),
+    layer=(*ATTENTION, *HEAD_NORMS, SECOND_NORM, *moe()),
     expert_gate="silu",
 )
-RECORDS = (QWEN2, QWEN2_ROUTED, QWEN3, QWEN3_ROUTED)
+RECORDS = (QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE)

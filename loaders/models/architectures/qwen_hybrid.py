@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from .facts import Facts, Key, Rule, Size, has, lacks, layer_is
-from .qwen import ROUTED_AND_SHARED, ROUTING, SHARED_WIDTH
+from .qwen import MOE_AND_SHARED, ROUTING, SHARED_WIDTH
 from .record import ATTENTION_BLOCK, Architecture, Block, Reorder, mlp_block
 from .roles import (
     FIRST_NORM,
@@ -158,7 +158,7 @@ QWEN3_5 = Architecture(
     blocks=(ATTENTION_BLOCK, _DELTA_NET_BLOCK, mlp_block()),
     splits=False,
 )
-QWEN3_5_ROUTED = replace(
+QWEN3_5_MOE = replace(
     QWEN3_5,
     name="qwen35moe",
     model_class="Qwen3_5MoeForCausalLM",
@@ -169,7 +169,7 @@ QWEN3_5_ROUTED = replace(
         **ROUTING,
         **SHARED_WIDTH,
     },
-    layer=_layer(_INPUTS, ROUTED_AND_SHARED),
+    layer=_layer(_INPUTS, MOE_AND_SHARED),
     blocks=(ATTENTION_BLOCK, _DELTA_NET_BLOCK, mlp_block("mlp.shared_expert")),
     expert_gate="silu",
 )
@@ -196,13 +196,13 @@ _NEXT_INPUTS = (
     _input("ssm_ba", "in_proj_ba", "linear_ba"),
 )
 QWEN3_NEXT = replace(
-    QWEN3_5_ROUTED,
+    QWEN3_5_MOE,
     name="qwen3next",
     model_class="Qwen3NextForCausalLM",
     models="Qwen3-Next",
-    settings={**QWEN3_5_ROUTED.settings, "rope_parameters": Rope(is_partial=True)},
-    layer=_layer(_NEXT_INPUTS, ROUTED_AND_SHARED),
+    settings={**QWEN3_5_MOE.settings, "rope_parameters": Rope(is_partial=True)},
+    layer=_layer(_NEXT_INPUTS, MOE_AND_SHARED),
     reorders=(Reorder("linear_attn.in_proj_qkvz.weight", _by_key_head),),
     blocks=(ATTENTION_BLOCK, mlp_block("mlp.shared_expert")),
 )
-RECORDS = (QWEN3_5, QWEN3_5_ROUTED, QWEN3_NEXT)
+RECORDS = (QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT)

@@ -65,7 +65,7 @@ class Architecture:
     eager_attention: bool = False
     # Whether the activations of its published models exceed float16's range.
     overflows_float16: bool = False
-    # Whether a layer is just a Llama's, dense or routed, which decodes in fewer launches.
+    # Whether a layer is just a Llama's, dense or moe, which decodes in fewer launches.
     plain_layers: bool = False
     # Whether it is so but for Granite's multipliers, which only the CPU's fast step applies.
     scaled_layers: bool = False

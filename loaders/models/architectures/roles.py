@@ -112,7 +112,7 @@ def experts(module: str) -> Roles:
     )
 
 
-def routed(module: str = "mlp", router: str = "gate") -> Roles:
+def moe(module: str = "mlp", router: str = "gate") -> Roles:
     choice = matrix("ffn_gate_inp", f"{module}.{router}", "experts width", "router")
     return choice, *experts(f"{module}.experts")
 

@@ -98,7 +98,7 @@ def _scored(header: Header, recipe: Recipe, model: SentencePiece) -> Any:
 
 
 def _normalizer(recipe: Recipe, *steps: Any) -> Any:
-    all_steps = [normalizers.NFC()] * recipe.composes + list(steps)
+    all_steps = [normalizers.NFC()] * recipe.normalizes_nfc + list(steps)
     return normalizers.Sequence(all_steps) if all_steps else None
 
 

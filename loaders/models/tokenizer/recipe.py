@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from qpack.format_spec.base.errors import first_and_more
+from qpack.format_spec.base.errors import first_and_more, option
 from qpack.loaders.models.header import Header
 from .splitting import SPLITTINGS, Splitting
 from .templates import read_templates
 from .vocabulary import Vocabulary
 
-_ADVICE = "name another with tokenizer= (--tokenizer on the command line)"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _NFC = "tokenizer.ggml.normalizer.nfc"
 
@@ -35,7 +34,7 @@ class Recipe:
     roles: dict[str, int]
     adds_bos: bool
     adds_eos: bool
-    composes: bool
+    normalizes_nfc: bool
     strips_after_markers: bool
     chat_template: str | dict[str, str] | None
     doubts: list[str]
@@ -44,7 +43,7 @@ class Recipe:
 def read_recipe(header: Header, embedding_rows: int) -> Recipe:
     kind = header.get("tokenizer.ggml.model", str, "none")
     if kind not in ("gpt2", "gemma4", "llama"):
-        header.refuse(f"its tokenizer is {kind!r}, not BPE or SentencePiece; {_ADVICE}")
+        header.refuse(f"its tokenizer is {kind!r}, not BPE or SentencePiece; {_advice()}")
     vocabulary = _checked_vocabulary(header, embedding_rows)
     tokens, doubts = vocabulary.tokens, _ignored_normalizers(header)
     model = _sentencepiece(header, tokens) if kind == "llama" else _bpe(header, vocabulary, doubts)
@@ -60,7 +59,7 @@ def read_recipe(header: Header, embedding_rows: int) -> Recipe:
         roles=roles,
         adds_bos=adds_bos,
         adds_eos="eos_token" in roles and header.get("tokenizer.ggml.add_eos_token", bool, False),
-        composes=header.get(_NFC, bool, False),
+        normalizes_nfc=header.get(_NFC, bool, False),
         # No key records this, so llama.cpp too goes by the name.
         strips_after_markers="phi-3" in name or "phi3" in name,
         chat_template=read_templates(header, bos, as_text),
@@ -76,7 +75,7 @@ def _checked_vocabulary(header: Header, embedding_rows: int) -> Vocabulary:
     try:
         "".join(tokens).encode()
     except UnicodeEncodeError:
-        header.refuse(f"not all of its tokens are UTF-8; {_ADVICE}")
+        header.refuse(f"not all of its tokens are UTF-8; {_advice()}")
     return Vocabulary(header, embedding_rows)
 
 
@@ -103,9 +102,9 @@ def _bpe(header: Header, vocabulary: Vocabulary, doubts: list[str]) -> Bpe:
         doubts.append("does not say how to cut text into words, so GPT-2's way is used")
         name = "gpt-2"
     elif name not in SPLITTINGS:
-        header.refuse(f"its pre-tokenizer {name!r} is unknown; {_ADVICE}")
+        header.refuse(f"its pre-tokenizer {name!r} is unknown; {_advice()}")
     if header.get(key := "tokenizer.ggml.metaspace.prepend_scheme", str, "never") != "never":
-        header.refuse(f"it sets {key!r}; {_ADVICE}")
+        header.refuse(f"it sets {key!r}; {_advice()}")
     merges, broken, known = [], [], vocabulary.ids
     # Of a merge that is listed twice, the first counts.
     for merge in dict.fromkeys(header.get("tokenizer.ggml.merges", list[str])):
@@ -116,7 +115,7 @@ def _bpe(header: Header, vocabulary: Vocabulary, doubts: list[str]) -> Bpe:
         else:
             broken.append(merge)
     if broken and not merges:
-        header.refuse(f"no merge fits its tokens, from the merge {broken[0]!r} on; {_ADVICE}")
+        header.refuse(f"no merge fits its tokens, from the merge {broken[0]!r} on; {_advice()}")
     if broken:
         merge = first_and_more(list(map(repr, broken)))
         doubts.append(f"lacks tokens for some merges, which are skipped: {merge}")
@@ -133,3 +132,7 @@ def _for_each_token(header: Header, key: str, kind: Any, count: int) -> list[Any
     if len(values) < count:
         header.refuse(f"its 'tokenizer.ggml.{key}' has {len(values)} items, not {count}")
     return values[:count]
+
+
+def _advice() -> str:
+    return f"name another with {option('tokenizer')}"

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
+from qpack.format_spec.base.errors import option
 from qpack.loaders.models.header import Header
 
 _KEY = "tokenizer.chat_template"
@@ -86,7 +87,7 @@ def _as_jinja(template: str) -> str:
         return FORMATS[name].jinja()
     problem = (
         f"the file's chat template is only the name {name[:80]!r}, which is not one of "
-        f"{', '.join(FORMATS)}; name another tokenizer with tokenizer= (--tokenizer)"
+        f"{', '.join(FORMATS)}; name another tokenizer with {option('tokenizer')}"
     )
     return f"{{{{ raise_exception({_literal(problem)}) }}}}"
 

@@ -10,7 +10,7 @@ from .merges import halves
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # Chat models end a turn with one of these, though many files name only one of them as eos.
-_ENDINGS = (
+_STOP_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>", "<turn|>"),
     *("</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
@@ -29,7 +29,7 @@ _MORE_CODE_MARKERS = (
     *("▁<PRE>", "▁<SUF>", "▁<MID>"),
     *(f"<{_BAR}fim▁{part}{_BAR}>" for part in ("begin", "hole", "end")),
 )
-_ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # gpt-oss parts its reasoning from its answer with these, so they must show in its text.
 _CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 # Older SentencePiece files leave these unsaid.
@@ -80,8 +80,8 @@ class Vocabulary:
     @cached_property
     def stops(self) -> list[int]:
         """The tokens that end a text, with the file's eos first."""
-        found = [*map(self.named, _ENDING_ROLES), *self._markers(_ENDINGS)]
-        for role in _ENDING_ROLES:
+        found = [*map(self.named, _STOP_ROLES), *self._markers(_STOP_TOKENS)]
+        for role in _STOP_ROLES:
             found += self._unnamed(role)
         return [i for i in dict.fromkeys(found) if i is not None and i != self._end_of_reasoning]
 
@@ -89,7 +89,7 @@ class Vocabulary:
     def types(self) -> list[int]:
         """Converters often type an appended marker as an added word, or as ordinary text."""
         types = list(self._stated_types)
-        controls = self._markers((*_ENDINGS, *_MORE_CODE_MARKERS))
+        controls = self._markers((*_STOP_TOKENS, *_MORE_CODE_MARKERS))
         controls += [index for role in _CODE_ROLES for index in self._unnamed(role)]
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
             # An added word such as <think> is meant to be read, even if it also pads.
@@ -132,7 +132,7 @@ class Vocabulary:
             return False
         if kind == TokenType.CONTROL or _BARRED.fullmatch(token):
             return True
-        if token in ("<s>", *_ENDINGS) and index in (self.named("bos"), self.named("eos")):
+        if token in ("<s>", *_STOP_TOKENS) and index in (self.named("bos"), self.named("eos")):
             return True
         if token == "</s>" and "</b>" in self.ids and self._stated_types[self.ids["</b>"]] == kind:
             return False

@@ -16,7 +16,7 @@ from qpack.loaders.gpu.catalog import dequantize_kernel
 from qpack.loaders.gpu.engines import TENSOR_CORE
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.runtime.device import Table
+from qpack.loaders.gpu.runtime.device import Array2D
 from .rig import Rig
 
 # With results in fp16.
@@ -36,7 +36,7 @@ class Contender(Protocol):
     nbytes: int
     tolerance: float
 
-    def trial(self, x: NDArray[np.float16], on_device: Table) -> Trial | None: ...
+    def trial(self, x: NDArray[np.float16], on_device: Array2D) -> Trial | None: ...
 
 
 def checked_rows(rows: int) -> NDArray[np.intp]:
@@ -56,7 +56,7 @@ class ProductContender:
     def __init__(
         self,
         rig: Rig,
-        copies: Sequence[Matrix | Table],
+        copies: Sequence[Matrix | Array2D],
         nbytes: int,
         truth: NDArray[np.float64],
         arch: int | None = None,
@@ -66,7 +66,7 @@ class ProductContender:
         self._layers = [rig.product([copy], arch) for copy in copies]
         self._largest_batch = largest_batch
 
-    def trial(self, x: NDArray[np.float16], on_device: Table) -> Trial | None:
+    def trial(self, x: NDArray[np.float16], on_device: Array2D) -> Trial | None:
         rig = self._rig
         if self._largest_batch and len(x) > self._largest_batch:
             return None
@@ -108,6 +108,6 @@ def own_contenders(
     rig.answers.require(dequantize_kernel(shape.raw_layout.name, dense.dtype))
     dequantize(rig.stream, raws[0], dense)
     dense_bytes = dense.end - dense.address
-    tables = [Table.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]
+    tables = [Array2D.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]
     contenders["cublas_fp16"] = ProductContender(rig, tables, dense_bytes, truth, OLDEST_ARCH)
     return contenders

@@ -6,7 +6,7 @@ from functools import partial
 
 from qpack.bench.results import DecodeStep, StepTiming
 from qpack.bench.workload import Workload
-from qpack.loaders.gpu.runtime.device import Table
+from qpack.loaders.gpu.runtime.device import Array2D
 from .rig import Rig
 
 
@@ -35,7 +35,7 @@ def measure_decode_step(
                         rig.stream,
                         inputs[cols],
                         None,
-                        Table.dense(out, "float16", batch, layer.rows),
+                        Array2D.dense(out, "float16", batch, layer.rows),
                         rig.scratch,
                     )
                     for layer, cols in layers

@@ -12,13 +12,13 @@ from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.placement import ALIGNMENT
 from qpack.loaders.gpu.catalog import COPY_BYTES, MOVE_BYTES
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.dense import copy_bytes
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.matmul.autotuning import Tuning
 from qpack.loaders.gpu.matmul.product import Product
-from qpack.loaders.gpu.matmul.winners import Tuning
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .timer import Timer
 
 # Weights come round again only after this many L2 caches of others.
@@ -33,7 +33,7 @@ class Rig:
     def __init__(self, stream: Stream, timer: Timer) -> None:
         self.stream, self.device, self._timer = stream, stream.device, timer
         self.tuning, self.replayer = Tuning(self.device), Replayer(self.device)
-        self.answers = known_answers(self.device)
+        self.answers = self_tests(self.device)
         self._scope = ExitStack()
         self._scratch = range(0)
 
@@ -61,13 +61,13 @@ class Rig:
             self._scratch = range(address, address + nbytes)
         return self._scratch.start
 
-    def product(self, matrices: Sequence[Matrix | Table], arch: int | None = None) -> Product:
+    def product(self, matrices: Sequence[Matrix | Array2D], arch: int | None = None) -> Product:
         return Product(matrices, arch or self.device.arch, self.tuning)
 
-    def table(self, rows: int, cols: int, dtype: str = "float16") -> Table:
-        return Table.dense(self.allocate(rows * cols * ITEM_BYTES[dtype]), dtype, rows, cols)
+    def table(self, rows: int, cols: int, dtype: str = "float16") -> Array2D:
+        return Array2D.dense(self.allocate(rows * cols * ITEM_BYTES[dtype]), dtype, rows, cols)
 
-    def activations(self, batch: int, cols: int) -> tuple[NDArray[np.float16], Table]:
+    def activations(self, batch: int, cols: int) -> tuple[NDArray[np.float16], Array2D]:
         x = np.random.default_rng(1).standard_normal((batch, cols), np.float32).astype(np.float16)
         table = self.table(batch, cols)
         self.device.upload(self.stream.handle, table.address, x.view(np.uint8).reshape(-1))
@@ -120,7 +120,7 @@ class Rig:
         self.replayer.apply(self.stream, tiling, raw, range(shape.rows), address)
         return address, tiling.nbytes
 
-    def matrices(self, shape: MatrixShape, count: int) -> tuple[list[Matrix | Table], int]:
+    def matrices(self, shape: MatrixShape, count: int) -> tuple[list[Matrix | Array2D], int]:
         """Separate copies of a matrix as a load would leave it, and the size of one."""
         if shape.layout is None:
             assert shape.dtype is not None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qpack.loaders.gpu.runtime.device import Table
+from qpack.loaders.gpu.runtime.device import Array2D
 from .contenders import Trial, checked_rows, relative_error
 from .rig import Rig
 
@@ -69,7 +69,7 @@ class TorchInt4:
             scales, zeros = factors[:, self._rows].double().repeat_interleave(GROUP, 0).unbind(2)
             self._truth = (codes[self._rows].double() - _ZERO_CODE).T * scales + zeros
 
-    def trial(self, x: NDArray[np.float16], on_device: Table) -> Trial:
+    def trial(self, x: NDArray[np.float16], on_device: Array2D) -> Trial:
         import torch
 
         with on_stream(self._rig):

@@ -9,9 +9,9 @@ from qpack.bench.workload import Workload
 from qpack.loaders.gpu.engines import TENSOR_CORE
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
-from qpack.loaders.gpu.matmul.choice import feed_groups
+from qpack.loaders.gpu.matmul.choice import pipeline_groups
 from qpack.loaders.gpu.matmul.product import Product
-from qpack.loaders.gpu.runtime.device import Table
+from qpack.loaders.gpu.runtime.device import Array2D
 from .rig import Rig
 
 _PASS = TENSOR_CORE.passes[-1]
@@ -43,15 +43,23 @@ def _tune_shapes(rig: Rig, products: Sequence[Product], batch: int, done: set[st
             problems = [launch.problem for launch in launches]
             if (problem := problems[0]).key not in done:
                 done.add(problem.key)
-                feeds = chain(*feed_groups(problem, rig.device.arch, rig.device.switched_off))
-                trusted = [feed for feed in feeds if rig.answers.trusts(problem.kernel(feed))]
+                pipelines = chain(
+                    *pipeline_groups(problem, rig.device.arch, rig.device.switched_off)
+                )
+                trusted = [
+                    pipeline
+                    for pipeline in pipelines
+                    if rig.answers.trusts(problem.kernel(pipeline))
+                ]
                 seconds = partial(_seconds, rig, problems, x, y)
                 rig.tuning.record(
                     problem, min(problem.candidates(trusted, rig.device), key=seconds)
                 )
 
 
-def _seconds(rig: Rig, copies: Sequence[Problem], x: Table, y: Table, shape: LaunchShape) -> float:
+def _seconds(
+    rig: Rig, copies: Sequence[Problem], x: Array2D, y: Array2D, shape: LaunchShape
+) -> float:
     launches = [MatmulLaunch(problem, shape) for problem in copies]
     calls = [partial(one.multiply, rig.stream, x, None, y, norm=x.address) for one in launches]
     return rig.seconds_for_each(calls)

@@ -90,7 +90,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def format_servable(servable: bool | None, why_not: str) -> str:
+def format_support(servable: bool | None, why_not: str) -> str:
     return {True: "yes", False: f"no: {why_not}", None: f"unknown: {why_not}"}[servable]
 
 

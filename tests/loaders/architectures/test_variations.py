@@ -226,7 +226,7 @@ def test_a_context_can_choose_the_long_factors_for_a_short_prompt(tmp_path):
         ("qwen3_5_text", {"rope.dimension_sections": [16, 8, 8, 0]}, "leaves some pairs unturned"),
         ("qwen3_5_text", {"rope.section_order": "zyxt"}, "section_order' is not tyxz"),
         ("qwen3_5_text", {"ssm.inner_size": 512}, "ssm.inner_size' is not 256"),
-        ("qwen3_5_text", {"nextn_predict_layers": 4}, "only layers that predict further tokens"),
+        ("qwen3_5_text", {"nextn_predict_layers": 4}, "only MTP layers"),
         ("lfm2", {"attention.sliding_window": 8}, "sliding_window' is not 0"),
         ("qwen3", {"pooling_type": 1}, "an embedding model .*pooling_type"),
         ("qwen3", {"pooling_type": 4}, "a reranker"),

@@ -14,7 +14,7 @@ from tests.support.commands import finish, run, start
 from tests.support.gpus import cuda_device
 from tests.support.language_models import IDS, logits_of, mean_divergence, write_model
 from tests.support.llama_cpp import Tiny
-from tests.support.tiny_architectures import DENSE_AND_ROUTED, HYBRIDS, tiny_file
+from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 from .test_generate import SOME, Recording, greedy
 
 TEXT = IDS.flatten().tolist()
@@ -31,7 +31,7 @@ def small_caches(monkeypatch):
 def watched(model, capacity, **options):
     """A decoder, and a tensor that each step, replayed or not, leaves its logits in."""
     decoder = Decoder(model, capacity, **options)
-    head, choose = decoder._head, decoder._head.choose
+    head, choose = decoder._output_layer, decoder._output_layer.choose
     logits = torch.zeros((1, model.config.vocab_size), device=model.device)
 
     def noting(hidden, *others):
@@ -59,7 +59,7 @@ def assert_decodes(model, decoder, logits, prompt, count):
     return tokens
 
 
-@pytest.mark.parametrize("name", DENSE_AND_ROUTED + HYBRIDS)
+@pytest.mark.parametrize("name", DENSE_AND_MOE + HYBRIDS)
 def test_steps_and_their_replays_give_the_plain_logits_past_the_window(torch_steps, name):
     model, _ = from_pretrained(tiny_file(name), "cpu")
     decoder, logits = watched(model, 64)
@@ -163,7 +163,7 @@ def test_rows_that_stand_for_no_token_are_never_chosen(tmp_path):
 
 @needs_cuda
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", [*DENSE_AND_ROUTED, *HYBRIDS, "other/gemma4_text"])
+@pytest.mark.parametrize("name", [*DENSE_AND_MOE, *HYBRIDS, "other/gemma4_text"])
 def test_a_graph_gives_the_cpus_logits(name):
     path = Tiny(name).path()
     decoder, logits = watched(from_pretrained(path, "cuda", dtype="float16")[0], 16)

@@ -246,7 +246,7 @@ def test_the_benchmark_times_only_the_steps_of_each_model(monkeypatch):
     clock, step = [0.0], Decoder.step
 
     def ticking(self):
-        clock[0] += 0.25 if isinstance(self._head.linear, qpack.torch.Linear) else 1
+        clock[0] += 0.25 if isinstance(self._output_layer.linear, qpack.torch.Linear) else 1
         step(self)
 
     monkeypatch.setattr(Decoder, "step", ticking)

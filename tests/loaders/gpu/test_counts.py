@@ -46,7 +46,7 @@ def test_a_wait_for_everything_leaves_nothing_in_flight():
 
 
 def test_activations_that_are_not_staged_are_read_for_every_tile_row(monkeypatch):
-    monkeypatch.setattr(memory, "feed_groups", lambda *_: [[engines.RING]])
+    monkeypatch.setattr(memory, "pipeline_groups", lambda *_: [[engines.RING]])
     assert memory.traffic("q4_k/mma16", 16)[0] == pytest.approx(16 * 256 * 2 / 2304)
 
 

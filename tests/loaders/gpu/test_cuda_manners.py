@@ -13,7 +13,7 @@ import torch
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding.decoder import Decoder
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from tests import standin
 from tests.support.commands import ROOT
 from tests.support.language_models import FIXTURE
@@ -45,10 +45,10 @@ def allocator(request, monkeypatch):
 @pytest.fixture
 def nothing_checked(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    known_answers.cache_clear()
+    self_tests.cache_clear()
     gpu.device._functions.clear()
     yield
-    known_answers.cache_clear()
+    self_tests.cache_clear()
 
 
 def is_right(y):
@@ -240,5 +240,5 @@ def test_a_kernel_that_nvrtc_refuses_is_a_fault_and_no_crash(gpu):
     from qpack.loaders.gpu.catalog import TOP_K
 
     gpu.device._functions.pop("top_k", None)
-    fault = known_answers.__wrapped__(gpu.device).check(replace(TOP_K, entry="nonsense"))
+    fault = self_tests.__wrapped__(gpu.device).check(replace(TOP_K, entry="nonsense"))
     assert fault.startswith("cannot compile top_k for sm_90")

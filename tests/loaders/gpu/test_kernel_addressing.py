@@ -15,7 +15,7 @@ from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
-from qpack.loaders.gpu.runtime.device import Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from tests.support.models import random_blocks
 from tests.support.products import EXACT, activations, relative_error, same_bits, true_product
 
@@ -67,31 +67,31 @@ def test_quantized_kernels(far, name):
         replayer.undo(stream, tiling, address, range(tiling.tile_rows), back, rows)
         assert same_bits(far.fetch(back, np.uint8, *blocks.data.shape), blocks.data)
 
-    ids = Table.dense(far.send(np.array([ROWS - 1], np.int32)), "int32", 1, 1)
-    row = Table.dense(far.allocate(4 * COLS), "float32", 1, COLS)
+    ids = Array2D.dense(far.send(np.array([ROWS - 1], np.int32)), "int32", 1, 1)
+    row = Array2D.dense(far.allocate(4 * COLS), "float32", 1, COLS)
     dequantize(stream, matrix, row, ids)
     assert same_bits(far.fetch(row.address, np.float32, COLS), blocks.values[-1])
 
     # Only the last thread blocks of the whole launch, into rows of y that lie 2^31 items apart.
     engine, x = engines.engines_for(layout)[0], activations(3, COLS)
     problem = Problem([matrix], [0], engine, "float16", engine.tokens_for(3))
-    feed = engines.feeds_for(layout, problem.tokens, stream.device.arch)[0]
-    launch = MatmulLaunch(problem, LaunchShape(2, 1, feed))
+    pipeline = engines.pipelines_for(layout, problem.tokens, stream.device.arch)[0]
+    launch = MatmulLaunch(problem, LaunchShape(2, 1, pipeline))
     launch._thread_blocks = TAIL // matrix.tile_height
     first = np.array([matrix.fields(0, launch._thread_blocks - matrix.tile_rows)], MATRIX)
     launch._segments = first.tobytes() + launch._segments[first.nbytes :]
-    y = Table(far.allocate(4 * (2**31 + ROWS)), "float32", 3, ROWS, 2**30)
-    launch.multiply(stream, Table.dense(far.send(x), "float16", 3, COLS), None, y)
+    y = Array2D(far.allocate(4 * (2**31 + ROWS)), "float32", 3, ROWS, 2**30)
+    launch.multiply(stream, Array2D.dense(far.send(x), "float16", 3, COLS), None, y)
     last = y.some_rows(range(2, 3)).some_cols(ROWS - TAIL, TAIL)
     found = far.fetch(last.address, np.float32, TAIL)
     assert relative_error(found, true_product(x[2], blocks.values)) < EXACT
 
 
 def test_dense_rows(far):
-    weights = Table.dense(far.allocate(2 * ROWS * 256), "float16", ROWS, 256)
+    weights = Array2D.dense(far.allocate(2 * ROWS * 256), "float16", ROWS, 256)
     values = activations(256)
     far.send(values, weights.some_rows(range(ROWS - 1, ROWS)).address)
-    ids = Table.dense(far.send(np.array([ROWS - 1], np.int32)), "int32", 1, 1)
-    row = Table.dense(far.allocate(2 * 256), "float16", 1, 256)
+    ids = Array2D.dense(far.send(np.array([ROWS - 1], np.int32)), "int32", 1, 1)
+    row = Array2D.dense(far.allocate(2 * 256), "float16", 1, 256)
     dequantize(far.stream, weights, row, ids)
     assert same_bits(far.fetch(row.address, np.float16, 256), values)

@@ -11,7 +11,7 @@ from qpack.format_spec.layouts.ggml_types import type_by_id
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import engines
 from qpack.loaders.gpu.matmul import gemm
-from qpack.loaders.gpu.matmul.winners import Tuning
+from qpack.loaders.gpu.matmul.autotuning import Tuning
 from tests.support.matrix import CORE, USUAL, layouts
 from tests.support.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
 from tests.support.products import (
@@ -167,7 +167,7 @@ def test_every_shape_that_tuning_may_choose(gpu, tmp_path, monkeypatch, name, ba
     weight, blocks = load_one(gpu, tmp_path, layout, 70, 17 * layout.contract.cols)
     problem = weight._matrices._product.steps("float16", batch).launches[0].problem
     shapes = problem.candidates(
-        engines.feeds_for(layout, problem.tokens, gpu.device.arch), gpu.device
+        engines.pipelines_for(layout, problem.tokens, gpu.device.arch), gpu.device
     )
     assert len(shapes) > 8
     for shape in shapes:

@@ -25,7 +25,7 @@ from tests.support.language_models import (
 )
 from tests.support.llama_cpp import Tiny
 from tests.support.models import random_blocks, write_gguf
-from tests.support.tiny_architectures import DENSE_AND_ROUTED, HYBRIDS, tiny_file
+from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 from tests.support.two_ranks import X, continuation, input_gradient, own_projection, torchrun
 
 UNEVEN = {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3}
@@ -115,7 +115,7 @@ def test_a_projection_of_a_gathered_matrix_is_whole(run):
 
 
 # Gemma 4's experts and Granite's shared one are only among the other settings.
-SHARED_BY_RANKS = [*DENSE_AND_ROUTED, "other/gemma4_text", "other/granitemoeshared"]
+SHARED_BY_RANKS = [*DENSE_AND_MOE, "other/gemma4_text", "other/granitemoeshared"]
 
 
 @pytest.fixture(scope="module")

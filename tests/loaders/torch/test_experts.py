@@ -167,7 +167,7 @@ def test_stacks_that_do_not_fit_are_refused(path):
     x, ids, weights = inputs(2, "cpu")
     for problem, attempt in {
         "needs 4 experts of 32 columns": lambda: experts_of(model, ["gate"]),
-        "no stack of experts": lambda: Experts(model["merged"], model["down"][0]),
+        "no tensor of experts": lambda: Experts(model["merged"], model["down"][0]),
         "gate is 'relu'": lambda: experts_of(model, gate="relu"),
         "bias has shape": lambda: experts_of(model, down_bias=model["gate_up_bias"]),
         "only gate and up as two stacks": lambda: experts_of(cut, ["merged"]),

@@ -146,7 +146,7 @@ def restore_file(path, manifest, entries, number):
         raw = (
             b"".join(chunks) if weightless else undo_transforms(chunks, tensor, manifest["layouts"])
         )
-        require(digest(raw) == tensor["digest"], "a tensor does not match its digest")
+        require(digest(raw) == tensor["digest"], "a tensor does not match its checksum")
         restored[place] = np.frombuffer(raw, np.uint8)
     return restored.tobytes()
 

@@ -10,7 +10,7 @@ from qpack.loaders.torch.modules import Embedding, Linear
 from .sampling import Sampler
 
 
-class Head:
+class OutputLayer:
     """The model's output layer, and what its architecture then does to the logits."""
 
     def __init__(self, model: Any) -> None:
@@ -25,17 +25,17 @@ class Head:
     def choose(
         self, hidden: Tensor, sampler: Sampler | None, position: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The token, and a witness that is finite only if the logits are."""
+        """The token, and a nan_check that is finite only if the logits are."""
         if self._rows and not sampler:
             # The fused argmax writes no logits, but NaN and infinity win it.
             token = self.linear.argmax(hidden)
             return token, (self._rows(token) * hidden).sum(-1)
         logits = self.linear(hidden)
-        witness = logits.sum(-1, dtype=torch.float32)
+        nan_check = logits.sum(-1, dtype=torch.float32)
         scores = self.adjust(logits) if sampler else logits
         if self._suppressed is not None:
             scores.index_fill_(-1, self._suppressed, -torch.inf)
-        return sampler.choose(scores, position) if sampler else scores.argmax(-1), witness
+        return sampler.choose(scores, position) if sampler else scores.argmax(-1), nan_check
 
     def adjust(self, logits: Tensor) -> Tensor:
         """Neither step changes which is the largest."""

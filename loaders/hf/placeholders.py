@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from qpack.loaders.torch.modules import NoValues, frozen
 
 
-class StandIns(nn.Module):
+class Placeholders(nn.Module):
     """A stand-in takes no memory, yet has a size. So none exists until it is listed and fetched."""
 
-    def stand_in_for(self, original: nn.Module, names: Sequence[str], zero: Tensor) -> None:
+    def hold_places_of(self, original: nn.Module, names: Sequence[str], zero: Tensor) -> None:
         # In the original's order, which decides the names that an adapter is saved under.
         self._shapes = {
             name: one.shape for name, one in original.named_parameters() if name in names

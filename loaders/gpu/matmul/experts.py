@@ -1,18 +1,18 @@
-"""Stacks of experts on a GPU: the bridge from the caller's arrays to addresses and launches."""
+"""The experts of an MoE layer on a GPU, ready to multiply."""
 
 from msgspec.structs import replace
 
 from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
-from qpack.loaders.core.backend import Hold, Placed, Routing, Stacks
+from qpack.loaders.core.backend import ExpertMatrices, Hold, Placed, Routing
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
+from .autotuning import Tuning
 from .call import Call
 from .matrices import GpuMatrices, matrix_at
 from .routed_product import RoutedProduct
-from .winners import Tuning
 
 
-class GpuStacks(Stacks):
+class GpuExperts(ExpertMatrices):
     """It knows only addresses. `check_open` raises once they are no longer the weights'."""
 
     def __init__(

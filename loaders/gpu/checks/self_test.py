@@ -15,7 +15,7 @@ _PASSED = "passed"
 _ADVICE = "`qpack doctor` checks again; please report this, with its output"
 
 
-class KnownAnswers:
+class SelfTests:
     """Outcomes are kept on disk, for the GPU, its driver, the compiler and the kernel's source."""
 
     def __init__(self, device: Device) -> None:
@@ -65,9 +65,9 @@ class KnownAnswers:
     def _file(self, kernel: Kernel) -> str:
         device = self._device
         facts = [device.name, device.arch, device.versions, kernel.name, kernel.source]
-        return f"known-answers/{digest(canonical_json(facts))}"
+        return f"self-tests/{digest(canonical_json(facts))}"
 
 
 @cache
-def known_answers(device: Device) -> KnownAnswers:
-    return KnownAnswers(device)
+def self_tests(device: Device) -> SelfTests:
+    return SelfTests(device)

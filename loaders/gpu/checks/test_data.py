@@ -13,7 +13,7 @@ from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode, type_by_n
 from qpack.format_spec.layouts.shipped import RAW, Layout
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.runtime.device import Device, Stream, Table
+from qpack.loaders.gpu.runtime.device import Array2D, Device, Stream
 from qpack.loaders.quant.samples import random_blocks
 
 # The documented errors of a product: exact, and with weights or results rounded to 16 bits.
@@ -24,7 +24,7 @@ _MEMORY_BYTES = 2 << 20
 _ALIGNMENT = 256
 
 
-class Bench:
+class TestData:
     """A stream and some memory of a probe's own, so that it can run while others capture."""
 
     def __init__(self, stream: Stream, memory: range) -> None:
@@ -33,33 +33,33 @@ class Bench:
 
     @staticmethod
     @contextmanager
-    def on(device: Device) -> Iterator["Bench"]:
+    def on(device: Device) -> Iterator["TestData"]:
         with device.beside_captures(), ExitStack() as cleanup:
-            memory = device.allocate(_MEMORY_BYTES, "a known-answer check")
+            memory = device.allocate(_MEMORY_BYTES, "a self-test")
             cleanup.callback(memory.release)
             stream = Stream(device, cleanup.enter_context(device.new_stream()))
             # An earlier probe may have left the right answer here.
             device.zero(stream.handle, memory.address, _MEMORY_BYTES)
-            yield Bench(stream, range(memory.address, memory.address + _MEMORY_BYTES))
+            yield TestData(stream, range(memory.address, memory.address + _MEMORY_BYTES))
 
-    def empty(self, rows: int, cols: int, dtype: str) -> Table:
-        table = Table.dense(self._memory.start, dtype, rows, cols)
+    def empty(self, rows: int, cols: int, dtype: str) -> Array2D:
+        table = Array2D.dense(self._memory.start, dtype, rows, cols)
         assert table.end <= self._memory.stop
         self._memory = range(round_up(table.end, _ALIGNMENT), self._memory.stop)
         return table
 
-    def put(self, array: NDArray[Any], dtype: str) -> Table:
+    def put(self, array: NDArray[Any], dtype: str) -> Array2D:
         table = self.empty(array.size // array.shape[-1], array.shape[-1], dtype)
         data = _encoded(array, dtype).reshape(-1).view(np.uint8)
         self.stream.device.upload(self.stream.handle, table.address, data)
         return table
 
-    def get(self, table: Table) -> NDArray[Any]:
+    def get(self, table: Array2D) -> NDArray[Any]:
         nbytes = table.rows * table.cols * ITEM_BYTES[table.dtype]
         data = self.stream.device.download(self.stream.handle, table.address, nbytes)
         return _decoded(data, table.dtype).reshape(table.rows, -1)
 
-    def numbers(self, rows: int, cols: int, dtype: str) -> tuple[NDArray[np.float64], Table]:
+    def numbers(self, rows: int, cols: int, dtype: str) -> tuple[NDArray[np.float64], Array2D]:
         values = rounded(self.random.standard_normal((rows, cols)), dtype)
         return values.astype(np.float64), self.put(values, dtype)
 

@@ -13,7 +13,7 @@ from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
 from qpack.loaders.gpu.runtime.device import Device
 
 
-class _Winners(msgspec.Struct):
+class _Results(msgspec.Struct):
     """A crossover is the largest batch at which the fused kernel still beats cuBLAS."""
 
     shapes: dict[str, LaunchShape] = {}
@@ -24,38 +24,40 @@ class Tuning:
     def __init__(self, device: Device) -> None:
         self.device = device
         card = digest(f"{device.name} {device.multiprocessors}".encode())[:16]
-        self.path, self._winners = cache_folder() / f"tuning-{card}.json", _Winners()
+        self.path, self._results = cache_folder() / f"tuning-{card}.json", _Results()
         try:
-            self._winners = msgspec.json.decode(self.path.read_bytes(), type=_Winners)
+            self._results = msgspec.json.decode(self.path.read_bytes(), type=_Results)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, ValueError, msgspec.DecodeError) as error:
             warn(f"ignoring the tuning in {self.path} ({error}); `qpack bench --tune` rewrites it")
 
-    def shapes_for(self, problem: Problem, feeds: Sequence[Sequence[str]]) -> Iterator[LaunchShape]:
-        """The winner if there is one, and then the likely best of each group of feeds."""
-        stored = self._winners.shapes.get(_key(problem)) if self._winners.shapes else None
+    def shapes_for(
+        self, problem: Problem, pipelines: Sequence[Sequence[str]]
+    ) -> Iterator[LaunchShape]:
+        """The winner if there is one, and then the likely best of each group of pipelines."""
+        stored = self._results.shapes.get(_key(problem)) if self._results.shapes else None
         # A file decides only between shapes that the kernel is known to take.
-        if stored and stored in problem.candidates(list(chain(*feeds)), self.device):
+        if stored and stored in problem.candidates(list(chain(*pipelines)), self.device):
             yield stored
-        for group in feeds:
+        for group in pipelines:
             if shapes := problem.candidates(group, self.device):
                 yield min(shapes, key=lambda shape: problem.cost(shape, self.device))
 
     def crossover(self, problem: Problem) -> int | None:
-        known, engine = self._winners.crossovers, problem.engine
+        known, engine = self._results.crossovers, problem.engine
         stored = known.get(_crossover_key(problem)) if known else None
         return stored and min(max(stored, engine.passes[-1]), engine.largest_batch)
 
     def record(self, problem: Problem, shape: LaunchShape) -> None:
-        self._winners.shapes[_key(problem)] = shape
+        self._results.shapes[_key(problem)] = shape
 
     def record_crossover(self, problem: Problem, batch: int) -> None:
-        self._winners.crossovers[_crossover_key(problem)] = batch
+        self._results.crossovers[_crossover_key(problem)] = batch
 
     def save(self) -> None:
         with os_errors(f"write {self.path}"):
-            text = msgspec.json.format(msgspec.json.encode(self._winners, order="sorted"))
+            text = msgspec.json.format(msgspec.json.encode(self._results, order="sorted"))
             replace_file(self.path, text)
 
 

@@ -1,4 +1,4 @@
-"""What a matmul can take in: the RMSNorm before it, and a gated activation or a residual after."""
+"""A matmul with its prologue, an RMSNorm, and its epilogue, a gated activation or a residual."""
 
 from collections.abc import Callable
 
@@ -26,14 +26,14 @@ GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def before(x: Tensor, norm: Tensor | None, epsilon: float) -> Tensor:
+def prologue(x: Tensor, norm: Tensor | None, epsilon: float) -> Tensor:
     if norm is None:
         return x
     wide = torch.promote_types(x.dtype, norm.dtype)
     return torch.rms_norm(x.to(wide), norm.shape, norm.to(wide), epsilon).to(x.dtype)
 
 
-def after(y: Tensor, gate: str | None, residual: Tensor | None) -> Tensor:
+def epilogue(y: Tensor, gate: str | None, residual: Tensor | None) -> Tensor:
     if gate is not None:
         y = GATES[gate](*y.chunk(2, -1))
     return y if residual is None else y + residual
@@ -79,13 +79,13 @@ def fused_matmul(
         is_normed = norm is not None and norm.dtype == x.dtype
         taken = matrices.fusable(dtype, x.numel() // x.shape[-1], is_normed, gate)
     if "norm" not in taken:
-        x, norm = before(x, norm, epsilon), None
+        x, norm = prologue(x, norm, epsilon), None
     if not taken:
-        return after(weight.matmul(x, bias), gate, residual)
+        return epilogue(weight.matmul(x, bias), gate, residual)
     own_gate, own_residual = (
         gate if "gate" in taken else None,
         residual if "residual" in taken else None,
     )
     y = x.new_empty(shape if own_gate else (*shape[:-1], weight.shape[0]))
     matrices.fused_matmul(arrays, x, bias, y, Fused(norm, epsilon, own_gate, own_residual))
-    return after(y, None if own_gate else gate, None if "residual" in taken else residual)
+    return epilogue(y, None if own_gate else gate, None if "residual" in taken else residual)

@@ -10,7 +10,7 @@ import qpack
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.checks import listing
-from qpack.loaders.gpu.checks.known_answer import known_answers
+from qpack.loaders.gpu.checks.self_test import self_tests
 from tests.support.matrix import IS_EXHAUSTIVE, case
 from tests.support.models import random_blocks
 from tests.support.products import (
@@ -100,12 +100,12 @@ def kernels_to_check():
 def test_every_kernel_gives_its_known_answer(gpu, kernel):
     if kernel.oldest_arch > gpu.device.arch:
         pytest.skip(f"needs sm_{kernel.oldest_arch}")
-    assert known_answers(gpu.device).check(kernel) is None
+    assert self_tests(gpu.device).check(kernel) is None
 
 
 @pytest.mark.parametrize("kernel", catalog.UNTYPED_KERNELS, ids=lambda kernel: kernel.name)
 def test_each_check_can_fail(faulty, kernel):
-    assert "failed its known-answer" in known_answers(faulty(kernel.name).device).fault(kernel)
+    assert "failed its known-answer" in self_tests(faulty(kernel.name).device).fault(kernel)
 
 
 @pytest.mark.parametrize("compiles", [True, False], ids=["wrong", "does not compile"])
@@ -211,7 +211,7 @@ def test_an_outcome_is_remembered_for_its_gpu_driver_and_source(interpreter):
     def is_checked(kernel=catalog.KEYS_TO_IDS, **facts):
         gpu = interpreter()
         vars(gpu.device).update(facts)
-        known_answers(gpu.device).require(kernel)
+        self_tests(gpu.device).require(kernel)
         return bool(gpu.checked)
 
     assert is_checked() and not is_checked()
@@ -221,14 +221,14 @@ def test_an_outcome_is_remembered_for_its_gpu_driver_and_source(interpreter):
 
 
 def test_a_remembered_failure_still_warns(faulty, interpreter):
-    assert known_answers(faulty("top_k").device).fault(catalog.TOP_K)
+    assert self_tests(faulty("top_k").device).fault(catalog.TOP_K)
     later = interpreter()
     with falls_back("top_k"):
-        assert not known_answers(later.device).trusts(catalog.TOP_K)
+        assert not self_tests(later.device).trusts(catalog.TOP_K)
     assert not later.checked
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(interpreter, tmp_path):
     (tmp_path / "cache").touch()
     with warnings.catch_warnings(action="error"):
-        assert known_answers(interpreter().device).trusts(catalog.KEYS_TO_IDS)
+        assert self_tests(interpreter().device).trusts(catalog.KEYS_TO_IDS)
