@@ -1,5 +1,6 @@
-// A raw block whose indices name runs of 4 or 8 weights in a codebook. A lane's share is scattered
-// bytes, so they are read as they are used, and `read` only prefetches them.
+// The base of the IQ1, IQ2 and IQ3 decoders, whose indices each select 4 or 8 weights from a
+// codebook (ggml's "grid"). A lane needs scattered bytes of the raw block, so they are loaded on
+// use, and `read` only prefetches them.
 template <class RawBlocks, int GROUP_COLS>
 struct GridBlock : FineScales {
   using Reader = RawBlocks;
@@ -19,7 +20,7 @@ struct GridBlock : FineScales {
 
   DEVICE Real factor(int row) const { return Float16::widen(half_at(row, 0), 0); }
 
-  // A lane's word is one half of one of a strip's four octets of columns.
+  // An octet is 8 columns, so a strip has four. Each word of a lane's codes is half an octet.
   static DEVICE u32 octet_of(int word) {
     return RUN == 8 ? Reader::own_lane() % 4 : 2 * word + Reader::own_lane() / 2 % 2;
   }
@@ -30,7 +31,8 @@ struct GridBlock : FineScales {
     return table_half(codebook, index, word);
   }
 
-  // An octet has an even number of minus signs, so its eighth need not be stored.
+  // An octet has an even number of minus signs, so its eighth sign is the parity of the other
+  // seven.
   static DEVICE Word eight_signs(Word seven) { return (seven & 0x7f) | parity(seven & 0x7f) << 7; }
 
   static DEVICE Word signed_codes(Word sizes, Word signs, int word) {
@@ -38,7 +40,7 @@ struct GridBlock : FineScales {
     return ((sizes | 0x40404040) ^ minus * 0x7f) + minus;
   }
 
-  // In eighths: values of -1, 0 or 1, all moved an eighth up or down.
+  // IQ1 weights are -1, 0 or 1, plus or minus a delta of 1/8. Returns their codes, in eighths.
   static DEVICE Word moved_codes(Word values, Word is_down) {
     const Word moved = is_down != 0 ? Word{} + 0x2f2f2f2f : Word{} + 0x31313131;
     return 8 * ((values & 0x03030303) ^ 0x02020202) + moved;

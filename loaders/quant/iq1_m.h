@@ -1,7 +1,7 @@
 #include "grid_block.h"
 
-// For each octet, an index's low byte; a nibble of its top 3 bits and a direction. Then four times:
-// four 3-bit scales, and a nibble of d.
+// Block layout: the low byte of an index for every 8 columns; a nibble for each index, with its top
+// 3 bits and the delta's sign; four 16-bit words, each with four 3-bit scales and a nibble of d.
 template <template <int> class ReaderOf>
 struct IQ1_M : GridBlock<ReaderOf<56>, 16> {
   DEVICE Word codes(int row, int strip, int word) const {

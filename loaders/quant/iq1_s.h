@@ -1,6 +1,7 @@
 #include "grid_block.h"
 
-// d; for each octet, an index's low byte; for each strip, their top 3 bits, a scale and a direction.
+// Block layout: d; the low byte of an index for every 8 columns; then, for every 32 columns, a
+// 16-bit word with the top 3 bits of their four indices, a 3-bit scale and the delta's sign.
 template <template <int> class ReaderOf>
 struct IQ1_S : GridBlock<ReaderOf<50>, 32> {
   DEVICE Word codes(int row, int strip, int word) const {

@@ -1,6 +1,7 @@
 #include "grid_block.h"
 
-// d; for each octet, an index's low byte; its signs; its top 2 bits; a nibble for each scale.
+// Block layout: d; the low byte of an index for every 8 columns; a sign bit for each column; the
+// top 2 bits of each index; a 4-bit scale for every 16 columns.
 template <template <int> class ReaderOf>
 struct IQ2_S : GridBlock<ReaderOf<82>, 16> {
   DEVICE Word codes(int row, int strip, int word) const {

@@ -1,6 +1,6 @@
 #include "grid_block.h"
 
-// d; for each octet, a 9-bit index and 7 signs; a nibble for each scale.
+// Block layout: d; a 9-bit index and 7 sign bits for every 8 columns; a 4-bit scale for every 16.
 template <template <int> class ReaderOf>
 struct IQ2_XS : GridBlock<ReaderOf<74>, 16> {
   DEVICE Word codes(int row, int strip, int word) const {

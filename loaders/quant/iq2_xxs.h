@@ -1,6 +1,7 @@
 #include "grid_block.h"
 
-// d; then for each strip, four indices and a word of four times 7 signs and a scale.
+// Block layout: d; then, for every 32 columns, four 8-bit indices and a 32-bit word that holds 7
+// sign bits for each index and a 4-bit scale.
 template <template <int> class ReaderOf>
 struct IQ2_XXS : GridBlock<ReaderOf<66>, 32> {
   DEVICE Word codes(int row, int strip, int word) const {

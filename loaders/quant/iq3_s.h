@@ -1,6 +1,7 @@
 #include "grid_block.h"
 
-// d; for every 4 columns, an index's low byte; its ninth bit; the signs; a nibble for each scale.
+// Block layout: d; the low byte of an index for every 4 columns; the ninth bit of each index; a
+// sign bit for each column; a 4-bit scale for every 32 columns.
 template <template <int> class ReaderOf>
 struct IQ3_S : GridBlock<ReaderOf<110>, 32> {
   DEVICE Word codes(int row, int strip, int word) const {

@@ -1,6 +1,7 @@
 #include "grid_block.h"
 
-// d; an index for every 4 columns; for each strip, a word of four times 7 signs and a scale.
+// Block layout: d; an 8-bit index for every 4 columns; then, for every 32 columns, a 32-bit word
+// that holds four sets of 7 sign bits and a 4-bit scale.
 template <template <int> class ReaderOf>
 struct IQ3_XXS : GridBlock<ReaderOf<98>, 32> {
   DEVICE Word codes(int row, int strip, int word) const {

@@ -15,7 +15,7 @@ struct IQ4_XS : NibbleCodebook<IQ4_NL_CODEBOOK, 128> {
   DEVICE Word codes(int row, int strip, int word) const { return look_up(nibbles[strip][row][0], word); }
   DEVICE Real factor(int row) const { return Float16::widen(d_and_high_bits[row][0], 0); }
 
-  // Works out the four even groups at once, or the four odd ones.
+  // Unpacks the 6-bit scales of the four even groups at once, or of the four odd ones.
   DEVICE Real multiplier(int row, int group) const {
     const Word bytes = pick_bytes(d_and_high_bits[row][0] >> 2 * (group % 2), Word{}, 0x3322);
     const Word high = and_or(bytes << 4, 0x00300030, bytes & 0x30003000);

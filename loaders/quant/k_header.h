@@ -5,7 +5,8 @@ struct KHeader {
   static constexpr bool HAS_MIN = true;
   Word header[ROWS][4];
 
-  // The first four values have a byte each. The last four are a nibble plus those bytes' top bits.
+  // Unpacks four 6-bit scales or mins. Groups 0-3 have theirs in the low 6 bits of `bytes`. Groups
+  // 4-7 have their low 4 bits in `nibbles`, and their top 2 in the top bits of `bytes`.
   static DEVICE Word four_values(Word bytes, Word nibbles, int group) {
     return group < 4 ? and_or(bytes, 0x3f3f3f3f, 0) : and_or(nibbles, LOW_NIBBLES, bytes >> 2 & 0x30303030);
   }

@@ -13,7 +13,7 @@ struct MXFP4 : NibbleCodebook<MXFP4_CODEBOOK, 16> {
 
   DEVICE Word codes(int row, int, int word) const { return look_up(nibbles[row][0], word); }
 
-  // 2^(e - 128). The two least are subnormal, and there the second term is the larger.
+  // 2^(e - 128). For e = 0 and 1 that is subnormal, and the second argument of max gives its bits.
   DEVICE Real scale(int row, int) const {
     const auto e = as_signed(Reader::byte_in(exponents, row));
     return real_from_bits(max((e - 1) * (1 << 23), (e + 1) * (1 << 21)));

@@ -1,4 +1,4 @@
-// Nibbles that each name one of 16 signed values.
+// The base of the decoders whose 4-bit values index a table of 16 signed values.
 template <const signed char (&VALUES)[16], int ZERO_CODE>
 struct NibbleCodebook {
   static constexpr int RUN = 4, ZERO = ZERO_CODE, BITS = ZERO == 128 ? 8 : 7;

@@ -6,7 +6,7 @@ struct NVFP4 : NibbleCodebook<NVFP4_CODEBOOK, 16> {
   static constexpr int COLS = 64, GROUP = 16;
   Word scales[Reader::ROWS][1], nibbles[4][Reader::ROWS][1];
 
-  // A group's 8 bytes have its first 8 columns in their low nibbles.
+  // A group's 8 bytes hold its first 8 columns in their low nibbles, and the rest in the high ones.
   DEVICE void read(const Reader& reader) {
     reader.template header<4>(0, scales);
     UNROLL for (int i = 0; i < 4; i++) reader.template header<4>(4 + 8 * i + reader.lane % 2 * 4, nibbles[i]);
@@ -18,7 +18,7 @@ struct NVFP4 : NibbleCodebook<NVFP4_CODEBOOK, 16> {
     return look_up(and_or(nibbles[2 * strip][row][0] >> shift, LOW_NIBBLES, second), word);
   }
 
-  // As a float16, an E4M3 number is 256 times too small; and the codebook is doubled.
+  // 256 / 2: an E4M3 scale read as a float16 is 256 times too small, and the codebook is doubled.
   DEVICE Real factor(int) const { return Real{} + 128; }
 
   DEVICE Real multiplier(int row, int group) const {

@@ -1,7 +1,7 @@
 #include "ternary.h"
 
-// A byte is a fraction in base 3. The first 32 give five runs of 32 columns, a digit for each; the
-// next 16 five runs of 16; and the last 4 four runs of 4.
+// Each byte is a base-3 fraction with one weight in each digit. The first 32 bytes hold five runs
+// of 32 columns, one run per digit; the next 16 hold five runs of 16; the last 4, four runs of 4.
 template <template <int> class ReaderOf>
 struct TQ1_0 : Ternary<ReaderOf<54>> {
   using Reader = ReaderOf<54>;

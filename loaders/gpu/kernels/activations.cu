@@ -1,10 +1,11 @@
-// Where the tensor cores' activations come from. `load` gives a lane the four pairs that go with
-// its two words of a strip of 32 columns, for one of 8 tokens in each octet.
+// The sources of activations for the tensor-core engine. In each, `load` gives a lane the eight
+// activations (four 16-bit pairs) that match its weights in a strip of 32 columns. An octet is 8
+// tokens, and each lane loads one token of it.
 
 // A warp takes this many columns of a packed tile row at a time, whatever its type.
 constexpr int STEP_COLS = 256;
 
-// Each warp reads global memory for itself, through L1.
+// Each warp reads its own activations from global memory, through L1.
 template <class Block, int TOKENS>
 struct DirectActivations {
   static constexpr bool IS_STAGED = false;
@@ -28,7 +29,8 @@ struct DirectActivations {
   }
 };
 
-// A tile's direct activations, all loaded at once. `arrived` takes in a word of each load.
+// One tile's activations, loaded into registers all at once. A word of each load is ANDed into
+// `arrived`, so that code which uses `arrived` waits for the loads (see RegisterRing).
 template <class Block, int TOKENS>
 struct HeldActivations {
   u32 held[TOKENS / 8][Block::COLS / 32][4];
@@ -47,22 +49,24 @@ struct HeldActivations {
   }
 };
 
-// In shared memory a lane's columns of a strip lie together, so that one load takes them all.
-// ldmatrix would give a lane other columns than its weights have. This is where 8 bytes go.
+// Maps the offset of 8 bytes of activations to their offset in shared memory, where a lane's
+// columns of a strip are contiguous so that one load reads them all. ldmatrix cannot be used: the
+// columns that it gives a lane do not match the lane's weights.
 template <class Block>
 DEVICE int gathered_offset(int offset) {
   return Block::RUN == 8 ? offset : (offset & ~63) + (offset & 24) * 2 + (offset & 32) / 4;
 }
 
-// A quarter of a warp reads 64 bytes from each of two tokens, which must not share banks.
+// A quarter of a warp reads 64 bytes from each of two tokens. The padding avoids bank conflicts.
 DEVICE constexpr int padded_token_bytes(int cols) { return 2 * cols | 64; }
 
-// The ROW_WARPS warps that have the same columns copy each step's activations once, between them.
+// Activations double-buffered in shared memory. The ROW_WARPS warps that work on the same columns
+// cooperate to copy each step's activations once.
 template <class Block, int TOKENS, int ROW_WARPS>
 struct StagedActivations {
   static constexpr bool IS_STAGED = true;
   static constexpr int TOKEN_BYTES = padded_token_bytes(STEP_COLS), BYTES = TOKENS * TOKEN_BYTES;
-  // A copy takes a whole line of 128 bytes from each of a few tokens.
+  // Each copy instruction moves a whole 128-byte line for each of a few tokens.
   static constexpr int PIECE = 2 * Block::RUN, LINE = 128, LINE_LANES = LINE / PIECE;
   static constexpr int TOKENS_AT_ONCE = ROW_WARPS * WARP / LINE_LANES, ROUNDS = TOKENS / TOKENS_AT_ONCE;
   const u8* sources[ROUNDS];
@@ -96,14 +100,15 @@ struct StagedActivations {
   DEVICE void prepare(const Product&) {}
   DEVICE void advance(u32) {}
 
-  // The stage that the next fetch will fill is the one being read.
+  // `fetch` has just switched buffers, so `filling` now points to the one that is ready to read.
   DEVICE void load(int octet, int strip, u32 (&pairs)[4]) const {
     load_shared<4>(own + filling + 8 * octet * TOKEN_BYTES + 64 * strip, pairs);
   }
 };
 
-// The thread block applies RMSNorm to all columns of its few tokens, and keeps them. Scaling the
-// sums instead would spare a pass, but x times the norm's weights can overflow float16.
+// The RMSNorm prologue: the thread block normalizes its few tokens and keeps them in shared memory.
+// Scaling the sums afterwards would save a pass, but x times the norm's weights can overflow
+// float16.
 template <class Block, class Activation>
 struct NormedActivations {
   static constexpr bool IS_STAGED = false;

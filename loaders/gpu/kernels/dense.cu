@@ -1,6 +1,6 @@
-// Kernels for weights that are plain floating-point matrices.
+// Kernels for unquantized (floating-point) weight matrices.
 
-// Copies chosen rows, changing their type and adding any bias. A source stride of 0 repeats one row.
+// Gathers rows, converting their dtype and adding any bias. A source stride of 0 repeats one row.
 extern "C" __global__ void copy_rows(const void* source, Dtype source_dtype, const void* bias,
                                      Dtype bias_dtype, void* out, Dtype out_dtype,
                                      i64 source_stride, i64 source_rows, RowIds wanted,
@@ -16,7 +16,8 @@ extern "C" __global__ void copy_rows(const void* source, Dtype source_dtype, con
   }
 }
 
-// The benchmark's measure of bandwidth. A thread asks for all of its words before it stores one.
+// A copy that the benchmark uses to measure memory bandwidth. Each thread issues all of its loads
+// before its first store.
 extern "C" __global__ void copy_bytes(uint4* out, const u8* source, i64 words) {
   constexpr int WORDS = 4;
   const i64 first = i64(blockIdx.x) * blockDim.x * WORDS + threadIdx.x;
@@ -30,8 +31,8 @@ extern "C" __global__ void copy_bytes(uint4* out, const u8* source, i64 words) {
   }
 }
 
-// A warp to an output. For a few tokens whose type is not the weights', which cuBLAS would make us
-// round.
+// A matmul for a few tokens whose dtype differs from the weights', where cuBLAS would need one of
+// the two rounded. Each warp computes one output.
 extern "C" __global__ void mixed_matmul(const void* weights, Dtype weight_dtype, const void* x,
                                         Dtype x_dtype, const void* bias, Dtype bias_dtype, void* y,
                                         Dtype y_dtype, i64 y_stride, int rows, i64 cols) {

@@ -1,10 +1,10 @@
-// Expands tiles, a warp to a tile. Every step but the last subtraction is exact in fp32, and the
-// order is ggml's, so the values are ggml's bit for bit, down to the sign of zero.
+// Dequantizes a matrix, one tile per warp. Every step but the last subtraction is exact in fp32,
+// and the order is ggml's, so the values match ggml's bit for bit, down to the sign of zero.
 
 template <class Block>
 DEVICE float exact_weight(const Block& block, int row, int strip, int word, int index) {
   const int group = group_of<Block>(strip, word);
-  // 2^23 has a last place of 1, so a byte in its mantissa converts without a slow instruction.
+  // The ulp of 2^23 is 1, so putting a byte in its mantissa avoids a slow int-to-float conversion.
   const u32 biased = __byte_perm(block.codes(row, strip, word), 0x4b000000, 0x7440 + index);
   const float code = __uint_as_float(biased) - (8388608.0f + Block::ZERO);
   if constexpr (Block::HAS_MIN) {
@@ -46,8 +46,8 @@ DEVICE void store_block(const Block& block, int row, u8* to) {
   }
 }
 
-// An item is a tile row, or with `wanted`, one chosen row. A row that does not exist reads as NaN,
-// since a kernel cannot raise.
+// `items` counts tile rows or, if `wanted` has ids, the single rows to look up. An id that is out
+// of range gives a row of NaN, since a kernel cannot raise an error.
 template <class Block, class Output>
 DEVICE void dequantize(const Matrix& matrix, int row_blocks, RowIds wanted, int items, u8* out) {
   using Reader = typename Block::Reader;

@@ -1,6 +1,6 @@
-// Engines that need no tensor cores: weights and activations both become fp32.
+// Matmul engines that need no tensor cores: weights and activations are both converted to fp32.
 
-// A lane's place in each token's activations.
+// A lane's current position in each token's activations.
 template <int TOKENS, int LANES_IN_ROW, int RUN>
 struct TokenPointers {
   const u8* of[TOKENS];
@@ -17,7 +17,8 @@ struct TokenPointers {
   }
 };
 
-// For raw blocks. Four lanes share two rows, and read activations straight from memory.
+// The engine for raw GGUF blocks. Four lanes share two rows, and read activations straight from
+// global memory.
 template <class BlockType, class Activation, int TOKENS>
 struct PortableEngine {
   using Block = BlockType;
@@ -62,15 +63,16 @@ struct PortableEngine {
   }
 };
 
-// Outside the engine, so that a kernel with two types has it once.
+// A warp's shared-memory buffer. It is outside the engine so that a kernel for two quantization
+// types allocates it only once.
 template <class Staged, int WARPS>
 DEVICE Staged& warp_stage() {
   __shared__ Staged by_warp[WARPS];
   return by_warp[own_warp()];
 }
 
-// A lane to a row. The warp widens a block's activations once, into shared memory, and every lane
-// then reads the same address, which costs one broadcast.
+// The engine for the row32 layout, with one row per lane. The warp converts a block's activations
+// to fp32 once, into shared memory. All lanes then read the same address, which is one broadcast.
 template <class BlockType, class Activation, int TOKENS>
 struct Row32Engine {
   using Block = BlockType;

@@ -1,5 +1,5 @@
-// Decodes a group's codes in two instructions each. A byte permutation drops the code into the
-// mantissa of BASE, where its last place is worth 1, and one fma scales it and takes BASE off.
+// Dequantizes the codes that share a scale, in two instructions each. A byte permutation puts the
+// code in the mantissa of BASE, giving BASE + code, and one fma scales that and subtracts BASE.
 template <class Block>
 struct GroupDecoder {
   static constexpr bool FITS_7_BITS = Block::BITS < 8;

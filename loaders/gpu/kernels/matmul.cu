@@ -1,10 +1,12 @@
-// y = x @ w.T for a few tokens. This is the skeleton: a ring feeds an engine, which multiplies a tile.
+// The outer structure of every quantized matmul, y = x @ w.T for a few tokens. A ring (rings.cu)
+// pipelines the loads of tiles, and an engine multiplies each tile.
 //
-// A thread block's warps share the columns of a tile row between them, and meet in shared memory,
-// where their sums are added in a fixed order. Problem.shared_bytes mirrors what they need there.
+// A thread block's warps split the columns of a tile row (split-K), and their partial sums are
+// added in shared memory in a fixed order. Problem.shared_bytes, in launch/shapes.py, must match
+// the shared memory used here.
 
-// One warp's sums. The spare words keep apart, in shared memory's banks, the tokens that a warp
-// stores at once, and the two tiles of 16 rows that it reads at once.
+// One warp's sums. The padding avoids bank conflicts between the tokens that a warp stores at once,
+// and between the two 16-row tiles that it reads at once.
 template <int TOKENS, int TILE_ROWS>
 struct PartialSums {
   static constexpr int WIDTH = TILE_ROWS + 4;
@@ -12,7 +14,8 @@ struct PartialSums {
   float spare[WARP - (TOKENS * WIDTH + WARP / 2) % WARP];
 };
 
-// Adds up each row's partial sums, and writes it out or ranks it. A warp takes a token at a time.
+// The epilogue: adds up each row's partial sums, applies bias, gate and residual, and stores the
+// result or passes it to the fused argmax. Each warp handles one token at a time.
 template <int TOKENS, int TILE_ROWS>
 DEVICE void finish(const Product& product, const PartialSums<TOKENS, TILE_ROWS>* partial_sums) {
   const Matrix matrix = segment_of(product, false);
@@ -56,12 +59,13 @@ DEVICE void multiply_rows(const Product& product, const Matrix& matrix, int tile
   typename Ring::Engine engine;
   const bool has_rows = tile_row * Ring::Block::Reader::TILE_ROWS < matrix.rows;
   Ring::multiply(engine, product, matrix, tile_row, has_rows, memory);
-  // The sums take the place of the rings.
+  // The sums reuse the rings' shared memory, so all warps must be done with it.
   __syncthreads();
   engine.store(reinterpret_cast<Sums*>(memory)[own_warp()].by_token);
 }
 
-// There is a ring for each type among the segments. All warps of a thread block have one type.
+// `Rings` has one ring for each quantization type among the segments. All warps of a thread block
+// use the same one.
 template <int TOKENS, int TILE_ROWS, class... Rings>
 DEVICE void matmul(const Product& product) {
   using Sums = PartialSums<TOKENS, TILE_ROWS>;

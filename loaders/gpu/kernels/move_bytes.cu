@@ -1,5 +1,6 @@
-// Replays or undoes any layout, from the table of byte moves that its contract gives.
-// A thread block takes one tile, and a thread gathers one target byte at a time.
+// Converts raw GGUF blocks to any packed layout, or back, using a table of byte moves derived from
+// the layout's contract. A thread block handles one tile, and a thread gathers one target byte at a
+// time.
 
 constexpr int MAX_PLANES = 4;
 
@@ -38,7 +39,7 @@ extern "C" __global__ void move_bytes(const Move move) {
     const i64 strip = byte / plane.strip_bytes * plane.strip_stride;
     return move.tiles + plane.start + tile + strip + byte % plane.strip_bytes;
   };
-  // Null for a row that is padding, or that another launch brings.
+  // Null for a row that is padding, or that another launch handles.
   const auto in_raw = [&](u32 byte) -> u8* {
     const int row = first_row + byte / move.block_bytes;
     if (row < move.first_row || row >= end_row) return nullptr;
@@ -56,7 +57,8 @@ extern "C" __global__ void move_bytes(const Move move) {
       const u8* from = move.to_tiles ? in_raw(source) : in_tile(source);
       if (from) bits |= (*from & mask) << byte_of(entry, 3) >> 8;
     }
-    // Tiles start out zeroed, and may take their rows from two launches. No byte serves two rows.
+    // Tiles start out zeroed, and two launches may fill different rows of one tile, so zeros are
+    // not written to them. No byte holds bits of two rows.
     if (bits || !move.to_tiles) *to = bits;
   }
 }

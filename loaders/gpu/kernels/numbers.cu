@@ -67,7 +67,7 @@ DEVICE void store_number(void* array, Dtype dtype, i64 index, float value) {
   }
 }
 
-// Row numbers that the caller chose, as 4- or 8-byte integers. With none, item i is row i.
+// Row indices from the caller, as 4- or 8-byte integers. If `ids` is null, item i is row i.
 struct RowIds {
   const void* ids;
   i64 id_bytes;

@@ -1,6 +1,6 @@
-// Finding the pairs of a routed product that have one expert.
+// Finds the (token, expert) pairs of an MoE matmul that belong to one expert.
 
-// The expert's place in the stack. All ids that the stack does not hold count as this one:
+// expert_of gives an index among the experts held on this GPU, or NOT_HELD for any other id.
 constexpr int NOT_HELD = -1;
 
 DEVICE int expert_of(const Routes& routes, int pair) {
@@ -8,7 +8,8 @@ DEVICE int expert_of(const Routes& routes, int pair) {
   return expert < routes.experts ? int(expert) : NOT_HELD;
 }
 
-// A warp calls take(pair, how many came before it) for those in a range, and gets their number.
+// Run by a whole warp. Calls take(pair, number of earlier matches) for each of the expert's pairs
+// in [first, end), and returns how many there are.
 template <class Take>
 DEVICE int for_pairs_of(int expert, const Routes& routes, int first, int end, Take take) {
   int count = 0;

@@ -1,11 +1,12 @@
-// The tokens that a thread block takes, by their slots, in a plain product: the next TOKENS of them.
+// Assigns tokens to thread blocks in an ordinary (not MoE) matmul: each takes TOKENS consecutive
+// ones. A slot is a token's index within its thread block.
 template <int TOKENS>
 struct Pass {
   static DEVICE bool begin(const Product&) { return true; }
   static DEVICE int tokens(const Product& product) { return min(product.tokens - output(0), TOKENS); }
   static DEVICE int output(int slot) { return blockIdx.y * TOKENS + slot; }
 
-  // Lanes past the last token read it again.
+  // Slots past the last token read the last token again.
   static DEVICE const u8* activations(const Product& product, int slot, int col) {
     return product.x + 2 * (i64(min(output(slot), product.tokens - 1)) * product.cols + col);
   }

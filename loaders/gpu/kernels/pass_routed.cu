@@ -1,4 +1,5 @@
-// The tokens that a thread block takes in a routed product: a run of up to TOKENS pairs of one expert.
+// Assigns tokens to thread blocks in an MoE matmul. Each takes a "run": up to TOKENS (token,
+// expert) pairs that have the same expert. A slot is a pair's index within its run.
 
 struct Run {
   int pairs[64], count, expert;
@@ -8,7 +9,7 @@ __shared__ Run run;
 
 template <int TOKENS>
 struct Pass {
-  // False if there is nothing to multiply.
+  // Finds this thread block's run. Returns false if there is nothing to multiply.
   static DEVICE bool begin(const Product& product) {
     if (own_warp() == 0) product.routes.runs ? read_run(product.routes) : find_run(product);
     __syncthreads();
@@ -19,7 +20,7 @@ struct Pass {
   static DEVICE int tokens(const Product&) { return run.count; }
   static DEVICE int output(int slot) { return run.pairs[slot]; }
 
-  // Lanes past the last token read it again.
+  // The row of x for a slot. Slots past the last token read the last token again.
   static DEVICE i64 input(const Product& product, int slot) {
     return u32(run.pairs[min(slot, run.count - 1)]) / u32(product.routes.pairs_in_input);
   }
@@ -47,7 +48,8 @@ struct Pass {
   }
 
  private:
-  // There is a thread block for each pair, and it leads a run if whole runs come before it.
+  // Without sort_pairs, there is a thread block for each pair. It has a run only if its pair starts
+  // one, that is, if the expert's earlier pairs number a multiple of TOKENS.
   static DEVICE void find_run(const Product& product) {
     const int own = blockIdx.y, expert = expert_of(product.routes, own);
     const int end = count_pairs_of(expert, product.routes, own) % TOKENS ? own : product.tokens;
@@ -68,7 +70,8 @@ struct Pass {
     if (threadIdx.x == 0) run.count = count, run.expert = count ? expert_of(routes, slots[0] - 1) : NOT_HELD;
   }
 
-  // Another rank's expert adds nothing here. One that does not exist gives NaN, as a kernel cannot raise.
+  // Writes zeros for an expert that another rank holds. An id that is out of range gives NaN, since
+  // a kernel cannot raise an error.
   static DEVICE void fill_outputs(const Product& product) {
     const int threads = WARP * block_warps();
     NO_UNROLL for (int slot = 0; slot < run.count; slot++) {

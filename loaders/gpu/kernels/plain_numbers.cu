@@ -1,4 +1,4 @@
-// 32 columns of a matrix that is not quantized.
+// The decoder for an unquantized 16-bit matrix, which treats 32 columns as a block.
 template <class NumberType>
 struct PlainNumbers {
   using Number = NumberType;

@@ -1,33 +1,35 @@
-// The arguments of a matmul, and each warp's share of it. A thread block is (lane, split, tile row).
+// The arguments of a matmul, and how it is divided among warps. In threadIdx, x is the lane, y the
+// split of the columns (split-K), and z the tile row.
 
 constexpr int MAX_SEGMENTS = 4;
 
 enum class Gate : int { NONE, SILU, GELU, GELU_TANH, SWIGLU_OAI };
 
-// Mirrors ROUTES in arguments.py. A pair is a token and one of its experts, and has a row of y.
+// MoE routing. Mirrors ROUTES in arguments.py. A pair is a token and one of its experts, and y has
+// a row for each pair.
 struct Routes {
   RowIds ids;
-  const int* runs;      // What sort_pairs wrote. With none, thread blocks search the ids.
-  const void* factors;  // If set, each pair's result is multiplied by its own.
-  int first_expert;     // The stack holds `experts` of `all_experts`, from this one on.
+  const int* runs;      // The output of sort_pairs. If null, thread blocks search the ids.
+  const void* factors;  // If set, the router's weight for each pair, which scales its result.
+  int first_expert;     // This GPU holds `experts` of `all_experts`, starting with this one.
   int experts;
   int all_experts;
-  int pairs_in_input;   // How many share a row of x.
+  int pairs_in_input;   // How many consecutive pairs share a row of x.
   int bias_stride;
   Dtype factor_dtype;
-  Gate gate_of_y;  // If set, y holds the gate's projection, and this product is the other one.
+  Gate gate_of_y;  // If set, y already holds the gate projection, and this is the up projection.
 };
 
-// Mirrors PRODUCT in arguments.py. Segments are matrices that share the input.
+// Mirrors PRODUCT in arguments.py. Segments are fused matrices that share x, such as Q, K and V.
 struct Product {
   Matrix segments[MAX_SEGMENTS];
   const u8* x;
   void* y;
   const void* bias;
-  u64* best;             // If set, receives each token's rank key, and y is not written.
-  const void* residual;  // If set, is added to the result. It is laid out as y is.
-  const u8* norm;        // RMSNorm's weights, in x's type, for the kernels that apply it.
-  int tokens;            // With routes, the pairs.
+  u64* best;             // If set, gets each token's argmax key (ranking.cu); y is not written.
+  const void* residual;  // If set, is added to the result. It has y's dtype and strides.
+  const u8* norm;        // RMSNorm's weights, in x's dtype, for kernels with that prologue.
+  int tokens;            // In an MoE matmul, the number of pairs.
   int cols;
   int y_stride;
   Dtype x_dtype;
@@ -56,8 +58,8 @@ DEVICE Matrix segment_of(const Product& product, bool is_second_half) {
   return segment;
 }
 
-// False for any strip, but the compiler cannot tell. It will not schedule across a branch on this,
-// where otherwise it works so far ahead that registers spill.
+// Always false, but the compiler cannot tell. A branch on this is a scheduling barrier: without it,
+// the compiler hoists so much work that registers spill.
 DEVICE bool never(int strip) { return strip == blockDim.x; }
 
 DEVICE float gated(Gate gate, float x, float up) {
@@ -73,7 +75,7 @@ DEVICE float gated(Gate gate, float x, float up) {
   return __fdividef(x, 1 + __expf(-exponent)) * up;
 }
 
-// The activations that go with a lane's two words of a strip, as four pairs.
+// Loads the eight activations (four pairs) that match a lane's weights in a strip of 32 columns.
 template <class Block>
 DEVICE void load_strip_activations(const u8* x, int strip, u32 (&pairs)[4]) {
   if constexpr (Block::RUN == 8) {

@@ -1,4 +1,4 @@
-// Single instructions that CUDA C++ has no header-free name for.
+// Wrappers for PTX instructions that CUDA C++ cannot express without headers.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -14,8 +14,8 @@ using i64 = long long;
 [[maybe_unused]] constexpr int WARP = 32;
 [[maybe_unused]] constexpr u32 WHOLE_WARP = 0xffffffff;
 
-// Packed weights are read once, so they leave L1 to the activations.
-// Inline PTX, because NVRTC splits some vector reads into 32-bit loads.
+// Packed weights are read only once, so these loads skip L1 and leave it to the activations. They
+// are inline PTX because NVRTC splits some vector reads into 32-bit loads.
 template <int WORDS>
 DEVICE void load_weights(const u8* from, u32* to) {
   if constexpr (WORDS == 4) {
@@ -29,7 +29,8 @@ DEVICE void load_weights(const u8* from, u32* to) {
   }
 }
 
-// For bytes that will be read again soon. An address that is less ALIGNED takes several loads.
+// Loads through L1, for bytes that will be read again soon. It takes several loads if the address's
+// alignment, ALIGNED, is less than BYTES.
 template <int BYTES, int ALIGNED = BYTES>
 DEVICE void load_cached(const u8* from, u32* to) {
   if constexpr (ALIGNED < BYTES) {
@@ -53,8 +54,8 @@ DEVICE void load_cached(const u8* from, u32* to) {
   }
 }
 
-// An address in shared memory that the compiler must keep. It would otherwise work it out afresh at
-// every use, from the thread's and the cluster's indices.
+// Returns a shared-memory address that the compiler must keep in a register. It would otherwise
+// recompute it at every use, from the thread's and the cluster's indices.
 DEVICE u32 shared_address(const u8* pointer) {
   u32 address = __cvta_generic_to_shared(pointer);
   asm volatile("" : "+r"(address));
@@ -73,8 +74,8 @@ DEVICE void load_shared(u32 from, u32* to) {
   }
 }
 
-// From global to shared memory, on sm_80 and later. Only a copy of 16 bytes can bypass L1.
-// A predicate is cheaper than a branch round it.
+// An asynchronous copy from global to shared memory, on sm_80 and later. Only a 16-byte copy can
+// bypass L1. `wanted` is a predicate because that is cheaper than a branch.
 template <int BYTES>
 DEVICE void copy_async(u32 to, const u8* from, bool wanted) {
   if constexpr (BYTES == 16) {
@@ -114,7 +115,7 @@ DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
   return result;
 }
 
-// CuPy compiles with subnormals flushed to zero.
+// CuPy compiles with subnormals flushed to zero, so a plain `*` would lose them.
 DEVICE float multiply_with_subnormals(float a, float b) {
   float product;
   asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));

@@ -1,5 +1,6 @@
-// A score and its index as one integer, so that taking a maximum finds the best, in any order.
-// Ties go to the lowest index, and NaN beats everything, as in NumPy and torch. No key is 0.
+// Packs a score and its index into one integer key, so that an integer maximum, taken in any order,
+// gives the argmax. Ties go to the lowest index, and NaN beats everything, as in NumPy and torch.
+// No key is 0.
 
 DEVICE u64 rank_key(float score, u32 index) {
   const u32 bits = score != score ? 0x7fffffff : score == 0 ? 0 : __float_as_uint(score);

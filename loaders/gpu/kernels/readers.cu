@@ -1,27 +1,29 @@
-// The GPU's readers, each of which fetches one thread's share of a tile. decoder.h lists their calls.
+// The GPU's readers. Each loads one thread's share of a tile from one layout. quant/decoder.h
+// describes their methods.
 
 // Mirrors MATRIX in arguments.py.
 struct Matrix {
   const u8* tiles;
   const u8* side_plane;
-  i64 expert_bytes;  // From an expert's tiles to the next one's, which are this many rows on:
+  i64 expert_bytes;  // The stride between experts, in bytes of tiles and (below) in rows.
   int expert_rows;
   int side_stride;
   int rows;
   int first_output;
   int first_thread_block;
-  int type;  // Its place among the kernel's types.
+  int type;  // The index of its quantization type among those that the kernel was compiled for.
 };
 
-// The tensor cores' view of 16 rows: four lanes share rows g and g + 8.
+// The mma fragment layout of 16 rows: lanes 4g to 4g + 3 share rows g and g + 8.
 struct QuadLanes {
   static constexpr int TILE_ROWS = 16, ROWS = 2, WORDS = 2;
 
   static DEVICE u32 own_lane() { return threadIdx.x; }
   static DEVICE int row(int lane, int index) { return lane / 4 + 8 * index; }
 
-  // An mma takes one word from each of four lanes, and all 16 weights must share a scale.
-  // Runs of 4 guarantee that for groups of 16; runs of 8 let a lane load 16 bytes of activations.
+  // The first of the four columns in a lane's word of codes. A lane has RUN consecutive columns. An
+  // mma takes one word from each of four lanes, and all 16 weights must share a scale. RUN = 4
+  // guarantees that for groups of 16; RUN = 8 lets a lane load 16 bytes of activations at once.
   template <int RUN>
   static DEVICE int column(int lane, int word) {
     return RUN == 8 ? 8 * (lane % 4) + 4 * word : 4 * (lane % 4) + 16 * word;
@@ -104,7 +106,7 @@ struct TileCursor {
   DEVICE const u8* span(int offset) const { return tile + TILE_ROWS * offset; }
 };
 
-// A tile that has been copied, as it is, to shared memory.
+// A tile that has been copied, unchanged, to shared memory.
 template <int BLOCK_BYTES>
 struct SharedTile {
   static constexpr int TILE_BYTES = 16 * BLOCK_BYTES;
@@ -136,7 +138,8 @@ struct Mma16Spans : QuadLanes, Tile {
     }
   }
 
-  // Parting the two rows' scales as they are read would make the warp wait for the load at once.
+  // The two rows' scales are separated here, on use. Doing so in `header` would stall the warp
+  // until the load arrived.
   static DEVICE float scale_in(const u32 (&d)[ROWS][1], int row) { return Float16::widen(d[0][0], row); }
 
   static DEVICE u32 byte_in(const u32 (&bytes)[ROWS][1], int row) {
@@ -159,7 +162,7 @@ using Mma16Reader = Mma16Spans<TileCursor<BLOCK_BYTES, 16>>;
 template <int BLOCK_BYTES>
 using SharedReader = Mma16Spans<SharedTile<BLOCK_BYTES>>;
 
-// A lane to a row.
+// Reads the row32 layout, in which each lane has one row.
 template <int BLOCK_BYTES>
 struct Row32Reader : TileCursor<BLOCK_BYTES, 32> {
   static constexpr int TILE_ROWS = 32, ROWS = 1, WORDS = 8;
@@ -188,7 +191,8 @@ struct Row32Reader : TileCursor<BLOCK_BYTES, 32> {
   }
 };
 
-// row32 with a side plane of [group of 32 columns][row] (scale, min) byte pairs.
+// Reads row32-wide: row32, plus a side plane of (scale, min) byte pairs that is indexed [group of
+// 32 columns][row].
 template <int BLOCK_BYTES>
 struct WideReader : Row32Reader<BLOCK_BYTES> {
   static constexpr int GROUPS = 8;

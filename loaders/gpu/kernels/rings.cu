@@ -1,8 +1,10 @@
-// Two ways to keep a tile row's weights on their way from memory while a warp multiplies.
+// Two software pipelines (ring buffers) that load a tile row's next weights while a warp multiplies
+// the current ones.
 
-// A ring of registers, in two halves of one or two tiles. A wait for a load is a wait for every load
-// on its scoreboard, the newest too, and ptxas gives weights and activations the same one. So a half
-// is asked for once the other and its activations have arrived, and before they are used.
+// Double buffering in registers, with one or two tiles in each half. Waiting for a load means
+// waiting for every load on its scoreboard, even the newest, and ptxas puts weights and activations
+// on the same one. So the next half's loads are issued after the current half and its activations
+// have arrived, but before those are multiplied.
 template <class EngineType, class Activations, int RING>
 struct RegisterRing {
   using Engine = EngineType;
@@ -17,7 +19,7 @@ struct RegisterRing {
     }
   }
 
-  // The exit between two steps also keeps the compiler from delaying the loads.
+  // The loop's exit between two steps also stops the compiler from moving the loads later.
   static DEVICE void multiply(Engine& engine, const Product& product, const Matrix& matrix,
                               int tile_row, bool has_rows, u8* memory) {
     const int split = blockDim.y, row_blocks = product.cols / Block::COLS;
@@ -31,7 +33,8 @@ struct RegisterRing {
     NO_UNROLL while (left > 0) {
       UNROLL for (int i = 0; i < RING; i += HALF) {
         if (i > 0 && left <= 0) break;
-        // Zero, but the compiler cannot tell, so what needs it waits for all that is ANDed in.
+        // Always zero, but the compiler cannot tell. This false dependency makes the next fetch
+        // wait for every load that is ANDed in.
         u32 arrived = (blockDim.x - WARP) & reinterpret_cast<const u32&>(ring[i]);
         const bool has_second = HALF > 1 && left > split;
         const auto first = engine.hold(x, arrived);
@@ -48,24 +51,26 @@ struct RegisterRing {
   }
 };
 
-// A ring in shared memory, a warp's own. A wait for cp.async counts, and so leaves the next steps in
-// flight.
+// A multistage cp.async pipeline in shared memory, one for each warp. A wait for cp.async can leave
+// the newest copies pending, so the next steps stay in flight.
 template <class EngineType, class Activations>
 struct SharedRing {
   using Engine = EngineType;
   using Block = typename Engine::Block;
   static constexpr int TILES = STEP_COLS / Block::COLS;
   static constexpr int TILE_BYTES = Block::Reader::TILE_BYTES, STEP_BYTES = TILES * TILE_BYTES;
-  // Small steps need a stage more, to keep as many bytes in flight. Staged activations have only one
-  // step under way, and their wait would end it.
+  // Small steps need an extra stage to keep as many bytes in flight. That would not help with
+  // staged activations: they are fetched only one step ahead, and waiting for them also waits for
+  // all earlier copies.
   static constexpr int STAGES = STEP_BYTES < 2048 && !Activations::IS_STAGED ? 4 : 3, AHEAD = STAGES - 1;
-  // A copy reaches only 2 KB to either side of its pointer, so `source` points into the step.
+  // A copy's immediate offset reaches only 2 KB either way, so `source` points 2 KB into the step.
   static constexpr int MIDDLE = 2048;
 
   const u8* source;
   int own_cols, row_bytes_left;
 
-  // The step that is `ahead` steps after the one at `col`. Columns count from the warp's first.
+  // Starts copying the step that is `ahead` steps after the one at `col`. Columns are counted from
+  // the warp's first column.
   DEVICE void fetch(u32 stage, int col, int ahead) {
     const int skipped = ahead * STEP_COLS * blockDim.y;
     const int bytes = row_bytes_left - (col + skipped) / STEP_COLS * STEP_BYTES;

@@ -1,5 +1,6 @@
-// What lies between the fused Q, K and V and attention: the heads' norms, rotary embedding, and the
-// write to the cache. A warp takes one head of one token. Every array has the activations' type.
+// Everything between the fused QKV projection and attention: per-head RMSNorm of Q and K, RoPE, and
+// the write to the KV cache. A warp handles one head of one token. Every floating-point array has
+// the activations' dtype.
 
 // Mirrors ROTARY in arguments.py.
 struct Rotary {
@@ -10,7 +11,9 @@ struct Rotary {
   void* queries;  // [head][token][size]
   void* cache;    // [key heads, then value heads][capacity][size]
   int heads, kv_heads, size, capacity;
-  int interleaved;  // Whether the pairs to rotate are neighbours in qkv. They leave it as halves.
+  // Whether the elements that rotate together are adjacent in qkv. The output always has them half
+  // a head apart (NeoX style).
+  int interleaved;
   Dtype dtype;
   float epsilon;
 };

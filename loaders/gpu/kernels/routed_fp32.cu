@@ -1,9 +1,10 @@
-// A routed product in plain fp32, for any layout, activations and GPU: what cuBLAS is to other products.
-// A thread block takes 32 rows and a run. A lane has a row, and a warp 8 of the run's tokens.
+// The fallback MoE matmul, in fp32 without tensor cores, for any layout, activation dtype and GPU.
+// It stands in for the cuBLAS path, which cannot route. A thread block takes 32 rows and a run of
+// one expert's tokens: each lane has one row, and each warp 8 of the tokens.
 
 constexpr int WARPS = 8, WARP_TOKENS = 8, SLICE_COLS = 256;
 
-// The spare columns keep the rows in different banks.
+// Dequantized weights in shared memory. The padding keeps the rows in different banks.
 using Slice = float[WARP][SLICE_COLS + 4];
 
 template <class Block>
@@ -70,7 +71,7 @@ DEVICE void routed_fp32(const Product& product) {
     }
   }
 
-  // The results take the place of the activations, so that one short loop can write them.
+  // The results reuse the activations' shared memory, so that one short loop can write them out.
   UNROLL for (int t = 0; t < WARP_TOKENS; t++) strip[t][lane] = sums[t];
   const int output = matrix.first_output + first_row + row;
   NO_UNROLL for (int t = 0; t < min(tokens, WARP_TOKENS) && row == lane; t++) {

@@ -1,6 +1,6 @@
-// Picks the best logits on the device.
+// Argmax and top-k of logits, on the GPU.
 
-// Finishes a fused argmax in place.
+// Finishes a fused argmax by replacing each key (see ranking.cu) with its index.
 extern "C" __global__ void keys_to_ids(u64* keys, int count) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index < count) keys[index] = index_of_key(keys[index]);
@@ -17,8 +17,8 @@ DEVICE u64 best_in_block(u64 key) {
   return key;
 }
 
-// A thread block to a token. Each thread knows the best of its own stripe of the logits; when that
-// one is taken, the whole block searches the stripe for the next.
+// One thread block per token. Each thread keeps the maximum of its own stripe of the logits. When
+// that one is selected, the whole block searches the stripe for the next largest.
 extern "C" __global__ __launch_bounds__(1024) void top_k(const float* all_logits, int rows, int k,
                                                          float* values, i64* ids) {
   const float* logits = all_logits + i64(blockIdx.x) * rows;
@@ -44,7 +44,7 @@ extern "C" __global__ __launch_bounds__(1024) void top_k(const float* all_logits
   }
 }
 
-// The same result from one thread, for a GPU on which top_k fails its check.
+// A single-threaded top-k, for a GPU on which top_k fails its self-test.
 extern "C" __global__ __launch_bounds__(1024) void plain_top_k(const float* all_logits, int rows,
                                                                int k, float* values, i64* ids) {
   if (threadIdx.x > 0) return;

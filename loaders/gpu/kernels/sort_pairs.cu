@@ -1,5 +1,6 @@
-// Cuts each expert's pairs into runs of `slots`. A warp takes an expert, and claims its runs from a
-// counter; their order may vary, but not their contents. All starts zeroed, so a slot has its pair + 1.
+// Groups (token, expert) pairs by expert, into runs of `slots` pairs. Each warp handles one expert
+// and claims its runs from an atomic counter, so the order of the runs may vary, but not their
+// contents. The output starts zeroed and 0 means empty, so a slot stores its pair's index + 1.
 extern "C" __global__ void sort_pairs(const Routes routes, int pairs, int slots, int* runs, int* claimed) {
   const int expert = NOT_HELD + int(blockIdx.x), count = count_pairs_of(expert, routes, pairs);
   if (count == 0) return;

@@ -1,6 +1,7 @@
-// Weights are the A operand of an mma and tokens the B operand. Up to 16 tokens, only the integer
-// codes enter the tensor cores, so products are exact, and each group's sum is scaled in fp32.
-// That scaling grows with the tokens, so for more of them the weights are rounded to 16 bits.
+// The tensor-core matmul engine. Weights are the A operand of an mma and tokens the B operand. Up
+// to 16 tokens, only the integer codes enter the tensor cores, so products are exact, and each
+// group's sum is scaled in fp32. The cost of that scaling grows with the tokens, so for more of
+// them the weights are dequantized and rounded to 16 bits first.
 
 // How byte codes become mma operands, for each type of activation.
 template <class Activation>
@@ -8,7 +9,7 @@ struct Operands;
 
 template <>
 struct Operands<Float16> {
-  // A byte is its own fp16 subnormal, worth 2^-24 a unit, with no bias to take out again.
+  // A byte b, read as fp16, is the subnormal b * 2^-24, so there is no bias to subtract.
   static constexpr float BYTE_UNIT = 1.0f / (1 << 24);
 
   // Tensor cores do not normalise subnormals, so a code at the top of its byte keeps more bits.
@@ -22,7 +23,7 @@ struct Operands<Float16> {
   template <int BITS, int ZERO>
   static DEVICE u32 pair(u32 codes, u32 select) {
     if constexpr (ZERO == 0) return __byte_perm(codes << SHIFT<BITS, ZERO>, 0, select);
-    u32 centred;  // 0x6400 is 1024, whose last place is worth 1.
+    u32 centred;  // 0x6400 is 1024 in fp16, whose ulp is 1.
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(centred)
         : "r"(__byte_perm(codes, 0x64, select)), "r"((0x6400 + ZERO) * 0x10001));
     return centred;
@@ -45,7 +46,8 @@ struct Operands<Float16> {
   }
 };
 
-// bf16 subnormals would underflow fp32, so codes are added to 128 (0x4300) and it is taken off.
+// bf16 subnormals would underflow fp32, so a code goes into the mantissa of 128 (0x4300), and 128
+// is then subtracted.
 template <>
 struct Operands<BFloat16> {
   template <int BITS, int ZERO>
@@ -56,7 +58,7 @@ struct Operands<BFloat16> {
     constexpr u32 ONE = 0x3f803f80, MINUS_128 = 0xc300c300;
     u32 biased = __byte_perm(codes, 0x4343, select), bias = MINUS_128 + ZERO * 0x10001;
     if constexpr (BITS == 8) {
-      // Only 7 bits fit. The eighth decides whether 128 is taken off, or 256.
+      // The mantissa holds only 7 bits. The eighth decides whether 128 or 256 is subtracted.
       bias = and_or(~biased, 0x00800080, MINUS_128);
       biased &= 0xff7fff7f;
     }
@@ -73,7 +75,7 @@ struct Operands<BFloat16> {
   }
 };
 
-// Rounds a group's weights to x's type, two at a time.
+// Dequantizes a group's weights and rounds them to the activations' dtype, two at a time.
 template <class Block, class Activation, bool HAS_FINE_SCALES = __is_base_of(FineScales, Block)>
 struct GroupRounder : GroupDecoder<Block> {
   using GroupDecoder<Block>::GroupDecoder;
@@ -83,14 +85,14 @@ struct GroupRounder : GroupDecoder<Block> {
   }
 };
 
-// float16 has bits enough to do it in its own arithmetic, if codes are first centred on zero, so
-// that the offset is small and nothing cancels.
+// float16 is precise enough to dequantize in half2 arithmetic, provided that codes are first
+// centred on zero, which keeps the offset small and avoids cancellation.
 template <class Block>
 struct GroupRounder<Block, Float16, false> {
   static constexpr int CENTRE = Block::HAS_MIN ? 1 << (Block::BITS - 1) : Block::ZERO;
-  // With a min, codes count in CENTREs, so that the scale itself goes into the offset.
+  // With a min, codes are measured in units of CENTRE, so the offset is just `scale` - min.
   static constexpr int UNITS = Block::HAS_MIN ? CENTRE : 1;
-  // The top byte of the float16 whose last place is worth 1 / UNITS.
+  // The top byte of the float16 whose ulp is 1 / UNITS.
   static constexpr u32 BASE = 0x64 - (Block::HAS_MIN ? 4 * (Block::BITS - 1) : 0);
   u32 scales, offsets = 0;
 
@@ -98,7 +100,7 @@ struct GroupRounder<Block, Float16, false> {
     if constexpr (Block::HAS_MIN) {
       float scale = UNITS * block.scale(row, group);
       if constexpr (Block::COLS > 32) scale = UNITS * block.factor(row) * block.multiplier(row, group);
-      // Written as halves, both copies cost nothing: the fma picks its halves itself.
+      // Duplicating each half this way costs no instruction: the fma can select halves itself.
       asm("{.reg .b16 s, o; mov.b32 {s, o}, %2; mov.b32 %0, {s, s}; mov.b32 %1, {o, o};}"
           : "=r"(scales), "=r"(offsets) : "r"(Float16::narrow(scale, scale - block.minimum(row, group))));
     } else {
@@ -120,7 +122,8 @@ constexpr bool IS_SAME = false;
 template <class T>
 constexpr bool IS_SAME<T, T> = true;
 
-// Two bfloat16 numbers add up to any float16 exactly: its first 8 bits, and the rest.
+// Any float16 is exactly the sum of two bfloat16 numbers: its leading 8 bits, and the rest. Returns
+// one of those parts for both values of a pair.
 DEVICE u32 bfloat16_part(u32 pair, bool is_rest) {
   u32 bits[2];
   UNROLL for (int i = 0; i < 2; i++) {
@@ -136,14 +139,15 @@ struct TensorCoreEngine {
   using Ops = Operands<Activation>;
   static constexpr int OCTETS = TOKENS / 8;
   static constexpr bool IS_PLAIN = Block::BITS == 16, EXACT = TOKENS <= 16 && !IS_PLAIN;
-  // The factor that a block's groups share is applied once, to their sum.
+  // The super-block scale (d), which all groups of a block share, is applied once, to their sum.
   static constexpr bool HAS_FACTOR = EXACT && Block::COLS > 32;
   static constexpr float UNIT = EXACT ? Ops::template UNIT<Block::BITS, Block::ZERO> : 1;
 
-  // [octet of tokens][2 * row + token of the lane's two], in units of UNIT.
+  // [octet of tokens][2 * row + which of the lane's two tokens]. `store` divides them by UNIT.
   float sums[OCTETS][4] = {};
 
-  // Past 16 tokens, arithmetic hides a wait for weights, and needs the registers.
+  // Preloads a tile's activations into registers, up to 16 tokens. With more, the arithmetic hides
+  // the latency of loading weights, and needs those registers.
   DEVICE auto hold(const DirectActivations<Block, TOKENS>& x, u32& arrived) const {
     if constexpr (TOKENS <= 16) return HeldActivations<Block, TOKENS>(x, arrived);
     else return x;
@@ -179,7 +183,8 @@ struct TensorCoreEngine {
     }
   }
 
-  // Nothing is rounded: where weights and activations differ in type, the float16 ones are split.
+  // Multiplies unquantized weights. Nothing is rounded: if weights and activations differ in dtype,
+  // the float16 operand is split into two bfloat16 parts.
   template <class Load>
   DEVICE void multiply_numbers(const Block& block, Load load) {
     constexpr bool IS_MIXED = !IS_SAME<typename Block::Number, Activation>;
@@ -230,11 +235,12 @@ struct TensorCoreEngine {
         codes[word][i] = Ops::template pair<Block::BITS, Block::ZERO>(
             block.codes(row, strip, word), i < 2 ? 0x4140 : 0x4342);
       }
-      // A second mma, with the min in every column, spares a pass to sum the activations.
+      // A second mma, with the min in every column, saves a separate pass to sum the activations.
       if constexpr (Block::HAS_MIN) {
         UNROLL for (int first = 0; first < 2; first += GROUP_WORDS) {
           const int group = group_of<Block>(strip, first);
-          // Bytes 4 and 5 act alike, but equal selectors would be merged and then copied apart.
+          // Bytes 4 and 5 give the same result, but with equal selectors the compiler would merge
+          // the two permutations and then need a register copy.
           const u32 twice = (i < 2 ? 0x4040 : 0x5050) + 0x101 * (group % 4);
           mins[first][i] = Ops::template pair<Block::MIN_BITS, 0>(block.four_mins(row, group), twice);
         }

@@ -1,4 +1,5 @@
-// What the shared decoders (quant/decoder.h) compute with on a GPU: one thread's registers.
+// The types and operations that the shared decoders (quant/decoder.h) use on a GPU, where a value
+// is one thread's register.
 
 using Word = u32;
 using Real = float;
@@ -11,14 +12,14 @@ DEVICE Real signed_byte(Word word, int index) { return static_cast<signed char>(
 // Bit 0 of the result says whether an odd number of bits is set. The other bits mean nothing.
 DEVICE Word parity(Word word) { return __popc(word); }
 
-// Each nibble of `selectors` names one of the eight bytes of `low` and `high`.
+// Each nibble of `selectors` selects one of the eight bytes of `low` and `high`.
 DEVICE Word pick_bytes(Word low, Word high, u32 selectors) { return __byte_perm(low, high, selectors); }
 
 DEVICE Word table_word(const signed char* table, Word index) {
   return __ldg(reinterpret_cast<const u32*>(table) + index);
 }
 
-// One half of an entry of a table of 8-byte entries.
+// Loads one 4-byte half of an entry, from a table of 8-byte entries.
 DEVICE Word table_half(const signed char* table, Word index, int half) {
   const uint2 entry = __ldg(reinterpret_cast<const uint2*>(table) + index);
   return half ? entry.y : entry.x;
