@@ -1,1 +1,1 @@
-"""GGUF in, artifact out, and back; and the tools that read either."""
+"""Convert a GGUF to an artifact (a .qpack file) and back; inspect, verify and compare them."""

@@ -1,4 +1,4 @@
-"""The hidden files in which outputs are written, their locks, and clearing what a kill left."""
+"""Lock the temporary file that an output is written to, and remove those of killed runs."""
 
 import fcntl
 import glob
@@ -12,7 +12,7 @@ from qpack.format_spec.base.input_file import InputFile
 
 
 def partial_path(path: Path) -> Path:
-    """The name follows from the final one, so two writers of one output take turns."""
+    """The temporary file for `path`. Its name is fixed, so all writers share one lock."""
     return path.with_name(f".qpack-{digest(os.fsencode(path.name))[:16]}.partial")
 
 
@@ -40,7 +40,7 @@ def clear_companions(partial: Path, inputs: Sequence[InputFile]) -> None:
 
 
 def clear_leftovers(folder: Path, inputs: Sequence[InputFile]) -> None:
-    """Remove what killed runs left. A run that is alive holds its file's lock."""
+    """Remove the temporary files of killed runs. A live run holds its lock, so it is skipped."""
     for name in glob.glob(f".qpack-{'[0-9a-f]' * 16}.partial", root_dir=folder):
         partial = folder / name
         with suppress(OSError), ExitStack() as cleanup:

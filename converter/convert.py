@@ -20,9 +20,10 @@ from .writer import Writer, reserve_header
 
 
 class Conversion(msgspec.Struct, frozen=True):
-    """What `convert` wrote: its `output`, `artifact_bytes`, `target` and the GPUs that it `serves`.
+    """The result of `convert`: the `output` path, its size `artifact_bytes`, and its `target`.
 
-    `groups` has the tensors of each type and layout. A dry run gives the size before compression.
+    `serves` names the GPUs that can run its layouts, and `groups` lists the tensors by type and
+    layout. A dry run gives the size before compression.
     """
 
     output: str

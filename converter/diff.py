@@ -16,13 +16,14 @@ from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.store import Store
 
-# Multiples of every block size: about a chunk, and what stays in the cache once decoded.
+# Both are multiples of every block size. A read is about one chunk, and a decoded batch fits in the
+# CPU's cache.
 _WEIGHTS_READ_AT_ONCE = 1 << 23
 _WEIGHTS_DECODED_AT_ONCE = 1 << 17
 
 
 class Change(msgspec.Struct, frozen=True):
-    """`a` or `b` is None where that side has no such thing."""
+    """One difference between two models. `a` or `b` is None if that model lacks the item."""
 
     name: str
     a: Any
@@ -30,7 +31,7 @@ class Change(msgspec.Struct, frozen=True):
 
 
 class PackingChange(msgspec.Struct, frozen=True):
-    """`tensors` all changed in this way. It is empty for a change to the whole artifact."""
+    """A difference in how `tensors` are packed, or with no `tensors`, in the whole artifact."""
 
     name: str
     a: str
@@ -39,7 +40,10 @@ class PackingChange(msgspec.Struct, frozen=True):
 
 
 class ValueChange(msgspec.Struct, frozen=True):
-    """`relative_rms` is |b - a| / |a|. Both are None where `note` says why."""
+    """A tensor's `largest` absolute difference, and its `relative_rms` error, |b - a| / |a|.
+
+    A figure that cannot be computed is None, and `note` says why.
+    """
 
     name: str
     largest: float | None
@@ -48,7 +52,7 @@ class ValueChange(msgspec.Struct, frozen=True):
 
 
 class Difference(msgspec.Struct, frozen=True):
-    """`packing` is None if it was not compared; `values` if they were not asked for."""
+    """The result of `diff`. `packing` and `values` are None if they were not compared."""
 
     same: bool
     metadata: list[Change]

@@ -81,7 +81,7 @@ def _raw_contract(tensor: Tensor) -> Contract | None:
 
 
 def describe_weight(store: Store, tensor: Tensor, row: int, col: int) -> dict[str, Any]:
-    """Where one weight's fields lie, and its value. Rows are numbered through all experts."""
+    """One weight's value, and where its fields are stored. Row numbers run through all experts."""
     kind, rows = tensor.type, tensor.experts * tensor.rows
     if not (0 <= row < rows and 0 <= col < tensor.cols):
         raise UsageError(f"{row},{col} is outside {tensor.name!r}: {rows} rows of {tensor.cols}")
@@ -94,7 +94,7 @@ def describe_weight(store: Store, tensor: Tensor, row: int, col: int) -> dict[st
     index = store.chunks_covering(tensor, span).start
     chunk_span = tensor.chunks.span(index)
 
-    # With compression, bytes have a place in their chunk but none in the file.
+    # A byte of a compressed chunk has no offset in the file, only in the decompressed chunk.
     if store.manifest.weightless:
         file, chunk_offset = store.files[1 + tensor.file].path, tensor.offset + chunk_span.start
     else:
@@ -106,7 +106,7 @@ def describe_weight(store: Store, tensor: Tensor, row: int, col: int) -> dict[st
 
     chunk = store.read_chunk(tensor, index)
     tiling, shipped = store.stored_tiling(tensor), _raw_contract(tensor)
-    # The formulas speak of this release's fields. Others are shown as plain bits.
+    # A formula applies only to this release's fields. Other fields are shown as plain bits.
     has_formula = shipped is not None and (tiling is None or tiling.raw == shipped)
     fields: dict[str, Any] = {}
     for name, addresses in _chunk_bits(store, tensor, chunk_span, row, col).items():
@@ -160,6 +160,6 @@ def _chunk_bits(
 
 
 def _places(addresses: list[int]) -> list[dict[str, int]]:
-    """Runs of adjacent bits, least significant first."""
+    """Group bit addresses into runs of adjacent bits, least significant first."""
     runs = [list(run) for _, run in groupby(enumerate(addresses), lambda bit: bit[1] - bit[0])]
     return [{"byte": run[0][1] >> 3, "bit": run[0][1] & 7, "bits": len(run)} for run in runs]

@@ -1,4 +1,4 @@
-"""Where a conversion gets a GGUF's bytes: from that file, or from an artifact of it."""
+"""The input of a conversion: a GGUF's bytes, read from that file or restored from an artifact."""
 
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -16,7 +16,10 @@ from .unpack import rest_chunks, tensor_chunks
 
 
 class Origin(Protocol):
-    """Reads are asked for in order, every rest and then every tensor, and run on any thread."""
+    """Provides reads of a GGUF's bytes, each as a function that can run on any thread.
+
+    Ask in order: first every file's `rest` (its bytes outside tensors), then every tensor's blocks.
+    """
 
     manifest: Manifest
 
@@ -37,7 +40,7 @@ class GgufOrigin:
 
 
 class ArtifactOrigin:
-    """Each stored chunk is read, checked and undone once, wherever the new chunks are cut."""
+    """Restores a GGUF's bytes from an artifact, checking and unpacking each chunk only once."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

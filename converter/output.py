@@ -1,4 +1,4 @@
-"""An output file that appears whole or not at all."""
+"""Write an output file atomically: it appears complete or not at all."""
 
 import os
 import stat
@@ -15,9 +15,9 @@ _WRITE_BACK_BYTES = 32 * MIB
 
 
 class Output:
-    """What will become `path`, written at `partial`, which only one process at a time can hold.
+    """A locked temporary file, `partial`, that will be renamed to `path`.
 
-    It takes the permissions of the file that it replaces, before it holds a byte.
+    It gets the permissions of the file that it replaces before anything is written to it.
     """
 
     def __init__(self, path: Path, partial: Path) -> None:
@@ -28,11 +28,11 @@ class Output:
             self._fd = claim(partial, 0o600 if self._old else 0o666)
 
     def start(self) -> None:
-        """The writer that we waited for may have been killed."""
+        """Empty the file, in case a killed writer left data, and set its owner and mode."""
         with os_errors(f"write {self.path}"):
             os.ftruncate(self._fd, 0)
             if self._old:
-                # Only a member can give a file to a group, and only root to a user.
+                # Setting the group needs membership of it, and setting the owner needs root.
                 with suppress(OSError):
                     os.fchown(self._fd, -1, self._old.st_gid)
                     os.fchown(self._fd, self._old.st_uid, -1)
@@ -51,8 +51,8 @@ class Output:
         self.write_at(self.position, data)
         self.position += len(data)
         if self.position - self._written_back >= _WRITE_BACK_BYTES:
-            # Starts the disk now, so that the final fsync is short, and frees the pages that it
-            # has finished with, so that a large output does not fill the page cache.
+            # Start write-back now, so that the final fsync is short, and drop the pages already
+            # written, so that a large output does not fill the page cache.
             with os_errors(f"write {self.path}"):
                 os.posix_fadvise(self._fd, 0, self.position, os.POSIX_FADV_DONTNEED)
             self._written_back = self.position
@@ -69,7 +69,7 @@ class Output:
             os.fsync(self._fd)
 
     def discard(self) -> None:
-        """Once this file is renamed, its old name may be the next writer's."""
+        """Remove the temporary file, unless it was renamed: the name may now be another's."""
         with suppress(OSError):
             if os.path.samestat(os.fstat(self._fd), self.partial.stat()):
                 self.partial.unlink()
@@ -87,7 +87,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def file_to_write(output: StrPath) -> Path:
-    """Path would drop the final slash that makes it a folder's name."""
+    """The output's path. Refuses a folder's name, whose final slash `Path` would drop."""
     path = as_path(output, "the output")
     if os.path.basename(name := os.fsdecode(output)) in ("", ".", ".."):
         raise UsageError(f"{name!r} is a folder; name a file to write")
@@ -123,7 +123,7 @@ def claiming(path: Path, inputs: Sequence[InputFile], force: bool) -> Iterator[O
 
 @contextmanager
 def writing(path: Path, inputs: Sequence[InputFile], force: bool) -> Iterator[Output]:
-    """`path` does not change until the output is complete and on disk."""
+    """Give an output that replaces `path` only once it is complete and synced to disk."""
     with claiming(path, inputs, force) as output:
         yield output
         output.sync()

@@ -1,4 +1,4 @@
-"""Decide each tensor's layout, and draft the manifest that says so."""
+"""Choose each tensor's layout, and draft the artifact's manifest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Options:
 
 
 def draft_manifest(source: Manifest, options: Options) -> Manifest:
-    """The artifact's manifest, but for its digests and frames."""
+    """The artifact's manifest, still without checksums and compressed sizes."""
     names = {tensor.name for tensor in source.tensors}
     selected = first_matches(options.only, names, "--only") if options.only else names
     choices = {t.name: _choose(t, options.family, t.name in selected) for t in source.tensors}
@@ -84,7 +84,7 @@ def _choose(tensor: Tensor, family: str, selected: bool) -> Layout | str:
 def _widen(
     tensors: Sequence[Tensor], choices: dict[str, Layout | str], options: Options
 ) -> dict[str, str]:
-    """Switch choices to wide scales. Returns why each of the others stayed compact."""
+    """Switch `choices` to wide scales where possible. Returns why each other one stayed compact."""
     notes, left = {}, options.budget
     if not WIDE.startswith(options.family):
         warn(f"{options.family} has no wide variant, so scales stay compact; row32 (sm_70) has one")

@@ -1,4 +1,4 @@
-"""Write a split model's shards, so that a folder never holds some old ones and some new."""
+"""Write a split model's shards, so that a folder never holds a mix of old and new ones."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from .output import Output, check_destination, claiming, sync_folder
 
 
 class _StrandedError(QpackError):
-    """Old shards are left under hidden names, and must not be cleared."""
+    """A rollback failed: the old shards remain under hidden names, and must not be deleted."""
 
 
 def write_shards(
@@ -23,7 +23,7 @@ def write_shards(
     force: bool,
     fill: Callable[[int, Output], None],
 ) -> None:
-    """`fill` writes the shard of a number. One is open at a time, under the first one's lock."""
+    """Write each shard with `fill(index, output)`, one at a time, under the first shard's lock."""
 
     def check_destinations() -> None:
         for path in paths:
@@ -59,7 +59,10 @@ def write_shards(
 
 
 def _rename_all_or_none(stages: Sequence[Sequence[tuple[Path, Path]]], folder: Path) -> None:
-    """Every old shard leaves before a new one arrives, so a kill leaves a set that lacks some."""
+    """Do the renames stage by stage, and roll them all back on failure.
+
+    All old shards move away before a new one arrives, so a kill leaves gaps but never a mix.
+    """
     begun = []
     try:
         for moves in stages:
@@ -82,7 +85,7 @@ def _rename_all_or_none(stages: Sequence[Sequence[tuple[Path, Path]]], folder: P
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """Python interrupts only its main thread, and only that can set a handler."""
+    """Delay Ctrl-C until the block ends. Only the main thread receives it or can set a handler."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""What a manifest's tensors add up to, by type and layout."""
+"""Total sizes of a manifest's tensors, by type and layout."""
 
 from collections import defaultdict
 
@@ -9,7 +9,7 @@ from qpack.format_spec.artifact.transforms import trace
 
 
 class Group(msgspec.Struct, frozen=True):
-    """Tensors of one type that were treated alike."""
+    """Tensors with the same type, the same layout and the same `reason` for that layout."""
 
     type: str
     layout: str
@@ -25,7 +25,7 @@ def layout_bytes(tensor: Tensor, manifest: Manifest) -> int:
 
 
 def group_tensors(manifest: Manifest) -> list[Group]:
-    """Packed groups first, then by size."""
+    """Group the tensors. Packed groups come first, and larger ones before smaller."""
     members = defaultdict(list)
     for tensor in manifest.tensors:
         members[tensor.type.name, tensor.layout, tensor.reason].append(tensor)

@@ -1,4 +1,4 @@
-"""Give back the GGUF that an artifact was made from."""
+"""Restore the GGUF that an artifact was made from."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -63,7 +63,7 @@ def _making(folder: Path) -> Iterator[Path]:
 
 
 def source_bytes(store: Store, file: int) -> Generator[tuple[str | None, Bytes], None, None]:
-    """A source file from start to end, in pieces, each with the name of the tensor it is in."""
+    """A GGUF file's bytes from start to end, in pieces, each with its tensor's name or None."""
     tensors, rest = store.manifest.tensors_in(file), rest_chunks(store, file)
     unused: Bytes = np.zeros(0, np.uint8)
     with closing(tensor_chunks(store, tensors)) as chunks:
@@ -83,7 +83,7 @@ def rest_chunks(store: Store, file: int) -> Iterator[Bytes]:
 
 
 def tensor_chunks(store: Store, tensors: Sequence[Tensor]) -> Generator[Bytes, None, None]:
-    """The tensors' source bytes. Each one's digest is checked before its last chunk is given."""
+    """The tensors' GGUF bytes. A tensor's checksum is verified before its last chunk is yielded."""
     jobs = (partial(store.read_source_chunk, t, i) for t in tensors for i in range(t.chunks.count))
     with closing(in_order(jobs)) as chunks:
         for tensor in tensors:

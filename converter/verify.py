@@ -52,14 +52,14 @@ def _verify(store: Store, source_given: bool, progress: Progress | None) -> Veri
             store.check_padding()
             found = _differences_from_source(store, progress)
         except DamageError as error:
-            # Comparing checks every digest too, but stops at the first that fails.
+            # The comparison verifies checksums too, but stops at the first mismatch.
             found, source_checked = damaged_chunks(store, progress) or [str(error)], False
     problems += found or _misstatements(store)
     return Verification(not problems, problems, source_checked)
 
 
 def _stock_reader_problems(store: Store) -> list[str]:
-    # By its descriptor, so that it is this very file, and its name need not be UTF-8.
+    # Opened by descriptor, so that it is the same file and its name need not be UTF-8.
     with store.files[0].descriptor() as fd:
         try:
             with safetensors.safe_open(f"/proc/self/fd/{fd}", "numpy"):
@@ -69,7 +69,7 @@ def _stock_reader_problems(store: Store) -> list[str]:
 
 
 def _misstatements(store: Store) -> list[str]:
-    """Digests vouch for bytes, but loads go by what the manifest says that those bytes are."""
+    """Compare the manifest with the GGUF's header. Checksums cannot show that it is wrong."""
     source = source_manifest(store.manifest, store.read_gguf_header)
     return [
         f"{store.path} is damaged: its manifest and its GGUF's header disagree on {what}"
@@ -78,7 +78,7 @@ def _misstatements(store: Store) -> list[str]:
 
 
 def damaged_chunks(store: Store, progress: Progress | None) -> list[str]:
-    """A tensor that is stored as its source has it is held to its own digest too."""
+    """A message for each damaged chunk. Tensors stored as GGUF bytes are also checked whole."""
 
     def attempt(check: Callable[[], Any]) -> Any:
         try:

@@ -21,7 +21,7 @@ from qpack.format_spec.base.workers import JOBS_AHEAD, Progress, Tally, in_order
 from .origin import Origin
 from .output import Output
 
-# Level 1 finds all there is: these bytes have no repeats, only a skewed histogram.
+# Higher levels gain nothing: quantized bytes have no repeats, only a skewed histogram.
 _ZSTD_LEVEL = 1
 # Compression shifts offsets, so any tensor may come to need a padding entry.
 _PADDING_ENTRY_BYTES = 128
@@ -35,7 +35,10 @@ class _Chunk:
 
 
 def reserve_header(draft: Manifest) -> int:
-    """Where the data will start. Digests have one length, and frames can only shrink."""
+    """The offset at which the data will start, leaving room for the largest possible header.
+
+    That size is known in advance: checksums have a fixed length, and chunks can only shrink.
+    """
     limits.enforce("the number of chunks", draft.chunk_count, limits.MAX_CHUNKS)
     compress = REQUIRES_ZSTD in draft.requires
     blank = digest(b"")
@@ -51,7 +54,7 @@ def reserve_header(draft: Manifest) -> int:
     )
     text = canonical_json(largest)
     check_manifest_size(text)
-    # The header quotes the manifest. Checked first, so that an oversized one is never built.
+    # The header holds the manifest as an escaped string. Check its size before building it.
     _check_header_size(len(text) + text.count(b'"') + text.count(b"\\"))
     json = container.header_json(text, container.list_entries(largest))
     slack = compress * _PADDING_ENTRY_BYTES * len(draft.tensors)
@@ -107,7 +110,7 @@ class Writer:
         for file, source in enumerate(self._draft.sources):
             for index in range(source.rest.count):
                 yield partial(self._rest_chunk, self._origin.rest(file, index))
-        # Each job in flight has two buffers of its own. Fresh ones would fault in page by page.
+        # Each job in flight reuses two buffers, since fresh ones would cost a fault on every page.
         largest = max((len(tensor.chunks.span(0)) for tensor in self._draft.tensors), default=0)
         buffers = cycle([np.empty((2, largest), np.uint8) for _ in range(JOBS_AHEAD)])
         for tensor in self._draft.tensors:

@@ -1,1 +1,1 @@
-"""What an artifact is, and how it and its GGUF are read. SPEC.md is the reference."""
+"""The format of an artifact (a .qpack file), and readers for it and for GGUF. See SPEC.md."""

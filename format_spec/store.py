@@ -28,9 +28,9 @@ _FILES_KEPT_OPEN = 32
 
 
 class Store:
-    """Reads chunks and checks their digests. Safe to read from several threads.
+    """Reads a model's chunks and verifies their checksums. Safe to use from several threads.
 
-    A plain GGUF looks like a weightless artifact with no transforms and no digests.
+    A plain GGUF looks like a weightless artifact with no transforms and no checksums.
     """
 
     def __init__(self, path: StrPath, source: StrPath | None = None) -> None:
@@ -70,9 +70,9 @@ class Store:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Warn of bad scales in the chunks that are read meanwhile.
+        """Warn of infinite or NaN scales in the chunks that are read inside this block.
 
-        A plain GGUF's chunks also get digests, which every later read of them is held to.
+        For a plain GGUF, also record those chunks' checksums, which every later read must match.
         """
         self._scales = scales = ScaleWatch()
         self._recorded.is_recording = True
@@ -92,7 +92,7 @@ class Store:
 
     @property
     def files(self) -> list[InputFile]:
-        """Every file that is open, the one that was named first."""
+        """The file that was named, followed by the GGUF files that have been opened for it."""
         return [self._file, *self._sources]
 
     @property
@@ -127,7 +127,7 @@ class Store:
         return trace(tensor, tensor.transforms, self.manifest.layouts)
 
     def source_span(self, tensor: Tensor, index: int) -> range:
-        """The bytes of the source tensor that a chunk stands for."""
+        """The byte range of the GGUF tensor that a chunk covers."""
         span, tiling = tensor.chunks.span(index), self.stored_tiling(tensor)
         if tiling is None:
             return span
@@ -164,14 +164,14 @@ class Store:
         return out
 
     def read_source_chunk(self, tensor: Tensor, index: int) -> Bytes:
-        """The bytes of `source_span`."""
+        """Read a chunk and unpack it into the original GGUF bytes, those of `source_span`."""
         chunk, tiling = self.read_chunk(tensor, index), self.stored_tiling(tensor)
         if tiling is None:
             return chunk
         return tiling.undo(chunk, tiling.tile_rows_in(tensor.chunks.span(index)))
 
     def read_source(self, tensor: Tensor, span: range) -> Bytes:
-        """Any bytes of the source tensor."""
+        """Read any byte range of the original GGUF tensor."""
         out = np.empty(len(span), np.uint8)
         for index in self.chunks_covering(tensor, span):
             held, chunk = self.source_span(tensor, index), self.read_source_chunk(tensor, index)
@@ -181,7 +181,7 @@ class Store:
         return out
 
     def read_unchecked(self, tensor: Tensor, span: range, buffer: Bytes | None = None) -> Bytes:
-        """Whole blocks of a plain GGUF's tensor, with no regard for chunks."""
+        """Read whole blocks of a plain GGUF's tensor, ignoring chunks and checksums."""
         assert not self.is_artifact
         out = np.empty(len(span), np.uint8) if buffer is None else buffer[: len(span)]
         self._sources[tensor.file].read_into(out.data, tensor.offset + span.start)
@@ -212,7 +212,7 @@ class Store:
         return header.getvalue()
 
     def surrounding_checks(self) -> Iterator[Callable[[], object]]:
-        """A call for each stretch of bytes outside the tensors, which raises if it is damaged."""
+        """A check for each run of bytes outside the tensors, which raises if it is damaged."""
         if self._container is None:
             return
         yield self.check_padding
@@ -237,7 +237,7 @@ class Store:
         }
 
     def chunk_offset(self, entry: str, chunks: Chunks, index: int) -> int:
-        """Where a self-contained artifact keeps a chunk."""
+        """The file offset of a chunk in a self-contained artifact."""
         assert self._container is not None
         within = self._frame_starts[entry][index] if chunks.frames else chunks.span(index).start
         return self._container.data_start + self._container.entries[entry].start + within

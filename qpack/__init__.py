@@ -1,8 +1,8 @@
-"""Prepack GGUF weights, and multiply by them on NVIDIA GPUs."""
+"""Pack GGUF weights losslessly into one file that runs on NVIDIA GPUs and on CPUs."""
 
 from importlib import import_module
 
-# Not typing's, which takes longer to import than all that runs before the command heeds Ctrl-C.
+# Not imported from typing, which is slow to import and would delay the handling of Ctrl-C.
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .loaders.core.weight import FusedWeight, Weight, fuse
     from .loaders.load import load
 else:
-    # Names wait until they are used: the file tools need no loader, and only serving needs torch.
+    # Names are imported on first use: the file tools need no loader, and few names need torch.
     _HOMES = {
         "convert": "facade",
         "Conversion": "converter.convert",

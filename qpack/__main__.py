@@ -1,4 +1,4 @@
-"""The process of the `qpack` command. It imports nothing slow before it can take a Ctrl-C."""
+"""The entry point of `qpack`. It sets up its Ctrl-C handler before importing anything slow."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 
 def _leave_at_once(*_: object) -> None:
-    """Outside a command there is nothing to undo, and an import may mangle an exception."""
+    """Exit at once: outside a command nothing needs cleanup, and imports can mangle exceptions."""
     with suppress(OSError):
         os.write(2, b"interrupted\n")
     os._exit(128 + signal.SIGINT)
@@ -24,7 +24,7 @@ def _unwinding_on_interrupt() -> Iterator[None]:
 
 
 def _run() -> None:
-    # A shell's background job is told to ignore Ctrl-C.
+    # A shell starts background jobs with Ctrl-C ignored. Leave it that way.
     if heeds_interrupts := signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _leave_at_once)
     try:
@@ -32,7 +32,7 @@ def _run() -> None:
 
         main(prog_name="qpack", obj=_unwinding_on_interrupt() if heeds_interrupts else None)
     except Exception:
-        # Python's own status for a crash is 1, which here is an answer.
+        # Python exits with 1 on a crash, but qpack uses 1 for a negative result.
         sys.excepthook(*sys.exc_info())
         sys.exit(2)
 

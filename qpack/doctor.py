@@ -1,4 +1,4 @@
-"""Whether this machine is ready to run qpack, on its GPU and its CPU, and if not, the fix."""
+"""Check whether this machine can run qpack on its GPU and its CPU, and suggest fixes."""
 
 import importlib
 import sys
@@ -35,7 +35,7 @@ _FIXES = {INSTALL_ADVICE: "pip install 'qpack-gguf[compiler]'  # or install g++ 
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """`ok` is None for what could not be checked, or is not needed. `fix` is a shell command."""
+    """A check's result. `ok` is None if it was skipped or not needed. `fix` is a shell command."""
 
     subject: str
     ok: bool | None
@@ -123,7 +123,7 @@ def _check_open_gpu(gpu: Device) -> Iterator[Finding]:
 
 
 def _check_closed_gpu(cupy_has_tried: bool | None, cause: str) -> Iterator[Finding]:
-    """What the driver's own tool says of a GPU that CuPy could not open."""
+    """Findings from nvidia-smi, for a GPU that CuPy could not open."""
     if not (cards := install.list_cards()):
         yield Finding("GPU", False, cause if cupy_has_tried else "none was found", _NO_GPU)
         yield Finding("driver", False, "nvidia-smi is missing or lists no GPU", _INSTALL_DRIVER)
@@ -172,7 +172,7 @@ def _check_torch(gpu: Device | None) -> Finding:
 
 
 def _check_answers(gpu: Device, every_kernel: bool, announce: Callable[[str], None]) -> Finding:
-    """Those that a first load would check, and any that has failed here before."""
+    """Self-test the kernels that a first load uses and any that failed before, or every kernel."""
     answers, family = self_tests(gpu), families_of(gpu.arch)[0]
     types = [layout.contract.type for layout in LAYOUTS.values() if layout.variant == RAW]
     layouts = [find_layout(name, family) or find_layout(name, RAW) for name in types]

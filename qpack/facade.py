@@ -1,4 +1,4 @@
-"""`qpack.convert`: the converter, plus the one option that asks a GPU."""
+"""`qpack.convert`: the converter, plus Hub downloads and detection of the local GPU."""
 
 from collections.abc import Iterable
 
@@ -29,15 +29,16 @@ def convert(
     force: bool = False,
     progress: Progress | None = None,
 ) -> converter.Conversion:
-    """Write the artifact of the GGUF `model` to `output`: by default, MODEL.qpack in this folder.
+    """Pack the GGUF `model` into the artifact `output`: by default, ./MODEL.qpack.
 
     `model` can also be an artifact, with `source` for a weightless one's GGUF if that is elsewhere.
-    Either can be on the Hub, as org/repo:Q4_K_M or hf://org/repo/file.
+    Either can be on the Hugging Face Hub, as org/repo:Q4_K_M or hf://org/repo/file.
+
     `arch` is the GPU to pack for, such as "sm_90" or "native". `weightless` writes only the
-    manifest, and `compress` uses zstd. `only` is a glob of the tensors to pack, or a list of them.
-    `scales` is "compact" or "wide", and `budget`, such as "64MB", limits what wide scales may add.
-    `dry_run` writes nothing, and `force` replaces the output. `progress` is called with the bytes
-    done and the bytes in all.
+    manifest, so that loads read the weights from the GGUF. `compress` uses zstd. `only` is a glob
+    of the tensors to pack, or a list of them. `scales` is "compact" or "wide", and `budget`, such
+    as "64MB", limits the VRAM that wide scales may add. `dry_run` writes nothing, and `force`
+    replaces the output. `progress` is called with the bytes done and the total bytes.
     """
     if not (progress is None or callable(progress)):
         raise UsageError(f"progress must be a function, not {progress!r}")

@@ -1,4 +1,4 @@
-"""torch modules over loaded weights."""
+"""torch modules that compute with weights loaded by qpack."""
 
 from .loaders.core.extras import require_extra as _require_extra
 

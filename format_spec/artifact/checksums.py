@@ -9,7 +9,7 @@ from .manifest import Chunks
 
 
 class ManifestChecksums:
-    """For an artifact, whose manifest has a checksum for each chunk."""
+    """Checks an artifact's chunks against the checksums in its manifest."""
 
     def __init__(self, artifact: Path, is_weightless: bool) -> None:
         self._problem = f"is not the source of {artifact}" if is_weightless else "is damaged"
@@ -22,7 +22,7 @@ class ManifestChecksums:
 
 
 class LoadTimeChecksums:
-    """A plain GGUF has none. They are taken while `is_recording`, and later reads must match."""
+    """Checks a plain GGUF's chunks against checksums that are recorded while `is_recording`."""
 
     def __init__(self) -> None:
         self.is_recording = False

@@ -1,4 +1,4 @@
-"""The safetensors file around a manifest. Its header follows from the manifest, byte for byte."""
+"""An artifact's safetensors container. The manifest determines its header, byte for byte."""
 
 from dataclasses import dataclass
 

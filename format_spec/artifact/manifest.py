@@ -46,7 +46,10 @@ Transform: TypeAlias = PadRows | ChangeLayout
 
 
 class Chunks(msgspec.Struct, frozen=True):
-    """`nbytes` bytes, cut every `chunk_bytes`. `frames` has the stored sizes, if compressed."""
+    """`nbytes` bytes split into chunks of `chunk_bytes`, with a checksum for each in `digests`.
+
+    `frames` has each chunk's stored size, and is empty if none is compressed.
+    """
 
     nbytes: Size
     chunk_bytes: Size
@@ -66,7 +69,7 @@ class Chunks(msgspec.Struct, frozen=True):
 
 
 class Tensor(msgspec.Struct, frozen=True):
-    """A source tensor: where its `nbytes` lie in source `file`, and what was done to them."""
+    """A GGUF tensor: where its bytes are in source file number `file`, and how it is packed."""
 
     name: str
     type: GgmlType
@@ -95,7 +98,7 @@ class Tensor(msgspec.Struct, frozen=True):
 
     @property
     def blocks(self) -> int:
-        """Blocks in a row."""
+        """The number of quantization blocks in a row."""
         return self.cols // self.type.block_weights if self.type.block_weights else 0
 
     @property
@@ -120,7 +123,7 @@ class SourceFile(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class MetadataEntry(msgspec.Struct, frozen=True):
-    """The digest of a metadata value, and a few characters to show for it."""
+    """The checksum of a GGUF metadata value, and a short preview of it."""
 
     digest: Digest
     preview: str
@@ -162,7 +165,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return sorted(inside, key=lambda tensor: tensor.offset)
 
     def rest_spans(self, file: int) -> list[range]:
-        """The bytes before, between and after those tensors: one more span than tensors."""
+        """The byte ranges before, between and after a source file's tensors."""
         tensors = self.tensors_in(file)
         starts = [0, *(tensor.offset + tensor.nbytes for tensor in tensors)]
         stops = [*(tensor.offset for tensor in tensors), self.sources[file].nbytes]
@@ -170,7 +173,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 def cut_into_chunks(nbytes: int, unit: int = 1) -> Chunks:
-    """Chunks of about CHUNK_BYTES that hold whole units."""
+    """Split `nbytes` into chunks of about CHUNK_BYTES, each a multiple of `unit` bytes."""
     return Chunks(nbytes, max(1, CHUNK_BYTES // unit) * unit)
 
 

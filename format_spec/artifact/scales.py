@@ -1,4 +1,4 @@
-"""Notice scales that are infinite or NaN, in blocks that are being read anyway."""
+"""Detect infinite or NaN block scales, in data that is being read anyway."""
 
 import threading
 
@@ -17,14 +17,14 @@ _NOT_FINITE = 0x7C
 
 
 class ScaleWatch:
-    """Any thread can show it blocks, in any order. `report` warns once for each tensor."""
+    """Collects bad scales from any thread, in any order. `report` warns once for each tensor."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._found: dict[str, tuple[int, Tensor]] = {}
 
     def look(self, tensor: Tensor, start: int, blocks: Bytes) -> None:
-        """`blocks` are the source tensor's bytes from `start` on."""
+        """Check `blocks`, which are the GGUF tensor's bytes from offset `start` on."""
         if (bad := first_bad_scale(tensor.type, blocks)) is None:
             return
         block = start // tensor.type.block_bytes + bad
@@ -34,7 +34,7 @@ class ScaleWatch:
                 self._found[tensor.name] = block, tensor
 
     def look_at_tiles(self, tensor: Tensor, tiling: Tiling, tile_rows: range, tiles: Bytes) -> None:
-        """Tiles are undone only to find the row of a bad scale."""
+        """Check packed tiles. They are unpacked only to find the row of a bad scale."""
         if (scale_tops(tensor.type, tiles, tiling) >= _NOT_FINITE).any():
             start = tiling.rows_in(tile_rows).start * tensor.row_bytes
             self.look(tensor, start, tiling.undo(tiles, tile_rows))
@@ -53,7 +53,7 @@ def first_bad_scale(kind: GgmlType, blocks: Bytes) -> int | None:
 
 
 def scale_tops(kind: GgmlType, data: Bytes, tiling: Tiling | None = None) -> Bytes:
-    """The top bytes, unsigned, of the fp16 scales in blocks or tiles: a row for each of those."""
+    """The high byte of each fp16 scale, without its sign bit: a row for each block or tile."""
     odd = record_of(kind.name).odd_scales
     places = list(odd.places) if odd else [offset + 1 for offset in kind.scale_offsets]
     if tiling and (tile_places := _places_in_tile(tiling, places)) is not None:
@@ -69,7 +69,10 @@ def scale_tops(kind: GgmlType, data: Bytes, tiling: Tiling | None = None) -> Byt
 
 
 def _places_in_tile(tiling: Tiling, places: list[int]) -> NDArray[np.intp] | None:
-    """Where these bytes of each block lie, if all lie whole in a first plane that goes by rows."""
+    """The offsets in a tile of each block's bytes at `places`.
+
+    None unless they are all stored as whole bytes in the first plane, and that is in row order.
+    """
     undoing, plane = moves.derive_moves(tiling.raw, tiling.tiled, False), tiling.tiled.planes[0]
     in_rows = np.add.outer(np.arange(tiling.tiled.rows) * tiling.raw.tile_bytes, places).ravel()
     if not places or plane.order != "rows" or (undoing.mask[0, in_rows] != 0xFF).any():

@@ -1,4 +1,4 @@
-"""The transforms: which ones a layout needs, what they do to a shape, and running them on a CPU."""
+"""Transforms, the steps from GGUF blocks to tiles: choosing them, and running them in NumPy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,9 +18,10 @@ SHIPPED_CONTRACTS = {name: layout.contract for name, layout in LAYOUTS.items()}
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tensor of experts after its transforms.
+    """The geometry of a packed tensor. An ordinary matrix counts as one expert.
 
-    Rows are numbered through all experts, without padding; tile rows likewise, with it.
+    Rows are numbered through all experts, without padding. A tile row is the tiles that cover
+    `tiled.rows` whole rows; tile rows are numbered likewise, but include the padding.
     """
 
     raw: Contract
@@ -51,7 +52,7 @@ class Tiling:
         return self.tile_rows * self.tile_row_bytes
 
     def tile_rows_in(self, span: range) -> range:
-        """The tile rows of a chunk, from its bytes."""
+        """The tile rows in a byte range of the packed tensor."""
         return range(span.start // self.tile_row_bytes, span.stop // self.tile_row_bytes)
 
     def rows_in(self, tile_rows: range) -> range:
@@ -73,7 +74,7 @@ class Tiling:
         return padded % self.padded_rows < self.rows
 
     def apply(self, source: Bytes, tile_rows: range, buffer: Bytes | None = None) -> Bytes:
-        """Turn the source bytes of `rows_in(tile_rows)` into a chunk."""
+        """Pack the GGUF bytes of `rows_in(tile_rows)` into a chunk of tiles."""
         rows = source.reshape(-1, self.row_bytes)
         if len(rows) < len(tile_rows) * self.tiled.rows:
             padded = np.zeros((len(tile_rows) * self.tiled.rows, self.row_bytes), np.uint8)
@@ -91,7 +92,7 @@ class Tiling:
 def trace(
     tensor: Tensor, transforms: tuple[Transform, ...], contracts: Mapping[str, Contract]
 ) -> Tiling | None:
-    """Follow a transform list to the tiling that it ends in; None for an empty list."""
+    """The tiling that a list of transforms produces, or None for an empty list."""
     tiling, padded_rows = None, tensor.rows
     for step in transforms:
         if isinstance(step, PadRows):
@@ -127,12 +128,12 @@ def has_short_rows(tensor: Tensor) -> bool:
 
 
 def raw_chunk_unit(tensor: Tensor) -> int:
-    """The bytes that a chunk of source bytes never cuts: a row, or else a block."""
+    """The size that a chunk of GGUF bytes is a multiple of: a row, or a block for long rows."""
     return tensor.row_bytes if has_short_rows(tensor) else tensor.type.block_bytes or 1
 
 
 def no_layout_reason(tensor: Tensor, family: str) -> str:
-    """Never reworded: by this, a load knows what an earlier release could not pack."""
+    """Why a tensor was not packed. Never reword it: loaders match this text in older artifacts."""
     return f"{tensor.type.name} has no {family} layout"
 
 

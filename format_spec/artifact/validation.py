@@ -24,7 +24,7 @@ from .transforms import padded_rows_for, raw_chunk_unit, trace
 
 
 class _Envelope(msgspec.Struct):
-    """The part of a manifest that no version changes."""
+    """The part of a manifest that is the same in every format version."""
 
     version: tuple[int, int]
     requires: tuple[str, ...]

@@ -1,1 +1,1 @@
-"""Errors, limits, sizes, digests, input files and worker threads."""
+"""Errors, limits, sizes, checksums, input files and worker threads."""

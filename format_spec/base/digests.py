@@ -1,4 +1,4 @@
-"""xxh3-128 digests and canonical JSON. They find accidents, not tampering."""
+"""XXH3-128 checksums and canonical JSON. Checksums detect corruption; they are not signatures."""
 
 from typing import Any, TypeAlias
 

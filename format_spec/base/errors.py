@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from a file cannot drive a terminal."""
+    """Escape control characters, so that text from a file cannot control the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -21,7 +21,7 @@ class Wording:
 
 
 def option(name: str, value: object = None) -> str:
-    """Such as `--device cpu` or `device='cpu'`. With no value, `--device` or `device=`."""
+    """An option as a message names it: `--device cpu` or `device='cpu'`. The value is optional."""
     if Wording.is_command_line:
         return f"--{name.replace('_', '-')}" + ("" if value in (None, True) else f" {value}")
     return f"{name}={'' if value is None else repr(value)}"
@@ -43,7 +43,7 @@ class FormatError(QpackError):
 
 
 class DamageError(QpackError):
-    """An artifact, or its source, is not what the manifest describes."""
+    """An artifact or its source GGUF is corrupt, or does not match the manifest."""
 
 
 class MissingSourceError(QpackError):

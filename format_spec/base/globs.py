@@ -12,7 +12,7 @@ _SPECIAL = re.compile(r"[*?\[\]]")
 
 
 def as_globs(given: Any, what: str) -> tuple[str, ...]:
-    """One glob, or any iterable of them, which is read once."""
+    """Turn one glob, or any iterable of globs, into a tuple."""
     is_one = isinstance(given, str | bytes) or not isinstance(given, Iterable)
     globs = (given,) if is_one else tuple(given)
     for glob in globs:
@@ -22,7 +22,7 @@ def as_globs(given: Any, what: str) -> tuple[str, ...]:
 
 
 def first_matches(globs: Iterable[str], names: Collection[str], what: str) -> dict[str, str]:
-    """For each name that matches, its first glob. A name matches itself, whatever it holds."""
+    """Map each matching name to its first glob. An exact name matches even if it has `*` or `[`."""
     index, found = _Names(names), dict[str, str]()
     for glob in dict.fromkeys(globs):
         if not (matches := list(index.matching(glob))):
@@ -33,7 +33,7 @@ def first_matches(globs: Iterable[str], names: Collection[str], what: str) -> di
 
 
 class _Names:
-    """A glob is only tried on the names that start as it does, or end as it does."""
+    """An index of names, so that a glob is tried only on those with its prefix or its suffix."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = set(names)

@@ -14,7 +14,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 _HEAD_BYTES = 256
 _SIGNS_OF_CHANGE = ("st_size", "st_mtime_ns", "st_ctime_ns")
-# Either is enough, so that an artifact with one damaged byte is still known for one.
+# Either mark is enough, so that an artifact with one damaged byte is still recognised.
 _ARTIFACT_MARKS = (b'{"__metadata__":{"qpack.digest":"', b'","qpack.manifest":"')
 
 
@@ -29,7 +29,7 @@ def as_path(given: object, what: str) -> Path:
 
 
 class InputFile:
-    """Unless it `stays_open`, it holds no descriptor between reads, and must keep its name."""
+    """A file to read. Without `stays_open` it is reopened for each read, so it must not move."""
 
     def __init__(self, path: StrPath, stays_open: bool = True) -> None:
         self.path = Path(path)
@@ -48,7 +48,7 @@ class InputFile:
 
     @contextmanager
     def descriptor(self) -> Iterator[int]:
-        """The caller's own, so that a `close` meanwhile cannot hand its number to another file."""
+        """A private descriptor, so that a concurrent `close` cannot free its number for reuse."""
         with os_errors(f"read {self.path}"):
             with self._lock:
                 if self._closed:
@@ -83,14 +83,14 @@ class InputFile:
         return bytes(out)
 
     def status(self) -> os.stat_result:
-        """An open file's takes no lock, since every matmul on the CPU asks for it."""
+        """The file's `fstat`. It takes no lock on an open file, since every CPU matmul calls it."""
         with suppress(ValueError, OSError):
             return os.fstat(self._file.fileno())
         with self.descriptor() as fd:
             return os.fstat(fd)
 
     def check_unchanged(self) -> None:
-        """The change time catches a writer that put the old time back, and a mere rename too."""
+        """Raise if the file has changed. The ctime reveals a restored mtime, and also a rename."""
         now = self.status()
         if any(getattr(now, key) != getattr(self.opened, key) for key in _SIGNS_OF_CHANGE):
             raise DamageError(f"{self.path} changed while it was being read; try again")

@@ -1,4 +1,4 @@
-"""Bounds on what a file may ask of a reader. SPEC.md lists them."""
+"""Limits on the sizes and counts in a file, which bound a reader's work. SPEC.md lists them."""
 
 from .errors import FormatError
 

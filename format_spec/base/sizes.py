@@ -1,4 +1,4 @@
-"""Byte counts as people write them."""
+"""Parsing and formatting of byte counts, and small integer helpers."""
 
 import operator
 import re
@@ -17,7 +17,7 @@ def format_size(nbytes: float) -> str:
 
 
 def parse_size(size: int | str) -> int:
-    """64MB is decimal; 64MiB and 64M are binary; a bare number is bytes."""
+    """Parse a size. 64MB is decimal; 64MiB and 64M are binary; a bare number is bytes."""
     match = re.fullmatch(
         r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?B|I)?|B)?", str(size).strip().upper()
     )

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
 
-# Called with the bytes done so far and the bytes in all.
+# Called with the bytes done so far and the total bytes.
 Progress: TypeAlias = Callable[[int, int], None]
 
 _THREADS = min(4, os.cpu_count() or 1)
@@ -16,7 +16,7 @@ JOBS_AHEAD = _THREADS + 2
 
 
 def in_order(jobs: Iterable[Callable[[], T]], ahead: int | None = None) -> Generator[T, None, None]:
-    """The jobs' results. Job i + `ahead` is taken only once result i has been used."""
+    """Yield the jobs' results in order. Job i + `ahead` starts only once result i has been used."""
     threads, ahead = (_THREADS, JOBS_AHEAD) if ahead is None else (ahead, ahead)
     pending: deque[Future[T]] = deque()
     with ThreadPoolExecutor(threads) as pool:

@@ -1,4 +1,4 @@
-"""A model's sizes, from the keys that all architectures share. A manifest alone holds them."""
+"""A model's sizes, from the GGUF keys that all architectures share. Only a manifest is needed."""
 
 import re
 
@@ -13,7 +13,7 @@ def context_length(manifest: Manifest) -> int | None:
 
 
 def vocabulary_size(manifest: Manifest) -> int | None:
-    """The tokenizer's tokens, or with none, the embedding's rows."""
+    """The number of tokens in the tokenizer, or without one, of rows in the embedding."""
     tokens = manifest.metadata.get("tokenizer.ggml.tokens")
     if tokens and (count := re.fullmatch(r"\[([0-9]{1,20}) values\]", tokens.preview)):
         return int(count[1])
@@ -22,7 +22,7 @@ def vocabulary_size(manifest: Manifest) -> int | None:
 
 
 def cache_bytes_a_token(manifest: Manifest) -> int:
-    """Of 16-bit keys and values, if every layer attends to the whole context."""
+    """The size of a 16-bit KV cache per token, if every layer attends to the whole context."""
 
     def need(key: str, fallback: int | None = None) -> int:
         name = f"{manifest.architecture}.{key}"

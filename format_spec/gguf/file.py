@@ -1,4 +1,4 @@
-"""One GGUF file, checked: its tensors' places, and digests of its metadata."""
+"""Read and validate one GGUF file: where its tensors are, and checksums of its metadata."""
 
 import math
 from bisect import bisect_right
@@ -95,7 +95,7 @@ def _place_tensors(header: GgufHeader, data_start: int, file_size: int) -> list[
 
 
 def _tensor(info: TensorInfo, offset: int, room: int) -> Tensor:
-    """The tensor as its file has it. One of an unknown type takes all `room` before the next."""
+    """Describe a GGUF tensor. One of an unknown type takes all the `room` up to the next tensor."""
     kind, weights = type_by_id(info.type_id), math.prod(info.shape)
     cols = info.shape[-1] if info.shape else 1
     if not kind.known:

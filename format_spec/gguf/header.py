@@ -1,4 +1,4 @@
-"""Walk a GGUF header, noting where values lie without decoding them."""
+"""Parse a GGUF header, recording where its values are without decoding them."""
 
 import struct
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class GgufHeader:
-    """`values` gives each metadata value's place in `data`, starting at its type."""
+    """A parsed header. `values` has each metadata value's slice of `data`, starting at its type."""
 
     data: memoryview
     values: dict[str, slice]
@@ -40,7 +40,7 @@ class GgufHeader:
 
 
 class _Cursor:
-    """A file is read as far as needed, and not mapped: a map that shrinks kills the process."""
+    """Reads a header as far as needed. It avoids mmap, which crashes if the file is truncated."""
 
     def __init__(self, source: bytes | InputFile) -> None:
         self._source, self.at = source, 0
@@ -92,7 +92,7 @@ class _Cursor:
     def _skip_strings(self, count: int) -> None:
         self._strings += count
         limits.enforce("the number of strings", self._strings, limits.MAX_STRINGS)
-        # A vocabulary has up to a million strings, so this loop leaves its bounds to struct.
+        # A vocabulary has up to a million strings, so this loop lets struct check the bounds.
         at, data, length_at = self.at, self.data, _LENGTH.unpack_from
         for _ in repeat(None, count):
             try:
@@ -130,7 +130,7 @@ def walk_header(source: bytes | InputFile) -> GgufHeader:
         cursor.skip_values(cursor.number("<I"), 1)
         if key not in values:
             values[key] = slice(start, cursor.at)
-        # A value states its own length, so an equal start is an equal value. This copies nothing.
+        # A value encodes its own length, so a prefix match means equality. This copies nothing.
         elif cursor.data.startswith(memoryview(cursor.data)[values[key]], start):
             repeated.append(key)
         else:
@@ -176,5 +176,5 @@ def preview_value(value: memoryview, width: int = 80) -> str:
         text = bytes(value[12 : 12 + width]).decode(errors="replace")
         return text if len(value) <= 12 + width else text + "..."
     number = decode_value(value)
-    # NumPy finds a float32's shortest digits; Python spells them alike under every NumPy.
+    # NumPy finds a float32's shortest digits. Python formats them, as NumPy's format varies.
     return str(float(str(np.float32(number))) if _SCALARS[kind] == "<f" else number)

@@ -1,4 +1,4 @@
-"""Read the GGUF headers that an artifact keeps, and hold its manifest to them."""
+"""Read the GGUF headers that an artifact keeps, and compare its manifest with them."""
 
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
@@ -12,7 +12,7 @@ from .shards import join_shards
 
 
 def source_manifest(artifact: Manifest, read_header: Callable[[int], bytes]) -> Manifest:
-    """What opening the artifact's GGUF would give. `read_header` takes a file's number."""
+    """The manifest of the artifact's original GGUF. `read_header` takes a file index."""
     count, shards = len(artifact.sources), []
     for index, source in enumerate(artifact.sources):
         try:
@@ -43,7 +43,7 @@ def disagreements(artifact: Manifest, source: Manifest) -> Iterator[str]:
 
 
 def _is_same_tensor(a: Tensor, b: Tensor) -> bool:
-    """A type that only one of the two releases knows has only its id to compare."""
+    """Compare two descriptions of a tensor. A type that either release lacks is compared by id."""
     both_know = a.type.block_bytes and b.type.block_bytes
     same_type = a.type == b.type if both_know else a.type.id == b.type.id
     return same_type and all(

@@ -1,4 +1,4 @@
-"""Open a GGUF with all of its shards, and describe it as a manifest that has no digests yet."""
+"""Open a GGUF with all of its shards, and describe it as a manifest without tensor checksums."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def retargeted_name(artifact: Path, arch: str) -> str:
 
 
 def shard_paths(path: Path, count: int) -> list[Path]:
-    # The name as given comes first: the Hub's cache links shard names to nameless blobs.
+    # Try the path as given first: in the Hub's cache, it is a symlink to a blob named by its hash.
     for candidate in (path, Path(os.path.realpath(path))):
         if match := _SHARD_NAME.fullmatch(candidate.name):
             names = (f"{match[1]}-{i + 1:05}-of-{count:05}{match[2]}" for i in range(count))
@@ -59,7 +59,7 @@ def open_gguf(
 
 
 def join_shards(shards: Sequence[tuple[str, int, GgufFile]]) -> Manifest:
-    """Each shard comes with its file's name and size."""
+    """Build one manifest from the (file name, file size, parsed file) of each shard."""
     metadata = shards[0][2].metadata
     architecture = metadata.get("general.architecture")
     return Manifest(

@@ -7,7 +7,7 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
 def is_only_looked_up(name: str, names: Container[str]) -> bool:
-    """True of an embedding, unless the model has no head and multiplies by its tokens' instead."""
+    """Whether the tensor is an embedding that is not also used as a tied output layer."""
     is_tied_head = name == "token_embd.weight" and "output.weight" not in names
     return name.endswith("_embd.weight") and not is_tied_head
 
@@ -18,5 +18,5 @@ def layer_of(name: str) -> int | None:
 
 
 def pattern_of(name: str) -> str:
-    """The name with a * for its layer, and for its expert if it has one."""
+    """The name with * in place of its layer number, and of its expert number if it has one."""
     return _NUMBER.sub("*", name)

@@ -1,4 +1,4 @@
-"""A layout contract: the address of every bit of a tile, as data."""
+"""Layout contracts: data that gives the address of every bit in a tile. See SPEC.md."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _MODE = re.compile(r"([nkb]):([1-9][0-9]{0,5}):([0-9]{1,6})")
 
 
 class Field(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`count` values of `bits` bits in each block."""
+    """A part of a quantization block, such as its scales: `count` values of `bits` bits each."""
 
     name: str
     count: int
@@ -26,7 +26,10 @@ class Field(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Piece(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A box of one field's bits, from [row, value, bit] `origin`, at strided bit addresses."""
+    """Places a box of one field's bits, which starts at the [row, value, bit] `origin`.
+
+    `at` is the bit address of that corner, and `modes` gives the size and stride along each axis.
+    """
 
     field: str
     at: int
@@ -35,7 +38,7 @@ class Piece(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Plane(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A share of each tile. A matrix stores a plane of all its tiles before the next plane."""
+    """A section of each tile. A matrix stores this plane of all its tiles before the next plane."""
 
     nbytes: int
     pieces: tuple[Piece, ...]
@@ -44,7 +47,7 @@ class Plane(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Contract(msgspec.Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
-    """`rows` rows of one block column."""
+    """The layout of a tile: one block of `cols` weights from each of `rows` adjacent rows."""
 
     type: str
     fields: tuple[Field, ...]

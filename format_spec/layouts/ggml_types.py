@@ -1,4 +1,4 @@
-"""ggml's tensor types: their block sizes, and their values."""
+"""ggml's tensor types: their block sizes, and dequantization in NumPy."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -68,7 +68,7 @@ def _decodable(kind: GgmlType) -> bool:
 
 
 def decode(kind: GgmlType, blocks: Bytes) -> NDArray[np.float32]:
-    """The weights of whole raw blocks, as a flat array."""
+    """Dequantize whole GGUF blocks into a flat array."""
     if blocks.size == 0:
         return np.zeros(0, np.float32)
     flat = np.ascontiguousarray(blocks).reshape(-1)
@@ -80,7 +80,7 @@ def decode(kind: GgmlType, blocks: Bytes) -> NDArray[np.float32]:
 
 
 def decode_rows(kind: GgmlType, blocks: Bytes) -> Iterator[tuple[int, NDArray[np.float32]]]:
-    """The values of [row, byte] blocks, a few rows at a time, with the number of the first."""
+    """Dequantize [row, byte] blocks a few rows at a time, yielding (first row, values)."""
     cols = blocks.shape[1] // kind.block_bytes * kind.block_weights
     step = max(1, _WEIGHTS_AT_ONCE // cols)
     for first in range(0, len(blocks), step):

@@ -1,8 +1,8 @@
 """How each tile family interleaves its rows.
 
-A block is a list of spans: small headers, and 32-byte strips of codes. A tile keeps the spans in
-the block's order and interleaves its rows within each, so a type is described once and each
-family says only how it interleaves.
+A block is a list of spans: small headers of scales, and 32-byte strips of quants ("codes"). A tile
+keeps the spans in the block's order and interleaves its rows within each. So a type is described
+once, and a family (mma16 for tensor cores, row32 for V100) says only how it interleaves.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,11 @@ RAW = "raw"
 
 @dataclass(frozen=True)
 class Interleave:
-    """How a family spreads one span of each of its rows. Strides are in bits."""
+    """How a tile family interleaves one span from each of its rows. Strides are in bits."""
 
     rows: int
     header_rows: Callable[[int], str]
-    # The 32 bytes of a strip, for lanes that take 8 adjacent columns, or two runs of 4.
+    # Modes for a 32-byte strip, for lanes that take 8 adjacent columns, or two runs of 4.
     runs_of_8: str
     runs_of_4: str
     half_strip: str

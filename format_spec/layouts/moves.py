@@ -1,4 +1,4 @@
-"""Byte moves between raw blocks and tiles, derived from two contracts and run in NumPy."""
+"""Pack GGUF blocks into tiles and back in NumPy, by byte moves derived from two contracts."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +10,7 @@ from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.limits import MIB
 from .contracts import Contract, bit_addresses
 
-# A gather index for a wider tile row would outgrow the cache that makes it fast.
+# The gather index of a wider tile row would not fit in the CPU's cache.
 _MAX_GATHERED_ROW_BYTES = MIB
 _BYTES_AT_ONCE = MIB // 4
 
@@ -51,7 +51,7 @@ def derive_moves(raw: Contract, tiled: Contract, to_tiles: bool) -> Moves:
 
 
 def pack(raw: Contract, tiled: Contract, rows: Bytes, buffer: Bytes | None = None) -> Bytes:
-    """Lay out [whole tiles of rows, row bytes] as one flat matrix, in `buffer` if given."""
+    """Pack [row, byte] blocks, in whole tile rows, into a flat array: `buffer` if it is given."""
     tile_rows, blocks = len(rows) // tiled.rows, rows.shape[1] // raw.tile_bytes
     nbytes = tile_rows * blocks * tiled.tile_bytes
     matrix = np.empty(nbytes, np.uint8) if buffer is None else buffer[:nbytes]
@@ -79,7 +79,7 @@ def unpack(raw: Contract, tiled: Contract, matrix: Bytes, blocks: int) -> Bytes:
 
 @dataclass(frozen=True)
 class PlaneStrides:
-    """Where a matrix keeps one plane, in bytes."""
+    """The offsets and strides of one plane in a packed matrix, in bytes."""
 
     tile_offset: int
     start: int
@@ -144,7 +144,10 @@ def _gather(tile_rows: Bytes, index: NDArray[np.intp], word: str, out: Bytes) ->
 def _word_gather(
     raw: Contract, tiled: Contract, blocks: int, to_tiles: bool
 ) -> tuple[NDArray[np.intp], str] | None:
-    """If a layout only reorders bytes: the source of each word of a tile row, and the word."""
+    """A gather index for one tile row, and the dtype of the words that it moves.
+
+    None unless the layout only reorders whole bytes and a single gather is practical.
+    """
     moves = derive_moves(raw, tiled, True)
     reorders_bytes = (moves.mask == 0xFF).all()
     fits_cache = blocks * tiled.tile_bytes <= _MAX_GATHERED_ROW_BYTES

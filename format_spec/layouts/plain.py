@@ -1,4 +1,4 @@
-"""Matrices that are not quantized, as layouts whose block is one number. No file names these."""
+"""Layouts for unquantized matrices, whose block is one number. They never appear in a file."""
 
 from .contracts import Contract, Field, Piece, Plane
 from .ggml_types import FLOAT_DTYPES, type_by_name

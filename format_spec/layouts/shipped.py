@@ -55,5 +55,5 @@ def find_layout(type_name: str, variant: str) -> Layout | None:
 
 
 def recognise(contract: Contract) -> Layout | None:
-    """The shipped layout with these very contents, whatever a file calls it."""
+    """The built-in layout with exactly this contract, whatever name a file gives it."""
     return _BY_DIGEST.get(contract.digest)

@@ -1,1 +1,1 @@
-"""`qpack bench`: the kernels beside their peers, in one run."""
+"""`qpack bench`: time qpack's kernels and their baselines in one run."""

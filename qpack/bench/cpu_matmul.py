@@ -1,4 +1,4 @@
-"""Each type's matmul on the CPU, beside a plain read of memory by the same threads."""
+"""Time each type's CPU matmul, and compare it with the same threads' memory bandwidth."""
 
 import mmap
 import statistics
@@ -34,7 +34,7 @@ def every_layout() -> list[Layout]:
 
 
 class CpuRig:
-    """Memory for the weights, which each type fills in turn."""
+    """Times CPU matmuls in one large weight buffer, which each type fills in turn."""
 
     def __init__(self, engine: Engine, cpu: Cpu) -> None:
         self._engine, self._activations = engine, cpu.activations
@@ -46,7 +46,7 @@ class CpuRig:
         self._memory[:] = 1
 
     def read_bandwidth(self) -> float:
-        """In bytes a second."""
+        """The threads' memory read bandwidth, in bytes a second."""
         return WEIGHT_BYTES / statistics.median(_seconds(self._read) for _ in range(_RUNS))
 
     def measure(self, layouts: Sequence[Layout]) -> Iterator[CpuMatmul]:
@@ -76,7 +76,7 @@ class CpuRig:
             )
             return seconds
 
-        # Each is timed beside a read, since other programs change what memory gives.
+        # Pair each matmul with a plain read, since other programs make the bandwidth vary.
         pairs = [(multiply(1, copies * _DISTINCT_ROWS), _seconds(self._read)) for _ in range(_RUNS)]
         rows = min(_PROMPT_ROWS, copies * _DISTINCT_ROWS)
         prompt = statistics.median(multiply(PROMPT_TOKENS, rows) for _ in range(_RUNS))
@@ -90,7 +90,7 @@ class CpuRig:
         )
 
     def _fill(self, held: Bytes) -> tuple[int, int]:
-        """With as many copies as fit. Gives their number and their size."""
+        """Fill the buffer with copies of `held`. Returns their number and their total bytes."""
         copies = WEIGHT_BYTES // held.size
         self._memory[: copies * held.size].reshape(copies, -1)[:] = held.ravel()
         return copies, copies * held.size

@@ -1,4 +1,4 @@
-"""The same model with ordinary dense matrices, to measure against."""
+"""Dequantize a model into ordinary dense matrices, as a baseline."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from qpack.loaders.torch.modules import Embedding, Linear, frozen
 
 
 def expand_in_place(model: Any) -> None:
-    """Fused layers stay fused, and a tied head tied. The quantized weights are freed."""
+    """Replace the quantized modules with dense ones and free them, keeping fusion and tying."""
     matrices: dict[str, nn.Parameter] = {}
     for name, _ in list(model.named_modules()):
         module = model.get_submodule(name)

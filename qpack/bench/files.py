@@ -1,4 +1,4 @@
-"""Converting, unpacking and loading a model's files, beside a plain read and upload."""
+"""Time converting, unpacking and loading a model, against a plain read and upload of its file."""
 
 import sys
 import threading
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.001
 
 
 def measure_files(model: Path, name: str, folder: Path, gpu: Device | None) -> FileResult:
-    """Files are in the page cache and kernels are compiled, so this times qpack's own work."""
+    """Time qpack's own work, with the files in the page cache and the kernels already compiled."""
     with warnings.catch_warnings(action="ignore", category=QpackWarning):
         with Store(model) as store:
             gguf = unpack(model, folder / "source")[0] if store.is_artifact else model
@@ -68,7 +68,7 @@ def _cold_start(start: Callable[[], Model], plain: float, gpu: Device | None) ->
 
 
 def _peak_bytes(start: Callable[[], Model], gpu: Device) -> int:
-    """The most that the driver's free memory fell during a load, polled from another thread."""
+    """The peak VRAM of a load, found by polling the driver's free memory from another thread."""
     _empty_torch_cache()
     free, loaded = [gpu.free_bytes()], threading.Event()
 
@@ -96,7 +96,7 @@ def _empty_torch_cache() -> None:
 
 
 def _plain_read_seconds(path: Path, gpu: Device | None) -> float:
-    """One thread reads into two pinned buffers in turn, and uploads each, checking nothing."""
+    """Time one thread reading the file and uploading it, double-buffered, with no checksums."""
     _empty_torch_cache()
     started = time.perf_counter()
     with ExitStack() as cleanup:

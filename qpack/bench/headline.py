@@ -1,4 +1,4 @@
-"""Whole tokens beside llama.cpp's, and with each of the optimisations switched off in turn."""
+"""End-to-end tokens a second: against llama.cpp, and with each optimisation off in turn."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,7 @@ from .random_model import Shape
 from .results import TokenRate, WholeTokens
 
 POSITIONS, PROMPTS, TOKENS = (128, 4096), (128, 512, 2048), 64
-# On the CPU, the one prompt that is timed, and after which decoding is.
+# The length of the one prompt that is timed on the CPU. Decoding is timed after it.
 CPU_PROMPT = 512
 
 
@@ -66,7 +66,7 @@ def measure_tokens(
                         without[name] = whole_model.decode_rate(model, positions[0], TOKENS)
         except torch.OutOfMemoryError as error:
             raise DeviceError(f"{gpu.name} has no room for the model") from error
-        # The peer needs the GPU's memory next.
+        # Free the VRAM for llama-bench.
         del model
         torch.cuda.empty_cache()
         peer: Any = ({}, {}, None)

@@ -1,4 +1,4 @@
-"""llama.cpp's own benchmark, as a peer on the same file."""
+"""Run llama.cpp's llama-bench on the same GGUF, as a baseline."""
 
 import subprocess
 from collections.abc import Sequence
@@ -25,10 +25,10 @@ def run_llama_bench(
     threads: int | None = None,
     runs: int = 3,
 ) -> tuple[dict[int, float], dict[int, float], str]:
-    """Tokens a second after each position and in each prompt, and the backends that it ran on.
+    """Decode tokens a second by position, prefill tokens a second by length, and the backends.
 
-    With `threads` it runs on the CPU. There its flash attention can slow decoding down, so that
-    figure is the better of those with and without it.
+    With `threads` it runs on the CPU. Flash attention can slow decoding down there, so the decode
+    rate is the better of the runs with and without it.
     """
     placing = ["-ngl", 0, "-t", threads] if threads else ["-ngl", 999]
 

@@ -13,7 +13,7 @@ _RUNS = 5
 
 
 def measure_cpu(workload: Workload) -> list[CpuResult]:
-    """On about one chunk of the commonest shape in each layout."""
+    """Time each layout on about one chunk of its commonest matrix shape."""
     by_layout = {shape.layout: shape for shape, _ in workload.quantized_shapes.most_common()[::-1]}
     return [_measure(shape) for shape in by_layout.values()]
 

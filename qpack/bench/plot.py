@@ -17,7 +17,7 @@ _PEERS = {
 
 
 def new_figure(path: Path) -> Any:
-    """Called before the run, so that a plot that cannot be made does not waste one."""
+    """Make an empty figure. Call it before the run, so that a bad path or install fails early."""
     try:
         from matplotlib.figure import Figure
     except ImportError:

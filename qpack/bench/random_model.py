@@ -27,7 +27,7 @@ class Shape:
 
 
 def random_tensor(type_name: str, shape: Sequence[int], rng: np.random.Generator) -> Bytes:
-    """Random codes under small, finite scales, shaped [..., row bytes]."""
+    """A tensor of random quants with small, finite scales, shaped [..., row bytes]."""
     kind = type_by_name(type_name)
     if kind.block_weights == 1:
         values = rng.standard_normal(shape, np.float32)
@@ -37,7 +37,7 @@ def random_tensor(type_name: str, shape: Sequence[int], rng: np.random.Generator
 
 
 def list_tensors(shape: Shape) -> dict[str, tuple[str, list[int]]]:
-    """Q4_K_M keeps six bits in the head, and in two matrices of half the layers."""
+    """Each tensor's type and shape. The output layer and half of attn_v and ffn_down are Q6_K."""
     width = shape.width
     tensors = {"token_embd": ("Q4_K", [shape.embedding_rows, width])}
     for layer in range(shape.layers):
@@ -59,7 +59,7 @@ def list_tensors(shape: Shape) -> dict[str, tuple[str, list[int]]]:
 
 
 def write_model(path: Path, shape: Shape, served: bool = False) -> None:
-    """A `served` model has no tokenizer, since llama.cpp would refuse the made-up one."""
+    """Write the GGUF. With `served` it has no tokenizer, as llama.cpp refuses the made-up one."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_name("random weights")
     writer.add_block_count(shape.layers)

@@ -1,4 +1,4 @@
-"""What the benchmark found. `--json` prints a Result. Dictionaries go by batch size."""
+"""The benchmark's results. `--json` prints a Result. `batches` are keyed by batch size."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ from .tokens import GenerationResult
 
 
 class Timing(msgspec.Struct, frozen=True):
-    """One contender's call. Its GB/s counts its own weights; `error` is relative, by norm."""
+    """One implementation's call. GB/s counts its own weight bytes; `error` is relative, by norm."""
 
     microseconds: float
     gb_per_second: float
@@ -16,7 +16,10 @@ class Timing(msgspec.Struct, frozen=True):
 
 
 class BatchResult(msgspec.Struct, frozen=True):
-    """`speedups` is packed over each other contender. Packing's own gain is over its baseline."""
+    """The timings at one batch size. `speedups` has the packed kernel's over each of the others.
+
+    `break_even_calls` is how many calls save as much time, against raw blocks, as packing takes.
+    """
 
     timings: dict[str, Timing]
     speedups: dict[str, float]
@@ -24,7 +27,7 @@ class BatchResult(msgspec.Struct, frozen=True):
 
 
 class MatrixResult(msgspec.Struct, frozen=True):
-    """`count` matrices of the model have this shape. Packing and unpacking run on the GPU."""
+    """The timings of a shape that `count` matrices have. Packing and unpacking run on the GPU."""
 
     type: str
     layout: str
@@ -39,13 +42,13 @@ class MatrixResult(msgspec.Struct, frozen=True):
 
 
 class RoutedTiming(Timing, frozen=True):
-    """Its GB/s counts each chosen expert once. `speedup` is over cuBLAS in fp16."""
+    """An MoE matmul. GB/s counts each chosen expert once; `speedup` is over fp16 cuBLAS."""
 
     speedup: float
 
 
 class StackResult(msgspec.Struct, frozen=True):
-    """A token takes `chosen` of the `experts`, at random."""
+    """The timings of expert weights. Each token uses `chosen` of the `experts` at random."""
 
     type: str
     layout: str
@@ -69,7 +72,7 @@ class DecodeStep(msgspec.Struct, frozen=True):
 
 
 class TokenRate(msgspec.Struct, frozen=True):
-    """`speedup` is over llama.cpp. A prompt has no `bandwidth_share`."""
+    """A decode or prefill rate. `speedup` is over llama.cpp. Prefill has no `bandwidth_share`."""
 
     tokens_per_second: float
     bandwidth_share: float | None
@@ -78,7 +81,10 @@ class TokenRate(msgspec.Struct, frozen=True):
 
 
 class WholeTokens(msgspec.Struct, frozen=True):
-    """By position, and by a prompt's length. `without` has the first rate, with each switch off."""
+    """End-to-end rates: `decoding` by position, and `prompts` by prompt length.
+
+    `without` has the decode rate at the first position with each optimisation switched off.
+    """
 
     decoding: dict[int, TokenRate]
     prompts: dict[int, TokenRate]
@@ -87,7 +93,7 @@ class WholeTokens(msgspec.Struct, frozen=True):
 
 
 class ColdStart(msgspec.Struct, frozen=True):
-    """`paths` are those that the load took; `ratio` is its time over the plain read's."""
+    """One load's time. `paths` are its tensors' paths; `ratio` is its time over a plain read's."""
 
     seconds: float
     ratio: float
@@ -115,7 +121,7 @@ class CpuResult(msgspec.Struct, frozen=True):
 
 
 class CpuMatmul(msgspec.Struct, frozen=True):
-    """One token's GB/s of weights, also as a share of a plain read, and a prompt's GFLOP/s."""
+    """A CPU matmul: decode GB/s of weights, also as a share of a plain read; prefill GFLOP/s."""
 
     type: str
     layout: str
@@ -126,7 +132,7 @@ class CpuMatmul(msgspec.Struct, frozen=True):
 
 
 class Processor(msgspec.Struct, frozen=True):
-    """The CPU that was timed, and how fast its `threads` only read memory."""
+    """The CPU that was timed, and the memory read bandwidth of its `threads`."""
 
     name: str
     instruction_set: str
@@ -136,7 +142,10 @@ class Processor(msgspec.Struct, frozen=True):
 
 
 class Card(msgspec.Struct, frozen=True):
-    """`copy_gb_per_second` is the better of the two copies. The rated figure is the driver's."""
+    """The GPU that was timed. `copy_gb_per_second` is the better of memcpy and the copy kernel.
+
+    `rated_gb_per_second` comes from the driver.
+    """
 
     name: str
     arch: str
@@ -149,9 +158,7 @@ class Card(msgspec.Struct, frozen=True):
 
 
 class Result(msgspec.Struct):
-    """It has a `gpu` or a CPU's `processor`, and only that one's figures.
-
-    `notes` says what was left out, and why."""
+    """A whole run, on either a `gpu` or a CPU (`processor`). `notes` says what was left out."""
 
     model: str
     ok: bool = True

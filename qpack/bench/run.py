@@ -31,14 +31,17 @@ from .workload import Workload, model_workload, synthetic_workload
 
 DEFAULT_BATCHES = (1, 4, 16, 64, 512, 2048)
 SYNTHETIC_SHAPE = random_model.Shape()
-# Layers of the random model that is written to disk, with no vocabulary, to time its files.
+# The number of layers in the random model that is written to time conversion and loading.
 _FILE_LAYERS = {"gpu": 8, "cpu": 2}
 _GENERATED_TOKENS = 128
 
 
 @dataclass(frozen=True)
 class Options:
-    """A `brief` run leaves out single matrices, files and packing; and tokens, unless asked for."""
+    """What to time. `brief` skips single matrices, files, packing and end-to-end rates.
+
+    `each_off` or `llama_bench` brings the end-to-end rates back.
+    """
 
     batches: Sequence[int] = DEFAULT_BATCHES
     tune: bool = False
@@ -89,7 +92,7 @@ def run_benchmark(model: Path | None, options: Options, announce: Callable[[str]
 
 
 def _find_gpu(options: Options, notes: list[str]) -> Device | None:
-    """None stands for the CPU."""
+    """The GPU to time, or None to time the CPU."""
     if options.device != "auto":
         return discovery.find_device(options.device)
     try:
@@ -128,7 +131,7 @@ def _measure_kernels(
     with gpu.new_stream() as stream:
         rig = Rig(Stream(gpu, stream), time_graph)
         copies = rig.copy_bandwidths()
-        # A large memcpy in a graph can be slow, which would flatter every share.
+        # A large memcpy in a CUDA graph can be slow, which would inflate every bandwidth share.
         bandwidth = max(copies)
         rates = (rate / 1e9 for rate in (bandwidth, *copies, gpu.rated_bandwidth))
         size = (gpu.multiprocessors, gpu.l2_bytes)
@@ -183,7 +186,7 @@ def _measure_matrices(
         measure = partial(measure_matrix, rig, shape, count, batches, bandwidth)
         try:
             result.matrices.append(measure(with_int4=not no_int4))
-        except RuntimeError as error:  # torch's. A peer's failure should not cost the whole run.
+        except RuntimeError as error:  # From torch's int4 baseline, which must not end the run.
             no_int4 = str(error)
             result.matrices.append(measure(with_int4=False))
     for stack in workload.stacks:

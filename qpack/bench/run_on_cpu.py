@@ -1,4 +1,4 @@
-"""The benchmark of the CPU's kernels: each type's matmul, and then whole tokens."""
+"""The CPU benchmark: each type's matmul, and then end-to-end tokens a second."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +16,7 @@ from .results import Processor, Result
 def measure_kernels(
     result: Result, cpu: Cpu, types: set[str] | None, announce: Callable[[str], None]
 ) -> None:
-    """With no `types`, all that have kernels."""
+    """Time the matmul of each of `types`, or if that is None, of every type that has kernels."""
     layouts = [one for one in every_layout() if types is None or one.contract.type in types]
     announce("Timing each type's matmul")
     try:
@@ -40,7 +40,7 @@ def measure_tokens(
     llama_bench: Path | None,
     announce: Callable[[str], None],
 ) -> None:
-    """Failing is a failure of the run only if a comparison with llama.cpp was asked for."""
+    """Time prefill and decoding. An error fails the run only if `llama_bench` was given."""
     cause: object = "the CPU has no kernels" if model else "on the CPU, that needs a model's file"
     if model and result.processor:
         announce("Timing whole tokens")

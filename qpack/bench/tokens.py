@@ -1,4 +1,4 @@
-"""Greedy decoding by a qpack model, beside the same model expanded to fp16."""
+"""Time greedy decoding by a qpack model, against the same model dequantized to fp16."""
 
 import statistics
 import time
@@ -11,7 +11,7 @@ from qpack.format_spec.base.errors import DeviceError, UsageError
 from qpack.format_spec.base.input_file import StrPath
 from qpack.loaders.core.extras import require_extra
 
-# Any tokens take as long, and these need no tokenizer.
+# The speed does not depend on the tokens, and fixed ids need no tokenizer.
 _PROMPT = range(8)
 _RUNS = 3
 
@@ -22,7 +22,7 @@ class DecodingSpeed(msgspec.Struct, frozen=True):
 
 
 class GenerationResult(msgspec.Struct, frozen=True):
-    """`matching_tokens` counts the tokens before the two texts first differ."""
+    """Both models' speeds. `matching_tokens` counts the tokens before their outputs differ."""
 
     file: str
     device: str
@@ -38,7 +38,7 @@ class GenerationResult(msgspec.Struct, frozen=True):
 def measure_generation(
     path: StrPath, device: str, tokens: int, **load_options: Any
 ) -> GenerationResult:
-    """The median of three runs of `tokens` steps each, after the prompt and the graph's capture.
+    """The median of three runs of `tokens` steps each, after prefill and CUDA graph capture.
 
     Both models have fp16 activations, the same fused layers and the same decoder.
     """

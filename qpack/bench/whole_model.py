@@ -1,4 +1,4 @@
-"""The headline: whole tokens a second, from the decoder that `qpack generate` runs."""
+"""End-to-end tokens a second, from the decoder that `qpack generate` runs."""
 
 import copy
 import statistics
@@ -30,7 +30,7 @@ _DISTINCT_LAYERS = 2
 
 @contextmanager
 def opened(path: Path, gpu: Device, layers: int | None = None) -> Iterator[Any]:
-    """With `layers`, the file's own are copied on the device until there are so many."""
+    """Load the model on a GPU. With `layers`, clone its layers until there are that many."""
     header = Header.read(path, None)
     model = build_model(
         header, read_config(header), "cuda" if gpu.label == "cpu" else gpu.label, "float16"
@@ -47,7 +47,7 @@ def opened(path: Path, gpu: Device, layers: int | None = None) -> Iterator[Any]:
 
 @contextmanager
 def opened_on_cpu(path: Path, cpu: Cpu) -> Iterator[Any]:
-    """With torch's threads set as `qpack generate` sets them."""
+    """Load the model on the CPU, with torch's thread count set as `qpack generate` sets it."""
     header, earlier = Header.read(path, None), torch.get_num_threads()
     options = {"threads": cpu.threads, "activations": cpu.activations}
     model = build_model(header, read_config(header), "cpu", None, None, **options)
@@ -68,7 +68,7 @@ def write_seed_model(folder: Path, shape: random_model.Shape, whole: bool) -> Pa
 
 
 def bytes_for_a_token(model: Any, position: int) -> int:
-    """The matrices that it is multiplied by, and the keys and values that it attends to."""
+    """The bytes that decoding one token reads: the weight matrices it uses, and the KV cache."""
     quantized = (module for module in model.modules() if isinstance(module, Quantized))
     linears = [module for module in quantized if not isinstance(module, Embedding)]
     config, layers = model.config, sum(name.endswith("attn") for name, _ in model.named_modules())
@@ -85,7 +85,7 @@ def _share_used(linear: Quantized, config: Any) -> float:
 
 
 def decode_rate(model: Any, position: int, tokens: int) -> float:
-    """Tokens a second after a prompt of `position` tokens, in a context as long as the model's."""
+    """Decode tokens a second after a prompt of `position` tokens, with the model's full context."""
     decoder, seconds = Decoder(model, model.config.max_position_embeddings), []
     for _ in range(_RUNS):
         # The host is a step ahead, so the first token after the prompt may be ready already.
@@ -109,7 +109,7 @@ def prompt_rate(model: Any, length: int) -> float:
 
 
 def cpu_rates(model: Any, length: int, tokens: int) -> tuple[float, float, int]:
-    """Tokens a second in a prompt and after it, and how many runs those are the medians of."""
+    """Prefill and decode tokens a second, and the number of runs that they are the medians of."""
     decoder, prompts, replies = Decoder(model, length + tokens + 1), list[float](), list[float]()
     # This starts the threads, and touches the weights' pages.
     list(decoder.generate(_prompt(model, min(length, 32)), 2))

@@ -32,7 +32,7 @@ _QWEN3_ROUTING = (128, 8)
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """Without a `layout`, dense numbers of `dtype`. `sample` gives first rows, which repeat."""
+    """A matrix to time: dense `dtype` if it has no `layout`. `sample` gives rows to repeat."""
 
     kind: GgmlType
     rows: int
@@ -60,7 +60,7 @@ class MatrixShape:
 
 @dataclass(frozen=True)
 class StackShape:
-    """A token uses `chosen` of the `experts`."""
+    """The shape of MoE expert weights. A token uses `chosen` of the `experts`."""
 
     expert: MatrixShape
     experts: int
@@ -69,7 +69,7 @@ class StackShape:
 
 @dataclass(frozen=True)
 class Workload:
-    """Each of `layers` is matrices that share an input."""
+    """The matmuls to time. Each of `layers` is a group of matrices that share an input."""
 
     name: str
     layers: list[tuple[MatrixShape, ...]]
@@ -98,7 +98,7 @@ def synthetic_workload(arch: int, shape: random_model.Shape) -> Workload:
 
 
 def model_workload(store: Store, arch: int) -> Workload:
-    """In the layouts that a load would give, with as many experts as one token uses."""
+    """A model's matmuls, in the layouts that a load would give, with the experts of one token."""
     store.open_sources()
     found = list(_stacks_of(store, arch))
     used = [(name, stack.expert) for name, stack in found for _ in range(stack.chosen)]
@@ -110,7 +110,7 @@ def model_workload(store: Store, arch: int) -> Workload:
 
 
 def _stacks_of(store: Store, arch: int) -> Iterator[tuple[str, StackShape]]:
-    """A matrix is a stack of one."""
+    """Each weight tensor's name and shape. An ordinary matrix counts as one expert."""
     planner, metadata = Planner(store.manifest, Gpu(arch)), Metadata(store.read_gguf_header(0))
     used = metadata.get(f"{store.manifest.architecture}.expert_used_count")
     for tensor in store.manifest.tensors:
@@ -130,7 +130,7 @@ def _stacks_of(store: Store, arch: int) -> Iterator[tuple[str, StackShape]]:
 
 
 def _group(matrices: Iterable[tuple[str, MatrixShape]]) -> list[tuple[MatrixShape, ...]]:
-    """Fuse Q, K and V, and gate with up. Embeddings are looked up, unless one is the head too."""
+    """Group Q, K and V, and gate with up. Skip embeddings, unless tied to the output layer."""
     named = list(matrices)
     names = {name for name, _ in named}
     layers: dict[object, list[MatrixShape]] = defaultdict(list)

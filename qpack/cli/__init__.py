@@ -69,14 +69,20 @@ def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     is_eager=True,
     expose_value=False,
     callback=_show_version,
-    help="Show the release and the format version that it writes.",
+    help="Show qpack's version and the format version that it writes.",
 )
 @click.pass_context
 def main(ctx: click.Context) -> None:
-    """Prepack GGUF weights, and multiply by them on NVIDIA GPUs.
+    """Pack GGUF models losslessly, and run them on NVIDIA GPUs and on CPUs.
 
-    Exit status: 0 for yes, 1 for no (differences, damage, a fallback), 2 for an error.
+    `qpack convert` packs a GGUF into an artifact: one .qpack file for both GPU and CPU, with the
+    quantized weights reordered for qpack's kernels. A model can be a local file, or a name on the
+    Hugging Face Hub such as org/repo:Q4_K_M.
+
+    Exit status: 0 for success, 1 for a negative result (differences, corruption, a failed check), 2
+    for an error.
     """
-    # The command is imported by now. `qpack.__main__` has a context for the time that it runs.
+    # The command is imported by now. While it runs, this context from `qpack.__main__` makes Ctrl-C
+    # raise KeyboardInterrupt.
     if ctx.obj:
         ctx.with_resource(ctx.obj)

@@ -43,26 +43,50 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
     default=",".join(map(str, DEFAULT_BATCHES)),
     show_default=True,
     callback=_parse_batches,
-    help="Batch sizes, with commas between.",
+    help="Batch sizes to time on the GPU, separated by commas.",
 )
 @device_options
-@click.option("--tune", is_flag=True, help="First find and store this GPU's best launch shapes.")
-@click.option("--brief", is_flag=True, help="Time only memory and a decode step's matmuls.")
+@click.option(
+    "--tune",
+    is_flag=True,
+    help="First autotune the GPU kernels, and save the results for later loads.",
+)
+@click.option(
+    "--brief",
+    is_flag=True,
+    help="Time only memory bandwidth and a decode step's matmuls (on the CPU, each type's matmul).",
+)
 @click.option(
     "--llama-bench",
     type=click.Path(
         exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path
     ),
-    help="llama.cpp's program, to run on the same GGUF.",
+    help="The path of llama.cpp's llama-bench, to run on the same GGUF for comparison.",
 )
-@click.option("--without", type=click.Choice(SWITCHES), multiple=True, help="Switch this off.")
-@click.option("--each-off", is_flag=True, help="Also time with each of those off in turn.")
-@click.option("--plot", "picture", type=PATH, metavar="OUT.svg", help="Draw the results.")
+@click.option(
+    "--without",
+    type=click.Choice(SWITCHES),
+    multiple=True,
+    help="Switch off this GPU optimisation. Can be repeated.",
+)
+@click.option(
+    "--each-off",
+    is_flag=True,
+    help="Also time with each optimisation that --without lists switched off in turn.",
+)
+@click.option(
+    "--plot",
+    "picture",
+    type=PATH,
+    metavar="OUT.svg",
+    help="Plot the results to this .svg, .png or .pdf file.",
+)
 @json_option
 def bench(file: str | None, picture: str | None, as_json: bool, **given: Any) -> None:
-    """Time whole tokens and the kernels beside their peers, on a model or an 8B model's shapes.
+    """Benchmark tokens a second, the kernels and load times.
 
-    Exits with 1 if a result is wrong, or if a part of the run failed.
+    FILE is a GGUF or a .qpack artifact. Without it, random weights in Llama-3-8B's shapes are used.
+    Exits with 1 if a kernel's result is wrong, or if a part of the run failed.
     """
     if given["brief"] and picture:
         raise click.UsageError("a --brief run leaves nothing to --plot")

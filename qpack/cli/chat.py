@@ -18,7 +18,7 @@ from .text_options import text_options
 
 @click.command()
 @click.argument("file", type=PATH, metavar="MODEL")
-@click.option("-p", "--prompt", help="The first message.")
+@click.option("-p", "--prompt", help="The first user message.")
 @text_options(default_tokens=None)
 def chat(
     file: str,
@@ -28,10 +28,10 @@ def chat(
     stops: Sequence[str],
     **options: Any,
 ) -> None:
-    """Talk to a model: each line of standard input is a message.
+    """Chat with a model: each line of standard input is a message.
 
-    MODEL is an artifact or a GGUF: a file, or a name on the Hub. Ctrl-C ends a reply, and Ctrl-D
-    the chat.
+    MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Ctrl-C stops a
+    reply, and Ctrl-D ends the chat.
     """
     require_extra("hf", "qpack chat")
     with Writer(file, options) as writer:

@@ -30,7 +30,7 @@ _CACHE_ITEM_BYTES = 2
 
 
 class Fit(msgspec.Struct, frozen=True):
-    """`fits` and `largest_context` are None unless a memory was named."""
+    """The VRAM that a model needs. `fits` and `largest_context` are None without --memory."""
 
     gpu_bytes: int
     peak_gpu_bytes: int
@@ -43,7 +43,7 @@ class Fit(msgspec.Struct, frozen=True):
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """`failures` has a sentence for a load that would fail, and for each limit that is not met."""
+    """The outcome. `failures` describes each unmet limit, and a load that would fail."""
 
     ok: bool
     failures: list[str]
@@ -69,22 +69,33 @@ def _parse_percent(_: click.Context, __: click.Parameter, text: str | None) -> F
 @click.command()
 @click.argument("model", type=PATH)
 @click.option(
-    "--arch", help=f"Such as sm_70, or native.  [default: an artifact's own, or {DEFAULT_ARCH}]"
+    "--arch",
+    help="The GPU architecture to check for, such as sm_70, or native for the local GPU.  "
+    f"[default: the one an artifact was packed for, or {DEFAULT_ARCH}]",
 )
-@click.option("--strict", is_flag=True, help="Exit with 1 if any tensor would fall back.")
+@click.option(
+    "--strict",
+    is_flag=True,
+    help="Exit with 1 if any tensor would fall back: the GPU cannot run its packed "
+    "layout, or its type has no kernel.",
+)
 @click.option(
     "--min-packed",
     metavar="PERCENT",
     callback=_parse_percent,
-    help="Exit with 1 if less of the quantized bytes would run packed.",
+    help="Exit with 1 if a smaller share of the quantized bytes would run in a packed layout.",
 )
 @click.option(
     "--context",
     type=click.IntRange(1, 1 << 48),
     metavar="TOKENS",
-    help="Add the memory of a key and value cache of this many tokens.",
+    help="Include a KV cache of this many tokens in the VRAM needed.",
 )
-@click.option("--memory", metavar="SIZE", help="Exit with 1 if more GPU memory would be needed.")
+@click.option(
+    "--memory",
+    metavar="SIZE",
+    help="Exit with 1 if the model would need more VRAM than this, such as 24GiB.",
+)
 @source_option
 @json_option
 def check(
@@ -97,7 +108,10 @@ def check(
     source: str | None,
     as_json: bool,
 ) -> None:
-    """Show what loading an artifact or a GGUF would do, and the GPU memory that it would need."""
+    """Show how a model would load on a GPU, and the VRAM it needs.
+
+    MODEL is a GGUF or a .qpack artifact. Nothing is loaded, so this works without a GPU.
+    """
     limit = None if memory is None else parse_size(memory)
     is_gate = strict or min_packed is not None or limit is not None
     with Store(*locate(model, source)) as store:
@@ -131,9 +145,9 @@ def check(
 
 
 def _try_files(store: Store, thoroughly: bool) -> tuple[bool, str]:
-    """Whether any source was found, and what would stop a load.
+    """Whether the source GGUF was found, and what would stop a load.
 
-    Only its weights tell a GGUF from a fine-tune of it, so a gate reads them.
+    Only the weights tell a GGUF from a fine-tune of it, so `thoroughly` reads those too.
     """
     try:
         store.open_sources()
@@ -216,7 +230,7 @@ def _describe_shares(by_path: dict[str, int]) -> str:
 
 
 def _percent(part: int, whole: int) -> str:
-    """Rounding never makes some into none, or most into all."""
+    """Format a percentage, never rounding a partial share to 0% or 100%."""
     return (
         f"{part // whole:.0%}"
         if part in (0, whole)

@@ -23,39 +23,49 @@ _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source)"
     "-o",
     "--output",
     type=PATH,
-    help="By default, MODEL.qpack (MODEL-ARCH.qpack for an artifact) here.",
+    help="The file to write. By default, ./MODEL.qpack, or ./MODEL-ARCH.qpack if MODEL "
+    "is an artifact.",
 )
 @click.option(
     "--arch",
     default=DEFAULT_ARCH,
     show_default=True,
     metavar="ARCH",
-    help="The GPU architecture to pack for; native asks the local GPU.",
+    help="The GPU architecture to pack for, or native for the local GPU. The file also "
+    "runs on CPUs.",
 )
-@click.option("--weightless", is_flag=True, help="Write only the manifest; loads read the GGUF.")
+@click.option(
+    "--weightless",
+    is_flag=True,
+    help="Write a small file without the weights, which are then read from the GGUF at each load.",
+)
 @click.option("--compress", is_flag=True, help="Compress with zstd, which saves a few percent.")
 @click.option(
     "--only",
     multiple=True,
     metavar="GLOB",
-    help="Pack only the tensors that match, and carry the rest. Can be repeated.",
+    help="Pack only the tensors whose names match, and copy the rest unchanged. Can be repeated.",
 )
 @click.option(
     "--scales",
     type=click.Choice(["compact", "wide"]),
-    help="wide stores 6-bit scales as whole bytes (sm_70 only). By default, compact.",
+    help="How to store Q4_K's 6-bit scales: compact (the default) as in the GGUF, or "
+    "wide, as whole bytes that need no unpacking (sm_70 only).",
 )
 @click.option(
-    "--budget", metavar="SIZE", help="Use wide scales for at most this many extra GPU bytes."
+    "--budget",
+    metavar="SIZE",
+    help="Use wide scales only up to this much extra VRAM, such as 64MB.",
 )
 @click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing.")
 @source_option
 @force_option
 @json_option
 def convert(model: str, output: str | None, as_json: bool, **options: Any) -> None:
-    """Convert a GGUF into a prepacked artifact, or retarget an artifact.
+    """Pack a GGUF into a .qpack file, called an artifact.
 
-    For a split model, name any one of its shards.
+    The quantized weights are reordered for qpack's kernels, and nothing is lost. MODEL can also be
+    an artifact, to repack it with other options. For a split model, name any one of its shards.
     """
     with showing_progress("Converting") as progress:
         result = facade.convert(model, output, progress=progress, **options)

@@ -15,20 +15,22 @@ _OPTIONS = (
         "--device",
         default="auto",
         show_default=True,
-        help="cuda, cuda:1, cpu, or auto: the GPU if there is one.",
+        help="Where to run: cuda, cuda:N, cpu, or auto for the GPU if there is one, else the CPU.",
     ),
     click.option(
         "--threads",
         type=click.IntRange(1),
         metavar="N",
-        help="Threads on the CPU.  [default: the physical cores that qpack may use]",
+        help="The number of threads when running on the CPU.  [default: the physical cores "
+        "that qpack may use]",
     ),
     click.option(
         "--activations",
         type=click.Choice(ACTIVATIONS),
         default="exact",
         show_default=True,
-        help="On the CPU, int8 rounds the activations as llama.cpp does, and is faster.",
+        help="On the CPU: exact keeps the activations in floating point; int8 quantizes them "
+        "as llama.cpp does, and is faster.",
     ),
 )
 

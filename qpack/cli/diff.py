@@ -26,11 +26,22 @@ _MOST_LINES = 48
 @click.command()
 @click.argument("a", type=PATH)
 @click.argument("b", type=PATH)
-@click.option("--values", is_flag=True, help="Measure how far each changed tensor moved.")
 @click.option(
-    "--plot", type=PATH, metavar="OUT.svg", help="With --values: draw that by layer and tensor."
+    "--values",
+    is_flag=True,
+    help="Dequantize each tensor that differs, and show its largest and relative RMS error.",
 )
-@click.option("--weights-only", is_flag=True, help="Leave packing out of the comparison.")
+@click.option(
+    "--plot",
+    type=PATH,
+    metavar="OUT.svg",
+    help="With --values: plot the errors by layer and tensor to this file.",
+)
+@click.option(
+    "--weights-only",
+    is_flag=True,
+    help="Compare only weights and metadata, not how two artifacts are packed.",
+)
 @all_option
 @json_option
 def diff(
@@ -42,7 +53,7 @@ def diff(
     everything: bool,
     as_json: bool,
 ) -> None:
-    """Compare two models, each a GGUF or an artifact.
+    """Compare two models, each a GGUF or a .qpack artifact.
 
     Exits with 1 if they differ.
     """
@@ -73,7 +84,7 @@ def diff(
 
 @dataclass(frozen=True)
 class _Section:
-    """An entry is one row or a few. Under a `header`, the second and third columns are figures."""
+    """A titled table. An entry is a few rows. With a `header`, columns 2 and 3 are numbers."""
 
     title: str
     entries: Sequence[Sequence[Sequence[str]]]
@@ -120,7 +131,7 @@ def _sections(found: Difference, apart: bool) -> list[_Section]:
 
 
 def _values(changes: Sequence[ValueChange], apart: bool) -> _Section:
-    """The worst come first, and of a line's tensors, the worst gives its figures."""
+    """The table of errors, worst first. Tensors that share a line show their worst figures."""
 
     def badness(change: ValueChange) -> float:
         return math.inf if change.relative_rms is None else change.relative_rms

@@ -13,13 +13,24 @@ _MARKS = {True: "ok", False: "PROBLEM", None: "-"}
 
 
 @click.command()
-@click.option("--gpu", "index", type=click.IntRange(0), help="Its number.  [default: the current]")
-@click.option("--all", "every_kernel", is_flag=True, help="Check every kernel; takes minutes.")
+@click.option(
+    "--gpu",
+    "index",
+    type=click.IntRange(0),
+    help="The index of the GPU to check.  [default: the current CUDA device]",
+)
+@click.option(
+    "--all",
+    "every_kernel",
+    is_flag=True,
+    help="Run the self-test of every kernel, which takes minutes.",
+)
 @json_option
 def doctor(index: int | None, every_kernel: bool, as_json: bool) -> None:
-    """Say whether this machine is ready to run qpack on a GPU, and if not, what to run.
+    """Check the GPU and CPU setup, and suggest fixes.
 
-    It also says how the CPU multiplies. Exits with 1 if the GPU is not ready.
+    Checks the driver, CuPy and torch, runs the kernels' self-tests, and shows which kernels the CPU
+    uses. Exits with 1 if the GPU is not ready, even if models can run on the CPU.
     """
     diagnosis = diagnose(index, every_kernel, tell)
     if as_json:
@@ -37,5 +48,5 @@ def doctor(index: int | None, every_kernel: bool, as_json: bool) -> None:
 
 
 def _shown(finding: Finding) -> str:
-    """The JSON's name for the self-tests is part of a release, so it stays as it is."""
+    """The subject as it is printed. The JSON keeps "known answers", for compatibility."""
     return "self-tests" if finding.subject == "known answers" else finding.subject

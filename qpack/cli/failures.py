@@ -28,13 +28,13 @@ def reporting_failures() -> Iterator[None]:
             tell("interrupted")
             sys.exit(EXIT_INTERRUPTED)
         except click.ClickException as error:
-            # Left to click, a failure to show this would end in status 1.
+            # If click printed this itself and the write failed, the exit status would be 1.
             error.show(shown := io.StringIO())
             for line in shown.getvalue().splitlines():
                 tell(line)
             sys.exit(EXIT_ERROR)
         except BrokenPipeError:
-            # The reader has seen enough, as `head` does.
+            # The reader closed the pipe, as `head` does.
             abandon(sys.stdout)
             sys.exit(EXIT_ERROR)
         except (QpackError, OSError, MemoryError) as error:
@@ -46,7 +46,7 @@ def reporting_failures() -> Iterator[None]:
 
 
 def _settle_stdout() -> None:
-    """click prints the help itself, and what it could not write stays in the buffer."""
+    """Flush stdout, or abandon it: help that click failed to write stays in the buffer."""
     try:
         sys.stdout.flush()
     except OSError:
@@ -54,7 +54,10 @@ def _settle_stdout() -> None:
 
 
 def stand_in_for_closed_streams() -> None:
-    """Or a model's file would get a stream's number. Writing the answer still fails."""
+    """Open /dev/null for each closed standard stream, so that no other file gets its descriptor.
+
+    stdout is opened read-only, so that printing a result still fails.
+    """
     for name, access in (("stdin", os.O_RDONLY), ("stdout", os.O_RDONLY), ("stderr", os.O_WRONLY)):
         if getattr(sys, name) is None:
             mode = "r" if name == "stdin" else "w"

@@ -26,7 +26,7 @@ StopReason = Literal["end of text", "stop text", "token limit", "context length"
 
 
 class Generation(msgspec.Struct, frozen=True):
-    """The first token comes from the prompt's pass, so `tokens_per_second` counts the others."""
+    """What `--json` prints. `tokens_per_second` leaves out the first token, which is prefill's."""
 
     file: str
     device: str
@@ -45,7 +45,9 @@ class Generation(msgspec.Struct, frozen=True):
 @click.command()
 @click.argument("file", type=PATH, metavar="MODEL")
 @click.option("-p", "--prompt", help="The text to continue. By default, standard input.")
-@click.option("--chat", is_flag=True, help="Send the prompt as a message, in the chat template.")
+@click.option(
+    "--chat", is_flag=True, help="Wrap the prompt in the model's chat template, as a user message."
+)
 @text_options(default_tokens=128)
 @json_option
 def generate(
@@ -58,10 +60,11 @@ def generate(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Continue a prompt with the likeliest token at each step, or by sampling.
+    """Generate text from a prompt.
 
-    MODEL is an artifact or a GGUF: a file, or a name on the Hub. The text goes to stdout as it
-    comes, and timings to stderr.
+    MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Decoding is
+    greedy unless --temperature, --top-k, --top-p or --min-p is given. The text streams to stdout,
+    and timings go to stderr.
     """
     require_extra("hf", "qpack generate")
     prompt = _read_prompt() if prompt is None else prompt
@@ -96,14 +99,14 @@ def generate(
 
 
 def _read_prompt() -> str:
-    """Without the newline that ends a file or an `echo`."""
+    """Read the prompt from stdin, without its final newline."""
     if sys.stdin.isatty():
         tell("type the prompt, and end it with Ctrl-D")
     return decode_input(sys.stdin.buffer.read())
 
 
 def decode_input(data: bytes) -> str:
-    """Bytes that are not UTF-8 are refused later, as an argument's are."""
+    """Decode input and drop its final newline. Invalid UTF-8 is refused later, as in arguments."""
     return re.sub(r"\r?\n\Z", "", data.decode("utf-8-sig", "surrogateescape"))
 
 
@@ -112,7 +115,7 @@ def opening(system: str | None) -> list[dict[str, str]]:
 
 
 class Writer:
-    """A loaded model. Leaving it frees the weights, and explains a lack of memory."""
+    """A loaded model and tokenizer. Exiting frees the weights and explains out-of-memory errors."""
 
     def __init__(self, file: str, options: dict[str, Any]) -> None:
         # torch takes seconds to import, which `qpack --help` should not wait for.
@@ -121,7 +124,7 @@ class Writer:
         from qpack.hf import from_pretrained
         from qpack.loaders.torch.modules import check_torch_reaches
 
-        # Its advice on optional kernels would come in the middle of the text.
+        # transformers' advice on optional kernels would interrupt the generated text.
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         self._sampling = take_sampling(options)
         file, options["source"] = locate(file, options["source"])
@@ -148,7 +151,7 @@ class Writer:
         import torch
 
         self.model.qpack.close()
-        # On the CPU, torch has no class for this.
+        # torch has no exception class for running out of memory on the CPU.
         is_refused = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
         if is_refused or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise DeviceError(
@@ -158,7 +161,7 @@ class Writer:
 
 
 class Reply:
-    """The pieces of a text. Notes each token and the time that making it took, but not showing."""
+    """Streams a reply's text, and records each token and its time, not counting printing."""
 
     def __init__(
         self, writer: Writer, decoder: Any, prompt: list[int], count: int, stops: Sequence[str]
@@ -192,7 +195,7 @@ class Reply:
 
 
 def _shown(echo: str, pieces: Iterable[str]) -> Iterator[str]:
-    """Prints nothing until the prompt has gone through the model, which may fail."""
+    """Print `echo` and then the pieces, but nothing until prefill has succeeded."""
     for index, piece in enumerate(chain(pieces, [None])):
         if not index:
             say_piece(echo)

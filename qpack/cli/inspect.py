@@ -38,12 +38,17 @@ def _parse_place(_: click.Context, __: click.Parameter, text: str | None) -> tup
 
 @click.command()
 @click.argument("file", type=PATH)
-@click.option("--tensor", "name", metavar="NAME", help="Show one tensor and its layout contract.")
+@click.option(
+    "--tensor",
+    "name",
+    metavar="NAME",
+    help="Show one tensor, and how the bits of its blocks are laid out.",
+)
 @click.option(
     "--at",
     metavar="ROW,COL",
     callback=_parse_place,
-    help="With --tensor: show where one weight's bits lie, and its value.",
+    help="With --tensor: show one weight's value, and where its bits are stored.",
 )
 @all_option
 @source_option
@@ -56,7 +61,7 @@ def inspect(
     source: str | None,
     as_json: bool,
 ) -> None:
-    """Describe a GGUF or an artifact, one tensor, or one weight."""
+    """Describe a GGUF or .qpack artifact, a tensor, or one weight."""
     if at is not None and name is None:
         raise click.UsageError("--at needs --tensor")
     with Store(*locate(file, source)) as store:

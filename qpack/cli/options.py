@@ -16,5 +16,5 @@ source_option = click.option(
     "--source",
     type=PATH,
     metavar="GGUF",
-    help="A weightless artifact's GGUF, if it is not beside the artifact.",
+    help="For an artifact made with --weightless: its GGUF, if that is not in the same folder.",
 )

@@ -25,27 +25,37 @@ from .devices import device_options
 from .options import PATH, source_option
 from .output.display import say, tell
 
-# On a CPU, vLLM's cache would otherwise take most of the machine's memory.
+# On a CPU, vLLM's KV cache would otherwise take most of the machine's memory.
 _CPU_CACHE_BYTES = 4 << 30
 _BYTES_READ_IN_SECONDS = 2 << 30
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-# click would find a -h in vLLM's -cc.cudagraph_mode.
+# No -h, since click would find one inside vLLM's -cc.cudagraph_mode.
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("model", type=PATH)
 @click.argument("others", nargs=-1, type=click.UNPROCESSED, metavar="[VLLM'S OPTIONS]")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="The port to listen on.",
+)
 @device_options
 @click.option(
     "--tensor-parallel-size",
     "-tp",
     type=click.IntRange(1),
     metavar="N",
-    help="The number of GPUs that share each layer.",
+    help="The number of GPUs to split each layer across.",
 )
-@click.option("--tokenizer", metavar="NAME", help="A folder or Hub name, instead of the file's.")
+@click.option(
+    "--tokenizer",
+    metavar="NAME",
+    help="Use the tokenizer in this folder or Hugging Face repo, not the model file's.",
+)
 @source_option
 def serve(
     model: str,
@@ -56,10 +66,10 @@ def serve(
     source: str | None,
     **passed_on: Any,
 ) -> None:
-    """Put a model behind an OpenAI endpoint, on vLLM.
+    """Run vLLM's OpenAI-compatible HTTP server on a model.
 
-    MODEL is an artifact, a GGUF or a name on the Hub. Other options follow it and go to vLLM, such
-    as --api-key or --max-model-len; `vllm serve --help=all` lists them.
+    MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Other options
+    after it, such as --api-key or --max-model-len, go to vLLM; `vllm serve --help=all` lists them.
     """
     if model == "-h":
         return say(click.get_current_context().get_help())
@@ -70,7 +80,7 @@ def serve(
     if HubName.parse(model):
         require_vllm("qpack serve")
     path, source = locate(model, source)
-    # vLLM takes many seconds to import, so all that can be refused without it is.
+    # vLLM takes many seconds to import, so run every check that does not need it first.
     ranks = passed_on["tensor_parallel_size"] or 1
     header = servable_header(path, source, passed_on["tokenizer"] is None, ranks)
     if sum(tensor.nbytes for tensor in header.tensors.values()) <= _BYTES_READ_IN_SECONDS:
@@ -95,7 +105,7 @@ def serve(
 
 
 def _check_checksums(path: str, source: str | None) -> None:
-    """In a large file, this is left to the rank that loads it."""
+    """Verify a small model before vLLM starts. A large one is verified as the ranks load it."""
     with Store(path, source) as store:
         store.open_sources()
         parts = map(Part.of, store.tensors.values())
@@ -106,7 +116,7 @@ def _check_checksums(path: str, source: str | None) -> None:
 
 
 def _runs_on_cpu(device: str) -> bool:
-    """vLLM's build decides on the device, so `device` can only insist."""
+    """Whether vLLM runs on the CPU. Its build decides, so a conflicting `device` is an error."""
     from vllm.platforms import current_platform
 
     on_cpu = bool(current_platform.is_cpu())
@@ -121,7 +131,7 @@ def _runs_on_cpu(device: str) -> bool:
 
 
 def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
-    """As `vllm serve` does."""
+    """Parse the arguments as `vllm serve` does, with qpack's defaults."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.common.startup import cli_env_setup
     from vllm.logger import configure_logging_from_args
@@ -130,9 +140,9 @@ def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
     cli_env_setup()
     command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="qpack")
     options = command.subparser_init(parser.add_subparsers(dest="subparser"))
-    # A CPU's time goes to qpack's matmuls, which compiling does not shorten.
+    # On a CPU the time goes to qpack's matmuls, which torch.compile does not speed up.
     options.set_defaults(enforce_eager=on_cpu)
-    # vLLM would refuse to start if the file's whole context did not fit in its cache.
+    # vLLM would refuse to start if the model's full context did not fit in its KV cache.
     options.set_defaults(max_model_len=LONGEST_THAT_FITS)
     args = parser.parse_args(["serve", *words])
     configure_logging_from_args(args)
@@ -141,7 +151,7 @@ def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
 
 
 def _is_one_machine(args: Any) -> bool:
-    """vLLM's processes open ports for each other, which have no key to guard them."""
+    """Whether vLLM's processes are all local, so their unauthenticated ports can use loopback."""
     uses_ray = "ray" in (args.distributed_executor_backend, args.data_parallel_backend)
     has_peers = args.data_parallel_address or args.kv_transfer_config
     return args.nnodes == 1 and not (uses_ray or has_peers)

@@ -10,7 +10,7 @@ import click
 from .devices import device_options
 from .options import source_option
 
-# Below this, float32 would make 0 of the temperature.
+# A lower temperature risks underflow in float32, so it means greedy decoding.
 _COLDEST = 1e-30
 
 
@@ -28,7 +28,9 @@ def _stop_texts(_: object, __: object, texts: Sequence[str]) -> Sequence[str]:
 
 def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
     options: list[Callable[[Any], Any]] = [
-        click.option("--system", metavar="TEXT", help="A system message, in the chat template."),
+        click.option(
+            "--system", metavar="TEXT", help="The system prompt. Implies the model's chat template."
+        ),
         click.option(
             "-n",
             "--tokens",
@@ -37,7 +39,7 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
             default=default_tokens,
             show_default=True,
             metavar="TOKENS",
-            help="The most tokens in a reply.",
+            help="The maximum number of tokens to generate for a reply.",
         ),
         click.option(
             "--stop",
@@ -45,30 +47,46 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
             metavar="TEXT",
             multiple=True,
             callback=_stop_texts,
-            help="End before this text. May be repeated.",
+            help="Stop at this string, and leave it out of the output. Can be repeated.",
         ),
         click.option(
-            "--temperature", type=_Number(0), help="Sample at this temperature; 0 is greedy."
+            "--temperature",
+            type=_Number(0),
+            help="The sampling temperature; 0 is greedy.  [default: 1 with --top-k, --top-p or "
+            "--min-p, else 0]",
         ),
         click.option(
-            "--top-k", type=click.IntRange(1), help="Sample among the K likeliest tokens."
+            "--top-k",
+            type=click.IntRange(1),
+            help="Sample from only this many of the likeliest tokens.",
         ),
         click.option(
-            "--top-p", type=_Number(0, 1), help="Sample among the likeliest that add up to P."
+            "--top-p",
+            type=_Number(0, 1),
+            help="Sample from the likeliest tokens whose probabilities add up to this.",
         ),
         click.option(
-            "--min-p", type=_Number(0, 1), help="Sample among those P times as likely as the best."
+            "--min-p",
+            type=_Number(0, 1),
+            help="Sample from the tokens whose probability is at least this fraction of the top "
+            "token's.",
         ),
-        click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Makes sampling repeat."),
+        click.option(
+            "--seed",
+            type=click.IntRange(0, 2**64 - 1),
+            help="The seed for sampling. The same seed gives the same output.",
+        ),
         device_options,
         click.option(
             "--dtype",
             type=click.Choice(["float16", "bfloat16", "float32"]),
-            help="Of the activations. By default, float32 on the CPU, and on a GPU float16, or "
-            "bfloat16 for a model that overflows it.",
+            help="The dtype of the activations. By default, float32 on the CPU, and on a GPU "
+            "float16, or bfloat16 for a model that overflows float16.",
         ),
         click.option(
-            "--tokenizer", metavar="NAME", help="A folder or Hub name, instead of the file's."
+            "--tokenizer",
+            metavar="NAME",
+            help="Use the tokenizer in this folder or Hugging Face repo, not the model file's.",
         ),
         source_option,
     ]
@@ -76,7 +94,7 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
 
 
 def take_sampling(options: dict[str, Any]) -> Any:
-    """Takes its own options out. A rule alone means a temperature of 1."""
+    """Pop the sampling options into a `Sampling`, or None for greedy. Temperature defaults to 1."""
     from qpack.loaders.decoding.sampling import Sampling
 
     rules = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "min_p")}

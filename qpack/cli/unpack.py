@@ -23,7 +23,7 @@ from .output.progress import showing_progress
 @force_option
 @json_option
 def unpack(artifact: str, output: str, source: str | None, force: bool, as_json: bool) -> None:
-    """Give back an artifact's GGUF, byte for byte."""
+    """Restore the GGUF from a .qpack artifact, byte for byte."""
     artifact, source = locate(artifact, source)
     with showing_progress("Unpacking") as progress:
         paths = unpacker.unpack(artifact, output, source, force=force, progress=progress)

@@ -15,13 +15,16 @@ from .output.progress import showing_progress
 @click.command()
 @click.argument("artifact", type=PATH)
 @click.option(
-    "--source", type=PATH, metavar="GGUF", help="Also prove that the artifact holds this GGUF."
+    "--source",
+    type=PATH,
+    metavar="GGUF",
+    help="Also compare the artifact with this GGUF, byte for byte.",
 )
 @json_option
 def verify(artifact: str, source: str | None, as_json: bool) -> None:
-    """Check every byte of an artifact against its digests.
+    """Check every byte of a .qpack artifact against its checksums.
 
-    Exits with 1 if there is damage, or if the source differs.
+    Exits with 1 if it is corrupt, or if it differs from its source GGUF.
     """
     path, source = locate(artifact, source)
     with showing_progress("Verifying") as progress:

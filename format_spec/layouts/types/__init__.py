@@ -7,5 +7,5 @@ RECORDS = {one.name: one for module in (k_quants, small_blocks, raw_only) for on
 
 
 def record_of(name: str) -> QuantType:
-    """A type with no record of its own has no kernels, and starts with its one scale."""
+    """The type's record. The default has no kernels, and one fp16 scale at the block's start."""
     return RECORDS.get(name) or QuantType(name)

@@ -1,4 +1,4 @@
-"""Blocks of 256 weights, in groups with small scales of their own."""
+"""K-quants and IQ4_XS: super-blocks of 256 weights, whose sub-blocks have scales of their own."""
 
 from qpack.format_spec.layouts.contracts import Field, Piece, Plane
 from qpack.format_spec.layouts.interleave import INTERLEAVES, Interleave

@@ -1,4 +1,4 @@
-"""Types that are never packed, so that a contract has only to give their size."""
+"""Types that are never packed into tiles, so that their contracts give only the block size."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ RECORDS = (
     *map(_grid, ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")),
     _opaque("TQ1_0", scale_offsets=(52,)),
     _opaque("TQ2_0", scale_offsets=(64,)),
-    # Its E4M3 scales count as 128 times smaller, as its decoder has them.
+    # Its E4M3 scales are divided by 128 here, as they are in its decoder.
     _opaque(
         "NVFP4",
         scale_offsets=(),

@@ -1,4 +1,4 @@
-"""Everything that qpack knows about a quantization type, but for its decoder in CUDA."""
+"""Everything that qpack knows about a quantization type, except its decoder in C++."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,11 @@ from qpack.format_spec.layouts.interleave import Interleave
 
 @dataclass(frozen=True)
 class OddScales:
-    """`top_bytes` turns a block's bytes at `places`, as the last axis, into like fp16 numbers'."""
+    """Scales that are not stored as plain fp16.
+
+    `top_bytes` takes a block's bytes at `places`, along the last axis, and returns the high bytes
+    of fp16 numbers of about the same size.
+    """
 
     places: tuple[int, ...]
     top_bytes: Callable[[Bytes], NDArray[Any]]
@@ -23,18 +27,18 @@ class OddScales:
 
 @dataclass(frozen=True)
 class QuantType:
-    """A type with `pieces` has kernels for its raw blocks, and for the tiles of its `families`."""
+    """A quantization type. With `pieces`, it has kernels for raw blocks and for its `families`."""
 
     name: str
-    # Where a raw block keeps its fp16 scales; or how it keeps them, if in some other way.
+    # The byte offsets of a block's fp16 scales. `odd_scales` describes any other encoding.
     scale_offsets: tuple[int, ...] = (0,)
     odd_scales: OddScales | None = None
-    # If weights have bits below float16's last place: the root mean square that the scales need,
-    # for the weights to survive rounding to it.
+    # For types whose weights can underflow float16: the least RMS of the scales at which the
+    # weights survive rounding to float16.
     least_scale: float = 0
     # The class in gguf.quants that has its codebook.
     codebook: str = ""
-    # Only where the gguf package has it wrong.
+    # Set only where the gguf package has the wrong size.
     block_bytes: int | None = None
     # Fields of 16 bits are fp16, and those named in `signed` are two's complement.
     fields: tuple[Field, ...] = ()
@@ -42,7 +46,7 @@ class QuantType:
     formula: str = ""
     pieces: Callable[[Interleave], Sequence[Piece]] | None = None
     families: tuple[str, ...] = ()
-    # row32 with scales as whole bytes.
+    # The planes of row32-wide, which is row32 with each scale stored as a whole byte.
     wide_planes: tuple[Plane, ...] = ()
 
     @property

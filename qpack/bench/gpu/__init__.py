@@ -1,1 +1,1 @@
-"""Timing single kernels on a GPU, beside their peers."""
+"""Timing of single GPU kernels and their baselines."""

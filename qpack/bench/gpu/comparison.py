@@ -1,4 +1,4 @@
-"""Time one matrix shape with every contender."""
+"""Time one matrix shape with every matmul implementation."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ def measure_matrix(
 def _time_packing(
     rig: Rig, shape: MatrixShape, raw: int, tiles: int
 ) -> tuple[float | None, float | None]:
-    """In microseconds. Both write what is there already."""
+    """The microseconds to pack and to unpack on the GPU. Both leave the buffers unchanged."""
     if (tiling := shape.tiling) is None:
         return None, None
     rows, held = range(shape.rows), range(tiling.tile_rows)

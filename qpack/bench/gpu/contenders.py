@@ -1,4 +1,4 @@
-"""The ways to multiply by one matrix that the benchmark sets side by side."""
+"""The matmul implementations that the benchmark compares on one matrix."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,14 +19,14 @@ from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D
 from .rig import Rig
 
-# With results in fp16.
+# The relative error allowed, given that the results are fp16.
 _TOLERANCE = 1e-3
 _CHECKED_ROWS = 256
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A call for each copy of the weights, and the relative error of the last one made."""
+    """A call for each copy of the weights, and a function for the last call's relative error."""
 
     calls: Sequence[Callable[[], object]]
     error: Callable[[], float]
@@ -40,7 +40,7 @@ class Contender(Protocol):
 
 
 def checked_rows(rows: int) -> NDArray[np.intp]:
-    """Spread over the matrix, with its first and last."""
+    """The rows whose results are checked: evenly spaced, including the first and the last."""
     return np.unique(np.linspace(0, rows - 1, _CHECKED_ROWS).astype(np.intp))
 
 
@@ -98,7 +98,7 @@ def own_contenders(
     if shape.layout and shape.tiling:
         tiles = [Matrix.at(at, shape.layout, *size) for at in rotated(*packed)]
         contenders["packed"] = ProductContender(rig, tiles, packed[1], truth)
-    # Planned for a V100, raw blocks get the portable kernel, and plain numbers cuBLAS.
+    # Planning for a V100 selects the portable kernel for raw blocks, and cuBLAS for dense weights.
     contenders["raw"] = ProductContender(rig, raws, raw_bytes, truth, OLDEST_ARCH)
     if rig.device.arch >= TENSOR_CORE.oldest_arch:
         most = TENSOR_CORE.largest_batch

@@ -1,4 +1,4 @@
-"""Every matmul of one decode step, fused, as one graph."""
+"""Time all the fused matmuls of one decode step, as one CUDA graph."""
 
 from collections import Counter
 from collections.abc import Sequence

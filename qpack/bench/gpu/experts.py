@@ -1,4 +1,4 @@
-"""Time a stack's routed product, beside cuBLAS on each chosen expert in fp16."""
+"""Time the MoE matmul on expert weights, against fp16 cuBLAS on each chosen expert."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -39,7 +39,7 @@ def measure_stack(
 
 
 def _time_routed(rig: Rig, stack: StackShape, ids: NDArray[np.int32]) -> tuple[float, float]:
-    """Also gives the error of the last token's results."""
+    """The seconds of one MoE matmul, and the relative error of the last token's results."""
     shape, stream = stack.expert, rig.stream
     assert shape.layout is not None
     stride = padded_rows_for(shape.rows, shape.layout.contract)
@@ -65,13 +65,13 @@ def _time_routed(rig: Rig, stack: StackShape, ids: NDArray[np.int32]) -> tuple[f
 
 
 def _time_cublas(rig: Rig, stack: StackShape, ids: NDArray[np.int32]) -> float:
-    """It is spared gathering each expert's tokens, and reading the ids back."""
+    """The seconds that cuBLAS takes, not counting gathering tokens or reading the ids back."""
     shape, counts = stack.expert, np.unique(ids, return_counts=True)[1].tolist()
     x, y = rig.activations(max(counts), shape.cols)[1], rig.table(max(counts), shape.rows)
     copies = rig.copies_to_rotate(2 * len(counts) * shape.rows * shape.cols)
     calls: list[Callable[[], object]] = []
     for count in counts * copies:
-        # Planned for a GPU with no tensor cores, plain numbers get no kernel of qpack's.
+        # Planning for a V100 makes dense weights use cuBLAS, not a qpack kernel.
         cublas = rig.product([rig.table(shape.rows, shape.cols)], OLDEST_ARCH)
         own = (x.some_rows(range(count)), None, y.some_rows(range(count)))
         calls.append(partial(cublas.multiply, rig.stream, *own, rig.scratch))

@@ -21,14 +21,14 @@ from qpack.loaders.gpu.matmul.product import Product
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .timer import Timer
 
-# Weights come round again only after this many L2 caches of others.
+# A copy of the weights is reused only after this many L2 cache sizes of other copies were read.
 _CACHES_BETWEEN_USES = 3
 _MAX_COPIES = 1024
 _CACHES_IN_A_COPY = 16
 
 
 class Rig:
-    """Memory lasts until the end of the innermost `scope`."""
+    """Allocates and times on one GPU stream. Memory is freed when the innermost `scope` ends."""
 
     def __init__(self, stream: Stream, timer: Timer) -> None:
         self.stream, self.device, self._timer = stream, stream.device, timer
@@ -81,7 +81,7 @@ class Rig:
         return self._timer(self.stream, enqueue) / len(calls)
 
     def copy_bandwidths(self) -> tuple[float, float]:
-        """Bytes read plus written in a second, past the L2 cache: by memcpy, and by a kernel."""
+        """VRAM bandwidth, as bytes read plus written a second: of memcpy, and of a copy kernel."""
         nbytes = _CACHES_IN_A_COPY * self.device.l2_bytes
         self.answers.require(COPY_BYTES)
         with self.scope():
@@ -94,7 +94,7 @@ class Rig:
         return min(ceil_div(_CACHES_BETWEEN_USES * self.device.l2_bytes, nbytes), _MAX_COPIES)
 
     def copies(self, address: int, nbytes: int, count: int) -> list[int]:
-        """Their addresses, the original's first."""
+        """Copy a buffer until there are `count`. Returns their addresses, the original's first."""
         stride = round_up(nbytes, ALIGNMENT)
         start = self.allocate(stride * (count - 1)) if count > 1 else 0
         others = [start + i * stride for i in range(count - 1)]

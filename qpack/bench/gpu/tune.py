@@ -1,4 +1,4 @@
-"""Time every ring and launch shape for each matrix and fused layer, and keep the fastest."""
+"""Autotuning: time every pipeline and launch shape for each matmul, and save the fastest."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -32,7 +32,7 @@ def tune(rig: Rig, workload: Workload, batches: Sequence[int]) -> None:
 
 
 def _tune_shapes(rig: Rig, products: Sequence[Product], batch: int, done: set[str]) -> None:
-    """Also as a decode step runs them: after a norm, and with a gate if they can have one."""
+    """Tune one batch size, both alone and with the norm and gate that a decode step fuses in."""
     x, y = (
         rig.activations(batch, products[0].matrices[0].cols)[1],
         rig.table(batch, products[0].rows),
@@ -66,7 +66,7 @@ def _seconds(
 
 
 def _find_crossover(rig: Rig, products: Sequence[Product]) -> None:
-    """The most passes with which the fused kernel still beats the general path."""
+    """Record the largest batch at which the fused kernel beats dequantizing and calling cuBLAS."""
     launches = products[0].steps("float16", _PASS).launches
     problems = [launch.problem for launch in launches if launch.problem.engine is TENSOR_CORE]
     for problem in problems:

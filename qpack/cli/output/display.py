@@ -31,12 +31,12 @@ def say(line: str = "") -> None:
 
 
 def say_piece(text: str) -> None:
-    """Part of a running text, whose own tabs and newlines are kept."""
+    """Print part of a streamed text, keeping its tabs and newlines."""
     _write_out(_CONTROLS.sub(lambda found: printable(found[0]), text), end="")
 
 
 def tell(line: str) -> None:
-    """A line on stderr. If that is closed, the work still goes on."""
+    """Print a line on stderr. If stderr is closed, the command still continues."""
     try:
         print(_encodable(printable(line), sys.stderr), file=sys.stderr, flush=True)
     except OSError:
@@ -44,13 +44,13 @@ def tell(line: str) -> None:
 
 
 def abandon(stream: TextIO) -> None:
-    """After a failed write. Python would otherwise try it again as it exits, and complain."""
+    """Point a broken stream at /dev/null, or Python would retry the write at exit and complain."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def print_json(result: object) -> None:
-    """Takes structs, dataclasses and plain data. Numbers that are not finite become null."""
+    """Print structs, dataclasses or plain data as JSON. Infinities and NaN become null."""
     _write_out(json.dumps(_finite(msgspec.to_builtins(result)), indent=2))
 
 
@@ -61,7 +61,7 @@ def print_table(
     right: Collection[int] = (),
     indent: int = 0,
 ) -> None:
-    """The columns numbered in `right` are figures. The others fold to fit a terminal."""
+    """Print a table. Columns in `right` are right-aligned; the others wrap to fit a terminal."""
     cells = [[_cell(value) for value in row] for row in rows]
     table = Table(box=None, show_header=header is not None, pad_edge=False)
     for index in range(len(header) if header else max(map(len, cells), default=0)):
@@ -82,7 +82,7 @@ def print_table(
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
-    """Labels and their values, leaving out those that have none."""
+    """Print labels and their values, leaving out the empty ones."""
     print_table(None, (fact for fact in facts.items() if fact[1] not in (None, "")))
 
 

@@ -24,7 +24,7 @@ _ERROR = "relative RMS error"
 def draw_errors(
     figure: Any, title: str, shared: Sequence[str], changes: Sequence[ValueChange]
 ) -> None:
-    """`shared` names the tensors of both models. Those without a change have no error."""
+    """Plot the errors of the tensors that both models have, `shared`. Unchanged ones show 0."""
     errors = dict.fromkeys(shared, 0.0)
     errors |= {c.name: np.nan if c.relative_rms is None else c.relative_rms for c in changes}
     layered, others = defaultdict[str, dict[int, float]](dict), {}
@@ -86,7 +86,7 @@ def save(figure: Any, path: Path, inputs: Sequence[InputFile]) -> None:
     from matplotlib import rc_context
 
     picture = io.BytesIO()
-    # As text, names can be searched, and the viewer finds the glyphs that matplotlib warns of.
+    # Keep SVG labels as text: they can be searched, and the viewer supplies any missing glyphs.
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(action="ignore"):
         figure.savefig(picture, format=path.suffix[1:].lower())
     with writing(path, inputs, force=True) as output:

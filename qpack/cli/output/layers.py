@@ -1,4 +1,4 @@
-"""Tensors that repeat in each layer, which share a line."""
+"""Group the tensors that repeat in every layer, to print them on one line."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -12,7 +12,7 @@ T = TypeVar("T")
 def across_layers(
     named: Iterable[tuple[str, T]], apart: bool, alike: Callable[[T], Hashable] = lambda item: item
 ) -> list[tuple[str, list[T]]]:
-    """Each line's label and items. Items share one if they are `alike`, unless kept `apart`."""
+    """Each line's label and items. Unless `apart`, layers with equal `alike` keys share a line."""
     lines = defaultdict(list)
     for name, item in named:
         lines[name if apart else pattern_of(name), alike(item)].append((name, item))

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 3.0
 
 @contextmanager
 def showing_progress(action: str) -> Iterator[Progress]:
-    """Gives a callback that takes the bytes done and the bytes in all."""
+    """Show progress, through a callback that takes the bytes done and the total bytes."""
     if not sys.stderr.isatty():
         yield _log_lines(action)
         return
