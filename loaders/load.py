@@ -1,4 +1,4 @@
-"""Load a file onto a processor: plan each tensor, pick the backend, and give a Model."""
+"""Load a file onto a GPU or the CPU: plan each tensor, pick the backend, and return a Model."""
 
 import os
 import time
@@ -60,13 +60,15 @@ def load(
     threads: int | None = None,
     activations: str = "exact",
 ) -> Model:
-    """Load an artifact or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
+    """Load an artifact (a .qpack file) or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
 
-    `source` is a weightless artifact's GGUF, if it is not beside it. If the GPU cannot run the
-    artifact's tiles, `on_mismatch` says to use "raw" blocks with a warning, to "repack", or to
-    raise an "error". `arch`, such as "sm_70", plans as an older GPU would. `only` is a glob of
-    the tensors to load, or a list of them, and `shards` maps globs to the `Shard` to load of each.
-    `path` and `source` can be on the Hub, as org/repo:Q4_K_M or hf://org/repo/file.
+    `source` is the GGUF of a weightless artifact, if the two are not in one folder. `path` and
+    `source` can be on the Hugging Face Hub, as org/repo:Q4_K_M or hf://org/repo/file.
+
+    If the GPU cannot run the artifact's layout, `on_mismatch` says what to do: use "raw" blocks
+    with a warning, "repack" them, or raise an "error". `arch`, such as "sm_70", loads as if on that
+    older GPU. `only` is a glob of the tensors to load, or a list of globs, and `shards` maps globs
+    to the `Shard` to load of each tensor that matches.
 
     The CPU uses `threads` threads: by default, the physical cores that the process may use. Its
     `activations` are "exact", or rounded to "int8" as in llama.cpp, which is faster.
@@ -163,7 +165,7 @@ def _choose_parts(store: Store, only: object, shards: Mapping[str, Shard] | None
 def _plan_for_cpu(
     planner: Planner, parts: Sequence[Part], cpu: Cpu
 ) -> tuple[Planner, list[Placement]]:
-    """If any kernel cannot be compiled or fails its self-test, NumPy takes the whole model."""
+    """Plan for the CPU. If any kernel fails to compile or to self-test, all tensors use NumPy."""
     placements = [planner.place(part) for part in parts]
     if not (formats := [one.format for one in placements if one.home is not Home.FILE]):
         return planner, placements
@@ -180,7 +182,7 @@ def _plan_for_cpu(
 def _plan_for_gpu(
     planner: Planner, parts: Sequence[Part], device: Device, arch: str | None
 ) -> tuple[Planner, list[Placement]]:
-    """Plan again without any family that gives a wrong answer, until all that are left pass."""
+    """Plan for a GPU, dropping layout families that fail their self-tests until the rest pass."""
     gpu = Gpu(discovery.arch_to_plan_for(device, arch))
     while True:
         planner = replace(planner, processor=gpu)
@@ -210,7 +212,11 @@ def _failed_families(device: Device, arch: int, placements: Sequence[Placement])
 def _upload(
     store: Store, planner: Planner, placements: list[Placement], gpu: Device
 ) -> tuple[Backend, Planner, list[Placement]]:
-    """Values show their range only as they are read, so a rare load has to start again."""
+    """Upload the weights, and return the backend with the final plan.
+
+    A tensor that does not fit float16 is found only as it is read. In that rare case the load
+    starts again, with the tensor expanded to float32.
+    """
     assert planner.gpu is not None
     try:
         return GpuBackend(store, placements, gpu, planner.gpu.arch), planner, placements
@@ -224,7 +230,7 @@ def _upload(
 def _warnings(
     store: Store, planner: Planner, placements: Sequence[Placement]
 ) -> Iterator[tuple[str, type[QpackWarning]]]:
-    # Opening a GGUF has already named its unknown types.
+    # Opening a GGUF has already warned about its unknown types.
     unnamed = [p for p in placements if store.is_artifact or p.tensor.type.known]
     concerns = describe_concerns(planner, unnamed)
     if unsupported := concerns.pop(Concern.UNSUPPORTED, None):
@@ -234,7 +240,7 @@ def _warnings(
 
 
 def binder_for(processor: Gpu | Cpu, index: int | None) -> Binder:
-    """`index` is the GPU's number."""
+    """The Binder for a processor. For a GPU, `index` is its CUDA device index."""
     if isinstance(processor, Cpu):
         return CpuBinder(processor)
     return GpuBinder(discovery.open_gpu(index), processor.arch)

@@ -1,1 +1,1 @@
-"""What every processor shares: the load plan, the Backend interface, weights and the report."""
+"""What the GPU and CPU backends share: the load plan, Backend, weights and the load report."""

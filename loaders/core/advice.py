@@ -12,7 +12,7 @@ from .plan import Planner
 
 
 def describe_concerns(planner: Planner, placements: Sequence[Placement]) -> dict[Concern, str]:
-    """A sentence or two for each kind of concern: which tensors, why, and what to do."""
+    """A warning for each kind of concern, saying which tensors it affects, why, and what to do."""
     found: dict[Concern, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for placement in placements:
         if placement.concern:

@@ -16,7 +16,7 @@ Array: TypeAlias = Any
 
 
 def is_torch(value: object) -> bool:
-    """Whether this is torch's tensor or dtype. Never imports torch."""
+    """Whether `value` is a torch tensor or dtype. Never imports torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor | torch.dtype)
 
@@ -28,7 +28,7 @@ def dtype_name(dtype: Any) -> str:
         raise UsageError(f"{dtype!r} is not a dtype") from None
 
 
-# Spelling out a dtype takes NumPy longer than a small matmul takes a GPU.
+# Cached, because str(dtype) in NumPy takes longer than a small matmul on a GPU.
 @lru_cache(maxsize=64, typed=True)
 def name_of(dtype: Any) -> str:
     if is_torch(dtype) or (isinstance(dtype, str) and dtype == "bfloat16"):
@@ -43,7 +43,7 @@ def describe(value: object) -> str:
 
 
 class Arrays(ABC):
-    """One library's arrays on one device."""
+    """Operations on the arrays of one library (NumPy, CuPy or torch) on one device."""
 
     description: str
 
@@ -61,10 +61,10 @@ class Arrays(ABC):
 
     @abstractmethod
     def address(self, array: Array) -> int:
-        """0 if the array is not contiguous."""
+        """The address of the array's data, or 0 if it is not contiguous."""
 
     def view(self, address: int, nbytes: int, owner: object) -> Array:
-        """Device memory as an array of bytes, which keeps `owner` alive."""
+        """Wrap device memory, without a copy, in a uint8 array that keeps `owner` alive."""
         raise NotImplementedError
 
     def assign(self, target: Array, source: Array) -> None:
@@ -75,15 +75,15 @@ class Arrays(ABC):
         return 0
 
     def temporary(self, shape: tuple[int, ...], dtype: str) -> Array:
-        """An array that only the work queued now needs."""
+        """An array that is needed only by the work that is being queued now."""
         return self.empty(shape, dtype)
 
     def scratch(self, nbytes: int) -> Array:
-        """Like `temporary`, but large. It may be the very bytes that the last call got."""
+        """Like `temporary`, for large buffers. It may reuse the memory of the previous call."""
         return self.empty((nbytes,), "uint8")
 
 
-# Gives the library that an array, or a dtype, belongs to.
+# Returns the Arrays of the library that an array or a dtype belongs to.
 ArraysFor: TypeAlias = Callable[[object], Arrays]
 
 
@@ -115,7 +115,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 class TorchArrays(Arrays):
-    """Its allocator knows about streams and graphs, so temporaries need no special care."""
+    """torch tensors. Its allocator handles streams and graphs, so temporaries need no care."""
 
     def __init__(self, device: str) -> None:
         self._torch = sys.modules["torch"]
@@ -152,6 +152,6 @@ class TorchArrays(Arrays):
         target.detach().copy_(source.detach())
 
     def stream(self) -> int:
-        # What torch's own compiled code calls: `current_stream` takes longer than a small matmul.
+        # torch's compiled code calls this too. `current_stream` takes longer than a small matmul.
         index = self._device.index
         return 0 if index is None else int(self._torch._C._cuda_getCurrentRawStream(index))

@@ -1,4 +1,7 @@
-"""What a weight asks of its device. Arguments arrive checked and not empty, in any strides."""
+"""The interface between weights and the device that holds them.
+
+Arguments arrive already validated and are never empty, but may have any strides.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,7 +20,7 @@ from .placement import Cpu, Gpu, Placement
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Some experts of a tensor. One that is not a stack has a single expert."""
+    """A range of a tensor's experts. An ordinary tensor counts as having one expert."""
 
     placement: Placement
     experts: range
@@ -29,10 +32,11 @@ class Selection:
 
 
 class Storage(msgspec.Struct, frozen=True, array_like=True):
-    """How some bytes hold a matrix, in a `Placement.format`, and which processor multiplies it.
+    """Describes the bytes of a matrix: their `Placement.format`, and the processor that reads them.
 
-    With `stacked`, they hold so many matrices. If the layout spreads an expert over its whole
-    stack, they are the bytes of all its `experts`, and those that are meant start at `expert`.
+    For expert weights, `stacked` is the number of matrices. If the layout does not keep each expert
+    contiguous, the bytes cover all `experts` of the tensor, and the selected ones start at index
+    `expert`.
     """
 
     format: str
@@ -48,10 +52,10 @@ class Storage(msgspec.Struct, frozen=True, array_like=True):
 
 @dataclass(frozen=True)
 class Routing:
-    """`ids` name `k` of `total` experts for each token. A stack holds some, from `first` on.
+    """MoE routing: `ids` holds the `k` experts, out of `total`, that each token goes to.
 
-    An expert that another rank holds gives zeros. Any `gate` is applied, and then any `factors`,
-    which are shaped as the ids are.
+    This rank holds the experts from `first` on, and one that another rank holds gives zeros. Any
+    `gate` is applied first, and then any `factors` (the router's weights, shaped like `ids`).
     """
 
     ids: Array
@@ -72,7 +76,7 @@ class Fused:
 
 
 class Matrices(ABC):
-    """Matrices that share an input, their rows in order, ready for use."""
+    """Matrices that share an input, which a backend multiplies as if concatenated by rows."""
 
     def __init__(self, arrays_for: ArraysFor) -> None:
         self.arrays_for = arrays_for
@@ -81,11 +85,11 @@ class Matrices(ABC):
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None: ...
 
     def fusable(self, dtype: str, batch: int, normed: bool, gate: str | None) -> set[str]:
-        """Which of "norm", "gate" and "residual" `fused_matmul` takes, of those asked for here."""
+        """Which of "norm", "gate" and "residual" `fused_matmul` can fuse for such a call."""
         return set()
 
     def fused_matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, fused: Fused) -> None:
-        """A matmul with the steps that `fusable` allows, into a new `out`."""
+        """A matmul with the prologue and epilogue that `fusable` allows. `out` is a new array."""
         raise NotImplementedError
 
     @abstractmethod
@@ -103,7 +107,7 @@ class Matrices(ABC):
 
 
 class ExpertMatrices(ABC):
-    """ExpertMatrices of experts that share an input, each expert's rows in order, ready for use."""
+    """Like `Matrices`, for expert weights: each expert's rows are concatenated in order."""
 
     takes_gate = False
 
@@ -112,20 +116,20 @@ class ExpertMatrices(ABC):
 
     @abstractmethod
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
-        """`x` has a row for each token, or for each id."""
+        """Multiply by the routed experts. `x` has a row for each token, or for each expert id."""
 
     @abstractmethod
     def expert(self, index: int) -> Matrices: ...
 
 
-# Matrices by their addresses.
+# The address and the description of each matrix.
 Placed: TypeAlias = Sequence[tuple[int, Storage]]
-# Raises once addresses are no longer the weights'. Its result keeps host memory alive.
+# Raises once the weights have been freed. Holding its result keeps their host memory alive.
 Hold: TypeAlias = Callable[[], object]
 
 
 class Binder(ABC):
-    """A processor's way to multiply weights that lie at some addresses, whoever put them there."""
+    """Binds weights at given addresses to one processor's kernels, whoever owns the memory."""
 
     @abstractmethod
     def arrays(self, torch: bool) -> Arrays: ...
@@ -154,7 +158,8 @@ class Backend(ABC):
     def close(self) -> None:
         self.closed = True
         for tensor, _ in self._lent.values():
-            # Modules hold this very tensor. Its new shape tells the operators why it is empty.
+            # torch modules hold this same tensor object, so it is emptied in place. The shape (0,
+            # 0) tells the operators that the model was closed.
             tensor.data = tensor.new_empty((0, 0))
             tensor.__dict__.clear()
         for held in (self._arrays, self._libraries, self._lent):
@@ -166,7 +171,7 @@ class Backend(ABC):
             raise QpackError(f"the model from {self.store.path} is closed")
 
     def arrays_for(self, example: object) -> Arrays:
-        """torch's if `example` is its tensor or dtype, and the device's own if not."""
+        """torch's Arrays if `example` is a torch tensor or dtype; otherwise CuPy's or NumPy's."""
         if (arrays := self._arrays.get(type(example))) is None:
             self.check_open()
             if (torch := is_torch(example)) not in self._libraries:
@@ -175,7 +180,7 @@ class Backend(ABC):
         return arrays
 
     def lend(self, selection: Selection, arrays: Arrays, is_stack: bool) -> tuple[Array, Storage]:
-        """A weight's bytes as a torch tensor, the same one each time, which `close` empties."""
+        """A weight's bytes as a torch tensor, the same one on each call. `close` empties it."""
         key = (selection.placement.tensor.name, selection.experts, is_stack)
         if key not in self._lent:
             tensor, storage = self._as_tensor(selection, arrays)
@@ -187,7 +192,7 @@ class Backend(ABC):
 
     @abstractmethod
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
-        """`exact` asks for the file's own values, even where the device holds rounded ones."""
+        """Prepare matrices for use. `exact` asks for the file's values, not any rounded copy."""
 
     @abstractmethod
     def experts(self, selections: Sequence[Selection]) -> ExpertMatrices: ...

@@ -1,4 +1,4 @@
-"""The number types that cross the API, by the names that NumPy, CuPy and torch share."""
+"""The dtypes that the API accepts, under the names that NumPy, CuPy and torch share."""
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8, "uint8": 1}
 FLOATS = ("float32", "float16", "bfloat16")

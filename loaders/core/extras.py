@@ -1,4 +1,4 @@
-"""Say which extra to install, before an import fails somewhere deep."""
+"""Check optional dependencies early, with an error that names the pip extra to install."""
 
 import importlib
 
@@ -8,7 +8,7 @@ _PACKAGES = {"torch": ["torch"], "hf": ["torch", "transformers"], "hub": ["huggi
 
 
 class MissingExtraError(QpackError, ImportError):
-    """An ImportError too, so that the usual guard around an optional import works."""
+    """Also an ImportError, so that `except ImportError` around an optional import works."""
 
 
 def require_extra(extra: str, feature: str) -> None:

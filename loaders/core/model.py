@@ -11,16 +11,17 @@ from .weight import Weight
 
 
 class MissingTensorError(UsageError, KeyError):
-    """A KeyError too, as a Mapping must raise."""
+    """Also a KeyError, which is what a Mapping must raise."""
 
     def __str__(self) -> str:
         return str(self.args[0])
 
 
 class Model(Mapping[str, Weight]):
-    """What `load` gives: tensor names to weights, the GGUF's `metadata`, and a `report` to print.
+    """The result of `load`: a mapping from tensor names to weights.
 
-    The weights work until `close`, or the end of a `with`, even if this object is dropped.
+    It also has the GGUF's `metadata`, and a `report` to print. The weights stay usable until
+    `close` or the end of a `with` block, even if this object is garbage-collected.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class Model(Mapping[str, Weight]):
 
     @property
     def device(self) -> str:
-        """Such as "cuda:0" or "cpu"."""
+        """The device that holds the weights, such as "cuda:0" or "cpu"."""
         return self._backend.device
 
     def __getitem__(self, name: str) -> Weight:

@@ -1,4 +1,4 @@
-"""Using matrices that share an input, or stacks of them. Every argument is checked here."""
+"""The matmul, argmax and top-k methods of weights. Every argument is validated here."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,18 +16,22 @@ from .dtypes import FLOATS, INDICES
 
 
 class RangeError(UsageError, IndexError):
-    """An IndexError too, so that a loop over a stack's experts ends."""
+    """Also an IndexError, so that iterating over a tensor's experts stops at the end."""
 
 
 class Multiplier(ABC):
-    """Arrays are torch's, or CuPy's on a GPU and NumPy's on the CPU, and results match them."""
+    """The base class of weights that can be multiplied.
+
+    Inputs are torch tensors, or else CuPy arrays on a GPU and NumPy arrays on the CPU. Results come
+    from the same library.
+    """
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
         self.name, self.shape = name, shape
 
     @abstractmethod
     def _prepare(self) -> Matrices:
-        """Raises if there is nothing to multiply by."""
+        """Get the matrices from the backend. Raises if they cannot be used."""
 
     @abstractmethod
     def _prepare_experts(self) -> ExpertMatrices: ...
@@ -55,11 +59,12 @@ class Multiplier(ABC):
     ) -> Array:
         """`x @ w.T + bias`, for `x` of shape `(..., cols)` and `bias` of shape `(rows,)`.
 
-        The result has x's type, unless `dtype` or `out` is float32. `out` is filled and returned.
+        The result has x's dtype, unless `dtype` or `out` is float32. If `out` is given, it is
+        filled and returned.
 
-        A stack takes the ids of `experts`, shaped `(..., k)`, and gives `(..., k, rows)`. Its `x`
-        may also be `(..., k, cols)`, and its `bias` is `(experts, rows)`. An id out of range
-        raises, unless the ids are on the GPU, where it gives a row of NaN.
+        For expert weights, pass the expert ids as `experts`, shaped `(..., k)`; the result is
+        `(..., k, rows)`. Then `x` may also be `(..., k, cols)`, and `bias` is `(experts, rows)`. An
+        id out of range raises, unless the ids are on the GPU, where it gives a row of NaN.
         """
         if experts is not None:
             return self._route(x, bias, out, dtype, Routing(experts, 0, next(iter(self.shape), 0)))
@@ -81,7 +86,7 @@ class Multiplier(ABC):
         return out
 
     def argmax(self, x: Array) -> Array:
-        """The int64 index of each token's largest logit. Ties go to the lowest."""
+        """The int64 index of each token's largest logit. Ties go to the lowest index."""
         arrays, _ = self._check_input(x)
         self._check_rankable(1)
         if math.prod(x.shape) == 0:
@@ -146,7 +151,7 @@ class Multiplier(ABC):
             )
 
     def _check_ids(self, ids: Array, arrays: Arrays, count: int, what: str) -> Array:
-        """Ids on a GPU are not read back, which would stall it; a bad one gives a row of NaN."""
+        """Validate ids. Those on a GPU are not range-checked, since reading them would stall it."""
         if str(getattr(ids, "device", "cpu")) != "cpu":
             if not arrays.holds(ids):
                 raise UsageError(f"ids is {describe(ids)}; it must be {arrays.description}")

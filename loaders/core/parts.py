@@ -19,10 +19,11 @@ from qpack.format_spec.store import Store
 
 @dataclass(frozen=True)
 class Shard:
-    """For `load`: part `rank` of `ranks` of a tensor, cut `by` "rows", "cols" or "experts".
+    """Tells `load` to take part `rank` of `ranks` of a tensor, for tensor or expert parallelism.
 
-    Cuts fall at multiples of `multiple`, and never inside a block.
-    Earlier ranks take the units that are left over. Either axis of a vector is its only one.
+    The tensor is split `by` "rows", "cols" or "experts", at multiples of `multiple` and never
+    inside a quantization block. If the split is uneven, earlier ranks get more. For a vector,
+    "rows" and "cols" both mean its only axis.
     """
 
     by: Literal["rows", "cols", "experts"]
@@ -42,7 +43,7 @@ class Shard:
             raise UsageError(f"a shard's multiple must be positive, not {self.multiple}")
 
     def span(self, length: int, block: int = 1) -> range:
-        """This part of an axis of `length` items, which come in blocks of `block`."""
+        """This shard's range on an axis of `length` items, which come in blocks of `block`."""
         unit = math.lcm(self.multiple, block)
         each, extra = divmod(ceil_div(length, unit), self.ranks)
         start, stop = (unit * (r * each + min(r, extra)) for r in (self.rank, self.rank + 1))
@@ -51,10 +52,11 @@ class Shard:
 
 @dataclass(frozen=True)
 class Cut(Shard):
-    """A shard that is the `wanted` rows or columns, widened to whole blocks.
+    """A shard of the `wanted` rows or columns, widened to whole quantization blocks.
 
-    vLLM's equal parts may meet inside a block. Both ranks then hold it and multiply the other's
-    columns by zeros, which costs less than the exchange of activations that unequal parts need.
+    vLLM splits tensors equally, so a boundary may fall inside a block. Both ranks then hold that
+    block and multiply the other's columns by zeros, which costs less than the exchange of
+    activations that unequal shards would need.
     """
 
     rank: int = 0
@@ -66,7 +68,7 @@ class Cut(Shard):
 
 
 class Slice(NamedTuple):
-    """A tensor by its name: all of it, or a shard."""
+    """A tensor's name, and the shard of it to load (None for all of it)."""
 
     tensor: str
     shard: Shard | None = None
@@ -74,9 +76,9 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """These rows and columns of these experts of `source`.
+    """The experts, rows and columns of the tensor `source` that a load takes.
 
-    If a load takes several parts of one tensor, the later ones go by an `alias`.
+    If it takes several parts of one tensor, each after the first is named by its `alias`.
     """
 
     source: Tensor
@@ -110,7 +112,7 @@ class Part:
 
     @cached_property
     def tensor(self) -> Tensor:
-        """The part as a tensor of its own. Only its name, type, shape and size mean anything."""
+        """The part as a tensor of its own. Only its name, type, shape and size are meaningful."""
         named = replace(self.source, name=self.alias) if self.alias else self.source
         if self.is_whole:
             return named
@@ -121,11 +123,11 @@ class Part:
 
     @property
     def all_rows(self) -> range:
-        """The part's rows, numbered through all experts, as the methods below take them."""
+        """The part's row numbers, counted across all its experts, as `groups` and `read` use."""
         return range(len(self.experts) * len(self.rows) if self.tensor.nbytes else 0)
 
     def groups(self, store: Store, rows: range) -> Iterator[range]:
-        """Cut `rows` so that reading a group takes one chunk, unless its one row spans several."""
+        """Split `rows` into groups that each lie in one chunk, or are one row that spans chunks."""
         row = rows.start
         while row < rows.stop:
             start = self._start_of(row)
@@ -138,14 +140,14 @@ class Part:
             row = stop
 
     def read(self, store: Store, group: range) -> Bytes:
-        """One of `groups`, as [row, byte]."""
+        """Read the raw blocks of one range from `groups`, shaped [row, byte]."""
         start, width = self._start_of(group.start), self.source.row_bytes
         whole_rows = store.read_source(self.source, range(start, start + len(group) * width))
         wanted = whole_rows.reshape(-1, width)[:, self._col_bytes.start : self._col_bytes.stop]
         return np.ascontiguousarray(wanted)
 
     def chunks(self, store: Store) -> list[int]:
-        """The chunks that hold some of the part."""
+        """The indices of the file's chunks that hold any of this part."""
         if self.is_whole:
             return list(range(self.source.chunks.count))
         found: set[int] = set()

@@ -1,4 +1,4 @@
-"""Where one loaded tensor lives and in what layout, and the processors that it can be for."""
+"""Where a loaded tensor lives and in what layout, and the processors that a load can target."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from qpack.format_spec.layouts.targets import families_of
 from .dtypes import ITEM_BYTES
 from .parts import Part
 
-# What cudaMalloc gives, so a weight that shares an allocation is as well placed as one alone.
+# cudaMalloc's alignment, so weights that share an allocation are as aligned as separate ones.
 ALIGNMENT = 256
 
 
@@ -37,7 +37,7 @@ class Home(StrEnum):
     """Where a tensor's bytes live, whichever processor multiplies them."""
 
     GPU = "gpu"
-    # The artifact's own pages, which the kernel's page cache shares among processes.
+    # Memory-mapped from the artifact, so processes share it through the OS page cache.
     MAPPED = "mapped"
     # A copy in this process's memory.
     MEMORY = "memory"
@@ -46,7 +46,7 @@ class Home(StrEnum):
 
 
 class Cpu(msgspec.Struct, frozen=True, tag=True):
-    """How the CPU multiplies. With a `fault`, the reason that it has no kernels, it uses NumPy."""
+    """The CPU's settings. If `fault` is set, it says why there are no kernels; NumPy is used."""
 
     threads: int = 1
     activations: str = "exact"
@@ -55,7 +55,7 @@ class Cpu(msgspec.Struct, frozen=True, tag=True):
 
 
 class Gpu(msgspec.Struct, frozen=True, tag=True):
-    """`failed` holds the families whose kernels gave a wrong answer on it."""
+    """A GPU to plan for. `failed` names the layout families that failed their self-tests on it."""
 
     arch: int
     failed: frozenset[str] = frozenset()
@@ -67,7 +67,11 @@ class Gpu(msgspec.Struct, frozen=True, tag=True):
 
 @dataclass(frozen=True)
 class Placement:
-    """A loaded tensor: in `layout`, as numbers of `dtype`, or with neither, as the file has it."""
+    """How one tensor is loaded.
+
+    It is held as quantized blocks in `layout`, as unquantized numbers of `dtype`, or, if both are
+    None, just as the file has it.
+    """
 
     part: Part
     path: str
@@ -94,7 +98,7 @@ class Placement:
 
     @property
     def is_moved(self) -> bool:
-        """Whether its tiles are made on the device, and not just copied there."""
+        """Whether the GPU rearranges its bytes into tiles, rather than just receiving a copy."""
         tiling = self.tiling
         return tiling is not None and not (self.path == "packed" and tiling.tiled.is_sequential)
 

@@ -1,4 +1,4 @@
-"""What a load does with each tensor: a pure function of a manifest and a few device facts."""
+"""Decides how each tensor is loaded, as a pure function of a manifest and a few device facts."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ from .placement import Concern, Cpu, Gpu, Home, Placement
 
 MISMATCH_POLICIES = ("raw", "repack", "error")
 ACTIVATIONS = ("exact", "int8")
-# The tiles that the CPU multiplies.
+# The layout family that the CPU's kernels read.
 CPU_FAMILY = "mma16"
 _REPACK_ADVICE = "; `qpack convert` or a load that repacks would pack it"
 # Kernels count rows and columns in 32 bits; the margin is for padding.
@@ -24,9 +24,10 @@ MAX_EXTENT = 2**31 - 2**16
 
 @dataclass(frozen=True)
 class Planner:
-    """Plans for a GPU or for the CPU. A plain GGUF's manifest has no target.
+    """Chooses each tensor's placement on a GPU or the CPU.
 
-    `path` and `source` are the files that the user named, for the command in a warning.
+    A plain GGUF has a manifest too, with no target family. `path` and `source` are the files that
+    the user named, for the command that a warning suggests.
     """
 
     manifest: Manifest
@@ -148,7 +149,11 @@ class Planner:
 
 
 def _shipped_layout(stored: Tiling) -> Layout | None:
-    """Contents decide, not names. The raw side counts too, since it gives fields their meaning."""
+    """The layout of this release that matches a stored tiling, if there is one.
+
+    Contracts are compared by content, not by name. The raw contract must match too, since it gives
+    the fields their meaning.
+    """
     source, target = recognise(stored.raw), recognise(stored.tiled)
     return target if source and target and source.variant == RAW != target.variant else None
 
@@ -162,7 +167,7 @@ def _unsupported(part: Part, reason: str) -> Placement:
 
 
 def _why_stored_raw(part: Part, family: str) -> tuple[str, bool]:
-    """The reason, and whether it is only that an earlier release could not pack the type."""
+    """Why a tensor is stored raw, and whether that is only because an older release wrote it."""
     source = part.source
     if source.reason == no_layout_reason(source, family) and find_layout(source.type.name, family):
         return f"the artifact is older than the {family} layout of {source.type.name}", True
@@ -170,7 +175,7 @@ def _why_stored_raw(part: Part, family: str) -> tuple[str, bool]:
 
 
 def _own_layout(part: Part, gpu: Gpu, reason: str) -> Placement:
-    """The fastest way that this GPU has, whatever the file holds."""
+    """Place a tensor in the fastest layout that works on this GPU, whatever the file holds."""
     fastest, concern = families_of(gpu.arch)[0], None
     if fastest in gpu.failed:
         reason, concern = _failed_check(fastest), Concern.FAILED_CHECK

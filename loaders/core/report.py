@@ -1,4 +1,4 @@
-"""The path that each tensor took, and why."""
+"""The load report: how each tensor was loaded (its `path`, such as packed or raw), and why."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,9 +29,9 @@ class TensorReport(msgspec.Struct, frozen=True):
 class Report(msgspec.Struct, frozen=True):
     """What a load did. Print it, or read the `path` and `reason` of each of its `tensors`.
 
-    `nbytes` is the weights' size on the `device`, and `arch` the GPU that the load planned for.
-    A load for the CPU has its `threads`, `activations` and `instruction_set`, which is None if
-    NumPy multiplies.
+    `nbytes` is the weights' size on the `device`, and `arch` is the GPU architecture that the load
+    planned for. A load on the CPU also has `threads`, `activations` and `instruction_set`; the last
+    is None if it fell back to NumPy.
     """
 
     file: str
@@ -47,7 +47,7 @@ class Report(msgspec.Struct, frozen=True):
 
     @property
     def _where(self) -> str:
-        """The device, and how it multiplies."""
+        """The device, with its architecture or its CPU settings."""
         if self.instruction_set:
             threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
             return f"cpu ({self.instruction_set}, {threads}, {self.activations} activations)"

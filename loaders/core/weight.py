@@ -1,4 +1,4 @@
-"""A loaded tensor, and several fused into one."""
+"""Weight, a loaded tensor, and FusedWeight, several that are multiplied as one."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ class _Loaded(Multiplier):
 
     @property
     def device(self) -> str:
-        """Such as "cuda:0" or "cpu"."""
+        """The device that holds the weights, such as "cuda:0" or "cpu"."""
         return self._backend.device
 
     def __deepcopy__(self, _: object = None) -> Self:
@@ -30,11 +30,11 @@ class _Loaded(Multiplier):
 
 
 class Weight(_Loaded):
-    """One tensor of a model. `w[i]` is expert i of a stack, with no copy.
+    """One tensor of a model. For expert weights, `w[i]` is expert i, with no copy.
 
-    It has a `name`, a ggml `type`, a `shape` of `([experts,] rows, cols)`, its `nbytes` on the
-    device, the `path` that it took with the `reason`, and as `span`, the ranges that a shard holds.
-    Those of a stack are its `experts` too.
+    It has a `name`, a ggml `type`, a `shape` of `([experts,] rows, cols)`, and its `nbytes` on the
+    device. `path` says how it was loaded, and `reason` why. `span` and `experts` are the ranges of
+    rows and columns, and of experts, that it holds, which matters for a shard.
     """
 
     def __init__(self, backend: Backend, selection: Selection, shape: tuple[int, ...]) -> None:
@@ -62,7 +62,7 @@ class Weight(_Loaded):
         return Weight(self._backend, Selection(self._selection.placement, experts), self.shape[1:])
 
     def dequantize(self, dtype: object = None, *, rows: slice | None = None) -> Array:
-        """The values, or a slice of a matrix's rows, in `dtype`: by default, float32.
+        """Dequantize the tensor, or a slice of a matrix's rows, to `dtype` (float32 by default).
 
         A torch dtype gives a torch tensor.
         """
@@ -85,7 +85,7 @@ class Weight(_Loaded):
         return self._look_up(ids, dtype)
 
     def raw_blocks(self) -> Array:
-        """The GGUF's own bytes, shaped `(..., rows, row bytes)`; flat for an unknown type."""
+        """The original GGUF blocks, shaped `(..., rows, row bytes)`; flat for an unknown type."""
         tensor, arrays = self._selection.placement.tensor, self._backend.arrays_for(None)
         if not tensor.type.block_bytes:
             if self.shape != tensor.shape:
@@ -113,7 +113,7 @@ class Weight(_Loaded):
 
 
 class FusedWeight(_Loaded):
-    """What `fuse` gives: `weights` as one, their rows in order. `splits` has each's rows."""
+    """The result of `fuse`: `weights` concatenated by rows. `splits` has their row counts."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self.weights, self._backend = tuple(weights), weights[0]._backend
@@ -150,7 +150,7 @@ def members_of(weight: Weight | FusedWeight) -> tuple[Weight, ...]:
 
 
 def fuse(weights: Iterable[Weight]) -> FusedWeight:
-    """Join a model's matrices, or stacks, that share an input. Nothing is copied."""
+    """Fuse matrices, or expert weights, that share an input, such as Q, K and V. Copies nothing."""
     members = list(weights) if isinstance(weights, Iterable) else []
     if not members or not all(isinstance(weight, Weight) for weight in members):
         raise UsageError("fuse takes a list of one or more weights")

@@ -1,1 +1,1 @@
-"""Everything that runs on a GPU, above one narrow interface to it."""
+"""The GPU backend. It reaches the GPU through the Device interface in runtime/device.py."""

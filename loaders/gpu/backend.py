@@ -1,4 +1,4 @@
-"""Weights on a GPU: one allocation for a model."""
+"""The GPU backend, which keeps all of a model's weights in one allocation."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -35,7 +35,7 @@ class GpuBackend(Backend):
         *offsets, nbytes = accumulate((p.aligned_bytes for p in placements), initial=0)
         with gpu.beside_captures(), ExitStack() as unless_loaded:
             memory = gpu.allocate(max(nbytes, ALIGNMENT), f"loading {store.path}")
-            # Tensors that are lent to torch hold this too, so the memory outlasts the last of them.
+            # torch tensors that view the weights also hold this, so the memory outlives them all.
             self._memory: Allocation | None
             self._memory = Allocation(memory.address, partial(_free, gpu, memory, self._replayer))
             unless_loaded.callback(self._memory.release)
@@ -103,7 +103,7 @@ class GpuBackend(Backend):
 
 
 def _free(gpu: Device, memory: Allocation, replayer: Replayer) -> None:
-    """Whether the model was closed or only dropped, work on any stream may still read it."""
+    """Free a closed or garbage-collected model's memory, once all work that reads it is done."""
     try:
         gpu.wait_for_uses()
     finally:

@@ -1,4 +1,4 @@
-"""Every kernel, as one self-contained source text each, compiled only when it is first used."""
+"""Assembles each kernel's self-contained source. It is compiled only when it is first used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ BFLOAT16_ARCH = 80
 ACTIVATION_DTYPES = ("float16", "bfloat16")
 CUDA_TYPES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
 
-# The most pairs of one expert that a thread block takes.
+# The most (token, expert) pairs that one thread block of an MoE matmul takes.
 RUN_PAIRS = 64
 
 KERNEL_LAYOUTS = LAYOUTS | {layout.name: layout for layout in PLAIN_LAYOUTS.values()}

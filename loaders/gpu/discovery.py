@@ -18,7 +18,7 @@ from .runtime.install import install_command
 
 
 def find_device(name: object) -> Device | None:
-    """None stands for the CPU. `name` may be a torch.device."""
+    """The GPU that `name` (a string or a torch.device) means, or None for the CPU."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
     if match is None:
         raise bad_value("device", name, "'auto', 'cpu', 'cuda' or like 'cuda:1'")
@@ -28,7 +28,7 @@ def find_device(name: object) -> Device | None:
 
 
 def usable_gpu(check: Callable[[str], None] = lambda label: None) -> Device | None:
-    """The current GPU, or with a warning, None. `check` may raise a DeviceError too."""
+    """The current GPU; if it is unusable, warn and return None. `check` may reject it too."""
     try:
         return ready_gpu(check)
     except DeviceError as error:
@@ -45,7 +45,7 @@ def ready_gpu(check: Callable[[str], None]) -> Device:
 
 
 def open_gpu(index: int | None) -> Device:
-    """With no index, the current GPU."""
+    """Open the GPU with this index, or the current one if `index` is None."""
     try:
         importlib.import_module("cupy")
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""The ways that a GPU multiplies a tile, which layouts each takes, and its occupancy."""
+"""The matmul engines: the layouts that each supports, its pipelines, and its occupancy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from qpack.format_spec.layouts.shipped import RAW, Layout
 from qpack.format_spec.layouts.targets import FAMILIES, OLDEST_ARCH
 
-# Up to this batch, no weight is rounded.
+# Up to this batch size, weights are never rounded to 16 bits.
 EXACT_TOKENS = 16
-# How a matmul is fed. The ring of registers runs on any GPU; the others are a ring in shared
-# memory, with activations that each warp reads for itself, or that so many tile rows share.
+# The pipelines that load a matmul's weights. REGISTERS double-buffers in registers, on any GPU. The
+# others use cp.async into shared memory. With RING each warp reads its own activations; with
+# STAGED, the given number of tile rows share one copy of them.
 REGISTERS, RING = "registers", "ring"
 STAGED = {"staged2": 2, "staged4": 4}
 ASYNC_ARCH = 80
@@ -19,7 +20,7 @@ _LEAN_BLOCK_BYTES = 144
 
 @dataclass(frozen=True)
 class Engine:
-    """A way to multiply a tile, with a kernel for each number of tokens in `passes`."""
+    """A way to multiply a tile. `passes` lists the token counts that it has kernels for."""
 
     name: str
     source: str
@@ -31,7 +32,7 @@ class Engine:
         return next((tokens for tokens in self.passes if tokens >= batch), self.passes[-1])
 
     def warps(self, layouts: Sequence[Layout], dtype: str, tokens: int, pipeline: str) -> int:
-        """How many fit a multiprocessor without spills, at 128, 168 or 255 registers a thread."""
+        """The warps that fit on an SM without spills, at 128, 168 or 255 registers a thread."""
         if pipeline == RING and tokens == EXACT_TOKENS:
             return 12
         if pipeline != REGISTERS:
@@ -43,10 +44,10 @@ class Engine:
         return 8
 
     def ring(self, layout: Layout, tokens: int) -> int:
-        """How many tiles a ring of registers holds."""
+        """How many tiles the REGISTERS pipeline buffers."""
         if layout.contract.cols < STEP_COLS:
             return 4
-        # At its most tokens an engine is bound by arithmetic, and needs the registers for that.
+        # At its largest token count an engine is compute-bound, and needs the registers.
         return 1 if tokens == self.passes[-1] else 2
 
 
@@ -56,14 +57,14 @@ PORTABLE = Engine("Portable", "fma_engines", OLDEST_ARCH, (1, 4), 16)
 
 
 def engines_for(layout: Layout) -> tuple[Engine, ...]:
-    """Fastest first."""
+    """The engines that can multiply this layout, fastest first."""
     if layout.is_plain:
         return (TENSOR_CORE,) if layout.contract.tile_bytes == 2 else ()
     return {"mma16": (TENSOR_CORE,), "row32": (ROW32,), RAW: (TENSOR_CORE, PORTABLE)}[layout.family]
 
 
 def pipelines_for(layout: Layout, tokens: int, arch: int) -> list[str]:
-    """The likely best come first. Raw blocks are not aligned as cp.async needs."""
+    """The usable pipelines, likely best first. Raw blocks lack the alignment for cp.async."""
     if layout.family != "mma16" or arch < ASYNC_ARCH:
         return [REGISTERS]
     return [*(STAGED if tokens >= EXACT_TOKENS else ()), RING, REGISTERS]
@@ -75,5 +76,5 @@ def tile_height(layout: Layout) -> int:
 
 
 def tile_width(layout: Layout) -> int:
-    """How many columns a warp takes. Plain numbers are read 32 at a time."""
+    """How many columns a warp takes. Unquantized weights are read 32 at a time."""
     return max(layout.contract.cols, 32)

@@ -1,4 +1,4 @@
-"""What a load plan adds up to: the share of each path, and the GPU memory with a cache."""
+"""Estimates from a load plan: the bytes on each path, and the GPU memory with a KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from .loading.upload import RingSize
 
 
 def quantized_bytes_by_path(placements: Sequence[Placement]) -> dict[str, int]:
-    """Bytes as the GGUF has them. Tiles are "packed" whether a load copies or makes them."""
+    """The GGUF bytes of quantized tensors on each path. Replayed tensors count as packed."""
     found = dict.fromkeys(["packed", "raw", "expanded", "unsupported"], 0)
     for placement in placements:
         if placement.tensor.type.block_weights != 1:
@@ -28,7 +28,7 @@ class GpuMemory:
         return GpuMemory(weights, weights + RingSize.of(placements).device_bytes)
 
     def with_cache(self, cache_bytes: int) -> int:
-        """A load's staging buffers are freed before there is a cache."""
+        """Peak memory with a KV cache, which is allocated after the staging buffers are freed."""
         return max(self.while_loading, self.weights + cache_bytes)
 
     def largest_context(self, memory: int, bytes_a_token: int) -> int:

@@ -6,12 +6,12 @@ from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.layouts.ggml_types import GgmlType
 from qpack.format_spec.layouts.types import record_of
 
-# Scales of another kind are drawn at random, and kept if they are of the same size.
+# Scales that are not plain fp16 are drawn at random, and kept if they are of similar magnitude.
 _DRAWS, _TOP_BYTES = 1 << 16, range(1, 11)
 
 
 def random_blocks(kind: GgmlType, rows: int, cols: int, random: np.random.Generator) -> Bytes:
-    """Shaped [row, byte]. Some scales are fp16 subnormals, as in real models."""
+    """Random blocks, shaped [row, byte]. Some scales are fp16 subnormals, as in real models."""
     count = rows * cols // kind.block_weights
     blocks = np.frombuffer(bytearray(random.bytes(count * kind.block_bytes)), np.uint8)
     for offset in kind.scale_offsets:

@@ -1,4 +1,4 @@
-"""Models that are named on the Hugging Face Hub."""
+"""Resolves the names of models on the Hugging Face Hub to local files."""
 
 from .download import locate
 

@@ -21,9 +21,10 @@ _COMPANIONS = {
 
 
 def locate(model: _Given, source: _Given | None = None) -> tuple[_Given | str, _Given | str | None]:
-    """The local paths of a model and its source. Those that are paths already come back as given.
+    """The local paths of a model and its source GGUF. Arguments that are paths are unchanged.
 
-    A weightless artifact on the Hub brings the GGUF that lies beside it, unless `source` is given.
+    For a weightless artifact on the Hub, the GGUF next to it is downloaded too, unless `source` is
+    given.
     """
     model_name, source_name = HubName.parse(model), HubName.parse(source)
     return (
@@ -48,7 +49,7 @@ def _download(name: HubName, with_source: bool) -> str:
 
 
 class _Repository:
-    """Its files on the Hub, or those in the cache if the Hub does not list them."""
+    """A Hub repository. If the Hub cannot list its files, the locally cached ones are used."""
 
     def __init__(self, name: HubName) -> None:
         from huggingface_hub import constants, get_session, list_repo_files
@@ -58,7 +59,7 @@ class _Repository:
             # Where the Hub cannot be reached, the listing would retry for half a minute.
             get_session().head(constants.ENDPOINT, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             self.files = list_repo_files(name.repo, revision=name.revision)
-        except Exception as error:  # Its HTTP client, and so its errors, differ between versions.
+        except Exception as error:  # huggingface_hub's error types differ between versions.
             self._is_offline, cause = True, _cause(error)
             self.files = self._cached_files()
             self.place = f"the cached copy of {name.repo} ({cause})"
@@ -103,7 +104,10 @@ def _cause(error: Exception) -> str:
 
 
 def _companion_kind(path: str) -> str | None:
-    """For one whose name does not give it away. Damage is for whoever opens the file to report."""
+    """What the GGUF is, if its header shows a projector or an imatrix rather than a model.
+
+    A damaged file gives None, so that the code that later opens it reports the error.
+    """
     with suppress(FormatError), closing(InputFile(path)) as file:
         if file.head.startswith(b"GGUF"):
             header = walk_header(file)

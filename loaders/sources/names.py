@@ -1,4 +1,4 @@
-"""What a model's name says, and which of a repository's files it means."""
+"""Parse a Hub name, such as org/repo:Q4_K_M, and choose the repository's files that it means."""
 
 import os
 import re
@@ -20,7 +20,8 @@ _QUANTIZATION = re.compile(
     r"(?:[IT]?Q\d(?:_(?:\d|K|NL|X*[SML]))*|BF16|FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)"
     r"(?![A-Z0-9])"
 )
-# Projectors, importance matrices and draft heads lie beside models, often under the same type.
+# Files that are not models, but often have the same quantization in their names: multimodal
+# projectors, importance matrices and MTP layers.
 _COMPANION = re.compile(r"mmproj|projector|imatrix|^mtp-", re.IGNORECASE)
 
 
@@ -33,7 +34,7 @@ class HubName:
 
     @staticmethod
     def parse(name: object) -> "HubName | None":
-        """None for whatever may be a local path, whether or not it exists."""
+        """Parse a Hub name. Returns None for anything that may be a local path, even if absent."""
         if not isinstance(name, str):
             return None
         if name.startswith(_SCHEME):
@@ -52,7 +53,7 @@ class HubName:
         return HubName(revision=revision, **parts)
 
     def choose(self, files: Sequence[str], place: str) -> list[str]:
-        """The model's files, with the one to open first. `place` is where `files` were listed."""
+        """The model's files, starting with the one to open. `place` names the repo in errors."""
         models = _models(files)
         if self.file in files:
             chosen = [self.file]
@@ -81,7 +82,7 @@ def _shards(file: str) -> list[str]:
 
 
 def _models(files: Sequence[str]) -> dict[str, str]:
-    """Each model's first file, with its quantization if its name or its folder's has one."""
+    """Map each model's first file to the quantization in its path, or to "" if it has none."""
     models = {}
     for file in sorted(files):
         path = PurePosixPath(file)
@@ -92,7 +93,7 @@ def _models(files: Sequence[str]) -> dict[str, str]:
 
 
 def _of_quantization(models: dict[str, str], wanted: str) -> list[str]:
-    """An exact match comes before one of Unsloth's, and a GGUF before an artifact."""
+    """The files of one quantization. Prefers an exact name to Unsloth's UD-, and GGUF to .qpack."""
     for spelling in (wanted, f"UD-{wanted}"):
         if found := [file for file, has in models.items() if has == spelling]:
             return [file for file in found if not file.endswith(".qpack")] or found

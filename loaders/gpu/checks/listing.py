@@ -1,4 +1,4 @@
-"""Which kernels there are to check."""
+"""Lists the kernels that there are to test."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -16,7 +16,7 @@ _USUAL_PAIRS = (
 
 
 def first_kernels(layout: Layout, arch: int) -> tuple[Kernel, list[Kernel]]:
-    """The kernel that all of a layout's others can fall back on, and those for a single token."""
+    """The kernels that a load tests for a layout: its last fallback, and those for batch 1."""
     decoding: list[Kernel] = [
         matmul_kernel((layout.name,), engine, "float16", engine.passes[0], pipeline)
         for engine in engines_for(layout)
@@ -27,7 +27,7 @@ def first_kernels(layout: Layout, arch: int) -> tuple[Kernel, list[Kernel]]:
 
 
 def kernels_of(layout: Layout) -> Iterator[Kernel]:
-    """Of the routed ones, only those of the first pipeline: the rest are made in the same way."""
+    """A layout's kernels. MoE ones are listed for one pipeline only, as the rest are alike."""
     names = (layout.name,)
     if not layout.is_plain:
         yield from (catalog.dequantize_kernel(layout.name, dtype) for dtype in catalog.CUDA_TYPES)
@@ -43,7 +43,7 @@ def kernels_of(layout: Layout) -> Iterator[Kernel]:
 
 
 def mixed_kernels() -> Iterator[Kernel]:
-    """Only the usual pairs, likewise."""
+    """Kernels for fused matrices of two quantization types. Only common pairs are listed."""
     for pair, family in product(_USUAL_PAIRS, ("mma16", "row32")):
         names = tuple(f"{kind}/{family}" for kind in pair.split())
         if all(name in LAYOUTS for name in names):

@@ -1,4 +1,4 @@
-"""A small problem for each kernel, whose answer NumPy knows."""
+"""Each kernel's self-test: run it on a small input, and compare the result with NumPy's."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,7 +63,7 @@ def _dequantize(bench: TestData, kernel: DequantizeKernel) -> Iterator[bool]:
 
 
 def _move_bytes(bench: TestData, kernel: Kernel) -> Iterator[bool]:
-    """In a layout of each number of planes."""
+    """Pack and unpack a matrix, in one layout for each number of planes."""
     replayer, stream = Replayer(bench.stream.device), bench.stream
     packed = {len(one.contract.planes): one for one in LAYOUTS.values() if one.variant != RAW}
     for layout in packed.values():

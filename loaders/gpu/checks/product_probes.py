@@ -1,4 +1,4 @@
-"""A small problem for each kernel that multiplies, whose answer NumPy knows."""
+"""The self-tests of the matmul kernels, which compare small results with NumPy's."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem, ring_stages
 from qpack.loaders.gpu.runtime.device import Array2D
 from .test_data import ROWS, TestData, is_close, rounded
 
-# The stack holds two of three experts. The last pair's is not among them.
+# The tests hold two of three experts. The last token goes to the one that is not held.
 _HELD, _EXPERTS = range(1, 3), 3
 
 
@@ -49,7 +49,7 @@ def sort_pairs(bench: TestData, kernel: Kernel) -> Iterator[bool]:
 
 
 def _runs_of(ids: NDArray[Any], slots: int) -> NDArray[Any]:
-    """As sort_pairs writes them."""
+    """The runs that sort_pairs should write for these ids."""
     experts = np.where(np.isin(ids, _HELD), ids, -1)
     pairs = [np.flatnonzero(experts == expert) + 1 for expert in np.unique(experts)]
     return np.concatenate([np.pad(own, (0, -len(own) % slots)) for own in pairs]).reshape(-1, slots)
@@ -62,7 +62,10 @@ def _routed(
     dtype: str,
     rounding: str,
 ) -> Iterator[bool]:
-    """One expert has more than a run. First the ids are searched, then sorted runs apply a gate."""
+    """Test an MoE matmul in which one expert's tokens need more than one run.
+
+    The first launch searches the ids. The second reads sorted runs, and applies a gate.
+    """
     ids, (_, rows, cols) = np.array([2, 1, *[2] * (launch.tokens + 1), 0]), weights.shape
     (x, given), (bias, added) = bench.numbers(len(ids), cols, dtype), bench.numbers(2, rows, dtype)
     products = np.einsum("tc,erc->etr", x, weights)[ids - 1, np.arange(len(ids))]
@@ -78,7 +81,11 @@ def _routed(
 
 
 def _in_order(bench: TestData, kernel: MatmulKernel) -> Iterator[bool]:
-    """Every type, more than a pass of tokens, and enough columns to go round the ring."""
+    """Test an ordinary matmul, its fused argmax and its epilogue.
+
+    It covers each of the kernel's types, more tokens than one pass takes (unless the kernel applies
+    a norm), and enough columns to wrap around the ring buffer.
+    """
     layouts = kernel.layouts if kernel.layouts[1:] else kernel.layouts * 2
     cols, tokens = _probe_cols(kernel), 3 if kernel.normed else kernel.tokens + 1
     parts, matrices = zip(*(bench.matrix(one, cols) for one in layouts), strict=True)
@@ -122,7 +129,7 @@ def _shape_for(problem: Problem, pipeline: str, bench: TestData) -> LaunchShape:
 
 
 def _probe_cols(kernel: MatmulKernel) -> int:
-    """For two warps. A type of small blocks ends in part of a step."""
+    """Enough columns to wrap two warps' ring buffers. Small blocks end in a partial step."""
     widest = max(kernel.layouts, key=engines.tile_width)
     if kernel.pipeline == engines.REGISTERS:
         return (2 * kernel.engine.ring(widest, kernel.tokens) + 1) * engines.tile_width(widest)

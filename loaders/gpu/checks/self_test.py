@@ -1,4 +1,4 @@
-"""No kernel is used on a device before it has answered a small problem rightly there."""
+"""Runs and caches self-tests. No kernel is used on a GPU until it has passed one there."""
 
 import threading
 from contextlib import suppress
@@ -16,7 +16,7 @@ _ADVICE = "`qpack doctor` checks again; please report this, with its output"
 
 
 class SelfTests:
-    """Outcomes are kept on disk, for the GPU, its driver, the compiler and the kernel's source."""
+    """One GPU's self-test results, cached on disk by GPU, driver, compiler and kernel source."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, threading.Lock()
@@ -33,7 +33,7 @@ class SelfTests:
         return self._faults[kernel.name]
 
     def trusts(self, kernel: Kernel) -> bool:
-        """For a caller that has a simpler way. Warns the first time that it must take it."""
+        """Whether the kernel passes, for a caller that has a fallback. Warns once if it fails."""
         if (fault := self.fault(kernel)) and kernel.name not in self._warned:
             warn(
                 f"using a slower kernel on {self._device.name}: {fault}. {_ADVICE}", FallbackWarning
@@ -48,9 +48,9 @@ class SelfTests:
             )
 
     def check(self, kernel: Kernel) -> str | None:
-        """Whatever was remembered."""
+        """Run the self-test, ignoring any cached result. Returns the failure, or None."""
         fault = self._faults[kernel.name] = find_fault(self._device, kernel)
-        with suppress(OSError):  # With nowhere to write, each process checks for itself.
+        with suppress(OSError):  # If the cache is unwritable, each process tests again.
             replace_file(cache_folder() / self._file(kernel), (fault or _PASSED).encode())
         return fault
 

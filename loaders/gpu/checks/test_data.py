@@ -1,4 +1,4 @@
-"""What a probe works with: memory, numbers, matrices and tolerances."""
+"""Fixtures for the self-tests: device memory, random inputs and tolerances."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,16 +16,16 @@ from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D, Device, Stream
 from qpack.loaders.quant.samples import random_blocks
 
-# The documented errors of a product: exact, and with weights or results rounded to 16 bits.
+# The documented relative errors of a matmul: exact, or with weights or results rounded to 16 bits.
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 4e-3}
-# A tile and a padded one, in any layout.
+# In every packed layout, this gives at least one full tile and one that is padded.
 ROWS = 33
 _MEMORY_BYTES = 2 << 20
 _ALIGNMENT = 256
 
 
 class TestData:
-    """A stream and some memory of a probe's own, so that it can run while others capture."""
+    """A self-test's own stream and memory, so that it can run during a CUDA graph capture."""
 
     def __init__(self, stream: Stream, memory: range) -> None:
         self.stream, self._memory = stream, memory
@@ -38,7 +38,7 @@ class TestData:
             memory = device.allocate(_MEMORY_BYTES, "a self-test")
             cleanup.callback(memory.release)
             stream = Stream(device, cleanup.enter_context(device.new_stream()))
-            # An earlier probe may have left the right answer here.
+            # An earlier self-test may have left the correct result in this memory.
             device.zero(stream.handle, memory.address, _MEMORY_BYTES)
             yield TestData(stream, range(memory.address, memory.address + _MEMORY_BYTES))
 
@@ -64,7 +64,10 @@ class TestData:
         return values.astype(np.float64), self.put(values, dtype)
 
     def matrix(self, layout: Layout, cols: int, experts: int = 1) -> tuple[NDArray[Any], Matrix]:
-        """All rows, and the first expert. Packed on the host, to rest on no other kernel."""
+        """Random weights: the values of all experts, and the first expert's Matrix on the GPU.
+
+        They are packed on the host, so that the test depends on no other kernel.
+        """
         kind, rows = type_by_name(layout.contract.type), experts * ROWS
         if layout.is_plain:
             values = rounded(self.random.normal(0, 0.02, (rows, cols)), FLOAT_DTYPES[kind.name])

@@ -1,4 +1,4 @@
-"""The kernels' structs and enums, as NumPy lays them out. CuPy passes them on unchecked."""
+"""The kernels' structs and enums, mirrored in NumPy. CuPy does not check that they match."""
 
 from typing import Any
 
@@ -71,12 +71,15 @@ MOVE = np.dtype(
 
 
 def struct(dtype: np.dtype[Any], /, **fields: Any) -> NDArray[Any]:
-    """Every field must be given."""
+    """Build a struct argument from keywords. Every field must be given."""
     return by_value(dtype, tuple(fields[name] for name in dtype.names or ()))
 
 
 def by_value(dtype: np.dtype[Any], fields: tuple[Any, ...]) -> NDArray[Any]:
-    """CuPy passes an array of one item by value. It would describe any fields at each launch."""
+    """Build a struct argument as a one-element array, which CuPy passes by value.
+
+    It is viewed as opaque bytes, since CuPy would otherwise process its fields at every launch.
+    """
     return np.array([fields], dtype).view((np.void, dtype.itemsize))
 
 
@@ -85,7 +88,7 @@ def dtype_code(dtype: str) -> np.int32:
 
 
 def id_fields(ids: Array2D | None) -> tuple[int, int]:
-    """In the order of ROW_IDS."""
+    """The fields of ROW_IDS for an array of ids, or for none."""
     return (ids.address, ITEM_BYTES[ids.dtype]) if ids else (0, 0)
 
 

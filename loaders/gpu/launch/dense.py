@@ -1,4 +1,4 @@
-"""Launch the kernels that read plain numbers."""
+"""Launch the kernels that read unquantized arrays."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ def copy_rows(
 
 
 def copy_bytes(stream: Stream, target: int, source: int, nbytes: int) -> None:
-    """All three are multiples of 16."""
+    """Copy device memory. Both addresses and `nbytes` must be multiples of 16."""
     words = nbytes // _WORD_BYTES
     grid = (ceil_div(words, _COPY_THREADS * _WORDS_FOR_EACH_THREAD), 1, 1)
     arguments = (np.uint64(target), np.uint64(source), np.int64(words))
@@ -76,6 +76,6 @@ def top_k(
 
 
 def _operands(first: Array2D, *others: Array2D | None) -> list[np.generic]:
-    """An address and a type for each. One that is left out has the address 0."""
+    """An address and a dtype code for each array. None gets the address 0."""
     tables = [first, *(table or replace(first, address=0) for table in others)]
     return [part for t in tables for part in (np.uint64(t.address), dtype_code(t.dtype))]

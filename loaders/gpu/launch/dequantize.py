@@ -1,4 +1,4 @@
-"""Launch the kernels that turn rows of weights into plain numbers."""
+"""Launch the kernels that dequantize rows of weights."""
 
 import numpy as np
 

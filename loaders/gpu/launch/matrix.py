@@ -1,4 +1,4 @@
-"""Where a matrix of blocks or tiles lies in device memory."""
+"""The location and layout of a weight matrix in device memory."""
 
 from dataclasses import dataclass, replace
 
@@ -13,9 +13,10 @@ from qpack.loaders.gpu.runtime.device import Array2D
 
 @dataclass(frozen=True)
 class Matrix:
-    """`side_plane` is the second plane, if any: a stride of `side_stride` rows for each group.
+    """A matrix of raw blocks or packed tiles, which start at the address `tiles`.
 
-    In a stack, the next expert starts `expert_rows` rows on.
+    `side_plane` is the address of the layout's second plane, if any, which has `side_stride` rows
+    for each group of columns. In expert weights, the next expert starts `expert_rows` rows later.
     """
 
     layout: Layout
@@ -29,7 +30,7 @@ class Matrix:
 
     @staticmethod
     def of_numbers(table: Array2D) -> "Matrix":
-        """Kernels round no plain numbers, so any fit."""
+        """Wrap unquantized weights. Kernels never round those, so `fits_float16` stays true."""
         return Matrix.at(table.address, PLAIN_LAYOUTS[table.dtype], table.rows, table.cols)
 
     @staticmethod
@@ -42,7 +43,7 @@ class Matrix:
         experts: int = 1,
         fits_float16: bool = True,
     ) -> "Matrix":
-        """One expert of the stack that starts at `address`."""
+        """The matrix at `address`, or one expert of the expert weights that start there."""
         contract = layout.contract
         padded = padded_rows_for(rows, contract)
         planes = plane_strides(contract, experts * padded // contract.rows, cols // contract.cols)
@@ -67,7 +68,7 @@ class Matrix:
         return ceil_div(self.rows, self.tile_height)
 
     def some_rows(self, rows: range) -> "Matrix":
-        """`rows` starts where a tile does."""
+        """A view of some rows, which must start at a tile boundary."""
         contract = self.layout.contract
         skipped, within = divmod(rows.start, contract.rows)
         assert within == 0
@@ -82,7 +83,7 @@ class Matrix:
     def fields(
         self, first_output: int = 0, first_thread_block: int = 0, kind: int = 0
     ) -> tuple[int, ...]:
-        """In the order of MATRIX."""
+        """The fields of the MATRIX struct, in order."""
         expert_bytes = self.some_rows(range(self.expert_rows, self.expert_rows)).tiles - self.tiles
         place = (self.tiles, self.side_plane, expert_bytes, self.expert_rows, self.side_stride)
         return (*place, self.rows, first_output, first_thread_block, kind)

@@ -14,15 +14,15 @@ from .shapes import LaunchShape, Problem
 
 MAX_GRID_Y = 65_535
 _NEVER = int(np.iinfo(np.int32).max)
-# As `by_value` gives it.
+# PRODUCT as opaque bytes, as `by_value` would pass it.
 _OPAQUE_PRODUCT = np.dtype((np.void, PRODUCT.itemsize))
-# The fields of PRODUCT between its segments and its routes: several times faster than NumPy.
+# Packs the fields of PRODUCT between its segments and its routes, several times faster than NumPy.
 _CALL_FIELDS = struct.Struct("6Q7if")
 _NO_ROUTES = bytes(ROUTES.itemsize)
 
 
 class ProductLaunch:
-    """All of a launch that does not depend on the activations, worked out once."""
+    """A matmul launch, with everything that does not depend on the activations precomputed."""
 
     tokens: int
     _kernel: Kernel
@@ -44,7 +44,10 @@ class ProductLaunch:
         routes: bytes = _NO_ROUTES,
         runs: tuple[int, int] | None = None,
     ) -> None:
-        """The rest is as `Product` in product.cu explains. `runs` is a routed grid's y and z."""
+        """Launch the kernel. `Product` in product.cu explains the arguments; `keys` is its `best`.
+
+        For an MoE matmul, `runs` gives the grid's y and z dimensions.
+        """
         fields = _CALL_FIELDS.pack(
             x.address, y.address, bias.address if bias else 0, keys, residual, norm,
             y.rows, x.cols, y.stride, DTYPE_CODES[x.dtype], DTYPE_CODES[y.dtype],
@@ -75,14 +78,14 @@ class MatmulLaunch(ProductLaunch):
         self._segments = segments.tobytes()
 
     def rank(self, stream: Stream, x: Array2D, keys: Array2D) -> None:
-        """Raise each token's key to that of its best row here. No y is written, so any will do."""
+        """Update each token's argmax key with these rows. y is not written, so x stands in."""
         for some in pieces_of(x.rows, MAX_GRID_Y * self.tokens):
             own = x.some_rows(some)
             self.multiply(stream, own, None, own, keys.some_rows(some).address)
 
 
 class RoutedFp32Launch(ProductLaunch):
-    """As in routed_fp32.cu."""
+    """A launch of the fallback MoE matmul in routed_fp32.cu."""
 
     tokens, _block = RUN_PAIRS, (WARP, 1, 8)
 

@@ -1,4 +1,4 @@
-"""Run a tensor's transforms, or their inverse, on the GPU."""
+"""Convert raw GGUF blocks to a packed layout ("replay" it), or back, on the GPU."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _UNUSED_PLANE = (0, 0, 0, 0, np.iinfo(np.uint32).max, 1)
 
 
 class Replayer:
-    """Keeps the tables of byte moves that it has sent to the device, until `release`."""
+    """Launches move_bytes, and caches its tables of byte moves on the device until `release`."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -25,13 +25,13 @@ class Replayer:
             self._tables.popitem()[1].release()
 
     def apply(self, stream: Stream, tiling: Tiling, raw: int, rows: range, tiles: int) -> None:
-        """Move `rows`, at `raw`, into the whole stack at `tiles`, which started out zeroed."""
+        """Pack `rows`, at `raw`, into the whole tensor at `tiles`, which must start out zeroed."""
         self._move(stream, tiling, True, raw, rows, tiles, range(tiling.tile_rows))
 
     def undo(
         self, stream: Stream, tiling: Tiling, tiles: int, held: range, raw: int, rows: range
     ) -> None:
-        """Write `rows` to `raw`, from a matrix at `tiles` of the tile rows `held`."""
+        """Unpack `rows` to `raw`, from the memory at `tiles`, which has the tile rows `held`."""
         self._move(stream, tiling, False, raw, rows, tiles, held)
 
     def _move(
@@ -81,7 +81,8 @@ class Replayer:
             index, mask = moves.index.astype(np.uint32), moves.mask.astype(np.uint32)
             table = index | mask << 16 | (moves.shift + 8).astype(np.uint32) << 24
             allocation = self._device.allocate(table.nbytes, "a table of byte moves")
-            # Any stream may read it from now on, and the caller's may be capturing.
+            # Upload on a separate stream and wait: any stream may read the table afterwards, and
+            # the caller's may be capturing a graph.
             with self._device.beside_captures(), self._device.new_stream() as stream:
                 self._device.upload(stream, allocation.address, table.view(np.uint8).ravel())
             self._tables[key] = allocation

@@ -1,4 +1,4 @@
-"""Launch the kernel that rotates queries and keys, and writes keys and values to the cache."""
+"""Launch the kernel that applies RoPE, and writes keys and values to the KV cache."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,10 @@ from .arguments import DTYPE_CODES, ROTARY, struct
 
 @dataclass(frozen=True)
 class Heads:
-    """`interleaved` is GGUF's order of a Llama's head, and `epsilon` that of the heads' norms."""
+    """The attention heads' counts and size, and the `epsilon` of their Q and K norms.
+
+    `interleaved` means that RoPE rotates adjacent elements together, as in a Llama GGUF.
+    """
 
     queries: int
     keys: int

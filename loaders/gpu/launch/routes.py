@@ -1,4 +1,4 @@
-"""Tell a routed product's thread blocks which pairs are theirs."""
+"""Assign the (token, expert) pairs of an MoE matmul to thread blocks."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from .quantized import MAX_GRID_Y, ProductLaunch
 
 @dataclass(frozen=True)
 class Routes:
-    """As in product.cu. `ids` and `factors` have an item for each pair."""
+    """MoE routing, as `Routes` in product.cu. `ids` and `factors` have an element for each pair."""
 
     ids: Array2D
     held: range
@@ -34,7 +34,7 @@ class Routes:
         return self.ids.rows * self.ids.cols
 
     def sorted(self, stream: Stream, slots: int, scratch: Callable[[int], int]) -> "Routes":
-        """Into runs of `slots`, and as many empty ones as leave room for any ids."""
+        """Group the pairs by expert into runs of `slots`, with enough spare runs for any ids."""
         rows = math.prod(_grid_of(self.pairs // slots + min(len(self.held) + 1, self.pairs)))
         nbytes = 4 * (rows * slots + 1)
         runs = Array2D.dense(scratch(nbytes), "int32", rows, slots)

@@ -1,4 +1,4 @@
-"""How a matmul is spread over a GPU."""
+"""Launch shapes: how a matmul is divided among thread blocks and warps, and what that costs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,17 +13,19 @@ from qpack.loaders.gpu.engines import EXACT_TOKENS, REGISTERS, STAGED, STEP_COLS
 from qpack.loaders.gpu.runtime.device import Device
 from .matrix import Matrix
 
-# As in rings.cu, activations.cu and pass_routed.cu.
+# These must match rings.cu, activations.cu and pass_routed.cu.
 _RING_STAGES, _SMALL_STEP_BYTES = 3, 2048
 _TOKEN_STAGES, _TOKEN_PADDING, _SQUARES_BYTES, _RUN_BYTES = 2, 64, 512, 272
 # CUDA keeps this much of a multiprocessor's shared memory for each thread block.
 _RESERVED_BYTES = 1024
 
-# The weights of a rough model, which only has to rank shapes. `qpack bench --tune` times them.
+# Coefficients of a rough cost model, which only has to rank shapes. `qpack bench --tune` measures
+# the shapes instead.
 _STEPS_TO_START_AND_END = 1
 _STEPS_TO_NORM_A_STEP = 0.2
 _SMALL_BLOCK_WARPS = 4
-# With many tokens, activations outweigh the weights, unless several tile rows share them.
+# With many tokens, loading activations costs more than loading weights, unless several tile rows
+# share them.
 _ACTIVATION_SHARE = 1.0
 _SHARING_ROW_WARPS = 4
 
@@ -46,10 +48,11 @@ def ring_stages(layout: Layout, pipeline: str) -> int:
 
 @dataclass(frozen=True)
 class Problem:
-    """One launch: matrices of one family that share an input, and the tokens of one pass.
+    """What one launch computes: matrices of one layout family that share an input.
 
-    It applies RMSNorm to `normed` tokens, if any. With a `gate`, two matrices give one's outputs.
-    A routed one expects so many `runs` of tokens.
+    `tokens` is how many a thread block takes. If `normed` is not 0, the kernel first applies
+    RMSNorm to that many tokens. With a `gate`, the two matrices are the gate and up projections.
+    For an MoE matmul, `runs` is the expected number of runs (groups of one expert's tokens).
     """
 
     matrices: Sequence[Matrix]
@@ -77,7 +80,7 @@ class Problem:
         return f"{self.kernel().name} {rows}x{self.matrices[0].cols}"
 
     def thread_blocks(self, shape: LaunchShape) -> list[int]:
-        """For each matrix. With a gate, those of the first take the second too."""
+        """The thread blocks for each matrix. With a gate, the first's also compute the second."""
         if self.gate:
             return [ceil_div(self.matrices[0].tile_rows, shape.row_warps // 2), 0]
         return [ceil_div(matrix.tile_rows, shape.row_warps) for matrix in self.matrices]
@@ -94,7 +97,7 @@ class Problem:
         return max(nbytes, 4 * warps * (sums + WARP - (sums + WARP // 2) % WARP))
 
     def candidates(self, pipelines: Sequence[str], device: Device) -> list[LaunchShape]:
-        """Those that fit in shared memory, and whose thread blocks can fill a multiprocessor."""
+        """The shapes that fit in shared memory, and whose thread blocks can fill an SM exactly."""
         shapes = [
             LaunchShape(split, row_warps, pipeline)
             for pipeline in pipelines
@@ -108,12 +111,12 @@ class Problem:
         return self.shared_bytes(shape) + _RUN_BYTES * (self.runs > 0) <= device.shared_bytes
 
     def resident_warps(self, shape: LaunchShape, device: Device) -> int:
-        """On one multiprocessor, at the least."""
+        """A lower bound on the warps that are resident on one SM."""
         room, each = (n + _RESERVED_BYTES for n in (device.shared_bytes, self.shared_bytes(shape)))
         return min(self._warps(shape.pipeline), room // each * shape.split * shape.row_warps)
 
     def cost(self, shape: LaunchShape, device: Device) -> tuple[float, int, int]:
-        """The time of the busiest multiprocessor, in steps. Ties go to fewer splits."""
+        """A sort key: the estimated time of the busiest SM, in steps. Ties go to fewer splits."""
         size, full = shape.split * shape.row_warps, self._warps(shape.pipeline)
         thread_blocks = sum(self.thread_blocks(shape)) * max(self.runs, 1)
         warps = ceil_div(thread_blocks, device.multiprocessors) * size

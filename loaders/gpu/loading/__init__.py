@@ -1,1 +1,1 @@
-"""Bringing weights onto a GPU."""
+"""Uploading weights to a GPU."""

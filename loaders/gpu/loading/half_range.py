@@ -1,4 +1,4 @@
-"""Notice, during a load, the matrices that rounding to float16 would spoil."""
+"""Detect, during a load, the matrices that would overflow or underflow in float16."""
 
 import threading
 from collections import defaultdict
@@ -17,18 +17,18 @@ from qpack.format_spec.layouts.types import record_of
 # The top byte of 8 in float16. No type multiplies a scale by more than 4,096.
 _LARGE_SCALE = 0x48
 _SQUARES = (np.arange(_LARGE_SCALE, dtype=np.uint16) << 8).view(np.float16).astype(float) ** 2
-# Sizes as the top half of a float32: 65,280, and the sign.
+# As the top 16 bits of a float32: 65,280 (just under float16's maximum), and the sign bit.
 _LARGE_NUMBER, _SIGN = 0x477F, 0x8000
 _SMALLEST_NORMAL = 2.0**-14
 _SAMPLE_STEP = 64
 
 
 class HalfRange:
-    """Any thread can show it any part of a tensor.
+    """Finds the tensors that do not fit float16. Any thread can pass it any part of a tensor.
 
-    Most quantized weights can only be too large, since they are multiples of float16's last place.
-    Others can also be too small: the root mean square of an expert's numbers, zeros aside, must be
-    normal, and that of its scales at least their type's `least_scale`.
+    Most quantized weights can only be too large, since they are multiples of the smallest float16.
+    Other weights can also be too small: the root mean square of each expert's nonzero values must
+    be a normal float16, and that of its scales at least their type's `least_scale`.
     """
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class HalfRange:
     def look_at_blocks(
         self, tensor: Tensor, start: int, data: Bytes, tiling: Tiling | None
     ) -> None:
-        """Blocks or tiles, from byte `start` of them on."""
+        """Check the scales in raw blocks or tiles. `data` starts at byte `start` of the tensor."""
         tops = scale_tops(tensor.type, data, tiling).ravel()
         if tops.max(initial=0) >= _LARGE_SCALE:
             self._too_large.add(tensor.name)
@@ -56,13 +56,13 @@ class HalfRange:
                 self._add(tensor, expert, float(counts @ _SQUARES) / least**2 - own.size)
 
     def look_at_numbers(self, tensor: Tensor, start: int, data: Bytes, item_bytes: int) -> None:
-        """float32 or bfloat16 numbers, from item `start` of the tensor on."""
+        """Check float32 or bfloat16 values. `data` starts at element `start` of the tensor."""
         tops = data.reshape(-1).view(np.uint16)[item_bytes // 2 - 1 :: item_bytes // 2]
         if max(int(tops.view(np.int16).max()), int(tops.max()) - _SIGN) >= _LARGE_NUMBER:
             self._too_large.add(tensor.name)
             return
         for expert, own in _by_expert(tops, start, tensor.rows * tensor.cols):
-            # For ordinary weights, a sample alone outweighs all that the rest could lack.
+            # For ordinary weights a sample reaches the threshold, even if the rest were zero.
             surplus = _energy(own[::_SAMPLE_STEP]) - own.size
             if surplus < 0:
                 surplus = _energy(own) - int(np.count_nonzero(own & _SIGN - 1))

@@ -1,6 +1,7 @@
 """Stream tensors to the GPU through a ring of pinned buffers.
 
-Threads read and check chunks while earlier ones are copied and replayed, each on its slot's stream.
+Threads read chunks and verify their checksums while earlier chunks are copied and repacked on the
+GPU. Each slot of the ring has its own stream.
 """
 
 import os
@@ -31,7 +32,7 @@ STAGING_BYTES = 256 * MIB
 _MAX_READERS = 12
 # Slots that the GPU may still be working on while the others are being filled.
 _SLOTS_IN_FLIGHT = 2
-# A pinned buffer; on the device, one for a chunk and one for its raw blocks.
+# A pinned host buffer, and two on the device: one for a chunk, and one for its raw blocks.
 _BUFFERS_IN_SLOT = 3
 
 
@@ -45,7 +46,7 @@ class _Slot:
 
 @dataclass(frozen=True)
 class _Piece:
-    """Bytes for a placement: tile rows `span` of `tiling`, or with none, bytes `span` of blocks."""
+    """Part of a tensor, ready to upload. `span` is in tile rows of `tiling`, or else in bytes."""
 
     placement: Placement
     slot: _Slot
@@ -62,7 +63,7 @@ class RingSize:
     @staticmethod
     def of(placements: Sequence[Placement], cores: int = _MAX_READERS) -> "RingSize":
         chunks = [placement.part.source.chunks for placement in placements]
-        # A shard is replayed by whole rows, even where its source's chunks are shorter.
+        # A shard is repacked in whole rows, so a buffer must fit a row even if chunks are smaller.
         rows = [placement.tensor.row_bytes for placement in placements if placement.tiling]
         largest = max([0, *rows, *(min(c.chunk_bytes, c.nbytes) for c in chunks)])
         nbytes = max(round_up(largest, ALIGNMENT), ALIGNMENT)
@@ -75,7 +76,7 @@ class RingSize:
 
 
 class Uploader:
-    """Fills zeroed memory at `addresses`, by tensor name."""
+    """Uploads each tensor to its entry in `addresses`. That memory must already be zeroed."""
 
     def __init__(
         self, store: Store, device: Device, replayer: Replayer, addresses: Mapping[str, int]
@@ -85,7 +86,10 @@ class Uploader:
         self._range = HalfRange()
 
     def upload(self, placements: Sequence[Placement], taken: int) -> frozenset[str]:
-        """Gives the tensors that float16 cannot hold. `taken` is for the out-of-memory message."""
+        """Upload the tensors, and return the names of those that do not fit float16.
+
+        `taken` is the memory that the load has already allocated, for the out-of-memory message.
+        """
         size = RingSize.of(placements, os.cpu_count() or 1)
         with ExitStack() as cleanup:
             staging = self._device.allocate(size.device_bytes, f"loading {self._store.path}", taken)
@@ -113,7 +117,7 @@ class Uploader:
     def _reads(self, placement: Placement) -> Iterator[Callable[[_Slot], _Piece]]:
         part = placement.part
         stored = self._store.stored_tiling(part.source)
-        # Rows come as raw blocks, so reading by rows undoes any tiles on the host.
+        # If move_bytes fails its self-test, read by rows, which unpacks tiles on the host.
         undoes_on_host = (
             stored and not placement.tiling and self_tests(self._device).fault(MOVE_BYTES)
         )
@@ -157,7 +161,7 @@ class Uploader:
     def _send(self, piece: _Piece) -> None:
         placement, slot, stored = piece.placement, piece.slot, piece.tiling
         if placement.nbytes == 0:
-            return  # It is unsupported, and was read only to check its digest.
+            return  # It is unsupported, and was read only to verify its checksum.
         address, wanted = self._addresses[placement.tensor.name], placement.tiling
         upload = partial(self._device.upload, slot.stream.handle, data=piece.data)
         if stored is None and wanted is None:

@@ -1,1 +1,1 @@
-"""Picking the kernels for a product, and running them."""
+"""Choosing the kernels for a matmul, and running them."""

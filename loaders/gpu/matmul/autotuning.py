@@ -1,4 +1,4 @@
-"""What `qpack bench --tune` found best on a model of GPU."""
+"""The autotuning results of `qpack bench --tune`, stored for each GPU model."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from qpack.loaders.gpu.runtime.device import Device
 
 
 class _Results(msgspec.Struct):
-    """A crossover is the largest batch at which the fused kernel still beats cuBLAS."""
+    """The stored results. A crossover is the largest batch at which qpack's kernel beats cuBLAS."""
 
     shapes: dict[str, LaunchShape] = {}
     crossovers: dict[str, int] = {}
@@ -35,9 +35,9 @@ class Tuning:
     def shapes_for(
         self, problem: Problem, pipelines: Sequence[Sequence[str]]
     ) -> Iterator[LaunchShape]:
-        """The winner if there is one, and then the likely best of each group of pipelines."""
+        """Launch shapes to try: any autotuned one, then the best estimate from each group."""
         stored = self._results.shapes.get(_key(problem)) if self._results.shapes else None
-        # A file decides only between shapes that the kernel is known to take.
+        # The file is not trusted: its shape is used only if the kernel is known to support it.
         if stored and stored in problem.candidates(list(chain(*pipelines)), self.device):
             yield stored
         for group in pipelines:
@@ -62,10 +62,10 @@ class Tuning:
 
 
 def _key(problem: Problem) -> str:
-    # A changed kernel makes its old winners stale.
+    # The key includes the source, so a changed kernel ignores its old autotuning results.
     return f"{problem.key} {digest(problem.kernel().source.encode())[:16]}"
 
 
 def _crossover_key(problem: Problem) -> str:
-    """One for all the kernels that could take these matrices."""
+    """A key that is shared by all the kernels that could multiply these matrices."""
     return _key(replace(problem, tokens=problem.engine.passes[-1], normed=0, gate=None))

@@ -1,4 +1,4 @@
-"""Binds addresses that a GPU can read to its kernels."""
+"""Binds weights at addresses that a GPU can read to the GPU's kernels."""
 
 from qpack.loaders.core.arrays import Arrays, ArraysFor
 from qpack.loaders.core.backend import Binder, ExpertMatrices, Hold, Matrices, Placed
@@ -9,7 +9,7 @@ from .matrices import GpuMatrices
 
 
 class GpuBinder(Binder):
-    """`arch` is the architecture that the load planned for, which may be older than the GPU's."""
+    """The GPU's Binder. `arch` is what the load planned for, which may be older than the GPU."""
 
     def __init__(self, gpu: Device, arch: int) -> None:
         self._gpu, self._arch, self._tuning = gpu, arch, Tuning(gpu)

@@ -1,4 +1,4 @@
-"""One operation on the caller's stream, and the arrays that it needs on the way."""
+"""The context of one operation on the caller's stream, including its temporary arrays."""
 
 import math
 from collections.abc import Callable
@@ -15,12 +15,12 @@ _ACTIVATION_ALIGNMENT = 16
 
 
 class Call:
-    """Inside its `with`, the GPU is current, no other call runs, and the weights are open."""
+    """A context manager that selects the GPU, locks it, and checks that the model is open."""
 
     def __init__(self, device: Device, arrays: Arrays, check_open: Callable[[], object]) -> None:
         self._device, self._arrays, self._check_open = device, arrays, check_open
         self.stream = Stream(device, arrays.stream())
-        # Kept until all launches are queued; after that, the stream's order protects them.
+        # Kept alive until all launches are queued; after that, stream ordering protects them.
         self._temporaries: list[Array] = []
         self._scratch = range(0)
 
@@ -41,7 +41,7 @@ class Call:
             self._device.lock.release()
 
     def in_place(self, array: Array, alignment: int = 1) -> Array2D | None:
-        """The array's last dimension as columns, if a kernel can use it where it is."""
+        """A 2-D view of the array, or None unless it is contiguous and aligned."""
         address, dtype, shape = self._arrays.address(array), name_of(array.dtype), array.shape
         if not address or address % alignment or address % ITEM_BYTES[dtype]:
             return None
@@ -52,7 +52,7 @@ class Call:
         return self.in_place(array, alignment) or self._copy_of(array)
 
     def activations(self, x: Array, arch: int) -> Array2D:
-        """For weights that were loaded for `arch`."""
+        """`x` as a kernel can read it, copied if needed. `arch` is what the load planned for."""
         table = self.in_place(x, _ACTIVATION_ALIGNMENT) or self._copy_of(x)
         if table.dtype == "bfloat16" and arch < BFLOAT16_ARCH:
             raise UsageError(f"bfloat16 needs sm_{BFLOAT16_ARCH}, not sm_{arch}; use float16")
@@ -83,7 +83,7 @@ class Call:
     ) -> tuple[Array, Array2D]:
         try:
             self._temporaries.append(array := make(shape, dtype))
-        except MemoryError:  # CuPy's. torch's own error has both figures, and servers catch it.
+        except MemoryError:  # From CuPy. torch's own error is left alone, as servers catch it.
             nbytes = math.prod(shape) * ITEM_BYTES[dtype]
             raise self._device.out_of_memory(nbytes, f"an array of {shape}") from None
         table = self.in_place(array)

@@ -1,4 +1,4 @@
-"""Pick the kernels for a product, and their launch shapes."""
+"""Choose the kernels for a matmul, and their launch shapes."""
 
 import math
 from collections import defaultdict
@@ -19,14 +19,16 @@ from qpack.loaders.gpu.runtime.device import Array2D
 from .autotuning import Tuning
 from .gemm import Gemm
 
-# Past this, keeping normed tokens in shared memory would crowd out the rings.
+# The most normalized activations to keep in shared memory; more would crowd out the ring buffers.
 _NORMED_BYTES = 64 << 10
 
 
 class Request(NamedTuple):
-    """`ranking` is an argmax, fused at any batch. A norm or a gate is fused if it can be.
+    """What a matmul must do, from which its kernels are chosen.
 
-    A routed product expects so many `runs`, and an expert has at most `batch` tokens.
+    `ranking` asks for an argmax, which is fused at any batch size. A norm or a gate is fused if
+    possible. For an MoE matmul, `runs` is the expected number of runs (groups of one expert's
+    tokens), and `batch` is the most tokens that one expert can have.
     """
 
     dtype: str
@@ -40,7 +42,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Steps:
-    """The fused launches, and the general path for the rest."""
+    """A matmul's launches of qpack's kernels, and the cuBLAS path for the other matrices."""
 
     launches: list[MatmulLaunch]
     gemms: list[Gemm]
@@ -60,9 +62,9 @@ def choose(
 def fuse_launches(
     matrices: Sequence[Matrix], request: Request, arch: int, tuning: Tuning
 ) -> tuple[list[MatmulLaunch], list[tuple[int, int]]]:
-    """Also gives the first output and the index of each matrix that no launch takes.
+    """Group matrices into as few launches as possible, skipping kernels that fail their self-test.
 
-    A kernel that fails its self-test gives way to the next that is tried here.
+    Also returns (first output, index) for each matrix that no launch covers.
     """
     answers, off = self_tests(tuning.device), request.switched_off
     firsts = list(accumulate((matrix.rows for matrix in matrices), initial=0))
@@ -80,7 +82,7 @@ def fuse_launches(
         for some in pieces_of(len(members), MAX_SEGMENTS)
     ]
     launches = []
-    # The list grows when a launch of several types has to be taken apart.
+    # `groups` grows during the loop, when a launch of several types has to be split up.
     for group in groups:
         members, is_alone = (
             [(firsts[i], matrices[i]) for i in group],
@@ -105,7 +107,7 @@ def fuse_launches(
 def pipeline_groups(
     problem: Problem, arch: int, off: frozenset[str] = frozenset()
 ) -> list[list[str]]:
-    """Best first. Within a group, the shape's cost decides."""
+    """The usable pipelines in groups, best first. Within a group, the cost model decides."""
     pipelines = engines.pipelines_for(problem.layouts[0], problem.tokens, arch)
     groups = [list(STAGED), [RING], [REGISTERS]][2 if "ring" in off else "staging" in off :]
     return [group for group in groups if group[0] in pipelines]
@@ -118,7 +120,7 @@ def _is_fusable(matrix: Matrix, request: Request) -> bool:
 
 
 def _may_round(matrix: Matrix | Array2D, request: Request) -> bool:
-    """Weights are rounded to x's type only for a large batch, and only if they survive it."""
+    """Whether weights may be rounded to x's dtype: only in a large batch, and if they fit it."""
     return request.batch > EXACT_TOKENS and (matrix.fits_float16 or request.dtype != "float16")
 
 
@@ -151,7 +153,11 @@ def _engines(matrices: Sequence[Matrix], arch: int, off: frozenset[str]) -> Sequ
 
 
 def _most_fused(problem: Problem, off: frozenset[str], tuning: Tuning) -> float:
-    """cuBLAS cannot follow ids. It reads plain numbers only once, and so soon wins on those."""
+    """The largest batch for which qpack's kernel is used rather than a fallback.
+
+    An MoE matmul on tensor cores has no limit, since cuBLAS cannot route. Unquantized weights get
+    only one pass, since cuBLAS reads them once at any batch size.
+    """
     if problem.runs and problem.engine is TENSOR_CORE:
         return math.inf
     most = tuning.crossover(problem) or problem.engine.largest_batch

@@ -13,7 +13,7 @@ from .routed_product import RoutedProduct
 
 
 class GpuExperts(ExpertMatrices):
-    """It knows only addresses. `check_open` raises once they are no longer the weights'."""
+    """Expert weights at borrowed GPU addresses. `check_open` raises once they are freed."""
 
     def __init__(
         self, placed: Placed, tuning: Tuning, arch: int, arrays_for: ArraysFor, check_open: Hold

@@ -1,4 +1,4 @@
-"""The general path, for prefill, float32 inputs and dense weights: dequantize, then cuBLAS."""
+"""The cuBLAS path, for prefill, float32 inputs and dense weights: dequantize, then GEMM."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,10 @@ from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
 
-# Holds a 14,336 x 4,096 matrix whole: thinner slices would leave cuBLAS too few tiles for a GPU.
+# Scratch memory for dequantized weights. It fits a whole 14,336 x 4,096 matrix in 16 bits, since
+# thinner slices would give cuBLAS too few tiles to fill a GPU.
 SLICE_BYTES = 112 * MIB
-# Of those bytes, for float32 copies of some tokens' activations and results.
+# The part of SLICE_BYTES that may hold float32 copies of activations and results.
 _STAGING_BYTES = 48 * MIB
 _SLICE_ROW_MULTIPLE = 32
 _ALIGNMENT = 256
@@ -29,7 +30,10 @@ def workspace_bytes(arch: int) -> int:
 
 @dataclass(frozen=True)
 class Gemm:
-    """The outputs from `first` on, with the weights as `dtype`; or with none, just as they are."""
+    """One matrix on the cuBLAS path, which writes the outputs from index `first` on.
+
+    Its weights are converted to `dtype`. If that is None, mixed_matmul reads them as they are.
+    """
 
     first: int
     weights: Matrix | Array2D
@@ -99,7 +103,11 @@ class GemmCall:
 
     @property
     def _is_staged(self) -> bool:
-        """cuBLAS takes inputs of one type, and adds only to what y holds, which may be rounded."""
+        """Whether results go through a float32 buffer.
+
+        That is needed if x must be converted, since cuBLAS takes inputs of one dtype, or if writing
+        the bias into y for cuBLAS to add to would round it.
+        """
         rounds_bias = self.bias is not None and self.y.dtype not in ("float32", self.bias.dtype)
         return rounds_bias or self.dtype != self.x.dtype
 
@@ -113,7 +121,7 @@ class GemmCall:
 
     @property
     def _slice_rows(self) -> int:
-        """For as few slices as fit, and about equal ones."""
+        """The rows in a slice, chosen to give as few slices as possible, of about equal size."""
         unit, rows = _SLICE_ROW_MULTIPLE, self.weights.rows
         if self._is_ready and not self._is_staged:
             return rows

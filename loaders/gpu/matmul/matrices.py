@@ -1,4 +1,4 @@
-"""Matrices on a GPU: the bridge from the caller's arrays to addresses and launches."""
+"""Matrices on a GPU: turns operations on the caller's arrays into kernel launches."""
 
 import math
 
@@ -23,7 +23,7 @@ _LOGIT_BYTES = 64 * MIB
 
 
 class GpuMatrices(Matrices):
-    """It knows only addresses. `check_open` raises once they are no longer the weights'."""
+    """Matrices at borrowed GPU addresses. `check_open` raises once they are freed."""
 
     def __init__(
         self, placed: Placed, tuning: Tuning, arch: int, arrays_for: ArraysFor, check_open: Hold
@@ -98,7 +98,7 @@ class GpuMatrices(Matrices):
         pieces, base = [], 0
         for matrix in self._product.matrices:
             if own := range(matrix.rows)[max(rows.start - base, 0) : max(rows.stop - base, 0)]:
-                # A kernel starts where a tile does.
+                # The kernel must start at a tile boundary.
                 tile_rows = matrix.layout.contract.rows if isinstance(matrix, Matrix) else 1
                 pieces.append(matrix.some_rows(range(own.start - own.start % tile_rows, own.stop)))
             base += matrix.rows
@@ -112,7 +112,7 @@ class GpuMatrices(Matrices):
     def _dequantize(
         self, call: Call, source: Matrix | Array2D, out: Array2D, ids: Array2D | None = None
     ) -> None:
-        """A 16-bit kernel that fails its check gives way to the float32 one."""
+        """Dequantize into `out`, by way of float32 if the 16-bit kernel fails its self-test."""
         if isinstance(source, Matrix) and not self._answers.trusts(
             catalog.dequantize_kernel(source.layout.name, out.dtype)
         ):

@@ -1,4 +1,4 @@
-"""Multiply by matrices that share an input, with kernels that are picked once for each batch."""
+"""Multiply by matrices that share an input. Kernels are chosen once for each batch size."""
 
 from collections.abc import Callable, Sequence
 
@@ -39,7 +39,7 @@ class Product:
         y: Array2D,
         scratch: Callable[[int], int],
     ) -> None:
-        """`scratch` gives the address of so many bytes. It is called at most once."""
+        """Launch the matmul. `scratch(nbytes)` returns an address, and is called at most once."""
         steps = self.steps(x.dtype, x.rows)
         for launch in steps.launches:
             launch.multiply(stream, x, bias, y)

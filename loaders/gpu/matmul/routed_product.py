@@ -1,4 +1,4 @@
-"""Multiply by chosen experts. The ids stay on the GPU, so the launches depend only on shapes."""
+"""The MoE matmul. Expert ids stay on the GPU, so the launches depend only on shapes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +13,18 @@ from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .autotuning import Tuning
 from .choice import Request, fuse_launches
 
-# Unsorted, there is a thread block for each pair; it reads all ids, and most then find no work.
+# Limits past which (token, expert) pairs are sorted first. Without sorting there is a thread block
+# for each pair, which scans the ids, and most then find no work.
 _MOST_UNSORTED, _UNSORTED_FOR_EACH_EXPERT = 1024, 4
 
 
 @dataclass(frozen=True)
 class _Step:
-    """With a `gate_of_y`, it takes the second half of the rows, after a step that `starts` y."""
+    """One launch of an MoE matmul.
+
+    If gate and up projections need a launch each, the first `starts` y with the gate projection.
+    The second computes the up projection, and combines the two with the activation `gate_of_y`.
+    """
 
     launch: ProductLaunch
     starts: bool = False
@@ -27,7 +32,7 @@ class _Step:
 
 
 class RoutedProduct:
-    """`matrices` are the first experts of stacks that share an input."""
+    """An MoE matmul. `matrices` has the first expert of each tensor, and all share an input."""
 
     def __init__(self, matrices: Sequence[Matrix], arch: int, tuning: Tuning) -> None:
         self._matrices, self._arch, self._tuning = matrices, arch, tuning
@@ -45,7 +50,7 @@ class RoutedProduct:
         scratch: Callable[[int], int],
         gate: str | None = None,
     ) -> None:
-        """`scratch` gives the address of so many bytes."""
+        """Launch the matmul. `scratch(nbytes)` returns the address of scratch memory."""
         is_sparse = routes.pairs <= _UNSORTED_FOR_EACH_EXPERT * routes.all_experts
         is_searched = (
             is_sparse or routes.tokens <= EXACT_TOKENS
@@ -60,7 +65,7 @@ class RoutedProduct:
             own.multiply(stream, step.launch, x, added, y, step.gate_of_y)
 
     def _steps(self, routes: Routes, dtype: str, gate: str | None) -> list[_Step]:
-        """Sizes are rounded, so that few choices are made."""
+        """Choose and cache the launches. Sizes are bucketed, to keep the cache small."""
         all_runs = min(routes.pairs, routes.all_experts + routes.pairs // RUN_PAIRS)
         runs = 1 << max(all_runs * len(routes.held) // routes.all_experts - 1, 0).bit_length()
         batch, off = min(routes.tokens, RUN_PAIRS), self._tuning.device.switched_off
@@ -88,7 +93,7 @@ class RoutedProduct:
 
 
 def _halves_of(matrices: Sequence[Matrix]) -> Sequence[Matrix] | None:
-    """The gate's rows and the others, if each is a matrix that starts where a tile does."""
+    """The gate and up halves of the rows, or None unless each is a tile-aligned matrix."""
     first, half = matrices[0], sum(matrix.rows for matrix in matrices) // 2
     if len(matrices) == 1 and half % first.layout.contract.rows == 0:
         return [first.some_rows(range(half)), first.some_rows(range(half, first.rows))]

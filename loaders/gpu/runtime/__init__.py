@@ -1,1 +1,1 @@
-"""A GPU behind the Device interface, and the libraries that reach one."""
+"""The Device interface to a GPU, its CuPy implementation, and NVIDIA's libraries."""

@@ -1,4 +1,4 @@
-"""cuBLAS's general matmul, called directly: CuPy's wrapper refuses to run during graph capture."""
+"""cuBLAS's GEMM, called directly, since CuPy's wrapper refuses to run during graph capture."""
 
 import ctypes
 import threading
@@ -42,7 +42,7 @@ def _call(name: str, *arguments: object) -> None:
 
 
 class Cublas:
-    """A handle for the current GPU."""
+    """A cuBLAS handle for the current GPU."""
 
     def __init__(self) -> None:
         self._handle, self._lock = c_void_p(), threading.Lock()
@@ -58,7 +58,7 @@ class Cublas:
             # In this order, since setting the stream resets the workspace.
             _call("cublasSetStream_v2", self._handle, stream)
             _call("cublasSetWorkspace_v2", self._handle, workspace.start, len(workspace))
-            # cuBLAS is column-major, so it sees each table transposed: y.T = weights @ x.T.
+            # cuBLAS is column-major, so it sees each matrix transposed: y.T = weights @ x.T.
             _call(
                 "cublasGemmEx", self._handle, _TRANSPOSED, _AS_IT_IS, y.cols, y.rows, x.cols,
                 alpha, *a, *b, beta, *c, _COMPUTE_32F, _DEFAULT_ALGORITHM,

@@ -1,4 +1,4 @@
-"""CuPy's arrays."""
+"""The Arrays interface for CuPy."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .device import Device
 
 
 class CupyArrays(Arrays):
-    """CuPy's pool would hand a captured graph's temporaries to others, so they are kept here."""
+    """CuPy arrays. Temporaries of a CUDA graph are kept alive, or CuPy's pool would reuse them."""
 
     def __init__(self, device: Device, index: int) -> None:
         self._device, self._index = device, index
@@ -30,7 +30,7 @@ class CupyArrays(Arrays):
             return cupy.ndarray(shape, numpy_dtype(dtype))
 
     def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
-        """Not `cupy.asarray`, whose event would outlive the GPU's turn as the current one."""
+        """Copy to the GPU. `cupy.asarray` would leave an event that outlives the device switch."""
         data = np.ascontiguousarray(array, numpy_dtype(dtype)).reshape(-1).view(np.uint8)
         result = self.empty(array.shape, dtype)
         with self._device.active():

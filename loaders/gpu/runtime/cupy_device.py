@@ -27,7 +27,7 @@ _OUT_OF_MEMORY = 2
 # The driver's statuses for code that it cannot load: a bad image or PTX, or none for this GPU.
 _UNLOADABLE = (200, 209, 218, 222)
 _MEMORY_CLOCK_KHZ = 36
-# A kernel must ask for more than this.
+# A kernel must opt in to use more shared memory than this.
 _DEFAULT_SHARED_BYTES = 48 << 10
 _CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 
@@ -48,7 +48,7 @@ def open_device(index: int | None) -> Device:
 
 
 def _current_index() -> int:
-    """torch tells CUDA of its current GPU only once that GPU has been used."""
+    """The current GPU. torch is asked first, as it tells CUDA only once that GPU has been used."""
     torch = _torch_with_cuda()
     asks_torch = torch and torch.cuda.is_initialized()
     return int(torch.cuda.current_device() if asks_torch else runtime.getDevice())
@@ -74,7 +74,10 @@ def cupy_stream(stream: int) -> Any:
 
 
 def _torch_with_cuda() -> Any:
-    """torch, if the program uses it: its allocator would not see memory taken behind its back."""
+    """torch, if the program has imported it and it has CUDA; otherwise None.
+
+    Memory is then allocated through torch, whose allocator would not otherwise know about it.
+    """
     torch = sys.modules.get("torch")
     return torch if torch and torch.cuda.is_available() else None
 
@@ -123,7 +126,7 @@ class CupyDevice(Device):
 
     def leave(self, earlier: int | None, error: BaseException | None, used: int | None) -> None:
         try:
-            # An event, since the stream may be gone, or capturing, by the time it is waited for.
+            # Record an event: by the time it is needed, the stream may be destroyed or capturing.
             if not (
                 used is None or isinstance(error, _CUDA_ERRORS) or runtime.streamIsCapturing(used)
             ):
@@ -138,11 +141,11 @@ class CupyDevice(Device):
 
     @cached_property
     def _context(self) -> int:
-        """CUDA remembers which GPU a thread last selected, so another thread does the selecting."""
+        """This GPU's context, opened on another thread to leave the caller's current GPU alone."""
 
         def open_context() -> int:
             cupy.cuda.Device(self._index).use()
-            # CuPy selects the GPU whenever it first needs this.
+            # CuPy selects the GPU when it first reads this, so read it on this thread.
             assert cupy.cuda.Device().compute_capability
             return int(driver.ctxGetCurrent())
 
@@ -181,7 +184,8 @@ class CupyDevice(Device):
                 held = [torch.empty(nbytes, dtype=torch.uint8, device=self.label)]
         except torch.OutOfMemoryError:
             return None
-        # An allocator that orders its own work by stream hands the memory over only then.
+        # With a stream-ordered allocator, the memory is ours only once the stream reaches this
+        # point.
         self.wait(self._allocation_stream)
         return Allocation(held[0].data_ptr(), held.clear)
 

@@ -23,11 +23,11 @@ SWITCHES = (*MATMUL_SWITCHES, "norm", "gate", "residual", "rotary", "short_atten
 
 
 class CompileError(DeviceError):
-    """A kernel does not compile, or the driver does not take its code."""
+    """A kernel does not compile, or the driver cannot load its code."""
 
 
 class Allocation:
-    """Device memory, until `release` is called or this object is dropped."""
+    """Device memory, which is freed by `release` or when this object is garbage-collected."""
 
     def __init__(self, address: int, free: Callable[[], object]) -> None:
         self.address = address
@@ -39,7 +39,7 @@ class Allocation:
 
 
 class Array2D(Struct, frozen=True):
-    """Rows of numbers in device memory, `stride` items apart."""
+    """A row-major array in device memory, whose rows are `stride` elements apart."""
 
     address: int
     dtype: str
@@ -70,9 +70,10 @@ class Array2D(Struct, frozen=True):
 
 
 class Device(ABC):
-    """Streams are CUDA's handles. Call everything inside `active()`.
+    """One GPU. Streams are raw CUDA handles. Call every method inside `active()`.
 
-    Nothing here waits for the whole GPU: that would stall other work, and spoil any capture.
+    Nothing here synchronizes the whole GPU, which would stall other work and invalidate any CUDA
+    graph capture.
     """
 
     label: str
@@ -80,9 +81,9 @@ class Device(ABC):
     arch: int
     multiprocessors: int
     l2_bytes: int
-    # The most that a thread block can have.
+    # The most shared memory that a thread block can have.
     shared_bytes: int
-    # The benchmark sets this to some of SWITCHES, to see what each is worth.
+    # The optimizations, from SWITCHES, that the benchmark has turned off to measure their effect.
     switched_off: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
@@ -92,20 +93,23 @@ class Device(ABC):
     @property
     @abstractmethod
     def versions(self) -> dict[str, str]:
-        """Whatever else decides how a source runs here: the driver, the compiler, the very card."""
+        """What else can affect a kernel's results: the driver, the compiler and the GPU's UUID."""
 
     @property
     @abstractmethod
     def rated_bandwidth(self) -> float:
-        """Of the memory, in bytes a second."""
+        """The peak memory bandwidth, in bytes per second."""
 
     @abstractmethod
     def enter(self) -> int | None:
-        """Make this the current GPU. Gives what `leave` needs to undo that."""
+        """Make this the current GPU. Returns what `leave` needs to restore the previous one."""
 
     @abstractmethod
     def leave(self, earlier: int | None, error: BaseException | None, used: int | None) -> None:
-        """Raises a CUDA `error` as DeviceError. `used` is a caller's stream that reads weights."""
+        """Undo `enter`, and re-raise `error` as DeviceError if it came from CUDA.
+
+        `used` is the caller's stream, if work that reads weights was queued on it.
+        """
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -135,21 +139,21 @@ class Device(ABC):
 
     @abstractmethod
     def new_stream(self) -> AbstractContextManager[int]:
-        """Waits for the stream's work on the way out."""
+        """A context manager for a new stream, which waits for the stream's work on exit."""
 
     @abstractmethod
     def wait(self, stream: int) -> None: ...
 
     @abstractmethod
     def wait_for_uses(self) -> None:
-        """For the work of every call so far. After this, weights may be freed."""
+        """Wait for the work of every call so far. After this, weights may be freed."""
 
     @abstractmethod
     def zero(self, stream: int, address: int, nbytes: int) -> None: ...
 
     @abstractmethod
     def upload(self, stream: int, address: int, data: Bytes) -> None:
-        """Pinned `data` must stay as it is until the stream has done this."""
+        """Queue a copy to the device. Pinned `data` must not change until it has finished."""
 
     @abstractmethod
     def download(self, stream: int, address: int, nbytes: int) -> Bytes: ...
@@ -172,10 +176,13 @@ class Device(ABC):
     def gemm(
         self, stream: int, x: Array2D, weights: Array2D, y: Array2D, add: bool, workspace: range
     ) -> None:
-        """y = x @ weights.T, with fp32 sums. With `add`, on top of what y holds."""
+        """y = x @ weights.T, with fp32 accumulation. With `add`, the product is added to y."""
 
     def allocate(self, nbytes: int, purpose: str, also_needed: int = 0) -> Allocation:
-        """`also_needed` is what the same purpose has taken already and will now give back."""
+        """Allocate memory, or raise a DeviceError that says how much `purpose` needs.
+
+        `also_needed` is memory that the same purpose already holds, and will free on failure.
+        """
         if allocation := self.try_allocate(nbytes):
             return allocation
         raise self.out_of_memory(nbytes, purpose, also_needed)
@@ -189,7 +196,7 @@ class Device(ABC):
 
 
 class Stream(Struct, frozen=True):
-    """A stream of a device."""
+    """A CUDA stream and the device that it belongs to."""
 
     device: Device
     handle: int

@@ -1,4 +1,4 @@
-"""Which CUDA suits this machine, and the command that installs qpack's needs for it."""
+"""Find the CUDA version that suits the GPU, and the pip command that installs CuPy for it."""
 
 import re
 import subprocess
@@ -17,7 +17,7 @@ PACKAGES = {
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU as the driver's own tool lists it, which needs no CuPy."""
+    """A GPU as nvidia-smi lists it, which needs no CuPy."""
 
     name: str
     arch: int
@@ -49,7 +49,7 @@ def installed_versions(pattern: str) -> dict[str, str]:
 
 
 def suitable_cuda() -> int:
-    """One that the GPU and its driver run; of those, the one that is installed already."""
+    """A major CUDA version that the GPU and driver support, preferring one that is installed."""
     cards = list_cards()
     runnable = (cards[0].cuda_versions if cards else []) or [13, 12]
     # Both torch and CuPy's [ctk] bring the runtime, whose version is CUDA's.
@@ -62,6 +62,6 @@ def suitable_cuda() -> int:
 def install_command() -> str:
     cuda = suitable_cuda()
     others = [name for name in installed_versions(r"cupy(-.*)?") if name != f"cupy-cuda{cuda}x"]
-    # Every CuPy package owns the same folder, so one must go before another comes.
+    # All CuPy packages install into the same folder, so the old one must be removed first.
     removal = f"pip uninstall -y {' '.join([*others, f'cupy-cuda{cuda}x'])} && " * bool(others)
     return f"{removal}pip install {PACKAGES[cuda]}"

@@ -23,7 +23,7 @@ def library(name: str) -> ctypes.CDLL:
 
 
 def require_compiler() -> None:
-    """CuPy imports without these, and fails only when it first compiles."""
+    """Check for NVRTC, CUDA's runtime and its headers. CuPy imports even without them."""
     from cuda.pathfinder import find_nvidia_header_directory
 
     library("nvrtc")
@@ -38,7 +38,7 @@ def _missing(what: str) -> DeviceError:
 
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
-    """While any thread captures a graph, CUDA otherwise forbids this one to allocate or wait."""
+    """Let this thread allocate and synchronize, which CUDA forbids during any graph capture."""
     exchange = library("cudart").cudaThreadExchangeStreamCaptureMode
     mode = ctypes.c_int(_RELAXED_CAPTURE)
     exchange(ctypes.byref(mode))
