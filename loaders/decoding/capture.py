@@ -1,4 +1,4 @@
-"""Capture a step as a CUDA graph, after finding out whether it can be."""
+"""Captures a decode step as a CUDA graph, after checking that it can be captured."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from qpack.format_spec.base.errors import warn
 
-# These read values back, or make a tensor from Python's.
+# Operators that copy values to the host, or build a tensor from Python values.
 THROUGH_THE_HOST = {
     "item", "is_nonzero", "_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select",
     "bincount", "_unique2", "lift_fresh",
@@ -18,7 +18,7 @@ THROUGH_THE_HOST = {
 
 
 class HostCrossings(TorchDispatchMode):
-    """Notes the operators that pass values between a GPU and the host, as no graph can."""
+    """Records operators that move values between GPU and host, which a CUDA graph cannot do."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -41,9 +41,10 @@ class HostCrossings(TorchDispatchMode):
 def capture(
     step: Callable[[], None], device: torch.device, model_name: str | None
 ) -> torch.cuda.CUDAGraph | None:
-    """Takes one real step first, which does what a capture may not, such as compiling.
+    """Run `step` once as a warm-up, to compile its kernels, and then capture it.
 
-    Given the model's name, it watches that step, since a failed capture can leave torch unusable.
+    Given `model_name`, it checks the warm-up for host transfers, and on finding one warns and
+    returns None, since a failed capture can leave torch unusable.
     """
     with torch.cuda.device(device):
         side, crossings, graph = torch.cuda.Stream(), HostCrossings(), None  # type: ignore[no-untyped-call]

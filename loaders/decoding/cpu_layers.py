@@ -1,4 +1,4 @@
-"""Turns a transformers layer into calls of the CPU's kernels, which read its modules' memory."""
+"""Turns a transformers layer into direct calls of the CPU kernels, on its modules' memory."""
 
 from collections.abc import Callable
 from ctypes import addressof
@@ -26,12 +26,12 @@ Floats: TypeAlias = NDArray[np.float32]
 
 
 class NeedsTorchError(Exception):
-    """Only a module's own forward pass gives its result, as with an adapter or a hook."""
+    """The module must run its own forward pass, for example because it has an adapter or a hook."""
 
 
 @dataclass
 class Buffers:
-    """What the calls of one pass share. They hold only addresses, so this must outlive them."""
+    """Scratch arrays for one forward pass. Kernel calls hold raw addresses, so keep this alive."""
 
     threads: Threads
     position: NDArray[np.int64]
@@ -46,7 +46,7 @@ class Buffers:
 
 
 class Matmul:
-    """A Linear, a router or experts' weights, with the RMSNorm that comes before it."""
+    """The matmul of a Linear, a router or expert weights, with any RMSNorm as its prologue."""
 
     def __init__(self, module: Any, norm: nn.Module | None = None) -> None:
         if not (type(module) is Linear or isinstance(module, RoutedLinear | Router)):
@@ -60,7 +60,7 @@ class Matmul:
         self._epsilon = getattr(norm, "eps", 0.0)
 
     def call(self, buffers: Buffers, x: Floats, out: Floats, **fields: object) -> Call:
-        """`fields` are those of `Product`."""
+        """Prepare a kernel call from `x` to `out`. `fields` are further fields of `Product`."""
         fields |= {"x": pointer(x), "inputs": len(x), "out": pointer(out), "outputs": len(out)}
         fields |= {"bias": pointer(self._bias), "norm": pointer(self._norm)}
         task = self.bound.product(buffers.threads, epsilon=self._epsilon, **fields)
@@ -68,7 +68,10 @@ class Matmul:
 
 
 class CpuLayer:
-    """Raises NeedsTorchError if its attention does. An MLP that does is called as a module."""
+    """One transformer layer as CPU kernel calls.
+
+    Raises NeedsTorchError if the kernels cannot run its attention. The MLP can fall back to torch.
+    """
 
     def __init__(self, layer: Any, config: Any, gate: str | None) -> None:
         attention = _without_hooks(_without_hooks(layer).self_attn)
@@ -179,7 +182,7 @@ class _TorchMlp:
 
 
 def _without_hooks(module: Any) -> Any:
-    """An attention module's own hook only computes its fused Q, K and V."""
+    """Return the module, or raise if it has a hook other than qpack's own for fused Q, K and V."""
     if module._forward_hooks or len(module._forward_pre_hooks) > hasattr(module, "qkv_proj"):
         raise NeedsTorchError
     return module

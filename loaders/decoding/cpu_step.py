@@ -1,4 +1,4 @@
-"""A step of a Llama-like model on the CPU: prepared kernel calls, with no torch between."""
+"""The forward pass of a Llama-like model on the CPU, as a prepared list of kernel calls."""
 
 from typing import Any
 
@@ -12,18 +12,18 @@ from .kv_cache import cache_length
 from .rotation import rotary_angles
 from .step import Step
 
-# Bounds the activations of a long prompt.
+# Prefill runs in chunks of this size, to bound activation memory.
 _PROMPT_TOKENS_AT_ONCE = 512
 
 
 class CpuStep(Step):
-    """Its KV cache is in the attention kernel's own layout. Raises KernelError without that."""
+    """Its KV cache has the attention kernel's layout. Raises KernelError if that is unavailable."""
 
     def __init__(self, model: Any, layers: list[CpuLayer], capacity: int) -> None:
         self._body, self._layers, self._most, self._slots = model.model, layers, capacity, 0
         self._embedding_scale = getattr(model.config, "embedding_multiplier", 1.0)
         self._bound, self._heads = layers[0].qkv.bound, layers[0].heads
-        # float16 halves the KV cache's traffic, and its error is small beside that of int8.
+        # float16 halves the KV cache's traffic, and its error is small beside int8 activations'.
         self._cache_dtype = "float32" if self._bound.cpu.activations == "exact" else "float16"
         self._attend = self._bound.engine.attention(self._heads.size, self._cache_dtype)
         self._threads = self._bound.threads(for_torch=True)
@@ -41,7 +41,7 @@ class CpuStep(Step):
         if length <= self._slots:
             return False
         self._slots, self._one_token, slots = 0, None, min(cache_length(length), self._most)
-        # One layer at a time, so that the old cache and the new never both stand whole.
+        # One layer at a time, so that two whole KV caches are never in memory at once.
         for index, old in enumerate(self._caches):
             self._caches[index] = new = self._empty_cache(slots)
             new[: len(old)] = old[: len(new)]

@@ -1,4 +1,4 @@
-"""Generate one text at a time. On a GPU, each step is one replay of a CUDA graph."""
+"""The generation loop, at batch size 1. On a GPU, each decode step replays a CUDA graph."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,15 +21,17 @@ from .output_layer import OutputLayer
 from .sampling import Sampler, Sampling
 from .step import Step
 
-# A template may rewrite this many of a prompt's last tokens, once the reply is history.
+# A chat template may rewrite this many of a prompt's last tokens on the next turn, so the
+# checkpoint is taken before them.
 _UNSETTLED_TOKENS = 16
 
 
 class Decoder:
-    """For texts of up to `capacity` tokens, or the model's context. With no `sampling`, greedy.
+    """Generates tokens, greedily unless given `sampling`, in a context of at most `capacity`.
 
-    One that `remembers` does not compute again what a prompt shares with the last text, even if
-    that was interrupted. Its state is on the device, so a step needs nothing from the host.
+    With `remembers`, it reuses the KV cache for the prefix that a prompt shares with the previous
+    text, even an interrupted one. Its state is on the device, so a step needs nothing from the
+    host.
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class Decoder:
         self._step = _step_for(model, self.capacity, gpu)
         self._sampler = Sampler(sampling, 0, self._device) if sampling else None
         self._looks_ahead = self._is_cuda and not (gpu and "lookahead" in gpu.switched_off)
-        # The token and the bits of its nan_check, which so come back in one copy.
+        # The token and the bits of its NaN check, side by side so that one copy fetches both.
         self._chosen = torch.zeros(2, dtype=torch.int64, device=self._device)
         self._received = torch.zeros((2, 2), dtype=torch.int64, pin_memory=self._is_cuda)
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -62,9 +64,9 @@ class Decoder:
     def generate(
         self, prompt: Sequence[int], count: int, stop: Collection[int] = ()
     ) -> Iterator[int]:
-        """Up to `count` tokens. A full context ends them, or one in `stop`, which is given too.
+        """Yield up to `count` tokens, ending at a full context or after yielding one in `stop`.
 
-        On a GPU it compiles and captures the step before it returns, unless it keeps its cache.
+        On a GPU it compiles and captures the step before it returns, unless it reuses the KV cache.
         """
         self._check(prompt)
         kept = self._step.rewind(_shared(self._text, prompt[:-1]) if self._remembers else 0)
@@ -72,7 +74,7 @@ class Decoder:
         self._reserve(len(prompt) + 1)
         if self._is_cuda and not kept and (not self._is_tried or (self._graph and self._is_stale)):
             self._graph, self._is_tried = None, False
-            # A recurrent layer takes another way once it has a state.
+            # A recurrent layer takes another code path once it has a state, so give it one first.
             if self._step.needs_checkpoint:
                 self._step.run(self._chosen[:1])
             self._capture()
@@ -80,7 +82,7 @@ class Decoder:
         return self._tokens(prompt, min(count, self.capacity - len(prompt)), stop)
 
     def _tokens(self, prompt: Sequence[int], count: int, stop: Collection[int]) -> Iterator[int]:
-        """The GPU gets the next step before the host waits for this one's token."""
+        """Yield tokens. On a GPU, the next step is queued before the host waits for this one."""
         reads: list[Callable[[], int]] = []
         for index in range(count):
             while (queued := index + len(reads)) < min(index + 1 + self._looks_ahead, count):
@@ -93,7 +95,7 @@ class Decoder:
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Replace the last token by the next. This is what the graph holds."""
+        """Run one decode step, replacing the last token by the next. The CUDA graph holds this."""
         self._choose(self._step.run(self._chosen[:1]))
 
     def _check(self, prompt: Sequence[int]) -> None:
@@ -155,13 +157,13 @@ class Decoder:
         return read
 
     def _capture(self) -> None:
-        """Takes one real step too."""
+        """Capture the CUDA graph. Its warm-up run also advances the text by one token."""
         self._graph = capture(self.step, self._device, None if self._is_tried else self._name)
         self._is_tried, self._is_stale = True, False
 
 
 def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
-    """The fastest kind that gives this model's results."""
+    """The fastest Step implementation that is correct for this model."""
     record = model.qpack_architecture
     blocks = list(blocks_in(model, record))
     if not (record.plain_layers or record.scaled_layers) or not all(
@@ -183,6 +185,6 @@ def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
 
 
 def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of their common start."""
+    """The length of the two sequences' common prefix."""
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

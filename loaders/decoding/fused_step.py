@@ -1,4 +1,4 @@
-"""The step of a model with Llama's layers: six launches for each dense layer on a GPU."""
+"""The forward pass of a Llama-like model, in six fused launches per dense layer on a GPU."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from .kv_cache import KvCache
 from .rotation import Rotation, rotary_angles
 from .step import Step
 
-# Bounds the MLP's activations in a long prompt.
+# In prefill, the MLP runs in chunks of this size, to bound activation memory.
 _MLP_TOKENS_AT_ONCE = 2048
 
 
@@ -64,7 +64,7 @@ class FusedStep(Step):
         return hidden
 
     def _visible(self, tokens: int) -> tuple[int, Tensor | None]:
-        """How many slots attention reads, and its mask. A prompt needs none in memory."""
+        """How many KV cache slots attention reads, and its mask. Prefill never materializes one."""
         if tokens == 1:
             return self.slots, self._cache.masks(self.position, self._dtype)["full_attention"]
         length = int(self.position) + tokens

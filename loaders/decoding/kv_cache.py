@@ -1,7 +1,7 @@
-"""A KV cache that grows with the text, and whose write positions only the device knows.
+"""A KV cache that grows with the text, and keeps its write position on the device.
 
-transformers' own static cache cannot grow, and its sliding window counts tokens in Python, which a
-CUDA graph would not repeat.
+transformers' own static cache cannot grow, and its sliding window counts tokens in Python, which
+replaying a CUDA graph would skip.
 """
 
 from typing import Any
@@ -15,19 +15,21 @@ from qpack.format_spec.base.sizes import round_up
 
 # Attention kernels copy a mask whose rows are not aligned.
 _MASK_ALIGNMENT = 16
-# Attention reads the whole cache, so that grows by this many positions, or by a quarter at most.
+# Attention reads every slot, so the KV cache grows in small steps: this many slots, or for a long
+# text up to a quarter of its length.
 _LEAST_GROWTH = 256
 
 
 def cache_length(tokens: int) -> int:
-    """The number of slots to allocate for so many tokens."""
+    """The number of slots to allocate for this many tokens."""
     return round_up(tokens, max(_LEAST_GROWTH, 1 << tokens.bit_length() >> 3))
 
 
 class Ring:
-    """Where the layers with one sliding `window`, or none, keep a position: `position % size`.
+    """The ring buffer indexing shared by layers with the same sliding `window`, or with none.
 
-    Only the first `slots` exist, until the text needs more.
+    A position is stored at `position % size`. Only `slots` are allocated, until the text needs
+    more.
     """
 
     def __init__(self, size: int, window: int | None, device: torch.device) -> None:
@@ -35,7 +37,7 @@ class Ring:
         self.slots = self.targets = torch.arange(0, device=device)
 
     def place(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        """Sets the `targets` of these consecutive positions, and gives their attention mask."""
+        """Set `targets` to these consecutive positions' slots, and return their attention mask."""
         if self.window is None:
             self.targets, unseen = positions, self.slots > positions[:, None]
         else:
@@ -56,7 +58,7 @@ class CacheLayer(StaticLayer):  # type: ignore[no-untyped-call]
         super().__init__(max_cache_len=0)
         self.ring, self.cumulative_length = ring, position
         self.is_sliding = ring.window is not None
-        # If keys and values have one shape, they are the two halves of this, for the RoPE kernel.
+        # If set, `keys` and `values` are views of its two halves, as the RoPE kernel needs.
         self.both: Tensor | None = None
 
     def allocate_both(self, heads: int, size: int, like: Tensor) -> None:
@@ -64,7 +66,7 @@ class CacheLayer(StaticLayer):  # type: ignore[no-untyped-call]
         self.resize()
 
     def resize(self) -> None:
-        """To the length of its ring."""
+        """Grow or shrink the keys and values to the ring's number of slots."""
         self.max_cache_len = len(self.ring.slots)
         if self.both is not None:
             self.both = self._padded(self.both)
@@ -88,17 +90,17 @@ class CacheLayer(StaticLayer):  # type: ignore[no-untyped-call]
 
 
 class KvCache:
-    """The attention layers of one text of up to `capacity` tokens."""
+    """The KV cache of all attention layers, for one sequence of up to `capacity` tokens."""
 
     def __init__(self, capacity: int, device: torch.device, grows: bool = True) -> None:
         self._most, self._grows, self.slots = round_up(capacity, _MASK_ALIGNMENT), grows, 0
         self.position = torch.zeros(1, dtype=torch.int64, device=device)
-        # By transformers' names for the kinds of layer.
+        # Keyed by transformers' layer type.
         self._rings: dict[str, Ring] = {}
         self._layers: list[CacheLayer] = []
 
     def add_layer(self, window: int | None = None, tokens_at_once: int = 0) -> CacheLayer:
-        """A piece of a prompt must not overwrite what its own first token attends to."""
+        """Add a layer. A window gets spare slots, so a prefill chunk overwrites no key it needs."""
         size = round_up(window + tokens_at_once, _MASK_ALIGNMENT) if window else self._most
         kind = "sliding_attention" if window else "full_attention"
         ring = self._rings.setdefault(kind, Ring(size, window, self.position.device))
@@ -106,25 +108,25 @@ class KvCache:
         return self._layers[-1]
 
     def reserve(self, length: int) -> bool:
-        """Grow or shrink to suit `length` tokens. Says whether that moved the cache."""
+        """Grow or shrink to suit `length` tokens. Returns whether the KV cache was reallocated."""
         slots = min(cache_length(length), self._most) if self._grows else self._most
         if slots == self.slots:
             return False
         self.slots = 0
         for ring in self._rings.values():
             ring.slots = torch.arange(min(slots, ring.size), device=self.position.device)
-        # One layer at a time, so that the old cache and the new never both stand whole.
+        # One layer at a time, so that two whole KV caches are never in memory at once.
         for layer in self._layers:
             layer.resize()
         self.slots = slots
         return True
 
     def masks(self, positions: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Prepares the layers to take these positions, and gives each kind's attention mask."""
+        """Set where these positions will be written, and return each layer type's mask."""
         return {kind: ring.place(positions, dtype) for kind, ring in self._rings.items()}
 
     def truncate(self, length: int) -> None:
-        """Later positions are cleared, since a mask does not hide a NaN."""
+        """Keep the first `length` tokens. Later slots are zeroed, as a mask does not hide a NaN."""
         self.position.fill_(length)
         for layer in self._layers:
             if layer.is_initialized and not layer.is_sliding:

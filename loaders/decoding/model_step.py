@@ -1,4 +1,4 @@
-"""The step of any transformers model: its own forward pass, over qpack's KV cache and attention."""
+"""The general Step: the model's own forward pass, with qpack's KV cache and attention."""
 
 import inspect
 from typing import Any
@@ -13,7 +13,7 @@ from qpack.loaders.hf.rotary import fixed_context
 from .kv_cache import KvCache
 from .step import Step
 
-# Bounds the attention mask and the activations of a long prompt.
+# Prefill runs in chunks of this size, to bound the attention mask and the activations.
 _PROMPT_TOKENS_AT_ONCE = 1024
 
 
@@ -22,7 +22,7 @@ class ModelStep(Step):
         self._model, self._dtype, self._capacity = model, model.dtype, capacity
         self._cache = KvCache(capacity, model.device)
         self.position = self._cache.position
-        # transformers' own cache holds the recurrent states, and qpack's layers for attention.
+        # transformers' cache keeps the recurrent states. qpack's layers replace its attention ones.
         self._whole = StaticCache(config=model.config, max_cache_len=capacity)
         # Layers that overwrite their history: sliding windows and recurrent states.
         self._overwriting: list[Any] = []
@@ -38,7 +38,7 @@ class ModelStep(Step):
         is_renamed = "cache" in inspect.signature(model.base_model.forward).parameters
         self._cache_argument = {"cache" if is_renamed else "past_key_values": self._whole}
         self._checkpoint: tuple[int, list[Tensor]] = (0, [])
-        # True while the states are half updated, as they stay if a step is interrupted.
+        # True while the states are partly updated. It stays set if a step is interrupted.
         self._is_midway = False
 
     @property
@@ -72,7 +72,7 @@ class ModelStep(Step):
         return torch.cat(list(pieces)) if every_position else [h[-1:].clone() for h in pieces][-1]
 
     def _forward(self, ids: Tensor) -> Tensor:
-        """Given whole masks, transformers makes none itself."""
+        """Run one chunk. The masks are passed ready-made, so that transformers builds none."""
         positions = self.position + torch.arange(len(ids), device=ids.device)
         masks = self._cache.masks(positions, self._dtype)
         self._is_midway = True

@@ -1,4 +1,4 @@
-"""From a hidden state to the next token, with nothing read back."""
+"""Chooses the next token from a hidden state, without synchronizing with the host."""
 
 from typing import Any
 
@@ -25,9 +25,10 @@ class OutputLayer:
     def choose(
         self, hidden: Tensor, sampler: Sampler | None, position: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The token, and a nan_check that is finite only if the logits are."""
+        """The next token, and a NaN check: a value that is finite only if the logits are."""
         if self._rows and not sampler:
-            # The fused argmax writes no logits, but NaN and infinity win it.
+            # The fused argmax writes no logits. NaN and infinity win it, so recomputing the
+            # winner's logit detects them.
             token = self.linear.argmax(hidden)
             return token, (self._rows(token) * hidden).sum(-1)
         logits = self.linear(hidden)
@@ -38,7 +39,7 @@ class OutputLayer:
         return sampler.choose(scores, position) if sampler else scores.argmax(-1), nan_check
 
     def adjust(self, logits: Tensor) -> Tensor:
-        """Neither step changes which is the largest."""
+        """Apply the model's logit scaling and soft cap. Neither changes the argmax."""
         logits = logits.float() / self._divisor if self._divisor else logits.float()
         return (logits / self._cap).tanh() * self._cap if self._cap else logits
 

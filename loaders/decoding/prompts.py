@@ -1,4 +1,4 @@
-"""From a text or a chat to a prompt's tokens."""
+"""Tokenizes a prompt, given as plain text or as chat messages."""
 
 import signal
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 from qpack.format_spec.base.errors import QpackError, UsageError
 
 _TEMPLATE_SECONDS = 5
-# What a template may add to the messages. Tokenizing a flood would take as long as a loop.
+# The most characters a template may add to the messages, since huge output would stall tokenizing.
 _TEMPLATE_CHARACTERS = 1 << 22
 
 
 class _OutOfTime(BaseException):
-    """No Exception, since Jinja drops those while it folds constants."""
+    """A timeout. It is a BaseException, as Jinja swallows Exceptions while folding constants."""
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
@@ -26,7 +26,7 @@ def require_template(tokenizer: Any) -> None:
 
 
 def encode_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> list[int]:
-    """Ends where the assistant's reply begins. A template is a program, and can fail in any way."""
+    """Tokenize a chat up to the assistant's reply. The template is untrusted, so it has limits."""
     require_template(tokenizer)
     try:
         with _time_limit(_TEMPLATE_SECONDS):
@@ -56,7 +56,7 @@ def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """A signal also ends arithmetic on huge integers, which keeps other threads from running."""
+    """A timeout by SIGALRM. A watchdog thread would fail: big-integer arithmetic holds the GIL."""
 
     def expire(*_: object) -> NoReturn:
         raise _OutOfTime

@@ -1,4 +1,4 @@
-"""From a layer's fused Q, K and V to its queries, with its keys and values in the cache."""
+"""Applies QK norms and RoPE to a layer's fused Q, K and V, and writes K and V to the KV cache."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def rotary_angles(body: Any, positions: int) -> Tensor:
 
 
 class Rotation:
-    """One kernel on a GPU, and torch's operators elsewhere."""
+    """One layer's QK norms, RoPE and KV cache write: one kernel on a GPU, else torch operators."""
 
     def __init__(self, attention: Any, config: Any, gpu: Device | None) -> None:
         norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
@@ -35,7 +35,7 @@ class Rotation:
         self._gpu = gpu if gpu and is_usable and self_tests(gpu).trusts(ROTATE_AND_CACHE) else None
 
     def __call__(self, qkv: Tensor, angles: Tensor, position: Tensor, cache: Tensor) -> Tensor:
-        """The shapes are those of `Rotary` in rotary.cu."""
+        """Return the rotated queries. Shapes are as in `Rotary`, in gpu/kernels/rotary.cu."""
         if self._gpu is None:
             return self._in_torch(qkv, angles, position, cache)
         queries = qkv.new_empty((self.heads.queries, len(qkv), self.heads.size))

@@ -1,4 +1,4 @@
-"""Choose a token from logits, on their own device and with nothing read back."""
+"""Samples a token from logits on their own device, without synchronizing with the host."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +7,13 @@ import torch
 import transformers
 from torch import Tensor
 
-# Probabilities are added up as integers, whose sum has no order and so repeats bit for bit.
+# Probabilities are summed as integers, so the result is exact in any order and reproducible.
 _PROBABILITY_UNITS = 2.0**40
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """transformers' rules, in its order. With no `seed`, each text gets a new one."""
+    """Sampling options, run in transformers' order. With no `seed`, each text gets a new one."""
 
     temperature: float = 1.0
     top_k: int | None = None
@@ -23,7 +23,7 @@ class Sampling:
 
 
 class Sampler:
-    """A random number for each position is drawn beforehand, so a seed means the same anywhere."""
+    """Draws each position's random number in advance on the CPU, the same for every device."""
 
     def __init__(self, sampling: Sampling, positions: int, device: torch.device) -> None:
         rules: list[tuple[Any, float | None]] = [
@@ -41,15 +41,15 @@ class Sampler:
         self._draw()
 
     def reserve(self, positions: int) -> None:
-        """Another number moves the draws, and keeps their values."""
+        """Resize the buffer of random numbers. Each position keeps its value."""
         if positions != len(self._draws):
             self._draws = self._draws.new_empty(positions)
             self._draw()
 
     def choose(self, logits: Tensor, position: Tensor) -> Tensor:
-        """For logits of shape (1, vocabulary)."""
+        """Sample one token from logits of shape (1, vocabulary)."""
         scores = logits.float()
-        # With the best at 0, no temperature is so low that it overflows.
+        # With the largest logit at 0, even a tiny temperature cannot overflow to +inf.
         scores = scores - scores.amax(-1, keepdim=True)
         for rule in self._rules:
             scores = rule(None, scores)

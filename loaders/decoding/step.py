@@ -1,4 +1,4 @@
-"""What a decoder asks of a model: run some tokens after those that are in its KV cache."""
+"""`Step`, the interface through which a Decoder runs a model's prefill and decode passes."""
 
 from abc import ABC, abstractmethod
 
@@ -8,8 +8,8 @@ from torch import Tensor
 class Step(ABC):
     """A model's layers with their KV cache.
 
-    `position` counts the tokens that are in the cache. It is on the model's device, so that a CUDA
-    graph can advance it.
+    `position` counts the tokens that are in the KV cache. It is on the model's device, so that a
+    CUDA graph can advance it.
     """
 
     position: Tensor
@@ -23,18 +23,18 @@ class Step(ABC):
 
     @abstractmethod
     def reserve(self, length: int) -> bool:
-        """Make room for `length` tokens. Says whether that moved the KV cache in memory."""
+        """Make room for `length` tokens. Returns whether that moved the KV cache in memory."""
 
     @abstractmethod
     def run(self, ids: Tensor, every_position: bool = False) -> Tensor:
-        """Prefill a prompt, or decode one token. Gives the last hidden state, or those of all.
+        """Prefill a prompt, or decode one token. Returns the last hidden state, or every one.
 
         For one token it reads nothing back from the device, so it can be captured in a graph.
         """
 
     @abstractmethod
     def rewind(self, length: int) -> int:
-        """Keep as many of the first `length` tokens as can be kept, and say how many."""
+        """Truncate the KV cache to at most `length` tokens, and return how many were kept."""
 
     def checkpoint(self) -> None:  # noqa: B027
         """Let `rewind` come back to this position."""

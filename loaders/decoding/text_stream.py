@@ -1,4 +1,4 @@
-"""Turn tokens into text as they come."""
+"""Streaming detokenization and stop strings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def stream_text(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) ->
 
 
 class UntilStop:
-    """The pieces of a text, up to the first of `stops`. What may be the start of one waits."""
+    """Streams text up to the first stop string, holding back whatever could be the start of one."""
 
     def __init__(self, pieces: Iterable[str], stops: Sequence[str]) -> None:
         self._pieces, self._stops = pieces, stops

@@ -1,4 +1,4 @@
-"""The attention operator of every torch step. transformers' layers reach it by its name."""
+"""The attention function used in decoding, registered with transformers as "qpack"."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 _NAME = "qpack"
-# Bounds the float32 scores that exist at once, where torch's fused kernels cannot be used.
+# The most float32 scores to materialize at once, where torch's fused kernels cannot be used.
 _SCORES_AT_ONCE = 1 << 26
 
 
@@ -24,10 +24,10 @@ def attend(
     cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Takes [batch, head, token, size], with grouped heads, and gives [batch, token, head, size].
+    """Grouped-query attention, from [batch, head, token, size] to [batch, token, head, size].
 
-    With no `mask`, a prompt's tokens are the first positions and attend causally. `cap` is a soft
-    cap on the scores, and `sinks` has an extra score for each head; both need an additive mask.
+    With no `mask`, the tokens start at position 0 and attend causally. `cap` soft-caps the scores,
+    and `sinks` has an attention sink's score for each head; both need an additive mask.
     """
     (batch, heads, tokens, size), kv_heads = queries.shape, keys.shape[1]
     if cap or sinks is not None:
@@ -37,12 +37,12 @@ def attend(
         how = (size**-0.5 if scale is None else scale, cap, sinks)
         found = torch.cat([_unfused(some, keys, values, own, *how) for some, own in pieces], 2)
     elif tokens == 1:
-        # The heads that share a key go in as one head's tokens, so the KV cache is read once.
+        # Query heads that share a KV head are passed as its tokens, so the KV cache is read once.
         grouped = queries.reshape(batch, kv_heads, -1, size)
         found = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         found = found.reshape(batch, heads, 1, -1)
     else:
-        # Not enable_gqa, with which older GPUs get a kernel that builds all the scores.
+        # With enable_gqa, older GPUs would fall back to a kernel that materializes all the scores.
         keys, values = _for_each_head(keys, heads), _for_each_head(values, heads)
         options: dict[str, Any] = {"is_causal": mask is None, "scale": scale}
         found = scaled_dot_product_attention(queries, keys, values, mask, **options)
@@ -50,7 +50,7 @@ def attend(
 
 
 def _for_each_head(states: Tensor, heads: int) -> Tensor:
-    """A copy only if there are several groups of several heads."""
+    """Repeat each KV head for its query heads. Copies only if several KV heads are each shared."""
     return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
 
 
@@ -85,7 +85,7 @@ def attend_for_transformers(
 
 @contextmanager
 def own_attention(config: Any) -> Iterator[None]:
-    """Meanwhile, the layers of the model with this configuration call `attend`."""
+    """Within this context, the layers of the model with this configuration call `attend`."""
     earlier, config._attn_implementation = config._attn_implementation, _NAME
     try:
         yield

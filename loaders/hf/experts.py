@@ -1,4 +1,4 @@
-"""Quantized experts in the place of transformers' own, whose adapters they take."""
+"""A quantized replacement for transformers' experts module, which supports PEFT adapters."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class AdaptableExperts(Placeholders, Experts):
     def __init__(self, original: nn.Module, zero: Tensor, *stacks: Any, **options: Any) -> None:
         Experts.__init__(self, *stacks, **options)
         self.hold_places_of(original, _PARAMETERS, zero)
-        # gpt-oss has its matrices transposed, and the gate's rows among the others.
+        # transformers' gpt-oss transposes its matrices, and interleaves the gate and up outputs.
         self.is_transposed = getattr(original, "is_transposed", False)
         self.is_concatenated = getattr(original, "is_concatenated", True)
 

@@ -25,7 +25,7 @@ class ScaledEmbedding(Embedding):
 
 
 def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None:
-    """Shapes go unchecked, so that a rank's part can take the place of a whole matrix."""
+    """Fill every parameter. Shapes are not checked, so that a shard can replace a whole matrix."""
     dtype = model.dtype
     zero = torch.zeros((), dtype=dtype, device=parameters.loaded.device)
 
@@ -44,7 +44,8 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
             table = take(parameter)[0]
             module = ScaledEmbedding(table, dtype, scale) if scale else Embedding(table, dtype)
         elif source.kind == "norm":
-            # One kernel on a GPU, where transformers' own is eight. It takes the file's weights.
+            # nn.RMSNorm is one GPU kernel, where transformers' own is eight. It uses the weights as
+            # the GGUF stores them, including any added 1.
             values = parameters.take_as_stored(parameter).flatten()
             module = nn.RMSNorm(len(values), model.config.rms_norm_eps, device="meta")
             module.weight = frozen(values.to(dtype))
@@ -70,9 +71,9 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
 
 
 def undo_reorders(model: Any, parameters: Parameters) -> None:
-    """A quantized matrix stays in the file's order, and its activations are permuted instead.
+    """Undo the converter's permutations with hooks on activations, leaving the weights as stored.
 
-    RoPE's interleaving is left out: a Projection undoes it, or else the RoPE kernel.
+    RoPE's interleaving is not handled here: a Projection or the RoPE kernel undoes it.
     """
     for parameter, source in parameters.sources.items():
         if source.order and not source.order.is_for_rope and source.kind in ("matrix", "inside"):

@@ -1,6 +1,6 @@
-"""Fewer launches in transformers' own layers, whose code runs unchanged.
+"""Reduces the number of kernel launches in transformers' layers, without rewriting their code.
 
-The projections that share an input become one product, and a gated MLP's applies its own gate.
+Projections that share an input become one matmul, which in a gated MLP also applies the activation.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from .projections import Projection, hide_from_all_linear, with_product
 
 
 def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[Any, Block]]:
-    """Each block that a layer has, after its module."""
+    """Each attention or MLP module of the model, paired with the Block that describes it."""
     for path, parent in list(model.named_modules()):
         for block in architecture.blocks:
             if path.endswith(f".{block.name}") and _inputs_of(parent, block):
@@ -25,7 +25,7 @@ def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[Any, Blo
 
 
 def _inputs_of(parent: nn.Module, block: Block) -> list[str]:
-    """A layer that borrows another's keys and values lacks some."""
+    """The input projections that exist. A layer that shares another's KV cache lacks K and V."""
     return [name for name in block.inputs if getattr(parent, name, None) is not None]
 
 
@@ -50,7 +50,7 @@ def is_untouched(parent: Any, block: Block) -> bool:
 
 
 def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
-    """Where the file has one matrix for them all, the parent has its fused module already."""
+    """Replace the input projections by slices of one Linear, which the file may have provided."""
     members = {name: getattr(parent, name) for name in _inputs_of(parent, block)}
     if not hasattr(parent, block.fused):
         weight = fuse(member.qpack for member in members.values())
@@ -74,7 +74,7 @@ def _joined_bias(members: Sequence[Any]) -> Tensor | None:
 
 @cache
 def _with_fused_gate(original: Any, block: Block) -> type:
-    """An adapter or a hook on the modules in between gets transformers' own forward pass."""
+    """An MLP subclass with a fused activation. Adapters and hooks get the original forward pass."""
 
     def forward(self: Any, x: Tensor) -> Any:
         fused = getattr(self, block.fused)

@@ -1,8 +1,9 @@
-"""Latent attention over the two stacks that llama.cpp's converter cuts `kv_b_proj` into.
+"""Latent attention (MLA) with weight absorption, over llama.cpp's `attn_k_b` and `attn_v_b`.
 
-The keys' stack is transposed, so it cannot expand the latent into keys. It takes each head's query
-into the latent's space instead, where all heads share one key, and the values' stack brings the
-result back. The scores are the same, and no step expands the cache.
+The converter splits `kv_b_proj` into these two per-head tensors. The first is transposed, so it
+cannot expand the latent into keys. It projects each head's query into the latent space instead,
+where all heads share one key, and the second projects the result back. The scores are the same, and
+the KV cache is never expanded.
 """
 
 import copy
@@ -22,7 +23,7 @@ _IMPLEMENTATION = "qpack_latent"
 
 
 def attend_in_latent_space(attention: Any, keys: Weight, values: Weight) -> nn.Module:
-    """Changes transformers' module `attention`, and gives it back."""
+    """Convert transformers' module `attention` in place, and return it."""
     heads, latent, key_size = keys.shape
     attention.kv_b_proj = ZeroLinear(latent, heads * (key_size + values.shape[1]), keys.device)
     attention.k_b_proj, attention.v_b_proj = RoutedLinear(keys), RoutedLinear(values)
@@ -62,7 +63,10 @@ def _attend(module: Any, query: Tensor, *others: Any, **options: Any) -> tuple[T
 
 
 def _change_of(projection: Any, query: Tensor) -> tuple[Tensor, Tensor] | None:
-    """An adapter's matrix and bias, by head. A bias of the keys moves all scores alike."""
+    """The matrix and bias that an adapter adds to `kv_b_proj`, by head, or None without one.
+
+    The keys' bias can be ignored, since it shifts all of a query's scores equally.
+    """
     if isinstance(projection, ZeroLinear):
         return None
     latent = projection.in_features

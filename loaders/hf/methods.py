@@ -1,4 +1,4 @@
-"""The methods of a transformers model that would otherwise overlook its quantized weights."""
+"""Overrides for the transformers model methods that would overlook quantized weights."""
 
 import math
 from typing import Any, NoReturn

@@ -1,4 +1,4 @@
-"""Loads the list of a model's parameters, and hands each to whoever builds the model."""
+"""Loads the tensors for a model's parameters, for both `from_pretrained` and the vLLM plugin."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from qpack.loaders.models.inventory import Source, bias_of
 
 
 class Parameters:
-    """`left` has the parameters that nobody has taken yet, and `loaded` is the qpack.Model."""
+    """Loaded parameters, each taken once. `left` holds those not yet taken, `loaded` the Model."""
 
     def __init__(
         self, header: Header, sources: Mapping[str, Source], device: object, **options: Any
@@ -28,7 +28,7 @@ class Parameters:
     def take_matrix(
         self, parameters: Sequence[str], dtype: torch.dtype, dimensions: int = 2
     ) -> tuple[Any, Tensor | None]:
-        """These matrices fused, or with 3 dimensions these experts, and the bias of their rows."""
+        """Take these matrices (3 `dimensions` for experts) as one fused weight, with its bias."""
         members = [[self._weights[one] for one in self.left.pop(p).slices] for p in parameters]
         weight = _joined([one for own in members for one in own], dimensions)
         if not any(bias_of(parameter) in self.left for parameter in parameters):
@@ -39,7 +39,7 @@ class Parameters:
         return weight, torch.cat(biases, -1).reshape(weight.shape[:-1]).to(dtype)
 
     def take_values(self, parameter: str, shape: Sequence[int]) -> Tensor:
-        """A small parameter as transformers has it, in float32."""
+        """Take a small parameter in float32, undoing any change by llama.cpp's converter."""
         source = self.left[parameter]
         if source.default is not None:
             del self.left[parameter]
@@ -52,7 +52,7 @@ class Parameters:
         return values.neg().log() if source.change == "minus_exp" else values
 
     def take_as_stored(self, parameter: str) -> Tensor:
-        """A small parameter as the file has it, in float32."""
+        """Take a small parameter in float32, with the values and order that the file stores."""
         weights = (self._weights[one] for one in self.left.pop(parameter).slices)
         return torch.cat([weight.dequantize(torch.float32) for weight in weights], -1)
 
@@ -67,7 +67,7 @@ class Parameters:
         return places
 
     def _bias(self, parameter: str, weights: Sequence[Weight]) -> Iterable[Tensor]:
-        """A bias is loaded whole. Gives each weight's rows and experts of it, or else zeros."""
+        """Each weight's slice of the parameter's bias, which is loaded whole, or zeros if none."""
         source, first_rows, rows = self.sources[parameter], {}, 0
         for name in source.tensors:
             first_rows[name], rows = rows, rows + self._header.tensors[name].rows
@@ -83,7 +83,7 @@ class Parameters:
 
 
 def _joined(members: list[Weight], dimensions: int) -> Weight | FusedWeight:
-    """A file may add leading dimensions of size one, or leave them out."""
+    """Fuse the weights, after adding or dropping leading dimensions of size one as needed."""
     shapes = [((1,) * dimensions + member.shape)[-dimensions:] for member in members]
     members = [
         one if one.shape == shape else Weight(one._backend, one._selection, shape)

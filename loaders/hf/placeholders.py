@@ -1,7 +1,7 @@
-"""Zeros for an adapter to add to, where transformers' own module has a parameter.
+"""All-zero placeholder parameters, which let PEFT adapt quantized experts and routers.
 
-PEFT adapts experts and routers by adding to the parameter itself for the length of a call. Added to
-zeros, that leaves just the change, which a module applies beside its quantized product.
+PEFT adapts these by adding a delta to the parameter itself during a call. Added to zeros, that
+leaves just the delta, whose output the module adds to that of its quantized matmul.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,11 @@ from qpack.loaders.torch.modules import NoValues, frozen
 
 
 class Placeholders(nn.Module):
-    """A stand-in takes no memory, yet has a size. So none exists until it is listed and fetched."""
+    """A module whose placeholders are one broadcast zero, expanded to the original shapes.
+
+    They use no memory but would count towards the model's size, so each is created only once it has
+    been listed by `named_parameters(recurse=False)` and then accessed, as PEFT does.
+    """
 
     def hold_places_of(self, original: nn.Module, names: Sequence[str], zero: Tensor) -> None:
         # In the original's order, which decides the names that an adapter is saved under.
@@ -37,7 +41,7 @@ class Placeholders(nn.Module):
         return bool(self._fetched)
 
     def counted(self) -> int:
-        """What the stand-ins add to a count of parameters."""
+        """How many elements the placeholders add to a count of parameters."""
         return sum(self._shapes[name].numel() for name in self._fetched)
 
     def named_parameters(
@@ -58,7 +62,7 @@ class Placeholders(nn.Module):
         return super().__getattr__(name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A conversion would write out every zero, so the stand-ins are made anew."""
+        """Drop the placeholders before a conversion, which would materialize all their zeros."""
         for name in [name for name in self._fetched if self.change_to(name) is None]:
             del self._parameters[name]
             self._fetched.remove(name)
@@ -69,7 +73,7 @@ class Placeholders(nn.Module):
 
 
 class ZeroLinear(nn.Linear):
-    """The same for a Linear, which an adapter wraps."""
+    """A placeholder Linear that outputs zeros, so an adapter around it outputs only its delta."""
 
     def __init__(self, in_features: int, out_features: int, device: str) -> None:
         nn.Module.__init__(self)

@@ -1,4 +1,4 @@
-"""A transformers model whose matrices stay quantized."""
+"""`from_pretrained`, which builds a transformers model whose matrices stay quantized."""
 
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -40,13 +40,15 @@ def from_pretrained(
     threads: int | None = None,
     activations: str = "exact",
 ) -> tuple[Any, Any]:
-    """The transformers model and the tokenizer of an artifact or a GGUF, on `device`.
+    """Load an artifact or a GGUF on `device`, and return a transformers model and its tokenizer.
 
     `dtype` is that of the activations: by default float32 on "cpu", and float16 on a GPU, unless
-    the architecture is known to overflow it.
-    `tokenizer` is a tokenizer, name or folder to use instead of the file's. With a `group`, each
-    of its ranks loads a part of the model. The other options are those of `qpack.load`, whose
-    result is `model.qpack`: print its `report`, or `close` it to free the weights.
+    the architecture is known to overflow it. `tokenizer` is a tokenizer, name or folder to use
+    instead of the file's. With a process `group`, each rank loads one tensor-parallel shard.
+
+    `source`, `on_mismatch`, `arch`, and for the CPU `threads` and `activations`, are as in
+    `qpack.load`, whose result is `model.qpack`: print its `report`, or `close` it to free the
+    weights.
     """
     path, source = locate(path, source)
     header = Header.read(path, source)
@@ -66,7 +68,7 @@ def read_config(header: Header) -> Any:
     facts = read_facts(header)
     warn_of_ignored_keys(facts)
     kind = getattr(transformers, architecture_of(header).model_class).config_class
-    # Some classes want whole heads in the width, though they are given a head's size.
+    # Some classes require a hidden size divisible by the head count, even when given `head_dim`.
     width, heads = facts["hidden_size"], facts["num_attention_heads"]
     config = kind(**facts.settings | {"hidden_size": round_up(width, heads)})
     config.hidden_size = width
@@ -81,7 +83,7 @@ def build_model(
     group: dist.ProcessGroup | None = None,
     **load_options: Any,
 ) -> Any:
-    """All that can be checked is, before the first weight is read."""
+    """Build and fill the model. Whatever can be validated early is, before any weight is read."""
     if device == "auto":
         device = "cuda" if discovery.usable_gpu(check_torch_reaches) else "cpu"
     if gpu := discovery.find_device(device):
@@ -128,7 +130,7 @@ def _default_dtype(header: Header, gpu: Device | None, arch: str | None) -> torc
 
 
 def _set_padding(generation_config: Any) -> None:
-    """`generate` would choose the same, with a warning at every call."""
+    """Default the padding token to EOS, as `generate` would, but with no warning on each call."""
     stops = generation_config.eos_token_id
     if generation_config.pad_token_id is None:
         generation_config.pad_token_id = stops[0] if isinstance(stops, list) else stops

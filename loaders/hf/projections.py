@@ -1,8 +1,8 @@
-"""Projections that share an input, such as Q, K and V: a Linear each, and one product for all.
+"""Projections that share an input, such as Q, K and V: separate modules, but one fused matmul.
 
-The product travels as an attribute of the input, from which each projection picks its columns. So
-an adapter sees the input that it would in transformers' own model, and nothing is remembered
-between calls, which threads and compilers would trip over.
+The matmul's result is attached to the input tensor, and each projection picks its columns from it.
+So an adapter sees the same input as in transformers' own model, and modules keep no state between
+calls, which would break threads and torch.compile.
 """
 
 from collections.abc import Iterator
@@ -22,14 +22,14 @@ def with_product(x: Tensor, fused: nn.Module) -> Any:
 
 
 class Projection(nn.Linear):
-    """The outputs `start` to `stop` of `fused`. A `head_size` undoes GGUF's interleaving."""
+    """The outputs `start` to `stop` of `fused`. A `head_size` undoes RoPE's interleaving."""
 
     def __init__(self, fused: Linear, start: int, stop: int, head_size: int | None) -> None:
         # Adapter libraries look for nn.Linear, whose own __init__ would allocate a matrix.
         nn.Module.__init__(self)
         self.in_features, self.out_features = fused.in_features, stop - start
         self.start, self.stop, self.head_size = start, stop, head_size
-        # In a tuple, so that it is the child of one module only.
+        # In a tuple, so that torch does not register it as a submodule here too.
         self._fused = (fused,)
 
     @property
@@ -42,7 +42,7 @@ class Projection(nn.Linear):
         return None if whole is None else self._pick(whole.detach())
 
     def forward(self, x: Any) -> Tensor:
-        """An input that an adapter or a hook has changed needs a product of its own."""
+        """Slice the fused result, recomputing it if an adapter or a hook replaced the input."""
         return self._pick(x.qpack_product if hasattr(x, "qpack_product") else self._fused[0](x))
 
     def extra_repr(self) -> str:
@@ -52,12 +52,12 @@ class Projection(nn.Linear):
         own = whole[..., self.start : self.stop]
         if self.head_size is None:
             return own
-        # llama.cpp rotates neighbouring values of a head, and transformers its two halves.
+        # llama.cpp's RoPE rotates adjacent pairs of a head, and transformers' its two halves.
         pairs = torch.unflatten(own, -1, (-1, self.head_size // 2, 2))
         return pairs.transpose(-1, -2).flatten(-3)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Adapters may bring biases, under the names that transformers' own model has."""
+        """Save the bias under transformers' own name, since an adapter may include biases."""
         if self.bias is not None:
             destination[f"{prefix}bias"] = self.bias
 
@@ -69,15 +69,15 @@ class Projection(nn.Linear):
 
 
 def hide_from_all_linear(fused: Linear) -> None:
-    """PEFT's "all-linear" takes each nn.Linear in `named_modules`, so would adapt these rows twice.
+    """Hide a fused Linear from PEFT's "all-linear", which would otherwise adapt its rows twice.
 
-    It fetches a target by its name, so an adapter that names the fused module still gets it.
+    Only `named_modules` changes, so an adapter that targets the fused module by name still gets it.
     """
     fused.named_modules = Override(fused, _named_modules)  # type: ignore[method-assign]
 
 
 def hand_over(parent: nn.Module, old: Linear, new: Linear) -> None:
-    """For when `new` takes the place of a module that may be a fused one."""
+    """Point the Projections that slice `old`, if any, at its replacement `new`."""
     for child in parent.children():
         if isinstance(child, Projection) and child._fused[0] is old:
             child._fused = (new,)
@@ -91,7 +91,7 @@ def _named_modules(
 
 
 class Fused(Quantized):
-    """A Linear's very state, hooks included, under a class that is no nn.Linear."""
+    """A view of a Linear that shares its state and hooks, but is not an nn.Linear."""
 
     __slots__ = ("forward",)
 

@@ -1,4 +1,4 @@
-"""A model's rotary embedding, with what a file says of it beyond the configuration."""
+"""Builds a model's RoPE module, with the GGUF's factors that a configuration cannot express."""
 
 import copy
 import inspect
@@ -17,11 +17,11 @@ from qpack.loaders.torch.overrides import Override
 
 
 class LongRope(nn.Module):
-    """The short factors, or past the original context the long ones. The host reads nothing."""
+    """LongRoPE without a host sync: short factors, or long ones past the original context."""
 
     def __init__(self, rotary: Any, rope: dict[str, Any]) -> None:
         super().__init__()
-        # Otherwise it would switch by itself, in place.
+        # Otherwise transformers' module would switch between the factors itself, in place.
         rotary.rope_type = "default"
         self.short, self.long = rotary, copy.deepcopy(rotary)
         ratios = torch.tensor(rope["short_factor"]) / torch.tensor(rope["long_factor"])
@@ -39,7 +39,7 @@ class LongRope(nn.Module):
 
 @contextmanager
 def fixed_context(model: Any, tokens: int) -> Iterator[None]:
-    """As llama.cpp does, picks a long rope's factors by a whole context, so that a cache holds."""
+    """Pick LongRoPE's factors by context size, as llama.cpp does, so the KV cache stays valid."""
     rotary = getattr(model.base_model, "rotary_emb", None)
     if not isinstance(rotary, LongRope):
         yield
@@ -52,7 +52,10 @@ def fixed_context(model: Any, tokens: int) -> Iterator[None]:
 
 
 def restart_with_whole_text(model: Any) -> None:
-    """`generate` drops its cache at the long factors, and in transformers 5.17 the text too."""
+    """Make `generate` prefill the whole text again when LongRoPE switches to its long factors.
+
+    It drops its KV cache there, and transformers 5.17 would pass only the newest token.
+    """
     if isinstance(getattr(model.base_model, "rotary_emb", None), LongRope):
         override: Any = Override(model, _prepare_inputs)
         # `generate` reads the signature.
@@ -68,7 +71,7 @@ def _prepare_inputs(model: Any, input_ids: Tensor, **options: Any) -> Any:
 
 
 def rebuild_rotary(body: Any, header: Header, device: torch.device | str) -> None:
-    """No file holds the frequencies, and those made on the meta device have no values."""
+    """Recompute RoPE's frequencies, which no file stores and the meta device left unset."""
     rope, scale = body.config.rope_parameters, SCALE(Facts(header))
     with torch.device("cpu"):
         rotary = type(body.rotary_emb)(body.config)
@@ -80,6 +83,6 @@ def rebuild_rotary(body: Any, header: Header, device: torch.device | str) -> Non
                 setattr(rotary, name, getattr(rotary, name) * scale)
         else:
             rotary.attention_scaling *= scale
-            # Llama 3 stretches its slow frequencies, and GGUF stores the outcome as divisors.
+            # Llama 3 rescales its low frequencies, and GGUF stores the result as divisors.
             rotary.inv_freq /= torch.tensor(header.rope_factors.get(ROPE_FACTORS.tensor, 1.0))
     body.rotary_emb = rotary.to(device)

@@ -1,4 +1,4 @@
-"""The choice of experts, over a loaded matrix. transformers' routers want theirs as a tensor."""
+"""An MoE router over a loaded matrix, replacing transformers' routers, which need a tensor."""
 
 from functools import cache
 from typing import Any
@@ -11,12 +11,12 @@ from qpack.loaders.torch import ops
 from qpack.loaders.torch.modules import Quantized
 from .placeholders import Placeholders
 
-# llama.cpp's floor under the sum of the chosen scores: the least normal float16.
+# llama.cpp's lower bound on the sum of the chosen scores: the smallest normal float16.
 _LEAST_SUM = 2.0**-14
 
 
 class Router(Placeholders, Quantized):
-    """Gives the logits, the chosen experts' weights and their ids. It works in float32."""
+    """Returns the router logits, and the chosen experts' weights and ids. Computes in float32."""
 
     bias: Tensor | None
     e_score_correction_bias: Tensor | None
@@ -79,7 +79,7 @@ class Router(Placeholders, Quantized):
 def router_like(
     original: Any, config: Any, zero: Tensor, weight: Weight, bias: nn.Parameter | None
 ) -> Router:
-    """To take the place of `original`, which is on the meta device."""
+    """A Router to replace transformers' `original`, which is on the meta device."""
     router: Router = _derived_from(original.__class__)(config, weight, bias)
     router.hold_places_of(original, ["weight"], zero)
     router.e_score_correction_bias = getattr(original, "e_score_correction_bias", None)
@@ -91,5 +91,5 @@ def router_like(
 
 @cache
 def _derived_from(original: type) -> type:
-    """transformers finds a router by its class, to record its logits."""
+    """A Router that subclasses `original`, as transformers records router logits by class."""
     return type(original.__name__, (Router, original), {})

@@ -1,7 +1,7 @@
-"""Split a model among ranks.
+"""Tensor parallelism for `from_pretrained`.
 
-A block goes by heads or by width, and then needs one all-reduce. Experts go whole, and any other
-matrix by rows, with its outputs gathered.
+Attention is split by heads and an MLP by intermediate width, with one all-reduce each. Experts are
+distributed whole. Any other matrix is split by rows, and its outputs are gathered.
 """
 
 import math
@@ -32,14 +32,14 @@ from .projections import hand_over
 
 
 class Split:
-    """Load this rank's `sources`, fill and fuse the model, and then `apply` this to it."""
+    """One rank's sharding plan. Load its `sources`, fill and fuse the model, then call `apply`."""
 
     def __init__(
         self, facts: Facts, sources: Mapping[str, Source], group: dist.ProcessGroup
     ) -> None:
         self._header, self.sources, self._group = facts.header, dict(sources), group
         self._rank, self._ranks = group.rank(), group.size()
-        # Each with its parent's path, and whether its output is cut by columns.
+        # Each sharded block's module path, the Block, and whether its output is row-parallel.
         self._blocks: list[tuple[str, Block, bool]] = []
         record = architecture_of(facts.header)
         if not record.splits:
@@ -67,11 +67,11 @@ class Split:
                 self._by_rows(model.get_submodule(parent), child, gather=True)
 
     def _plan_block(self, facts: Facts, block: Block) -> None:
-        """Not where the file has the inputs as one matrix, in which a rank's rows are apart."""
+        """Shard a block, unless the file fuses its inputs, so a rank's rows are not contiguous."""
         layers = architecture_of(self._header).layers_path
         paths = {index: f"{layers}.{index}.{block.name}" for index in facts.layers}
         fused = (self.sources.get(f"{path}.{block.fused}.weight") for path in paths.values())
-        # A class that fuses Q, K and V itself cuts them apart by the whole model's heads.
+        # A class that fuses Q, K and V itself splits them by the unsharded head counts.
         if any(one and (block.split == "heads" or len(one.tensors) == 1) for one in fused):
             return
         outputs = {
@@ -79,7 +79,7 @@ class Split:
             for index, path in paths.items()
             if (matrix := f"{path}.{block.output}.weight") in self.sources
         }
-        # A layer may use another's keys, so all must cut their heads alike.
+        # A layer may share another's KV cache, so all layers must split their heads alike.
         common = math.lcm(*(output.type.block_weights for output in outputs.values()))
         for index, output in outputs.items():
             inputs = (f"{paths[index]}.{name}.weight" for name in block.inputs)
@@ -99,10 +99,10 @@ class Split:
             self._blocks.append((paths[index], block, by_cols))
 
     def _cut_heads(self, layer: Facts, block_weights: int) -> tuple[Shard, Shard, bool]:
-        """For the queries, and the keys and values; and whether the output can follow by columns.
+        """The shard of Q, that of K and V, and whether the output projection can be row-parallel.
 
-        Such a cut must fall between groups of heads and between blocks. Ranks that outnumber the
-        key heads hold copies of them.
+        For that, boundaries must fall between groups of heads and between quantization blocks. KV
+        heads are replicated if there are more ranks than KV heads.
         """
         heads, keys, size = layer["num_attention_heads"], layer["kv_heads"], layer["head"]
         copies = ceil_div(self._ranks, keys)
@@ -119,7 +119,7 @@ class Split:
         return self._rows(unit), Shard("rows", *holders, size * unit // group_width), by_cols
 
     def _plan_other(self, name: str) -> bool:
-        """Says whether this parameter is cut, and in no block."""
+        """Shard a parameter outside the sharded blocks, if possible, and return whether it was."""
         source = self.sources[name]
         if source.kind not in ("matrix", "table", "experts"):
             return False
@@ -134,7 +134,7 @@ class Split:
                 )
             self._cut(name, Shard("experts", self._rank, self._ranks))
             return True
-        # The rows of a matrix or a bias in several tensors would not be gathered in order.
+        # A matrix or bias made of several tensors stays whole: its rows would gather out of order.
         if tensor.rows < self._ranks or source.tensors[1:] or (bias and bias.tensors[1:]):
             return False
         self._cut(name, self._rows())

@@ -1,1 +1,1 @@
-"""What a file says about its model, worked out without torch."""
+"""Reads a model's configuration, tensor mapping and tokenizer from a file, without torch."""

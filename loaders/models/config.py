@@ -1,4 +1,4 @@
-"""A transformers configuration's settings, from GGUF metadata. What they cannot say is refused."""
+"""Translates GGUF metadata into a transformers configuration, refusing what it cannot express."""
 
 from typing import Any
 
@@ -10,7 +10,8 @@ from .header import Header
 from .purpose import require_language_model
 from .tokenizer.vocabulary import special_id, stop_ids
 
-# llama.cpp reads these for every architecture. Unless a record does too, they must have this value.
+# llama.cpp reads these keys for every architecture. qpack supports only the value given here,
+# unless the architecture's record says otherwise.
 _FIXED: dict[str, Any] = {
     "attention.value_length": lambda f: f["head_dim"],
     "rope.section_order": "tyxz",
@@ -20,8 +21,8 @@ _FIXED_IN_WINDOWS = (
     "attention.value_length_swa",
     "rope.dimension_count_swa",
 )
-# These describe arithmetic, and llama.cpp reads them for a few architectures only. With each is the
-# value, besides 0, that changes nothing.
+# Keys that would change the logits, but that llama.cpp reads for only a few architectures. Each
+# maps to the value that, like 0, has no effect.
 _IGNORED = {
     "rope.scaling.yarn_attn_factor": 0.0,
     "rope.scaling.yarn_ext_factor": 1.0,
@@ -66,13 +67,13 @@ def read_facts(header: Header) -> Facts:
 
 
 def suppressed_ids(header: Header, tokens: int, rows: int) -> list[int]:
-    """Those that the file bars, and a head's spare rows, which stand for no text."""
+    """Ids never to generate: those the file suppresses, and the output layer's padding rows."""
     barred = header.get("tokenizer.ggml.suppress_tokens", list[int], [])
     return sorted({*(index for index in barred if 0 <= index < rows), *range(tokens, rows)})
 
 
 def _layer_count(header: Header) -> int:
-    """The last ones may only predict mtp tokens, for speculative decoding."""
+    """The number of layers, not counting trailing MTP layers, which qpack does not run."""
     blocks, mtp = header.own("block_count", Size), header.own("nextn_predict_layers", Count, 0)
     if mtp and (mtp >= blocks or "blk.0.attn_norm.weight" not in header.tensors):
         header.refuse("it holds only MTP layers, as another model's draft")

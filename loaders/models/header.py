@@ -1,4 +1,4 @@
-"""What a file says about its model, read before any weight is loaded."""
+"""A file's metadata and list of tensors, read before any weight is loaded."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from qpack.format_spec.store import Store
 
 
 class UnsupportedModelError(FormatError):
-    """Its arguments are the file and the reason."""
+    """qpack cannot run this model. The arguments are the file's path and the reason."""
 
     def __str__(self) -> str:
         return printable("cannot run {}: {}".format(*self.args))
@@ -27,7 +27,7 @@ class Header:
     path: str
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
-    # The values of the small tensors that set a rope's frequencies, and so are configuration.
+    # The values of the small `rope_*` tensors, which set RoPE's frequencies.
     rope_factors: Mapping[str, list[float]] = field(default_factory=dict)
 
     @staticmethod

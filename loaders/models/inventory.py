@@ -1,4 +1,4 @@
-"""The list of what fills each parameter of a model, for transformers and for vLLM alike."""
+"""Maps each parameter of a model to the GGUF tensors that fill it, for transformers and vLLM."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _MAY_HAVE_BIAS = ("matrix", "router", "experts")
 
 @dataclass(frozen=True)
 class Permutation:
-    """For each of transformers' rows or columns, its place in the file.
+    """For each row or column in transformers' order, its index in the GGUF tensor.
 
     `places` repeats if the axis is longer: for RoPE's interleaving, it covers one head.
     """
@@ -29,9 +29,10 @@ class Permutation:
 
 @dataclass(frozen=True)
 class Source:
-    """What fills a parameter: `slices` of tensors, joined by rows, which may be in another `order`.
+    """The `slices` of GGUF tensors that fill one parameter, concatenated by rows.
 
-    With no slices, it is `default` throughout, or a projection "inside" its block's fused matrix.
+    `order` undoes a permutation by llama.cpp's converter. With no slices, the parameter is either
+    filled with `default`, or is a projection stored "inside" its block's fused matrix.
     """
 
     slices: tuple[Slice, ...]
@@ -45,15 +46,15 @@ class Source:
         return tuple(dict.fromkeys(one.tensor for one in self.slices))
 
     def cut(self, shard: Shard) -> "Source":
-        """The same shard of each of its tensors."""
+        """A copy that takes only `shard` of each of its tensors."""
         return replace(self, slices=tuple(Slice(name, shard) for name in self.tensors))
 
 
 def match_tensors(facts: Facts) -> dict[str, Source]:
-    """By transformers' parameter names. The file must hold just these, in the right shapes.
+    """Map transformers' parameter names to GGUF tensors. Refuses missing, extra or misshapen ones.
 
-    Shapes, transposes and the order of rows are the file's. Where it has one matrix for the inputs
-    of a block, the parameter is that of the block's `fused` module, which transformers may lack.
+    Shapes, transposes and row order stay as in the file. If the file fuses a block's input
+    projections, the parameter is named after `Block.fused`, a module that transformers may lack.
     """
     header = facts.header
     sources: dict[str, Source] = {}
@@ -77,7 +78,7 @@ def match_tensors(facts: Facts) -> dict[str, Source]:
 
 
 def _permutations(facts: Facts) -> Iterator[tuple[str, Permutation]]:
-    """The parameters whose rows or columns llama.cpp's converter has moved."""
+    """The parameters whose rows or columns llama.cpp's converter has permuted."""
     record = architecture_of(facts.header)
     for index in facts.layers:
         layer, path = facts.at(index), f"{record.layers_path}.{index}"
@@ -90,19 +91,19 @@ def _permutations(facts: Facts) -> Iterator[tuple[str, Permutation]]:
 
 
 def bias_of(parameter: str) -> str:
-    """A tensor of experts is a parameter itself, and no module's weight."""
+    """The name of a parameter's bias. Expert weights lack the `.weight` suffix, and get `_bias`."""
     is_weight = parameter.endswith(".weight")
     return f"{parameter.removesuffix('weight')}bias" if is_weight else f"{parameter}_bias"
 
 
 def _roles(facts: Facts) -> Iterator[tuple[Facts, str, Role]]:
-    """Each that applies, with its layer and that layer's path, and the biases too."""
+    """Every role that applies to this file, biases included, with its layer's facts and path."""
     record = architecture_of(facts.header)
     layers = [(facts.at(i), f"{record.layers_path}.{i}.", record.layer) for i in facts.layers]
     for place, path, roles in [(facts, "", record.top), *layers]:
         chosen = [role for role in roles if all(rule(place) for rule in role.when)]
         biases = [(role, _bias(role)) for role in chosen if role.kind in _MAY_HAVE_BIAS]
-        # Tensors that are joined have a bias each, or none.
+        # Of the tensors that fill one parameter, either all have a bias or none does.
         biased = {b.parameter for role, b in biases if role.needs_bias or place.has(b.tensor)}
         chosen += [bias for _, bias in biases if bias.parameter in biased]
         yield from ((place, path, role) for role in chosen)
@@ -140,7 +141,7 @@ def _require(header: Header, shapes: Mapping[str, tuple[int, ...]], spare: set[s
 
 
 def _essential(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """To ggml, leading dimensions of size one are no change."""
+    """The shape without leading dimensions of size one, which ggml ignores."""
     return tuple(dropwhile(lambda size: size == 1, shape))
 
 

@@ -1,4 +1,4 @@
-"""Files that lie beside language models, or look like one, and what to call each."""
+"""Recognizes and refuses GGUFs that cannot generate text, such as adapters and rerankers."""
 
 from .header import Header
 
@@ -11,7 +11,7 @@ _ARCHITECTURES = {
     "clip": _GENERAL_TYPES["mmproj"],
     "controlvector": "a control vector, which only steers another model",
 }
-# For older files, which have no type.
+# Keys that identify older files, which have no `general.type`.
 _KEYS = {
     "adapter.type": _GENERAL_TYPES["adapter"],
     "imatrix.chunk_count": _GENERAL_TYPES["imatrix"],

@@ -1,4 +1,4 @@
-"""What `from_pretrained` would make of a file, as far as its header can tell. Needs no torch."""
+"""Predicts from a file's header, without torch, whether `from_pretrained` can run it."""
 
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.store import Store
@@ -9,7 +9,7 @@ from .tokenizer.recipe import read_recipe
 
 
 def runs_in_transformers(store: Store) -> tuple[bool | None, str]:
-    """The answer, None if a weightless artifact's GGUF is missing, and the reason if not yes."""
+    """Whether the model runs, and if not, why. None if a weightless artifact's GGUF is missing."""
     try:
         header = Header.of(store, str(store.path))
         facts = read_facts(header)
@@ -25,7 +25,7 @@ def runs_in_transformers(store: Store) -> tuple[bool | None, str]:
 
 
 def cached_values(store: Store) -> int | None:
-    """Of keys and values, for each token, if no layer slid. None if the model is not served."""
+    """KV cache elements per token, ignoring sliding windows. None for an unsupported model."""
     try:
         facts = read_facts(Header.of(store, str(store.path)))
     except (DamageError, FormatError, MissingSourceError):

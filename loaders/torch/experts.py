@@ -1,4 +1,4 @@
-"""Modules over tensors of experts."""
+"""torch modules for MoE layers, over quantized expert weights."""
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from .routed_ops import routed_matmul
 
 
 class RoutedLinear(Quantized):
-    """`stack.matmul(x, bias, experts=experts)`, where ids count the experts of all shards."""
+    """Multiplies `x` by the experts that the ids select. Ids are global, across all shards."""
 
     bias: Tensor | None
 
@@ -32,7 +32,7 @@ class RoutedLinear(Quantized):
     def forward(
         self, x: Tensor, experts: Tensor, gate: str | None = None, factors: Tensor | None = None
     ) -> Tensor:
-        """Then gated, and times a factor for each id: in the same launch, unless for a gradient."""
+        """Multiply, then apply `gate` and the routing `factors`, fused unless under autograd."""
         check_routed_input(self.qpack.name, self.in_features, x, experts)
         arguments = (*self._stored(), autocast(x), experts, self._first, self._total, self.bias)
         if not wants_gradient(x, self.bias, factors):
@@ -46,13 +46,13 @@ class RoutedLinear(Quantized):
 
 
 class Experts(nn.Module):
-    """A routed gated MLP: for each token, a weighted sum of `down(gate(g) * u)` over its experts.
+    """An MoE gated MLP: for each token, a weighted sum of `down(gate(g) * u)` over its experts.
 
-    `gate_up` is `qpack.fuse([gate, up])`, or one stack with the gate's rows first. A bias has a
+    `gate_up` is `qpack.fuse([gate, up])`, or one tensor with the gate's rows first. A bias has a
     row for each expert. `gate` is "silu", "gelu", "gelu_tanh", or gpt-oss's "swiglu_oai".
 
-    The stacks may be shards: all by "experts", or gate and up by "rows" and `down` by "cols".
-    The ranks of `group` then add up their results; without one, the result is this rank's term.
+    The weights may be shards: all by "experts", or gate and up by "rows" and `down` by "cols". The
+    results are then all-reduced over `group`; without one, this rank's partial sum is returned.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Experts(nn.Module):
         _check_fit(gate_up, down, gate)
         self.gate, self.group = gate, None if group is None else checked_group(group)
         self.gate_up = RoutedLinear(gate_up, gate_up_bias)
-        # Of the ranks that share an expert's width, only the first adds its bias.
+        # If `down` is sharded by columns, only the first rank adds its bias.
         self.down = RoutedLinear(down, None if down.span[1].start else down_bias)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class Experts(nn.Module):
         return y if self.group is None else sum_values(y, self.group)
 
     def extra_repr(self) -> str:
-        """The gate."""
+        """Shows the gate's activation in the module's repr."""
         return f"gate={self.gate!r}"
 
 

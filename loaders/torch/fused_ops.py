@@ -13,7 +13,7 @@ from .stored import StoredWeight
 
 
 def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """gpt-oss's."""
+    """gpt-oss's variant of SwiGLU."""
     gate = gate.clamp(max=7)
     return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
 
@@ -50,7 +50,7 @@ def gated_width(rows: int, gate: str | None) -> int:
 def check(
     x: Tensor, rows: int, norm: Tensor | None, gate: str | None, residual: Tensor | None
 ) -> tuple[int, ...]:
-    """Gives the shape of the result."""
+    """Validate the prologue's and epilogue's arguments, and return the result's shape."""
     shape = (*x.shape[:-1], gated_width(rows, gate))
     if norm is not None and (norm.shape, norm.device) != (x.shape[-1:], x.device):
         raise UsageError(f"the norm must have {x.shape[-1]} weights, on {x.device}")
@@ -70,7 +70,7 @@ def fused_matmul(
     gate: str | None,
     residual: Tensor | None,
 ) -> Tensor:
-    """Whatever the kernel cannot take, for this weight and batch, torch does beside it."""
+    """Fuse what the kernel supports for this weight and batch size, and run the rest in torch."""
     (arrays, dtype), matrices = weight._check_input(x), weight._matrices
     if bias is not None:
         _check_floats("bias", bias, arrays, weight.shape[:1])

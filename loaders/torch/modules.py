@@ -1,4 +1,4 @@
-"""torch's Linear and Embedding, over a loaded weight."""
+"""Replacements for torch's Linear and Embedding, over a weight that stays quantized."""
 
 import copy
 from collections.abc import Callable
@@ -56,7 +56,7 @@ class Quantized(nn.Module):
 
 
 class NoValues(Tensor):
-    """A Linear's `weight`. Merging an adapter would change it, and so change nothing."""
+    """An empty placeholder for `weight`. Arithmetic raises, so an adapter merge fails loudly."""
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -79,7 +79,7 @@ class Linear(Quantized, nn.Linear):
     """`x @ weight.T + bias`, in x's dtype or autocast's.
 
     `weight` is a loaded matrix or comes from `qpack.fuse`; `bias` is a tensor or a loaded vector.
-    Gradients reach x, and a bias that asks for them; never the weight.
+    Gradients flow to x, and to a bias that requires them, but never to the weight.
     """
 
     def __init__(self, weight: Weight | FusedWeight, bias: Tensor | Weight | None = None) -> None:
@@ -103,7 +103,7 @@ class Linear(Quantized, nn.Linear):
         gate: str | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """`self(norm(x))`, gated, plus `residual`: in one launch where the kernels can.
+        """`self(norm(x))`, gated, plus `residual`: in one kernel launch where possible.
 
         `gate` is "silu", "gelu" or "gelu_tanh". It is applied to the first half of the outputs,
         which then multiplies the second. Where a gradient is wanted, the steps run one by one.
@@ -133,7 +133,7 @@ class Linear(Quantized, nn.Linear):
         return values, ids
 
     def extra_repr(self) -> str:
-        """The sizes, and each weight's type and path."""
+        """Shows the sizes, and each weight's quantization type and execution path."""
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, {paths_of(self.qpack)}"
 
@@ -155,7 +155,7 @@ class Embedding(Quantized):
         if isinstance(weight, FusedWeight):
             raise UsageError(f"an Embedding takes one weight, but {weight.name!r} is fused")
         self.num_embeddings, self.embedding_dim = matrix_shape(weight)
-        # Through this, `model.half()` and the like set the type of the rows.
+        # `model.half()` and the like convert this placeholder, and so set the output's dtype.
         self._hold(weight, torch.empty(0, dtype=float_dtype(dtype), device=weight.device))
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ class Embedding(Quantized):
         return rows
 
     def extra_repr(self) -> str:
-        """The sizes, and the weight's type and path."""
+        """Shows the sizes, and the weight's quantization type and execution path."""
         return f"{self.num_embeddings}, {self.embedding_dim}, {paths_of(self.qpack)}"
 
 

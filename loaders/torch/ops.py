@@ -1,6 +1,6 @@
 """A weight's operations as torch operators, which torch.compile and autograd can see.
 
-They use `Library.define`, since `torch.library.custom_op` costs several times as much a call.
+They use `Library.define`, since `torch.library.custom_op` costs several times as much per call.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ library: Any = torch.library.Library("qpack", "DEF")  # type: ignore[no-untyped-
 
 
 def define(name: str, arguments: str, results: str, real: Any, fake: Any) -> Any:
-    """Each takes a weight first. `real` gets it as a StoredWeight, and `fake` as its shape."""
+    """Register an operator on a weight, which `real` gets as a StoredWeight, `fake` as a shape."""
     schema = f"{name}(Tensor[] weight, str storage, {arguments}) -> {results}"
     library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     library.impl(
@@ -35,7 +35,7 @@ def define(name: str, arguments: str, results: str, real: Any, fake: Any) -> Any
 
 
 def times_weight(weight: StoredWeight, y: Tensor, expert: int | None = None) -> Tensor:
-    """`y @ w`. Kernels only sum along rows, so this dequantizes the weight a slice at a time."""
+    """`y @ w`, for the backward pass. Kernels only do `x @ w.T`, so it dequantizes in slices."""
     rows, cols = weight.shape[-2:]
     fits = y.dtype != torch.float16 or all(storage.fits_float16 for storage in weight.storages)
     grad = y if fits else y.float()
@@ -48,7 +48,7 @@ def times_weight(weight: StoredWeight, y: Tensor, expert: int | None = None) -> 
 
 
 def _rows(weight: StoredWeight, ids: Tensor, dtype: torch.dtype) -> Any:
-    # The loader would copy ids from the CPU, but the fake must name the result's device.
+    # The lookup could copy ids from the CPU, but the fake takes the result's device from them.
     if not (arrays := weight._matrices.arrays_for(ids)).holds(ids):
         raise QpackError(f"ids is on {ids.device}; it must be {arrays.description}")
     return weight._look_up(ids, dtype)

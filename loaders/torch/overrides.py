@@ -1,4 +1,4 @@
-"""Replace a method on one model, whose class is not qpack's."""
+"""Replace a method on one model instance, without changing its class."""
 
 import weakref
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Override:
-    """Unlike a bound method, it makes no cycle, so dropping the model frees its weights at once."""
+    """Like a bound method, but with a weak reference, so dropping the model frees it at once."""
 
     def __init__(self, model: Any, function: Callable[..., Any]) -> None:
         self._model, self._function = weakref.ref(model), function

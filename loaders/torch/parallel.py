@@ -1,4 +1,4 @@
-"""Modules over one rank's part of a weight. Every rank is taken to compute the same loss."""
+"""Tensor-parallel modules. Their gradients assume that every rank computes the same loss."""
 
 from typing import Any
 
@@ -12,10 +12,10 @@ from .modules import Embedding, Linear
 
 
 class ColumnParallelLinear(Linear):
-    """Over a shard by "rows", with the same part of the bias. Takes the whole input.
+    """A Linear over a shard by "rows", with the matching part of the bias. Takes the whole input.
 
-    It gives this rank's outputs, or with `gather`, everyone's. All ranks must then build it
-    together, since they add up their sizes.
+    It returns this rank's outputs, or with `gather`, those of all ranks. All ranks must then
+    construct it together, since they exchange their sizes.
     """
 
     def __init__(
@@ -31,21 +31,21 @@ class ColumnParallelLinear(Linear):
         self._gather = Gather(weight, self.group) if gather else None
 
     def forward(self, x: Tensor) -> Tensor:
-        """From the whole input."""
+        """Multiply the whole input by this rank's rows, and gather the outputs if asked to."""
         y = super().forward(sum_gradients(x, self.group))
         return y if self._gather is None else self._gather.forward(y)
 
     def argmax(self, x: Tensor) -> Tensor:
-        """Among the outputs that `forward` gives."""
+        """The index of the largest output: of this rank's, or with `gather`, of all ranks'."""
         return super().argmax(x) if self._gather is None else self.forward(x).argmax(-1)
 
     def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Among the outputs that `forward` gives."""
+        """The `k` largest outputs and their indices: this rank's, or with `gather`, all ranks'."""
         return super().topk(x, k) if self._gather is None else _best(self.forward(x), k)
 
 
 class RowParallelLinear(Linear):
-    """Over a shard by "cols", with the whole bias. Takes this rank's inputs; gives the sum."""
+    """A Linear over a shard by "cols", with the whole bias. It all-reduces its outputs."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class RowParallelLinear(Linear):
         self.group = checked_group(group)
 
     def forward(self, x: Tensor) -> Tensor:
-        """From this rank's columns of the input."""
+        """Multiply this rank's columns of the input, and sum the results over all ranks."""
         y = sum_values(self._multiply(x, None), self.group)
         return y if self.bias is None else (y + self.bias).to(y.dtype)
 
@@ -70,7 +70,7 @@ class RowParallelLinear(Linear):
 
 
 class ParallelEmbedding(Embedding):
-    """Over a shard by "rows" of a table of `total` rows. An id outside it gives a row of NaN."""
+    """A vocabulary-parallel Embedding of `total` rows. An id out of range gives a row of NaN."""
 
     def __init__(
         self, weight: Weight, dtype: torch.dtype, total: int, group: dist.ProcessGroup
@@ -87,9 +87,9 @@ class ParallelEmbedding(Embedding):
 
 
 class Gather(nn.Module):
-    """Joins values that are split among the ranks as the rows of `weight` are.
+    """Concatenates the ranks' outputs of `weight`, which is sharded by rows.
 
-    It pads with zeros and sums, since all_gather wants equal parts, and gloo has none for GPUs.
+    It zero-pads and all-reduces, since all_gather needs equal parts and gloo lacks it on GPUs.
     """
 
     def __init__(self, weight: Weight | FusedWeight, group: dist.ProcessGroup) -> None:
@@ -113,7 +113,7 @@ class Gather(nn.Module):
 
 
 def checked_group(group: object) -> dist.ProcessGroup:
-    """None stands for all ranks."""
+    """Validate a process group. None means all ranks."""
     if not dist.is_initialized():
         raise UsageError("call torch.distributed.init_process_group first")
     group = dist.group.WORLD if group is None else group

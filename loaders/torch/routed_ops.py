@@ -1,4 +1,4 @@
-"""A stack's routed product as a torch operator, with its gradient."""
+"""The MoE matmul as a torch operator, with its gradient."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _fake_routed_matmul(shape: Any, x: Tensor, ids: Tensor, *rest: Any) -> Tenso
 
 
 def _times_experts(weight: StoredWeight, y: Tensor, ids: Tensor) -> Tensor:
-    """Reads the ids back, to dequantize only the experts that were chosen."""
+    """`y @ w` per expert. Copies the ids to the host, to dequantize only the chosen experts."""
     result = y.new_zeros((*ids.shape, weight.shape[2]))
     for expert in sorted(set(ids.flatten().tolist()).intersection(range(weight.shape[0]))):
         result[ids == expert] = times_weight(weight, y[ids == expert], expert)

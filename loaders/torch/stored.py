@@ -1,4 +1,4 @@
-"""A weight as operators take it: its bytes as tensors, and a text that says what they hold."""
+"""Passes a weight to torch operators: its bytes as tensors, and their layout as a JSON string."""
 
 import weakref
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from qpack.loaders.load import binder_for
 
 
 def lend(weight: Weight | FusedWeight) -> tuple[list[Tensor], str]:
-    """The text holds no name or address, so that like layers share their compiled code."""
+    """A weight's tensors and JSON, which has no name or address so layers share compiled code."""
     arrays, lent = weight._backend.arrays_for(torch.uint8), []
     is_stack = len(weight.shape) == 3
     with torch.inference_mode(False):
@@ -49,7 +49,7 @@ class StoredWeight(Multiplier):
 
     @staticmethod
     def of(tensors: Sequence[Tensor], text: str) -> "StoredWeight":
-        """Kept on the first tensor, so that its kernels are picked only once."""
+        """The StoredWeight for these tensors, cached on the first so kernels are picked once."""
         prepared = vars(tensors[0]).setdefault("qpack_prepared", {})
         if (key := (text, *map(Tensor.data_ptr, tensors))) not in prepared:
             prepared[key] = StoredWeight(tensors, text)

@@ -17,7 +17,7 @@ from .overrides import Override
 def swap_weights(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) -> None:
     """Like `load_state_dict`: the keys name parameters of `model`, which may be on "meta".
 
-    A Linear, Conv1D or Embedding whose weight is named gives way to qpack's module. Any other
+    A Linear, Conv1D or Embedding whose weight is named is replaced by qpack's module. Any other
     parameter, such as a bias or a norm, becomes a frozen copy in the dtype that it had.
     """
     for name, weight in weights.items():
@@ -27,7 +27,7 @@ def swap_weights(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) 
 
 
 def _apply_unless_it_moves(model: Any, fn: Any, recurse: bool = True) -> Any:
-    """`to` goes from module to module, and must not stop halfway."""
+    """Check every module first, so that a refused `to` cannot leave the model half converted."""
     for module in model.modules():
         if isinstance(module, Quantized):
             module._refuse_to_move(fn)
@@ -35,7 +35,7 @@ def _apply_unless_it_moves(model: Any, fn: Any, recurse: bool = True) -> Any:
 
 
 def install(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) -> None:
-    """Shapes go unchecked, so that a rank's part can take the place of a whole matrix."""
+    """Swap the weights in without checking shapes, so that a shard can replace a whole matrix."""
     copies = {
         name: frozen(weight.dequantize(torch.float32).to(model.get_parameter(name).dtype))
         for name, weight in weights.items()
@@ -84,7 +84,7 @@ def _check_fit(model: nn.Module, name: str, weight: object) -> None:
 
 
 def _replaces_module(model: nn.Module, name: str) -> bool:
-    """Not for a subclass, which may compute something else, or have its weight read directly."""
+    """Whether qpack's module can replace the owner of `name`. A subclass may behave differently."""
     if not name.endswith(".weight"):
         return False
     module = model.get_submodule(name.removesuffix(".weight"))
@@ -94,6 +94,6 @@ def _replaces_module(model: nn.Module, name: str) -> bool:
 
 
 def _is_conv1d(module: nn.Module) -> bool:
-    """By name, since `qpack.torch` works without transformers."""
+    """Recognize transformers' Conv1D by name, since `qpack.torch` works without transformers."""
     kind = type(module)
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")

@@ -1,4 +1,4 @@
-"""Turn vLLM's arguments for a file into those for a folder, whose weights qpack's loader reads."""
+"""Rewrites vLLM's engine arguments: a model file becomes a config folder plus qpack's loader."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,7 @@ from .folder import publish
 from .requirements import LONGEST_THAT_FITS, require_platform, servable_header
 
 _LOAD_OPTIONS = ("source", "on_mismatch", "arch", "threads", "activations")
-# The values of vLLM's options that the plugin follows. Others would be ignored, or fail later.
+# The values of vLLM's options that the plugin supports. Others would be ignored, or fail later.
 _FOLLOWED = {
     "quantization": (None, NAME),
     "load_format": ("auto", NAME),
@@ -35,7 +35,7 @@ _FOLLOWED = {
 
 
 def adopt(args: Any) -> None:
-    """`args` are vLLM's EngineArgs, which this changes."""
+    """Change vLLM's EngineArgs in place, so that qpack's plugin loads their model."""
     if args.load_format == NAME and args.model_weights:
         return
     _check_options(args)
@@ -47,25 +47,26 @@ def adopt(args: Any) -> None:
     config = read_config(header)
     config.quantization_config = {"quant_method": NAME}
     if (width := config.hidden_size) % config.num_attention_heads:
-        # Some classes check for whole heads as they are saved or read, though given a head's size.
+        # Some classes require a hidden size divisible by the head count, even when given
+        # `head_dim`.
         config.hidden_size = round_up(width, config.num_attention_heads)
         args.hf_overrides = {"hidden_size": width} | args.hf_overrides
 
     cache = Path(envs.VLLM_CACHE_ROOT, NAME)
     if with_tokenizer:
-        # vLLM wants a configuration beside a tokenizer. Given a Qwen's, transformers would put its
-        # own rules in place of the file's; given a Llama's, it leaves them.
+        # vLLM needs a config beside a tokenizer. With a Qwen config, transformers would replace the
+        # file's tokenization rules by its own; with a Llama config, it keeps them.
         args.tokenizer = publish(cache, read_tokenizer(header, config), LlamaConfig())
     args.served_model_name = args.served_model_name or [os.fspath(args.model)]
-    # A link in the Hub's cache is not followed: only the link has its shards beside it.
+    # Symlinks stay unresolved: in the Hub's cache, a split GGUF's other files lie beside the link.
     args.model, args.model_weights = publish(cache, config), os.path.abspath(path)
     args.model_loader_extra_config = options | {"source": source and os.path.abspath(source)}
     args.quantization = args.load_format = NAME
-    # The same model code as in qpack.hf, and so the names and the changes that the records give.
+    # Use transformers' model code, since the architecture records map tensors to its parameters.
     args.model_impl = "transformers"
     is_linear = config.rope_parameters.get("rope_type") == "linear"
     if is_linear and args.max_model_len in (None, LONGEST_THAT_FITS):
-        # vLLM would multiply it by the rope's factor, which a file's context includes.
+        # vLLM would multiply the context by RoPE's factor, which a GGUF's length already includes.
         args.max_model_len = config.max_position_embeddings
     if current_platform.is_cpu() and args.dtype == "auto":
         args.dtype = "float32"

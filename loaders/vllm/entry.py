@@ -1,6 +1,6 @@
-"""The entry point, which any version of vLLM calls in each of its processes, for any model.
+"""The plugin's entry point, which any version of vLLM calls in every process, for any model.
 
-So it registers nothing and imports next to nothing. It only watches for a model that is qpack's.
+So it imports almost nothing. It only wraps vLLM's argument handling to detect a model for qpack.
 """
 
 import importlib
@@ -17,7 +17,7 @@ def register() -> None:
         arg_utils: Any = importlib.import_module("vllm.engine.arg_utils")
     except ImportError:
         return
-    # No public hook comes before vLLM takes a model's name for a folder or a repository.
+    # vLLM has no public hook before it resolves a model's name to a folder or a repository.
     engine_args = getattr(arg_utils, "EngineArgs", None)
     for method in ("create_engine_config", "create_model_config"):
         _wrap(engine_args, method, _adopting)
@@ -52,7 +52,7 @@ def _adopting(original: Any) -> Any:
 
 
 def _sparing_our_names(original: Any) -> Any:
-    """Offline, vLLM looks for whatever is no path among its cached repositories, and raises."""
+    """Let qpack's model names through. Offline, vLLM raises for a name that it has not cached."""
 
     def find(model: Any, *others: Any, **options: Any) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""vLLM reads a configuration or a tokenizer only from a folder, in several processes."""
+"""Saves a configuration or a tokenizer to a folder, the only form that vLLM's processes read."""
 
 import hashlib
 import tempfile
@@ -9,7 +9,7 @@ from qpack.format_spec.base.errors import os_errors
 
 
 def publish(cache: Path, *items: Any) -> str:
-    """Saves `items` in a folder that is named after its contents, and so is never stale.
+    """Saves `items` in a folder that is named by their checksum, and so is never stale.
 
     The name is the same at each start, as vLLM's cache of compiled code needs.
     """
@@ -25,7 +25,8 @@ def publish(cache: Path, *items: Any) -> str:
             for file in files:
                 digest.update(bytes(file) + b"\0" + Path(scratch, file).read_bytes() + b"\0")
             folder = cache / digest.hexdigest()[:32]
-            # Another server may be reading these, and finds the same bytes before and after.
+            # Another server may be reading these files. Each is replaced atomically, by the same
+            # bytes.
             for file in files:
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 Path(scratch, file).replace(folder / file)

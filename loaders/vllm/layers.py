@@ -1,4 +1,4 @@
-"""For each kind of vLLM's layers: the slices that this rank needs, and the module over them."""
+"""For each kind of vLLM layer: the tensor slices that this rank loads, and the module to build."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,14 +22,14 @@ Sources = Mapping[str, Source]
 
 @dataclass(frozen=True)
 class Claim:
-    """A layer's `sources`, cut for this rank. `build` makes its module once they are loaded."""
+    """A layer's `sources`, sharded for this rank. `build` makes its module once they are loaded."""
 
     sources: Sources
     build: Callable[[Parameters, torch.dtype], nn.Module]
 
 
 def of_linear(layer: Any, header: Header, stored: Sources, outputs: Sequence[str]) -> Claim:
-    """`outputs` names the projections that the layer fuses, which the file may hold as one."""
+    """The Claim of a linear layer that fuses `outputs`, which the file may store as one matrix."""
     sizes, cols = layer.output_partition_sizes, range(layer.input_size)
     if isinstance(layer, RowParallelLinear):
         cols = _part(cols, layer.tp_rank, layer.input_size_per_partition)
@@ -41,17 +41,17 @@ def of_linear(layer: Any, header: Header, stored: Sources, outputs: Sequence[str
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
         weight, bias = parameters.take_matrix(list(stored), dtype)
         order = output_order(parameters, dict(zip(outputs, sizes, strict=False)))
-        # Of the ranks whose results are added up, only the first adds the bias.
+        # In a row-parallel layer, only the first rank adds the bias.
         return RankLinear(weight, None if cols.start else bias, cols, sum(sizes), order)
 
     return Claim(sources, build)
 
 
 def _own_rows(layer: Any) -> Iterator[range]:
-    """Each output, such as Q, K or V, is cut on its own."""
+    """This rank's rows of a column-parallel layer: a range for each output, such as Q, K or V."""
     whole = range(0)
     for index, size in enumerate(layer.output_partition_sizes):
-        # With fewer key and value heads than ranks, neighbouring ranks hold the same one.
+        # With fewer KV heads than ranks, adjacent ranks hold copies of the same one.
         copies = getattr(layer, "num_kv_head_replicas", 1) if index else 1
         whole = range(whole.stop, whole.stop + size * layer.tp_size // copies)
         yield _part(whole, layer.tp_rank // copies, size)
@@ -62,7 +62,7 @@ def _part(whole: range, rank: int, size: int) -> range:
 
 
 def _cut_rows(header: Header, sources: Sources, wanted: Iterable[range]) -> Sources:
-    """The `wanted` rows count through all the tensors of `sources`, as if they were one."""
+    """Slice out the `wanted` rows, numbered as if all tensors of `sources` were concatenated."""
     slices: dict[str, list[Slice]] = {name: [] for name in sources}
     for rows in wanted:
         first = 0
@@ -75,9 +75,9 @@ def _cut_rows(header: Header, sources: Sources, wanted: Iterable[range]) -> Sour
 
 
 def of_vocabulary(layer: Any, header: Header, parameter: str, source: Source) -> Claim:
-    """For the embedding or the output layer."""
+    """The Claim of the embedding or the output layer, sharded by vocabulary."""
     own, table = layer.shard_indices, header.tensors[source.tensors[0]]
-    # A rank whose part is all padding still looks up a first row, which vLLM then masks.
+    # A rank whose shard is all padding still needs one row to look up, which vLLM then masks.
     rows = range(min(own.org_vocab_start_index, table.rows - 1), own.org_vocab_end_index)
 
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
@@ -90,12 +90,12 @@ def of_vocabulary(layer: Any, header: Header, parameter: str, source: Source) ->
 
 
 def of_experts(layer: Any, header: Header, sources: Sources, gate: str) -> Claim:
-    """Any cut will do, since vLLM only adds up what the ranks give."""
+    """The Claim of an MoE layer. Any sharding works, since vLLM only sums the ranks' outputs."""
     gate_up, down = (f"{layer.layer_name}.{name}" for name in ("gate_up_proj", "down_proj"))
     moe, last = layer.moe_config.moe_parallel_config, header.tensors[sources[down].tensors[0]]
     rank, ranks = (moe.ep_rank, moe.ep_size) if moe.use_ep else (moe.tp_rank, moe.tp_size)
     block = last.type.block_weights
-    # By width, every rank has the same work whichever experts are picked.
+    # Sharding by width is preferred: ranks get equal work whichever experts are picked.
     is_even_only_by_experts = last.cols % (block * ranks) and not last.experts % ranks
     if moe.use_ep or len(sources[gate_up].tensors) == 1 or is_even_only_by_experts:
         inner = outer = Shard("experts", rank, ranks)

@@ -1,4 +1,4 @@
-"""Fill the model that vLLM has built with this rank's part of a file."""
+"""Fill the model that vLLM has built with this rank's shard of a file."""
 
 import hashlib
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _logger = init_logger("vllm.qpack")
 
 class Loader(BaseModelLoader):
     def download_model(self, model_config: Any) -> None:
-        """`adopt` has done that."""
+        """Does nothing: `arguments.adopt` has already found or downloaded the file."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         path, options = model_config.model_weights, self.load_config.model_loader_extra_config
@@ -44,7 +44,7 @@ class Loader(BaseModelLoader):
         _copy_the_rest(header, model, parameters)
         _logger.info("%s", parameters.loaded.report)
 
-        # vLLM has made the activations' type the default, which would round the frequencies.
+        # vLLM set the default dtype to the activations', which would round RoPE's frequencies.
         with set_default_torch_dtype(torch.float32):
             rebuild_rotary(model.model, header, device)
         if isinstance(model.model.rotary_emb, LongRope):
@@ -53,7 +53,7 @@ class Loader(BaseModelLoader):
 
 
 def _sources_of_stage(header: Header, model: Any) -> dict[str, Source]:
-    """The file's parameters, less those of a pipeline's other stages."""
+    """The file's parameters, without those of other pipeline-parallel stages."""
     absent = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, PPMissingLayer))
     sources = match_tensors(read_facts(header))
     return {name: one for name, one in sources.items() if not name.startswith(absent)}
@@ -62,7 +62,7 @@ def _sources_of_stage(header: Header, model: Any) -> dict[str, Source]:
 def _claims(
     header: Header, model: Any, sources: layers.Sources
 ) -> Iterator[tuple[Any, layers.Claim]]:
-    """Each layer that qpack multiplies for, with the parameters that it takes."""
+    """Each vLLM layer that runs on qpack's kernels, with its Claim."""
     for name, layer in model.named_modules():
         method, own = getattr(layer, "quant_method", None), f"{name}.weight"
         if isinstance(method, ExpertsMethod):
@@ -80,8 +80,8 @@ def _claims(
 
 
 def _copy_the_rest(header: Header, model: Any, parameters: Parameters) -> None:
-    """Norms and routers. vLLM would pass over one that it has no place for, or leave one unset."""
-    # A router has two names.
+    """Load the remaining parameters, such as norms and routers. Refuses a mismatch vLLM ignores."""
+    # Keep duplicates, since a router's weight is registered under two names.
     places = dict(model.named_parameters(remove_duplicate=False))
     filled = {places.get(name) for name in parameters.left}
     unset = [name for name, one in places.items() if one.numel() and one not in filled]
@@ -93,7 +93,7 @@ def _copy_the_rest(header: Header, model: Any, parameters: Parameters) -> None:
 
 
 def _key_compiled_code(model: Any) -> None:
-    """Compiled code holds each weight's type and layout, which vLLM's cache would not notice."""
+    """Key vLLM's compile cache by the weights' types and layouts, which compiled code bakes in."""
     modules = [module for module in model.modules() if isinstance(module, Quantized)]
     described = [(module._storage, getattr(module, "bias", None) is None) for module in modules]
     digest = hashlib.sha256(repr(described).encode()).hexdigest()

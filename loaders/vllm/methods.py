@@ -1,4 +1,4 @@
-"""What vLLM's layers call to multiply. The loader gives each such layer a module, `quantized`."""
+"""qpack's vLLM quantization methods. Each calls `layer.quantized`, which the loader sets."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from qpack.loaders.torch.modules import frozen
 
 
 class MatrixMethod(LinearMethodBase):
-    """For a linear layer, the embedding or the head."""
+    """The quantization method of a linear layer, the embedding or the output layer."""
 
     def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
-        # vLLM ties the head to the embedding by this, and asks it for a device.
+        # A placeholder, which vLLM uses to tie the output layer to the embedding and find a device.
         layer.weight = frozen(torch.empty(0))
 
     def apply(self, layer: Any, x: Tensor, bias: None = None) -> Any:
@@ -25,7 +25,7 @@ class MatrixMethod(LinearMethodBase):
 
 
 class ExpertsMethod(FusedMoEMethodBase):
-    """vLLM picks the experts before this, and adds up the ranks' results after it."""
+    """The quantization method of an MoE layer. vLLM itself routes tokens and sums over ranks."""
 
     def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
         pass

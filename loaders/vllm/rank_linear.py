@@ -1,4 +1,4 @@
-"""A rank's part of a matrix, which takes and gives what vLLM's layer expects. Needs no vLLM."""
+"""One rank's shard of a matrix, with the shapes that vLLM's layer expects. Imports no vLLM."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,8 @@ from qpack.loaders.torch.modules import Linear
 class RankLinear(nn.Module):
     """Multiplies by the columns `cols` of `weight`, and pads its outputs to `rows`.
 
-    The weight may hold more columns, up to whole blocks. `order` permutes the outputs.
+    The weight may hold more columns, to complete its quantization blocks; their inputs are
+    zero-padded. `order` permutes the outputs.
     """
 
     order: Tensor | None
@@ -42,7 +43,7 @@ class RankLinear(nn.Module):
 
 
 def output_order(parameters: Parameters, sizes: Mapping[str, int]) -> Tensor | None:
-    """For fused projections with these numbers of outputs. None if all are in order already."""
+    """The permutation of fused projections' outputs into transformers' order, if one is needed."""
     if not any(parameters.sources[name].order for name in sizes if name in parameters.sources):
         return None
     orders, first = [], 0

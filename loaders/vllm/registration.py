@@ -1,4 +1,4 @@
-"""Importing this tells vLLM of qpack's methods and loader.
+"""Importing this registers qpack's quantization config and model loader with vLLM.
 
 A worker process imports it as it unpickles the configuration, which holds a `Config`.
 """
@@ -20,7 +20,7 @@ from .methods import ExpertsMethod, MatrixMethod
 
 
 class Config(QuantizationConfig):
-    """Has no settings: each tensor of a file says its own type."""
+    """qpack's quantization config. It has no settings, since each tensor records its own type."""
 
     def get_name(self) -> str:
         return NAME

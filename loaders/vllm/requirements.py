@@ -1,4 +1,4 @@
-"""What serving on vLLM takes of the install and of the file. Checking them needs no torch."""
+"""Checks, without torch, that the installation and the file can be served with vLLM."""
 
 from importlib import metadata, util
 from typing import Any
@@ -14,7 +14,7 @@ from qpack.loaders.models.tokenizer.recipe import read_recipe
 
 # As in pyproject.toml. The plugin reads attributes of vLLM's layers, which any release may change.
 VERSION = "0.35.0"
-# As a max_model_len.
+# The `max_model_len` that asks vLLM for the longest context that fits in memory.
 LONGEST_THAT_FITS = -1
 
 
@@ -23,7 +23,7 @@ def require_vllm(feature: str) -> None:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
         version = ""
-    # After a plus comes the build, such as "cpu".
+    # Ignore a local version suffix, such as "+cpu".
     if version.partition("+")[0] != VERSION:
         found = f"not {version}" if version else "which is not installed"
         raise MissingExtraError(

@@ -1,4 +1,4 @@
-"""A record for each architecture. A family's module lists its own in `RECORDS`."""
+"""The supported architectures. Each model family's module lists its records in `RECORDS`."""
 
 from importlib import import_module
 from pkgutil import iter_modules
@@ -8,7 +8,7 @@ from .record import Architecture
 
 _MODULES = [import_module(f".{module.name}", __name__) for module in iter_modules(__path__)]
 RECORDS: list[Architecture] = [one for m in _MODULES for one in getattr(m, "RECORDS", ())]
-# By the name in a file. The other records are variants of these.
+# Keyed by `general.architecture`. The other records are variants of these, such as Mixtral.
 ARCHITECTURES = {record.name: record for record in RECORDS if not record.chosen_by}
 
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, with latent attention, and GLM-4-MoE, which routes in the same way."""
+"""DeepSeek-V3, with latent attention (MLA), and GLM-4-MoE, which has the same MoE router."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _scoring(default: Rule) -> Rule:
 
 
 def _groups_used(facts: Facts) -> int:
-    """A group's score is the sum of its best two."""
+    """transformers' `topk_group`. Each group needs two experts, as its score sums its top two."""
     if (groups := facts["n_group"]) == 1:
         return 1
     each, left_over = divmod(facts["n_routed_experts"], groups)
@@ -72,7 +72,10 @@ _BLOCKS = (mlp_block(), mlp_block("mlp.shared_experts"))
 
 
 def _true_width(kind: str) -> Key:
-    """Beside these keys, the usual ones give the widths of the latent. Older files lack them."""
+    """The key or value head size: the `_mla` key, or in older files the usual one.
+
+    Where the `_mla` keys exist, the usual ones give the latent's widths.
+    """
     return Key(f"attention.{kind}_length_mla", Count, Key(f"attention.{kind}_length", Size))
 
 
@@ -84,7 +87,7 @@ def _unturned(facts: Facts) -> int:
 
 
 def _rope_and_score_scale(facts: Facts) -> dict[str, Any]:
-    """YaRN's scale goes on all the scores. Without a multiplier, llama.cpp scales the rope too."""
+    """RoPE parameters. YaRN scales all scores, and without a log multiplier also RoPE's output."""
     rope, multiplier = Rope(("yarn",))(facts), round(10 * LOG_MULTIPLIER(facts), 6)
     if rope["rope_type"] != "yarn":
         return rope
@@ -108,7 +111,7 @@ DEEPSEEK = Architecture(
         "q_lora_rank": Key("attention.q_lora_rank", Count, None),
         "kv_lora_rank": Key("attention.kv_lora_rank", Size),
         **_ROUTING,
-        # The first files of GLM-4.7-Flash leave it out, and llama.cpp knows them by their sizes.
+        # Early GLM-4.7-Flash files omit this key, and llama.cpp recognizes them by their sizes.
         "scoring_func": _scoring(
             lambda f: "sigmoid" if (f["vocab_size"], len(f.layers)) in _GLM_FLASH else "softmax"
         ),
@@ -148,7 +151,7 @@ DEEPSEEK = Architecture(
         "attended": lambda f: f["heads"] * f["v_head_dim"],
     },
     fixed={
-        # That of the latent, or of a head.
+        # Any value is accepted: it is the latent's width, or in older files a head's.
         "attention.value_length": lambda f: f.own("attention.value_length", Size),
         "attention.temperature_scale": 0.0,
         SCALE.name: 1.0,

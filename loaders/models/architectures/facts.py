@@ -1,4 +1,4 @@
-"""What a record's rules may ask about a file, and the rule that reads one key."""
+"""`Facts`, a view of a file's metadata, and rules: functions that compute a value from it."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -20,9 +20,9 @@ NotNegative = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 @dataclass(frozen=True)
 class Facts:
-    """A file with the settings that were read from it so far, and perhaps one of its layers.
+    """A file's header and the transformers settings derived so far, optionally for one `layer`.
 
-    Keys come without the architecture's name, and a layer's tensors without their `blk.N.`.
+    Keys are named without the architecture's prefix, and a layer's tensors without `blk.N.`.
     """
 
     header: Header
@@ -57,7 +57,7 @@ class Facts:
         return isinstance(self.header.metadata.get(self.header.own_name(key)), list)
 
     def own(self, key: str, kind: Any, default: Any = ...) -> Any:
-        """One value for the whole model, though the file may repeat it for each layer."""
+        """Read an architecture-prefixed key. If it lists a value per layer, all must be equal."""
         self.asked.add(key)
         if self.is_list(key) and "num_hidden_layers" in self.settings:
             return self.the_same(key, self.each_layer(key, kind))
@@ -84,13 +84,13 @@ Rule: TypeAlias = Callable[[Facts], Any]
 
 
 def apply(rule: Any, facts: Facts) -> Any:
-    """Where a record takes a rule, it also takes a constant."""
+    """Evaluate a rule. A constant in its place is returned as it is."""
     return rule(facts) if callable(rule) else rule
 
 
 @dataclass(frozen=True)
 class Key:
-    """A key and its type. If there is a `default`, it stands for an absent key, and for 0."""
+    """A rule that reads one GGUF key. A `default`, if given, replaces a missing value or 0."""
 
     name: str
     kind: Any

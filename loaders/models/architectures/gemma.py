@@ -1,4 +1,4 @@
-"""Gemma 2 and 3: norms on both sides of attention and the MLP, and windows in most layers."""
+"""Gemma 2 and 3: norms before and after both attention and the MLP, and sliding windows."""
 
 from dataclasses import replace
 from typing import Any
@@ -29,7 +29,7 @@ SLIDING_BASE = Key("rope.freq_base_swa", Base, 10000.0)
 
 
 def _query_scalar(layers_of_27b: int) -> Rule:
-    """No file holds it. Only the largest model's is not a head's size, and its depth tells."""
+    """`query_pre_attn_scalar`, which GGUF omits: the head size, except in 27B (known by depth)."""
     return lambda f: (
         f["hidden_size"] // f["num_attention_heads"]
         if len(f.layers) == layers_of_27b

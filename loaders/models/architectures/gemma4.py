@@ -1,4 +1,4 @@
-"""Gemma 4: two sizes of head, layers that reuse keys, inputs for each layer, and experts."""
+"""Gemma 4: two head sizes, layers that share a KV cache, per-layer embeddings, and MoE."""
 
 from dataclasses import replace
 from typing import Any
@@ -28,7 +28,7 @@ from .settings import DENSE, routing, sliding_layers
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _FULL_HEAD = DENSE["head_dim"]
-# What the converter divides a frequency by, for a pair that is not turned.
+# The converter marks a pair that RoPE does not rotate with a frequency divisor at least this big.
 _STILL = 1e29
 
 
@@ -40,7 +40,11 @@ def _layer_types(facts: Facts) -> list[str]:
 
 
 def _shared_layers(facts: Facts) -> int:
-    """llama.cpp reuses the last two layers with keys, and transformers the last of each type."""
+    """The number of final layers that reuse an earlier layer's KV cache.
+
+    llama.cpp reuses the last two layers that have one, and transformers the last of each layer
+    type. A file for which these differ is refused.
+    """
     count: int = facts.own(key := "attention.shared_kv_layers", Count, 0)
     kinds = facts["layer_types"]
     sources = dict(zip((_FULL, _SLIDING), kinds[:-count][::-1], strict=False))
@@ -101,7 +105,7 @@ def _own(name: str) -> Rule:
 
 
 def _is_used(role: Role) -> Rule:
-    """Converted files keep the K and V of layers that reuse another's."""
+    """Whether a layer uses this tensor. GGUFs keep K and V even in layers that share a KV cache."""
     is_key, is_value = role.tensor.startswith("attn_k"), role.tensor.startswith("attn_v")
     return lambda f: (
         not (
@@ -133,7 +137,7 @@ GEMMA4 = Architecture(
         "attention_k_eq_v": _keys_are_values,
         "vocab_size_per_layer_input": lambda f: f["vocab_size"],
         _EACH: Key("embedding_length_per_layer_input", Count, 0),
-        # Without routers, llama.cpp makes no use of it.
+        # llama.cpp ignores this key if the file has no router tensors.
         "num_experts": Key("expert_count", Count, None),
         "final_logit_softcapping": lambda f: (
             f.own("final_logit_softcapping", NotNegative, 30.0) or None

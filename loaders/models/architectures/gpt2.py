@@ -1,4 +1,4 @@
-"""GPT-2, which learns its positions, and whose Q, K and V are one matrix already."""
+"""GPT-2: learned position embeddings, and Q, K and V already fused into one matrix."""
 
 from .facts import Key, NotNegative, Size
 from .record import Architecture

@@ -1,4 +1,4 @@
-"""gpt-oss: attention with sinks, biases throughout, and experts with a clamped gate."""
+"""gpt-oss: attention sinks, biases throughout, and experts with a clamped SwiGLU."""
 
 from .facts import Key, Length, Size
 from .record import ATTENTION_BLOCK, Architecture

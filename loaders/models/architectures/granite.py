@@ -1,4 +1,4 @@
-"""Granite: a Llama with four multipliers, and perhaps experts."""
+"""Granite, dense and MoE: Llama with multipliers on embeddings, attention, residuals and logits."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ GRANITE = replace(
     model_class="GraniteForCausalLM",
     models="Granite",
     settings={**LLAMA.settings, **_MULTIPLIERS},
-    # llama.cpp takes this as the switch for rope itself.
+    # For Granite, llama.cpp uses this key to switch RoPE itself on or off.
     fixed={"rope.scaling.finetuned": True},
     plain_layers=False,
     scaled_layers=True,

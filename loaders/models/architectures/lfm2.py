@@ -1,4 +1,4 @@
-"""LFM2, whose layers with no key and value heads are short convolutions."""
+"""LFM2: a layer with zero KV heads has a short convolution in place of attention."""
 
 from dataclasses import replace
 

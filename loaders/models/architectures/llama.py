@@ -1,4 +1,4 @@
-"""Llama, and the models that differ from it in one thing."""
+"""Llama and its close variants: Mixtral, Ministral 3 and SmolLM3."""
 
 from dataclasses import replace
 from typing import Any
@@ -32,7 +32,7 @@ MIXTRAL = replace(
 
 
 def _rope_with_temperature(facts: Facts) -> dict[str, Any]:
-    """Its queries grow with each multiple of the original context."""
+    """RoPE parameters with Llama 4's scaling of queries, which grows past the original context."""
     rope = Rope()(facts)
     if (multiplier := LOG_MULTIPLIER(facts)) and rope["rope_type"] == "yarn":
         rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
@@ -63,7 +63,7 @@ SMOLLM3 = replace(
     name="smollm3",
     model_class="SmolLM3ForCausalLM",
     models="SmolLM3",
-    # Despite its name, that setting holds 1 for a layer with rope.
+    # Despite its name, `no_rope_layers` holds 1 for a layer that uses RoPE.
     settings={**LLAMA.settings, "no_rope_layers": _layers_with_rope},
 )
 RECORDS = (LLAMA, MIXTRAL, MINISTRAL, SMOLLM3)

@@ -1,4 +1,4 @@
-"""Phi-3, whose matrices are fused already, and whose rope has short and long factors."""
+"""Phi-3: already fused projections, and LongRoPE with short and long factors."""
 
 from dataclasses import replace
 from typing import Any
@@ -48,7 +48,7 @@ PHI3 = Architecture(
     settings={
         **DENSE,
         "rope_parameters": _long_rope,
-        # Past this, `generate` starts again with the long factors.
+        # Past this length, `generate` recomputes the KV cache with the long factors.
         "original_max_position_embeddings": lambda f: (
             ORIGINAL_CONTEXT(f) if _has_factors(f) else f["max_position_embeddings"]
         ),

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3, dense and moe. Qwen3 has norms for Q and K."""
+"""Qwen2 and Qwen3, dense and MoE. Qwen3 has norms for Q and K."""
 
 from dataclasses import replace
 

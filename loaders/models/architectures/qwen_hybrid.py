@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3-Next, most of whose layers have a gated delta net in place of attention."""
+"""Qwen3.5 and Qwen3-Next, most of whose layers have a Gated DeltaNet in place of attention."""
 
 from dataclasses import replace
 from typing import Any
@@ -61,7 +61,7 @@ _SETTINGS = {
 }
 _SIZES: dict[str, Rule] = {
     **SIZES,
-    # Each head's queries come with a gate.
+    # `q_proj` also computes an output gate for each head, which doubles its rows.
     "queries": lambda f: 2 * f["attended"],
     "cached": lambda f: 0 if _IS_LINEAR(f) else 2 * f["keys"],
     "state": lambda f: f["linear_key_head_dim"],
@@ -96,7 +96,7 @@ def _is_merged(facts: Facts) -> bool:
     return facts.has("attn_qkv_gate.weight") or facts.has("ssm_beta_alpha.weight")
 
 
-# Newer files merge these in pairs. All of them then fill the block's fused matrix.
+# Newer files merge these in pairs (QKV with Z, B with A). All then fill the block's fused matrix.
 _QKV, _Z, _B, _A = _APART = (
     _input("attn_qkv", "in_proj_qkv", "linear_qkv"),
     _input("attn_gate", "in_proj_z", "linear_v"),
@@ -116,7 +116,10 @@ _INPUTS = (
 
 
 def _round_robin(size: str | None = None, after: str | None = None) -> Rule:
-    """transformers groups value heads of `size` by their key head, and the file deals them out."""
+    """The permutation of value heads: grouped by key head in transformers, round-robin in GGUF.
+
+    `size` names the rows per head (default 1), and `after` the leading rows that stay in place.
+    """
 
     def order(facts: Facts) -> list[int] | None:
         keys, heads = facts["linear_num_key_heads"], facts["value_heads"]
@@ -176,7 +179,7 @@ QWEN3_5_MOE = replace(
 
 
 def _by_key_head(facts: Facts) -> list[int] | None:
-    """transformers has q, k, v and z for one key head after another, and the file all q first."""
+    """Permutes `in_proj_qkvz`: transformers groups rows by key head, GGUF by q, k, v, z."""
     if not _IS_LINEAR(facts) or facts.has("ssm_in.weight"):
         return None
     keys, state = facts["linear_num_key_heads"], facts["state"]

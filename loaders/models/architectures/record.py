@@ -1,4 +1,4 @@
-"""What an architecture's record can say. Reading one needs neither torch nor transformers."""
+"""`Architecture`, the record that describes a model as data, without torch or transformers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,10 +10,11 @@ from .roles import SIZES, TOP, Role
 
 @dataclass(frozen=True)
 class Block:
-    """A layer's child `name`, whose `inputs` become one `fused` matrix that leads to `output`.
+    """An attention or MLP submodule, `name`, whose `inputs` projections become one `fused` matrix.
 
-    Ranks share it by groups of heads, whose queries are the first input, or by any of its width.
-    A layer need not have the child, nor the child all the inputs.
+    `output` is its output projection. Tensor parallelism splits it by groups of heads, with the
+    queries as the first input, or by intermediate width. A layer may lack the submodule, and the
+    submodule some of the inputs.
     """
 
     name: str
@@ -21,15 +22,16 @@ class Block:
     fused: str
     output: str
     split: Literal["heads", "width"]
-    # The activation of the first input, which then multiplies the second.
+    # In a gated MLP, the activation applied to the first projection before it multiplies the
+    # second.
     gate: str | None = None
 
 
 @dataclass(frozen=True)
 class Reorder:
-    """The converter moved the rows or columns of a layer's `parameter`.
+    """Says how llama.cpp's converter permuted the rows or columns of a layer's `parameter`.
 
-    `order` gives the file's place for each of transformers', or None if this layer's are in place.
+    `order` gives the GGUF index for each index in transformers, or None if the layer is unpermuted.
     """
 
     parameter: str
@@ -39,39 +41,44 @@ class Reorder:
 
 @dataclass(frozen=True)
 class Architecture:
-    """`name` is the file's own, `model_class` transformers', and `models` is for the docs."""
+    """How to run one GGUF architecture in transformers.
+
+    `name` is its `general.architecture`, `model_class` names transformers' class, and `models`
+    lists well-known models for the docs.
+    """
 
     name: str
     model_class: str
     models: str
-    # The configuration: a rule or a constant for each setting, worked out in this order.
+    # The transformers configuration: a rule or a constant for each setting, evaluated in order.
     settings: Mapping[str, Any]
-    # The tensors of each layer, and the others. Their shapes name settings and `sizes`.
+    # The tensors of each layer, and those outside the layers. Shapes name settings and `sizes`.
     layer: tuple[Role, ...]
     top: tuple[Role, ...] = TOP
     sizes: Mapping[str, Rule] = field(default_factory=lambda: SIZES)
     layers_path: str = "model.layers"
-    # Keys that change the logits, with a rule or a constant for the one value that is followed.
+    # GGUF keys that change the logits, each with a rule or constant for its one supported value.
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    # In a variant: the tensor that tells its files from the others of this name.
+    # For a variant: the tensor whose presence selects it over other records of the same `name`.
     chosen_by: str | None = None
-    # Projections whose rows llama.cpp's converter turned from two rotary halves into pairs.
+    # Projections whose rows llama.cpp's converter interleaved, for RoPE on adjacent pairs.
     interleaved: tuple[str, ...] = ()
     reorders: tuple[Reorder, ...] = ()
     blocks: tuple[Block, ...] = ()
     # The experts' activation, as `qpack.torch.Experts` names it.
     expert_gate: str | None = None
-    # Whether it needs what torch's attention kernels lack: a cap on the scores, or sinks.
+    # Whether it needs soft-capped attention scores or attention sinks, which torch's SDPA lacks.
     eager_attention: bool = False
     # Whether the activations of its published models exceed float16's range.
     overflows_float16: bool = False
-    # Whether a layer is just a Llama's, dense or moe, which decodes in fewer launches.
+    # Whether its layers are Llama's, dense or MoE, perhaps with QK norms. Decoding then bypasses
+    # transformers' forward pass and launches fewer kernels.
     plain_layers: bool = False
-    # Whether it is so but for Granite's multipliers, which only the CPU's fast step applies.
+    # The same, except for Granite's multipliers, which `CpuStep` supports and `FusedStep` does not.
     scaled_layers: bool = False
-    # Whether ranks can share it.
+    # Whether it supports tensor parallelism in `from_pretrained`.
     splits: bool = True
-    # Whether its log-probabilities under vLLM are tested. The others are refused there by name.
+    # Whether the vLLM plugin accepts it. Set only if its log-probabilities are tested there.
     on_vllm: bool = False
 
     def __deepcopy__(self, _: object) -> Self:

@@ -1,24 +1,26 @@
-"""Which of transformers' parameters a file's tensors fill, and the parts that models share."""
+"""Roles, which map GGUF tensors to transformers' parameters, and the ones that models share."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from .facts import Rule, has, lacks
 
-# The first five stay as they were loaded: a Linear's matrix, an Embedding's, a router's, experts,
-# and a stack with a matrix for each head. "rope" is read with the header, and "unused" never.
+# The first five kinds stay quantized: a Linear's matrix, an embedding table, a router's matrix,
+# expert weights, and a 3D tensor with a matrix per attention head. "norm" and "values" are
+# dequantized, "rope" is read with the header, and "unused" is never read.
 Kind: TypeAlias = Literal[
     "matrix", "table", "router", "experts", "heads", "norm", "values", "rope", "unused"
 ]
-# What the converter made of transformers' values.
+# How llama.cpp's converter transformed transformers' values: w + 1, or -exp(w).
 Change: TypeAlias = Literal["plus_one", "minus_exp"]
 
 
 @dataclass(frozen=True)
 class Role:
-    """Where all of `when` holds, the file has `tensor`, in `shape`, to fill `parameter`.
+    """Says that the GGUF `tensor`, of `shape`, fills `parameter` if all the rules in `when` hold.
 
-    Tensors for the same parameter are joined by rows. Any matrix or stack may have a bias too.
+    Tensors for the same parameter are concatenated by rows. A matrix, a router or expert weights
+    may also have a bias.
     """
 
     tensor: str
@@ -28,7 +30,7 @@ class Role:
     change: Change | None = None
     when: tuple[Rule, ...] = ()
     needs_bias: bool = False
-    # The parameter's value throughout, if the file may leave the tensor out.
+    # If set, the file may omit the tensor, and the parameter is then filled with this value.
     default: float | None = None
 
 
@@ -43,7 +45,7 @@ SIZES: dict[str, Rule] = {
     "queries": lambda f: f["attended"],
     "keys": lambda f: f["kv_heads"] * f["head"],
     "qkv": lambda f: f["queries"] + 2 * f["keys"],
-    # The values that the cache holds for a token in this layer.
+    # KV cache elements per token in this layer.
     "cached": lambda f: 2 * f["keys"],
     "pairs": lambda f: f.own("rope.dimension_count", int, f["head_dim"]) // 2,
     "experts": lambda f: f.own("expert_count", int),
@@ -73,12 +75,12 @@ def biased(*roles: Role) -> Roles:
 
 
 def plus_one(*roles: Role) -> Roles:
-    """For a model whose norms multiply by 1 + w, which is what the file holds."""
+    """Mark norms that multiply by 1 + w: the GGUF stores 1 + w where transformers stores w."""
     return tuple(replace(r, change="plus_one") if r.kind == "norm" else r for r in roles)
 
 
 def qkv(*modules: str) -> Roles:
-    """Three matrices for `modules`, or one for `qkv_proj`, whose bias may still be in three."""
+    """Q, K and V: three matrices for `modules`, or one `qkv_proj`, whose bias may be in three."""
     parts = list(zip("qkv", modules, ("queries", "keys", "keys"), strict=True))
     apart = [matrix(f"attn_{x}", f"self_attn.{name}", f"{rows} width") for x, name, rows in parts]
     biases = [Role(f"attn_{x}.bias", "self_attn.qkv_proj.bias", rows) for x, _, rows in parts]

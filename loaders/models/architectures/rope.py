@@ -1,4 +1,4 @@
-"""transformers' `rope_parameters`, from a file's keys."""
+"""Translates GGUF's RoPE keys into transformers' `rope_parameters`."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ LOG_MULTIPLIER = Key("rope.scaling.yarn_log_multiplier", NotNegative, 0.0)
 
 @dataclass(frozen=True)
 class Rope:
-    """The `scalings` that a class has, and whether it can turn only a part of each head."""
+    """The rule for `rope_parameters`, given the model's `scalings` and support for partial RoPE."""
 
     scalings: tuple[str, ...] = ("linear", "yarn")
     is_partial: bool = False
@@ -37,7 +37,7 @@ class Rope:
         return {"partial_rotary_factor": fraction(turned, head)} if self.is_partial else {}
 
     def _scaling(self, facts: Facts) -> dict[str, Any]:
-        """A factor alone is linear, and 0 is no factor."""
+        """RoPE scaling. A factor without a type means linear, and a factor of 0 means none."""
         kind = facts.own("rope.scaling.type", str, "linear")
         factor = facts.own("rope.scale_linear", NotNegative, 0.0)
         factor = facts.own("rope.scaling.factor", NotNegative, factor)
@@ -64,13 +64,16 @@ class Rope:
 
 
 def fraction(turned: int, head: int) -> float:
-    """One that gives `turned` back, though transformers rounds its product with `head` down."""
+    """A `partial_rotary_factor` that still gives `turned` when multiplied by `head` and floored."""
     part = turned / head
     return math.nextafter(part, 1) if part * head < turned else part
 
 
 def check_sections(facts: Facts, is_interleaved: bool) -> None:
-    """A vision model turns each pair by one of four positions. In text, the fourth is always 0."""
+    """Refuse M-RoPE sections that differ from plain RoPE on text.
+
+    M-RoPE rotates each pair by one of four position ids, and for text the fourth is always 0.
+    """
     key = "rope.dimension_sections"
     sections = facts.header.own(key, Annotated[list[Count], Meta(min_length=3, max_length=4)], [])
     if not (total := sum(sections)):

@@ -1,4 +1,4 @@
-"""Settings that many architectures share. An absent key means what it does to llama.cpp."""
+"""Settings that many architectures share. Missing keys get llama.cpp's defaults."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ DENSE: dict[str, Any] = {
 
 
 def routing(count_setting: str, used_setting: str = "num_experts_per_tok") -> dict[str, Any]:
-    """transformers has several names for these two."""
+    """The total and per-token expert counts, under the names this model's configuration uses."""
 
     def used(facts: Facts) -> int:
         count: int = facts.own("expert_used_count", Size)
@@ -51,7 +51,7 @@ EXPERT_WIDTH = Key(
 
 
 def sliding_layers(period: Any = ...) -> Rule:
-    """The file lists them, or gives a period of which all layers but the last slide."""
+    """The rule for `layer_types`, from a per-layer list or a period ending in full attention."""
 
     def layer_types(facts: Facts) -> list[str]:
         key = "attention.sliding_window_pattern"

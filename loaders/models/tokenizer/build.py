@@ -1,4 +1,4 @@
-"""A transformers tokenizer from GGUF metadata, which cuts text as llama.cpp does."""
+"""Builds a transformers tokenizer from GGUF metadata, to tokenize as llama.cpp does."""
 
 import os
 from typing import Any
@@ -36,13 +36,15 @@ def read_tokenizer(header: Header, config: Any) -> Any:
     vocabulary, model = recipe.vocabulary, recipe.model
     backend = _bpe(recipe, model) if isinstance(model, Bpe) else _scored(header, recipe, model)
     backend.add_tokens(_added_tokens(recipe))
-    # transformers hides any token that has a role, and cuts text at it.
+    # transformers treats a token with a role (BOS, EOS, ...) as special: it splits text there and
+    # can skip it in decoding. So ordinary text gets no role.
     roles = {
         name: vocabulary.tokens[index]
         for name, index in recipe.roles.items()
         if not vocabulary.is_text(index)
     }
-    # It also copies the backend through JSON, and Llama 3's merges would take it a second.
+    # transformers copies the backend through JSON, which takes a second with Llama 3's merges. So
+    # they are attached afterwards.
     complete, backend.model = backend.model, models.BPE(vocabulary.ids, [])
     tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_object=backend,
@@ -116,7 +118,7 @@ def _added_tokens(recipe: Recipe) -> list[AddedToken]:
 
 
 def _framing(recipe: Recipe) -> Any:
-    """Adds the BOS and the EOS by id, since the tokenizer may not know their roles."""
+    """A post-processor that adds BOS and EOS by id, as the tokenizer may not know their roles."""
 
     def framed(text: str, part: int) -> list[str]:
         names = [*["bos_token"] * recipe.adds_bos, text, *["eos_token"] * recipe.adds_eos]

@@ -1,4 +1,4 @@
-"""From tokens back to text, in steps that `save_pretrained` keeps."""
+"""Detokenizers, built only from `tokenizers` decoders so that `save_pretrained` keeps them."""
 
 import re
 from collections.abc import Iterable
@@ -11,14 +11,15 @@ from .vocabulary import MATCHED_WHOLE, Vocabulary
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
-# Unicode keeps these for a program's own use.
+# A temporary marker made of Unicode noncharacters, which are reserved for internal use.
 _VERBATIM = "\ufdd0\ufdef\ufdd0"
 
 
 def byte_level_decoder(vocabulary: Vocabulary) -> Any:
-    """An added word is plain text, which ByteLevel misreads if its letters all stand for bytes.
+    """A ByteLevel decoder that leaves added tokens, which are plain text, unchanged.
 
-    It leaves a token with any other letter alone, so such words carry one while they pass it.
+    ByteLevel misreads such a token as bytes if all its characters are in the byte alphabet. So
+    these tokens get a marker from outside that alphabet, which is removed afterwards.
     """
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     added = vocabulary.of_types(*MATCHED_WHOLE)
@@ -37,11 +38,11 @@ def sentencepiece_decoder(vocabulary: Vocabulary, adds_space: bool) -> Any:
 
 
 def _silencing_unused(vocabulary: Vocabulary) -> list[Any]:
-    """They stand for no text. Made special, they would be found in text that spells them."""
+    """Decode UNUSED tokens to nothing. Making them special would also match them in input text."""
     unused = vocabulary.of_types(TokenType.UNUSED)
     return [decoders.Replace(Regex(rf"\A{_one_of(unused)}"), "")] if unused else []
 
 
 def _one_of(tokens: Iterable[str]) -> str:
-    """A pattern for the rest of a token."""
+    """A regex that matches any of `tokens`, up to the end of the string."""
     return rf"(?:{'|'.join(map(re.escape, tokens))})\z"

@@ -1,4 +1,4 @@
-"""Rules that a vocabulary does not list as merges, turned into merges."""
+"""Derives BPE merges from a SentencePiece vocabulary, which has only scores."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container
@@ -7,9 +7,9 @@ Merge = tuple[str, str]
 
 
 def implied_merges(scores: dict[str, float]) -> list[Merge]:
-    """SentencePiece joins the two neighbours that make the token with the best score."""
-    # Of equal scores the leftmost wins. In a run of spaces, that is the longest piece so far.
-    # Elsewhere no order of merges can say so, and the tokens' order is the likeliest to be right.
+    """Merges that imitate SentencePiece, which joins the adjacent pair with the best score."""
+    # SentencePiece breaks ties leftmost first. In a run such as spaces, that means extending the
+    # longest piece. Elsewhere no merge order can express it, and token order is the best guess.
     ranked = sorted(
         (-score, 0 if _is_run(token) else index, -len(left), left, right)
         for index, (token, score) in enumerate(scores.items())
@@ -19,7 +19,7 @@ def implied_merges(scores: dict[str, float]) -> list[Merge]:
 
 
 def has_contested_ties(merges: list[Merge], scores: dict[str, float]) -> bool:
-    """Whether two tokens with one score can compete for the piece between them."""
+    """Whether two merges with equal scores can compete for the same middle piece."""
     ending, starting = defaultdict(set), defaultdict(set)
     sharing = Counter(scores.values())
     for left, right in merges:
@@ -31,7 +31,7 @@ def has_contested_ties(merges: list[Merge], scores: dict[str, float]) -> bool:
 
 
 def halves(token: str, known: Container[str]) -> list[Merge]:
-    """Each way to cut a token into two others."""
+    """Every way to split a token into two `known` tokens."""
     return [
         (left, token[cut:])
         for cut in range(1, len(token))

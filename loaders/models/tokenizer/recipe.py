@@ -1,4 +1,4 @@
-"""What a GGUF says of its tokenizer, checked. Reading it needs no tokenizer library."""
+"""Reads and validates a GGUF's tokenizer metadata, without a tokenizer library."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,10 @@ class SentencePiece:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`roles` go by transformers' names. `doubts` are for whoever builds it to warn of."""
+    """Everything needed to build a tokenizer.
+
+    `roles` maps transformers' names, such as "bos_token", to ids. `doubts` are warnings to show.
+    """
 
     model: Bpe | SentencePiece
     vocabulary: Vocabulary
@@ -50,7 +53,7 @@ def read_recipe(header: Header, embedding_rows: int) -> Recipe:
     roles = {name: i for name, role in _ROLES.items() if (i := vocabulary.role(role)) is not None}
     adds_bos = "bos_token" in roles and _adds_bos(header, model)
     bos = tokens[roles["bos_token"]] if adds_bos else None
-    # The tokenizer will not know these roles, so its templates must.
+    # Ordinary text gets no role in the tokenizer, so templates get these as variables instead.
     as_text = {name: tokens[index] for name, index in roles.items() if vocabulary.is_text(index)}
     name = header.get("general.name", str, "").lower()
     return Recipe(
@@ -60,7 +63,8 @@ def read_recipe(header: Header, embedding_rows: int) -> Recipe:
         adds_bos=adds_bos,
         adds_eos="eos_token" in roles and header.get("tokenizer.ggml.add_eos_token", bool, False),
         normalizes_nfc=header.get(_NFC, bool, False),
-        # No key records this, so llama.cpp too goes by the name.
+        # Phi-3 strips spaces after special tokens. No key says so, and llama.cpp also uses the
+        # name.
         strips_after_markers="phi-3" in name or "phi3" in name,
         chat_template=read_templates(header, bos, as_text),
         doubts=doubts,
@@ -106,7 +110,7 @@ def _bpe(header: Header, vocabulary: Vocabulary, doubts: list[str]) -> Bpe:
     if header.get(key := "tokenizer.ggml.metaspace.prepend_scheme", str, "never") != "never":
         header.refuse(f"it sets {key!r}; {_advice()}")
     merges, broken, known = [], [], vocabulary.ids
-    # Of a merge that is listed twice, the first counts.
+    # If a merge is listed twice, its first position counts.
     for merge in dict.fromkeys(header.get("tokenizer.ggml.merges", list[str])):
         cut = merge.find(" ", 1)
         left, right = merge[:cut], merge[cut + 1 :]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Splitting:
-    """How a BPE vocabulary cuts text into words, which a file gives only by name.
+    """A BPE pre-tokenizer, which a GGUF identifies only by name (`tokenizer.ggml.pre`).
 
-    Each pattern cuts what the one before it left. Without `is_byte_level`, tokens are spelled as
-    SentencePiece spells them.
+    Each regex further splits the output of the one before it. Without `is_byte_level`, tokens are
+    spelled as in SentencePiece.
     """
 
     patterns: tuple[str, ...]
@@ -19,7 +19,7 @@ class Splitting:
 
 
 def _among(code_points: str) -> str:
-    """A class of the characters, other than blanks, in these hexadecimal ranges."""
+    """A regex class of the non-whitespace characters in these hexadecimal code point ranges."""
     ranges = re.sub(r"\w+", r"\\x{\g<0>}", code_points).replace(" ", "")
     return rf"[{ranges}&&\S]"
 
@@ -44,7 +44,7 @@ _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_LINES}"
 _GPT4O = rf"(?:{_CASED_WORD})(?:{_ANY_SUFFIX})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_LINES}"
 _FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")
 
-# DeepSeek lists its letters: those that had a case in the Unicode of its day, nearly.
+# DeepSeek's regex lists its letters explicitly: roughly the cased letters of an older Unicode.
 _DEEPSEEK_LETTER = _among(
     "41-5A 61-7A B5 C0-D6 D8-F6 F8-1BA 1BC-1BF 1C4-293 295-2AF 370-373 376 377 37B-37D 37F 386 "
     "388-38A 38C 38E-3A1 3A3-3F5 3F7-481 48A-52F 531-556 10A0-10C5 13A0-13F5 13F8-13FD 1C90-1CBA "

@@ -1,4 +1,4 @@
-"""A GGUF's chat templates, as Jinja that writes the whole prompt."""
+"""Reads a GGUF's chat templates, as Jinja that renders the whole prompt, including BOS."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 
 @dataclass(frozen=True)
 class _Format:
-    """A format that a file may give by name. In a turn, ROLE and TEXT stand for the message's."""
+    """A chat format that a file may give by name. ROLE and TEXT are placeholders for a message."""
 
     turn: str
     reply: str = ""
@@ -67,7 +67,7 @@ FORMATS = {
 def read_templates(
     header: Header, bos: str | None, variables: dict[str, str]
 ) -> str | dict[str, str] | None:
-    """Each starts with `bos`, if there is one, and knows `variables`."""
+    """The file's templates, each changed to define `variables` and to start with `bos`, if any."""
     keys = {key[len(_KEY) + 1 :]: key for key in header.metadata if key.startswith(f"{_KEY}.")}
     stated = {name: header.get(key, str, "") for name, key in (keys | {"default": _KEY}).items()}
     setting = "".join(f"{{% set {key} = {_literal(text)} %}}\n" for key, text in variables.items())
@@ -80,7 +80,7 @@ def read_templates(
 
 
 def _as_jinja(template: str) -> str:
-    """Run as it is, a template with no Jinja in it would replace every message."""
+    """Expand a format's name, such as "chatml", into Jinja. A bare name would render as itself."""
     if "{{" in template or "{%" in template:
         return template
     if (name := template.strip()) in FORMATS:
@@ -93,7 +93,7 @@ def _as_jinja(template: str) -> str:
 
 
 def _starting_with(bos: str | None, template: str) -> str:
-    """Finds out without running the template, which may never finish."""
+    """Make the template's output start with `bos`, without running it, since it may never end."""
     if bos is None or re.match(rf"\s*\{{\{{-?\s*bos_token\b|{re.escape(bos)}", template):
         return template
     if "bos_token" not in template and bos not in template:

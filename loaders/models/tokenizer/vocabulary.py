@@ -1,4 +1,4 @@
-"""A GGUF's tokens: their types, put right, and those that have a role."""
+"""A GGUF's vocabulary: its corrected token types, special tokens and stop tokens."""
 
 import re
 from functools import cached_property
@@ -16,7 +16,8 @@ _STOP_TOKENS = (
     *("</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
     f"<{_BAR}end▁of▁sentence{_BAR}>",
 )
-# How a coder's roles are spelled, for files that do not name them. The last three end a text.
+# Spellings of fill-in-the-middle tokens, for files that omit their ids. The last three roles are
+# also stop tokens.
 _CODE_ROLES = {
     "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<|code_prefix|>", "<PRE>"),
     "fim_suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<|code_suffix|>", "<SUF>"),
@@ -30,9 +31,9 @@ _MORE_CODE_MARKERS = (
     *(f"<{_BAR}fim▁{part}{_BAR}>" for part in ("begin", "hole", "end")),
 )
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-# gpt-oss parts its reasoning from its answer with these, so they must show in its text.
+# gpt-oss separates its reasoning from its answer with these, so decoding must keep them.
 _CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
-# Older SentencePiece files leave these unsaid.
+# Default ids, which older SentencePiece files omit.
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _MARKER = re.compile(r"[▁_]?(<.+>|\[.+\])")
 _BARRED = re.compile(rf"<[|{_BAR}].+>")
@@ -42,7 +43,7 @@ MATCHED_WHOLE = (*SPECIAL, TokenType.USER_DEFINED)
 
 
 class Vocabulary:
-    """Refuses nothing for being incomplete, since a model may be given another tokenizer."""
+    """A file's tokens. They may be incomplete, since the user can supply another tokenizer."""
 
     def __init__(self, header: Header, embedding_rows: int) -> None:
         self._header = header
@@ -55,15 +56,15 @@ class Vocabulary:
         return {token: index for index, token in enumerate(self.tokens)}
 
     def named(self, role: str) -> int | None:
-        """An id that is out of range counts as unsaid."""
+        """The id that the file gives a role, such as "bos". One out of range is ignored."""
         default = _SENTENCEPIECE_IDS.get(role, -1) if self._is_sentencepiece else -1
         stated = self._header.get(f"tokenizer.ggml.{role}_token_id", int, -1)
         return next((index for index in (stated, default) if 0 <= index < self._count), None)
 
     def role(self, role: str) -> int | None:
-        """Like `named`, with the first special ending in place of a missing eos.
+        """Like `named`, but a missing EOS falls back to the first special stop token.
 
-        It also stands in for padding that is ordinary text, which would show in a batch's output.
+        So does a padding token that is ordinary text, which would show in a batch's output.
         """
         index = self.named(role)
         if (role == "eos" and index is None) or (role == "padding" and self.is_text(index)):
@@ -71,7 +72,7 @@ class Vocabulary:
         return index
 
     def is_text(self, index: int | None) -> bool:
-        """Whether the token is ordinary text or an added word, whatever role the file gives it."""
+        """Whether the token is ordinary text or an added token, whatever role the file gives it."""
         return index is not None and bool(self.tokens) and self.types[index] not in SPECIAL
 
     def of_types(self, *types: int) -> list[str]:
@@ -79,7 +80,7 @@ class Vocabulary:
 
     @cached_property
     def stops(self) -> list[int]:
-        """The tokens that end a text, with the file's eos first."""
+        """The ids of the stop tokens, with the file's EOS first."""
         found = [*map(self.named, _STOP_ROLES), *self._markers(_STOP_TOKENS)]
         for role in _STOP_ROLES:
             found += self._unnamed(role)
@@ -87,12 +88,12 @@ class Vocabulary:
 
     @cached_property
     def types(self) -> list[int]:
-        """Converters often type an appended marker as an added word, or as ordinary text."""
+        """Token types, corrected: converters often mark a control token USER_DEFINED or NORMAL."""
         types = list(self._stated_types)
         controls = self._markers((*_STOP_TOKENS, *_MORE_CODE_MARKERS))
         controls += [index for role in _CODE_ROLES for index in self._unnamed(role)]
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
-            # An added word such as <think> is meant to be read, even if it also pads.
+            # An added token such as <think> must stay visible, even if it is also the padding.
             settled = MATCHED_WHOLE if role in ("unknown", "padding") else SPECIAL
             if (index := self.named(role)) is not None and types[index] not in settled:
                 controls += self._markers((self.tokens[index],))
@@ -110,7 +111,7 @@ class Vocabulary:
 
     @cached_property
     def _end_of_reasoning(self) -> int | None:
-        """<|end|>, in a format that has other tokens to end a reply."""
+        """The id of <|end|> where it ends only the reasoning, not the reply, as in gpt-oss."""
         for others in ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"}):
             if others <= self.ids.keys():
                 return self.ids.get("<|end|>")
@@ -124,7 +125,7 @@ class Vocabulary:
         return [index for index in found if self._is_marker(index)]
 
     def _is_marker(self, index: int) -> bool:
-        """Not if it only looks like one, as </s> does where it is an HTML tag."""
+        """Whether this is a control token, not a lookalike such as the HTML tag </s>."""
         token, kind = self.tokens[index], self._stated_types[index]
         if kind == TokenType.USER_DEFINED and index == self.named("eos"):
             return True
