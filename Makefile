@@ -13,8 +13,10 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,no
 DEMO_VENV := $(VENV)$(if $(GPU),-$(GPU))
 STANDIN_VENV := $(VENV)-standin
 VLLM_VENV := $(VENV)-vllm
+MODELS := $(CURDIR)/.cache/models
+BUILD_MODELS := PATH="$$PATH:$(MODELS)/llama.cpp/bin" OMP_NUM_THREADS=1 $(BIN)/python -m tools.test_models
 
-.PHONY: demo quick test lint counts sass test-matrix test-real test-cuda test-vllm test-installs gpu-check
+.PHONY: demo models real-models quick test lint counts sass test-matrix test-real test-cuda test-vllm test-installs gpu-check
 
 # The workers fill the cores already, and BLAS's threads spin while they wait for one.
 quick test test-matrix test-real test-cuda: export OMP_NUM_THREADS = 1
@@ -47,10 +49,21 @@ counts: $(VENV)/.dev
 
 sass: counts
 
-# make test-real GGUF=model.gguf, or a glob of several
-test-real: $(VENV)/.dev
-	test -n "$(GGUF)"
-	QPACK_TEST_GGUF="$(GGUF)" $(BIN)/pytest -q $(WORKERS) -m real_model $(OPTIONS)
+# llama.cpp's programs and vocabularies, and a tiny model of each architecture.
+models: $(VENV)/.dev $(MODELS)/llama.cpp
+	$(BUILD_MODELS).tiny $(MODELS)/tiny $(MODELS)/source
+
+real-models: $(VENV)/.dev $(MODELS)/llama.cpp
+	$(BUILD_MODELS).real $(MODELS)/real gpt2:Q4_K_M,Q2_K,Q3_K_M,IQ4_XS smollm2-135m:Q4_K_M,Q4_0,IQ4_NL \
+		granite-1b-moe
+
+$(MODELS)/llama.cpp:
+	micromamba create -q -y -p $@ -c conda-forge 'llama.cpp=*=cpu*'
+
+# GGUF=model.gguf, or a glob of several, takes the place of the models above.
+test-real: $(VENV)/.dev $(if $(GGUF),,real-models)
+	QPACK_TEST_GGUF="$(or $(GGUF),$(MODELS)/real/*.gguf)" $(BIN)/pytest -q $(WORKERS) -m real_model \
+		$(if $(GGUF),,-k "Q4_K_M or not test_real_models")
 
 # The real CuPy and torch on a stand-in for CUDA. With GGUF=model.gguf, that model's tests too.
 test-cuda: $(STANDIN_VENV)/.ready

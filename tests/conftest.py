@@ -13,12 +13,14 @@ from qpack.loaders.gpu import discovery
 from . import standin
 from .ptx import nvrtc
 from .support.gpus import Gpu, cuda_device, default_device
+from .support.inputs import LLAMA_CPP_PROGRAMS
 from .support.interpreted_device import InterpretedDevice
 
 CPU_KERNELS = Path(__file__).parents[1] / ".cache" / "cpu-kernels"
 
 
 def pytest_configure():
+    os.environ["PATH"] += f"{os.pathsep}{LLAMA_CPP_PROGRAMS}"
     if os.environ.get("QPACK_TEST_NO_CUPY_POOL") and cuda_device():
         sys.modules["cupy"].cuda.set_allocator(None)
 
@@ -101,7 +103,7 @@ def real_ggufs():
 
 @pytest.fixture(scope="session", params=real_ggufs() or [None], ids=lambda path: path and path.stem)
 def real_gguf(request):
-    return request.param or pytest.skip("QPACK_TEST_GGUF names no model")
+    return request.param or pytest.skip("needs a real model: run `make test-real`")
 
 
 @pytest.fixture

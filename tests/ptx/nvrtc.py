@@ -31,13 +31,18 @@ class Compiled:
 
 def compile_cuda(source: str, arch: int) -> Compiled:
     """Compile to machine code for sm_<arch>. The log has ptxas's registers and spills."""
+    return _compile_cached(source, _machine_code_options(arch))
+
+
+def _machine_code_options(arch: int) -> tuple[str, ...]:
     # A hit in the driver's own cache would skip ptxas, and its report with it.
-    options = (f"--gpu-architecture=sm_{arch}", "--ptxas-options=-v", "--no-cache")
-    return _compile_cached(source, CUPY_OPTIONS + options)
+    return (*CUPY_OPTIONS, f"--gpu-architecture=sm_{arch}", "--ptxas-options=-v", "--no-cache")
 
 
 def compile_ptx(source: str, arch: int) -> str:
-    """Compile to PTX only. This skips ptxas, so inline assembly goes unchecked."""
+    """The PTX of an earlier compile_cuda, or else a compilation that skips ptxas and its checks."""
+    if _cache_path(source, _machine_code_options(arch)).exists():
+        return compile_cuda(source, arch).ptx
     return _compile_cached(source, (*CUPY_OPTIONS, f"--gpu-architecture=compute_{arch}")).ptx
 
 
@@ -49,9 +54,13 @@ def is_installed() -> bool:
     return True
 
 
-def _compile_cached(source: str, options: tuple[str, ...]) -> Compiled:
+def _cache_path(source: str, options: tuple[str, ...]) -> Path:
     key = hashlib.sha256(json.dumps([source, options, _version()]).encode()).hexdigest()
-    path = CACHE_DIRECTORY / key
+    return CACHE_DIRECTORY / key
+
+
+def _compile_cached(source: str, options: tuple[str, ...]) -> Compiled:
+    path = _cache_path(source, options)
     with contextlib.suppress(FileNotFoundError):
         text, _, cubin = path.read_bytes().partition(b"\n")
         return Compiled(cubin=cubin, **json.loads(text))

@@ -1,12 +1,14 @@
 """Run the examples in the docs."""
 
-import sys
+import re
+import shutil
 
 import pytest
 import torch
 
-from tests.support.commands import run
+from tests.support.commands import ROOT, run
 from tests.support.docs import examples
+from tests.support.language_models import FIXTURE, write_model
 from tests.support.two_ranks import torchrun
 
 pytestmark = pytest.mark.usefixtures("beside_a_model")
@@ -14,35 +16,45 @@ pytestmark = pytest.mark.usefixtures("beside_a_model")
 
 def test_the_python_examples(gpu, capsys):
     names = {}
-    for code in examples("docs/serving.md"):
+    for code in examples("docs/transformers.md"):
         if "torchrun" not in code:
             exec(code, names)
     printed = capsys.readouterr().out
     assert "  packed " in printed and "<|begin|>Once upon a time a\n" in printed
     assert "torch.Size([2, 384]) torch.Size([2])" in printed
-    assert "out_features=512, bias=False, Q4_K replayed" in printed
+    assert "out_features=384, bias=False, Q6_K replayed" in printed
 
 
-def test_the_python_api_page():
+@pytest.mark.parametrize("name", ["fixture", "gpt2", "qwen2"])
+def test_the_python_api_page_works_on_any_model(tmp_path, name):
+    shutil.copy(FIXTURE if name == "fixture" else write_model(tmp_path, name).path, "model.gguf")
     names = {}
     for code in examples("docs/python.md"):
         exec(code, names)
-    assert [names[part].shape for part in "qkv"] == [(2, 256), (2, 128), (2, 128)]
-    assert names["cols"] == range(256, 512)
+    vocabulary = names["embedding"].shape[0]
+    assert names["logits"].shape == (2, vocabulary)
+    assert names["rows"] == range((vocabulary + 1) // 2, vocabulary)
 
 
-def test_the_readme(gpu, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "cupy", gpu.xp)
-    run("convert", "model.gguf", "--arch", "sm_90")
-    names = {}
-    exec(*examples("README.md"), names)
-    assert names["y"].shape == (4, 256) and "  packed " in capsys.readouterr().out
+def test_the_readmes_commands_need_no_gpu(no_gpu):
+    (block,) = (code for code in examples("README.md", "sh") if "qpack convert" in code)
+    convert, chat = (line.partition("#")[0].split()[1:] for line in block.splitlines())
+    run(*convert)
+    assert run(*chat, "-p", "Every morning").stdout.startswith(" the baker opens the shop")
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text())
+            anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+            assert anchor in ["", *anchors], f"{page.name}: {target}#{anchor}"
 
 
 def test_the_torchrun_example(tmp_path, monkeypatch):
     if torch.cuda.device_count() < 2:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    (code,) = (code for code in examples("docs/serving.md") if "torchrun" in code)
-    (tmp_path / "serve.py").write_text(code)
+    (code,) = (code for code in examples("docs/transformers.md") if "torchrun" in code)
+    (tmp_path / "split.py").write_text(code)
     story = "Once upon a time a fox found a map, followed the river, and came home with a story."
-    assert torchrun("serve.py", cwd=tmp_path).count(story) == 1
+    assert torchrun("split.py", cwd=tmp_path).count(story) == 1

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ assert qpack.__file__.startswith(sys.argv[1])
 assert all(kernel.name in kernel.source for kernel in listing.all_kernels())
 qpack.convert(sys.argv[2], "m.qpack")
 weight = qpack.load("m.qpack", "cpu")["blk.0.ffn_up.weight"]
-assert weight.matmul(numpy.ones(weight.shape[1], "float32")).any()
+assert weight.path == "packed" and weight.matmul(numpy.ones(weight.shape[1], "float32")).any()
 """
 
 
@@ -70,4 +71,12 @@ def test_importing_qpack_imports_neither_torch_nor_cupy():
 
 def test_the_demo_runs():
     env = os.environ | {"PYTHONPATH": str(ROOT)}
-    assert "from gguf.dequantize" in run(sys.executable, ROOT / "examples" / "demo.py", env=env)
+    printed = run(sys.executable, ROOT / "examples" / "demo.py", env=env)
+    assert "from gguf.dequantize" in printed and "  packed " in printed
+
+
+def test_no_folder_has_over_20_python_files():
+    folders = Counter(
+        Path(name).parent for name in run("git", "ls-files", "*.py", cwd=ROOT).split()
+    )
+    assert folders.most_common(1)[0][1] <= 20, folders.most_common(1)

@@ -11,12 +11,13 @@ import pytest
 import torch
 
 from .commands import ROOT
+from .inputs import missing
 from .products import relative_error
 from .tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 
 NAMES = [*DENSE_AND_MOE, *HYBRIDS]
 # Built from this table, into the subfolder "other".
-_TABLE = ROOT / "tests" / "loaders" / "architectures" / "other_settings.json"
+_TABLE = ROOT / "tools" / "test_models" / "other_settings.json"
 OTHERS = [f"other/{name}" for name in json.loads(_TABLE.read_text())]
 # Without these, llama.cpp keeps its cache in 16 bits.
 EXACTLY = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", 256, "--no-warmup"]
@@ -25,8 +26,6 @@ EXACTLY = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", 256, "--no-warmup"]
 class Tiny:
     def __init__(self, name):
         folder = tiny_file(name).parent
-        if not folder.is_dir():
-            pytest.skip(f"{folder} has not been built from {_TABLE.name}")
         self._name, self._answers = name, np.load(folder / f"{name.split('/')[-1]}.npz")
         self.ids = torch.from_numpy(self._answers["ids"])[None]
         # llama.cpp looks GELU up in a float16 table.
@@ -79,7 +78,7 @@ class Tiny:
 
 def run_llama_cpp(tool, *arguments):
     if not shutil.which(f"llama-{tool}"):
-        pytest.skip(f"llama-{tool} is not on PATH")
+        pytest.skip(missing(f"llama-{tool}"))
     command = [f"llama-{tool}", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-1000:]

@@ -1,9 +1,8 @@
-"""The tiny models of each architecture, in the folder that QPACK_TEST_ARCHITECTURES names."""
-
-import os
-from pathlib import Path
+"""The tiny models of each architecture, which `make models` builds."""
 
 import pytest
+
+from .inputs import TINY, missing
 
 DENSE_AND_MOE = [
     "llama", "qwen3", "ministral3", "phi3", "granite", "smollm3", "gemma2", "gemma3_text",
@@ -14,6 +13,6 @@ HYBRIDS = ["lfm2", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
 
 
 def tiny_file(name, kind="F32"):
-    if "QPACK_TEST_ARCHITECTURES" not in os.environ:
-        pytest.skip("QPACK_TEST_ARCHITECTURES names no folder of models")
-    return Path(os.environ["QPACK_TEST_ARCHITECTURES"]).absolute() / f"{name}-{kind}.gguf"
+    if not (path := TINY / f"{name}-{kind}.gguf").parent.is_dir():
+        pytest.skip(missing("the tiny models"))
+    return path

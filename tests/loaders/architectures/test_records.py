@@ -17,9 +17,9 @@ def test_the_docs_table_is_made_from_the_records():
 
 
 def test_only_their_records_name_a_type_or_an_architecture():
-    allowed = ["layouts/types/", "hf/architectures/"]
+    allowed = ["layouts/types/", "models/architectures/"]
     # Benchmarks of one model, tokenizers with an architecture's name, the usual pairs of types.
-    allowed += ["qpack/bench/", "hf/tokenizer/", "gpu/checks/listing.py"]
+    allowed += ["qpack/bench/", "models/tokenizer/", "gpu/checks/listing.py", "qpack/doctor.py"]
     # After "repo:", a type is only in an example of a name on the Hub.
     types = re.compile(f"(?<!repo:)({'|'.join(TYPES)})", re.IGNORECASE)
     listing = [

@@ -1,4 +1,7 @@
-"""Kernels compile, and every layout has kernels that compile for each GPU that runs it."""
+"""Kernels compile for each GPU, with no warning, no spill and no floating-point atomic."""
+
+import re
+from collections import Counter
 
 import pytest
 
@@ -11,45 +14,55 @@ from tests.support.matrix import IS_EXHAUSTIVE, case
 from tools.counts import sass
 
 ARCHS = (70, 75, 80, 86, 89, 90, 100, 120)
+SAMPLES_OF_A_LAYOUT = 3
+# The order of such additions varies from run to run, and so would their rounding.
+FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.\S*\.b?f(16|32|64)")
 
 
-def sampled(kernels, start):
-    """Tensor-core kernels are most of the work: their two 16-bit types take turns."""
-    twins = {}
-    for kernel in kernels:
-        name = kernel.name.replace("tensorcore_bfloat16", "tensorcore_float16")
-        twins.setdefault(name, []).append(kernel)
-    return [group[turn % len(group)] for turn, group in enumerate(twins.values(), start)]
+def kind_of(kernel):
+    """Its name, without its layouts."""
+    names = (layout.name.replace("/", "_").replace("-", "_") for layout in kernel.layouts)
+    return kernel.name.replace("_".join(names), "")
 
 
 def cases():
-    """A layout's kernels take the GPUs in turn, and each layout starts with another."""
+    """Each layout gets the kinds of kernel, and the GPUs, that have been compiled least so far."""
     groups = [*map(listing.kernels_of, catalog.KERNEL_LAYOUTS.values()), listing.mixed_kernels()]
-    for start, kernels in enumerate(groups):
-        waiting = [*ARCHS[start % len(ARCHS) :], *ARCHS[: start % len(ARCHS)]]
-        for kernel in kernels if IS_EXHAUSTIVE else sampled(kernels, start):
-            archs = [arch for arch in waiting if arch >= kernel.oldest_arch]
-            waiting.sort(key=lambda arch: arch == archs[0])
-            yield kernel, archs if IS_EXHAUSTIVE else archs[:1]
-    yield from ((kernel, ARCHS) for kernel in catalog.UNTYPED_KERNELS)
+    kinds, archs = Counter(), Counter()
+    for kernels in [*map(list, groups), *([one] for one in catalog.UNTYPED_KERNELS)]:
+        rarest = sorted(kernels[::-1], key=lambda kernel: kinds[kind_of(kernel)])
+        for kernel in kernels if IS_EXHAUSTIVE else rarest[:SAMPLES_OF_A_LAYOUT]:
+            family = kernel.layouts[0].family if kernel.layouts else None
+            possible = [arch for arch in ARCHS if arch >= kernel.oldest_arch]
+            arch = min(possible, key=lambda arch: archs[family, arch])
+            kinds[kind_of(kernel)] += 1
+            archs[family, arch] += 1
+            yield kernel, possible if IS_EXHAUSTIVE or not kernel.layouts else [arch]
 
 
 @pytest.mark.parametrize(
     "kernel, archs", [case(k, archs, name=k.name, is_core=False) for k, archs in cases()]
 )
-def test_compiles_without_warnings_or_spills(kernel, archs):
+def test_compiles_without_warnings_spills_or_float_atomics(kernel, archs):
     for arch in archs:
-        log = compile_cuda(kernel.source, arch).log
-        assert f"'{kernel.name}' for 'sm_{arch}'" in log
-        assert "warning #" not in log
-        assert sass.local_bytes(log) == 0, f"sm_{arch}"
+        compiled = compile_cuda(kernel.source, arch)
+        assert f"'{kernel.name}' for 'sm_{arch}'" in compiled.log
+        assert "warning #" not in compiled.log
+        assert sass.local_bytes(compiled.log) == 0, f"sm_{arch}"
+        assert not FLOAT_ATOMIC.search(compiled.ptx)
 
 
-def test_every_quantized_layout_meets_every_gpu_that_runs_it_and_both_types():
+def test_a_float_atomic_would_be_found():
+    source = 'extern "C" __global__ void add(float* sum) { atomicAdd(sum, 1.f); }'
+    assert FLOAT_ATOMIC.search(compile_cuda(source, 90).ptx)
+
+
+def test_the_sample_has_every_layout_and_kind_of_kernel_and_each_family_on_each_gpu():
     compiled = dict(cases())
-    for layout in LAYOUTS.values():
-        own = [kernel for kernel in listing.kernels_of(layout) if kernel in compiled]
-        dtypes = {kernel.dtype for kernel in own if isinstance(kernel, catalog.MatmulKernel)}
-        assert dtypes == set(catalog.ACTIVATION_DTYPES)
-        met = set().union(*(compiled[kernel] for kernel in own))
-        assert met >= {arch for arch in ARCHS if arch >= FAMILIES.get(layout.family, 0)}
+    assert {layout for kernel in compiled for layout in kernel.layouts} >= set(LAYOUTS.values())
+    assert set(map(kind_of, compiled)) == set(map(kind_of, listing.all_kernels()))
+    for family in {layout.family for layout in LAYOUTS.values()}:
+        own = (
+            archs for k, archs in compiled.items() if k.layouts and k.layouts[0].family == family
+        )
+        assert set().union(*own) >= {arch for arch in ARCHS if arch >= FAMILIES.get(family, 0)}

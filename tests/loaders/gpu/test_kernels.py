@@ -12,6 +12,7 @@ from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import engines
 from qpack.loaders.gpu.matmul import gemm
 from qpack.loaders.gpu.matmul.autotuning import Tuning
+from tests.support.gpus import real_gpu
 from tests.support.matrix import CORE, USUAL, layouts
 from tests.support.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
 from tests.support.products import (
@@ -99,7 +100,9 @@ def test_decode_batches_are_exact_and_take_one_launch(gpu, tmp_path, layout):
         gpu.launched.clear()
         assert product_error(gpu, weight, blocks.values, batch) < EXACT
         (name,) = gpu.launched
-        assert f"_m{engines.engines_for(layout)[0].tokens_for(batch)}_" in name
+        # Tensor cores take 8 or 16 tokens in a pass, and the V100's kernels 1 or 4.
+        passes = {1: 1, 3: 4, 8: 4, 9: 4, 16: 4} if layout.family == "row32" else {9: 16, 16: 16}
+        assert f"_m{passes.get(batch, 8)}_" in name
         if layout.family == "mma16" and gpu.device.arch >= 80:
             assert ("_staged" if batch > 8 else "_ring") in name
 
@@ -249,13 +252,14 @@ def test_16_bit_weights_share_a_launch_with_raw_blocks(gpu, tmp_path):
     assert product_error(gpu, layer, values, 70) < ROUNDED["float16"]
 
 
+@pytest.mark.skipif(not real_gpu(), reason="only a GPU varies its order: see `make gpu-check`")
 @pytest.mark.parametrize("name", [name for name in CORE if name in PACKED])
 @pytest.mark.parametrize("batch", [5, 40])
 def test_results_repeat_bit_for_bit(gpu, tmp_path, name, batch):
-    weight, _ = load_one(gpu, tmp_path, LAYOUTS[name])
+    weight, _ = load_one(gpu, tmp_path, LAYOUTS[name], 1024, 4096)
     x = gpu.put(activations(batch, weight.shape[1]))
-    first, second = (gpu.get(weight.matmul(x, dtype="float32")) for _ in range(2))
-    assert same_bits(first, second)
+    first, *others = (gpu.get(weight.matmul(x, dtype="float32")) for _ in range(20))
+    assert all(same_bits(first, other) for other in others)
 
 
 def test_a_nan_scale_spoils_only_its_own_row(gpu, tmp_path):

@@ -105,7 +105,7 @@ def test_every_kernel_gives_its_known_answer(gpu, kernel):
 
 @pytest.mark.parametrize("kernel", catalog.UNTYPED_KERNELS, ids=lambda kernel: kernel.name)
 def test_each_check_can_fail(faulty, kernel):
-    assert "failed its known-answer" in self_tests(faulty(kernel.name).device).fault(kernel)
+    assert "failed its self-test" in self_tests(faulty(kernel.name).device).fault(kernel)
 
 
 @pytest.mark.parametrize("compiles", [True, False], ids=["wrong", "does not compile"])

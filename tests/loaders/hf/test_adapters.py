@@ -255,4 +255,4 @@ def test_the_lora_example(beside_a_model):
     layer = names["adapted"].base_model.model.model.layers[0]
     assert layer.self_attn.q_proj.lora_B["default"].weight.grad.abs().sum() > 0
     assert len(load_file("adapter/adapter_model.safetensors")) == 2 * 7 * 2
-    assert isinstance(names["served"], peft.PeftModel)
+    assert isinstance(names["tuned"], peft.PeftModel)

@@ -1,5 +1,7 @@
 """Each record, against the logits that llama.cpp gives for a tiny model of its architecture."""
 
+import re
+
 import pytest
 import torch
 
@@ -21,13 +23,16 @@ def test_the_logits_are_llama_cpp_s_whole_and_after_a_cache(name):
 
 
 @pytest.mark.parametrize("name", ["gemma2", "qwen3_moe", "qwen3_5_text"])
-def test_a_dense_a_routed_and_a_hybrid_model_run_on_the_kernels(gpu, name):
+def test_a_dense_an_moe_and_a_hybrid_model_run_on_the_fused_kernels(gpu, name):
     tiny = Tiny(name)
-    model, _ = from_pretrained(tiny.path(), "cuda", dtype="float32")
-    assert paths_of(model) == {"replayed"}
+    model, _ = from_pretrained(tiny.path(), "cuda")
+    assert paths_of(model) == {"replayed"} and model.dtype.itemsize == 2
     gpu.launched.clear()
-    assert tiny.error(logits_after_a_cache(model, tiny.ids)) < tiny.tolerance
-    assert gpu.launched
+    error = tiny.error(logits_after_a_cache(model, tiny.ids))
+    assert any(re.match("matmul_q[46]_k_mma16", kernel) for kernel in gpu.launched)
+    # Rounding the activations to 16 bits moves the logits on the CPU too, and sets the scale.
+    rounded, _ = from_pretrained(tiny.path(), "cpu", dtype=model.dtype)
+    assert error < 2 * tiny.error(logits_after_a_cache(rounded, tiny.ids)) < 0.1
 
 
 @pytest.mark.parametrize(

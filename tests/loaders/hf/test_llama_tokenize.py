@@ -11,6 +11,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from qpack.loaders.models.tokenizer.splitting import SPLITTINGS
+from tests.support.inputs import missing
 from tests.support.vocabularies import (
     CONTROL,
     NORMAL,
@@ -21,7 +22,9 @@ from tests.support.vocabularies import (
     tokenizer_of,
 )
 
-pytestmark = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama-tokenize")
+pytestmark = pytest.mark.skipif(
+    not shutil.which("llama-tokenize"), reason=missing("llama-tokenize")
+)
 
 ADDED = {"<|endoftext|>": CONTROL, "<|im_end|>": NORMAL, "<think>": USER_DEFINED}
 CASELESS = [

@@ -1,6 +1,5 @@
 """Published models' vocabularies, with the texts and ids that llama.cpp tests them on."""
 
-import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,8 +7,8 @@ import pytest
 
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.tokenizer.build import read_tokenizer
+from tests.support.inputs import VOCABULARIES, missing
 
-FOLDER = os.environ.get("QPACK_TEST_VOCABULARIES")
 SEPARATOR = "\n__ggml_vocab_test__\n"
 NAMES = [
     "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-bpe",
@@ -17,10 +16,10 @@ NAMES = [
 ]  # fmt: skip
 
 
-@pytest.mark.skipif(not FOLDER, reason="QPACK_TEST_VOCABULARIES names no `models` of llama.cpp")
+@pytest.mark.skipif(not VOCABULARIES.is_dir(), reason=missing("llama.cpp's vocabularies"))
 @pytest.mark.parametrize("name", NAMES)
 def test_each_text_has_the_models_own_ids_and_comes_back(name):
-    path = f"{FOLDER}/ggml-vocab-{name}.gguf"
+    path = f"{VOCABULARIES}/ggml-vocab-{name}.gguf"
     header = Header.read(path, None)
     size = len(header.metadata["tokenizer.ggml.tokens"])
     tokenizer = read_tokenizer(

@@ -30,7 +30,7 @@ def served(real_gguf):
     if name not in ("llama", "qwen2", "qwen3", "gpt2") or has_experts:
         pytest.skip(f"transformers' own loader is no oracle for this {name}")
     model, tokenizer = from_pretrained(real_gguf, "cpu")
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed"}
     return model, tokenizer
 
 

@@ -1,8 +1,5 @@
 """`vllm.LLM` against qpack.hf: every token's log-probability, at each step of two requests."""
 
-import os
-from pathlib import Path
-
 import peft
 import pytest
 import torch
@@ -13,13 +10,14 @@ from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.header import Header
 from qpack.loaders.sources import locate
 from tests.support.hub import local_hub
+from tests.support.inputs import TINY, missing
 from tests.support.language_models import FIXTURE, write_model
 from tests.support.vllm_runs import TEXT, needs_vllm, run_cases
 from .models import CONTEXT, MODELS, write
 
 pytestmark = needs_vllm
 
-# Written by llama.cpp's converter, and tested if QPACK_TEST_ARCHITECTURES has them.
+# Written by llama.cpp's converter, and tested if `make models` has built them.
 CONVERTED = ["llama", "qwen3", "gemma3_text", "phi3", "mixtral", "qwen3_moe", "granitemoe"]
 SHARED = [*MODELS, *(f"converted {name}" for name in CONVERTED), "weightless", "adapter"]
 PIPELINED = ["llama", "gemma3", "phi3", "qwen3moe", "granitemoe"]
@@ -30,8 +28,8 @@ COMPILED, HUB_NAME = {"enforce_eager": False}, "org/repo:Q4_K_M"
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     paths = {name: write(folder / f"{name}.gguf", **model) for name, model in MODELS.items()}
-    for name in CONVERTED if (converted := os.environ.get("QPACK_TEST_ARCHITECTURES")) else ():
-        if (path := Path(converted, f"{name}-Q4_K_M.gguf").absolute()).exists():
+    for name in CONVERTED:
+        if (path := TINY / f"{name}-Q4_K_M.gguf").exists():
             paths[f"converted {name}"] = path
     found = {name: {"model": path, "quantization": "qpack"} for name, path in paths.items()}
 
@@ -93,7 +91,7 @@ def two_ranks(cases, tmp_path_factory):
 def result_of(run, name):
     cases, results = run
     if name not in cases:
-        pytest.skip("QPACK_TEST_ARCHITECTURES does not have this model")
+        pytest.skip(missing("the tiny models"))
     assert "error" not in results[name], results[name]["error"]
     return results[name]
 

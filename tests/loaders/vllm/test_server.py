@@ -209,12 +209,12 @@ class TestOneServer:
         assert chat().choices[0].message.content == RECITED
 
     def test_the_example_in_the_docs(self, server, capsys):
-        (code,) = examples("docs/vllm.md")[:1]
+        (code,) = examples("docs/serving.md")[:1]
         exec(code.replace(":8000", f":{server.port}").replace("SECRET", KEY), {})
         assert capsys.readouterr().out.startswith(" time a fox")
 
-    def test_the_request_in_the_readme(self, server):
-        (curl,) = (code for code in examples("README.md", "sh") if code.startswith("curl"))
+    def test_the_curl_request_in_the_docs(self, server):
+        (curl,) = (code for code in examples("docs/serving.md", "sh") if code.startswith("curl"))
         _, url, _, _, _, body = shlex.split(curl.replace("\\\n", ""))
         path = url.removeprefix("http://127.0.0.1:8000/v1")
         answer = server.client.post(path, body=json.loads(body), cast_to=object)

@@ -1,0 +1,1 @@
+"""Tiny GGUFs with the quirks of published files, and what llama.cpp gives for each."""
