@@ -10,7 +10,7 @@ from qpack.format_spec.artifact.manifest import Target
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.base.workers import Progress
 from qpack.format_spec.gguf.shards import model_name, retargeted_name
-from qpack.format_spec.layouts.targets import gpus_served
+from qpack.format_spec.layouts.targets import gpus_that_run
 from qpack.format_spec.store import Store
 from .origin import origin_of
 from .output import check_destination, file_to_write, writing
@@ -64,7 +64,7 @@ def convert(
             dry_run=dry_run,
             storage=draft.storage,
             target=draft.target,
-            serves=gpus_served(draft.target.family),
+            serves=gpus_that_run(draft.target.family),
             sources=[file.name for file in draft.sources],
             source_is_beside=os.path.exists(path.with_name(draft.sources[0].local_name)),
             source_bytes=sum(file.nbytes for file in draft.sources),

@@ -12,7 +12,7 @@ from qpack.format_spec.layouts.contracts import Contract, bit_addresses
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.layouts.moves import plane_strides
 from qpack.format_spec.layouts.shipped import RAW, find_layout
-from qpack.format_spec.layouts.targets import gpus_served
+from qpack.format_spec.layouts.targets import gpus_that_run
 from qpack.format_spec.layouts.types import record_of
 from qpack.format_spec.store import Store
 from .summary import group_tensors, layout_bytes
@@ -28,7 +28,7 @@ def describe_model(store: Store) -> dict[str, Any]:
         "version": "{}.{}".format(*manifest.version),
         "requires": manifest.requires,
         "target": manifest.target,
-        "serves": gpus_served(manifest.target.family),
+        "serves": gpus_that_run(manifest.target.family),
     }
     return {
         "file": str(store.path),

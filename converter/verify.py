@@ -54,7 +54,7 @@ def _verify(store: Store, source_given: bool, progress: Progress | None) -> Veri
         except DamageError as error:
             # The comparison verifies checksums too, but stops at the first mismatch.
             found, source_checked = damaged_chunks(store, progress) or [str(error)], False
-    problems += found or _misstatements(store)
+    problems += found or _manifest_mismatches(store)
     return Verification(not problems, problems, source_checked)
 
 
@@ -68,7 +68,7 @@ def _stock_reader_problems(store: Store) -> list[str]:
             return [f"{store.path}: the safetensors library cannot open it: {error}"]
 
 
-def _misstatements(store: Store) -> list[str]:
+def _manifest_mismatches(store: Store) -> list[str]:
     """Compare the manifest with the GGUF's header. Checksums cannot show that it is wrong."""
     source = source_manifest(store.manifest, store.read_gguf_header)
     return [

@@ -197,13 +197,13 @@ def _plan_for_gpu(
 
 
 def _failed_families(device: Device, arch: int, placements: Sequence[Placement]) -> frozenset[str]:
-    answers, failed = self_tests(device), set()
+    tests, failed = self_tests(device), set()
     for layout, is_moved in dict.fromkeys((p.layout, p.is_moved) for p in placements if p.layout):
         floor, decoding = first_kernels(layout, arch)
         if layout.variant == RAW:
-            answers.require(floor)
-        elif any(map(answers.fault, [floor, *[MOVE_BYTES] * is_moved])) or all(
-            map(answers.fault, decoding)
+            tests.require(floor)
+        elif any(map(tests.fault, [floor, *[MOVE_BYTES] * is_moved])) or all(
+            map(tests.fault, decoding)
         ):
             failed.add(layout.family)
     return frozenset(failed)

@@ -59,7 +59,7 @@ def diagnose(index: int | None, every_kernel: bool, announce: Callable[[str], No
     hardware = list(_check_open_gpu(gpu) if gpu else _check_closed_gpu(libraries.ok, cause))
     findings = [*hardware, cupy, libraries, _check_torch(gpu)]
     if gpu and all(finding.ok for finding in hardware):
-        findings.append(_check_answers(gpu, every_kernel, announce))
+        findings.append(_check_self_tests(gpu, every_kernel, announce))
     else:
         findings.append(Finding("known answers", None, "not checked"))
     ready = all(finding.ok is not False for finding in findings)
@@ -148,7 +148,7 @@ def _check_arch(found: str, arch: int) -> Finding:
 
 def _check_torch(gpu: Device | None) -> Finding:
     if not install.installed_versions("torch"):
-        return Finding("torch", None, "not installed; only serving needs it (the hf extra)")
+        return Finding("torch", None, "not installed; only whole models need it (the hf extra)")
     cuda = install.suitable_cuda()
     fix = f"pip uninstall -y torch && pip install {_TORCH[cuda]} {install.PACKAGES[cuda]}"
     try:
@@ -171,9 +171,9 @@ def _check_torch(gpu: Device | None) -> Finding:
     return Finding("torch", True, found)
 
 
-def _check_answers(gpu: Device, every_kernel: bool, announce: Callable[[str], None]) -> Finding:
+def _check_self_tests(gpu: Device, every_kernel: bool, announce: Callable[[str], None]) -> Finding:
     """Self-test the kernels that a first load uses and any that failed before, or every kernel."""
-    answers, family = self_tests(gpu), families_of(gpu.arch)[0]
+    tests, family = self_tests(gpu), families_of(gpu.arch)[0]
     types = [layout.contract.type for layout in LAYOUTS.values() if layout.variant == RAW]
     layouts = [find_layout(name, family) or find_layout(name, RAW) for name in types]
     pairs = [listing.first_kernels(layout, gpu.arch) for layout in layouts if layout]
@@ -183,11 +183,11 @@ def _check_answers(gpu: Device, every_kernel: bool, announce: Callable[[str], No
         kernel
         for kernel in listing.all_kernels()
         if kernel.oldest_arch <= gpu.arch
-        and (every_kernel or kernel.name in first or answers.has_failed(kernel))
+        and (every_kernel or kernel.name in first or tests.has_failed(kernel))
     ]
     announce(f"Checking {len(kernels)} kernels; compiling each takes a second or two, once")
     try:
-        faults = [fault for kernel in kernels if (fault := answers.check(kernel))]
+        faults = [fault for kernel in kernels if (fault := tests.check(kernel))]
         faults += [] if cublas_is_right(gpu) else ["cuBLAS failed its self-test"]
     except DeviceError as error:
         faults = [str(error)]

@@ -30,5 +30,5 @@ def families_of(arch: int) -> list[str]:
     return [family for family, oldest in FAMILIES.items() if arch >= oldest]
 
 
-def gpus_served(family: str) -> str:
+def gpus_that_run(family: str) -> str:
     return _SERVED.get(family, "none that this release knows; it loads as raw blocks")

@@ -179,12 +179,14 @@ class Backend(ABC):
             arrays = self._arrays[type(example)] = self._libraries[torch]
         return arrays
 
-    def lend(self, selection: Selection, arrays: Arrays, is_stack: bool) -> tuple[Array, Storage]:
+    def lend(
+        self, selection: Selection, arrays: Arrays, has_experts: bool
+    ) -> tuple[Array, Storage]:
         """A weight's bytes as a torch tensor, the same one on each call. `close` empties it."""
-        key = (selection.placement.tensor.name, selection.experts, is_stack)
+        key = (selection.placement.tensor.name, selection.experts, has_experts)
         if key not in self._lent:
             tensor, storage = self._as_tensor(selection, arrays)
-            self._lent[key] = tensor, storage if is_stack else replace(storage, stacked=None)
+            self._lent[key] = tensor, storage if has_experts else replace(storage, stacked=None)
         return self._lent[key]
 
     @abstractmethod

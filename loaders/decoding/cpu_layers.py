@@ -51,7 +51,7 @@ class Matmul:
     def __init__(self, module: Any, norm: nn.Module | None = None) -> None:
         if not (type(module) is Linear or isinstance(module, RoutedLinear | Router)):
             raise NeedsTorchError
-        weight = StoredWeight.of(*_without_hooks(module)._stored())
+        weight = StoredWeight.of(*module._stored())
         matrices = weight._expert_matrices if len(weight.shape) == 3 else weight._matrices
         if not isinstance(matrices, CpuMatrices | CpuExperts):
             raise NeedsTorchError
@@ -74,7 +74,7 @@ class CpuLayer:
     """
 
     def __init__(self, layer: Any, config: Any, gate: str | None) -> None:
-        attention = _without_hooks(_without_hooks(layer).self_attn)
+        attention = layer.self_attn
         self.heads, self._score_scale = heads_of(attention, config), attention.scaling
         self.qkv = Matmul(attention.qkv_proj, layer.input_layernorm)
         self._output, self._scale = (
@@ -88,7 +88,7 @@ class CpuLayer:
         norm = layer.post_attention_layernorm
         self._mlp: _TorchMlp | _DenseMlp | _ExpertMlp
         try:
-            is_moe = hasattr(_without_hooks(mlp), "experts")
+            is_moe = hasattr(mlp, "experts")
             self._mlp = _ExpertMlp(mlp, norm) if is_moe else _DenseMlp(mlp, norm, gate)
         except NeedsTorchError:
             self._mlp = _TorchMlp(mlp, norm)
@@ -140,7 +140,7 @@ class _ExpertMlp:
     """A softmax router and its experts, with no shared expert."""
 
     def __init__(self, mlp: Any, norm: nn.Module) -> None:
-        experts = _without_hooks(mlp.experts)
+        experts = mlp.experts
         router, *others = (child for child in mlp.children() if child is not experts)
         if others or not (isinstance(router, Router) and type(experts) is AdaptableExperts):
             raise NeedsTorchError
@@ -181,15 +181,8 @@ class _TorchMlp:
         return [lambda: hidden.add_(self._mlp(self._norm(hidden)), alpha=scale)]
 
 
-def _without_hooks(module: Any) -> Any:
-    """Return the module, or raise if it has a hook other than qpack's own for fused Q, K and V."""
-    if module._forward_hooks or len(module._forward_pre_hooks) > hasattr(module, "qkv_proj"):
-        raise NeedsTorchError
-    return module
-
-
 def _norm_weights(norm: Any) -> Floats | None:
-    if norm is not None and type(_without_hooks(norm)) is not nn.RMSNorm:
+    if norm is not None and type(norm) is not nn.RMSNorm:
         raise NeedsTorchError
     return None if norm is None else _values_of(norm.weight)
 

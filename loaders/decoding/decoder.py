@@ -11,7 +11,7 @@ from qpack.format_spec.base.errors import FallbackWarning, UsageError, warn
 from qpack.loaders.cpu.compiler import KernelError
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
-from qpack.loaders.hf.fusion import blocks_in, is_untouched
+from qpack.loaders.hf.fusion import blocks_in, has_foreign_hooks, is_untouched
 from .capture import capture
 from .cpu_layers import CpuLayer, NeedsTorchError
 from .cpu_step import CpuStep
@@ -165,12 +165,9 @@ class Decoder:
 def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
     """The fastest Step implementation that is correct for this model."""
     record = model.qpack_architecture
-    blocks = list(blocks_in(model, record))
-    if not (record.plain_layers or record.scaled_layers) or not all(
-        is_untouched(*b) for b in blocks
-    ):
+    if not (record.plain_layers or record.scaled_layers) or _needs_forward_passes(model):
         return ModelStep(model, capacity)
-    gate = next((block.gate for _, block in blocks if block.name == "mlp"), None)
+    gate = next((block.gate for block in record.blocks if block.name == "mlp"), None)
     if gpu is None:
         try:
             layers = [CpuLayer(layer, model.config, gate) for layer in model.model.layers]
@@ -179,9 +176,15 @@ def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
             warn(f"attention runs in torch, which is slower, since {error}", FallbackWarning)
         except NeedsTorchError:
             pass
-    return (
-        FusedStep(model, capacity, gate, gpu) if record.plain_layers else ModelStep(model, capacity)
-    )
+    if record.plain_layers:
+        return FusedStep(model, capacity, gate, gpu)
+    return ModelStep(model, capacity)
+
+
+def _needs_forward_passes(model: Any) -> bool:
+    """Whether a layer has an adapter or a hook, which the fused steps would skip."""
+    blocks = blocks_in(model, model.qpack_architecture)
+    return has_foreign_hooks(model.model.layers) or not all(is_untouched(*one) for one in blocks)
 
 
 def _shared(first: Sequence[int], second: Sequence[int]) -> int:

@@ -25,14 +25,14 @@ def num_parameters(
     if exclude_embeddings:
         weights -= {module.qpack for module in modules if isinstance(module, Embedding)}
     quantized = 0 if only_trainable else sum(math.prod(weight.shape) for weight in weights)
-    stand_ins = (
+    placeholders = (
         0
         if only_trainable
         else sum(module.counted() for module in model.modules() if isinstance(module, Placeholders))
     )
     return int(
         quantized
-        - stand_ins
+        - placeholders
         + type(model).num_parameters(model, only_trainable, exclude_embeddings)
     )
 

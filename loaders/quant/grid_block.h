@@ -41,7 +41,7 @@ struct GridBlock : FineScales {
   }
 
   // IQ1 weights are -1, 0 or 1, plus or minus a delta of 1/8. Returns their codes, in eighths.
-  static DEVICE Word moved_codes(Word values, Word is_down) {
+  static DEVICE Word codes_with_delta(Word values, Word is_down) {
     const Word moved = is_down != 0 ? Word{} + 0x2f2f2f2f : Word{} + 0x31313131;
     return 8 * ((values & 0x03030303) ^ 0x02020202) + moved;
   }

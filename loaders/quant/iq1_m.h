@@ -8,7 +8,7 @@ struct IQ1_M : GridBlock<ReaderOf<56>, 16> {
     const u32 octet = this->octet_of(word);
     const Word rest = this->half_at(row, 32 + 2 * strip) >> 4 * octet;
     const Word index = this->byte_at(row, 4 * strip + octet) | (rest & 7) << 8;
-    return this->moved_codes(this->half_of_eight(IQ1_M_CODEBOOK, index, word), rest & 8);
+    return this->codes_with_delta(this->half_of_eight(IQ1_M_CODEBOOK, index, word), rest & 8);
   }
 
   DEVICE Real factor(int row) const {

@@ -8,7 +8,7 @@ struct IQ1_S : GridBlock<ReaderOf<50>, 32> {
     const u32 octet = this->octet_of(word);
     const Word rest = this->half_at(row, 34 + 2 * strip);
     const Word index = this->byte_at(row, 2 + 4 * strip + octet) | (rest >> 3 * octet & 7) << 8;
-    return this->moved_codes(this->half_of_eight(IQ1_S_CODEBOOK, index, word), rest >> 15);
+    return this->codes_with_delta(this->half_of_eight(IQ1_S_CODEBOOK, index, word), rest >> 15);
   }
 
   DEVICE Real multiplier(int row, int group) const {

@@ -21,7 +21,7 @@ class RoutedLinear(Quantized):
 
     def __init__(self, stack: Weight | FusedWeight, bias: Tensor | Weight | None = None) -> None:
         super().__init__()
-        _, self.out_features, self.in_features = _stack_shape(stack)
+        _, self.out_features, self.in_features = _experts_shape(stack)
         first = members_of(stack)[0]
         is_whole = len(first._selection.placement.tensor.shape) > 3
         self._first = first.experts.start
@@ -91,9 +91,9 @@ class Experts(nn.Module):
         return f"gate={self.gate!r}"
 
 
-def _stack_shape(stack: object) -> tuple[int, ...]:
+def _experts_shape(stack: object) -> tuple[int, ...]:
     if not isinstance(stack, Weight | FusedWeight):
-        raise UsageError(f"a stack is {describe(stack)}; it must be one that qpack loaded")
+        raise UsageError(f"an expert weight is {describe(stack)}; it must be one that qpack loaded")
     if len(stack.shape) != 3:
         raise UsageError(f"{stack.name!r} has shape {stack.shape}, so it is no tensor of experts")
     check_torch_reaches(stack.device)
@@ -101,22 +101,22 @@ def _stack_shape(stack: object) -> tuple[int, ...]:
 
 
 def _check_fit(gate_up: Weight | FusedWeight, down: Weight, gate: str) -> None:
-    (experts, rows, _), shape = _stack_shape(gate_up), _stack_shape(down)
+    (experts, rows, _), shape = _experts_shape(gate_up), _experts_shape(down)
     if isinstance(down, FusedWeight):
-        raise UsageError(f"down is one stack, but {down.name!r} is fused")
+        raise UsageError(f"down is one tensor, but {down.name!r} is fused")
     if (experts, fused_ops.gated_width(rows, str(gate))) != (shape[0], shape[2]):
         raise UsageError(
             f"{gate_up.name!r} has shape {gate_up.shape}, so {down.name!r} needs {experts} "
             f"experts of {rows // 2} columns, not shape {shape}"
         )
     members, width = members_of(gate_up), down.span[1]
-    is_one_stack = len(members) == 1
-    spans = [range(2 * len(width))] if is_one_stack else [width, width]
+    is_one_tensor = len(members) == 1
+    spans = [range(2 * len(width))] if is_one_tensor else [width, width]
     is_cut = len(width) < down._selection.placement.part.source.cols
     if [(m.experts, m.span[0]) for m in members] != [(down.experts, span) for span in spans] or (
-        is_one_stack and is_cut
+        is_one_tensor and is_cut
     ):
         raise UsageError(
             f"{gate_up.name!r} and {down.name!r} do not hold the same experts and the same part "
-            "of their width; only gate and up as two stacks can be cut by 'rows'"
+            "of their width; only gate and up as two tensors can be cut by 'rows'"
         )

@@ -19,11 +19,11 @@ from qpack.loaders.load import binder_for
 def lend(weight: Weight | FusedWeight) -> tuple[list[Tensor], str]:
     """A weight's tensors and JSON, which has no name or address so layers share compiled code."""
     arrays, lent = weight._backend.arrays_for(torch.uint8), []
-    is_stack = len(weight.shape) == 3
+    has_experts = len(weight.shape) == 3
     with torch.inference_mode(False):
         for member in members_of(weight):
-            member._check_usable(as_matrix=not is_stack)
-            lent.append(weight._backend.lend(member._selection, arrays, is_stack))
+            member._check_usable(as_matrix=not has_experts)
+            lent.append(weight._backend.lend(member._selection, arrays, has_experts))
     return [tensor for tensor, _ in lent], msgspec.json.encode([s for _, s in lent]).decode()
 
 

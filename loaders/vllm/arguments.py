@@ -22,7 +22,7 @@ from .requirements import LONGEST_THAT_FITS, require_platform, servable_header
 
 _LOAD_OPTIONS = ("source", "on_mismatch", "arch", "threads", "activations")
 # The values of vLLM's options that the plugin supports. Others would be ignored, or fail later.
-_FOLLOWED = {
+_SUPPORTED = {
     "quantization": (None, NAME),
     "load_format": ("auto", NAME),
     "model_impl": ("auto", "transformers"),
@@ -73,7 +73,7 @@ def adopt(args: Any) -> None:
 
 
 def _check_options(args: Any) -> None:
-    for name, followed in _FOLLOWED.items():
+    for name, followed in _SUPPORTED.items():
         if (value := getattr(args, name)) not in followed:
             raise UsageError(f"qpack cannot serve {args.model} with {name}={value!r}")
     if unknown := sorted(set(args.model_loader_extra_config) - set(_LOAD_OPTIONS)):

@@ -47,7 +47,7 @@ class RoutedTiming(Timing, frozen=True):
     speedup: float
 
 
-class StackResult(msgspec.Struct, frozen=True):
+class ExpertsResult(msgspec.Struct, frozen=True):
     """The timings of expert weights. Each token uses `chosen` of the `experts` at random."""
 
     type: str
@@ -169,7 +169,7 @@ class Result(msgspec.Struct):
     decode_step: DecodeStep | None = None
     decode_step_without: dict[str, DecodeStep] = {}
     matrices: list[MatrixResult] = []
-    stacks: list[StackResult] = []
+    stacks: list[ExpertsResult] = []
     tuning_file: str | None = None
     generation: GenerationResult | None = None
     files: FileResult | None = None

@@ -19,7 +19,7 @@ from .files import measure_files
 from .gpu import torch_int4
 from .gpu.comparison import measure_matrix
 from .gpu.decode_step import measure_decode_step
-from .gpu.experts import measure_stack
+from .gpu.experts import measure_experts
 from .gpu.rig import Rig
 from .gpu.timer import time_graph
 from .gpu.tune import tune
@@ -72,6 +72,9 @@ def run_benchmark(model: Path | None, options: Options, announce: Callable[[str]
                 announce("Timing whole tokens")
                 _measure_tokens(result, model, gpu, options, announce)
         else:
+            if options.tune or options.without or options.each_off:
+                notes.append("--tune, --without and --each-off do nothing on the CPU.")
+            result.switched_off = []
             types = {shape.kind.name for shape in workload.quantized_shapes} if store else None
             run_on_cpu.measure_kernels(result, cpu, types, announce)
             if not options.brief or options.llama_bench:
@@ -192,7 +195,7 @@ def _measure_matrices(
     for stack in workload.stacks:
         shape = stack.expert
         announce(f"Timing {stack.experts} experts of {shape.kind.name} {shape.rows} x {shape.cols}")
-        result.stacks.append(measure_stack(rig, stack, batches, bandwidth))
+        result.stacks.append(measure_experts(rig, stack, batches, bandwidth))
     if no_int4:
         result.notes.append(f"torch's int4 matmul was not timed: {no_int4}.")
 

@@ -59,7 +59,7 @@ class MatrixShape:
 
 
 @dataclass(frozen=True)
-class StackShape:
+class ExpertsShape:
     """The shape of MoE expert weights. A token uses `chosen` of the `experts`."""
 
     expert: MatrixShape
@@ -73,7 +73,7 @@ class Workload:
 
     name: str
     layers: list[tuple[MatrixShape, ...]]
-    stacks: list[StackShape]
+    stacks: list[ExpertsShape]
 
     @property
     def quantized_shapes(self) -> Counter[MatrixShape]:
@@ -92,7 +92,7 @@ def synthetic_workload(arch: int, shape: random_model.Shape) -> Workload:
 
     tensors = random_model.list_tensors(shape).items()
     matrices = [(name, matrix(kind, *sizes)) for name, (kind, sizes) in tensors if sizes[1:]]
-    stacks = [StackShape(matrix(*expert), *_QWEN3_ROUTING) for expert in _QWEN3_EXPERTS]
+    stacks = [ExpertsShape(matrix(*expert), *_QWEN3_ROUTING) for expert in _QWEN3_EXPERTS]
     name = "Llama-3-8B's shapes and Qwen3-30B-A3B's experts, with random weights"
     return Workload(name, _group(matrices), stacks)
 
@@ -109,7 +109,7 @@ def model_workload(store: Store, arch: int) -> Workload:
     return workload
 
 
-def _stacks_of(store: Store, arch: int) -> Iterator[tuple[str, StackShape]]:
+def _stacks_of(store: Store, arch: int) -> Iterator[tuple[str, ExpertsShape]]:
     """Each weight tensor's name and shape. An ordinary matrix counts as one expert."""
     planner, metadata = Planner(store.manifest, Gpu(arch)), Metadata(store.read_gguf_header(0))
     used = metadata.get(f"{store.manifest.architecture}.expert_used_count")
@@ -126,7 +126,7 @@ def _stacks_of(store: Store, arch: int) -> Iterator[tuple[str, StackShape]]:
             tensor.type, tensor.rows, tensor.cols, placement.layout, placement.dtype, sample
         )
         chosen = min(tensor.experts, used if isinstance(used, int) and used > 0 else 1)
-        yield tensor.name, StackShape(shape, tensor.experts, chosen)
+        yield tensor.name, ExpertsShape(shape, tensor.experts, chosen)
 
 
 def _group(matrices: Iterable[tuple[str, MatrixShape]]) -> list[tuple[MatrixShape, ...]]:

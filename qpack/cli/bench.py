@@ -12,10 +12,10 @@ from qpack.bench.results import (
     CpuMatmul,
     CpuResult,
     DecodeStep,
+    ExpertsResult,
     FileResult,
     MatrixResult,
     Result,
-    StackResult,
     WholeTokens,
 )
 from qpack.bench.run import DEFAULT_BATCHES, Options, run_benchmark
@@ -128,7 +128,7 @@ def _show(result: Result) -> None:
     for matrix in result.matrices:
         _show_matrix(matrix)
     for stack in result.stacks:
-        _show_stack(stack)
+        _show_experts(stack)
     if result.cpu:
         _show_cpu(result.cpu)
     if result.files:
@@ -217,7 +217,7 @@ def _show_matrix(matrix: MatrixResult) -> None:
         say(f"  On the GPU, packing takes {pack} us and unpacking {unpack} us")
 
 
-def _show_stack(stack: StackResult) -> None:
+def _show_experts(stack: ExpertsResult) -> None:
     _heading(
         f"{stack.layout}, {stack.chosen} of {stack.experts} experts of {stack.rows} x {stack.cols}"
     )

@@ -10,7 +10,7 @@ import click
 
 from qpack.loaders.core.extras import require_extra
 from qpack.loaders.decoding.prompts import encode_chat, require_template
-from .generate import Reply, Writer, decode_input, opening
+from .generate import LoadedModel, Reply, decode_input, opening
 from .options import PATH
 from .output.display import say_piece, tell
 from .text_options import text_options
@@ -34,15 +34,15 @@ def chat(
     reply, and Ctrl-D ends the chat.
     """
     require_extra("hf", "qpack chat")
-    with Writer(file, options) as writer:
-        require_template(writer.tokenizer)
-        decoder, messages = writer.decoder(sys.maxsize, remembers=True), opening(system)
+    with LoadedModel(file, options) as loaded:
+        require_template(loaded.tokenizer)
+        decoder, messages = loaded.decoder(sys.maxsize, remembers=True), opening(system)
         for message in filter(str.strip, chain([prompt or ""], _lines())):
             messages.append({"role": "user", "content": message})
             pieces: list[str] = []
             try:
-                ids = encode_chat(writer.tokenizer, messages)
-                reply = Reply(writer, decoder, ids, count or sys.maxsize, stops)
+                ids = encode_chat(loaded.tokenizer, messages)
+                reply = Reply(loaded, decoder, ids, count or sys.maxsize, stops)
                 for piece in reply:
                     pieces.append(piece)
                     say_piece(piece)

@@ -209,7 +209,7 @@ def _print_check(verdict: Verdict, fit: Fit, report: Report, longest: int | None
     print_facts(
         {
             "GPU memory": f"{weights}, and {peak} while loading",
-            "cache": cache,
+            "KV cache": cache,
             "the whole": whole,
             "runs in transformers": format_support(verdict.servable, verdict.why_not_servable),
         }

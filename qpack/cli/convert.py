@@ -93,7 +93,7 @@ def _print_summary(result: Conversion, compressed: bool) -> None:
             "size": size,
             "source": f"{result.sources[0]}, {format_size(result.source_bytes)}{shards}",
             "target": f"{result.target.arch}, {result.target.family} tiles",
-            "serves": result.serves,
+            "runs on": result.serves,
             "packed": f"{sum(len(group.tensors) for group in packed):,} of "
             f"{counted(tensors, 'tensor')}, {share:.1%} of the source's bytes",
         }

@@ -68,29 +68,29 @@ def generate(
     """
     require_extra("hf", "qpack generate")
     prompt = _read_prompt() if prompt is None else prompt
-    with Writer(file, options) as writer:
+    with LoadedModel(file, options) as loaded:
         if chat := chat or system is not None:
             messages = [*opening(system), {"role": "user", "content": prompt}]
-            ids = encode_chat(writer.tokenizer, messages)
+            ids = encode_chat(loaded.tokenizer, messages)
         else:
-            ids = encode_text(writer.tokenizer, prompt)
-        decoder = writer.decoder(len(ids) + count)
-        reply = Reply(writer, decoder, ids, count, stops)
+            ids = encode_text(loaded.tokenizer, prompt)
+        decoder = loaded.decoder(len(ids) + count)
+        reply = Reply(loaded, decoder, ids, count, stops)
         text = "".join(reply if as_json else _shown("" if chat else prompt, reply))
         first, *others = reply.seconds
         result = Generation(
-            file=writer.model.qpack.report.file,
-            device=writer.model.qpack.device,
-            dtype=str(writer.model.dtype).removeprefix("torch."),
+            file=loaded.model.qpack.report.file,
+            device=loaded.model.qpack.device,
+            dtype=str(loaded.model.dtype).removeprefix("torch."),
             prompt_tokens=ids,
             tokens=reply.tokens,
             text=text,
             stopped_by=reply.stop_reason,
-            load_seconds=writer.load_seconds,
+            load_seconds=loaded.load_seconds,
             prompt_seconds=first,
             tokens_per_second=len(others) / sum(others) if others else None,
             cuda_graph=decoder.replays_graph,
-            paths=sorted({weight.path for weight in writer.model.qpack.values()}),
+            paths=sorted({weight.path for weight in loaded.model.qpack.values()}),
         )
     if as_json:
         print_json(result)
@@ -114,7 +114,7 @@ def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-class Writer:
+class LoadedModel:
     """A loaded model and tokenizer. Exiting frees the weights and explains out-of-memory errors."""
 
     def __init__(self, file: str, options: dict[str, Any]) -> None:
@@ -155,7 +155,7 @@ class Writer:
         is_refused = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
         if is_refused or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise DeviceError(
-                "not enough memory for the cache and the activations; shorten the prompt, "
+                "not enough memory for the KV cache and the activations; shorten the prompt, "
                 f"lower -n or take a smaller model. {error}"
             ) from None
 
@@ -164,14 +164,14 @@ class Reply:
     """Streams a reply's text, and records each token and its time, not counting printing."""
 
     def __init__(
-        self, writer: Writer, decoder: Any, prompt: list[int], count: int, stops: Sequence[str]
+        self, loaded: LoadedModel, decoder: Any, prompt: list[int], count: int, stops: Sequence[str]
     ) -> None:
-        eos = writer.model.generation_config.eos_token_id
+        eos = loaded.model.generation_config.eos_token_id
         self._stop_tokens, self._count = eos if isinstance(eos, list) else [eos], count
         self.tokens: list[int] = []
         self.seconds: list[float] = []
         tokens = self._timed(decoder.generate(prompt, count, self._stop_tokens))
-        self._pieces = UntilStop(stream_text(writer.tokenizer, prompt, tokens), stops)
+        self._pieces = UntilStop(stream_text(loaded.tokenizer, prompt, tokens), stops)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)

@@ -100,7 +100,7 @@ def _print_model(model: dict[str, Any], everything: bool) -> None:
             "file": model["file"],
             "kind": f"{kind}, {format_size(model['bytes'])}",
             "target": target and f"{target.arch}, {target.family} tiles",
-            "serves": model["serves"],
+            "runs on": model["serves"],
             "requires": ", ".join(model["requires"] or ()),
             "source": source if target or sources[1:] else None,
             "contents": f"{counted(len(model['tensors']), 'tensor')}, "
@@ -160,7 +160,7 @@ def _print_tensor(tensor: dict[str, Any]) -> None:
             "transforms": _transforms(tensor),
             "size": f"{tensor['layout_bytes']:,} bytes ({tensor['source_bytes']:,} in the source), "
             f"{counted(tensor['chunks'], 'chunk')}",
-            "digest": tensor["digest"],
+            "checksum": tensor["digest"],
         }
     )
     if tensor["contract"]:

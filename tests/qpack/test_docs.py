@@ -46,7 +46,9 @@ def test_the_readmes_commands_need_no_gpu(no_gpu):
 def test_every_link_leads_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text())
+            headings = re.findall(
+                r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text()
+            )
             anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
             assert anchor in ["", *anchors], f"{page.name}: {target}#{anchor}"
 

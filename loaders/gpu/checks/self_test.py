@@ -26,7 +26,7 @@ class SelfTests:
     def fault(self, kernel: Kernel) -> str | None:
         if kernel.name not in self._faults:
             with self._lock:
-                if outcome := self.remembered(kernel):
+                if outcome := self.cached_result(kernel):
                     self._faults[kernel.name] = None if outcome == _PASSED else outcome
                 else:
                     self.check(kernel)
@@ -55,9 +55,9 @@ class SelfTests:
         return fault
 
     def has_failed(self, kernel: Kernel) -> bool:
-        return self.remembered(kernel) not in (None, _PASSED)
+        return self.cached_result(kernel) not in (None, _PASSED)
 
-    def remembered(self, kernel: Kernel) -> str | None:
+    def cached_result(self, kernel: Kernel) -> str | None:
         with suppress(OSError):
             return (cache_folder() / self._file(kernel)).read_text("utf-8", "replace") or None
         return None

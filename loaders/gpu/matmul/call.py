@@ -59,11 +59,11 @@ class Call:
         return table
 
     def _copy_of(self, array: Array) -> Array2D:
-        copy, table = self.stand_in(array)
+        copy, table = self.temporary_like(array)
         self._arrays.assign(copy, array)
         return table
 
-    def stand_in(self, array: Array) -> tuple[Array, Array2D]:
+    def temporary_like(self, array: Array) -> tuple[Array, Array2D]:
         return self._allocate(self._arrays.temporary, tuple(array.shape), name_of(array.dtype))
 
     def result(self, rows: int, cols: int, dtype: str) -> tuple[Array, Array2D]:

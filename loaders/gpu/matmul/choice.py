@@ -66,7 +66,7 @@ def fuse_launches(
 
     Also returns (first output, index) for each matrix that no launch covers.
     """
-    answers, off = self_tests(tuning.device), request.switched_off
+    tests, off = self_tests(tuning.device), request.switched_off
     firsts = list(accumulate((matrix.rows for matrix in matrices), initial=0))
     alike: dict[object, list[int]] = defaultdict(list)
     others: list[int] = []
@@ -93,7 +93,7 @@ def fuse_launches(
             for problem in _problems(members, request, arch, is_alone)
             if request.ranking or request.batch <= _most_fused(problem, off, tuning)
             for shape in tuning.shapes_for(problem, pipeline_groups(problem, arch, off))
-            if answers.trusts(problem.kernel(shape.pipeline))
+            if tests.trusts(problem.kernel(shape.pipeline))
         )
         if launch := next(attempts, None):
             launches.append(launch)
@@ -166,15 +166,15 @@ def _most_fused(problem: Problem, off: frozenset[str], tuning: Tuning) -> float:
 
 
 def _gemm_dtype(matrix: Matrix | Array2D, request: Request, tuning: Tuning) -> str | None:
-    answers, dtype, rounds = (
+    tests, dtype, rounds = (
         self_tests(tuning.device),
         request.dtype,
         _may_round(matrix, request),
     )
     if isinstance(matrix, Matrix):
-        rounds = rounds and answers.trusts(catalog.dequantize_kernel(matrix.layout.name, dtype))
+        rounds = rounds and tests.trusts(catalog.dequantize_kernel(matrix.layout.name, dtype))
     elif matrix.dtype == dtype:
         return dtype
-    elif request.batch <= EXACT_TOKENS and answers.trusts(catalog.MIXED_MATMUL):
+    elif request.batch <= EXACT_TOKENS and tests.trusts(catalog.MIXED_MATMUL):
         return None
     return dtype if rounds else "float32"

@@ -30,14 +30,14 @@ class GpuExperts(ExpertMatrices):
         with Call(self._tuning.device, arrays, self._check_open) as call:
             given, ids = call.activations(x, self._arch), call.readable(routing.ids)
             added, factors = (a if a is None else call.readable(a) for a in (bias, routing.factors))
-            y, stand_in = call.in_place(out), None
+            y, temporary_like = call.in_place(out), None
             if y is None or any(one and y.overlaps(one) for one in (given, ids, added)):
-                stand_in, y = call.stand_in(out)
+                temporary_like, y = call.temporary_like(out)
             held = range(routing.first, routing.first + self._experts)
             routes = Routes(ids, held, routing.total, factors)
             self._product.multiply(call.stream, routes, given, added, y, call.scratch, routing.gate)
-            if stand_in is not None:
-                arrays.assign(out, stand_in)
+            if temporary_like is not None:
+                arrays.assign(out, temporary_like)
 
     def expert(self, index: int) -> GpuMatrices:
         placed = [

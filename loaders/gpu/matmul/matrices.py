@@ -30,18 +30,18 @@ class GpuMatrices(Matrices):
     ) -> None:
         super().__init__(arrays_for)
         self._gpu, self._arch, self._check_open = tuning.device, arch, check_open
-        self._answers = self_tests(self._gpu)
+        self._self_tests = self_tests(self._gpu)
         self._product = Product([matrix_at(*place) for place in placed], self._arch, tuning)
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
         with Call(self._gpu, arrays, self._check_open) as call:
-            given, y, stand_in = call.activations(x, self._arch), call.in_place(out), None
+            given, y, temporary_like = call.activations(x, self._arch), call.in_place(out), None
             added = None if bias is None else call.readable(bias)
             if y is None or y.overlaps(given) or (added and y.overlaps(added)):
-                stand_in, y = call.stand_in(out)
+                temporary_like, y = call.temporary_like(out)
             self._product.multiply(call.stream, given, added, y, call.scratch)
-            if stand_in is not None:
-                arrays.assign(out, stand_in)
+            if temporary_like is not None:
+                arrays.assign(out, temporary_like)
 
     def fusable(self, dtype: str, batch: int, normed: bool, gate: str | None) -> set[str]:
         off = self._gpu.switched_off
@@ -73,7 +73,7 @@ class GpuMatrices(Matrices):
             given = call.activations(x, self._arch)
             ids, id_table = call.result(given.rows, 1, "int64")
             steps = self._product.steps(given.dtype, given.rows, ranking=True)
-            if not steps.gemms and self._answers.trusts(catalog.KEYS_TO_IDS):
+            if not steps.gemms and self._self_tests.trusts(catalog.KEYS_TO_IDS):
                 quantized.argmax(call.stream, steps.launches, given, id_table)
             else:
                 self._rank_logits(call, given, None, id_table)
@@ -113,19 +113,19 @@ class GpuMatrices(Matrices):
         self, call: Call, source: Matrix | Array2D, out: Array2D, ids: Array2D | None = None
     ) -> None:
         """Dequantize into `out`, by way of float32 if the 16-bit kernel fails its self-test."""
-        if isinstance(source, Matrix) and not self._answers.trusts(
+        if isinstance(source, Matrix) and not self._self_tests.trusts(
             catalog.dequantize_kernel(source.layout.name, out.dtype)
         ):
             exact = call.temporary(out.rows, out.cols, "float32")
             dequantize(call.stream, source, exact, ids)
             source, ids = exact, None
         if isinstance(source, Array2D):
-            self._answers.require(catalog.COPY_ROWS)
+            self._self_tests.require(catalog.COPY_ROWS)
         dequantize(call.stream, source, out, ids)
 
     def _rank_logits(self, call: Call, x: Array2D, values: Array2D | None, ids: Array2D) -> None:
-        kernel = catalog.TOP_K if self._answers.trusts(catalog.TOP_K) else catalog.PLAIN_TOP_K
-        self._answers.require(kernel)
+        kernel = catalog.TOP_K if self._self_tests.trusts(catalog.TOP_K) else catalog.PLAIN_TOP_K
+        self._self_tests.require(kernel)
         rows = self._product.rows
         step = min(x.rows, max(1, _LOGIT_BYTES // (rows * ITEM_BYTES["float32"])))
         buffer = call.temporary(step, rows, "float32")

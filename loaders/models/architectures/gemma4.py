@@ -10,9 +10,9 @@ from .roles import (
     EMBEDDING,
     FINAL_NORM,
     FIRST_NORM,
-    HEAD,
     HEAD_NORMS,
     OUTPUT,
+    OUTPUT_LAYER,
     QKV,
     ROPE_FACTORS,
     SIZES,
@@ -159,7 +159,7 @@ GEMMA4 = Architecture(
     top=(
         EMBEDDING,
         FINAL_NORM,
-        *HEAD,
+        *OUTPUT_LAYER,
         ROPE_FACTORS,
         *only(
             lambda f: f[_EACH],

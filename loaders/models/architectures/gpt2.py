@@ -2,7 +2,7 @@
 
 from .facts import Key, NotNegative, Size
 from .record import Architecture
-from .roles import HEAD, SIZES, Role, Roles, biased, matrix
+from .roles import OUTPUT_LAYER, SIZES, Role, Roles, biased, matrix
 from .settings import SHAPE
 
 
@@ -33,7 +33,7 @@ GPT2 = Architecture(
         matrix("token_embd", "transformer.wte", "vocab_size width", "table"),
         matrix("position_embd", "transformer.wpe", "max_position_embeddings width", "table"),
         *_layer_norm("output_norm", "transformer.ln_f"),
-        *HEAD,
+        *OUTPUT_LAYER,
     ),
     sizes={**SIZES, "kv_heads": lambda f: f["num_attention_heads"]},
     layers_path="transformer.h",

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from .facts import Count, Facts, Key, Size, layer_is
 from .record import ATTENTION_BLOCK, Architecture, Block
-from .roles import EMBEDDING, HEAD, QKV, SIZES, Role, matrix, norm, only
+from .roles import EMBEDDING, OUTPUT_LAYER, QKV, SIZES, Role, matrix, norm, only
 from .settings import DENSE
 
 _KV_HEADS = "attention.head_count_kv"
 
 
-def _each_layer_s_heads(facts: Facts) -> list[int]:
+def _kv_heads_per_layer(facts: Facts) -> list[int]:
     return facts.each_layer(_KV_HEADS, Count, facts["num_attention_heads"])
 
 
@@ -21,10 +21,10 @@ LFM2 = Architecture(
     settings={
         **DENSE,
         "num_key_value_heads": lambda f: f.the_same(
-            _KV_HEADS, [heads for heads in _each_layer_s_heads(f) if heads] or [1]
+            _KV_HEADS, [heads for heads in _kv_heads_per_layer(f) if heads] or [1]
         ),
         "layer_types": lambda f: [
-            "full_attention" if n else "conv" for n in _each_layer_s_heads(f)
+            "full_attention" if n else "conv" for n in _kv_heads_per_layer(f)
         ],
         "norm_eps": lambda f: f["rms_norm_eps"],
         "conv_L_cache": Key("shortconv.l_cache", Size),
@@ -50,7 +50,7 @@ LFM2 = Architecture(
         matrix("ffn_up", "feed_forward.w3", "inner width"),
         matrix("ffn_down", "feed_forward.w2", "width inner"),
     ),
-    top=(EMBEDDING, norm("token_embd_norm", "model.embedding_norm"), *HEAD),
+    top=(EMBEDDING, norm("token_embd_norm", "model.embedding_norm"), *OUTPUT_LAYER),
     sizes={
         **SIZES,
         "three_widths": lambda f: 3 * f["width"],

@@ -9,8 +9,8 @@ from .roles import (
     EMBEDDING,
     FINAL_NORM,
     FIRST_NORM,
-    HEAD,
     OUTPUT,
+    OUTPUT_LAYER,
     ROPE_FACTORS,
     SECOND_NORM,
     SIZES,
@@ -64,7 +64,7 @@ PHI3 = Architecture(
     top=(
         EMBEDDING,
         FINAL_NORM,
-        *HEAD,
+        *OUTPUT_LAYER,
         *only(_has_factors, *(replace(ROPE_FACTORS, tensor=name) for name in _FACTORS.values())),
     ),
     sizes={**SIZES, "gate_up": lambda f: 2 * f["inner"]},

@@ -120,7 +120,7 @@ def moe(module: str = "mlp", router: str = "gate") -> Roles:
 
 
 EMBEDDING = matrix("token_embd", "model.embed_tokens", "vocab_size width", "table")
-HEAD = (
+OUTPUT_LAYER = (
     optional(matrix("output", "lm_head", "vocab_size width")),
     *only(
         lacks("output.weight"),
@@ -130,7 +130,7 @@ HEAD = (
 )
 FINAL_NORM = norm("output_norm", "model.norm")
 ROPE_FACTORS = Role("rope_freqs.weight", "", "pairs", "rope")
-TOP = (EMBEDDING, FINAL_NORM, *HEAD, optional(ROPE_FACTORS))
+TOP = (EMBEDDING, FINAL_NORM, *OUTPUT_LAYER, optional(ROPE_FACTORS))
 
 FIRST_NORM = norm("attn_norm", "input_layernorm")
 SECOND_NORM = norm("ffn_norm", "post_attention_layernorm")

@@ -31,7 +31,7 @@ def given_tokenizer(tokenizer: object) -> Any:
 
 def read_tokenizer(header: Header, config: Any) -> Any:
     recipe = read_recipe(header, config.vocab_size)
-    for doubt in recipe.doubts:
+    for doubt in recipe.warnings:
         warn(f"{header.path} {doubt}")
     vocabulary, model = recipe.vocabulary, recipe.model
     backend = _bpe(recipe, model) if isinstance(model, Bpe) else _scored(header, recipe, model)
@@ -90,7 +90,9 @@ def _scored(header: Header, recipe: Recipe, model: SentencePiece) -> Any:
     merges = implied_merges(scores)
     pieces = {token: scores[token] for token in vocabulary.of_types(TokenType.NORMAL)}
     if has_contested_ties(merges, pieces):
-        warn(f"{header.path} gives tokens equal scores, so their order decides how text is cut")
+        warn(
+            f"{header.path} gives tokens equal scores, so their order decides how text is tokenized"
+        )
     unk_token = None if unknown is None else vocabulary.tokens[unknown]
     backend = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unk_token, byte_fallback=True))
     prefix = [normalizers.Prepend(SPACE)] * model.adds_space

@@ -29,7 +29,7 @@ class SentencePiece:
 class Recipe:
     """Everything needed to build a tokenizer.
 
-    `roles` maps transformers' names, such as "bos_token", to ids. `doubts` are warnings to show.
+    `roles` maps transformers' names, such as "bos_token", to ids. `warnings` are warnings to show.
     """
 
     model: Bpe | SentencePiece
@@ -40,7 +40,7 @@ class Recipe:
     normalizes_nfc: bool
     strips_after_markers: bool
     chat_template: str | dict[str, str] | None
-    doubts: list[str]
+    warnings: list[str]
 
 
 def read_recipe(header: Header, embedding_rows: int) -> Recipe:
@@ -48,8 +48,10 @@ def read_recipe(header: Header, embedding_rows: int) -> Recipe:
     if kind not in ("gpt2", "gemma4", "llama"):
         header.refuse(f"its tokenizer is {kind!r}, not BPE or SentencePiece; {_advice()}")
     vocabulary = _checked_vocabulary(header, embedding_rows)
-    tokens, doubts = vocabulary.tokens, _ignored_normalizers(header)
-    model = _sentencepiece(header, tokens) if kind == "llama" else _bpe(header, vocabulary, doubts)
+    tokens, warnings = vocabulary.tokens, _ignored_normalizers(header)
+    model = (
+        _sentencepiece(header, tokens) if kind == "llama" else _bpe(header, vocabulary, warnings)
+    )
     roles = {name: i for name, role in _ROLES.items() if (i := vocabulary.role(role)) is not None}
     adds_bos = "bos_token" in roles and _adds_bos(header, model)
     bos = tokens[roles["bos_token"]] if adds_bos else None
@@ -67,7 +69,7 @@ def read_recipe(header: Header, embedding_rows: int) -> Recipe:
         # name.
         strips_after_markers="phi-3" in name or "phi3" in name,
         chat_template=read_templates(header, bos, as_text),
-        doubts=doubts,
+        warnings=warnings,
     )
 
 
@@ -98,12 +100,12 @@ def _adds_bos(header: Header, model: Bpe | SentencePiece) -> bool:
     return bool(header.get("tokenizer.ggml.add_bos_token", bool, default))
 
 
-def _bpe(header: Header, vocabulary: Vocabulary, doubts: list[str]) -> Bpe:
+def _bpe(header: Header, vocabulary: Vocabulary, warnings: list[str]) -> Bpe:
     name = header.get("tokenizer.ggml.pre", str, "")
     if header.get("tokenizer.ggml.model", str) == "gemma4":
         name = "gemma4"
     elif name in ("", "default"):
-        doubts.append("does not say how to cut text into words, so GPT-2's way is used")
+        warnings.append("names no pre-tokenizer, so GPT-2's is used")
         name = "gpt-2"
     elif name not in SPLITTINGS:
         header.refuse(f"its pre-tokenizer {name!r} is unknown; {_advice()}")
@@ -122,7 +124,7 @@ def _bpe(header: Header, vocabulary: Vocabulary, doubts: list[str]) -> Bpe:
         header.refuse(f"no merge fits its tokens, from the merge {broken[0]!r} on; {_advice()}")
     if broken:
         merge = first_and_more(list(map(repr, broken)))
-        doubts.append(f"lacks tokens for some merges, which are skipped: {merge}")
+        warnings.append(f"lacks tokens for some merges, which are skipped: {merge}")
     return Bpe(SPLITTINGS[name], merges)
 
 

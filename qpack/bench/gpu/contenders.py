@@ -105,7 +105,7 @@ def own_contenders(
         contenders["raw_tensor_core"] = ProductContender(rig, raws, raw_bytes, truth, None, most)
 
     dense = rig.table(*size)
-    rig.answers.require(dequantize_kernel(shape.raw_layout.name, dense.dtype))
+    rig.tests.require(dequantize_kernel(shape.raw_layout.name, dense.dtype))
     dequantize(rig.stream, raws[0], dense)
     dense_bytes = dense.end - dense.address
     tables = [Array2D.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from qpack.bench.results import RoutedTiming, StackResult
-from qpack.bench.workload import StackShape
+from qpack.bench.results import ExpertsResult, RoutedTiming
+from qpack.bench.workload import ExpertsShape
 from qpack.format_spec.artifact.transforms import padded_rows_for
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.layouts.targets import OLDEST_ARCH
@@ -19,9 +19,9 @@ from .contenders import ProductContender, checked_rows, relative_error
 from .rig import Rig
 
 
-def measure_stack(
-    rig: Rig, stack: StackShape, batches: Sequence[int], bandwidth: float
-) -> StackResult:
+def measure_experts(
+    rig: Rig, stack: ExpertsShape, batches: Sequence[int], bandwidth: float
+) -> ExpertsResult:
     shape, timings = stack.expert, {}
     assert shape.layout is not None
     for batch in batches:
@@ -35,10 +35,10 @@ def measure_stack(
         figures = (seconds * 1e6, rate / 1e9, rate / bandwidth)
         timings[batch] = RoutedTiming(*figures, error, error <= ProductContender.tolerance, speedup)
     sizes = (stack.experts, stack.chosen, shape.rows, shape.cols)
-    return StackResult(shape.kind.name, shape.layout.name, *sizes, timings)
+    return ExpertsResult(shape.kind.name, shape.layout.name, *sizes, timings)
 
 
-def _time_routed(rig: Rig, stack: StackShape, ids: NDArray[np.int32]) -> tuple[float, float]:
+def _time_routed(rig: Rig, stack: ExpertsShape, ids: NDArray[np.int32]) -> tuple[float, float]:
     """The seconds of one MoE matmul, and the relative error of the last token's results."""
     shape, stream = stack.expert, rig.stream
     assert shape.layout is not None
@@ -64,7 +64,7 @@ def _time_routed(rig: Rig, stack: StackShape, ids: NDArray[np.int32]) -> tuple[f
     return rig.seconds_for_each(calls), error
 
 
-def _time_cublas(rig: Rig, stack: StackShape, ids: NDArray[np.int32]) -> float:
+def _time_cublas(rig: Rig, stack: ExpertsShape, ids: NDArray[np.int32]) -> float:
     """The seconds that cuBLAS takes, not counting gathering tokens or reading the ids back."""
     shape, counts = stack.expert, np.unique(ids, return_counts=True)[1].tolist()
     x, y = rig.activations(max(counts), shape.cols)[1], rig.table(max(counts), shape.rows)

@@ -33,7 +33,7 @@ class Rig:
     def __init__(self, stream: Stream, timer: Timer) -> None:
         self.stream, self.device, self._timer = stream, stream.device, timer
         self.tuning, self.replayer = Tuning(self.device), Replayer(self.device)
-        self.answers = self_tests(self.device)
+        self.tests = self_tests(self.device)
         self._scope = ExitStack()
         self._scratch = range(0)
 
@@ -83,7 +83,7 @@ class Rig:
     def copy_bandwidths(self) -> tuple[float, float]:
         """VRAM bandwidth, as bytes read plus written a second: of memcpy, and of a copy kernel."""
         nbytes = _CACHES_IN_A_COPY * self.device.l2_bytes
-        self.answers.require(COPY_BYTES)
+        self.tests.require(COPY_BYTES)
         with self.scope():
             ends = (self.allocate(nbytes), self.allocate(nbytes), nbytes)
             memcpy = self.seconds_for_each([lambda: self.device.copy(self.stream.handle, *ends)])
@@ -115,7 +115,7 @@ class Rig:
         """The address and size of the matrix in its layout."""
         if (tiling := shape.tiling) is None:
             return raw, shape.rows * shape.row_bytes
-        self.answers.require(MOVE_BYTES)
+        self.tests.require(MOVE_BYTES)
         address = self.allocate(tiling.nbytes)
         self.replayer.apply(self.stream, tiling, raw, range(shape.rows), address)
         return address, tiling.nbytes

@@ -47,9 +47,7 @@ def _tune_shapes(rig: Rig, products: Sequence[Product], batch: int, done: set[st
                     *pipeline_groups(problem, rig.device.arch, rig.device.switched_off)
                 )
                 trusted = [
-                    pipeline
-                    for pipeline in pipelines
-                    if rig.answers.trusts(problem.kernel(pipeline))
+                    pipeline for pipeline in pipelines if rig.tests.trusts(problem.kernel(pipeline))
                 ]
                 seconds = partial(_seconds, rig, problems, x, y)
                 rig.tuning.record(

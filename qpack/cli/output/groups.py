@@ -28,7 +28,9 @@ def print_groups(groups: Sequence[Group]) -> None:
 def _note(group: Group) -> str:
     extra = group.layout_bytes - group.source_bytes
     notes = [
-        f"carried: {group.reason}" if group.layout == AS_IS and group.reason else group.reason,
+        f"kept as it is: {group.reason}"
+        if group.layout == AS_IS and group.reason
+        else group.reason,
         f"{format_size(extra)} over raw" if extra else "",
     ]
     return "; ".join(filter(None, notes))

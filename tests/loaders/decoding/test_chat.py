@@ -220,7 +220,7 @@ def test_no_memory_for_the_cache_is_an_error(monkeypatch, request, command):
         request.getfixturevalue("torch_steps")
     monkeypatch.setattr(CpuStep, "_empty_cache", lambda _, slots: np.zeros(slots << 50, np.uint8))
     monkeypatch.setattr(kv_cache, "pad", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    assert "not enough memory for the cache" in refusal(command, FIXTURE, "-p", "a", *ON_CPU)
+    assert "not enough memory for the KV cache" in refusal(command, FIXTURE, "-p", "a", *ON_CPU)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

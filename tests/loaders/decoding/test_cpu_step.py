@@ -66,10 +66,7 @@ def test_int8_is_close_and_the_same_on_any_number_of_threads(tmp_path):
 def test_it_skips_no_hook(tmp_path, module):
     model, _ = from_pretrained(write_model(tmp_path).path, "cpu")
     model.get_submodule(f"model.layers.0{module}").register_forward_hook(lambda _, __, y: -y)
-    decoder, logits = watched(model, 16)
-    if isinstance(decoder._step, CpuStep):
-        assert_decodes(model, decoder, logits, SOME, 3)
-    assert isinstance(decoder._step, CpuStep) == module.startswith(".mlp")
+    assert_decodes(model, *watched(model, 16), SOME, 3)
 
 
 def test_attention_without_its_kernel_says_so_and_runs_in_torch(tmp_path, monkeypatch):

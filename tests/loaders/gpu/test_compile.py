@@ -30,7 +30,9 @@ def cases():
     groups = [*map(listing.kernels_of, catalog.KERNEL_LAYOUTS.values()), listing.mixed_kernels()]
     kinds, archs = Counter(), Counter()
     for kernels in [*map(list, groups), *([one] for one in catalog.UNTYPED_KERNELS)]:
-        rarest = sorted(kernels[::-1], key=lambda kernel: kinds[kind_of(kernel)])
+        # Among equals, the later kernels are the larger and the likelier to spill.
+        kernels.reverse()
+        rarest = sorted(kernels, key=lambda kernel: kinds[kind_of(kernel)])
         for kernel in kernels if IS_EXHAUSTIVE else rarest[:SAMPLES_OF_A_LAYOUT]:
             family = kernel.layouts[0].family if kernel.layouts else None
             possible = [arch for arch in ARCHS if arch >= kernel.oldest_arch]
