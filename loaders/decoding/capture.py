@@ -38,39 +38,51 @@ class HostCrossings(TorchDispatchMode):
         return result
 
 
-def capture(
-    step: Callable[[], None], device: torch.device, model_name: str | None
-) -> torch.cuda.CUDAGraph | None:
-    """Run `step` once as a warm-up, to compile its kernels, and then capture it.
+class Capturer:
+    """Captures one decoder's graphs, of which only the latest is ever replayed.
 
-    Given `model_name`, it checks the warm-up for host transfers, and on finding one warns and
-    returns None, since a failed capture can leave torch unusable.
+    torch caches memory by stream and by graph pool, so all captures share one of each.
     """
-    with torch.cuda.device(device):
-        side, crossings, graph = torch.cuda.Stream(), HostCrossings(), None  # type: ignore[no-untyped-call]
-        side.wait_stream(torch.cuda.current_stream())
-        try:
-            with torch.cuda.stream(side):
-                with crossings if model_name else nullcontext():
-                    step()
-                if not crossings.names:
-                    graph = _record(step)
-        finally:
-            torch.cuda.current_stream().wait_stream(side)
-    if graph is None:
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # A pool lasts only as long as some graph uses it.
+        self._latest: torch.cuda.CUDAGraph | None = None
+
+    def capture(
+        self, step: Callable[[], None], model_name: str | None
+    ) -> torch.cuda.CUDAGraph | None:
+        """Run `step` once as a warm-up, to compile its kernels, and then capture it.
+
+        Given `model_name`, it checks the warm-up for host transfers, and on finding one warns and
+        returns None, since a failed capture can leave torch unusable.
+        """
+        with torch.cuda.device(self._device):
+            crossings = HostCrossings()
+            self._stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(self._stream):
+                    with crossings if model_name else nullcontext():
+                        step()
+                    if not crossings.names:
+                        return self._record(step)
+            finally:
+                torch.cuda.current_stream().wait_stream(self._stream)
         warn(
             f"{model_name} runs without a CUDA graph, and so more slowly: "
             f"its step waits for the host, in torch's {crossings.names[0]!r}"
         )
-    return graph
+        return None
 
-
-def _record(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    # Other threads may be using the GPU, and `torch.cuda.graph` would wait for them.
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
-        step()
-    finally:
-        graph.capture_end()
-    return graph
+    def _record(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        # During a capture torch cannot free its idle memory, such as a prefill's or an old KV cache.
+        torch.cuda.empty_cache()
+        graph, pool = torch.cuda.CUDAGraph(), self._latest.pool() if self._latest else None
+        # Other threads may be using the GPU, and `torch.cuda.graph` would wait for them.
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            step()
+        finally:
+            graph.capture_end()
+        self._latest = graph
+        return graph

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from qpack.loaders.cpu.compiler import KernelError
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.hf.fusion import blocks_in, has_foreign_hooks, is_untouched
-from .capture import capture
+from .capture import Capturer
 from .cpu_layers import CpuLayer, NeedsTorchError
 from .cpu_step import CpuStep
 from .fused_step import FusedStep
@@ -55,6 +56,10 @@ class Decoder:
         self._is_tried = self._is_stale = False
         self._remembers = remembers
         self._text: list[int] = []
+
+    @cached_property
+    def _capturer(self) -> Capturer:
+        return Capturer(self._device)
 
     @property
     def replays_graph(self) -> bool:
@@ -158,7 +163,7 @@ class Decoder:
 
     def _capture(self) -> None:
         """Capture the CUDA graph. Its warm-up run also advances the text by one token."""
-        self._graph = capture(self.step, self._device, None if self._is_tried else self._name)
+        self._graph = self._capturer.capture(self.step, None if self._is_tried else self._name)
         self._is_tried, self._is_stale = True, False
 
 
@@ -166,7 +171,7 @@ def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
     """The fastest Step implementation that is correct for this model."""
     record = model.qpack_architecture
     if not (record.plain_layers or record.scaled_layers) or _needs_forward_passes(model):
-        return ModelStep(model, capacity)
+        return ModelStep(model, capacity, gpu)
     gate = next((block.gate for block in record.blocks if block.name == "mlp"), None)
     if gpu is None:
         try:
@@ -178,7 +183,7 @@ def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
             pass
     if record.plain_layers:
         return FusedStep(model, capacity, gate, gpu)
-    return ModelStep(model, capacity)
+    return ModelStep(model, capacity, gpu)
 
 
 def _needs_forward_passes(model: Any) -> bool:

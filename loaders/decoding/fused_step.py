@@ -1,5 +1,6 @@
-"""The forward pass of a Llama-like model, in six fused launches per dense layer on a GPU."""
+"""The forward pass of a Llama-like model, in seven fused launches per dense layer on a GPU."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from .kv_cache import KvCache
 from .rotation import Rotation, rotary_angles
 from .step import Step
 
-# In prefill, the MLP runs in chunks of this size, to bound activation memory.
-_MLP_TOKENS_AT_ONCE = 2048
+# Prefill runs in chunks of this size, which bounds the activations and any attention mask.
+_PROMPT_TOKENS_AT_ONCE = 2048
 
 
 class FusedStep(Step):
@@ -22,8 +23,7 @@ class FusedStep(Step):
 
     def __init__(self, model: Any, capacity: int, gate: str | None, gpu: Device | None) -> None:
         self._body, self._gate, self._dtype = model.model, gate, model.dtype
-        grows = not (gpu and "short_attention" in gpu.switched_off)
-        self._cache = KvCache(capacity, model.device, grows)
+        self._cache = KvCache(capacity, model.device, gpu)
         self._rotations = [Rotation(one.self_attn, model.config, gpu) for one in self._body.layers]
         self._layers = [self._cache.add_layer() for _ in self._rotations]
         heads, like = self._rotations[0].heads, self._body.norm.weight
@@ -46,6 +46,13 @@ class FusedStep(Step):
         return length
 
     def run(self, ids: Tensor, every_position: bool = False) -> Tensor:
+        pieces = (self._forward(some) for some in torch.split(ids, _PROMPT_TOKENS_AT_ONCE))
+        x = torch.cat(list(pieces)) if every_position else deque(pieces, maxlen=1)[0][-1:]
+        hidden: Tensor = self._body.norm(x)
+        return hidden
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        x: Tensor
         x, (live, mask) = self._body.embed_tokens(ids), self._visible(len(ids))
         for layer, rotate, cache in zip(
             self._body.layers, self._rotations, self._layers, strict=True
@@ -57,14 +64,12 @@ class FusedStep(Step):
                 queries[None], cache.keys[:, :, :live], cache.values[:, :, :live], mask
             )
             x = project(layer.self_attn.o_proj, attended[0].flatten(1), residual=x)
-            parts = [self._mlp(layer, some) for some in torch.split(x, _MLP_TOKENS_AT_ONCE)]
-            x = torch.cat(parts) if parts[1:] else parts[0]
+            x = self._mlp(layer, x)
         self.position += len(ids)
-        hidden: Tensor = self._body.norm(x if every_position else x[-1:])
-        return hidden
+        return x
 
     def _visible(self, tokens: int) -> tuple[int, Tensor | None]:
-        """How many KV cache slots attention reads, and its mask. Prefill never materializes one."""
+        """How many KV cache slots attention reads, and its mask."""
         if tokens == 1:
             return self.slots, self._cache.masks(self.position, self._dtype)["full_attention"]
         length = int(self.position) + tokens

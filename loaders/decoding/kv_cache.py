@@ -12,10 +12,12 @@ from torch.nn.functional import pad
 from transformers import StaticLayer
 
 from qpack.format_spec.base.sizes import round_up
+from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.torch.decode_attention import LivePositions
 
 # Attention kernels copy a mask whose rows are not aligned.
 _MASK_ALIGNMENT = 16
-# Attention reads every slot, so the KV cache grows in small steps: this many slots, or for a long
+# torch's attention reads every slot, so the KV cache grows in small steps: this many slots, or for a long
 # text up to a quarter of its length.
 _LEAST_GROWTH = 256
 
@@ -60,6 +62,8 @@ class CacheLayer(StaticLayer):  # type: ignore[no-untyped-call]
         self.is_sliding = ring.window is not None
         # If set, `keys` and `values` are views of its two halves, as the RoPE kernel needs.
         self.both: Tensor | None = None
+        # For latent attention, whose key is the two side by side: `keys` and `values` view this.
+        self._joined: Tensor | None = None
 
     def allocate_both(self, heads: int, size: int, like: Tensor) -> None:
         self.both, self.is_initialized = like.new_zeros((2 * heads, 0, size)), True
@@ -71,6 +75,10 @@ class CacheLayer(StaticLayer):  # type: ignore[no-untyped-call]
         if self.both is not None:
             self.both = self._padded(self.both)
             self.keys, self.values = self.both[None].chunk(2, 1)
+        elif self._joined is not None:
+            self._joined, size = self._padded(self._joined), self.keys.shape[-1]
+            self.keys, self.values = self._joined[..., :size], self._joined[..., size:]
+            self.keys.qpack_joined = self._joined
         elif self.is_initialized:
             self.keys = self._padded(self.keys)
             self.values = self._padded(self.values)
@@ -80,6 +88,9 @@ class CacheLayer(StaticLayer):  # type: ignore[no-untyped-call]
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
+            if key_states.shape[-1] != value_states.shape[-1]:
+                self._joined = torch.cat([self.keys, self.values], -1)
+                self.resize()
         self.keys.index_copy_(2, self.ring.targets, key_states)
         self.values.index_copy_(2, self.ring.targets, value_states)
         return self.keys, self.values
@@ -92,8 +103,10 @@ class CacheLayer(StaticLayer):  # type: ignore[no-untyped-call]
 class KvCache:
     """The KV cache of all attention layers, for one sequence of up to `capacity` tokens."""
 
-    def __init__(self, capacity: int, device: torch.device, grows: bool = True) -> None:
-        self._most, self._grows, self.slots = round_up(capacity, _MASK_ALIGNMENT), grows, 0
+    def __init__(self, capacity: int, device: torch.device, gpu: Device | None) -> None:
+        self._most, self.slots = round_up(capacity, _MASK_ALIGNMENT), 0
+        off = gpu.switched_off if gpu else ()
+        self._grows, self._gpu = "short_attention" not in off, None if "attention" in off else gpu
         self.position = torch.zeros(1, dtype=torch.int64, device=device)
         # Keyed by transformers' layer type.
         self._rings: dict[str, Ring] = {}
@@ -123,7 +136,12 @@ class KvCache:
 
     def masks(self, positions: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         """Set where these positions will be written, and return each layer type's mask."""
-        return {kind: ring.place(positions, dtype) for kind, ring in self._rings.items()}
+        masks: dict[str, Any] = {}
+        for kind, ring in self._rings.items():
+            masks[kind] = ring.place(positions, dtype)
+            if self._gpu and len(positions) == 1:
+                masks[kind].qpack_live = LivePositions(self._gpu, positions, ring.window)
+        return masks
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens. Later slots are zeroed, as a mask does not hide a NaN."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import StaticCache, StaticLayer
 
+from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.hf.attention import own_attention
 from qpack.loaders.hf.rotary import fixed_context
 from .kv_cache import KvCache
@@ -18,9 +19,9 @@ _PROMPT_TOKENS_AT_ONCE = 1024
 
 
 class ModelStep(Step):
-    def __init__(self, model: Any, capacity: int) -> None:
+    def __init__(self, model: Any, capacity: int, gpu: Device | None) -> None:
         self._model, self._dtype, self._capacity = model, model.dtype, capacity
-        self._cache = KvCache(capacity, model.device)
+        self._cache = KvCache(capacity, model.device, gpu)
         self.position = self._cache.position
         # transformers' cache keeps the recurrent states. qpack's layers replace its attention ones.
         self._whole = StaticCache(config=model.config, max_cache_len=capacity)

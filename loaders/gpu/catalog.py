@@ -19,6 +19,7 @@ from .engines import (
 )
 
 WARP = 32
+ATTENTION_THREADS = 4 * WARP
 BFLOAT16_ARCH = 80
 ACTIVATION_DTYPES = ("float16", "bfloat16")
 CUDA_TYPES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
@@ -78,6 +79,17 @@ class RoutedFp32Kernel(Kernel):
     layout: Layout
 
 
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel(Kernel):
+    kind = "attention"
+    dtype: str
+    key_size: int
+    value_size: int
+    # The most query heads that share one read of the KV cache.
+    queries: int
+
+
+MERGE_ATTENTION = Kernel("merge_attention", ("attention",))
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
 COPY_ROWS = Kernel("copy_rows", ("dense",))
 COPY_BYTES = Kernel("copy_bytes", ("dense",))
@@ -89,6 +101,7 @@ ROTATE_AND_CACHE = Kernel("rotate_and_cache", ("rotary",))
 SORT_PAIRS = Kernel("sort_pairs", ("readers", "product", "pairs", "sort_pairs"))
 UNTYPED_KERNELS = (
     SORT_PAIRS,
+    MERGE_ATTENTION,
     ROTATE_AND_CACHE,
     MOVE_BYTES,
     COPY_ROWS,
@@ -194,3 +207,16 @@ def dequantize_kernel(layout_name: str, dtype: str) -> Kernel:
     return DequantizeKernel(
         name, ("dequantize",), entry, layouts=(layout,), layout=layout, dtype=dtype
     )
+
+
+@cache
+def attention_kernel(dtype: str, key_size: int, value_size: int, queries: int) -> AttentionKernel:
+    name = f"attention_{dtype}_k{key_size}_v{value_size}_q{queries}"
+    part = f"PartialAttention<{CUDA_TYPES[dtype]}, {key_size}, {value_size}, {queries}>"
+    entry = (
+        f'extern "C" __global__ __launch_bounds__({ATTENTION_THREADS}) void {name}'
+        f"(const Attention task) {{ {part}::run(task); }}"
+    )
+    sizes = {"key_size": key_size, "value_size": value_size, "queries": queries}
+    parts = ("attention", "partial_attention")
+    return AttentionKernel(name, parts, entry, OLDEST_ARCH, (), dtype=dtype, **sizes)

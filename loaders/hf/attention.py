@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from qpack.loaders.torch.decode_attention import attend_to_live
+
 _NAME = "qpack"
 # The most float32 scores to materialize at once, where torch's fused kernels cannot be used.
 _SCORES_AT_ONCE = 1 << 26
@@ -27,14 +29,20 @@ def attend(
     """Grouped-query attention, from [batch, head, token, size] to [batch, token, head, size].
 
     With no `mask`, the tokens start at position 0 and attend causally. `cap` soft-caps the scores,
-    and `sinks` has an attention sink's score for each head; both need an additive mask.
+    and `sinks` has an attention sink's score for each head; both need an additive mask. A decode step
+    on a GPU marks its mask with `qpack_live`, and then qpack's kernel runs in place of torch's.
     """
     (batch, heads, tokens, size), kv_heads = queries.shape, keys.shape[1]
+    scale = size**-0.5 if scale is None else scale
+    if live := getattr(mask, "qpack_live", None):
+        own = attend_to_live(queries[0, :, 0], keys[0], values[0], live, scale, cap, sinks)
+        if own is not None:
+            return own[None, None]
     if cap or sinks is not None:
         assert mask is not None
         step = max(1, _SCORES_AT_ONCE // (batch * heads * keys.shape[2]))
         pieces = zip(torch.split(queries, step, 2), torch.split(mask, step, 2), strict=True)
-        how = (size**-0.5 if scale is None else scale, cap, sinks)
+        how = (scale, cap, sinks)
         found = torch.cat([_unfused(some, keys, values, own, *how) for some, own in pieces], 2)
     elif tokens == 1:
         # Query heads that share a KV head are passed as its tokens, so the KV cache is read once.

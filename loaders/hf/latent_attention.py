@@ -38,7 +38,9 @@ def attend_in_latent_space(attention: Any, keys: Weight, values: Weight) -> nn.M
 @cache
 def _unexpanded(original: type) -> type:
     def expand_kv(_: object, latent: Tensor, turned: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.cat([latent, turned], -1), latent
+        # qpack's KV cache keeps the two side by side, which spares a copy of it at every step.
+        joined = getattr(latent, "qpack_joined", None)
+        return torch.cat([latent, turned], -1) if joined is None else joined, latent
 
     return type(original.__name__, (original,), {"expand_kv": expand_kv})
 

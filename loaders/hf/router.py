@@ -82,7 +82,9 @@ def router_like(
     """A Router to replace transformers' `original`, which is on the meta device."""
     router: Router = _derived_from(original.__class__)(config, weight, bias)
     router.hold_places_of(original, ["weight"], zero)
-    router.e_score_correction_bias = getattr(original, "e_score_correction_bias", None)
+    # It decides between near ties, so it stays float32 whatever type transformers gave it.
+    correction = getattr(original, "e_score_correction_bias", None)
+    router.e_score_correction_bias = None if correction is None else correction.detach().float()
     # The order of Granite's results differs among transformers' releases.
     results = original.to_empty(device="cpu")(original.weight[:1])
     router.gives_ids_first = not results[0].is_floating_point()

@@ -16,7 +16,7 @@ from .llama_bench import run_llama_bench
 from .random_model import Shape
 from .results import TokenRate, WholeTokens
 
-POSITIONS, PROMPTS, TOKENS = (128, 4096), (128, 512, 2048), 64
+POSITIONS, PROMPTS, TOKENS = (128, 4096, 32768), (128, 512, 2048), 64
 # The length of the one prompt that is timed on the CPU. Decoding is timed after it.
 CPU_PROMPT = 512
 

@@ -63,7 +63,7 @@ def write_model(path: Path, shape: Shape, served: bool = False) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_name("random weights")
     writer.add_block_count(shape.layers)
-    writer.add_context_length(8192)
+    writer.add_context_length(1 << 16)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.hidden)
     writer.add_head_count(shape.width // HEAD_SIZE)

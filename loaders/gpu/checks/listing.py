@@ -1,7 +1,7 @@
 """Lists the kernels that there are to test."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import cycle, product
 
 from qpack.format_spec.layouts.shipped import LAYOUTS, Layout
 from qpack.loaders.gpu import catalog
@@ -12,6 +12,15 @@ from qpack.loaders.gpu.engines import ASYNC_ARCH, TENSOR_CORE, engines_for, pipe
 _USUAL_PAIRS = (
     *("q2_k q3_k", "q2_k q4_k", "q3_k q5_k", "iq4_xs q5_k", "q4_k q5_k", "q4_k q6_k", "q5_k q6_k"),
     *("iq4_nl q5_1", "q4_0 q5_0", "q5_0 q8_0"),
+)
+# The sizes of a key and of a value, and the query heads that share them.
+_USUAL_HEADS = (
+    (96, 96, 1),
+    (128, 128, 4),
+    (64, 64, 8),
+    (256, 256, 2),
+    (576, 512, 8),
+    (512, 512, 8),
 )
 
 
@@ -53,8 +62,15 @@ def mixed_kernels() -> Iterator[Kernel]:
                 yield matmul_kernel(names, engine, "float16", tokens, pipeline)
 
 
+def attention_kernels() -> Iterator[Kernel]:
+    """For the commonest shapes of heads, and DeepSeek's latent one. Others are made alike."""
+    for dtype, shape in zip(cycle(catalog.CUDA_TYPES), _USUAL_HEADS):
+        yield catalog.attention_kernel(dtype, *shape)
+
+
 def all_kernels() -> Iterator[Kernel]:
     yield from catalog.UNTYPED_KERNELS
     for layout in catalog.KERNEL_LAYOUTS.values():
         yield from kernels_of(layout)
     yield from mixed_kernels()
+    yield from attention_kernels()

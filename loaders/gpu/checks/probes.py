@@ -13,7 +13,7 @@ from qpack.loaders.gpu.launch import dense, quantized, rotary
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import CompileError, Device
-from . import product_probes
+from . import attention_probe, product_probes
 from .test_data import ROWS, TestData, is_close, rounded
 
 
@@ -119,6 +119,8 @@ def _copy_bytes(bench: TestData, kernel: Kernel) -> Iterator[bool]:
 
 
 _PROBES: dict[str, Callable[[TestData, Any], Iterator[bool]]] = {
+    "attention": attention_probe.partial,
+    "merge_attention": attention_probe.merge,
     "matmul": product_probes.matmul,
     "routed_fp32": product_probes.routed_fp32,
     "sort_pairs": product_probes.sort_pairs,

@@ -19,7 +19,16 @@ from qpack.loaders.gpu.catalog import Kernel
 
 Shape: TypeAlias = tuple[int, int, int]
 MATMUL_SWITCHES = ("ring", "staging", "several_passes", "raw_tensor_cores", "mixed_types")
-SWITCHES = (*MATMUL_SWITCHES, "norm", "gate", "residual", "rotary", "short_attention", "lookahead")
+SWITCHES = (
+    *MATMUL_SWITCHES,
+    "norm",
+    "gate",
+    "residual",
+    "rotary",
+    "attention",
+    "short_attention",
+    "lookahead",
+)
 
 
 class CompileError(DeviceError):

@@ -186,5 +186,6 @@ GLM = Architecture(
     sizes=_SIZES,
     blocks=(ATTENTION_BLOCK, *_BLOCKS),
     expert_gate="silu",
+    overflows_float16=True,
 )
 RECORDS = (DEEPSEEK, GLM)

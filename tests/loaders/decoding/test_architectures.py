@@ -164,11 +164,11 @@ def test_rows_that_stand_for_no_token_are_never_chosen(tmp_path):
 @needs_cuda
 @pytest.mark.kernel
 @pytest.mark.parametrize("name", [*DENSE_AND_MOE, *HYBRIDS, "other/gemma4_text"])
-def test_a_graph_gives_the_cpus_logits(name):
+def test_a_graph_gives_the_cpus_logits(gpu, name):
     path = Tiny(name).path()
     decoder, logits = watched(from_pretrained(path, "cuda", dtype="float16")[0], 16)
     tokens, found = decoded(decoder, logits, TEXT[:7], 4)
-    assert decoder.replays_graph
+    assert decoder.replays_graph and "merge_attention" in gpu.launched
     expected = plain_logits(from_pretrained(path, "cpu")[0], TEXT[:7], tokens)
     assert mean_divergence(expected, found) < 1e-4
 
@@ -182,6 +182,7 @@ def test_a_kept_cache_that_grows_is_captured_again(tmp_path):
     first = decoder._graph
     tokens, found = decoded(decoder, logits, prompt, 3)
     assert decoder.replays_graph and decoder._graph is not first
+    assert decoder._graph.pool() == first.pool()
     assert mean_divergence(plain_logits(written.reference, prompt, tokens), found) < 1e-4
 
 

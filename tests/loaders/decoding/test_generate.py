@@ -53,7 +53,7 @@ def test_the_decoder_gives_greedy_tokens_for_one_text_after_another(
     torch_steps, tmp_path, monkeypatch, name
 ):
     monkeypatch.setattr(model_step, "_PROMPT_TOKENS_AT_ONCE", 3)
-    monkeypatch.setattr(fused_step, "_MLP_TOKENS_AT_ONCE", 3)
+    monkeypatch.setattr(fused_step, "_PROMPT_TOKENS_AT_ONCE", 3)
     written = write_model(tmp_path, name)
     decoder = Decoder(on_cpu(written.path)[0], 40)
     for prompt in (SOME, SOME[3:4], SOME[1:]):

@@ -28,8 +28,9 @@ def kind_of(kernel):
 def cases():
     """Each layout gets the kinds of kernel, and the GPUs, that have been compiled least so far."""
     groups = [*map(listing.kernels_of, catalog.KERNEL_LAYOUTS.values()), listing.mixed_kernels()]
+    alone = [*catalog.UNTYPED_KERNELS, *listing.attention_kernels()]
     kinds, archs = Counter(), Counter()
-    for kernels in [*map(list, groups), *([one] for one in catalog.UNTYPED_KERNELS)]:
+    for kernels in [*map(list, groups), *([one] for one in alone)]:
         # Among equals, the later kernels are the larger and the likelier to spill.
         kernels.reverse()
         rarest = sorted(kernels, key=lambda kernel: kinds[kind_of(kernel)])
@@ -39,7 +40,7 @@ def cases():
             arch = min(possible, key=lambda arch: archs[family, arch])
             kinds[kind_of(kernel)] += 1
             archs[family, arch] += 1
-            yield kernel, possible if IS_EXHAUSTIVE or not kernel.layouts else [arch]
+            yield kernel, possible if IS_EXHAUSTIVE or kernel in catalog.UNTYPED_KERNELS else [arch]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ WITHIN = {
     "activation_traffic": 1.0,
     "bytes_in_flight": {"Q4_K": 32768},
     "bank_conflicts": 0,
+    "attention_traffic": 1.05,
+    "attention_blocks": {"H100": 132},
 }
 
 
@@ -51,13 +53,14 @@ def test_activations_that_are_not_staged_are_read_for_every_tile_row(monkeypatch
 
 
 def test_what_is_not_fused_shows_as_launches():
-    assert launches.per_layer() == (6, 4)
-    assert launches.per_layer(frozenset({"mixed_types", "norm"})) == (9, 5)
+    assert launches.per_layer() == (7, 4)
+    assert launches.per_layer(frozenset({"mixed_types", "norm"})) == (10, 5)
 
 
 @pytest.mark.parametrize("key", WITHIN)
 def test_each_budget_is_held(key):
-    past = {"Q4_K": 32767} if key == "bytes_in_flight" else WITHIN[key] + 1
+    floors = {"bytes_in_flight": {"Q4_K": 32767}, "attention_blocks": {"H100": 131}}
+    past = floors.get(key) or WITHIN[key] + 0.01
     assert [len(list(failures(WITHIN | extra, []))) for extra in ({}, {key: past})] == [0, 1]
 
 

@@ -41,12 +41,21 @@ def test_a_dense_an_moe_and_a_hybrid_model_run_on_the_fused_kernels(gpu, name):
         ("gemma2", 80, torch.bfloat16),
         ("gpt_oss", 80, torch.bfloat16),
         ("gpt_oss", 75, torch.float32),
+        ("glm4_moe", 80, torch.bfloat16),
         ("qwen3", 80, torch.float16),
     ],
 )
 def test_a_model_that_overflows_float16_gets_a_wider_type(interpreter, name, arch, dtype):
     interpreter(arch)
     assert from_pretrained(Tiny(name).path("F32"), "cuda")[0].dtype == dtype
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_routing_bias_is_never_rounded(name, dtype):
+    model, _ = from_pretrained(Tiny(name).path(), "cpu", dtype=dtype)
+    stored = model.qpack["blk.1.exp_probs_b.bias"].dequantize(torch.float32)
+    assert torch.equal(model.model.layers[1].mlp.gate.e_score_correction_bias, stored)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from qpack.hf import from_pretrained
 from qpack.loaders.decoding import kv_cache
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampling
-from qpack.loaders.hf import attention
 from qpack.torch import Embedding, Linear
 from tests.standin.machine import machine
 from tests.support.gpus import cuda_device, real_gpu
@@ -138,21 +137,13 @@ def test_sampling_is_in_the_graph_and_the_host_is_a_step_ahead(tmp_path, monkeyp
 
 
 @pytest.mark.skipif(real_gpu(), reason="counts the stand-in's nodes")
-def test_a_layer_adds_six_nodes_to_the_graph(tmp_path, monkeypatch):
+def test_a_layer_adds_seven_nodes_to_the_graph(tmp_path, monkeypatch):
     nodes, end = [], torch.cuda.CUDAGraph.capture_end
-    attend = attention.scaled_dot_product_attention
 
     def captured():
         capture = machine.stream(torch.cuda.current_stream().cuda_stream).capture
         return capture.nodes if capture else []
 
-    def as_one_node(*arguments, **options):
-        """The stand-in has no fused attention."""
-        before, found = len(captured()), attend(*arguments, **options)
-        del captured()[before + 1 :]
-        return found
-
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", as_one_node)
     monkeypatch.setattr(
         torch.cuda.CUDAGraph,
         "capture_end",
@@ -162,4 +153,4 @@ def test_a_layer_adds_six_nodes_to_the_graph(tmp_path, monkeypatch):
         path = write_seed_model(tmp_path, small_llama(layers), whole=True)
         with opened(path, cuda_device()) as model:
             Decoder(model, 16).generate([1], 1)
-    assert nodes[1] - nodes[0] == 6
+    assert nodes[1] - nodes[0] == 7
