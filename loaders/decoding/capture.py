@@ -75,7 +75,7 @@ class Capturer:
         return None
 
     def _record(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        # During a capture torch cannot free its idle memory, such as a prefill's or an old KV cache.
+        # During a capture torch cannot free its idle memory, such as an old KV cache.
         torch.cuda.empty_cache()
         graph, pool = torch.cuda.CUDAGraph(), self._latest.pool() if self._latest else None
         # Other threads may be using the GPU, and `torch.cuda.graph` would wait for them.

@@ -17,8 +17,8 @@ from qpack.loaders.torch.decode_attention import LivePositions
 
 # Attention kernels copy a mask whose rows are not aligned.
 _MASK_ALIGNMENT = 16
-# torch's attention reads every slot, so the KV cache grows in small steps: this many slots, or for a long
-# text up to a quarter of its length.
+# torch's attention reads every slot, so the KV cache grows in small steps: this many slots, or for
+# a long text up to a quarter of its length.
 _LEAST_GROWTH = 256
 
 

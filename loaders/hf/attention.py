@@ -29,8 +29,8 @@ def attend(
     """Grouped-query attention, from [batch, head, token, size] to [batch, token, head, size].
 
     With no `mask`, the tokens start at position 0 and attend causally. `cap` soft-caps the scores,
-    and `sinks` has an attention sink's score for each head; both need an additive mask. A decode step
-    on a GPU marks its mask with `qpack_live`, and then qpack's kernel runs in place of torch's.
+    and `sinks` has an attention sink's score for each head; both need an additive mask. On a GPU,
+    a decode step marks its mask with `qpack_live`, so that qpack's kernel runs and not torch's.
     """
     (batch, heads, tokens, size), kv_heads = queries.shape, keys.shape[1]
     scale = size**-0.5 if scale is None else scale

@@ -9,7 +9,8 @@ from typing import Any
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu.engines import TENSOR_CORE
-from . import attention, kernels, launches, memory
+from . import attention, kernels, launches, memory, occupancy
+from .cards import CARDS
 from .kernels import BUDGETS, Count
 
 _PACKED = {one.contract.type: name for name, one in LAYOUTS.items() if one.variant == "mma16"}
@@ -42,8 +43,10 @@ def summarize(counts: Sequence[Count]) -> dict[str, Any]:
         "launches_per_routed_layer": launches.per_routed_layer(),
         "bytes_in_flight": {kind: memory.bytes_in_flight(name) for kind, name in _PACKED.items()},
         "activation_traffic": round(traffic["Q4_K", 16][0], 3),
-        "attention_blocks": {card: attention.thread_blocks(card) for card in attention.CARDS},
+        "attention_blocks": {card: attention.thread_blocks(card) for card in CARDS},
         "attention_traffic": max(map(attention.traffic, attention.HEADS)),
+        "resident_warps": {card: occupancy.resident_warps(card) for card in CARDS},
+        "useful_columns": {card: round(occupancy.useful_columns(card), 3) for card in CARDS},
         "bank_conflicts": sum(conflicts for _, conflicts in traffic.values()),
         "instructions_per_weight": {
             kind: {m: round(on_h100[name, m].per_weight, 3) for m in TENSOR_CORE.passes}
@@ -62,11 +65,12 @@ def failures(summary: dict[str, Any], counts: Sequence[Count]) -> Iterator[str]:
     ):
         if summary[key] > BUDGETS[key]:
             yield f"{key} is {summary[key]}, over {BUDGETS[key]}"
-    for kind, nbytes in summary["bytes_in_flight"].items():
-        if nbytes < BUDGETS["bytes_in_flight"]:
-            yield f"{kind} has {nbytes} bytes in flight, under {BUDGETS['bytes_in_flight']}"
+    for key in ("bytes_in_flight", "resident_warps", "useful_columns"):
+        for name, count in summary[key].items():
+            if count < BUDGETS[key]:
+                yield f"{key} is {count} for {name}, under {BUDGETS[key]}"
     for card, blocks in summary["attention_blocks"].items():
-        if blocks < attention.CARDS[card][1]:
+        if blocks < CARDS[card][1]:
             yield f"attention has {blocks} thread blocks, fewer than the {card}'s multiprocessors"
     if summary["bank_conflicts"]:
         yield f"{summary['bank_conflicts']} bank conflicts"

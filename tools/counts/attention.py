@@ -1,15 +1,13 @@
 """How decode attention fills each card, and how often it reads the KV cache."""
 
-from unittest import mock
+import math
 
 import torch
 
-from qpack.loaders.gpu.catalog import AttentionKernel
 from qpack.loaders.torch.decode_attention import LivePositions, attend_to_live
 from tests.support.interpreted_device import InterpretedDevice
+from .cards import recording
 
-# The compute capability and the multiprocessors.
-CARDS = {"RTX 3090": (86, 82), "RTX 4090": (89, 128), "RTX 5090": (120, 170), "H100": (90, 132)}
 # Query heads, KV heads and their size, in the layers that have no sliding window.
 HEADS = {
     "Llama-3-8B": (32, 8, 128),
@@ -32,16 +30,11 @@ def _attend(device: InterpretedDevice, model: str, slots: int, live: int) -> tor
 
 def thread_blocks(card: str) -> int:
     """The fewest that any of the models launches, at POSITIONS. No kernel runs."""
-    device, fewest = InterpretedDevice(*CARDS[card]), []
-    with (
-        mock.patch.object(device, "launch") as launch,
-        mock.patch("qpack.loaders.gpu.checks.self_test.SelfTests.trusts"),
-    ):
+    with recording(card) as device:
         for model in HEADS:
             _attend(device, model, POSITIONS, POSITIONS)
-    for _, kernel, (x, y, z), *_ in (call.args for call in launch.call_args_list):
-        fewest += [x * y * z] * isinstance(kernel, AttentionKernel)
-    return int(min(fewest))
+        launches = [call.args for call in device.launch.call_args_list]
+    return min(math.prod(grid) for _, kernel, grid, *_ in launches if kernel.kind == "attention")
 
 
 def traffic(model: str, slots: int = 256, live: int = 150) -> float:

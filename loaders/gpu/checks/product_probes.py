@@ -44,8 +44,12 @@ def sort_pairs(bench: TestData, kernel: Kernel) -> Iterator[bool]:
     routes = Routes(bench.put(ids, "int64"), _HELD, _EXPERTS)
     runs = routes.sorted(bench.stream, 8, lambda n: bench.empty(1, n, "uint8").address).runs
     assert runs is not None
-    found = sorted(run for run in bench.get(runs).tolist() if any(run))
-    yield found == sorted(_runs_of(ids, 8).tolist())
+    found = bench.get(runs)
+    yield sorted(found[found > 0]) == list(range(1, len(ids) + 1))
+    # Which of an expert's runs a pair is in may vary, so only their experts are compared.
+    experts = np.array([-2, *np.where(np.isin(ids, _HELD), ids, -1)])
+    own, expected = (experts[one[one.any(1)]].tolist() for one in (found, _runs_of(ids, 8)))
+    yield sorted(own) == sorted(expected)
 
 
 def _runs_of(ids: NDArray[Any], slots: int) -> NDArray[Any]:

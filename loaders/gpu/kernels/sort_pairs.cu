@@ -1,10 +1,20 @@
-// Groups (token, expert) pairs by expert, into runs of `slots` pairs. Each warp handles one expert
-// and claims its runs from an atomic counter, so the order of the runs may vary, but not their
-// contents. The output starts zeroed and 0 means empty, so a slot stores its pair's index + 1.
-extern "C" __global__ void sort_pairs(const Routes routes, int pairs, int slots, int* runs, int* claimed) {
-  const int expert = NOT_HELD + int(blockIdx.x), count = count_pairs_of(expert, routes, pairs);
-  if (count == 0) return;
-  const int first = threadIdx.x == 0 ? atomicAdd(claimed, (count - 1) / slots + 1) : 0;
-  runs += i64(__shfl_sync(WHOLE_WARP, first, 0)) * slots;
-  for_pairs_of(expert, routes, 0, pairs, [&](int pair, int slot) { runs[slot] = pair + 1; });
+// Groups (token, expert) pairs by expert, into runs of `slots` pairs: a counting sort in one thread
+// block. Atomics decide where a pair lands among its expert's, which changes no result.
+//
+// Everything starts zeroed, and 0 means an empty slot, so a slot stores its pair's index + 1.
+// `counters` has one for the runs that are claimed, one for NOT_HELD, and one for each expert.
+extern "C" __global__ __launch_bounds__(1024) void sort_pairs(const Routes routes, int pairs, int slots,
+                                                              int* runs, int* counters) {
+  int* const cursors = counters + 1 - NOT_HELD;
+  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) atomicAdd(cursors + expert_of(routes, pair), 1);
+  __syncthreads();
+  // Each expert's count becomes the index of its first slot.
+  for (int expert = NOT_HELD + int(threadIdx.x); expert < routes.experts; expert += blockDim.x) {
+    const int count = atomicAdd(cursors + expert, 0);
+    if (count) atomicAdd(cursors + expert, atomicAdd(counters, (count - 1) / slots + 1) * slots - count);
+  }
+  __syncthreads();
+  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+    runs[atomicAdd(cursors + expert_of(routes, pair), 1)] = pair + 1;
+  }
 }

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qpack.format_spec.base.sizes import ceil_div
+from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.gpu.catalog import SORT_PAIRS, WARP
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .arguments import DTYPE_CODES, GATE_CODES, ROUTES, id_fields, struct
 from .quantized import MAX_GRID_Y, ProductLaunch
+
+_MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,13 @@ class Routes:
     def sorted(self, stream: Stream, slots: int, scratch: Callable[[int], int]) -> "Routes":
         """Group the pairs by expert into runs of `slots`, with enough spare runs for any ids."""
         rows = math.prod(_grid_of(self.pairs // slots + min(len(self.held) + 1, self.pairs)))
-        nbytes = 4 * (rows * slots + 1)
+        nbytes = 4 * (rows * slots + 2 + len(self.held))
         runs = Array2D.dense(scratch(nbytes), "int32", rows, slots)
         stream.device.zero(stream.handle, runs.address, nbytes)
         sizes = (np.int32(self.pairs), np.int32(slots))
         addresses = (np.uint64(runs.address), np.uint64(runs.end))
-        grid = (len(self.held) + 1, 1, 1)
-        stream.launch(SORT_PAIRS, grid, (WARP, 1, 1), self._struct(), *sizes, *addresses)
+        block = (min(round_up(self.pairs, WARP), _MOST_THREADS), 1, 1)
+        stream.launch(SORT_PAIRS, (1, 1, 1), block, self._struct(), *sizes, *addresses)
         return replace(self, runs=runs)
 
     def multiply(

@@ -108,11 +108,16 @@ class Problem:
         return [shape for shape in shapes if self.fits(shape, device)]
 
     def fits(self, shape: LaunchShape, device: Device) -> bool:
-        return self.shared_bytes(shape) + _RUN_BYTES * (self.runs > 0) <= device.shared_bytes
+        return self._all_shared_bytes(shape) <= device.shared_bytes
+
+    def _all_shared_bytes(self, shape: LaunchShape) -> int:
+        """With the static part, which an MoE matmul has."""
+        return self.shared_bytes(shape) + _RUN_BYTES * (self.runs > 0)
 
     def resident_warps(self, shape: LaunchShape, device: Device) -> int:
         """A lower bound on the warps that are resident on one SM."""
-        room, each = (n + _RESERVED_BYTES for n in (device.shared_bytes, self.shared_bytes(shape)))
+        room = device.shared_bytes + _RESERVED_BYTES
+        each = self._all_shared_bytes(shape) + _RESERVED_BYTES
         return min(self._warps(shape.pipeline), room // each * shape.split * shape.row_warps)
 
     def cost(self, shape: LaunchShape, device: Device) -> tuple[float, int, int]:

@@ -9,8 +9,13 @@ import msgspec
 from qpack.format_spec.base.digests import digest
 from qpack.format_spec.base.errors import os_errors, warn
 from qpack.loaders.core.cache_folder import cache_folder, replace_file
+from qpack.loaders.gpu.engines import REGISTERS
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
 from qpack.loaders.gpu.runtime.device import Device
+
+# Two for each of a multiprocessor's four tensor cores: one issues while the other waits. A pipeline
+# whose shared memory leaves fewer gives way to the next.
+_LEAST_RESIDENT_WARPS = 8
 
 
 class _Results(msgspec.Struct):
@@ -41,7 +46,13 @@ class Tuning:
         if stored and stored in problem.candidates(list(chain(*pipelines)), self.device):
             yield stored
         for group in pipelines:
-            if shapes := problem.candidates(group, self.device):
+            shapes = [
+                shape
+                for shape in problem.candidates(group, self.device)
+                if problem.resident_warps(shape, self.device) >= _LEAST_RESIDENT_WARPS
+                or shape.pipeline == REGISTERS
+            ]
+            if shapes:
                 yield min(shapes, key=lambda shape: problem.cost(shape, self.device))
 
     def crossover(self, problem: Problem) -> int | None:

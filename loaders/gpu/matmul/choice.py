@@ -28,7 +28,7 @@ class Request(NamedTuple):
 
     `ranking` asks for an argmax, which is fused at any batch size. A norm or a gate is fused if
     possible. For an MoE matmul, `runs` is the expected number of runs (groups of one expert's
-    tokens), and `batch` is the most tokens that one expert can have.
+    tokens), and `batch` is the tokens that one expert gets on average.
     """
 
     dtype: str

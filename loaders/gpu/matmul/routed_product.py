@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from qpack.format_spec.base.sizes import ceil_div
 from qpack.loaders.gpu.catalog import RUN_PAIRS, SORT_PAIRS, routed_fp32_kernel
 from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.engines import EXACT_TOKENS
@@ -66,9 +67,11 @@ class RoutedProduct:
 
     def _steps(self, routes: Routes, dtype: str, gate: str | None) -> list[_Step]:
         """Choose and cache the launches. Sizes are bucketed, to keep the cache small."""
-        all_runs = min(routes.pairs, routes.all_experts + routes.pairs // RUN_PAIRS)
+        # A pass is as wide as an expert's tokens are on average. A busier expert takes several.
+        batch = min(routes.tokens, ceil_div(routes.pairs, routes.all_experts), RUN_PAIRS)
+        all_runs = min(routes.pairs, routes.all_experts + routes.pairs // max(batch, EXACT_TOKENS))
         runs = 1 << max(all_runs * len(routes.held) // routes.all_experts - 1, 0).bit_length()
-        batch, off = min(routes.tokens, RUN_PAIRS), self._tuning.device.switched_off
+        off = self._tuning.device.switched_off
         request = Request(dtype, batch, gate=gate, switched_off=off, runs=runs)
         if request not in self._chosen:
             self._chosen[request] = self._choose(request)

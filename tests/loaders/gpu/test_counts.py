@@ -4,7 +4,8 @@ import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import engines
-from tools.counts import kernels, launches, memory, sass
+from qpack.loaders.gpu.matmul import autotuning
+from tools.counts import kernels, launches, memory, occupancy, sass
 from tools.counts.__main__ import failures
 
 WITHIN = {
@@ -14,6 +15,8 @@ WITHIN = {
     "activation_traffic": 1.0,
     "bytes_in_flight": {"Q4_K": 32768},
     "bank_conflicts": 0,
+    "resident_warps": {"H100": 8},
+    "useful_columns": {"H100": 0.4},
     "attention_traffic": 1.05,
     "attention_blocks": {"H100": 132},
 }
@@ -52,6 +55,12 @@ def test_activations_that_are_not_staged_are_read_for_every_tile_row(monkeypatch
     assert memory.traffic("q4_k/mma16", 16)[0] == pytest.approx(16 * 256 * 2 / 2304)
 
 
+def test_shapes_chosen_by_cost_alone_leave_a_geforce_with_few_warps(monkeypatch):
+    assert occupancy.resident_warps("RTX 4090") >= 8
+    monkeypatch.setattr(autotuning, "_LEAST_RESIDENT_WARPS", 0)
+    assert occupancy.resident_warps("RTX 4090") < 8
+
+
 def test_what_is_not_fused_shows_as_launches():
     assert launches.per_layer() == (7, 4)
     assert launches.per_layer(frozenset({"mixed_types", "norm"})) == (10, 5)
@@ -59,8 +68,10 @@ def test_what_is_not_fused_shows_as_launches():
 
 @pytest.mark.parametrize("key", WITHIN)
 def test_each_budget_is_held(key):
-    floors = {"bytes_in_flight": {"Q4_K": 32767}, "attention_blocks": {"H100": 131}}
-    past = floors.get(key) or WITHIN[key] + 0.01
+    limit = WITHIN[key]
+    past = (
+        {name: n - 0.01 for name, n in limit.items()} if isinstance(limit, dict) else limit + 0.01
+    )
     assert [len(list(failures(WITHIN | extra, []))) for extra in ({}, {key: past})] == [0, 1]
 
 

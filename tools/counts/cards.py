@@ -1,0 +1,20 @@
+"""The cards that the counts are for, as devices that record launches and run nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from qpack.loaders.gpu.checks.self_test import SelfTests
+from tests.support.interpreted_device import InterpretedDevice
+
+# The compute capability and the multiprocessors.
+CARDS = {"RTX 3090": (86, 82), "RTX 4090": (89, 128), "RTX 5090": (120, 170), "H100": (90, 132)}
+
+
+@contextmanager
+def recording(card: str) -> Iterator[Any]:
+    """Its `launch` is a mock, and every self-test counts as passed."""
+    device = InterpretedDevice(*CARDS[card])
+    with mock.patch.object(device, "launch"), mock.patch.object(SelfTests, "trusts"):
+        yield device

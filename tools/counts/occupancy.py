@@ -1,0 +1,61 @@
+"""How the matmuls of Llama-3-8B and Qwen3-30B-A3B, in Q4_K_M, fill each card."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.routes import Routes
+from qpack.loaders.gpu.matmul.autotuning import Tuning
+from qpack.loaders.gpu.matmul.choice import Request, choose
+from qpack.loaders.gpu.matmul.routed_product import RoutedProduct
+from qpack.loaders.gpu.runtime.device import Array2D
+from .cards import recording
+
+BATCHES, EXPERTS, CHOSEN = (1, 8, 16, 32, 64, 256), 128, 8
+
+
+def _fused(cols: int, *rows_and_types: tuple[int, str], experts: int = 1) -> list[Matrix]:
+    layouts = ((rows, LAYOUTS[f"{kind}/mma16"]) for rows, kind in rows_and_types)
+    return [Matrix.at(0, layout, rows, cols, 0, experts) for rows, layout in layouts]
+
+
+def _dense() -> Iterator[tuple[list[Matrix], str | None]]:
+    """Each matmul's matrices, with its gate."""
+    for width, key_width, vocabulary in ((4096, 1024, 128_256), (2048, 512, 151_936)):
+        for kind in ("q4_k", "q6_k"):
+            yield _fused(width, (4096, "q4_k"), (key_width, "q4_k"), (key_width, kind)), None
+        yield _fused(4096, (width, "q4_k")), None
+        yield _fused(width, (vocabulary, "q6_k")), None
+    yield _fused(4096, (14336, "q4_k"), (14336, "q4_k")), "silu"
+    yield from ((_fused(14336, (4096, kind)), None) for kind in ("q4_k", "q6_k"))
+
+
+def _routed_launches(device: Any, tokens: int) -> Iterator[Any]:
+    gate_up = _fused(2048, (768, "q4_k"), (768, "q4_k"), experts=EXPERTS)
+    downs = [_fused(768, (2048, kind), experts=EXPERTS) for kind in ("q4_k", "q6_k")]
+    routes = Routes(Array2D.dense(0, "int64", tokens, CHOSEN), range(EXPERTS), EXPERTS)
+    for matrices, gate in [(gate_up, "silu"), *((down, None) for down in downs)]:
+        steps = RoutedProduct(matrices, device.arch, Tuning(device))._steps(routes, "float16", gate)
+        yield from (step.launch for step in steps)
+
+
+def resident_warps(card: str) -> int:
+    """The fewest on a multiprocessor, over every matmul and batch."""
+    with recording(card) as device:
+        launches = [one for n in (*BATCHES, 512, 2048) for one in _routed_launches(device, n)]
+        for (matrices, gate), batch, normed in product(_dense(), BATCHES, (False, True)):
+            request = Request("float16", batch, normed=normed, gate=gate)
+            launches += choose(matrices, request, device.arch, Tuning(device)).launches
+        return int(min(one.problem.resident_warps(one.shape, device) for one in launches))
+
+
+def useful_columns(card: str, tokens: int = 64) -> float:
+    """The share of the experts' `mma` columns that hold a token, if tokens choose at random."""
+    ids = np.random.default_rng(0).random((tokens, EXPERTS)).argsort()[:, :CHOSEN]
+    with recording(card) as device:
+        widest = max(launch.tokens for launch in _routed_launches(device, tokens))
+    return float(ids.size / (np.ceil(np.bincount(ids.ravel()) / widest).sum() * widest))
