@@ -12,7 +12,10 @@ class PartialAttention {
   struct Shared {
     // The two halves of each chunk are apart, so that a warp reads them without bank conflicts.
     float4 queries[QUERIES][2][KEY_CHUNKS];
-    float scores[QUERIES][TILE], shrink[QUERIES];
+    // For each query: its scores in this tile, and the factor for the sums of earlier tiles.
+    struct {
+      float scores[TILE], shrink;
+    } tile[QUERIES];
     float sums[VALUE_TEAMS][VALUE_SIZE];
   };
 
@@ -73,7 +76,7 @@ class PartialAttention {
         UNROLL for (int distance = SHARERS / 2; distance; distance /= 2) {
           dots[p][q] += __shfl_xor_sync(WHOLE_WARP, dots[p][q], distance);
         }
-        if (lane % SHARERS == 0) shared.scores[q][index_of(p)] = dots[p][q] * task.scale;
+        if (lane % SHARERS == 0) shared.tile[q].scores[index_of(p)] = dots[p][q] * task.scale;
       }
     }
   }
@@ -85,7 +88,7 @@ class PartialAttention {
       if (q >= QUERIES) break;
       float scores[TILE / WARP], most = largest[own];
       UNROLL for (int i = 0; i < TILE / WARP; i++) {
-        scores[i] = shared.scores[q][i * WARP + lane];
+        scores[i] = shared.tile[q].scores[i * WARP + lane];
         if (task.cap) scores[i] = task.cap * tanhf(__fdividef(scores[i], task.cap));
         if (i * WARP + lane < count) most = fmaxf(most, scores[i]);
       }
@@ -94,10 +97,10 @@ class PartialAttention {
       }
       const float shrink = __expf(largest[own] - most);
       largest[own] = most, total[own] *= shrink;
-      if (lane == 0) shared.shrink[q] = shrink;
+      if (lane == 0) shared.tile[q].shrink = shrink;
       UNROLL for (int i = 0; i < TILE / WARP; i++) {
         const float weight = i * WARP + lane < count ? __expf(scores[i] - most) : 0;
-        shared.scores[q][i * WARP + lane] = weight, total[own] += weight;
+        shared.tile[q].scores[i * WARP + lane] = weight, total[own] += weight;
       }
     }
   }
@@ -108,7 +111,7 @@ class PartialAttention {
     const int team = threadIdx.x / VALUE_CHUNKS, chunk = threadIdx.x % VALUE_CHUNKS;
     const u8* values = task.values + blockIdx.z * task.value_head_stride;
     UNROLL for (int q = 0; q < QUERIES; q++) {
-      UNROLL for (int i = 0; i < 8; i++) sums[q][i] *= shared.shrink[q];
+      UNROLL for (int i = 0; i < 8; i++) sums[q][i] *= shared.tile[q].shrink;
     }
     NO_UNROLL for (int first = team < VALUE_TEAMS ? team : count; first < count; first += POSITIONS * VALUE_TEAMS) {
       float value[POSITIONS][8];
@@ -118,7 +121,7 @@ class PartialAttention {
       }
       UNROLL for (int p = 0; p < POSITIONS; p++) {
         UNROLL for (int q = 0; q < QUERIES; q++) {
-          const float weight = shared.scores[q][min(first + p * VALUE_TEAMS, TILE - 1)];
+          const float weight = shared.tile[q].scores[min(first + p * VALUE_TEAMS, TILE - 1)];
           UNROLL for (int i = 0; i < 8; i++) sums[q][i] = fmaf(weight, value[p][i], sums[q][i]);
         }
       }
