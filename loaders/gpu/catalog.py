@@ -123,7 +123,7 @@ def _decoder(layout: Layout, reader: str = "") -> tuple[str, str]:
 
 def _decoder_source(layouts: Sequence[Layout]) -> str:
     shared = decoder_source(layout.contract.type for layout in layouts if not layout.is_plain)
-    own = ["plain_numbers", *["wide_q4_k"] * any(layout.variant == WIDE for layout in layouts)]
+    own = ["plain_numbers", *["wide_scales"] * any(layout.variant == WIDE for layout in layouts)]
     return "\n".join([*map(_read_part, ("words", "readers")), shared, *map(_read_part, own)])
 
 

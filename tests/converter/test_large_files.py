@@ -43,7 +43,7 @@ def assert_far_weights_are_found(file):
         assert weight["fields"]["q"]["places"][0]["byte"] > 1 << 32
     last_rows = {"huge": qpack.Shard("rows", 999, 1000)}
     with qpack.load(file, "cpu", shards=last_rows) as model:
-        assert model["huge"].path == "raw" and model["huge"].span[0].stop == ROWS
+        assert model["huge"].path == "replayed" and model["huge"].span[0].stop == ROWS
         last = model["huge"].rows([model["huge"].shape[0] - 1])
         np.testing.assert_array_equal(last, LAST_ROW.values)
         np.testing.assert_array_equal(model["small"].dequantize(), SMALL.values)

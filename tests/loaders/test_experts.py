@@ -50,7 +50,9 @@ def error_of(device, stack, values, x, ids):
     return relative_error(device.get(y), routed_product(x, values, ids, bias))
 
 
-@pytest.mark.parametrize("kind", [*USUAL, "F32", "F16", "BF16"])
+@pytest.mark.parametrize(
+    "kind", [case(k, name=k, is_core=k in ("Q4_K", "F32")) for k in [*USUAL, "F32", "F16", "BF16"]]
+)
 def test_every_type_on_the_cpu(tmp_path, kind):
     blocks, cpu = random_blocks(kind, 3, 5, 256), Host()
     stack = cpu.load(write_gguf(tmp_path / "model.gguf", {"w": blocks}))["w"]

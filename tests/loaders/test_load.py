@@ -229,11 +229,12 @@ def test_an_unknown_type_raises_only_when_used(gpu, tmp_path, device):
 
 
 @pytest.mark.parametrize("options", [{}, {"weightless": True}, {"arch": "sm_70", "scales": "wide"}])
-def test_the_cpu_loads_raw_without_a_warning(tmp_path, options):
+def test_the_cpu_loads_tiles_without_a_warning(tmp_path, options):
     with qpack.load(
         make_artifact(tmp_path, TENSORS, **options), "cpu", on_mismatch="error"
     ) as model:
-        assert [weight.path for weight in model.values()] == ["raw", "raw", "dense"]
+        path = "replayed" if options else "packed"
+        assert [weight.path for weight in model.values()] == [path, path, "dense"]
         for name, blocks in TENSORS.items():
             assert same_bits(model[name].dequantize(), blocks.values)
             assert same_bits(model[name].raw_blocks(), blocks.data)
@@ -321,4 +322,4 @@ def test_auto_takes_the_cpu_with_a_warning_if_not(tmp_path, monkeypatch, cause):
         monkeypatch.setattr(discovery, "open_gpu", lambda index: InterpretedDevice(61))
     with pytest.warns(qpack.FallbackWarning, match=f"using the CPU.*{cause}"):
         model = qpack.load(make_artifact(tmp_path, TENSORS), "auto")
-    assert (model.device, model["a"].path) == ("cpu", "raw")
+    assert (model.device, model["a"].path) == ("cpu", "packed")

@@ -47,7 +47,7 @@ def test_the_parts_make_up_the_whole(gpu, tmp_path, device, weightless, by, axis
     x = activations(2, 768)
     for model in ranks:
         weight = model["up.weight"]
-        assert weight.path == ("raw" if device == "cpu" else "replayed")
+        assert weight.path == "replayed"
         assert weight.nbytes < 0.8 * TENSORS["up.weight"].data.nbytes
         rows, cols = weight.span
         y = get(weight.matmul(put(x[:, cols]), dtype="float32"))

@@ -52,7 +52,7 @@ def artifact(tmp_path_factory):
 @pytest.fixture
 def model(on, artifact):
     with on.load(artifact) as model:
-        assert model["q"].path == ("raw" if on.launched is None else "packed")
+        assert model["q"].path == "packed"
         yield model
 
 
@@ -145,7 +145,7 @@ BAD_CALLS = {
     "no step": lambda m, x, xp: m["q"].dequantize(rows=slice(0, 4, 2)),
     "pick an expert": lambda m, x, xp: m["experts"].matmul(x),
     "no matrix": lambda m, x, xp: m["norm"].rows([0]),
-    "not a stack": lambda m, x, xp: m["q"][0],
+    "not a tensor of experts": lambda m, x, xp: m["q"][0],
     "no number 3": lambda m, x, xp: m["experts"][3],
     "no row 40": lambda m, x, xp: m["q"].rows([1, 40]),
     "no row -1": lambda m, x, xp: m["q"].rows([-1]),

@@ -72,7 +72,7 @@ def test_the_file_tools_import_no_gpu_or_serving_library(command):
     models = [ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"] * (2 if command == "diff" else 1)
     prelude = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"
     result = finish(start(command, *models, prelude=prelude))
-    imported = set(result.stdout.split())
+    imported = set(result.stdout.splitlines()[-1].split())
     assert result.returncode == 0 and f"qpack.cli.{command}" in imported
     heavy = {"torch", "cupy", "transformers", "tokenizers", "matplotlib", "qpack.cli.bench"}
     assert not imported & heavy

@@ -148,8 +148,8 @@ def _problems(
 
 def _engines(matrices: Sequence[Matrix], arch: int, off: frozenset[str]) -> Sequence[Engine]:
     common = min((engines.engines_for(matrix.layout) for matrix in matrices), key=len)
-    engines = [one for one in common if one.oldest_arch <= arch]
-    return engines[-1:] if "raw_tensor_cores" in off else engines
+    usable = [one for one in common if one.oldest_arch <= arch]
+    return usable[-1:] if "raw_tensor_cores" in off else usable
 
 
 def _most_fused(problem: Problem, off: frozenset[str], tuning: Tuning) -> float:

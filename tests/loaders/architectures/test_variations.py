@@ -181,7 +181,7 @@ def test_mxfp4_experts_stay_quantized(tmp_path, gpu):
     expanded = tiny.changed(tmp_path, change=as_mxfp4(lambda data: gguf.dequantize(data, MXFP4)))
     model, _ = from_pretrained(path, "cpu")
     assert model.model.layers[0].mlp.experts.down.qpack.type == "MXFP4"
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed"}
     found = logits_of(model, tiny.ids)[0, -1].numpy()
     assert relative_error(found, tiny.ask_llama_cpp(expanded)) < tiny.tolerance
     on_gpu, ids = from_pretrained(path, "cuda", dtype="float16")[0], tiny.ids[:, :2]

@@ -125,7 +125,7 @@ def test_results_do_not_depend_on_the_number_of_threads(tmp_path, mode, batch):
 @both
 @pytest.mark.parametrize("tokens", [1, 3, 150])
 def test_experts_with_uneven_shares_of_the_tokens(tmp_path, mode, tokens):
-    blocks, x = random_blocks("Q4_K", 5, 200, 256), floats(tokens, 256)
+    blocks, x = random_blocks("Q6_K", 5, 200, 256), floats(tokens, 256)
     ids = np.random.default_rng(0).choice(5, (tokens, 3), p=[0.8, 0.1, 0, 0.05, 0.05])
     y = load_on_cpu(tmp_path, {"w": blocks}, activations=mode)["w"].matmul(x, experts=ids)
     expected = np.einsum("tc,tkrc->tkr", x, blocks.values[ids], dtype=float)

@@ -13,10 +13,9 @@ from click.testing import CliRunner
 
 from qpack.cli import main
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import kv_cache, prompts
+from qpack.loaders.decoding import cpu_layers, kv_cache, prompts
 from qpack.loaders.decoding.cpu_step import CpuStep
 from qpack.loaders.decoding.decoder import Decoder
-from qpack.loaders.decoding.fused_step import FusedStep
 from qpack.loaders.decoding.sampling import Sampling
 from qpack.loaders.decoding.text_stream import UntilStop
 from tests.support.commands import finish, refusal, run, run_json, start
@@ -90,15 +89,16 @@ def test_a_template_may_rewrite_the_past(tmp_path, prefills):
 
 
 def test_ctrl_c_within_a_step_ends_the_reply_and_keeps_what_was_said(tmp_path, monkeypatch):
-    path, mlp, calls = talker(tmp_path), FusedStep._mlp, []
+    path, mlp, calls = talker(tmp_path), cpu_layers.run, []
 
     def interrupted(*args):
         calls.append(None)
-        if len(calls) == 2 * 3 + 1:
+        if len(calls) == 5 * 2 * 3 + 4:
             raise KeyboardInterrupt
         return mlp(*args)
 
-    monkeypatch.setattr(FusedStep, "_mlp", interrupted)
+    # A step is five calls for each of two layers.
+    monkeypatch.setattr(cpu_layers, "run", interrupted)
     result = piped("a\nb\n", "chat", path, "-n", 6, *ON_CPU)
     first, second = result.stdout.splitlines()
     assert first == continuation(path, "u:a;a:", 3) and "Ctrl-C" in result.stderr

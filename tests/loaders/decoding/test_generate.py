@@ -125,7 +125,7 @@ def test_generate_prints_the_text_and_its_timings():
     result = run("generate", FIXTURE, "-p", PROMPT, *ON_CPU)
     assert result.stdout == f"{PROMPT}{RECITED}\n"
     load, prompt, output = result.stderr.splitlines()
-    assert load.startswith("load") and load.endswith("s on cpu (float32; dense, raw)")
+    assert load.startswith("load") and load.endswith("s on cpu (float32; dense, replayed)")
     assert prompt.startswith("prompt") and output.endswith("tokens/s (end of text)")
 
 
@@ -153,7 +153,7 @@ def test_generate_reports_in_json(monkeypatch):
         "prompt_seconds": 1,
         "tokens_per_second": 1,
         "cuda_graph": False,
-        "paths": ["dense", "raw"],
+        "paths": ["dense", "replayed"],
     }
 
 
@@ -254,7 +254,7 @@ def test_the_benchmark_times_only_the_steps_of_each_model(monkeypatch):
     result = measure_generation(FIXTURE, "cpu", 5)
     assert (result.qpack.tokens_per_second, result.fp16.tokens_per_second) == (4, 1)
     assert (result.speedup, result.tokens, result.matching_tokens) == (4, 5, 5)
-    assert (result.paths, result.cuda_graph) == (["dense", "raw"], False)
+    assert (result.paths, result.cuda_graph) == (["dense", "replayed"], False)
     assert result.qpack.weight_bytes < FIXTURE.stat().st_size < result.fp16.weight_bytes / 3
 
 

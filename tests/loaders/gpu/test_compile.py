@@ -31,16 +31,20 @@ def cases():
     alone = [*catalog.UNTYPED_KERNELS, *listing.attention_kernels()]
     kinds, archs = Counter(), Counter()
     for kernels in [*map(list, groups), *([one] for one in alone)]:
+        if IS_EXHAUSTIVE or kernels[0] in catalog.UNTYPED_KERNELS:
+            yield from ((k, [arch for arch in ARCHS if arch >= k.oldest_arch]) for k in kernels)
+            continue
+        family = kernels[0].layouts[0].family if kernels[0].layouts else None
         # Among equals, the later kernels are the larger and the likelier to spill.
         kernels.reverse()
-        rarest = sorted(kernels, key=lambda kernel: kinds[kind_of(kernel)])
-        for kernel in kernels if IS_EXHAUSTIVE else rarest[:SAMPLES_OF_A_LAYOUT]:
-            family = kernel.layouts[0].family if kernel.layouts else None
-            possible = [arch for arch in ARCHS if arch >= kernel.oldest_arch]
-            arch = min(possible, key=lambda arch: archs[family, arch])
+        for _ in range(min(SAMPLES_OF_A_LAYOUT, len(kernels))):
+            oldest = max(FAMILIES.get(family, 0), min(kernel.oldest_arch for kernel in kernels))
+            arch = min((one for one in ARCHS if one >= oldest), key=lambda one: archs[family, one])
+            possible = (kernel for kernel in kernels if kernel.oldest_arch <= arch)
+            kernels.remove(kernel := min(possible, key=lambda kernel: kinds[kind_of(kernel)]))
             kinds[kind_of(kernel)] += 1
             archs[family, arch] += 1
-            yield kernel, possible if IS_EXHAUSTIVE or kernel in catalog.UNTYPED_KERNELS else [arch]
+            yield kernel, [arch]
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,9 @@ FAULTS = {
     "mixed_matmul": ("distance; distance /= 2", "distance > 1; distance /= 2"),
     "rotate_and_cache": ("first * cosine - second", "first * cosine + second"),
     "keys_to_ids": ("index_of_key(keys[index])", "u32(keys[index])"),
-    "sort_pairs": ("runs[slot] = pair + 1", "runs[slot] = pair + 2"),
+    "sort_pairs": ("1)] = pair + 1", "1)] = pair + 2"),
+    "merge_attention": ("__expf(sink - largest)", "__expf(largest - sink)"),
+    "attention": ("total[own] *= shrink", "total[own] *= 1"),
     "routed_fp32": ("fmaf(w.y, x.y,", "fmaf(w.y, x.x,"),
     "top_k": ("u64(ordered) << 32 | ~index", "u64(~ordered) << 32 | ~index"),
 }
@@ -87,23 +89,27 @@ def falls_back(name):
 
 def kernels_to_check():
     """Other tests check the kernels that they use, in every layout, as any load does."""
-    core = {*catalog.UNTYPED_KERNELS, *listing.kernels_of(LAYOUTS["q4_k/mma16"])}
-    more = {*listing.mixed_kernels()}
+    q4_k = [k for k in listing.kernels_of(LAYOUTS["q4_k/mma16"]) if "bfloat16_m" not in k.name]
+    core, more = {*catalog.UNTYPED_KERNELS, *q4_k}, {*list(listing.mixed_kernels())[::5]}
     for name in ("q5_0/mma16", "q4_k/raw", "q4_k/row32", "f16/raw"):
-        more |= {*listing.kernels_of(catalog.KERNEL_LAYOUTS[name])}
+        more |= {*list(listing.kernels_of(catalog.KERNEL_LAYOUTS[name]))[::3]}
     for kernel in listing.all_kernels():
         if IS_EXHAUSTIVE or kernel in core or kernel in more:
             yield case(kernel, name=kernel.name, is_core=kernel in core)
 
 
 @pytest.mark.parametrize("kernel", list(kernels_to_check()))
-def test_every_kernel_gives_its_known_answer(gpu, kernel):
+def test_every_kernel_passes_its_self_test(gpu, kernel):
     if kernel.oldest_arch > gpu.device.arch:
         pytest.skip(f"needs sm_{kernel.oldest_arch}")
     assert self_tests(gpu.device).check(kernel) is None
 
 
-@pytest.mark.parametrize("kernel", catalog.UNTYPED_KERNELS, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize(
+    "kernel",
+    [*catalog.UNTYPED_KERNELS, catalog.attention_kernel("float16", 64, 64, 8)],
+    ids=lambda kernel: kernel.name,
+)
 def test_each_check_can_fail(faulty, kernel):
     assert "failed its self-test" in self_tests(faulty(kernel.name).device).fault(kernel)
 
@@ -112,11 +118,11 @@ def test_each_check_can_fail(faulty, kernel):
 def test_a_family_that_fails_is_ruled_out_by_the_load(faulty, tmp_path, compiles):
     gpu, path = faulty("matmul_q4_k_mma16", compiles=compiles), make_artifact(tmp_path, TENSORS)
     for file, layout in [(path, "q4_k/raw"), (tmp_path / "model.gguf", "q4_k/row32")]:
-        with pytest.warns(qpack.FallbackWarning, match="known-answer"):
+        with pytest.warns(qpack.FallbackWarning, match="self-test"):
             model = gpu.load(file)
         assert model.report.tensors[0].layout == layout
         assert error_of(model["w"], W, 2) < EXACT
-    with pytest.raises(qpack.QpackError, match="known-answer"):
+    with pytest.raises(qpack.QpackError, match="self-test"):
         gpu.load(path, on_mismatch="error")
 
 

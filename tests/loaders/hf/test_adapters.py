@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partialmethod
 
 import huggingface_hub
 import peft
@@ -236,8 +237,12 @@ def test_the_generate_batch_example(beside_a_model, capsys):
     assert capsys.readouterr().out == "[' time a', ' the gar']\n"
 
 
-def test_the_lm_eval_example(beside_a_model, tmp_path, capsys):
-    pytest.importorskip("lm_eval")
+def test_the_lm_eval_example(beside_a_model, tmp_path, capsys, monkeypatch):
+    manager = pytest.importorskip("lm_eval.tasks").TaskManager
+    # Indexing its own thousands of tasks takes a minute.
+    monkeypatch.setattr(
+        manager, "__init__", partialmethod(manager.__init__, include_defaults=False)
+    )
     questions = [
         {"text": "Once upon a", "endings": ["fence", "time"], "answer": 1},
         {"text": "Rain fell on the", "endings": ["garden", "baker"], "answer": 0},

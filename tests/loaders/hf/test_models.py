@@ -29,7 +29,7 @@ ARCHITECTURES = {"llama": {}, "qwen2": {}, "qwen3": {"head_dim": 128}, "gpt2": {
 
 def on_cpu(path, **options):
     model, _ = from_pretrained(path, "cpu", **options)
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed"}
     return model
 
 
@@ -190,7 +190,7 @@ def test_a_hook_inside_the_mlp_still_acts(name):
 )
 def test_generate_works(options):
     model, tokenizer = from_pretrained(FIXTURE, "cpu")
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed"}
     assert recite(model, tokenizer, 40, **options) == RECITED
 
 
@@ -199,7 +199,7 @@ def test_a_padded_batch_generates_what_its_prompts_do_alone():
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer([PROMPT, "Rain"], padding=True, return_tensors="pt")
     ids = model.generate(**batch, max_new_tokens=40)
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed"}
     assert tokenizer.batch_decode(ids, skip_special_tokens=True) == [
         PROMPT + RECITED,
         "Rain fell on the garden all night, so the beans grew taller than the fence.",
@@ -236,7 +236,7 @@ def test_artifacts_give_what_their_gguf_does(tmp_path, options):
     qpack.convert(FIXTURE, artifact := tmp_path / "model.qpack", **options)
     source = FIXTURE if "weightless" in options else None
     model, tokenizer = from_pretrained(artifact, "cpu", source=source)
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed" if source else "packed"}
     assert torch.equal(logits_of(model), logits_of(on_cpu(FIXTURE)))
     assert recite(model, tokenizer, 40) == RECITED
 
@@ -323,7 +323,7 @@ def test_the_tokenizer_can_be_overridden(tmp_path):
     metadata = {"tokenizer.ggml.model": "rwkv", "tokenizer.ggml.eos_token_id": None}
     path = write_model(tmp_path, metadata=metadata).path
     model, tokenizer = from_pretrained(path, "cpu", tokenizer=other)
-    assert paths_of(model) == {"raw"} and tokenizer is other
+    assert paths_of(model) == {"replayed"} and tokenizer is other
     assert model.generation_config.eos_token_id == other.eos_token_id == 1
     _, reloaded = from_pretrained(path, "cpu", tokenizer=tmp_path / "tokenizer")
     assert isinstance(reloaded, transformers.PreTrainedTokenizerBase)
@@ -362,8 +362,8 @@ VECTOR = np.ones(128, np.float32)
 )
 def test_a_file_is_refused_by_name_before_any_weight_loads(tmp_path, monkeypatch, options, message):
     path = write_model(tmp_path, **options).path
-    monkeypatch.delattr(pretrained, "load")
-    with pytest.raises(qpack.QpackError, match=f"cannot serve .*llama.gguf: .*{message}"):
+    monkeypatch.delattr(pretrained, "Parameters")
+    with pytest.raises(qpack.QpackError, match=f"cannot run .*llama.gguf: .*{message}"):
         from_pretrained(path, "cpu")
 
 

@@ -88,7 +88,7 @@ def run(request, tmp_path_factory):
 
 def whole(path):
     model, _ = from_pretrained(path, "cpu")
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed"}
     return model
 
 
@@ -102,7 +102,7 @@ def test_two_ranks_compute_what_one_does(run, label):
     model = whole(run.files[label])
     for found in (rank[label] for rank in run.ranks):
         # A part with no blocks has no layout.
-        assert found["paths"] - {"raw"} == {run.path} - {"raw"}
+        assert found["paths"] - {"raw"} == {"replayed"}
         assert_near(found["logits"], logits_of(model))
         assert_near(found["gradient"], input_gradient(model))
         assert found["tokens"] == continuation(model)

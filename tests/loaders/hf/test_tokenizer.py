@@ -26,7 +26,7 @@ def load(folder, keys):
     model, tokenizer = from_pretrained(
         write_model(folder, vocab_size=320, metadata=metadata).path, "cpu"
     )
-    assert paths_of(model) == {"raw"}
+    assert paths_of(model) == {"replayed"}
     return model, tokenizer
 
 
@@ -125,7 +125,7 @@ def test_chat_templates_come_from_the_file(tmp_path):
 
 
 def test_an_unnamed_pre_tokenizer_warns(tmp_path):
-    with pytest.warns(qpack.QpackWarning, match="GPT-2's way is used"):
+    with pytest.warns(qpack.QpackWarning, match="GPT-2's is used"):
         _, tokenizer = load(tmp_path, {"ggml.pre": None})
     assert pieces_of(tokenizer, "a the") == "a Ġthe"
 
@@ -182,8 +182,8 @@ def test_a_bad_tokenizer_is_refused(tmp_path, keys, message):
 
 
 def test_the_page_lists_each_pre_tokenizer():
-    page = (ROOT / "docs" / "tokenizers.md").read_text()
-    table = "".join(re.findall(r"^\| (`.*?) \|", page.split("## ")[1], re.MULTILINE))
+    page = (ROOT / "docs" / "models.md").read_text()
+    table = "".join(re.findall(r"^\| (`.*?) \|", page.split("## Tokenizers")[1], re.MULTILINE))
     assert re.findall("`(.*?)`", table) == list(SPLITTINGS)
 
 

@@ -98,7 +98,7 @@ def test_it_is_a_routed_gated_mlp(gpu, load, names, gate, dtype, launches, token
     limit = 1e-5 if dtype == torch.float32 else 1e-3 if tokens <= 16 else 2e-3
     assert error(y, reference(*given, names, gate, (1, 1))) < limit
     assert [name for name in operators.names if "routed" not in name] == ["sum.dim_IntList"]
-    if tokens <= 16 and model["down"].path != "raw":
+    if tokens <= 16 and model.report.arch and model["down"].path != "raw":
         assert len(gpu.launched) == launches
 
 
@@ -170,7 +170,7 @@ def test_stacks_that_do_not_fit_are_refused(path):
         "no tensor of experts": lambda: Experts(model["merged"], model["down"][0]),
         "gate is 'relu'": lambda: experts_of(model, gate="relu"),
         "bias has shape": lambda: experts_of(model, down_bias=model["gate_up_bias"]),
-        "only gate and up as two stacks": lambda: experts_of(cut, ["merged"]),
+        "only gate and up as two tensors": lambda: experts_of(cut, ["merged"]),
         "x, ids and weights have shapes": lambda: experts_of(model)(x, ids, weights[:1]),
         "no expert 4": lambda: experts_of(model)(x, ids * 0 + 4, weights),
     }.items():

@@ -38,7 +38,7 @@ def path(tmp_path_factory):
 @pytest.fixture
 def weights(path):
     with qpack.load(path, "cpu") as model:
-        assert model["up"].path == "raw"
+        assert model["up"].path == "replayed"
         yield model
 
 
