@@ -36,6 +36,7 @@ def chat(
     require_extra("hf", "qpack chat")
     with LoadedModel(file, options) as loaded:
         require_template(loaded.tokenizer)
+        loaded.tell_device()
         decoder, messages = loaded.decoder(sys.maxsize, remembers=True), opening(system)
         for message in filter(str.strip, chain([prompt or ""], _lines())):
             messages.append({"role": "user", "content": message})

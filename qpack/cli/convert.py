@@ -49,7 +49,7 @@ _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source)"
 @click.option(
     "--scales",
     type=click.Choice(["compact", "wide"]),
-    help="How to store Q4_K's 6-bit scales: compact (the default) as in the GGUF, or "
+    help="How to store 6-bit scales: compact (the default) as in the GGUF, or "
     "wide, as whole bytes that need no unpacking (sm_70 only).",
 )
 @click.option(

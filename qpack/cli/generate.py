@@ -92,6 +92,7 @@ def generate(
             cuda_graph=decoder.replays_graph,
             paths=sorted({weight.path for weight in loaded.model.qpack.values()}),
         )
+    loaded.tell_device()
     if as_json:
         print_json(result)
     else:
@@ -128,15 +129,18 @@ class LoadedModel:
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         self._sampling = take_sampling(options)
         file, options["source"] = locate(file, options["source"])
-        asked = options["device"]
-        options["device"] = resolve_device(asked, check_torch_reaches)
+        self._is_auto = options["device"] == "auto"
+        options["device"] = resolve_device(options["device"], check_torch_reaches)
         if options["device"] == "cpu":
             # With the same number, torch's operators and qpack's kernels share their threads.
             torch.set_num_threads(thread_count(options["threads"]))
         started = time.perf_counter()
         self.model, self.tokenizer = from_pretrained(file, **options)
         self.load_seconds = time.perf_counter() - started
-        if asked == "auto":
+
+    def tell_device(self) -> None:
+        """Say which device `--device auto` took."""
+        if self._is_auto:
             tell(f"device  {self.model.qpack.report._where}")
 
     def decoder(self, capacity: int, remembers: bool = False) -> Any:

@@ -80,7 +80,7 @@ def test_the_summary_says_what_was_packed_what_was_not_and_why(model):
     assert any(line.startswith("packed 6 of 9 tensors") for line in lines)
     assert any(line.startswith("Q4_K q4_k/mma16 2 31.5 KiB") for line in lines)
     assert "kept as it is: TQ2_0 has no mma16 layout" in result.stdout
-    assert "carried: F32 is not quantized" in result.stdout
+    assert "kept as it is: F32 is not quantized" in result.stdout
     assert "5.1 KiB over raw" in result.stdout
     assert result.stderr == ""
 

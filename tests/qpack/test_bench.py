@@ -66,7 +66,7 @@ def clocked(interpreter, monkeypatch):
         return (sum(times) or 100) * 1e-6
 
     monkeypatch.setattr(run, "time_graph", clock)
-    for name, value in {"POSITIONS": (2, 9000), "PROMPTS": (3,), "TOKENS": 1}.items():
+    for name, value in {"POSITIONS": (2, 90_000), "PROMPTS": (3,), "TOKENS": 1}.items():
         monkeypatch.setattr(headline, name, value)
     monkeypatch.setattr(whole_model, "_RUNS", 1)
     monkeypatch.setattr("qpack.bench.workload._QWEN3_EXPERTS", [("Q4_K", 48, 256)])
@@ -244,7 +244,7 @@ def test_tuning_picks_the_ring_and_where_cublas_takes_over(clocked, tmp_path, mo
             found.append(clocked.launched[0].rsplit("_", 1)[1][:6])
         return found
 
-    assert first_kernels() == ["staged", "staged"]
+    assert first_kernels() == ["ring", "ring"]
     for general_path, at_128 in [(10, "regist"), (1, "float1")]:
         times["dequantize"] = general_path
         bench(path, "--batch", "64", "--tune", "--brief")

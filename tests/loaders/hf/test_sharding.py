@@ -65,7 +65,6 @@ LAYERS = {
 class Run:
     files: dict
     ranks: list
-    path: str
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.kernel)])
@@ -83,7 +82,7 @@ def run(request, tmp_path_factory):
     launcher = ["tests.standin"] * standin.is_installed()
     torchrun("-m", *launcher, "tests.support.two_ranks", folder, device)
     ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
-    return Run(files, ranks, "raw" if device == "cpu" else "replayed")
+    return Run(files, ranks)
 
 
 def whole(path):
@@ -138,8 +137,8 @@ def test_two_ranks_share_each_architecture(architectures_on_two_ranks, name):
         assert_near(found["logits"], logits)
         assert_near(found["gradient"], gradient)
         assert found["tokens"] == tokens
-    # Routers, latent attention's stacks and a single key head stay whole.
-    uncut = "gate_inp|attn_[kv]_b" + "|blk.2.attn_k" * (name == "other/gemma4_text")
+    # Routers, biases, latent attention's matrices and a single key head are loaded whole.
+    uncut = "gate_inp|bias|attn_[kv]_b" + "|blk.2.attn_k" * (name == "other/gemma4_text")
     for tensor, weight in model.qpack.items():
         if len(weight.shape) > 1 and not re.search(uncut, tensor):
             parts = [torch.Size(rank["shapes"][tensor]).numel() for rank in ranks]
@@ -178,7 +177,7 @@ def test_parallel_linears_share_43_blocks(run):
     (gradient,) = torch.autograd.grad(y.square().sum(), x)
     assert [rank["layers"]["cols"] // 256 for rank in run.ranks] == [22, 21]
     for found in (rank["layers"] for rank in run.ranks):
-        assert found["paths"] == {run.path}
+        assert found["paths"] == {"replayed"}
         for eager_or_compiled in range(2):
             assert_near(found["outputs"][eager_or_compiled], y)
             assert_near(found["gradients"][eager_or_compiled], gradient)
