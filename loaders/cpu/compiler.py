@@ -23,6 +23,8 @@ _FLAGS = (
     *("-x", "c++", "-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
     *("-fno-exceptions", "-fno-rtti", "-ffp-contract=off", "-fno-math-errno"),
 )
+# zig reads -march as the name of a CPU.
+_ZIG_SPELLINGS = {"-march=armv8.2-a+dotprod": "-mcpu=generic+dotprod"}
 INSTALL_ADVICE = "install g++ or clang++, or run `pip install 'qpack-gguf[compiler]'`"
 
 
@@ -41,7 +43,9 @@ class Compiler:
     def build(self, source: str, instructions: InstructionSet) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
-            command = [*self.command, *_FLAGS, *instructions.flags, "kernel.cpp", "-o", "kernel.so"]
+            spellings = _ZIG_SPELLINGS if self.name == "ziglang" else {}
+            flags = [spellings.get(flag, flag) for flag in instructions.flags]
+            command = [*self.command, *_FLAGS, *flags, "kernel.cpp", "-o", "kernel.so"]
             done = subprocess.run(
                 command, cwd=folder, capture_output=True, text=True, errors="replace"
             )
