@@ -39,9 +39,10 @@ class Loader(BaseModelLoader):
             # The file says which matrices have a bias, and `quantized` adds it.
             layer.bias = None
         parameters = Parameters(header, sources, device, **options)
-        for layer, claim in claims.items():
-            layer.quantized = claim.build(parameters, model_config.dtype)
+        built = {layer: one.build(parameters, model_config.dtype) for layer, one in claims.items()}
         _copy_the_rest(header, model, parameters)
+        for layer, module in built.items():
+            layer.quantized = module
         _logger.info("%s", parameters.loaded.report)
 
         # vLLM set the default dtype to the activations', which would round RoPE's frequencies.
