@@ -15,15 +15,15 @@ def complaints():
     assert not left, "\n".join(left)
 
 
-# These check the kernels' arithmetic, which runs in the same interpreter without the stand-in.
-NUMERICAL = ("test_kernels.py", "test_experts.py", "test_ranges.py", "test_self_tests.py")
+# These are about CUDA itself, or about each of transformers' classes, so all their cases run.
+IN_FULL = ("test_cuda", "test_cupy", "test_planted_faults", "test_architectures")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of each numerical test, only the last case is repeated here."""
-    numerical = [item for item in items if item.path.name in NUMERICAL]
-    wanted = [item for item in numerical if not item.get_closest_marker("matrix")]
+    """Other tests have run without the stand-in already, so only one case of each is repeated."""
+    sampled = [item for item in items if not item.path.name.startswith(IN_FULL)]
+    wanted = (item for item in sampled if not item.get_closest_marker("matrix"))
     last = {(item.path, item.originalname): item for item in wanted}
-    repeats = {item for item in numerical if item.path.parent.name != "torch"} - {*last.values()}
+    repeats = set(sampled) - set(last.values())
     config.hook.pytest_deselected(items=list(repeats))
     items[:] = [item for item in items if item not in repeats]

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.core.weight import members_of
 from qpack.loaders.gpu import discovery
 from qpack.loaders.torch.modules import Quantized
@@ -72,7 +73,10 @@ def _holdings(model):
     modules = [module for module in model.modules() if isinstance(module, Quantized)]
     weights, held = {weight for module in modules for weight in members_of(module.qpack)}, Counter()
     for weight in weights:
-        held[weight.name] += weight.nbytes
+        part = weight._selection.placement.part
+        # Tiles pad a matrix to a multiple of 16 rows, and add nothing else.
+        assert weight.nbytes * len(part.rows) <= part.tensor.nbytes * round_up(len(part.rows), 16)
+        held[part.source.name] += part.tensor.nbytes
     return {
         "bytes": dict(held),
         "paths": sorted({weight.path for weight in weights}),
