@@ -15,6 +15,8 @@ THROUGH_THE_HOST = {
     "item", "is_nonzero", "_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select",
     "bincount", "_unique2", "lift_fresh",
 }  # fmt: skip
+# More than the activations of any model's decode step.
+_ROOM_FOR_A_GRAPH = 512 << 20
 
 
 class HostCrossings(TorchDispatchMode):
@@ -75,8 +77,10 @@ class Capturer:
         return None
 
     def _record(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        # During a capture torch cannot free its idle memory, such as an old KV cache.
-        torch.cuda.empty_cache()
+        # During a capture torch cannot free its idle memory, such as an old KV cache. Freeing it
+        # waits for the whole GPU, so that is done only if the graph might not fit otherwise.
+        if torch.cuda.mem_get_info()[0] < _ROOM_FOR_A_GRAPH:
+            torch.cuda.empty_cache()
         graph, pool = torch.cuda.CUDAGraph(), self._latest.pool() if self._latest else None
         # Other threads may be using the GPU, and `torch.cuda.graph` would wait for them.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")

@@ -214,3 +214,13 @@ sys.addaudithook(hook)
 """
     result = finish(start("inspect", tmp_path, prelude=prelude))
     assert (result.returncode, result.stderr) == (130, "interrupted\n")
+
+
+def test_an_error_names_flags_on_the_command_line_and_arguments_in_python(tmp_path):
+    model, output = ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf", tmp_path / "m.qpack"
+    qpack.convert(model, output, weightless=True)
+    assert refusal("convert", model, "-o", output).endswith("pass --force to replace it\n")
+    assert refusal("unpack", output, "-o", tmp_path / "m.gguf").endswith("with --source\n")
+    assert "--device is 'tpu'" in refusal("generate", model, "-p", "a", "--device", "tpu")
+    with pytest.raises(qpack.QpackError, match="pass force=True to replace it"):
+        qpack.convert(model, output)

@@ -45,7 +45,7 @@ class _Slot:
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Transfer:
     """Part of a tensor, ready to upload. `span` is in tile rows of `tiling`, or else in bytes."""
 
     placement: Placement
@@ -108,13 +108,13 @@ class Uploader:
 
     def _jobs(
         self, placements: Sequence[Placement], slots: Sequence[_Slot]
-    ) -> Iterator[Callable[[], _Piece]]:
+    ) -> Iterator[Callable[[], _Transfer]]:
         reads = (read for placement in placements for read in self._reads(placement))
         for read, slot in zip(reads, cycle(slots)):
             self._device.wait(slot.stream.handle)
             yield partial(read, slot)
 
-    def _reads(self, placement: Placement) -> Iterator[Callable[[_Slot], _Piece]]:
+    def _reads(self, placement: Placement) -> Iterator[Callable[[_Slot], _Transfer]]:
         part = placement.part
         stored = self._store.stored_tiling(part.source)
         # If move_bytes fails its self-test, read by rows, which unpacks tiles on the host.
@@ -128,14 +128,16 @@ class Uploader:
             for group in part.groups(self._store, part.all_rows):
                 yield partial(self._read_rows, placement, group)
 
-    def _read_chunk(self, placement: Placement, index: int, slot: _Slot) -> _Piece:
+    def _read_chunk(self, placement: Placement, index: int, slot: _Slot) -> _Transfer:
         tensor = placement.part.source
         data = self._store.read_chunk(tensor, index, slot.pinned)
         span, tiling = tensor.chunks.span(index), self._store.stored_tiling(tensor)
         self._look(placement, span.start, data, tiling)
-        return _Piece(placement, slot, data, tiling.tile_rows_in(span) if tiling else span, tiling)
+        return _Transfer(
+            placement, slot, data, tiling.tile_rows_in(span) if tiling else span, tiling
+        )
 
-    def _read_rows(self, placement: Placement, rows: range, slot: _Slot) -> _Piece:
+    def _read_rows(self, placement: Placement, rows: range, slot: _Slot) -> _Transfer:
         data = placement.part.read(self._store, rows)
         if placement.is_expanded:
             assert placement.dtype is not None
@@ -149,7 +151,7 @@ class Uploader:
         else:
             self._look(placement, rows.start * data.shape[1], data, None)
         span = range(rows.start * data.shape[1], rows.stop * data.shape[1])
-        return _Piece(placement, slot, data.reshape(-1), span)
+        return _Transfer(placement, slot, data.reshape(-1), span)
 
     def _look(self, placement: Placement, start: int, data: Bytes, tiling: Tiling | None) -> None:
         if placement.layout:
@@ -158,7 +160,7 @@ class Uploader:
             size = ITEM_BYTES[placement.dtype]
             self._range.look_at_numbers(placement.tensor, start // size, data, size)
 
-    def _send(self, piece: _Piece) -> None:
+    def _send(self, piece: _Transfer) -> None:
         placement, slot, stored = piece.placement, piece.slot, piece.tiling
         if placement.nbytes == 0:
             return  # It is unsupported, and was read only to verify its checksum.

@@ -242,3 +242,12 @@ def test_a_kernel_that_nvrtc_refuses_is_a_fault_and_no_crash(gpu):
     gpu.device._functions.pop("top_k", None)
     fault = self_tests.__wrapped__(gpu.device).check(replace(TOP_K, entry="nonsense"))
     assert fault.startswith("cannot compile top_k for sm_90")
+
+
+def test_a_capture_on_a_full_gpu_first_frees_what_torch_holds_idle(gpu, monkeypatch):
+    model, _ = from_pretrained(FIXTURE)
+    torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 1 << 30))
+    Decoder(model, 8).generate([1, 2], 2)
+    assert torch.cuda.memory_reserved() < reserved
