@@ -1,6 +1,7 @@
 """qpack's decode attention kernel, on torch tensors."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor
 
@@ -52,11 +53,10 @@ def attend_to_live(
             task.is_supported and all(map(self_tests(gpu).trusts, (task.kernel, MERGE_ATTENTION)))
         ):
             return None
-        out: Tensor
         out, target = call.result(len(queries), values.shape[-1], task.queries.dtype)
         partial = call.temporary(*task.partial_shape(gpu.multiprocessors), "float32")
         task.launch(call.stream, partial, target)
-        return out
+        return cast(Tensor, out)
 
 
 def _strided(arrays: Arrays, tensor: Tensor) -> Array2D:

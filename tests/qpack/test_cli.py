@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import qpack
 from qpack.cli.output import progress
-from tests.support.commands import ROOT, finish, run, run_json, start
+from tests.support.commands import ROOT, finish, refusal, run, run_json, start
 from tests.support.files import raw_gguf
 from tests.support.files.artifacts import convert, convert_mixed, unpacked
 
