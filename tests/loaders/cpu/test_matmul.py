@@ -8,6 +8,7 @@ from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import find_layout
 from qpack.format_spec.layouts.types import RECORDS
 from tests.support.cpu import LIMITS, load_on_cpu, worst_error
+from tests.support.matrix import USUAL
 from tests.support.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
 from tests.support.products import activations, make_artifact, same_bits, true_product
 
@@ -26,7 +27,7 @@ def floats(*shape, seed=0):
 
 
 @both
-@types([*RECORDS, "F32", "F16", "BF16"])
+@types([*USUAL, "F32", "F16", "BF16"])
 def test_every_type_at_batches_around_each_method(tmp_path, kind, mode):
     blocks = random_blocks(kind, 45, 768)
     weight = load_on_cpu(tmp_path, {"w": blocks}, activations=mode)["w"]
