@@ -5,7 +5,8 @@ template <template <int> class ReaderOf>
 struct IQ2_XS : GridBlock<ReaderOf<74>, 16> {
   DEVICE Word codes(int row, int strip, int word) const {
     const Word both = this->half_at(row, 2 + 8 * strip + 2 * this->octet_of(word));
-    return this->signed_codes(this->half_of_eight(IQ2_XS_CODEBOOK, both & 511, word), this->eight_signs(both >> 9), word);
+    return this->signed_codes(this->half_of_eight(IQ2_XS_CODEBOOK, both & 511, word),
+        this->eight_signs(both >> 9), word);
   }
 
   DEVICE Real multiplier(int row, int group) const {

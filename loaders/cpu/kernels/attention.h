@@ -134,7 +134,9 @@ class CachedAttention {
       const auto values = [&](int n) INLINED { return queries[n].values; };
       accumulate<N, KEY_LINES, LINE, PADDED * LINE>(values, page.keys[line][0], HEAD, sizeof page.keys, sums);
       UNROLL for (int n = 0; n < N; n++) {
-        UNROLL for (int v = 0; v < KEY_LINES * VECTORS; v++) store(queries[n].scores + line * LINE + v * LANES, sums[n][v]);
+        UNROLL for (int v = 0; v < KEY_LINES * VECTORS; v++) {
+          store(queries[n].scores + line * LINE + v * LANES, sums[n][v]);
+        }
       }
     }
     for (int n = 0; n < N; n++) weigh(queries[n], queries[n].position + 1 - first, count);

@@ -33,7 +33,9 @@ EXPORT int choose_experts(const Choice& choice) {
       }
       const auto score = [&](i64 expert) { return exponential(splat(logits[expert] - logits[ids[0]]))[0]; };
       float total = 0;
-      for (i64 i = 0; i < (choice.normalizes ? choice.chosen : choice.experts); i++) total += score(choice.normalizes ? ids[i] : i);
+      for (i64 i = 0; i < (choice.normalizes ? choice.chosen : choice.experts); i++) {
+        total += score(choice.normalizes ? ids[i] : i);
+      }
       for (i64 i = 0; i < choice.chosen; i++) weights[i] = score(ids[i]) / total;
     }
   });
@@ -56,7 +58,9 @@ EXPORT int add_experts(const ExpertSum& sum) {
     for (i64 token = sum.tokens * piece / pieces; token < sum.tokens * (piece + 1) / pieces; token++) {
       for (i64 col = 0; col < width; col += LANES) {
         Real total{};
-        for (i64 i = 0; i < sum.chosen; i++) total += load_some(sum.terms + (token * sum.chosen + i) * width + col, width - col);
+        for (i64 i = 0; i < sum.chosen; i++) {
+          total += load_some(sum.terms + (token * sum.chosen + i) * width + col, width - col);
+        }
         float* hidden = sum.hidden + token * width + col;
         store_some(hidden, load_some(hidden, width - col) + total * float(sum.scale), width - col);
       }

@@ -35,7 +35,9 @@ struct FloatMethod {
       for (int i = 0; i < count; i++) {
         const int position = position_of(ids[i] % TILE_ROWS);
         float* row = to + i * matrix.cols + first;
-        NO_UNROLL for (int col = 0; col < Tile::COLS; col++) row[col] = columns[col][position / LANES][position % LANES];
+        NO_UNROLL for (int col = 0; col < Tile::COLS; col++) {
+          row[col] = columns[col][position / LANES][position % LANES];
+        }
       }
     }
   }
@@ -44,7 +46,8 @@ struct FloatMethod {
   static void prepare(const float* x, i64 cols, u8* prepared) { __builtin_memcpy(prepared, x, cols * sizeof *x); }
 
   // `x` has the activations of these tokens, and then those of the next, which are prefetched.
-  static INLINE void add_panel(const Column* panel, int cols, const float* const* x, i64 first, float* out, int stride) {
+  static INLINE void add_panel(const Column* panel, int cols, const float* const* x, i64 first,
+      float* out, int stride) {
     Real sums[TOKENS][PANEL_VECTORS] = {};
     for (i64 line = first; line < first + cols; line += 16, panel += 16) {
       const float* own[TOKENS];
@@ -68,7 +71,9 @@ struct FloatMethod {
     Strips strips[DECODED_COLS / 32];
     Column panel[PANEL_COLS];
     const float* x[MOST_TOKENS + TOKENS];
-    for (int t = 0; t < round_up(tokens, TOKENS) + TOKENS; t++) x[t] = reinterpret_cast<const float*>(prepared[min(t, tokens - 1)]);
+    for (int t = 0; t < round_up(tokens, TOKENS) + TOKENS; t++) {
+      x[t] = reinterpret_cast<const float*>(prepared[min(t, tokens - 1)]);
+    }
     for (i64 first = 0; first < matrix.cols; first += DECODED_COLS) {
       const int decoded = min<i64>(DECODED_COLS, matrix.cols - first);
       for (i64 row = 0; row < matrix.count; row += PANEL_TILE_ROWS) {

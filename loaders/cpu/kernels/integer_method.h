@@ -120,7 +120,9 @@ struct IntegerMethod {
       Real sums[TOKENS][PANEL_VECTORS] = {};
       NO_UNROLL for (int index = 0; index < Tile::STRIPS; index++) add_strip<true>(*panel++, planes, index, sums);
       UNROLL for (int t = 0; t < TOKENS; t++) {
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) totals[t][v] = multiply_add(sums[t][v], splat(planes[t]->step), totals[t][v]);
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+          totals[t][v] = multiply_add(sums[t][v], splat(planes[t]->step), totals[t][v]);
+        }
       }
     }
     UNROLL for (int t = 0; t < TOKENS; t++) {

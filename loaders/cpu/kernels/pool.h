@@ -27,7 +27,9 @@ struct Job {
     for (int turn = 0; own < job.threads && turn < job.threads; turn++) {
       const i64 range = (own + turn) % job.threads;
       const i64 first = job.items * range / job.threads, end = job.items * (range + 1) / job.threads;
-      for (i64 item; (item = first + ATOMIC(fetch_add, &job.ranges[range].taken, 1)) < end;) job.work(job.context, item);
+      for (i64 item; (item = first + ATOMIC(fetch_add, &job.ranges[range].taken, 1)) < end;) {
+        job.work(job.context, item);
+      }
     }
   }
 };

@@ -117,7 +117,9 @@ class Multiplication {
   bool prepare_inputs() {
     const i64 inputs = product.inputs, cols = product.cols;
     const i64 pieces = product.threads->pieces_for(inputs, inputs * cols);
-    if (!(prepared.allocate(inputs * prepared_stride) && normed.allocate(product.norm ? pieces * cols : 0))) return false;
+    if (!(prepared.allocate(inputs * prepared_stride) && normed.allocate(product.norm ? pieces * cols : 0))) {
+      return false;
+    }
     product.threads->for_each(pieces, [&](i64 piece) {
       for (i64 input = inputs * piece / pieces; input < inputs * (piece + 1) / pieces; input++) {
         const float* x = product.x + input * cols;
@@ -210,7 +212,8 @@ EXPORT void dequantize(const Threads& threads, const Matrix& matrix, i64 cols, c
     for (i64 first = piece * TILE_ROWS, next = first; first < end; first = next) {
       const i64 tile_row = ids[first] / TILE_ROWS;
       while (next < end && ids[next] / TILE_ROWS == tile_row) next++;
-      matrix.kernel->dequantize({matrix.bytes, matrix.rows, cols, tile_row, 1}, ids + first, next - first, to + first * cols);
+      matrix.kernel->dequantize({matrix.bytes, matrix.rows, cols, tile_row, 1}, ids + first,
+          next - first, to + first * cols);
     }
   });
 }

@@ -46,7 +46,9 @@ INLINE Word load_pieces(const u8* first, int stride) {
 
 // Vector i has 16 bytes of the rows in lanes i, i + 4 and so on. Gives each lane its row's four words.
 INLINE void transpose(Word a, Word b, Word c, Word d, Word* words) {
-  for_constants<4>([&](auto i) INLINED { words[i] = every_other(pairs_of(a, b, i / 2), pairs_of(c, d, i / 2), i % 2); });
+  for_constants<4>([&](auto i) INLINED {
+    words[i] = every_other(pairs_of(a, b, i / 2), pairs_of(c, d, i / 2), i % 2);
+  });
 }
 
 template <int LANE>
@@ -134,7 +136,9 @@ struct RawBlocks {
         rows[lane] = place.first + min(row_at(LANES * place.part + lane), place.last_row) * place.row_bytes;
       }
       const auto read = [&](int at, Word* to) INLINED {
-        const auto some = [&](int i) INLINED { return load_pieces(rows[i] + at, rows[4 + i] + at, rows[8 + i] + at, rows[12 + i] + at); };
+        const auto some = [&](int i) INLINED {
+          return load_pieces(rows[i] + at, rows[4 + i] + at, rows[8 + i] + at, rows[12 + i] + at);
+        };
         transpose(some(0), some(1), some(2), some(3), to);
       };
       for_constants<ceil_div(WORDS, 4)>([&](auto four) INLINED {

@@ -101,7 +101,8 @@ struct Rounded {
         UNROLL for (int i = 0; i < 2 * Plan::CHAIN; i++) halves[i % 2] += pairs[2 * Plan::CHAIN * chain + i];
         const u32 first = -Plan::OFFSET * halves[0], second = -Plan::OFFSET * halves[1];
         if constexpr (Plan::OFFSET) {
-          plane.starts[group * CHAINS_IN_GROUP + chain] = HAS_NARROW_SUMS ? (first & 0xffff) | second << 16 : first + second;
+          plane.starts[group * CHAINS_IN_GROUP + chain] =
+              HAS_NARROW_SUMS ? (first & 0xffff) | second << 16 : first + second;
         }
         total += halves[0] + halves[1];
       }

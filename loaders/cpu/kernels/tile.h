@@ -74,7 +74,8 @@ struct Tile {
   }
 
   // Decodes `cols` columns, from tile row `row` of `matrix` on. Past its end, the last is repeated.
-  static INLINE void decode_panel(const TileRows& matrix, i64 row, i64 first_col, int cols, Strip (*panel)[PANEL_VECTORS]) {
+  static INLINE void decode_panel(const TileRows& matrix, i64 row, i64 first_col, int cols,
+      Strip (*panel)[PANEL_VECTORS]) {
     NO_UNROLL for (int vector = 0; vector < PANEL_VECTORS; vector++) {
       const i64 tile_row = matrix.first + min(row + vector / PARTS, matrix.count - 1);
       NO_UNROLL for (int col = 0; col < cols; col += COLS) {

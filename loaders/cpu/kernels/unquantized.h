@@ -52,7 +52,9 @@ struct Unquantized {
     }
     if (col < end) add_column(col, [&](const u8* from) INLINED { return load_end(from, end - col); });
     UNROLL for (int t = 0; t < TOKENS; t++) {
-      UNROLL for (int r = 0; r < ROWS; r++) out[t * stride + r] = (first ? out[t * stride + r] : 0) + sum_of_lanes(sums[t][r]);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        out[t * stride + r] = (first ? out[t * stride + r] : 0) + sum_of_lanes(sums[t][r]);
+      }
     }
   }
 
