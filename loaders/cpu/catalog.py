@@ -1,12 +1,9 @@
 """The source of each library that the CPU engine is made of."""
 
-import re
-
 from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
-from qpack.loaders.quant.source import decoder_source, read_source
+from qpack.loaders.quant.source import INCLUDE, decoder_source, read_source
 
-_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _NUMBERS = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
 _READERS = {"mma16": "Mma16", RAW: "RawBlocks"}
 
@@ -19,7 +16,7 @@ def _joined(*headers: str) -> str:
         if name in seen:
             return ""
         seen.add(name)
-        return _INCLUDE.sub(lambda line: text_of(line[1]), read_source("cpu", f"kernels/{name}"))
+        return INCLUDE.sub(lambda line: text_of(line[1]), read_source("cpu", f"kernels/{name}"))
 
     return "".join(map(text_of, headers))
 

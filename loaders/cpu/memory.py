@@ -62,12 +62,18 @@ def _allocate(store: Store, placements: Sequence[Placement]) -> dict[str, Bytes]
         return {}
     nbytes, offset, held = sum(one.aligned_bytes for one in placements), 0, {}
     with os_errors(f"allocate {nbytes:,} bytes for {store.path}"):
-        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    _prefer_huge_pages(pages)
+        pages = weight_memory(nbytes)
     for one in placements:
         held[one.tensor.name] = np.frombuffer(pages, np.uint8, one.nbytes, offset)
         offset += one.aligned_bytes
     return held
+
+
+def weight_memory(nbytes: int) -> mmap.mmap:
+    """Private memory for weights, in huge pages where the system gives them."""
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    _prefer_huge_pages(pages)
+    return pages
 
 
 def _prefer_huge_pages(pages: mmap.mmap) -> None:

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from qpack.format_spec.layouts.types import RECORDS
 
-_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
 @cache
@@ -27,6 +27,6 @@ def decoder_source(type_names: Iterable[str]) -> str:
     for name in type_names:
         decoder = read_source("quant", f"{name.lower()}.h")
         texts += [_codebook(RECORDS[name].codebook)] if RECORDS[name].codebook else []
-        texts += [read_source("quant", helper) for helper in _INCLUDE.findall(decoder)]
-        texts.append(_INCLUDE.sub("", decoder))
+        texts += [read_source("quant", helper) for helper in INCLUDE.findall(decoder)]
+        texts.append(INCLUDE.sub("", decoder))
     return "\n".join(dict.fromkeys(texts))

@@ -1,10 +1,7 @@
 """Time each type's CPU matmul, and compare it with the same threads' memory bandwidth."""
 
-import mmap
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,9 +14,11 @@ from qpack.loaders.core.placement import Cpu
 from qpack.loaders.core.plan import CPU_FAMILY
 from qpack.loaders.cpu.driver import FusedMatrices, pointer, run
 from qpack.loaders.cpu.engine import Engine
+from qpack.loaders.cpu.memory import weight_memory
 from qpack.loaders.cpu.self_tests import TOLERANCES
 from qpack.loaders.cpu.structs import Matrix
 from qpack.loaders.quant.samples import random_blocks
+from .files import seconds_of
 from .results import CpuMatmul
 
 # More than any CPU's cache holds, so that one token's weights come from memory.
@@ -39,15 +38,12 @@ class CpuRig:
     def __init__(self, engine: Engine, cpu: Cpu) -> None:
         self._engine, self._activations = engine, cpu.activations
         self._threads = engine.driver.threads(cpu.threads)
-        pages = mmap.mmap(-1, WEIGHT_BYTES, mmap.MAP_PRIVATE)
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        self._memory = np.frombuffer(pages, np.uint8)
+        self._memory = np.frombuffer(weight_memory(WEIGHT_BYTES), np.uint8)
         self._memory[:] = 1
 
     def read_bandwidth(self) -> float:
         """The threads' memory read bandwidth, in bytes a second."""
-        return WEIGHT_BYTES / statistics.median(_seconds(self._read) for _ in range(_RUNS))
+        return WEIGHT_BYTES / statistics.median(seconds_of(self._read) for _ in range(_RUNS))
 
     def measure(self, layouts: Sequence[Layout]) -> Iterator[CpuMatmul]:
         self._engine.prepare([layout.name for layout in layouts], self._activations)
@@ -70,14 +66,16 @@ class CpuRig:
             fused = FusedMatrices([Matrix(kernel, pointer(self._memory), 0, rows)], _COLS)
             y, counts = np.ones((tokens, rows), np.float32), {"inputs": tokens, "outputs": tokens}
             task = fused.product(self._threads, x=pointer(x), out=pointer(y), **counts)
-            seconds = _seconds(partial(run, self._engine.driver.multiply, task))
+            seconds = seconds_of(partial(run, self._engine.driver.multiply, task))
             errors.append(
                 np.linalg.norm(y[0, -_DISTINCT_ROWS:] - expected) / np.linalg.norm(expected)
             )
             return seconds
 
         # Pair each matmul with a plain read, since other programs make the bandwidth vary.
-        pairs = [(multiply(1, copies * _DISTINCT_ROWS), _seconds(self._read)) for _ in range(_RUNS)]
+        pairs = [
+            (multiply(1, copies * _DISTINCT_ROWS), seconds_of(self._read)) for _ in range(_RUNS)
+        ]
         rows = min(_PROMPT_ROWS, copies * _DISTINCT_ROWS)
         prompt = statistics.median(multiply(PROMPT_TOKENS, rows) for _ in range(_RUNS))
         return CpuMatmul(
@@ -101,9 +99,3 @@ def _laid_out(layout: Layout, blocks: Bytes) -> Bytes:
         return blocks
     tiling = tiling_of(layout, _DISTINCT_ROWS, _COLS)
     return tiling.apply(blocks, range(tiling.tile_rows))
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started

@@ -35,9 +35,9 @@ def measure_files(model: Path, name: str, folder: Path, gpu: Device | None) -> F
             gguf = unpack(model, folder / "source")[0] if store.is_artifact else model
         packed, weightless = folder / "packed.qpack", folder / "weightless.qpack"
         arch = f"sm_{gpu.arch}" if gpu else DEFAULT_ARCH
-        convert_seconds = _seconds(lambda: convert(gguf, packed, arch=arch))
+        convert_seconds = seconds_of(lambda: convert(gguf, packed, arch=arch))
         convert(gguf, weightless, arch=arch, weightless=True)
-        unpack_seconds = _seconds(lambda: unpack(packed, folder / "unpacked"))
+        unpack_seconds = seconds_of(lambda: unpack(packed, folder / "unpacked"))
 
         on_device = partial(load, device=gpu.label if gpu else "cpu")
         loads = {
@@ -51,7 +51,7 @@ def measure_files(model: Path, name: str, folder: Path, gpu: Device | None) -> F
     return FileResult(name, packed.stat().st_size, convert_seconds, unpack_seconds, plain, starts)
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
