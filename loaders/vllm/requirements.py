@@ -6,11 +6,8 @@ from typing import Any
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.core.extras import MissingExtraError
 from qpack.loaders.gpu.runtime.install import install_command
-from qpack.loaders.models.architectures import RECORDS, architecture_of
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import bias_of, match_tensors
-from qpack.loaders.models.tokenizer.recipe import read_recipe
+from qpack.loaders.models.verdict import require_servable
 
 # As in pyproject.toml. The plugin reads attributes of vLLM's layers, which any release may change.
 VERSION = "0.35.0"
@@ -44,23 +41,5 @@ def require_platform(platform: Any) -> None:
 
 
 def servable_header(path: str, source: str | None, with_tokenizer: bool, ranks: int) -> Header:
-    header = Header.read(path, source)
-    facts = read_facts(header)
-    if not (architecture := architecture_of(header)).on_vllm:
-        served = ", ".join(record.models for record in RECORDS if record.on_vllm)
-        header.refuse(
-            f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "
-            f"`qpack generate`, `qpack chat` and qpack.hf. On vLLM, qpack serves {served}"
-        )
-    sources = match_tensors(facts)
-    if any(one.kind == "router" and bias_of(name) in sources for name, one in sources.items()):
-        header.refuse("its routers have a bias, for which vLLM's have no place")
-    heads, shared = facts["num_attention_heads"], facts["num_key_value_heads"]
-    if ranks > 1 and (heads % ranks or max(shared, ranks) % min(shared, ranks)):
-        header.refuse(
-            f"{ranks} ranks cannot share its {heads} heads and {shared} key and value heads "
-            "equally; pipeline parallelism has no such rule"
-        )
-    if with_tokenizer:
-        read_recipe(header, facts["vocab_size"])
+    require_servable(header := Header.read(path, source), with_tokenizer, ranks)
     return header

@@ -11,6 +11,7 @@ import pytest
 import qpack
 from qpack.loaders.models.architectures import RECORDS, architecture_of
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.verdict import why_not_served
 from qpack.loaders.vllm import entry, requirements
 from tests.support.commands import ROOT, finish, refusal, run, start
 from tests.support.files.forge import chunk_offset, flip_bit
@@ -100,6 +101,12 @@ def test_serve_names_the_cause(tmp_path, changes, options, cause):
 def test_serve_refuses_a_routers_bias(tmp_path):
     path = write(tmp_path / "model.gguf", **MODELS["mixtral"] | {"biased": ["ffn_gate_inp"]})
     assert "its routers have a bias" in refusal("serve", path)
+
+
+def test_the_verdict_is_serves_own(tmp_path):
+    assert why_not_served(Header.read(FIXTURE, None)) is None
+    path = write_model(tmp_path, "gpt2").path
+    assert why_not_served(Header.read(path, None)) in refusal("serve", path)
 
 
 def test_serve_finds_a_damaged_weight(tmp_path):
