@@ -12,7 +12,12 @@ from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.models.architectures import architecture_of
-from qpack.loaders.models.config import read_facts, suppressed_ids, warn_of_ignored_keys
+from qpack.loaders.models.config import (
+    read_facts,
+    sampling_defaults,
+    suppressed_ids,
+    warn_of_ignored_keys,
+)
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import match_tensors
 from qpack.loaders.models.tokenizer.build import given_tokenizer, read_tokenizer
@@ -56,11 +61,13 @@ def from_pretrained(
     tokenizer = read_tokenizer(header, config) if tokenizer is None else given_tokenizer(tokenizer)
     if config.eos_token_id is None:
         config.eos_token_id = tokenizer.eos_token_id
+    sampling = sampling_defaults(header)
     options = {"source": source, "on_mismatch": on_mismatch, "arch": arch}
     on_cpu = {"threads": threads, "activations": activations}
     model = build_model(header, config, device, dtype, group, **options, **on_cpu)
     suppressed = suppressed_ids(header, len(tokenizer), config.vocab_size)
     model.generation_config.suppress_tokens = suppressed or None
+    model.generation_config.update(**sampling)
     return model, tokenizer
 
 

@@ -78,3 +78,37 @@ def test_a_copy_shares_the_bytes_and_the_last_one_dropped_frees_them(interpreter
         assert device.used == 0
     finally:
         gc.enable()
+
+
+def generation_config(folder, **stated):
+    metadata = {f"general.sampling.{key}": value for key, value in stated.items()}
+    path = write_model(folder, num_hidden_layers=1, metadata=metadata).path
+    config = from_pretrained(path, "cpu")[0].generation_config
+    config.validate(strict=True)
+    names = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    return {name: getattr(config, name) for name in names if getattr(config, name) is not None}
+
+
+@pytest.mark.parametrize(
+    "stated, expected",
+    [
+        ({}, {}),
+        (
+            {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05},
+            {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05},
+        ),
+        ({"top_k": -1, "top_p": 1.5}, {"do_sample": True, "top_k": 0, "top_p": 1.0}),
+        ({"temp": 0.0, "top_k": 20, "penalty_repeat": 1.1}, {"repetition_penalty": 1.1}),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 0, "mirostat": 0}, {}),
+    ],
+)
+def test_the_files_sampling_reaches_the_generation_config(tmp_path, stated, expected):
+    assert generation_config(tmp_path, **stated) == expected
+
+
+@pytest.mark.parametrize(
+    "key, value", [("temp", float("nan")), ("top_k", "x"), ("penalty_repeat", 0.0), ("mirostat", 2)]
+)
+def test_sampling_that_cannot_be_followed_is_named(tmp_path, key, value):
+    with pytest.warns(qpack.QpackWarning, match=f"sampling.{key}' is ignored"):
+        assert generation_config(tmp_path, **{key: value}) == {}
