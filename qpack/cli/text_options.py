@@ -7,11 +7,14 @@ from typing import Any
 
 import click
 
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.text_file import read_text
 from .devices import device_options
-from .options import source_option
+from .options import PATH, source_option
 
 # A lower temperature risks underflow in float32, so it means greedy decoding.
 _COLDEST = 1e-30
+_LONGEST_TEMPLATE = 1 << 22
 
 
 class _Number(click.FloatRange):
@@ -24,6 +27,27 @@ def _stop_texts(_: object, __: object, texts: Sequence[str]) -> Sequence[str]:
     if not all(texts):
         raise click.BadParameter("an empty text would stop at once")
     return texts
+
+
+def _template_in(_: object, __: object, path: str | None) -> str | None:
+    if path is None:
+        return None
+    template = next(read_text(path, _LONGEST_TEMPLATE), "")
+    if len(template) == _LONGEST_TEMPLATE:
+        raise UsageError(f"{path} is too long for a chat template")
+    if "{{" not in template and "{%" not in template:
+        raise UsageError(f"{path} is not a chat template: it has no Jinja tags")
+    return template
+
+
+# The command gets the file's text, to pass to `fit_template`.
+chat_template_option = click.option(
+    "--chat-template",
+    type=PATH,
+    metavar="FILE",
+    callback=_template_in,
+    help="Use the Jinja chat template in this file, not the model's.",
+)
 
 
 def text_options(default_tokens: int | None) -> Callable[[Any], Any]:

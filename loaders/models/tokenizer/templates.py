@@ -3,8 +3,9 @@
 import json
 import re
 from dataclasses import dataclass
+from typing import Any
 
-from qpack.format_spec.base.errors import option
+from qpack.format_spec.base.errors import Wording, option
 from qpack.loaders.models.header import Header
 
 _KEY = "tokenizer.chat_template"
@@ -70,13 +71,34 @@ def read_templates(
     """The file's templates, each changed to define `variables` and to start with `bos`, if any."""
     keys = {key[len(_KEY) + 1 :]: key for key in header.metadata if key.startswith(f"{_KEY}.")}
     stated = {name: header.get(key, str, "") for name, key in (keys | {"default": _KEY}).items()}
-    setting = "".join(f"{{% set {key} = {_literal(text)} %}}\n" for key, text in variables.items())
     templates = {
-        name: setting + _starting_with(bos, _as_jinja(template))
+        name: _setting(variables) + _starting_with(bos, _as_jinja(template))
         for name, template in stated.items()
         if template.strip()
     }
     return templates if templates.keys() - {"default"} else templates.get("default")
+
+
+def fit_template(template: str, tokenizer: Any, config: Any) -> str:
+    """A user's template, changed as a file's own is, to suit a transformers tokenizer."""
+    framed, bare = (tokenizer.encode("a", add_special_tokens=adds) for adds in (True, False))
+    bos = tokenizer.convert_ids_to_tokens(framed[0]) if framed[:1] != bare[:1] else None
+    variables = {}
+    for role in ("bos_token", "eos_token"):
+        index = getattr(config, f"{role}_id")
+        index = index[0] if isinstance(index, list) else index
+        if getattr(tokenizer, role) is None and index is not None and index < len(tokenizer):
+            variables[role] = tokenizer.convert_ids_to_tokens(index)
+    return _setting(variables) + _starting_with(bos, template)
+
+
+def template_advice() -> str:
+    how = option("chat_template", "FILE") if Wording.is_command_line else "tokenizer.chat_template"
+    return f"give one with {how}"
+
+
+def _setting(variables: dict[str, str]) -> str:
+    return "".join(f"{{% set {key} = {_literal(text)} %}}\n" for key, text in variables.items())
 
 
 def _as_jinja(template: str) -> str:
@@ -87,7 +109,7 @@ def _as_jinja(template: str) -> str:
         return FORMATS[name].jinja()
     problem = (
         f"the file's chat template is only the name {name[:80]!r}, which is not one of "
-        f"{', '.join(FORMATS)}; name another tokenizer with {option('tokenizer')}"
+        f"{', '.join(FORMATS)}; {template_advice()}"
     )
     return f"{{{{ raise_exception({_literal(problem)}) }}}}"
 
