@@ -19,6 +19,7 @@ from .cpu_step import CpuStep
 from .fused_step import FusedStep
 from .model_step import ModelStep
 from .output_layer import OutputLayer
+from .prompts import PromptTooLongError
 from .sampling import Sampler, Sampling
 from .step import Step
 
@@ -47,15 +48,27 @@ class Decoder:
         self._vocabulary, self._is_cuda = model.config.vocab_size, model.device.type == "cuda"
         gpu = discovery.open_gpu(self._device.index) if model.qpack.report.arch else None
         self._step = _step_for(model, self.capacity, gpu)
-        self._sampler = Sampler(sampling, 0, self._device) if sampling else None
+        self._sampling: Sampling | None = None
+        self._sampler: Sampler | None = None
         self._looks_ahead = self._is_cuda and not (gpu and "lookahead" in gpu.switched_off)
         # The token and the bits of its NaN check, side by side so that one copy fetches both.
         self._chosen = torch.zeros(2, dtype=torch.int64, device=self._device)
-        self._received = torch.zeros((2, 2), dtype=torch.int64, pin_memory=self._is_cuda)
+        self._received = torch.zeros(
+            (2, 2), dtype=torch.int64, device="cpu", pin_memory=self._is_cuda
+        )
         self._graph: torch.cuda.CUDAGraph | None = None
         self._is_tried = self._is_stale = False
         self._remembers = remembers
         self._text: list[int] = []
+        self.sample_by(sampling)
+
+    def sample_by(self, sampling: Sampling | None) -> None:
+        """Change the sampling for the texts to come. The KV cache stays."""
+        if sampling != self._sampling:
+            self._sampling, self._is_stale = sampling, True
+            self._sampler = (
+                Sampler(sampling, 0, self._device, self._vocabulary) if sampling else None
+            )
 
     @cached_property
     def _capturer(self) -> Capturer:
@@ -107,17 +120,14 @@ class Decoder:
         if not prompt:
             raise UsageError("the prompt has no tokens")
         if len(prompt) >= self.capacity:
-            raise UsageError(
-                f"the prompt's {len(prompt):,} tokens leave no room in a context of "
-                f"{self.capacity:,}"
-            )
+            raise PromptTooLongError(f"{len(prompt):,}", self.capacity)
         if outside := [token for token in prompt if not 0 <= token < self._vocabulary]:
             raise UsageError(f"the model has {self._vocabulary:,} tokens, so no token {outside[0]}")
 
     @torch.inference_mode()
     def _start(self, prompt: Sequence[int]) -> None:
         if self._sampler:
-            self._sampler.start()
+            self._sampler.start(prompt)
         ids = torch.tensor(list(prompt[len(self._text) :]), device=self._device)
         self._text = list(prompt)
         if self._remembers and self._step.needs_checkpoint:

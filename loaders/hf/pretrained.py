@@ -1,5 +1,6 @@
 """`from_pretrained`, which builds a transformers model whose matrices stay quantized."""
 
+import threading
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.gpu import discovery
@@ -20,10 +22,12 @@ from qpack.loaders.models.config import (
 )
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import match_tensors
-from qpack.loaders.models.tokenizer.build import given_tokenizer, read_tokenizer
+from qpack.loaders.models.tokenizer.build import read_tokenizer
+from qpack.loaders.models.tokenizer.given import given_tokenizer
 from qpack.loaders.sources import locate
 from qpack.loaders.torch.modules import check_torch_reaches, float_dtype
 from qpack.loaders.torch.parallel import checked_group
+from .arguments import answering_transformers_arguments
 from .filling import fill, undo_reorders
 from .fusion import fuse_layers
 from .methods import override_methods
@@ -31,7 +35,11 @@ from .parameters import Parameters
 from .rotary import rebuild_rotary, restart_with_whole_text
 from .sharding import Split
 
+# transformers imports its classes lazily, and sets torch's default dtype while it builds a model.
+_USING_TRANSFORMERS = threading.Lock()
 
+
+@answering_transformers_arguments
 def from_pretrained(
     path: StrPath,
     device: object = "cuda",
@@ -44,17 +52,22 @@ def from_pretrained(
     arch: str | None = None,
     threads: int | None = None,
     activations: str = "exact",
+    torch_dtype: torch.dtype | str | None = None,
 ) -> tuple[Any, Any]:
     """Load an artifact or a GGUF on `device`, and return a transformers model and its tokenizer.
 
     `dtype` is that of the activations: by default float32 on "cpu", and float16 on a GPU, unless
     the architecture is known to overflow it. `tokenizer` is a tokenizer, name or folder to use
     instead of the file's. With a process `group`, each rank loads one tensor-parallel shard.
+    `torch_dtype` is transformers' older name for `dtype`.
 
     `source`, `on_mismatch`, `arch`, and for the CPU `threads` and `activations`, are as in
     `qpack.load`, whose result is `model.qpack`: print its `report`, or `close` it to free the
     weights.
     """
+    if dtype is not None and torch_dtype is not None:
+        raise UsageError("torch_dtype= is another name for dtype=, so give only one")
+    dtype = torch_dtype if dtype is None else dtype
     path, source = locate(path, source)
     header = Header.read(path, source)
     config = read_config(header)
@@ -74,7 +87,8 @@ def from_pretrained(
 def read_config(header: Header) -> Any:
     facts = read_facts(header)
     warn_of_ignored_keys(facts)
-    kind = getattr(transformers, architecture_of(header).model_class).config_class
+    with _USING_TRANSFORMERS:
+        kind = getattr(transformers, architecture_of(header).model_class).config_class
     # Some classes require a hidden size divisible by the head count, even when given `head_dim`.
     width, heads = facts["hidden_size"], facts["num_attention_heads"]
     config = kind(**facts.settings | {"hidden_size": round_up(width, heads)})
@@ -100,7 +114,7 @@ def build_model(
     architecture, facts = architecture_of(header), read_facts(header)
     sources = match_tensors(facts)
     attention = "eager" if architecture.eager_attention else None
-    with torch.device("meta"):
+    with _USING_TRANSFORMERS, torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             config, dtype=float_dtype(dtype), attn_implementation=attention
         )

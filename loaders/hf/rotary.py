@@ -24,7 +24,7 @@ class LongRope(nn.Module):
         # Otherwise transformers' module would switch between the factors itself, in place.
         rotary.rope_type = "default"
         self.short, self.long = rotary, copy.deepcopy(rotary)
-        ratios = torch.tensor(rope["short_factor"]) / torch.tensor(rope["long_factor"])
+        ratios = _floats(rope["short_factor"]) / _floats(rope["long_factor"])
         self.long.inv_freq = rotary.inv_freq * ratios
         self.original: int = rope["original_max_position_embeddings"]
         self.context: int | None = None
@@ -84,5 +84,9 @@ def rebuild_rotary(body: Any, header: Header, device: torch.device | str) -> Non
         else:
             rotary.attention_scaling *= scale
             # Llama 3 rescales its low frequencies, and GGUF stores the result as divisors.
-            rotary.inv_freq /= torch.tensor(header.rope_factors.get(ROPE_FACTORS.tensor, 1.0))
+            rotary.inv_freq /= _floats(header.rope_factors.get(ROPE_FACTORS.tensor, 1.0))
     body.rotary_emb = rotary.to(device)
+
+
+def _floats(values: float | list[float]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32)

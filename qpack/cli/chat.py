@@ -1,19 +1,34 @@
 """`qpack chat`."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import click
 
+from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.core.extras import require_extra
-from qpack.loaders.decoding.prompts import encode_chat, require_template
-from .generate import LoadedModel, Reply, decode_input, opening
+from qpack.loaders.decoding.conversation import Conversation
+from qpack.loaders.models.tokenizer.rendering import (
+    TemplateError,
+    chat_template_of,
+    prepare_to_render,
+)
+from .failures import EXIT_ERROR
+from .loading import LoadedModel
 from .options import PATH
-from .output.display import say_piece, tell
-from .text_options import text_options
+from .output.display import counted, say_piece, tell
+from .output.replies import say_reply
+from .text_options import decode_input, take_sampling, text_options
+
+_HELP = """\
+/clear        forget the conversation, but not the system message
+/system TEXT  set the system message, or with no text, remove it
+/bye          end the chat, as Ctrl-D does
+/help         show this
+Ctrl-C ends a reply, and Alt-Enter starts a new line. A pasted text is one message."""
 
 
 @click.command()
@@ -26,46 +41,119 @@ def chat(
     system: str | None,
     count: int | None,
     stops: Sequence[str],
+    context: int | None,
+    think: bool | None,
+    chat_template: str | None,
     **options: Any,
 ) -> None:
-    """Chat with a model: each line of standard input is a message.
+    """Chat with a model. On a terminal, /help lists the commands; in a pipe, a line is a message.
 
-    MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Ctrl-C stops a
-    reply, and Ctrl-D ends the chat.
+    MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Sampling
+    follows the file's general.sampling.* keys, and is greedy if it has none. Ctrl-C stops a reply,
+    and Ctrl-D ends the chat.
     """
+    prepare_to_render()
     require_extra("hf", "qpack chat")
-    with LoadedModel(file, options) as loaded:
-        require_template(loaded.tokenizer)
+    from qpack.hf import Generator
+
+    sampling, is_terminal = take_sampling(options), sys.stdin.isatty() and sys.stdout.isatty()
+    with LoadedModel(file, options, "lower --context", chat_template) as loaded:
+        chat_template_of(loaded.tokenizer)
+        generator = Generator(loaded.model, loaded.tokenizer, context=context)
+        conversation = Conversation(
+            loaded.tokenizer, generator.context, count or sys.maxsize, think
+        )
+        conversation.system, has_failed = system, False
         loaded.tell_device()
-        decoder, messages = loaded.decoder(sys.maxsize, remembers=True), opening(system)
-        for message in filter(str.strip, chain([prompt or ""], _lines())):
-            messages.append({"role": "user", "content": message})
-            pieces: list[str] = []
-            try:
-                ids = encode_chat(loaded.tokenizer, messages)
-                reply = Reply(loaded, decoder, ids, count or sys.maxsize, stops)
-                for piece in reply:
-                    pieces.append(piece)
-                    say_piece(piece)
-                stop_reason: str = reply.stop_reason
-            except KeyboardInterrupt:
-                stop_reason = "Ctrl-C"
-            say_piece("\n")
-            if stop_reason not in ("end of text", "stop text"):
-                tell(f"(cut short: {stop_reason})")
-            messages.append({"role": "assistant", "content": "".join(pieces)})
+        _tell_sampling(loaded.model.generation_config, sampling)
+        lines = _typed(conversation) if is_terminal else map(decode_input, sys.stdin.buffer)
+        asked = {"max_new_tokens": count, "stop": stops, "think": think, **sampling}
+        for text in filter(str.strip, chain([prompt or ""], lines)):
+            has_failed = not _answer(text, conversation, generator, asked, is_terminal)
+    # As with a shell, a script's status is that of its last line.
+    if has_failed and not is_terminal:
+        sys.exit(EXIT_ERROR)
 
 
-def _lines() -> Iterator[str]:
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        yield from map(decode_input, sys.stdin.buffer)
-        return
-    # Importing it gives `input` editing and a history.
-    import readline  # noqa: F401
+def _answer(
+    text: str, conversation: Conversation, generator: Any, asked: dict[str, Any], tells_speed: bool
+) -> bool:
+    """Print the reply to one message, or return False after saying why the message is skipped."""
+    reply = None
+    try:
+        try:
+            prompt, dropped = conversation.prompt_for(text)
+            if dropped:
+                kept = ", and kept the system message" * (conversation.system is not None)
+                tell(f"(the context is full: dropped the oldest {counted(dropped, 'turn')}{kept})")
+            reply = generator.stream(prompt, **asked)
+        except (UsageError, TemplateError) as error:
+            tell(f"error: {error}")
+            return False
+        say_reply(reply.pieces())
+        stopped_by = reply.stopped_by
+    except KeyboardInterrupt:
+        say_piece("\n")
+        stopped_by = "Ctrl-C"
+    if stopped_by not in ("end of text", "stop text"):
+        tell(f"(cut short: {stopped_by})")
+    if reply is not None:
+        conversation.turns.append((text, reply.message))
+        if tells_speed and reply.tokens:
+            speed = reply.tokens_per_second or 1 / reply.seconds[0]
+            tell(
+                f"({counted(len(reply.tokens), 'token')}, {speed:.1f} tokens/s; "
+                f"{len(prompt.ids) + len(reply.tokens):,} of {generator.context:,} in the context)"
+            )
+    return True
 
-    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
-    tell("Ctrl-C ends a reply, and Ctrl-D the chat")
-    with suppress(EOFError):
-        while True:
-            yield input("> ")
-    say_piece("\n")
+
+def _tell_sampling(config: Any, given: dict[str, Any]) -> None:
+    """Say which settings come from the file."""
+    from qpack.loaders.decoding.sampling import RULES
+
+    is_greedy = given["temperature"] == 0
+    names = ["repetition_penalty"] if is_greedy else [*RULES, "repetition_penalty"]
+    if stated := [
+        f"{name.replace('_', '-')} {value:g}"
+        for name in names
+        if given[name] is None and (value := getattr(config, name)) is not None
+    ]:
+        tell(f"sampling  {', '.join(stated)}, from the file's general.sampling.*")
+
+
+def _typed(conversation: Conversation) -> Iterator[str]:
+    """The messages that are typed at a terminal. Commands among them are carried out."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys, screen = KeyBindings(), create_output(sys.stdout)
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    # Only menus need the cursor's row, and a terminal that never reports it would delay each line.
+    screen.enable_cpr = False  # type: ignore[attr-defined]
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=screen)
+    tell("/help lists the commands. Ctrl-C ends a reply, and Ctrl-D the chat")
+    while True:
+        try:
+            line = session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+        match line.split(maxsplit=1):
+            case ["/bye"]:
+                return
+            case ["/help"]:
+                say_piece(f"{_HELP}\n")
+            case ["/clear"]:
+                conversation.turns.clear()
+                tell("(cleared the conversation)")
+            case ["/system", *text]:
+                conversation.system = text[0] if text else None
+                tell(f"({'set' if text else 'removed'} the system message)")
+            # Anything longer is a message, such as a path or Qwen's "/no_think Hello".
+            case [word] if re.fullmatch(r"/[a-z?]+", word):
+                tell(f"(there is no command {word}; /help lists them)")
+            case _:
+                yield line

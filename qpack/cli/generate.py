@@ -1,28 +1,24 @@
-"""`qpack generate`, and what `qpack chat` shares with it."""
+"""`qpack generate`."""
 
-import logging
-import re
 import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any
 
 import click
 import msgspec
 
-from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.core.extras import require_extra
-from qpack.loaders.cpu.threads import thread_count
-from qpack.loaders.decoding.prompts import encode_chat, encode_text
-from qpack.loaders.decoding.text_stream import UntilStop, stream_text
-from qpack.loaders.sources import locate
-from .devices import resolve_device
+from qpack.loaders.decoding.conversation import opening
+from qpack.loaders.decoding.prompts import encode_prompt
+from qpack.loaders.models.tokenizer.rendering import prepare_to_render
+from .loading import LoadedModel
 from .options import PATH, json_option
-from .output.display import counted, print_json, say_piece, tell
-from .text_options import take_sampling, text_options
+from .output.display import counted, print_json, tell
+from .output.replies import say_reply
+from .text_options import decode_input, take_sampling, text_options
 
-StopReason = Literal["end of text", "stop text", "token limit", "context length"]
+# The values at which each option has no effect. They replace the file's.
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
 class Generation(msgspec.Struct, frozen=True):
@@ -34,12 +30,13 @@ class Generation(msgspec.Struct, frozen=True):
     prompt_tokens: list[int]
     tokens: list[int]
     text: str
-    stopped_by: StopReason
+    stopped_by: str
     load_seconds: float
     prompt_seconds: float
     tokens_per_second: float | None
     cuda_graph: bool
     paths: list[str]
+    reasoning: str | msgspec.UnsetType = msgspec.UNSET
 
 
 @click.command()
@@ -57,6 +54,9 @@ def generate(
     system: str | None,
     count: int,
     stops: Sequence[str],
+    context: int | None,
+    think: bool | None,
+    chat_template: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -66,31 +66,41 @@ def generate(
     greedy unless --temperature, --top-k, --top-p or --min-p is given. The text streams to stdout,
     and timings go to stderr.
     """
+    if chat := chat or (system, think, chat_template) != (None, None, None):
+        prepare_to_render()
     require_extra("hf", "qpack generate")
+    from qpack.loaders.decoding.generator import Generator, context_for
+
+    given = {name: value for name, value in take_sampling(options).items() if value is not None}
+    is_sampled = not given.keys().isdisjoint(_NEUTRAL)
+    sampling: Any = _NEUTRAL | {"do_sample": is_sampled, "repetition_penalty": 1.0} | given
     prompt = _read_prompt() if prompt is None else prompt
-    with LoadedModel(file, options) as loaded:
-        if chat := chat or system is not None:
-            messages = [*opening(system), {"role": "user", "content": prompt}]
-            ids = encode_chat(loaded.tokenizer, messages)
+    with LoadedModel(file, options, "shorten the prompt, lower -n", chat_template) as loaded:
+        context = context_for(loaded.model, context)
+        messages = [*opening(system), {"role": "user", "content": prompt}]
+        encoded = encode_prompt(loaded.tokenizer, messages if chat else prompt, context, think)
+        # LongRoPE picks its factors by the size of the context, so that is no more than needed.
+        context = min(context, max(len(encoded.ids), 1) + count)
+        generator = Generator(loaded.model, loaded.tokenizer, context=context, keep_cache=False)
+        reply = generator.stream(encoded, count, stop=stops, think=think, **sampling)
+        if as_json:
+            list(reply)
         else:
-            ids = encode_text(loaded.tokenizer, prompt)
-        decoder = loaded.decoder(len(ids) + count)
-        reply = Reply(loaded, decoder, ids, count, stops)
-        text = "".join(reply if as_json else _shown("" if chat else prompt, reply))
-        first, *others = reply.seconds
+            say_reply(reply.pieces(), "" if chat else prompt)
         result = Generation(
             file=loaded.model.qpack.report.file,
             device=loaded.model.qpack.device,
             dtype=str(loaded.model.dtype).removeprefix("torch."),
-            prompt_tokens=ids,
+            prompt_tokens=encoded.ids,
             tokens=reply.tokens,
-            text=text,
-            stopped_by=reply.stop_reason,
+            text=reply.text,
+            stopped_by=reply.stopped_by,
             load_seconds=loaded.load_seconds,
-            prompt_seconds=first,
-            tokens_per_second=len(others) / sum(others) if others else None,
-            cuda_graph=decoder.replays_graph,
+            prompt_seconds=reply.seconds[0],
+            tokens_per_second=reply.tokens_per_second,
+            cuda_graph=generator._replays_graph,
             paths=sorted({weight.path for weight in loaded.model.qpack.values()}),
+            reasoning=reply.reasoning or msgspec.UNSET,
         )
     loaded.tell_device()
     if as_json:
@@ -104,107 +114,6 @@ def _read_prompt() -> str:
     if sys.stdin.isatty():
         tell("type the prompt, and end it with Ctrl-D")
     return decode_input(sys.stdin.buffer.read())
-
-
-def decode_input(data: bytes) -> str:
-    """Decode input and drop its final newline. Invalid UTF-8 is refused later, as in arguments."""
-    return re.sub(r"\r?\n\Z", "", data.decode("utf-8-sig", "surrogateescape"))
-
-
-def opening(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
-
-
-class LoadedModel:
-    """A loaded model and tokenizer. Exiting frees the weights and explains out-of-memory errors."""
-
-    def __init__(self, file: str, options: dict[str, Any]) -> None:
-        # torch takes seconds to import, which `qpack --help` should not wait for.
-        import torch
-
-        from qpack.hf import from_pretrained
-        from qpack.loaders.torch.modules import check_torch_reaches
-
-        # transformers' advice on optional kernels would interrupt the generated text.
-        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
-        self._sampling = take_sampling(options)
-        file, options["source"] = locate(file, options["source"])
-        self._is_auto = options["device"] == "auto"
-        options["device"] = resolve_device(options["device"], check_torch_reaches)
-        if options["device"] == "cpu":
-            # With the same number, torch's operators and qpack's kernels share their threads.
-            torch.set_num_threads(thread_count(options["threads"]))
-        started = time.perf_counter()
-        self.model, self.tokenizer = from_pretrained(file, **options)
-        self.load_seconds = time.perf_counter() - started
-
-    def tell_device(self) -> None:
-        """Say which device `--device auto` took."""
-        if self._is_auto:
-            tell(f"device  {self.model.qpack.report._where}")
-
-    def decoder(self, capacity: int, remembers: bool = False) -> Any:
-        from qpack.loaders.decoding.decoder import Decoder
-
-        return Decoder(self.model, capacity, self._sampling, remembers)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        import torch
-
-        self.model.qpack.close()
-        # torch has no exception class for running out of memory on the CPU.
-        is_refused = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-        if is_refused or isinstance(error, torch.OutOfMemoryError | MemoryError):
-            raise DeviceError(
-                "not enough memory for the KV cache and the activations; shorten the prompt, "
-                f"lower -n or take a smaller model. {error}"
-            ) from None
-
-
-class Reply:
-    """Streams a reply's text, and records each token and its time, not counting printing."""
-
-    def __init__(
-        self, loaded: LoadedModel, decoder: Any, prompt: list[int], count: int, stops: Sequence[str]
-    ) -> None:
-        eos = loaded.model.generation_config.eos_token_id
-        self._stop_tokens, self._count = eos if isinstance(eos, list) else [eos], count
-        self.tokens: list[int] = []
-        self.seconds: list[float] = []
-        tokens = self._timed(decoder.generate(prompt, count, self._stop_tokens))
-        self._pieces = UntilStop(stream_text(loaded.tokenizer, prompt, tokens), stops)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._pieces)
-
-    @property
-    def stop_reason(self) -> StopReason:
-        if self._pieces.has_stopped:
-            return "stop text"
-        if self.tokens[-1] in self._stop_tokens:
-            return "end of text"
-        return "token limit" if len(self.tokens) == self._count else "context length"
-
-    def _timed(self, tokens: Iterator[int]) -> Iterator[int]:
-        asked = time.perf_counter()
-        for token in tokens:
-            self.seconds.append(time.perf_counter() - asked)
-            self.tokens.append(token)
-            if token not in self._stop_tokens:
-                yield token
-            asked = time.perf_counter()
-
-
-def _shown(echo: str, pieces: Iterable[str]) -> Iterator[str]:
-    """Print `echo` and then the pieces, but nothing until prefill has succeeded."""
-    for index, piece in enumerate(chain(pieces, [None])):
-        if not index:
-            say_piece(echo)
-        say_piece("\n" if piece is None else piece)
-        yield piece or ""
 
 
 def _tell_timings(result: Generation) -> None:

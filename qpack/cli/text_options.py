@@ -1,6 +1,7 @@
 """The options of `qpack generate` and `qpack chat`."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -12,8 +13,6 @@ from qpack.format_spec.base.text_file import read_text
 from .devices import device_options
 from .options import PATH, source_option
 
-# A lower temperature risks underflow in float32, so it means greedy decoding.
-_COLDEST = 1e-30
 _LONGEST_TEMPLATE = 1 << 22
 
 
@@ -49,6 +48,13 @@ chat_template_option = click.option(
     help="Use the Jinja chat template in this file, not the model's.",
 )
 
+dtype_option = click.option(
+    "--dtype",
+    type=click.Choice(["float16", "bfloat16", "float32"]),
+    help="The dtype of the activations. By default, float32 on the CPU, and on a GPU float16, or "
+    "bfloat16 for a model that overflows float16.",
+)
+
 
 def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
     options: list[Callable[[Any], Any]] = [
@@ -74,10 +80,21 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
             help="Stop at this string, and leave it out of the output. Can be repeated.",
         ),
         click.option(
+            "--context",
+            type=click.IntRange(2),
+            metavar="TOKENS",
+            help="The most tokens that a prompt and its reply may have.  [default: the model's]",
+        ),
+        click.option(
+            "--think/--no-think",
+            default=None,
+            help="Turn reasoning on or off, by the chat template's switch.",
+        ),
+        chat_template_option,
+        click.option(
             "--temperature",
             type=_Number(0),
-            help="The sampling temperature; 0 is greedy.  [default: 1 with --top-k, --top-p or "
-            "--min-p, else 0]",
+            help="The sampling temperature; 0 is greedy. --top-k, --top-p and --min-p imply 1.",
         ),
         click.option(
             "--top-k",
@@ -96,17 +113,17 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
             "token's.",
         ),
         click.option(
+            "--repetition-penalty",
+            type=_Number(0, min_open=True),
+            help="Above 1, this lowers the logits of the tokens that are in the context.",
+        ),
+        click.option(
             "--seed",
             type=click.IntRange(0, 2**64 - 1),
             help="The seed for sampling. The same seed gives the same output.",
         ),
         device_options,
-        click.option(
-            "--dtype",
-            type=click.Choice(["float16", "bfloat16", "float32"]),
-            help="The dtype of the activations. By default, float32 on the CPU, and on a GPU "
-            "float16, or bfloat16 for a model that overflows float16.",
-        ),
+        dtype_option,
         click.option(
             "--tokenizer",
             metavar="NAME",
@@ -117,11 +134,12 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
     return lambda command: reduce(lambda inner, option: option(inner), options[::-1], command)
 
 
-def take_sampling(options: dict[str, Any]) -> Any:
-    """Pop the sampling options into a `Sampling`, or None for greedy. Temperature defaults to 1."""
-    from qpack.loaders.decoding.sampling import Sampling
+def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
+    """Pop the sampling options, which are arguments of `Generator.stream`."""
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
+    return {name: options.pop(name) for name in names}
 
-    rules = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    given = {name: value for name, value in rules.items() if value is not None}
-    sampling = Sampling(**given, seed=options.pop("seed"))
-    return sampling if given and sampling.temperature >= _COLDEST else None
+
+def decode_input(data: bytes) -> str:
+    """Decode input and drop its final newline. Invalid UTF-8 is refused later, as in arguments."""
+    return re.sub(r"\r?\n\Z", "", data.decode("utf-8-sig", "surrogateescape"))

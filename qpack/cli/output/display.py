@@ -30,9 +30,12 @@ def say(line: str = "") -> None:
     _write_out(printable(line))
 
 
-def say_piece(text: str) -> None:
-    """Print part of a streamed text, keeping its tabs and newlines."""
-    _write_out(_CONTROLS.sub(lambda found: printable(found[0]), text), end="")
+def say_piece(text: str, dim: bool = False) -> None:
+    """Print part of a streamed text, keeping its tabs and newlines. Only a terminal dims it."""
+    text = _CONTROLS.sub(lambda found: printable(found[0]), text)
+    if dim and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+        text = f"\x1b[2m{text}\x1b[0m"
+    _write_out(text, end="")
 
 
 def tell(line: str) -> None:

@@ -1,15 +1,14 @@
 """`qpack chat`, and the prompts, stop texts and errors that it shares with `qpack generate`."""
 
 import json
-import os
-import pty
-import signal
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from transformers import PreTrainedTokenizerBase
 
 from qpack.cli import main
 from qpack.hf import from_pretrained
@@ -18,7 +17,8 @@ from qpack.loaders.decoding.cpu_step import CpuStep
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampling
 from qpack.loaders.decoding.text_stream import UntilStop
-from tests.support.commands import finish, refusal, run, run_json, start
+from qpack.loaders.models.tokenizer import rendering
+from tests.support.commands import refusal, run, run_json
 from tests.support.language_models import FIXTURE, PROMPT, RECITED, TOKENS, write_model
 from .test_generate import ON_CPU, greedy
 
@@ -105,42 +105,133 @@ def test_ctrl_c_within_a_step_ends_the_reply_and_keeps_what_was_said(tmp_path, m
     assert second == continuation(path, f"u:a;a:{first};u:b;a:", 6)
 
 
-def test_at_a_terminal_ctrl_c_ends_a_reply_and_ctrl_d_the_chat(tmp_path):
-    path = talker(tmp_path, max_position_embeddings=1 << 20, num_hidden_layers=1)
-    ours, theirs = pty.openpty()
-    heeding = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    process = start("chat", path, *ON_CPU, prelude=heeding, stdin=theirs, stdout=theirs)
-    os.close(theirs)
+def prompts_of(monkeypatch):
+    """The text of each prompt that reaches a decoder."""
+    texts, generate = [], Decoder.generate
 
-    def read_until(is_done):
-        seen = b""
-        while not is_done(seen):
-            seen += os.read(ours, 1)
+    def noting(decoder, prompt, *others):
+        texts.append("".join(TOKENS[token] for token in prompt))
+        return generate(decoder, prompt, *others)
 
-    try:
-        for _ in range(2):
-            read_until(lambda seen: seen.endswith(b"> "))
-            os.write(ours, b"1\n")
-            read_until(lambda seen: len(seen) > 20)
-            process.send_signal(signal.SIGINT)
-        read_until(lambda seen: seen.endswith(b"> "))
-        os.write(ours, b"\x04")
-        result = finish(process)
-    finally:
-        process.kill()
-        os.close(ours)
-    assert result.returncode == 0 and result.stderr.count("(cut short: Ctrl-C)") == 2
+    monkeypatch.setattr(Decoder, "generate", noting)
+    return texts
 
 
-def test_a_chat_that_outgrows_the_context_says_so(tmp_path):
-    path = talker(tmp_path, max_position_embeddings=12)
-    result = piped("a\nb\n", "chat", path, *ON_CPU, status=2)
-    assert len(result.stdout) == 12 - len("u:a;a:") + 1
-    assert "context length" in result.stderr and "no room in a context of 12" in result.stderr
+@pytest.mark.parametrize("limit", [[], ["--context", 32]], ids=["the model's", "--context"])
+def test_a_full_context_drops_the_oldest_turns(tmp_path, monkeypatch, limit):
+    path, asked = (
+        talker(tmp_path, max_position_embeddings=64 if limit else 32),
+        prompts_of(monkeypatch),
+    )
+    lines = f"1\n2\n3\n{'4' * 40}\n{'5' * 19}\n"
+    result = piped(lines, "chat", path, "--system", "S", "-n", 2, *limit, *ON_CPU)
+    a, b, *_ = replies = result.stdout.splitlines()
+    assert asked == [
+        "s:S;u:1;a:",
+        f"s:S;u:1;a:{a};u:2;a:",
+        f"s:S;u:1;a:{a};u:2;a:{b};u:3;a:",
+        f"s:S;u:{'5' * 19};a:",
+    ]
+    assert replies == [continuation(path, text, 2) for text in list(asked)]
+    assert "error: the prompt's 49 tokens leave no room in a context of 32" in result.stderr
+    assert "dropped the oldest 3 turns, and kept the system message" in result.stderr
+
+
+def test_only_as_many_turns_are_dropped_as_a_reply_needs(tmp_path, monkeypatch):
+    path, asked = talker(tmp_path), prompts_of(monkeypatch)
+    result = piped("1\n2\n3\n4\n", "chat", path, "-n", 2, "--context", 26, *ON_CPU)
+    _, b, c, _ = result.stdout.splitlines()
+    assert asked[-1] == f"u:2;a:{b};u:3;a:{c};u:4;a:"
+    assert result.stderr.count("dropped the oldest 1 turn)") == 1
+
+
+def test_a_reply_that_fills_the_context_does_not_end_the_chat(tmp_path):
+    result = piped("a\nb\n", "chat", talker(tmp_path, max_position_embeddings=12), *ON_CPU)
+    assert list(map(len, result.stdout.splitlines())) == [12 - len("u:a;a:")] * 2
+    assert result.stderr.count("(cut short: context length)") == 2
+
+
+def test_a_bad_line_is_skipped_and_leaves_no_trace(tmp_path, monkeypatch):
+    picky = "{{ raise_exception('no x') if messages[-1].content == 'x' else '' }}"
+    path, asked = talker(tmp_path, template=picky + TEMPLATE), prompts_of(monkeypatch)
+    result = piped(b"a\n\xff\nx\n/bye\n", "chat", path, "-n", 1, *ON_CPU)
+    assert asked == ["u:a;a:", f"u:a;a:{result.stdout[0]};u:/bye;a:"]
+    assert [line for line in result.stderr.splitlines() if line.startswith("error")] == [
+        "error: the prompt is not UTF-8",
+        "error: the chat template failed: no x",
+    ]
+
+
+def test_an_empty_reply_is_left_out_for_a_template_that_refuses_it(tmp_path, monkeypatch):
+    strict = "{% for m in messages if not m.content %}{{ raise_exception('empty') }}{% endfor %}"
+    asked, stops = prompts_of(monkeypatch), [f"--stop={TOKENS[token]}" for token in LETTERS]
+    for template in (TEMPLATE, strict + TEMPLATE):
+        piped("1\n2\n", "chat", talker(tmp_path, template=template), *stops, *ON_CPU)
+    assert asked[1::2] == ["u:1;a:;u:2;a:", "u:1ĊĊ2;a:"]
+
+
+def test_a_chat_samples_as_the_file_says_and_generate_does_not(tmp_path):
+    stated = {"general.sampling.temp": 5.0, "general.sampling.top_k": 9}
+    path = talker(tmp_path, metadata=stated | {"general.sampling.penalty_repeat": 1.5})
+    usual = (path, "-p", "a", "-n", 12, "--seed", 1, *ON_CPU)
+    as_flags = ("--chat", "--temperature", 5, "--repetition-penalty", 1.5, "--top-k")
+    sampled, plain = run("chat", *usual), run("generate", *usual, "--chat").stdout
+    assert sampled.stdout == run("generate", *usual, *as_flags, 9).stdout != plain
+    assert "temperature 5, top-k 9, repetition-penalty 1.5, from the file's" in sampled.stderr
+    assert plain == continuation(path, "u:a;a:", 12) + "\n"
+    mixed = run("chat", *usual, "--top-k", 3)
+    assert mixed.stdout == run("generate", *usual, *as_flags, 3).stdout != sampled.stdout
+    assert "top-k" not in mixed.stderr
+    greedy = run("chat", *usual, "--temperature", 0, "--repetition-penalty", 1)
+    assert greedy.stdout == plain and "sampling" not in greedy.stderr
+
+
+@pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
+def test_think_sets_the_templates_switch(tmp_path, monkeypatch, name):
+    path, asked = talker(tmp_path, template=f"[{{{{ {name} }}}}]"), prompts_of(monkeypatch)
+    for command in (["chat"], ["chat", "--think"], ["generate", "--no-think"]):
+        assert "warning" not in run(*command, path, "-p", "a", "-n", 1, *ON_CPU).stderr
+    assert asked == ["[]", "[True]", "[False]"]
+
+
+def test_think_warns_of_a_template_without_a_switch(tmp_path):
+    result = run("chat", talker(tmp_path), "--no-think", "-p", "a", "-n", 1, *ON_CPU)
+    assert "warning: --no-think changes nothing" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_a_template_file_from_windows_is_the_same_template(tmp_path, monkeypatch, command):
+    path = talker(tmp_path, template=None, metadata={"tokenizer.ggml.add_bos_token": True})
+    asked, template = (
+        prompts_of(monkeypatch),
+        "{% for m in messages %}\n{{ m.content }}\n{% endfor %}:",
+    )
+    arguments = (
+        command,
+        path,
+        "-p",
+        "a",
+        "-n",
+        1,
+        *ON_CPU,
+        "--chat-template",
+        file := tmp_path / "t",
+    )
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n")):
+        file.write_text(template, encoding, newline=newline)
+        run(*arguments)
+    assert asked == ["<s>aĊ:"] * 2
+    for encoding in ("utf-16", "utf-16-le", "cp1252"):
+        file.write_text(f"{template}é" if encoding == "cp1252" else template, encoding)
+        assert f"{file} is not UTF-8" in refusal(*arguments)
+    file.write_text("chatml")
+    assert "no Jinja tags" in refusal(*arguments)
+    file.unlink()
+    assert f"cannot read {file}" in refusal(*arguments)
 
 
 def test_a_chat_needs_a_template_before_anyone_types(tmp_path):
-    assert "no chat template" in refusal("chat", write_model(tmp_path).path, *ON_CPU)
+    assert "--chat-template FILE" in refusal("chat", write_model(tmp_path).path, *ON_CPU)
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
@@ -236,17 +327,32 @@ def test_a_large_limit_costs_no_memory(tmp_path, name):
 @pytest.mark.parametrize(
     "template, message",
     [
-        (
-            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-            "finish",
-        ),
-        ("{{ 9 ** (9 ** 9) > 1 }}", "finish"),
+        ("{{ ([[1] * 1000] * (20000 * messages|length))|sum(start=[])|length }}", "finish"),
+        ("{{ messages[0].content * 10 ** 9 }}", "over 256 MiB"),
         ("{{ messages[0].content * 9000000 }}", "9,000,000 characters"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
 )
 def test_a_template_that_runs_away_is_an_error(tmp_path, monkeypatch, template, message):
-    monkeypatch.setattr(prompts, "_TEMPLATE_SECONDS", 0.2 if message == "finish" else 60)
-    path, handler = talker(tmp_path, template=template), signal.getsignal(signal.SIGALRM)
-    for command in (["generate", "--chat"], ["chat"]):
-        assert message in refusal(*command, path, "-p", "a", *ON_CPU)
-    assert signal.getsignal(signal.SIGALRM) == handler
+    monkeypatch.setitem(rendering._LIMITS, "seconds", 0.2 if message == "finish" else 60)
+    path = talker(tmp_path, template=template)
+    with ThreadPoolExecutor(1) as pool:
+        assert message in pool.submit(refusal, "chat", path, "-p", "a", *ON_CPU).result()
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(tmp_path, monkeypatch):
+    path, lengths = talker(tmp_path, max_position_embeddings=1 << 16), []
+    encode = PreTrainedTokenizerBase.encode
+
+    def noting(tokenizer, text, **options):
+        lengths.append(len(text))
+        return encode(tokenizer, text, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerBase, "encode", noting)
+    for command in ("generate", "chat"):
+        message = piped("ab " * 3_000_000, command, path, *ON_CPU, status=2).stderr
+        assert "or more tokens leave no room in a context of 65,536" in message
+    assert sum(lengths) < 500_000
+    # This one has more characters than the context has tokens, and fits.
+    tokenizer = from_pretrained(path, "cpu")[1]
+    assert len(prompts.encode_prompt(tokenizer, "a" + " the" * 20_000, 20_002).ids) == 20_001

@@ -13,9 +13,10 @@ import qpack
 from qpack.bench import tokens as bench_tokens
 from qpack.bench.dense_model import expand_in_place
 from qpack.bench.tokens import measure_generation
-from qpack.cli import generate as command
+from qpack.cli import loading
+from qpack.cli.output import replies
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import fused_step, model_step
+from qpack.loaders.decoding import fused_step, generator, model_step
 from qpack.loaders.decoding.capture import THROUGH_THE_HOST
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, TOP_K
@@ -131,14 +132,17 @@ def test_generate_prints_the_text_and_its_timings():
 
 def test_generate_shows_each_piece_before_making_the_next(monkeypatch):
     events, step = [], Decoder.step
-    monkeypatch.setattr(command, "say_piece", events.append)
+    monkeypatch.setattr(replies, "say_piece", lambda text, dim=False: events.append(text))
     monkeypatch.setattr(Decoder, "step", lambda self: (events.append(None), step(self)))
     run("generate", FIXTURE, "-p", PROMPT, "-n", 2, *ON_CPU)
     assert events == [PROMPT, ",", None, " and", "\n"]
 
 
 def test_generate_reports_in_json(monkeypatch):
-    monkeypatch.setattr(command, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    for module in (loading, generator):
+        monkeypatch.setattr(
+            module, "time", SimpleNamespace(perf_counter=itertools.count().__next__)
+        )
     found = run_json("generate", FIXTURE, "-p", PROMPT, "-n", 2, *ON_CPU)
     tokenizer = on_cpu(FIXTURE)[1]
     assert found == {
@@ -198,7 +202,7 @@ def test_generated_text_cannot_drive_a_terminal(monkeypatch):
         ({}, ["-p", "a" * 64], "64 tokens leave no room in a context of 64"),
         ({}, ["-p", "\udcff"], "the prompt is not UTF-8"),
         ({"tokenizer.ggml.bos_token_id": None}, ["-p", ""], "the prompt has no tokens"),
-        ({}, ["-p", "a", "--chat"], "no chat template"),
+        ({}, ["-p", "a", "--chat"], "no chat template; give one with --chat-template"),
         ({"tokenizer.chat_template": "{% if"}, ["-p", "a", "--chat"], "chat template failed"),
         ({}, ["-p", "a", "--device", "tpu"], "device is 'tpu'"),
     ],

@@ -112,3 +112,18 @@ def test_the_files_sampling_reaches_the_generation_config(tmp_path, stated, expe
 def test_sampling_that_cannot_be_followed_is_named(tmp_path, key, value):
     with pytest.warns(qpack.QpackWarning, match=f"sampling.{key}' is ignored"):
         assert generation_config(tmp_path, **{key: value}) == {}
+
+
+def test_torch_dtype_is_dtype():
+    assert from_pretrained(FIXTURE, "cpu", torch_dtype=torch.bfloat16)[0].dtype == torch.bfloat16
+    with pytest.raises(qpack.QpackError, match="only one"):
+        from_pretrained(FIXTURE, "cpu", dtype="float32", torch_dtype="float16")
+
+
+def test_transformers_other_arguments_are_answered():
+    with pytest.raises(
+        qpack.QpackError, match=r"device_map=: use device=.*no token=: set HF_TOKEN"
+    ):
+        from_pretrained(FIXTURE, token="a", device_map="auto")
+    with pytest.raises(TypeError, match="colour"):
+        from_pretrained(FIXTURE, colour="red")

@@ -1,0 +1,117 @@
+"""Renders a chat template, which is untrusted code, within limits on its time and memory.
+
+Only a separate process can be held to those: one Jinja filter may run in C for hours. It is not
+forked, since this process may have many gigabytes of weights, a GPU and other threads.
+"""
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from qpack.format_spec.base.errors import QpackError, UsageError, os_errors
+from .templates import template_advice
+
+# `characters` is how many a template may add to the messages.
+_LIMITS = {"seconds": 5, "memory": 256 << 20, "characters": 1 << 22}
+
+
+class TemplateError(QpackError):
+    """A chat template refused its messages, or passed a limit."""
+
+
+class _Renderer:
+    """One process renders all templates, until one of them has to be killed."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        with self._lock, os_errors("start Python to render the chat template"):
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", Path(__file__).with_name("rendering_process.py")],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env=os.environ
+                    | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
+                    # A terminal's Ctrl-C is meant for a reply.
+                    start_new_session=True,
+                )
+            return self._process
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+    def ask(self, request: bytes) -> dict[str, str]:
+        with self._lock:
+            process, answer = self.start(), b""
+            assert process.stdin and process.stdout
+            try:
+                with suppress(BrokenPipeError):
+                    process.stdin.write(request + b"\n")
+                    process.stdin.flush()
+                if (answer := process.stdout.readline()).endswith(b"\n"):
+                    return dict(json.loads(answer))
+                status = process.wait()
+            finally:
+                if not answer.endswith(b"\n"):
+                    self.stop()
+        if status == -signal.SIGALRM:
+            return {"error": f"it did not finish within {_LIMITS['seconds']} seconds"}
+        return {"error": f"the process that renders it ended with status {status}"}
+
+
+_RENDERER = _Renderer()
+atexit.register(_RENDERER.stop)
+os.register_at_fork(after_in_child=_RENDERER.forget)
+
+
+def prepare_to_render() -> None:
+    """Start the process now, so that it is ready by the time that a model has loaded."""
+    _RENDERER.start()
+
+
+def chat_template_of(tokenizer: Any) -> str:
+    templates = tokenizer.chat_template
+    if not (template := templates.get("default") if isinstance(templates, dict) else templates):
+        raise UsageError(f"the model has no chat template; {template_advice()}")
+    return str(template)
+
+
+def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    """The text of `apply_chat_template`, up to where the assistant's reply begins."""
+    # OpenAI's clients write absent fields as None, which templates print or fail on.
+    plain = [{"content": ""} | {k: v for k, v in one.items() if v is not None} for one in messages]
+    arguments = {
+        **tokenizer.special_tokens_map,
+        **variables,
+        "conversations": [plain],
+        "chat_template": chat_template_of(tokenizer),
+        "add_generation_prompt": True,
+    }
+    try:
+        request = json.dumps(_LIMITS | {"arguments": arguments}).encode()
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"messages may hold only text, numbers, lists and dicts: {error}"
+        ) from None
+    if "error" in (answer := _RENDERER.ask(request)):
+        raise TemplateError(f"the chat template failed: {answer['error']}")
+    return answer["text"]

@@ -1,0 +1,33 @@
+"""Prints a model's reply as it streams."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+from .display import say_piece
+
+
+def say_reply(pieces: Iterable[tuple[str, bool]], echo: str = "") -> None:
+    """Print `echo`, once prefill has succeeded, and then each (text, is_reasoning) and a newline.
+
+    Whatever markers the model has, reasoning stands between <think> and </think>.
+    """
+    thought: str | None = None
+    pieces = iter(pieces)
+    first = next(pieces, ("", False))
+    say_piece(echo)
+    try:
+        for text, is_reasoning in chain([first], pieces):
+            if is_reasoning and thought is None:
+                say_piece("<think>\n", dim=True)
+            elif thought is not None and not is_reasoning:
+                _end_reasoning(thought, "\n\n")
+            thought = text if is_reasoning else None
+            say_piece(text, dim=is_reasoning)
+    finally:
+        if thought is not None:
+            _end_reasoning(thought, "")
+    say_piece("\n")
+
+
+def _end_reasoning(last: str, gap: str) -> None:
+    say_piece("\n" * (not last.endswith("\n")) + "</think>" + gap, dim=True)
