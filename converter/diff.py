@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from difflib import unified_diff
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,9 +13,12 @@ import numpy as np
 
 from qpack.format_spec.artifact.manifest import Manifest, Tensor
 from qpack.format_spec.base.digests import running_digest
+from qpack.format_spec.base.errors import DamageError, MissingSourceError, warn
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.store import Store
+from .inspect import whole_value
+from .summary import Size, size_of
 
 # Both are multiples of every block size. A read is about one chunk, and a decoded batch fits in the
 # CPU's cache.
@@ -52,10 +56,15 @@ class ValueChange(msgspec.Struct, frozen=True):
 
 
 class Difference(msgspec.Struct, frozen=True):
-    """The result of `diff`. `packing` and `values` are None if they were not compared."""
+    """The result of `diff`. `packing` and `values` are None if they were not compared.
+
+    `chat_templates` has the lines of a unified diff for each template that changed.
+    """
 
     same: bool
+    models: list[Size]
     metadata: list[Change]
+    chat_templates: dict[str, list[str]]
     added: list[str]
     removed: list[str]
     reshaped: list[Change]
@@ -84,7 +93,14 @@ def diff(
     differing = [(x, y) for x, y in pairs if x.name not in unchanged]
     return Difference(
         same=not (metadata or added or removed or differing or packing),
+        models=[size_of(store, str(store.path)) for store in (a, b)],
         metadata=metadata,
+        chat_templates={
+            change.name: lines
+            for change in metadata
+            if change.name.startswith("tokenizer.chat_template")
+            and (lines := _text_changes(a, b, change.name))
+        },
         added=added,
         removed=removed,
         reshaped=[Change(x.name, x.shape, y.shape) for x, y in pairs if x.shape != y.shape],
@@ -123,6 +139,18 @@ def _metadata_changes(a: Manifest, b: Manifest) -> list[Change]:
         if x is None or y is None or x.digest != y.digest:
             changes.append(Change(key, x and x.preview, y and y.preview))
     return changes
+
+
+def _text_changes(a: Store, b: Store, key: str) -> list[str]:
+    try:
+        texts = [whole_value(one, key) if key in one.manifest.metadata else "" for one in (a, b)]
+    except (DamageError, MissingSourceError) as error:
+        warn(f"the change to {key!r} is not shown: {error}")
+        return []
+    if not all(isinstance(text, str) for text in texts):
+        return []
+    before, after = (text.split("\n") if text else [] for text in texts)
+    return list(unified_diff(before, after, str(a.path), str(b.path), lineterm=""))
 
 
 def _packing_changes(

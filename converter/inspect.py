@@ -1,6 +1,6 @@
 """Describe a model, one of its tensors, or one weight."""
 
-import math
+from difflib import get_close_matches
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +8,7 @@ from qpack.format_spec.artifact.container import tensor_entry_name
 from qpack.format_spec.artifact.manifest import AS_IS, Tensor
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.gguf.dimensions import context_length, vocabulary_size
+from qpack.format_spec.gguf.metadata import Metadata
 from qpack.format_spec.layouts.contracts import Contract, bit_addresses
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.layouts.moves import plane_strides
@@ -15,14 +16,12 @@ from qpack.format_spec.layouts.shipped import RAW, find_layout
 from qpack.format_spec.layouts.targets import gpus_that_run
 from qpack.format_spec.layouts.types import record_of
 from qpack.format_spec.store import Store
-from .summary import group_tensors, layout_bytes
+from .summary import bits_per_weight, count_parameters, group_tensors, layout_bytes
 
 
 def describe_model(store: Store) -> dict[str, Any]:
     manifest = store.manifest
     name = manifest.metadata.get("general.name")
-    parameters = sum(math.prod(tensor.shape) for tensor in manifest.tensors)
-    bits = 8 * sum(tensor.nbytes for tensor in manifest.tensors)
     templates = (v for k, v in manifest.metadata.items() if k.startswith("tokenizer.chat_template"))
     packing = {
         "version": "{}.{}".format(*manifest.version),
@@ -36,8 +35,8 @@ def describe_model(store: Store) -> dict[str, Any]:
         "bytes": store.nbytes,
         "name": name.preview if name else None,
         "architecture": manifest.architecture,
-        "parameters": parameters,
-        "bits_per_weight": bits / parameters if parameters else None,
+        "parameters": count_parameters(manifest),
+        "bits_per_weight": bits_per_weight(manifest),
         "context_length": context_length(manifest),
         "vocabulary": vocabulary_size(manifest),
         "chat_template": any(template.preview for template in templates),
@@ -47,6 +46,16 @@ def describe_model(store: Store) -> dict[str, Any]:
         "groups": group_tensors(manifest),
         "tensors": [_outline(store, tensor) for tensor in manifest.tensors],
     }
+
+
+def whole_value(store: Store, key: str) -> Any:
+    """A metadata value from the GGUF's header. The manifest has only its start."""
+    if key not in (keys := store.manifest.metadata):
+        close = [one for one in keys if one.endswith(f".{key}")] or get_close_matches(key, keys, 1)
+        advice = f"is it {close[0]!r}?" if close else "--all lists its keys"
+        raise UsageError(f"{store.path} has no metadata key {key!r}; {advice}")
+    store.open_sources()
+    return Metadata(store.read_gguf_header(0))[key]
 
 
 def _outline(store: Store, tensor: Tensor) -> dict[str, Any]:

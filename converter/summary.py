@@ -1,11 +1,21 @@
-"""Total sizes of a manifest's tensors, by type and layout."""
+"""A model's size, and the total sizes of its tensors by type and layout."""
 
+import math
 from collections import defaultdict
 
 import msgspec
 
 from qpack.format_spec.artifact.manifest import AS_IS, Manifest, Tensor
 from qpack.format_spec.artifact.transforms import trace
+from qpack.format_spec.store import Store
+
+
+class Size(msgspec.Struct, frozen=True):
+    """`bytes` are those on disk: for a weightless artifact, with its GGUF's."""
+
+    file: str
+    bytes: int
+    bits_per_weight: float | None
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -17,6 +27,21 @@ class Group(msgspec.Struct, frozen=True):
     tensors: list[str]
     source_bytes: int
     layout_bytes: int
+
+
+def size_of(store: Store, name: str) -> Size:
+    manifest, is_apart = store.manifest, store.is_artifact and store.manifest.weightless
+    nbytes = store.nbytes + is_apart * sum(source.nbytes for source in manifest.sources)
+    return Size(name, nbytes, bits_per_weight(manifest))
+
+
+def count_parameters(manifest: Manifest) -> int:
+    return sum(math.prod(tensor.shape) for tensor in manifest.tensors)
+
+
+def bits_per_weight(manifest: Manifest) -> float | None:
+    parameters = count_parameters(manifest)
+    return 8 * sum(t.nbytes for t in manifest.tensors) / parameters if parameters else None
 
 
 def layout_bytes(tensor: Tensor, manifest: Manifest) -> int:

@@ -1,5 +1,6 @@
-"""Find damage anywhere in an artifact, and prove that it holds the same model as a GGUF."""
+"""Find damage in an artifact or a GGUF, and prove that an artifact holds a GGUF's model."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -10,29 +11,71 @@ import msgspec
 import safetensors
 
 from qpack.format_spec.base.digests import running_digest
-from qpack.format_spec.base.errors import DamageError, MissingSourceError, warn
+from qpack.format_spec.base.errors import (
+    DamageError,
+    FormatError,
+    MissingSourceError,
+    UsageError,
+    warn,
+)
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.gguf.restored import disagreements, source_manifest
 from qpack.format_spec.store import Store
 from .unpack import source_bytes, wrong_digest
+from .verify_gguf import bad_scales, sha256_of, starts_as_gguf
 
 
 class Verification(msgspec.Struct, frozen=True):
+    """`sha256` maps the name of each GGUF file to its hash, if that was asked for and is known."""
+
     ok: bool
     problems: list[str]
     source_checked: bool
+    sha256: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
 
 
 def verify(
-    artifact: StrPath, source: StrPath | None = None, progress: Progress | None = None
+    model: StrPath,
+    source: StrPath | None = None,
+    progress: Progress | None = None,
+    sha256: bool = False,
 ) -> Verification:
+    is_gguf = starts_as_gguf(model)
+    if is_gguf and source is not None:
+        raise UsageError(f"{model} is a GGUF, so it has no source; `qpack diff` compares two")
     try:
-        with Store(artifact, source) as store:
-            store.require_artifact()
-            return _verify(store, source is not None, progress)
-    except DamageError as error:
+        with Store(model, source) as store:
+            if is_gguf:
+                problems = bad_scales(store, progress)
+                result = Verification(not problems, problems, False)
+            else:
+                if sha256:
+                    store.open_sources()
+                result = _verify(store, source is not None, progress)
+            if sha256 and (result.ok or is_gguf):
+                return msgspec.structs.replace(result, sha256=_hashes(store, progress))
+            return result
+    except (DamageError, FormatError) as error:
+        if isinstance(error, FormatError) and not is_gguf:
+            raise
         return Verification(False, [str(error)], False)
+
+
+def _hashes(store: Store, progress: Progress | None) -> dict[str, str]:
+    sources, hashes = store.manifest.sources, {}
+    tally = Tally(sum(source.nbytes for source in sources), progress)
+    for index, source in enumerate(sources):
+        if store.manifest.weightless:
+            hashes[source.name] = sha256_of(store.files[1 + index], tally)
+            continue
+        whole = hashlib.sha256()
+        with closing(source_bytes(store, index)) as pieces:
+            for _, piece in pieces:
+                whole.update(piece.data)
+                tally.add(len(piece))
+        hashes[source.name] = whole.hexdigest()
+    return hashes
 
 
 def _verify(store: Store, source_given: bool, progress: Progress | None) -> Verification:

@@ -1,6 +1,7 @@
 """`qpack diff`."""
 
 import math
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from qpack.bench.plot import new_figure
 from qpack.converter import diff as differ
 from qpack.converter.diff import Change, Difference, PackingChange, ValueChange
 from qpack.converter.output import check_destination, file_to_write
+from qpack.converter.summary import Size
+from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.store import Store
 from qpack.loaders.sources import locate
 from .failures import EXIT_NO
@@ -20,7 +23,8 @@ from .output.error_plot import draw_errors, save
 from .output.layers import across_layers
 from .output.progress import showing_progress
 
-_MOST_LINES = 48
+# For the sections. The sizes, the verdict and the advice take five more.
+_MOST_LINES = 43
 
 
 @click.command()
@@ -76,10 +80,19 @@ def diff(
     if as_json:
         print_json(found)
     else:
+        print_table(None, map(_size_row, (a, b), found.models), right={1, 2})
         say(_verdict(found))
         _print_sections([s for s in _sections(found, everything) if s.entries], everything)
+        if found.retyped or found.changed:
+            say()
+            say(f"To compare their predictions: {shlex.join(['qpack', 'eval', a, b])} --text FILE")
     if not found.same:
         sys.exit(EXIT_NO)
+
+
+def _size_row(name: str, size: Size) -> tuple[str, str, str]:
+    bits = size.bits_per_weight
+    return name, format_size(size.bytes), f"{bits:.2f} bits a weight" if bits else ""
 
 
 @dataclass(frozen=True)
@@ -89,6 +102,8 @@ class _Section:
     title: str
     entries: Sequence[Sequence[Sequence[str]]]
     header: Sequence[str] | None = None
+    # Each row is one line, which is printed as it is.
+    is_text: bool = False
 
     def lines(self, shown: int) -> int:
         rows = sum(map(len, self.entries[:shown]))
@@ -99,13 +114,17 @@ def _print_sections(sections: Sequence[_Section], everything: bool) -> None:
     shown = max((len(section.entries) for section in sections), default=0)
     if not everything:
         shown = min(shown, _MOST_LINES)
-        while shown > 1 and 1 + sum(section.lines(shown) for section in sections) > _MOST_LINES:
+        while shown > 1 and sum(section.lines(shown) for section in sections) > _MOST_LINES:
             shown -= 1
     for section in sections:
         say()
         say(section.title)
         rows = [row for entry in section.entries[:shown] for row in entry]
-        print_table(section.header, rows, right={1, 2} if section.header else (), indent=2)
+        if section.is_text:
+            for (line,) in rows:
+                say(line)
+        else:
+            print_table(section.header, rows, right={1, 2} if section.header else (), indent=2)
         if hidden := len(section.entries[shown:]):
             say(f"  and {hidden:,} more; --all lists them")
 
@@ -120,6 +139,10 @@ def _sections(found: Difference, apart: bool) -> list[_Section]:
     reshaped = ((c.name, f"{format_shape(c.a)} -> {format_shape(c.b)}") for c in found.reshaped)
     return [
         _Section(f"Metadata ({len(metadata):,})", metadata),
+        *(
+            _Section(f"Changes to {key}", [[(line,)] for line in lines], is_text=True)
+            for key, lines in found.chat_templates.items()
+        ),
         tensors("Added tensors", ((name, "") for name in found.added)),
         tensors("Removed tensors", ((name, "") for name in found.removed)),
         tensors("Reshaped tensors", reshaped),

@@ -1,17 +1,19 @@
 """`qpack inspect`."""
 
+import json
 import re
 from collections import defaultdict
 from typing import Any
 
 import click
 
-from qpack.converter.inspect import describe_model, describe_tensor, describe_weight
+from qpack.converter.inspect import describe_model, describe_tensor, describe_weight, whole_value
 from qpack.format_spec.base.errors import first_and_more
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.store import Store
-from qpack.loaders.models.verdict import runs_in_transformers
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.verdict import runs_in_transformers, why_not_served
 from qpack.loaders.sources import locate
 from .options import PATH, all_option, json_option, source_option
 from .output.display import (
@@ -22,6 +24,7 @@ from .output.display import (
     print_json,
     print_table,
     say,
+    say_piece,
 )
 from .output.groups import print_groups
 from .output.layers import across_layers
@@ -50,6 +53,7 @@ def _parse_place(_: click.Context, __: click.Parameter, text: str | None) -> tup
     callback=_parse_place,
     help="With --tensor: show one weight's value, and where its bits are stored.",
 )
+@click.option("--key", metavar="NAME", help="Print one metadata value, whole.")
 @all_option
 @source_option
 @json_option
@@ -57,17 +61,22 @@ def inspect(
     file: str,
     name: str | None,
     at: tuple[int, int] | None,
+    key: str | None,
     everything: bool,
     source: str | None,
     as_json: bool,
 ) -> None:
-    """Describe a GGUF or .qpack artifact, a tensor, or one weight."""
+    """Describe a GGUF or .qpack artifact, a tensor, one weight, or a metadata value."""
     if at is not None and name is None:
         raise click.UsageError("--at needs --tensor")
+    if key is not None and name is not None:
+        raise click.UsageError("give --key or --tensor, not both")
     with Store(*locate(file, source)) as store:
-        if name is None:
-            found = describe_model(store)
-            found["servable"], found["why_not_servable"] = runs_in_transformers(store)
+        if key is not None:
+            found = {"key": key, "value": whole_value(store, key)}
+            preview = store.manifest.metadata[key].preview
+        elif name is None:
+            found = describe_model(store) | _verdicts(store)
         else:
             tensor = store.tensor(name)
             found = describe_tensor(store, tensor)
@@ -75,6 +84,8 @@ def inspect(
                 found["weight"] = describe_weight(store, tensor, *at)
     if as_json:
         print_json(found)
+    elif key is not None:
+        _print_value(found["value"], preview)
     elif name is None:
         _print_model(found, everything)
     elif at is None:
@@ -83,10 +94,33 @@ def inspect(
         _print_weight(found, found["weight"])
 
 
+def _verdicts(store: Store) -> dict[str, Any]:
+    """`servable` is the released name for running in transformers."""
+    served, why_not = runs, why_not_run = runs_in_transformers(store)
+    if runs and (reason := why_not_served(Header.of(store, str(store.path)))):
+        served, why_not = False, reason
+    return {
+        "servable": runs,
+        "why_not_servable": why_not_run,
+        "can_be_served": served,
+        "why_not_served": why_not,
+    }
+
+
+def _print_value(value: Any, preview: str) -> None:
+    if isinstance(value, list):
+        value = json.dumps(value, indent=2, ensure_ascii=False)
+    text = value if isinstance(value, str) else preview
+    say_piece(text.removesuffix("\n") + "\n")
+
+
 def _print_model(model: dict[str, Any], everything: bool) -> None:
     target, sources, bits = model["target"], model["sources"], model["bits_per_weight"]
     kind = f"{model['kind']} artifact, format {model['version']}" if target else "GGUF"
     source = ", ".join(sources) if everything else first_and_more(sources)
+    # A model that cannot run at all has its reason once.
+    served = format_support(model["can_be_served"], model["why_not_served"])
+    served = served if model["servable"] else served.partition(":")[0]
     print_facts(
         {
             "model": model["name"],
@@ -97,6 +131,7 @@ def _print_model(model: dict[str, Any], everything: bool) -> None:
             "vocabulary": _format_tokens(model["vocabulary"]),
             "chat template": "yes" if model["chat_template"] else "no",
             "runs in transformers": format_support(model["servable"], model["why_not_servable"]),
+            "can be served": served,
             "file": model["file"],
             "kind": f"{kind}, {format_size(model['bytes'])}",
             "target": target and f"{target.arch}, {target.family} tiles",

@@ -107,7 +107,34 @@ def test_the_summary_has_a_section_for_each(pair):
     }.items():
         assert lines[lines.index(title) + 1] == first_row
     assert "tokens [2 values] (the contents or the type changed)" in lines
-    assert lines[0] == "metadata: DIFFERENT, weights: DIFFERENT, packing: not compared"
+    assert lines[2] == "metadata: DIFFERENT, weights: DIFFERENT, packing: not compared"
+    assert lines[-1].endswith("qpack eval {} {} --text FILE".format(*pair))
+
+
+def test_it_opens_with_the_sizes(tmp_path):
+    a, b = (write(tmp_path / kind, [tensor("w", kind, 64, 256)]) for kind in ("Q8_0", "Q4_K"))
+    assert [" ".join(x.split()) for x in run("diff", a, b, status=1).stdout.splitlines()[:2]] == [
+        f"{a} 17.1 KiB 8.50 bits a weight",
+        f"{b} 9.1 KiB 4.50 bits a weight",
+    ]
+    light = convert(b, weightless=True)
+    nbytes = light.stat().st_size + b.stat().st_size
+    found = run_json("diff", a, light, status=1)["models"][1]
+    assert found == {"file": str(light), "bytes": nbytes, "bits_per_weight": 4.5}
+
+
+def test_a_changed_chat_template_is_a_unified_diff(tmp_path):
+    def model(name, last):
+        template = "".join(f"{{{{ line {i} of a long template }}}}\n" for i in range(9)) + last
+        keys = [LLAMA, ("tokenizer.chat_template", value(STRING, template))]
+        return write(tmp_path / f"{name}.gguf", [tensor("w", "Q4_K", 1, 256)], keys)
+
+    a, b = model("a", "  old"), convert(model("b", "  new\x1b"), weightless=True)
+    shown = run("diff", a, b, status=1).stdout
+    assert f"--- {a}\n+++ {b}\n@@ -7,4 +7,4 @@\n {{{{ line 6" in shown
+    assert shown.endswith("-  old\n+  new\\x1b\n")
+    (tmp_path / "b.gguf").unlink()
+    assert "'tokenizer.chat_template' is not shown" in run("diff", a, b, status=1).stderr
 
 
 def test_storage_is_not_a_difference(tmp_path):
@@ -129,7 +156,7 @@ def test_packing_is_reported_apart_from_weights(tmp_path):
     assert changes["transforms", step, "none"] == ["blk.0.attn_k.weight"]
     summary = run("diff", artifact, other, status=1).stdout
     assert "in blk.0.attn_q.weight and 1 more" in summary
-    assert summary.startswith("metadata: same, weights: same, packing: DIFFERENT\n")
+    assert summary.splitlines()[2] == "metadata: same, weights: same, packing: DIFFERENT"
     assert run_json("diff", artifact, other, "--weights-only")["packing"] is None
 
 
@@ -190,8 +217,8 @@ def test_layers_share_a_line_with_their_worst_figures(layered):
     lines = [
         " ".join(x.split()) for x in run("diff", *layered, "--values", status=1).stdout.splitlines()
     ]
-    assert lines[2:5] == ["Changed weights (12)", "blk.*.w x 11", "$head^{$"]
-    assert lines[-2:] == ["blk.*.w x 11 5.5 1.38 at worst, in blk.11.w", "$head^{$ 1 1"]
+    assert lines[4:7] == ["Changed weights (12)", "blk.*.w x 11", "$head^{$"]
+    assert lines[-4:-2] == ["blk.*.w x 11 5.5 1.38 at worst, in blk.11.w", "$head^{$ 1 1"]
 
 
 def test_any_difference_takes_under_50_lines_unless_all_is_asked_for(tmp_path):

@@ -1,5 +1,7 @@
 """`qpack inspect`."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from qpack.format_spec.layouts.types import RECORDS
 from tests.support.commands import ROOT, refusal, run, run_json
 from tests.support.files import forge, raw_gguf
 from tests.support.files.artifacts import LAYOUT_OPTIONS, chunks_of, convert, convert_mixed
+from tests.support.language_models import write_model
 from tests.support.models import random_blocks
 from tests.support.products import make_artifact
 
@@ -57,6 +60,33 @@ def test_a_weightless_artifact_is_described_without_its_source(tmp_path):
     assert run_json("inspect", artifact)["sources"] == ["model.gguf"]
     assert run_json("inspect", artifact, "--tensor", "token_embd.weight")["layout"] == "q6_k/mma16"
     assert "missing" in refusal("inspect", artifact, "--tensor", "token_embd.weight", "--at", "0,0")
+
+
+@pytest.mark.parametrize("options", [None, {}, {"weightless": True}])
+def test_a_key_prints_its_whole_value(tmp_path, options):
+    template, words = "{{ 東 }}\t" * 30 + "\r\nend\n", [f"w{i}" for i in range(300)]
+    keys = {
+        "tokenizer.chat_template": raw_gguf.value(raw_gguf.STRING, template),
+        "tokens": raw_gguf.array(
+            raw_gguf.STRING, [raw_gguf.value(raw_gguf.STRING, w) for w in words]
+        ),
+        "count": raw_gguf.value(raw_gguf.UINT32, 0),
+    }
+    file = raw_gguf.write(tmp_path / "m.gguf", [], [raw_gguf.LLAMA, *keys.items()])
+    args = ("inspect", file if options is None else convert(file, **options), "--key")
+    assert run(*args, "tokenizer.chat_template").stdout_bytes.decode() == template
+    assert json.loads(run(*args, "tokens").stdout) == run_json(*args, "tokens")["value"] == words
+    assert run(*args, "count").stdout == "0\n"
+    assert "is it 'tokenizer.chat_template'?" in refusal(*args, "chat_template")
+
+
+def test_running_and_being_served_are_two_answers(tmp_path):
+    lines = squeezed(run("inspect", ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"))
+    assert {"runs in transformers yes", "can be served yes"} <= set(lines)
+    found = run_json("inspect", path := write_model(tmp_path, "gpt2").path)
+    assert (found["servable"], found["can_be_served"]) == (True, False)
+    assert f"can be served no: {found['why_not_served']}" in squeezed(run("inspect", path))
+    assert "can be served no" in squeezed(run("inspect", convert_mixed(tmp_path)[0]))
 
 
 def test_a_tensor_shows_its_contract(tmp_path):

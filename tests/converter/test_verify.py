@@ -1,15 +1,18 @@
 """`qpack verify`."""
 
+import hashlib
 import os
+import shutil
+from dataclasses import replace
 
 import pytest
 
 from qpack.converter.verify import verify
 from qpack.format_spec.artifact import container
 from qpack.format_spec.base.digests import digest
-from tests.support.commands import refusal, run, run_json
+from tests.support.commands import ROOT, refusal, run, run_json
 from tests.support.files import forge, raw_gguf
-from tests.support.files.artifacts import MODE_OPTIONS, convert, convert_mixed, names_in
+from tests.support.files.artifacts import MODE_OPTIONS, chunks_of, convert, convert_mixed, names_in
 
 
 def small_model(folder):
@@ -115,8 +118,63 @@ def test_a_weightless_artifact_alone_says_that_only_its_manifest_was_checked(tmp
     assert "is missing" in refusal("verify", artifact, "--source", model)
 
 
-def test_what_is_no_artifact_is_an_error_and_not_damage(tmp_path):
-    assert "is a GGUF, not an artifact" in refusal("verify", small_model(tmp_path))
+def test_a_gguf_passes_only_while_it_is_whole(tmp_path):
+    model = raw_gguf.write_mixed(tmp_path / "m.gguf")
+    assert run("verify", model).stdout == f"OK: {model} is whole, and its scales are finite\n"
+    for size, place in [(model.stat().st_size // 2, "tensor"), (30, "its header")]:
+        os.truncate(model, size)
+        (problem,) = run_json("verify", model, status=1)["problems"]
+        assert f"truncated in {place}" in problem
+
+
+def spoiled(tensor, offset):
+    return replace(tensor, data=tensor.data[:offset] + b"\0\x7c" + tensor.data[offset + 2 :])
+
+
+def test_a_ggufs_bad_scales_are_named(tmp_path):
+    tensors = [
+        spoiled(raw_gguf.tensor("experts", "Q8_0", 3, 20, 64), (47 * 2 + 1) * 34),
+        raw_gguf.tensor("good", "Q4_K", 2, 256),
+        spoiled(raw_gguf.tensor("norm", "F16", 8), 6),
+    ]
+    with chunks_of(1000):
+        result = run("verify", raw_gguf.write(tmp_path / "m.gguf", tensors), status=1)
+    assert result.stdout.endswith(
+        "'experts' has a scale that is not finite, first in row 7 of expert 2\nFAILED: 1 problem\n"
+    )
+    assert "'norm' has a value that is not finite" in result.stderr
+
+
+@pytest.mark.parametrize("mode", MODE_OPTIONS)
+def test_the_sha256_is_that_of_the_gguf(tmp_path, mode):
+    model, artifact = convert_mixed(tmp_path, **MODE_OPTIONS[mode])
+    expected = hashlib.sha256(model.read_bytes()).hexdigest()
+    for file in (model, artifact):
+        assert run("verify", file, "--sha256").stdout.startswith(f"{expected}  model.gguf\nOK")
+    model.unlink()
+    if mode == "weightless":
+        assert "is missing" in refusal("verify", artifact, "--sha256")
+    else:
+        assert run_json("verify", artifact, "--sha256")["sha256"] == {"model.gguf": expected}
+        forge.flip_bit(artifact, forge.chunk_offset(artifact, "token_embd.weight"))
+        assert "sha256" not in run_json("verify", artifact, "--sha256", status=1)
+
+
+def test_each_shard_is_hashed_and_needed(tmp_path):
+    shards = sorted(ROOT.glob("fixtures/golden/split-*.gguf"))
+    expected = {one.name: hashlib.sha256(one.read_bytes()).hexdigest() for one in shards}
+    for file in (shards[1], ROOT / "fixtures/golden/mma16-split.qpack"):
+        assert run_json("verify", file, "--sha256")["sha256"] == expected
+    alone = shutil.copy(shards[0], tmp_path)
+    assert "shard 2 of 2 is missing" in run("verify", alone, status=1).stdout
+
+
+def test_what_is_no_model_is_an_error_and_not_damage(tmp_path):
+    model = small_model(tmp_path)
+    assert "has no source" in refusal("verify", model, "--source", model)
+    assert "version 1" in refusal("verify", raw_gguf.write(model, version=1))
+    model.write_text("<html>")
+    assert "HTML page" in refusal("verify", model)
     assert "No such file" in refusal("verify", tmp_path / "lost.qpack")
 
 

@@ -17,7 +17,7 @@ from qpack.format_spec.base.errors import QpackError, printable
 
 # Only a terminal has a right edge. In a pipe, each row stays on one line, for grep.
 _PIPE_WIDTH = 1 << 20
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def console(*, stderr: bool = False) -> Console:
