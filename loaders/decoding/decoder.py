@@ -116,6 +116,14 @@ class Decoder:
         """Run one decode step, replacing the last token by the next. The CUDA graph holds this."""
         self._choose(self._step.run(self._chosen[:1]))
 
+    @torch.inference_mode()
+    def hidden_states(self, ids: Tensor) -> Tensor:
+        """The last hidden state at every position of a new text, which replaces the KV cache's."""
+        self._text = []
+        self._step.rewind(0)
+        self._reserve(len(ids))
+        return self._step.run(ids, every_position=True)
+
     def _check(self, prompt: Sequence[int]) -> None:
         if not prompt:
             raise UsageError("the prompt has no tokens")

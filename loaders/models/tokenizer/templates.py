@@ -81,8 +81,9 @@ def read_templates(
 
 def fit_template(template: str, tokenizer: Any, config: Any) -> str:
     """A user's template, changed as a file's own is, to suit a transformers tokenizer."""
-    framed, bare = (tokenizer.encode("a", add_special_tokens=adds) for adds in (True, False))
-    bos = tokenizer.convert_ids_to_tokens(framed[0]) if framed[:1] != bare[:1] else None
+    bos = (
+        None if (added := added_bos(tokenizer)) is None else tokenizer.convert_ids_to_tokens(added)
+    )
     variables = {}
     for role in ("bos_token", "eos_token"):
         index = getattr(config, f"{role}_id")
@@ -90,6 +91,12 @@ def fit_template(template: str, tokenizer: Any, config: Any) -> str:
         if getattr(tokenizer, role) is None and index is not None and index < len(tokenizer):
             variables[role] = tokenizer.convert_ids_to_tokens(index)
     return _setting(variables) + _starting_with(bos, template)
+
+
+def added_bos(tokenizer: Any) -> int | None:
+    """The token that a transformers tokenizer puts before every text, if any."""
+    framed, bare = (tokenizer.encode("a", add_special_tokens=adds) for adds in (True, False))
+    return framed[0] if framed[:1] != bare[:1] else None
 
 
 def template_advice() -> str:

@@ -7,39 +7,43 @@ from contextlib import contextmanager
 
 import rich.progress
 
+from qpack.format_spec.base.errors import printable
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.base.workers import Progress
-from .display import console, tell
+from .display import console, counted, tell
 
 _SECONDS_BETWEEN_LINES = 3.0
 
 
 @contextmanager
-def showing_progress(action: str) -> Iterator[Progress]:
-    """Show progress, through a callback that takes the bytes done and the total bytes."""
+def showing_progress(action: str, unit: str | None = None) -> Iterator[Progress]:
+    """Show progress, through a callback that takes the bytes, or `unit`s, done and their total."""
     if not sys.stderr.isatty():
-        yield _log_lines(action)
+        yield _log_lines(action, unit)
         return
     with rich.progress.Progress(
-        action,
+        rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
-        rich.progress.DownloadColumn(binary_units=True),
+        rich.progress.MofNCompleteColumn()
+        if unit
+        else rich.progress.DownloadColumn(binary_units=True),
         rich.progress.TimeRemainingColumn(),
         console=console(stderr=True),
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(action, total=None, visible=False)
+        task = bar.add_task(printable(action), total=None, visible=False)
         yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
 
 
-def _log_lines(action: str) -> Progress:
+def _log_lines(action: str, unit: str | None) -> Progress:
     last = time.monotonic()
 
     def report(done: int, total: int) -> None:
         nonlocal last
         if (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
             last = now
-            tell(f"{action}: {format_size(done)} of {format_size(total)}")
+            sizes = f"{format_size(done)} of {format_size(total)}"
+            tell(f"{action}: {f'{done:,} of {counted(total, unit)}' if unit else sizes}")
 
     return report

@@ -1,0 +1,184 @@
+"""`qpack eval`."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import msgspec
+
+from qpack.converter.summary import Size, size_of
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.sizes import format_size
+from qpack.format_spec.base.text_file import read_text
+from qpack.format_spec.store import Store
+from qpack.loaders.core.extras import require_extra
+from qpack.loaders.models.config import read_facts
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.inventory import match_tensors
+from qpack.loaders.sources import locate
+from .devices import device_options
+from .loading import LoadedModel
+from .options import PATH, json_option
+from .output.display import counted, print_json, print_table, say
+from .output.progress import showing_progress
+from .text_options import dtype_option
+
+# llama-perplexity's default, with which most published figures were measured.
+_USUAL_CONTEXT = 512
+
+
+class Quality(Size, frozen=True):
+    """Each `_error` is a standard error. The first model has no divergence or agreement."""
+
+    perplexity: float
+    perplexity_error: float | None
+    kl_divergence: float | None
+    kl_divergence_error: float | None
+    same_top_token: float | None
+    same_top_token_error: float | None
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """What `--json` prints."""
+
+    text: str
+    context: int
+    windows: int
+    scored_tokens: int
+    models: list[Quality]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    size: Size
+    header: Header
+    source: str | None
+    context: int
+
+    @staticmethod
+    def read(name: str) -> "_Candidate":
+        path, source = locate(name)
+        with Store(path, source) as store:
+            size, header = size_of(store, name), Header.of(store, path)
+        match_tensors(facts := read_facts(header))
+        return _Candidate(size, header, source, facts["max_position_embeddings"])
+
+
+@click.command()
+@click.argument("files", type=PATH, metavar="MODEL [OTHER]...", nargs=-1, required=True)
+@click.option("--text", type=PATH, metavar="FILE", required=True, help="The UTF-8 text to score.")
+@click.option(
+    "--context",
+    type=click.IntRange(4),
+    metavar="TOKENS",
+    help=f"The size of a window.  [default: {_USUAL_CONTEXT}, or the models' context if less]",
+)
+@device_options
+@dtype_option
+@json_option
+def eval(
+    files: Sequence[str], text: str, context: int | None, as_json: bool, **options: Any
+) -> None:
+    """Measure models' perplexity on a text, and how far each is from the first.
+
+    Each MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Put the
+    most precise one first. As in llama-perplexity, the second half of each window is scored.
+    """
+    first, *others = models = list(map(_Candidate.read, files))
+    for other in others:
+        _require_same_vocabulary(first, other)
+    context = _window_for(models, context)
+    require_extra("hf", "qpack eval")
+    from qpack.loaders.decoding.perplexity import Evaluation
+    from qpack.loaders.hf.pretrained import read_config
+    from qpack.loaders.models.tokenizer.build import read_tokenizer
+
+    tokenizer, results = read_tokenizer(first.header, read_config(first.header)), []
+    with Evaluation(tokenizer, read_text(text), context) as evaluation:
+        if not evaluation.windows:
+            raise UsageError(
+                f"{text} is too short: it has {counted(evaluation.tokens, 'token')}, and a window "
+                f"takes {context:,}; give a longer text, or lower --context"
+            )
+        for model in models:
+            own = options | {"source": model.source, "tokenizer": tokenizer}
+            with LoadedModel(model.header.path, own, "lower --context") as loaded:
+                loaded.tell_device()
+                with showing_progress(f"Scoring {model.size.file}", "window") as progress:
+                    scores = evaluation.score(loaded.model, bool(others), progress)
+            results.append(_quality(model.size, scores))
+            options["device"] = loaded.device
+            if model is first and others:
+                load_options = {name: one for name, one in options.items() if name != "dtype"}
+                evaluation.load_first_output_layer(
+                    first.header, source=first.source, **load_options
+                )
+    result = Comparison(text, context, evaluation.windows, scores.loss.count, results)
+    print_json(result) if as_json else _print_comparison(result)
+
+
+def _require_same_vocabulary(first: _Candidate, other: _Candidate) -> None:
+    a, b = (one.header.get("tokenizer.ggml.tokens", list[str]) for one in (first, other))
+    if a == b:
+        return
+    how = f"{len(b):,} tokens, not {len(a):,}"
+    if len(a) == len(b):
+        at = next(index for index, token in enumerate(a) if token != b[index])
+        how = f"token {at} is {b[at]!r}, not {a[at]!r}"
+    raise UsageError(
+        f"{other.size.file} has another vocabulary than {first.size.file} ({how}), so their "
+        "predictions cannot be compared"
+    )
+
+
+def _window_for(models: Sequence[_Candidate], asked: int | None) -> int:
+    shortest = min(models, key=lambda model: model.context)
+    if (asked or 4) > shortest.context:
+        raise UsageError(
+            f"{shortest.size.file} has a context of {shortest.context:,} tokens, too few for "
+            f"--context {asked or 4}"
+        )
+    return asked or min(_USUAL_CONTEXT, shortest.context)
+
+
+def _quality(size: Size, scores: Any) -> Quality:
+    loss, divergence, same = scores.loss, scores.divergence, scores.same_top_token
+    perplexity = math.exp(loss.value) if loss.value < math.log(sys.float_info.max) else math.inf
+    return Quality(
+        **msgspec.structs.asdict(size),
+        perplexity=perplexity,
+        perplexity_error=loss.error and perplexity * loss.error,
+        # Rounding can leave a divergence of nothing just below 0.
+        kl_divergence=divergence.value and max(divergence.value, 0.0),
+        kl_divergence_error=divergence.error,
+        same_top_token=same.value,
+        same_top_token_error=same.error,
+    )
+
+
+def _print_comparison(result: Comparison) -> None:
+    def figure(value: float | None, error: float | None, form: str) -> str:
+        return " ± ".join(f"{one:{form}}" for one in (value, error) if one is not None) or "-"
+
+    header = ["model", "size", "bits a weight", "perplexity", "KL divergence", "same top token"]
+    rows = [
+        [
+            one.file,
+            format_size(one.bytes),
+            figure(one.bits_per_weight, None, ".2f"),
+            figure(one.perplexity, one.perplexity_error, ".4f"),
+            figure(one.kl_divergence, one.kl_divergence_error, ".6f"),
+            figure(one.same_top_token, one.same_top_token_error, ".2%"),
+        ]
+        for one in result.models
+    ]
+    columns = 6 if result.models[1:] else 4
+    print_table(header[:columns], [row[:columns] for row in rows], right=range(1, columns))
+    say()
+    say(
+        f"{counted(result.scored_tokens, 'token')} scored, in {counted(result.windows, 'window')} "
+        f"of {result.context:,}. ± is one standard error."
+    )
