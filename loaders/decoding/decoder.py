@@ -207,6 +207,9 @@ def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
 def _needs_forward_passes(model: Any) -> bool:
     """Whether a layer has an adapter or a hook, which the fused steps would skip."""
     blocks = blocks_in(model, model.qpack_architecture)
+    # PEFT's `modules_to_save` puts a wrapper in the place of any module, even a norm.
+    if any("modules_to_save" in one._modules for one in model.model.modules()):
+        return True
     return has_foreign_hooks(model.model.layers) or not all(is_untouched(*one) for one in blocks)
 
 

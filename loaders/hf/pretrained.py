@@ -27,6 +27,7 @@ from qpack.loaders.models.tokenizer.given import given_tokenizer
 from qpack.loaders.sources import locate
 from qpack.loaders.torch.modules import check_torch_reaches, float_dtype
 from qpack.loaders.torch.parallel import checked_group
+from .adapters import prepare_for_adapters
 from .arguments import answering_transformers_arguments
 from .filling import fill, undo_reorders
 from .fusion import fuse_layers
@@ -136,6 +137,7 @@ def build_model(
         unless_built.pop_all()
     model.qpack, model.qpack_architecture = weights, architecture
     override_methods(model)
+    prepare_for_adapters(model, sources)
     restart_with_whole_text(model)
     model.config.name_or_path = model.name_or_path = header.path
     _set_padding(model.generation_config)

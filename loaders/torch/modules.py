@@ -71,7 +71,10 @@ class NoValues(Tensor):
             "imul",
             "copy",
         ):
-            raise QpackError("a quantized weight cannot be changed, so keep the adapter unmerged")
+            raise QpackError(
+                "a quantized weight has no values to read or change, so keep the adapter unmerged, "
+                "and use no DoRA"
+            )
         return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 
@@ -147,11 +150,14 @@ class Linear(Quantized, nn.Linear):
         return autocast(x)
 
 
-class Embedding(Quantized):
+class Embedding(Quantized, nn.Embedding):
     """Looks up rows of the loaded matrix `weight`, as `dtype`: by default, torch's default."""
 
     def __init__(self, weight: Weight, dtype: torch.dtype | None = None) -> None:
-        super().__init__()
+        # Adapter libraries look for nn.Embedding, whose own __init__ would allocate a matrix.
+        nn.Module.__init__(self)
+        self.padding_idx = self.max_norm = None
+        self.norm_type, self.scale_grad_by_freq, self.sparse = 2.0, False, False
         if isinstance(weight, FusedWeight):
             raise UsageError(f"an Embedding takes one weight, but {weight.name!r} is fused")
         self.num_embeddings, self.embedding_dim = matrix_shape(weight)

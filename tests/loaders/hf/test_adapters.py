@@ -11,8 +11,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from qpack.hf import from_pretrained
+import qpack
+from qpack.hf import Generator, from_pretrained
 from qpack.loaders.torch.modules import Linear
+from tests.loaders.decoding.test_generate import greedy
 from tests.support.docs import examples
 from tests.support.language_models import FIXTURE, IDS, logits_of, write_model
 from tests.support.tiny_architectures import tiny_file
@@ -28,9 +30,13 @@ def offline(monkeypatch, tmp_path):
 
 
 def adapt(model, targets, **options):
+    return trained(model, peft.LoraConfig(target_modules=targets, **options))
+
+
+def trained(model, config):
     """With every trainable value changed, as by training."""
     torch.manual_seed(0)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, **options))
+    adapted = peft.get_peft_model(model, config)
     for values in adapted.parameters():
         if values.requires_grad:
             values.detach().add_(torch.randn_like(values), alpha=0.05)
@@ -63,6 +69,95 @@ def test_an_adapter_gives_the_same_logits_on_the_other_model(
     assert (logits_of(adapted) - plain).abs().max() > 0.1
     loaded = peft.PeftModel.from_pretrained(taker, tmp_path / "adapter")
     assert_near(logits_of(loaded), logits_of(adapted))
+
+
+SOME = {"target_modules": ["q_proj", "up_proj", "down_proj"]}
+VIRTUAL = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+KINDS = {
+    "pattern": peft.LoraConfig(target_modules=r".*(q|v|up)_proj"),
+    "fused and not": peft.LoraConfig(target_modules=["k_proj", "qkv_proj"]),
+    "embedding": peft.LoraConfig(target_modules=["embed_tokens", "lm_head"]),
+    "saved ends": peft.LoraConfig(modules_to_save=["embed_tokens", "lm_head", "norm"]),
+    "saved inside": peft.LoraConfig(modules_to_save=["k_proj", "up_proj", "o_proj"]),
+    "saved norms": peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["input_layernorm"]),
+    "prompt": peft.PromptTuningConfig(**VIRTUAL),
+    "prefix": peft.PrefixTuningConfig(**VIRTUAL),
+    "ia3": peft.IA3Config(**SOME, feedforward_modules=["down_proj"]),
+    "oft": peft.OFTConfig(**SOME),
+}
+
+
+def assert_passes_between(maker, taker, config, folder):
+    plain, adapted = logits_of(maker), trained(maker, copy.deepcopy(config))
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    expected = logits_of(adapted)
+    assert (expected[:, -IDS.shape[1] :] - plain).abs().max() > 0.01
+    assert_near(logits_of(loaded := peft.PeftModel.from_pretrained(taker, folder)), expected)
+    with loaded.disable_adapter():
+        assert_near(logits_of(loaded), plain)
+    return adapted, loaded
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_kinds_of_adapter_pass_both_ways(tmp_path, kind):
+    written = write_model(tmp_path, num_hidden_layers=1, **BIASED)
+    ours, tokenizer = from_pretrained(written.path, "cpu")
+    assert_passes_between(ours, copy.deepcopy(written.reference), KINDS[kind], tmp_path)
+    ours = from_pretrained(written.path, "cpu")[0]
+    theirs, ours = assert_passes_between(written.reference, ours, KINDS[kind], tmp_path)
+    if KINDS[kind].is_prompt_learning:
+        with pytest.raises(qpack.QpackError, match="virtual tokens"):
+            Generator(ours, tokenizer)
+    else:
+        list(reply := Generator(ours, tokenizer).stream("abc", 4))
+        assert reply.tokens == greedy(theirs, tokenizer.encode("abc"), 4)
+
+
+@pytest.mark.parametrize("kind", ["embedding", "saved ends"])
+def test_gemmas_scaled_embedding_and_shifted_norms_take_adapters(tmp_path, kind):
+    assert_passes_between(*same_weights("gemma2"), KINDS[kind], tmp_path)
+
+
+def test_embeddings_that_an_adapter_saved_are_loaded_or_refused(tmp_path):
+    written = write_model(tmp_path, num_hidden_layers=1)
+    adapted = adapt(written.reference, ["embed_tokens", "lm_head"])
+    written.reference.lm_head.weight.detach()[5] = 1
+    adapted.save_pretrained(tmp_path, save_embedding_layers=True)
+    model = from_pretrained(written.path, "cpu")[0]
+    assert_near(logits_of(peft.PeftModel.from_pretrained(model, tmp_path)), logits_of(adapted))
+    assert isinstance(model.model.embed_tokens.base_layer, qpack.torch.Embedding)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    for key, message in {
+        "lm_head.base_layer.weight": r"lm_head.base_layer has shape \(300, 128\)",
+        "model.layers.0.mlp.gate_up_proj.lora_A.weight": "tensors for .*gate_up_proj",
+    }.items():
+        save_file(tensors | {f"base_model.model.{key}": torch.zeros(300, 128)}, file)
+        with pytest.raises(qpack.QpackError, match=message):
+            peft.PeftModel.from_pretrained(from_pretrained(written.path, "cpu")[0], tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config, name",
+    [
+        (peft.LoraConfig(use_dora=True), "DoRA"),
+        (peft.LoraConfig(use_dora=True, target_modules=["embed_tokens"]), "DoRA"),
+        (peft.LoraConfig(init_lora_weights="pissa"), "pissa"),
+        (peft.LoraConfig(trainable_token_indices=[3]), "trainable_tokens"),
+        (peft.LoraConfig(modules_to_save=["mlp"]), "LlamaMLP in modules_to_save"),
+        (peft.LoHaConfig(**SOME), "loha"),
+        (peft.RandLoraConfig(**SOME), "randlora"),
+        (peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1), "adaption_prompt"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(config, name):
+    with pytest.raises(qpack.QpackError, match=name):
+        peft.get_peft_model(from_pretrained(FIXTURE, "cpu")[0], config)
+
+
+def test_gpt2s_transposed_layers_are_not_saved_whole(tmp_path):
+    model = from_pretrained(write_model(tmp_path, "gpt2", n_layer=1).path, "cpu")[0]
+    with pytest.raises(qpack.QpackError, match="in modules_to_save"):
+        adapt(model, ["c_attn"], modules_to_save=["c_proj"])
 
 
 def test_all_linear_trains_what_it_does_in_transformers(tmp_path):
@@ -169,6 +264,8 @@ def same_weights(name):
                 values[f"{path}.{part}_proj"] = held.mT if name == "gpt_oss" else held
                 if ours.bias is not None:
                     values[f"{path}.{part}_proj_bias"] = ours.bias[:, rows]
+        elif name == "gemma2" and path.endswith("norm"):
+            values[f"{path}.weight"] = values[f"{path}.weight"] - 1
         elif hasattr(theirs, "weight") and f"{path}.weight" not in values:
             values[f"{path}.weight"] = model.get_submodule(path).qpack.dequantize(torch.float32)
     twin.load_state_dict({key: values[key] for key in twin.state_dict()})
