@@ -51,7 +51,7 @@ def installed_versions(pattern: str) -> dict[str, str]:
 def suitable_cuda() -> int:
     """A major CUDA version that the GPU and driver support, preferring one that is installed."""
     cards = list_cards()
-    runnable = (cards[0].cuda_versions if cards else []) or [13, 12]
+    runnable = (cards[0].cuda_versions if cards else []) or [12, 13]
     # Both torch and CuPy's [ctk] bring the runtime, whose version is CUDA's.
     runtimes = installed_versions(r"nvidia-cuda-runtime(-cu12)?").values()
     present = [int(version.partition(".")[0]) for version in runtimes]
