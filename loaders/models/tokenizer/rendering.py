@@ -106,6 +106,11 @@ def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **variabl
         "chat_template": chat_template_of(tokenizer),
         "add_generation_prompt": True,
     }
+    return render_template(**arguments)
+
+
+def render_template(**arguments: Any) -> str:
+    """The text that transformers' `render_jinja_template` gives for one conversation."""
     try:
         request = json.dumps(_LIMITS | {"arguments": arguments}).encode()
     except (TypeError, ValueError) as error:
