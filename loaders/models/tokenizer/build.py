@@ -1,14 +1,12 @@
 """Builds a transformers tokenizer from GGUF metadata, to tokenize as llama.cpp does."""
 
-import os
 from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
-from qpack.format_spec.base.errors import UsageError, warn
-from qpack.loaders.core.arrays import describe
+from qpack.format_spec.base.errors import warn
 from qpack.loaders.models.header import Header
 from .decoding import SPACE, byte_level_decoder, sentencepiece_decoder
 from .merges import has_contested_ties, implied_merges
@@ -16,17 +14,6 @@ from .recipe import Bpe, Recipe, SentencePiece, read_recipe
 from .vocabulary import MATCHED_WHOLE, SPECIAL
 
 _NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
-
-
-def given_tokenizer(tokenizer: object) -> Any:
-    if isinstance(tokenizer, PreTrainedTokenizerBase):
-        return tokenizer
-    if not isinstance(tokenizer, str | os.PathLike):
-        raise UsageError(f"tokenizer is {describe(tokenizer)}, not a tokenizer, name or folder")
-    try:
-        return AutoTokenizer.from_pretrained(tokenizer)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot load the tokenizer {str(tokenizer)!r}: {error}") from error
 
 
 def read_tokenizer(header: Header, config: Any) -> Any:
