@@ -90,7 +90,8 @@ def _with_fused_gate(original: Any, block: Block) -> type:
         fused = getattr(self, block.fused)
         if type(fused) is Linear and is_untouched(self, block):
             return getattr(self, block.output)(fused.fused(x, gate=block.gate))
-        return original.forward(self, x if block.fused in block.inputs else with_product(x, fused))
+        is_plain = block.fused in block.inputs or _may_change_input(self, fused)
+        return original.forward(self, x if is_plain else with_product(x, fused))
 
     return type(original.__name__, (original,), {"forward": forward})
 
@@ -99,6 +100,20 @@ def _project(
     name: str, parent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     fused = getattr(parent, name)
+    if _may_change_input(parent, fused):
+        return args, kwargs
     if args:
         return (with_product(args[0], fused), *args[1:]), kwargs
     return args, {**kwargs, "hidden_states": with_product(kwargs["hidden_states"], fused)}
+
+
+def _may_change_input(parent: nn.Module, fused: nn.Module) -> bool:
+    """Whether a pre-hook could change the input in place, so that each Projection must multiply.
+
+    A Projection cannot do that through an adapter on `fused`.
+    """
+    hooked = (child for child in parent.children() if child._forward_pre_hooks)
+    return isinstance(fused, Linear) and (
+        len(parent._forward_pre_hooks) > 1
+        or any(isinstance(getattr(child, "base_layer", child), Projection) for child in hooked)
+    )

@@ -402,3 +402,18 @@ def test_rope_freqs_must_be_positive(tmp_path):
 def test_bad_options_are_named(options, message):
     with pytest.raises(qpack.QpackError, match=message):
         from_pretrained(FIXTURE, **{"device": "cpu"} | options)
+
+
+@pytest.mark.parametrize(
+    "name", ["self_attn.q_proj", "self_attn.v_proj", "mlp.up_proj", "self_attn"]
+)
+def test_a_hook_may_change_an_input_in_place(tmp_path, name):
+    def double(_, args, kwargs):
+        (args[0] if args else kwargs["hidden_states"]).mul_(2)
+
+    written = write_model(tmp_path, num_hidden_layers=1)
+    models = on_cpu(written.path), written.reference
+    for model in models:
+        module = model.model.layers[0].get_submodule(name)
+        module.register_forward_pre_hook(double, with_kwargs=True)
+    torch.testing.assert_close(*map(logits_of, models), atol=3e-4, rtol=0)
