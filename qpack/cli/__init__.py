@@ -16,6 +16,7 @@ _COMMANDS = [
     "verify",
     "check",
     "diff",
+    "eval",
     "bench",
     "serve",
     "generate",

@@ -56,6 +56,7 @@ def test_help_lists_every_command():
         "verify",
         "check",
         "diff",
+        "eval",
         "bench",
         "serve",
         "generate",
