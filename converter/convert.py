@@ -47,9 +47,11 @@ def convert(
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
+    name: str | None = None,
 ) -> Conversion:
+    """Without an `output`, it is named after the model's file, or after `name` if there is one."""
     with Store(model, source) as store, origin_of(store) as origin:
-        path = _default_path(store, options) if output is None else file_to_write(output)
+        path = _default_path(store, options, name) if output is None else file_to_write(output)
         draft = draft_manifest(origin.manifest, options)
         data_start = reserve_header(draft)
         if dry_run:
@@ -73,7 +75,7 @@ def convert(
         )
 
 
-def _default_path(store: Store, options: Options) -> Path:
+def _default_path(store: Store, options: Options, name: str | None) -> Path:
     if store.is_artifact:
         return Path(retargeted_name(store.path, options.arch))
-    return Path(f"{model_name(store.path)}.qpack")
+    return Path(f"{name or model_name(store.path)}.qpack")

@@ -1,5 +1,5 @@
-"""Resolves the names of models on the Hugging Face Hub to local files."""
+"""What a model's name means: a file, a folder, a model of Ollama's, or one on the Hub."""
 
-from .download import locate
+from .resolve import locate
 
 __all__ = ["locate"]

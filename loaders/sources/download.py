@@ -1,123 +1,102 @@
-"""Turn a model's name into a local path, through huggingface_hub and its cache."""
+"""Turn a name on the Hub into a local path: choose the model's files, and download them."""
 
+import posixpath
 from contextlib import closing, suppress
-from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from functools import cache
+from pathlib import Path
 
 from qpack.format_spec.artifact.container import read_container
-from qpack.format_spec.base.errors import DamageError, FormatError, QpackError, UsageError
-from qpack.format_spec.base.input_file import InputFile, StrPath
-from qpack.format_spec.gguf.header import preview_value, walk_header
+from qpack.format_spec.base.errors import DamageError, FormatError, QpackError, UsageError, warn
+from qpack.format_spec.base.input_file import InputFile
 from qpack.loaders.core.extras import require_extra
-from .names import HubName
-
-_Given = TypeVar("_Given", bound=StrPath)
-
-_COMPANIONS = {
-    ("general.architecture", "clip"): "a projector",
-    ("general.type", "mmproj"): "a projector",
-    ("general.type", "imatrix"): "an importance matrix",
-}
+from .hub_cache import CachedRepo
+from .names import SCHEME, HubName
+from .repository import Cached, Online, Repository, cause_of
+from .side_files import kind_of_file
+from .tags import matching, models_among, offer, shards_of
 
 
-def locate(model: _Given, source: _Given | None = None) -> tuple[_Given | str, _Given | str | None]:
-    """The local paths of a model and its source GGUF. Arguments that are paths are unchanged.
-
-    For a weightless artifact on the Hub, the GGUF next to it is downloaded too, unless `source` is
-    given.
-    """
-    model_name, source_name = HubName.parse(model), HubName.parse(source)
-    return (
-        _download(model_name, with_source=source is None) if model_name else model,
-        _download(source_name, with_source=False) if source_name else source,
-    )
+class _NoSuchModelError(UsageError):
+    pass
 
 
-def _download(name: HubName, with_source: bool) -> str:
+def download(name: HubName, with_source: bool) -> str:
+    """The model's path. `with_source` also gets the GGUF beside a weightless artifact."""
     require_extra("hub", "a model on the Hub")
-    repository = _Repository(name)
-    files = name.choose(repository.files, repository.place)
-    path = repository.fetch(files[0])
-    if name.quantization and (kind := _companion_kind(path)):
-        raise UsageError(f"{files[0]} in {name.repo} is {kind}, not a model")
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    try:
+        online = Online(name)
+    except Exception as error:
+        cause = cause_of(error)
+        cached = Cached(name, f"the cached copy of {name.repo} ({cause})")
+        if not cached.files:
+            raise QpackError(f"cannot get {name.repo}, which is not cached: {cause}") from error
+        path = _fetch(name, cached, with_source)
+        if not isinstance(error, OfflineModeIsEnabled):
+            warn(f"using the cached {path.name}, which may be out of date: {cause}")
+        return str(path)
+    try:
+        path = _fetch(name, online, with_source)
+    except _NoSuchModelError as absence:
+        try:
+            path = _fetch(name, Cached(name, name.repo), with_source)
+        except UsageError:
+            raise absence from None
+        warn(f"using the cached {path.name}, which {name.repo} no longer has")
+    else:
+        # Only now, so that a download that is cut leaves the earlier model in use.
+        CachedRepo(name.repo).remember(name.revision, online.commit)
+    return str(path)
+
+
+def _fetch(name: HubName, repository: Repository, with_source: bool) -> Path:
+    if name.file in repository.files:
+        file = name.file
+        path = _fetch_if_complete(file, repository)
+    else:
+        file, path = _choose(name, repository)
+    others = shards_of(file)
     if with_source:
-        beside = (str(PurePosixPath(files[0]).parent / source) for source in _needed_sources(path))
-        files += [file for file in beside if file in repository.files]
-    for file in files[1:]:
-        repository.fetch(file)
+        others += [posixpath.join(posixpath.dirname(file), one) for one in _needed_sources(path)]
+    for other in others:
+        if other != file and other in repository.files:
+            repository.fetch(other)
     return path
 
 
-class _Repository:
-    """A Hub repository. If the Hub cannot list its files, the locally cached ones are used."""
-
-    def __init__(self, name: HubName) -> None:
-        from huggingface_hub import constants, get_session, list_repo_files
-
-        self._name, self._is_offline, self.place = name, False, name.repo
-        try:
-            # Where the Hub cannot be reached, the listing would retry for half a minute.
-            get_session().head(constants.ENDPOINT, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            self.files = list_repo_files(name.repo, revision=name.revision)
-        except Exception as error:  # huggingface_hub's error types differ between versions.
-            self._is_offline, cause = True, _cause(error)
-            self.files = self._cached_files()
-            self.place = f"the cached copy of {name.repo} ({cause})"
-            if not self.files:
-                raise QpackError(f"cannot get {name.repo}, which is not cached: {cause}") from error
-
-    def _cached_files(self) -> list[str]:
-        from huggingface_hub import snapshot_download
-
-        repo, revision = self._name.repo, self._name.revision
-        try:
-            root = Path(
-                snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True)
-            )
-        except (FileNotFoundError, ValueError):
-            return []
-        return [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
-
-    def fetch(self, file: str) -> str:
-        from huggingface_hub import hf_hub_download
-
-        repo, revision = self._name.repo, self._name.revision
-        try:
-            return hf_hub_download(repo, file, revision=revision, local_files_only=self._is_offline)
-        except Exception as error:
-            raise QpackError(f"cannot download {file} from {repo}: {_cause(error)}") from error
+def _choose(name: HubName, repository: Repository) -> tuple[str, Path]:
+    """The file that a tag or a folder means, and its local path."""
+    place, models = repository.place, models_among(repository.files)
+    if name.file:
+        if not (within := [file for file in models if file.startswith(f"{name.file}/")]):
+            raise _NoSuchModelError(f"{place} has no file {name.file}; {offer(models)}")
+        models = within
+    tag = "" if name.tag == "latest" else name.tag
+    wanted, mistaken = f"{tag} model".lstrip(), None
+    is_model = cache(repository.is_model)
+    while len(found := matching(models, tag, is_model)) == 1:
+        path = _fetch_if_complete(file := found[0], repository)
+        if not (kind := kind_of_file(path)):
+            return file, path
+        mistaken = f"{file} in {name.repo} is no model, but {kind}"
+        models.remove(file)
+    if found:
+        raise UsageError(
+            f"{place} has {len(found)} {wanted}s, so name one by a word of its name, or as "
+            f"{SCHEME}{name.repo}/FILE: {', '.join(found)}; {offer(models)}"
+        )
+    raise _NoSuchModelError(f"{mistaken or f'{place} has no {wanted}'}; {offer(models)}")
 
 
-def _cause(error: Exception) -> str:
-    from huggingface_hub import constants, errors
-
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE is set"
-    if isinstance(error, errors.GatedRepoError):
-        return "it is gated; accept its terms on the Hub, and sign in with `hf auth login`"
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return "the Hub has no such repository, or it is private and needs `hf auth login`"
-    if isinstance(error, errors.RevisionNotFoundError):
-        return "it has no such revision"
-    text = " ".join(str(error).split())
-    return text if isinstance(error, OSError | ValueError) else f"{constants.ENDPOINT}: {text}"
+def _fetch_if_complete(file: str, repository: Repository) -> Path:
+    """Fetch `file`, unless the model that it is part of is incomplete."""
+    if missing := [shard for shard in shards_of(file) if shard not in repository.files]:
+        raise UsageError(f"{repository.place} lacks the shard {missing[0]}")
+    return repository.fetch(file)
 
 
-def _companion_kind(path: str) -> str | None:
-    """What the GGUF is, if its header shows a projector or an imatrix rather than a model.
-
-    A damaged file gives None, so that the code that later opens it reports the error.
-    """
-    with suppress(FormatError), closing(InputFile(path)) as file:
-        if file.head.startswith(b"GGUF"):
-            header = walk_header(file)
-            for (key, value), kind in _COMPANIONS.items():
-                if key in header.values and preview_value(header.data[header.values[key]]) == value:
-                    return kind
-    return None
-
-
-def _needed_sources(path: str) -> list[str]:
+def _needed_sources(path: Path) -> list[str]:
     with suppress(DamageError, FormatError), closing(InputFile(path)) as file:
         if file.is_artifact and (manifest := read_container(file).manifest).weightless:
             return [source.local_name for source in manifest.sources]

@@ -1,105 +1,86 @@
-"""Parse a Hub name, such as org/repo:Q4_K_M, and choose the repository's files that it means."""
+"""Parse the name of a model on the Hub: org/repo:Q4_K_M, hf://..., hf.co/... or a URL."""
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote
 
 from qpack.format_spec.base.errors import UsageError
 
-_SCHEME = "hf://"
-_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.%-]+))?"
-# A quantization has no dot, so that models/llama:8b.gguf is a path.
-_BY_QUANTIZATION = re.compile(rf"{_REPO}:(?P<quantization>[\w-]+)", re.ASCII)
-_BY_FILE = re.compile(rf"{_REPO}(?:/(?P<file>.*))?", re.ASCII)
-
-_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=[^/]*$)")
-_QUANTIZATION = re.compile(
-    r"(?<![A-Z0-9])(?:UD-)?"
-    r"(?:[IT]?Q\d(?:_(?:\d|K|NL|X*[SML]))*|BF16|FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)"
-    r"(?![A-Z0-9])"
+SCHEME = "hf://"
+_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+_AT = r"(?:@(?P<revision>[\w.%-]+))?"
+# Here a dot must come before a digit, as in 3.53bpw, so that models/llama:8b.gguf is a path.
+_BARE = re.compile(rf"{_REPO}{_AT}:(?P<tag>(?:[\w+-]|\.\d)+)", re.ASCII)
+_EXPLICIT = re.compile(rf"{_REPO}{_AT}(?::(?P<tag>[^/]+)|/(?P<file>.*))?", re.ASCII)
+_PAGE = re.compile(
+    rf"{_REPO}/(?:tree|blob|resolve|raw)/(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
+    r"(?:/(?P<file>.*))?",
+    re.ASCII,
 )
-# Files that are not models, but often have the same quantization in their names: multimodal
-# projectors, importance matrices and MTP layers.
-_COMPANION = re.compile(r"mmproj|projector|imatrix|^mtp-", re.IGNORECASE)
+_HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class HubName:
+    """A repository, and a `tag` or a `file` or folder in it. No `revision` means main."""
+
     repo: str
-    revision: str | None
-    quantization: str = ""
+    revision: str | None = None
+    tag: str = ""
     file: str = ""
 
     @staticmethod
     def parse(name: object) -> "HubName | None":
         """Parse a Hub name. Returns None for anything that may be a local path, even if absent."""
-        if not isinstance(name, str):
+        if not isinstance(name, str) or os.path.lexists(name):
             return None
-        if name.startswith(_SCHEME):
-            rest = name.removeprefix(_SCHEME)
-            if not (match := _BY_QUANTIZATION.fullmatch(rest) or _BY_FILE.fullmatch(rest)):
+        if name.startswith(SCHEME):
+            if not (match := _EXPLICIT.fullmatch(name.removeprefix(SCHEME))):
                 raise UsageError(f"{name} is not hf://org/repo/file or hf://org/repo:Q4_K_M")
-        elif not (match := _BY_QUANTIZATION.fullmatch(name)) or os.path.lexists(name):
+            return _named(match, match["file"])
+        if (address := _after_host(name)) is not None:
+            return _from_url(name, address)
+        if not (match := _BARE.fullmatch(name)):
             return None
-        elif os.path.lexists(folder := name.partition("/")[0]):
+        if os.path.lexists(folder := name.partition("/")[0]):
             raise UsageError(
                 f"cannot read {name}: there is no such file in {folder}/; "
-                f"for the model on the Hub, write {_SCHEME}{name}"
+                f"for the model on the Hub, write {SCHEME}{name}"
             )
-        parts = {key: value or "" for key, value in match.groupdict().items()}
-        revision = parts.pop("revision").replace("%2F", "/") or None
-        return HubName(revision=revision, **parts)
+        return _named(match, None)
 
-    def choose(self, files: Sequence[str], place: str) -> list[str]:
-        """The model's files, starting with the one to open. `place` names the repo in errors."""
-        models = _models(files)
-        if self.file in files:
-            chosen = [self.file]
-        elif self.file:
-            raise UsageError(f"{place} has no file {self.file}; {_offer(models)}")
-        elif not self.quantization:
-            raise UsageError(f"name one of the models in {place}; {_offer(models)}")
-        elif not (chosen := _of_quantization(models, self.quantization.upper())):
-            raise UsageError(f"{place} has no {self.quantization} model; {_offer(models)}")
-        elif chosen[1:]:
-            raise UsageError(
-                f"{place} has {len(chosen)} {self.quantization} models, so name one as "
-                f"{_SCHEME}{self.repo}/FILE: {', '.join(chosen)}; {_offer(models)}"
-            )
-        shards = _shards(chosen[0])
-        if missing := [shard for shard in shards if shard not in files]:
-            raise UsageError(f"{place} lacks the shard {missing[0]}")
-        return list(dict.fromkeys([*chosen, *shards]))
+    def __str__(self) -> str:
+        revision = f"@{self.revision.replace('/', '%2F')}" if self.revision else ""
+        rest = f"/{self.file}" if self.file else f":{self.tag}" if self.tag else ""
+        return f"{SCHEME}{self.repo}{revision}{rest}"
 
 
-def _shards(file: str) -> list[str]:
-    if not (match := _SHARD.search(file)) or file.endswith(".qpack"):
-        return [file]
-    count = int(match[1])
-    return [_SHARD.sub(f"-{index + 1:05}-of-{count:05}", file) for index in range(count)]
+def is_bare_repo(name: str) -> bool:
+    """Whether this is org/repo alone, which could as well be a mistyped path."""
+    return bool(re.fullmatch(_REPO, name)) and not name.endswith((".gguf", ".qpack"))
 
 
-def _models(files: Sequence[str]) -> dict[str, str]:
-    """Map each model's first file to the quantization in its path, or to "" if it has none."""
-    models = {}
-    for file in sorted(files):
-        path = PurePosixPath(file)
-        if path.suffix.lower() in (".gguf", ".qpack") and not _COMPANION.search(path.name):
-            found = _QUANTIZATION.findall(file.upper())
-            models[next(iter(_shards(file)), file)] = found[-1] if found else ""
-    return models
+def _after_host(name: str) -> str | None:
+    """What follows the host in an address on the Hub, or on the mirror that HF_ENDPOINT names."""
+    if host := _HOST.match(name):
+        return name[host.end() :]
+    mirror = os.environ.get("HF_ENDPOINT", "").rstrip("/")
+    return name.removeprefix(f"{mirror}/") if mirror and name.startswith(f"{mirror}/") else None
 
 
-def _of_quantization(models: dict[str, str], wanted: str) -> list[str]:
-    """The files of one quantization. Prefers an exact name to Unsloth's UD-, and GGUF to .qpack."""
-    for spelling in (wanted, f"UD-{wanted}"):
-        if found := [file for file, has in models.items() if has == spelling]:
-            return [file for file in found if not file.endswith(".qpack")] or found
-    return []
+def _from_url(url: str, address: str) -> HubName:
+    path, _, query = address.partition("#")[0].partition("?")
+    match = _PAGE.fullmatch(path) or _EXPLICIT.fullmatch(path)
+    if not match or path.startswith(("datasets/", "spaces/", "collections/")):
+        raise UsageError(f"{url} is not the address of a model's repository, or of a file in one")
+    # The Hub's pages put the file whose details are open into the query.
+    shown = parse_qs(query).get("show_file_info", [""])[0]
+    return _named(match, shown or unquote(match["file"] or ""))
 
 
-def _offer(models: dict[str, str]) -> str:
-    names = sorted({quantization or file for file, quantization in models.items()})
-    return f"it has {', '.join(names)}" if names else "it has no GGUF or artifact of a model"
+def _named(match: re.Match[str], file: str | None) -> HubName:
+    revision, tag = unquote(match["revision"] or ""), match.groupdict().get("tag")
+    if ".." in revision or revision.startswith("/"):
+        raise UsageError(f"in {SCHEME}{match[0]}, {revision!r} is no branch, tag or commit")
+    return HubName(match["repo"], revision or None, tag or "", (file or "").strip("/"))

@@ -10,6 +10,7 @@ from .output.display import say
 
 # Each is a module here that defines a command of the same name.
 _COMMANDS = [
+    "list",
     "convert",
     "unpack",
     "inspect",
@@ -38,7 +39,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f".{cmd_name}", __name__), cmd_name)
+        # A submodule named list would hide the built-in here.
+        name = "list_models" if cmd_name == "list" else cmd_name
+        command: click.Command = getattr(import_module(f".{name}", __name__), name)
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -77,8 +80,11 @@ def main(ctx: click.Context) -> None:
     """Pack GGUF models losslessly, and run them on NVIDIA GPUs and on CPUs.
 
     `qpack convert` packs a GGUF into an artifact: one .qpack file for both GPU and CPU, with the
-    quantized weights reordered for qpack's kernels. A model can be a local file, or a name on the
-    Hugging Face Hub such as org/repo:Q4_K_M.
+    quantized weights reordered for qpack's kernels.
+
+    A model can be a file, a folder that holds one, a name in Ollama's store such as smollm2:135m,
+    or one on the Hugging Face Hub: org/repo:Q4_K_M, hf://org/repo, or a URL. `qpack list` shows
+    those on this machine.
 
     Exit status: 0 for success, 1 for a negative result (differences, corruption, a failed check), 2
     for an error.

@@ -24,7 +24,7 @@ _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source)"
     "--output",
     type=PATH,
     help="The file to write. By default, ./MODEL.qpack, or ./MODEL-ARCH.qpack if MODEL "
-    "is an artifact.",
+    "is an artifact. Ollama's name:tag gives ./name-tag.qpack.",
 )
 @click.option(
     "--arch",

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
@@ -43,6 +44,26 @@ OTHERS = [
     "mtp-m-Q4_K_M.gguf",
     "F16.md",
 ]
+
+
+def header_only(architecture="llama", kind="model", tensors=()):
+    writer = gguf.GGUFWriter("header.gguf", architecture)
+    writer.add_type(kind)
+    for name in tensors:
+        writer.add_tensor(name, np.zeros(8, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path("header.gguf").read_bytes()
+
+
+def text_of(name):
+    return Path(locate(name)[0]).read_text()
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture
@@ -84,7 +105,6 @@ def test_a_quantization_picks_one_file(hub, quantization, file):
         "org/many:F16": "has no F16 model",
         "org/many:Q4_K": "has no Q4_K model",
         "org/many:Q5_K_M": "hf://org/many/FILE: large-Q5_K_M.gguf, small-Q5_K_M.gguf",
-        "hf://org/many": "name one of the models",
         "hf://org/many/m.gguf": "has no file m.gguf",
     }.items(),
 )
@@ -99,17 +119,87 @@ def test_an_unknown_or_ambiguous_name_lists_what_there_is(hub, name, cause):
 
 @pytest.mark.parametrize(
     ("architecture", "kind", "cause"),
-    [("clip", "model", "a projector"), ("llama", "imatrix", "an importance matrix")],
+    [("clip", "model", "a multimodal projector"), ("llama", "imatrix", "an importance matrix")],
 )
-def test_a_companion_with_a_models_name_is_not_picked(hub, architecture, kind, cause):
-    writer = gguf.GGUFWriter("m-F16.gguf", architecture)
-    writer.add_type(kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    hub.publish("org/odd", {"m-F16.gguf": Path("m-F16.gguf").read_bytes()})
-    assert f"is {cause}, not a model" in refusal("inspect", "org/odd:F16")
+def test_a_side_file_with_a_models_name_is_not_picked(hub, architecture, kind, cause):
+    hub.publish("org/odd", {"m-F16.gguf": header_only(architecture, kind)})
+    assert f"is no model, but {cause}" in refusal("inspect", "org/odd:F16")
     assert run_json("inspect", "hf://org/odd/m-F16.gguf")["architecture"] == architecture
+
+
+def test_the_header_tells_a_draft_from_a_model_whatever_their_names(hub):
+    mtp = ["blk.4.attn_norm.weight", "blk.4.nextn.eh_proj.weight"]
+    model = header_only(tensors=["blk.0.attn_norm.weight", *mtp])
+    picked = {
+        "Q8_0": "m-MTP-Q8_0.gguf",
+        "BF16": "m-BF16.gguf",
+        "Q4_K_M": "m-IMatrix-Q4_K_M.gguf",
+        "Q6_K": "m-Q6_K-imatrix.gguf",
+        "Q5_0": "Projector-7B-Q5_0.gguf",
+        "Q4_0": "m-Q4_0.gguf",
+    }
+    side_files = {
+        "MTP/mtp-m-Q8_0.gguf": header_only(tensors=mtp),
+        "dflash-m-BF16.gguf": header_only("dflash"),
+        "m-assistant-Q4_0.gguf": header_only("gemma4-assistant"),
+        "eagle3-m-Q2_K.gguf": header_only("eagle3"),
+    }
+    hub.publish("org/odd", {file: model + file.encode() for file in picked.values()} | side_files)
+    assert {tag: Path(locate(f"org/odd:{tag}")[0]).name for tag in picked} == picked
+    assert "has no Q2_K model" in refusal("inspect", "org/odd:Q2_K")
+    assert hub.downloads == list(picked.values())
+
+
+WORDS = {
+    "Q4_K_P": "m-Q4_K_P.gguf",
+    "Q4_K": "m-Q4_K.gguf",
+    "i-mini": "m-APEX-I-Mini.gguf",
+    "IQ4_XS-3.53bpw": "m-IQ4_XS-3.53bpw.gguf",
+    "4.1bpw": "m-IQ4_XS-4.1bpw.gguf",
+    "Q4_0": "m-Q4_0.gguf",
+    "Q4_0-pure": "m-Q4_0-pure.gguf",
+    "small-Q5_K_M": "small-Q5_K_M.gguf",
+    "large": "large-Q5_K_M.gguf",
+    "Q6_K": "m-q6_k.gguf",
+}
+
+
+def test_a_tag_is_any_word_of_a_name(hub):
+    names = [*WORDS.values(), "m-APEX-I-Minimal.gguf", "m-q6_k-00001-of-00001.gguf"]
+    hub.publish("org/words", {name: name.encode() for name in names})
+    assert {tag: text_of(f"org/words:{tag}") for tag in WORDS} == WORDS
+    assert "has 2 IQ4_XS models" in refusal("inspect", "org/words:IQ4_XS")
+    assert "has no K_P model" in refusal("inspect", "org/words:K_P")
+
+
+def test_no_tag_means_what_it_does_to_llama_cpp(hub):
+    names = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "m-Q2_K.gguf"]
+    while names:
+        hub.publish("org/few", {name: name.encode() for name in [*names, "mmproj-Q4_K_M.gguf"]})
+        assert text_of("hf://org/few") == text_of("hf.co/org/few:latest") == names.pop(0)
+    hub.publish("org/few", {"m.gguf": b"", "m-Q3_K_S.gguf": b""})
+    assert "has 2 models" in refusal("inspect", "hf://org/few")
+
+
+def test_addresses_from_a_browser_or_from_ollama(hub):
+    hub.publish("org/many", {"a b/m+1.gguf": b"proposed"}, "refs/pr/1")
+    site = "https://huggingface.co/org/many"
+    meant = {
+        "hf.co/org/many:Q2_K": "m-Q2_K.gguf",
+        "huggingface.co/org/many:plain.gguf": "plain.gguf",
+        "https://hf.co/org/many/": "m-Q4_K_M.gguf",
+        f"{hub.url}/org/many": "m-Q4_K_M.gguf",
+        f"{site}?library=llama-cpp#usage": "m-Q4_K_M.gguf",
+        f"{site}?show_file_info=m-BF16.gguf": "m-BF16.gguf",
+        f"{site}/tree/main": "m-Q4_K_M.gguf",
+        f"{site}/tree/main/Q6_K": "Q6_K/m.gguf",
+        f"{site}/blob/main/m-Q2_K.gguf": "m-Q2_K.gguf",
+        f"{site}/resolve/main/Q6_K/m.gguf?download=true": "Q6_K/m.gguf",
+        f"{site}/blob/refs%2Fpr%2F1/a%20b/m%2B1.gguf": "proposed",
+        f"{site}/resolve/refs/pr/1/a%20b/m+1.gguf": "proposed",
+    }
+    assert {name: text_of(name) for name in meant} == meant
+    assert "not the address of a model" in refusal("inspect", "https://hf.co/datasets/org/many")
 
 
 @pytest.mark.parametrize("name", ["org/tiny:Q8_0", f"hf://org/tiny/Q8_0/{SHARDS[1].name}"])
@@ -180,21 +270,88 @@ def test_revisions_and_updates(hub):
     assert Path(locate("org/new:Q8_0")[0]).read_text() == "second"
 
 
-@pytest.mark.parametrize("how", ["offline", "unreachable"])
-def test_the_cache_serves_without_the_hub(hub, monkeypatch, how):
+def test_the_cache_serves_offline(hub, monkeypatch):
     path, _ = locate("org/tiny:Q8_0")
     hub.requests.clear()
-    if how == "offline":
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    else:
-        hub.stop()
-        monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
-    cause = "HF_HUB_OFFLINE is set" if how == "offline" else hub.url
+    go_offline(monkeypatch)
     assert locate("org/tiny:Q8_0")[0] == locate(f"hf://org/tiny/Q8_0/{SHARDS[0].name}")[0] == path
     message = refusal("inspect", NAME)
-    assert "the cached copy" in message and cause in message and "it has Q8_0" in message
-    assert f"not cached: {cause}" in refusal("inspect", "org/many:Q4_0")
+    assert "the cached copy" in message and "OFFLINE is set" in message and "has Q8_0" in message
+    assert "not cached: HF_HUB_OFFLINE is set" in refusal("inspect", "org/many:Q4_0")
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("cause", ["401", "503", "timed out", "refused", "no longer has"])
+def test_the_cache_stands_in_for_the_hub_with_a_warning(hub, monkeypatch, cause):
+    path, _ = locate(NAME)
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
+    if cause == "refused":
+        hub.stop()
+    elif cause == "timed out":
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+        hub.trouble = lambda *_: hub.stopping.wait()
+    elif cause == "no longer has":
+        hub.publish("org/tiny", {"README.md": b""})
+    else:
+        hub.trouble = lambda *_: int(cause)
+    with pytest.warns(qpack.QpackWarning, match=f"using the cached {MODEL.name}.*{cause}"):
+        assert locate(NAME)[0] == path
+    assert "error: " in refusal("inspect", "org/tiny:Q8_0")
+
+
+def test_a_hub_that_is_silent_about_a_file_ends_the_command(hub, monkeypatch):
+    def silence(method, file):
+        monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
+        return hub.stopping.wait() if file else None
+
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
+    hub.trouble = silence
+    assert "timed out" in refusal("inspect", NAME)
+
+
+@pytest.mark.parametrize("data", [b"in git", b"in LFS" * 99], ids=["git", "lfs"])
+def test_wrong_bytes_are_neither_used_nor_kept(hub, monkeypatch, data):
+    hub.publish("org/new", {"m-Q8_0.gguf": data})
+    hub.trouble = lambda method, file: data.upper() if file else None
+    assert "does not have the checksum" in refusal("inspect", "org/new:Q8_0")
+    assert not list(Path(constants.HF_HUB_CACHE).glob("*/blobs/*"))
+    hub.trouble = lambda *_: None
+    path = Path(locate("org/new:Q8_0")[0])
+    assert path.read_bytes() == data
+    with monkeypatch.context() as patch:
+        patch.setattr("hashlib.file_digest", lambda *_: pytest.fail("it reads the file again"))
+        locate("org/new:Q8_0")
+    path.write_bytes(data.upper())
+    os.utime(path, (0, 0))
+    with pytest.warns(qpack.QpackWarning, match="downloaded again"):
+        assert text_of("org/new:Q8_0") == data.decode()
+
+
+def test_the_cache_has_the_latest_whole_copy_of_each_model(hub, monkeypatch):
+    split = [f"m-BF16-0000{n}-of-00002.gguf" for n in (1, 2)]
+    names = ["m-Q2_K.gguf", "m-Q8_0.gguf", *split]
+    first = hub.publish("org/new", {name: f"old {name}".encode() for name in names})
+    for tag in ("Q2_K", "Q8_0", "BF16"):
+        locate(f"org/new:{tag}")
+    hub.publish("org/new", {name: f"new {name}".encode() for name in names})
+    hub.publish("org/new", {"m-Q2_K.gguf": b"proposed"}, "refs/pr/1")
+    locate("org/new:Q8_0"), locate("org/new@refs%2Fpr%2F1:Q2_K")
+    hub.trouble = lambda method, file: 403 if (method, file) == ("GET", split[1]) else None
+    assert "403 Forbidden; HF_HUB_OFFLINE=1 uses the earlier" in refusal("inspect", "org/new:BF16")
+    go_offline(monkeypatch)
+    ages = [text_of(f"org/new:{tag}")[:3] for tag in ("Q2_K", "Q8_0", "BF16")]
+    assert ages == ["old", "new", "old"]
+    assert text_of("org/new@refs%2Fpr%2F1:Q2_K") == "proposed"
+    assert text_of(f"org/new@{first}:Q8_0") == "old m-Q8_0.gguf"
+
+
+def test_a_commit_between_two_shards_changes_nothing(hub):
+    def commit(method, file):
+        if method == "GET" and file:
+            hub.publish("org/tiny", {"README.md": b"the shards are gone"})
+
+    hub.trouble = commit
+    assert run_json("diff", "org/tiny:Q8_0", SHARDS[0])["same"]
 
 
 def test_what_the_hub_refuses(hub):
@@ -202,6 +359,8 @@ def test_what_the_hub_refuses(hub):
     assert "it is gated" in refusal("inspect", NAME)
     assert "no such repository" in refusal("inspect", "org/tyni:Q4_K_M")
     assert "no such revision" in refusal("inspect", "org/many@v2:Q4_K_M")
+    hub.trouble = lambda _, file: 403 if file else None
+    assert "answers 403 Forbidden" in refusal("inspect", "org/many:Q4_K_M")
 
 
 @pytest.mark.parametrize(
@@ -218,6 +377,10 @@ def test_what_the_hub_refuses(hub):
         f"~/{NAME}",
         "models/tiny:Q4_K_M",
         "hf://tiny.gguf",
+        "hf://org/tiny@..%2Fx",
+        "org/tiny:8b.ggfu",
+        "ollama://org/tiny:Q4_K_M",
+        "http://127.0.0.1:1/org/tiny",
     ],
 )
 def test_a_mistyped_path_stays_off_the_network(hub, name):
@@ -227,6 +390,7 @@ def test_a_mistyped_path_stays_off_the_network(hub, name):
 
 
 def test_a_local_file_comes_first(hub):
+    assert "write hf://org/tiny\n" in refusal("inspect", "org/tiny")
     assert locate(Path(NAME)) == (Path(NAME), None)
     os.mkdir("org")
     assert f"write hf://{NAME}" in refusal("inspect", NAME)

@@ -10,45 +10,68 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants, hf_api
 
-_TREE = re.compile(r"/api/models/([^/]+/[^/]+)/tree/([^/]+)/?()")
+_INFO = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?()")
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+# Smaller files are in git itself, and are listed with git's id and no SHA-256.
+_LFS_BYTES = 100
 
 
 class Hub(ThreadingHTTPServer):
+    """`trouble(method, file)` may give a status or other bytes. A listing's file is ""."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.gated, self.requests, self.downloads = {}, set(), [], []
+        self.trouble, self.stopping = lambda *_: None, threading.Event()
 
     def publish(self, repo, files, revision="main"):
-        self.repos.setdefault(repo, {})[revision] = files
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.repos.setdefault(repo, {}).update(dict.fromkeys([revision, commit], (commit, files)))
+        return commit
 
     def stop(self):
+        self.stopping.set()
         self.shutdown()
         self.server_close()
+
+    def handle_error(self, *_):
+        """A client may hang up."""
+
+
+def _listed(name, data):
+    if len(data) < _LFS_BYTES:
+        git_id = hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+        return {"rfilename": name, "size": len(data), "blobId": git_id}
+    lfs = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    return {"rfilename": name, "size": len(data), "blobId": "0" * 40, "lfs": lfs}
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
-        if not (match := _TREE.fullmatch(path) or _FILE.fullmatch(path)):
+        if not (match := _INFO.fullmatch(path) or _FILE.fullmatch(path)):
             return self._answer(404)
-        repo, revision, file = map(unquote, match.groups())
+        repo, revision, file = map(unquote, match.groups("main"))
         if repo not in hub.repos:
             return self._answer(401, {"X-Error-Code": "RepoNotFound"})
-        if (files := hub.repos[repo].get(revision)) is None:
+        if revision not in hub.repos[repo]:
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
-        ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        commit, files = hub.repos[repo][revision]
+        if isinstance(trouble := hub.trouble(self.command, file), int):
+            return self._answer(trouble)
         if not file:
-            tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": ids[n]} for n in ids]
-            return self._answer(200, body=json.dumps(tree).encode())
+            info = {"id": repo, "sha": commit, "siblings": [_listed(*one) for one in files.items()]}
+            return self._answer(200, body=json.dumps(info).encode())
         if repo in hub.gated:
             return self._answer(403, {"X-Error-Code": "GatedRepo"})
+        if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            return self._answer(206, body=files[file][: int(wanted[1]) + 1])
         if self.command == "GET":
             hub.downloads.append(file)
-        commit = hashlib.sha1(repr(ids).encode()).hexdigest()
-        return self._answer(200, {"X-Repo-Commit": commit, "ETag": f'"{ids[file]}"'}, files[file])
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(files[file]).hexdigest()}"'}
+        return self._answer(200, headers, trouble or files[file])
 
     do_HEAD = do_GET
 
@@ -76,6 +99,7 @@ def local_hub(monkeypatch, home):
         "HF_HUB_OFFLINE": 0,
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1,
         "HF_HUB_DISABLE_TELEMETRY": 1,
+        "OLLAMA_MODELS": home / "ollama",
         "no_proxy": "127.0.0.1",
     }
     for name, value in environment.items():
