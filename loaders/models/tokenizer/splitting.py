@@ -42,6 +42,20 @@ _QWEN35 = (
 )
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_LINES}"
 _GPT4O = rf"(?:{_CASED_WORD})(?:{_ANY_SUFFIX})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_LINES}"
+_TEKKEN_IN_THREES = _TEKKEN.replace(r"|\p{N}|", r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|")
+_SEED_CODER = _QWEN2.replace(rf"{_SYMBOLS}[\r\n]*", _SYMBOLS)
+_WORD_BUT_HAN = _CASED_WORD.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+_KIMI = (
+    rf"\p{{Han}}+|(?:{_WORD_BUT_HAN})(?:{_ANY_SUFFIX})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_LINES}"
+)
+_YOUTU_SCRIPTS = (
+    "AC00-D7A3 3131-318E",
+    "FF01 2026 201C 201D 2018 2019 2014 FF1A FF1B FF0C 3001-303F FE30-FE4F",
+    "3105-312F",
+    "4E00-9FA5 3040-30FF",
+)
+_YOUTU = ("|".join(f"{_among(one)}+" for one in _YOUTU_SCRIPTS), _GPT4O.replace("{1,3}", ""))
+_BLOOM = r" ?[^()|.,!?\s\x{2026}\x{3002}\x{FF0C}\x{3001}\x{964}\x{6D4}\x{60C}]+"
 _FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")
 
 # DeepSeek's regex lists its letters explicitly: roughly the cased letters of an older Unicode.
@@ -76,23 +90,34 @@ _DEEPSEEK_V3 = (
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 mpt olmo phi-2 granite-docling mellum gigachat trillion a.x-4.0": Splitting(
+        "gpt-2 mpt olmo phi-2 granite-docling mellum gigachat trillion a.x-4.0 exaone4": Splitting(
             (_GPT2,)
         ),
-        "smollm starcoder refact command-r exaone minerva-7b": Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 pixtral falcon3 lfm2 midm-2.0": Splitting(
+        "smollm starcoder refact command-r exaone minerva-7b mellum2": Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 pixtral falcon3 falcon-h1 lfm2 midm-2.0": Splitting(
             (_LLAMA3,), prefers_whole_words=True, adds_bos=True
         ),
         "smaug-bpe dbrx glm4 chatglm-bpe": Splitting((_LLAMA3,)),
-        "qwen2 deepseek-r1-qwen megrez stablelm2": Splitting((_QWEN2,)),
+        "glm5": Splitting((_LLAMA3,), prefers_whole_words=True),
+        "minicpm5": Splitting((r"\p{N}{1,3}", _LLAMA3), prefers_whole_words=True),
+        "qwen2 deepseek-r1-qwen megrez stablelm2 solar-open kormo f2llmv2 domyn-edge hunyuan "
+        "bailingmoe bailingmoe2": Splitting((_QWEN2,)),
         "qwen35": Splitting((_QWEN35,)),
+        "seed-coder": Splitting((_SEED_CODER,)),
+        "ufakzeka": Splitting((_QWEN2.removeprefix(f"{_ANY_SUFFIX}|"),)),
         "tekken": Splitting((_TEKKEN,), prefers_whole_words=True, adds_bos=True),
-        "gpt-4o llama4 kanana2": Splitting((_GPT4O,)),
+        "tekken-num3": Splitting((_TEKKEN_IN_THREES,), prefers_whole_words=True, adds_bos=True),
+        "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
+        "kimi-k2": Splitting((_KIMI,)),
+        "youtu": Splitting(_YOUTU, prefers_whole_words=True),
         "falcon": Splitting(_FALCON),
+        "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
+        "viking": Splitting((_BLOOM, r"\p{N}")),
         "deepseek-llm": Splitting(_DEEPSEEK_LLM),
         "deepseek-coder": Splitting(_DEEPSEEK_CODER),
-        "deepseek-v3": Splitting(_DEEPSEEK_V3),
+        "deepseek-v3 joyai-llm hunyuan-dense": Splitting(_DEEPSEEK_V3),
         "gemma4": Splitting((r"\n+",), adds_bos=True, is_byte_level=False),
+        "sarvam-moe": Splitting((r"\n+",), is_byte_level=False),
     }.items()
     for name in names.split()
 }

@@ -82,6 +82,9 @@ class Vocabulary:
     def stops(self) -> list[int]:
         """The ids of the stop tokens, with the file's EOS first."""
         found = [*map(self.named, _STOP_ROLES), *self._markers(_STOP_TOKENS)]
+        # Ollama's converter lists all those of the model's generation_config.json.
+        listed = self._header.get("tokenizer.ggml.eos_token_ids", list[int], [])
+        found += [index for index in listed if 0 <= index < self._count]
         for role in _STOP_ROLES:
             found += self._unnamed(role)
         return [i for i in dict.fromkeys(found) if i is not None and i != self._end_of_reasoning]

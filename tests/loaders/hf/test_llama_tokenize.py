@@ -88,10 +88,18 @@ def assert_same_ids(folder, keys, text):
     assert tokenizer_of(keys).encode(text) == json.loads(printed)
 
 
-@pytest.mark.parametrize("pre", [name for name in SPLITTINGS if name != "gemma4"])
+# Build 9222 lacks these, so test_tokenizer.py spells out what they do.
+NEWER = ("glm5", "minicpm5", "ufakzeka", "tekken-num3", "mellum2", "domyn-edge", "talkie")
+
+
+@pytest.mark.parametrize(
+    "pre", [name for name, one in SPLITTINGS.items() if one.is_byte_level and name not in NEWER]
+)
 def test_byte_level_bpe(tmp_path, pre):
-    goes_by_case = r"\p{Lu}" in SPLITTINGS[pre].patterns[0]
+    goes_by_case = r"\p{Lu}" in SPLITTINGS[pre].patterns[-1]
     text = text_of(CASELESS + BLANKS + CASED * (not goes_by_case))
+    # For these two, llama.cpp does not even know the case of A to Z.
+    text = text.lower() if pre in ("kimi-k2", "youtu") else text
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     merges = merges_for(spelling.pre_tokenize_str(text)[0][0])
     beyond_merges = {"Ġunmergeable": NORMAL}
@@ -117,8 +125,11 @@ def test_sentencepiece(tmp_path, keys):
     assert_same_ids(tmp_path, sentencepiece(spaced_vocabulary(text)[0], ADDED) | keys, text)
 
 
-def test_gemma_4(tmp_path):
+@pytest.mark.parametrize(
+    "named", [{"model": "gemma4"}, {"model": "gpt2", "pre": "sarvam-moe"}], ids=["gemma4", "sarvam"]
+)
+def test_bpe_that_is_spelled_as_sentencepiece(tmp_path, named):
     text = text_of(CASELESS + BLANKS + CASED)
     pieces, merges = spaced_vocabulary(text)
-    keys = {"model": "gemma4", "merges": merges, "bos_token_id": 1, "add_bos_token": False}
+    keys = named | {"merges": merges, "bos_token_id": 1, "add_bos_token": False}
     assert_same_ids(tmp_path, sentencepiece(pieces, ADDED, **keys), text)

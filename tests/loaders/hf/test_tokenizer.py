@@ -49,6 +49,25 @@ def test_each_pre_tokenizer_cuts_words_its_own_way(tmp_path, pre, expected):
     assert pieces_of(tokenizer, "1234 5aB'S") == expected
 
 
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("minicpm5", "123 4 ĠĠ 5 Ġ aB 's"),
+        ("glm5", "123 4 Ġ Ġ 5 Ġ aB 's"),
+        ("ufakzeka", "1 2 3 4 Ġ Ġ 5 Ġ aB 'sx"),
+        ("tekken-num3", "<s> 1 234 Ġ Ġ 5 Ġ a B 'sx"),
+        ("mellum2", "1 2 3 4 ĠĠ 5 Ġ aB 's"),
+        ("domyn-edge", "1 2 3 4 Ġ Ġ 5 Ġ aB 's"),
+        ("talkie", "123 4 Ġ Ġ 5 Ġ a B's"),
+        ("kimi-k2", "123 4 Ġ Ġ 5 Ġ a B's"),
+    ],
+)
+def test_the_pre_tokenizers_that_llama_tokenize_cannot_check(pre, expected):
+    merges = ["2 3", "1 23", "23 4", "Ġ Ġ", "a B", "' s", "'s x", "B 's"]
+    found = pieces_of(tokenizer_of(byte_level(merges, pre=pre)), "1234  5 aB'sx")
+    assert found.removesuffix(" x") == expected
+
+
 @pytest.mark.parametrize(("pre", "expected"), [("llama-bpe", "<s> hex"), ("qwen2", "he x")])
 def test_llama_3_takes_a_whole_word_that_no_merge_makes(tmp_path, pre, expected):
     _, tokenizer = load(tmp_path, byte_level(added={"hex": NORMAL}, pre=pre))
