@@ -1,5 +1,6 @@
 """A quantized replacement for transformers' experts module, which supports PEFT adapters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from qpack.loaders.core.weight import members_of
 from qpack.loaders.torch import fused_ops
 from qpack.loaders.torch.experts import Experts
 from .placeholders import Placeholders
+from .scaled import ScaledRoutedLinear
 
 _PARAMETERS = ("gate_up_proj", "down_proj")
 
@@ -42,6 +44,16 @@ class AdaptableExperts(Placeholders, Experts):
         for expert in set(ids.flatten().tolist()).intersection(held):
             y[ids == expert] = (x[ids == expert] @ matrices[expert]).to(y.dtype)
         return y
+
+
+class ScaledExperts(AdaptableExperts):
+    """Experts with second `scales`, for gate and up and for down. Only `forward` applies them."""
+
+    def __init__(self, scales: Sequence[Tensor | None], *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for name, own in zip(("gate_up", "down"), scales, strict=True):
+            if own is not None:
+                setattr(self, name, ScaledRoutedLinear(getattr(self, name), own))
 
 
 def _side_by_side(interleaved: Tensor) -> Tensor:

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.models.architectures.record import Architecture
-from qpack.loaders.torch.modules import Embedding, Linear, frozen
-from .experts import AdaptableExperts
+from qpack.loaders.torch.modules import Embedding, frozen
+from .experts import AdaptableExperts, ScaledExperts
 from .latent_attention import attend_in_latent_space
 from .parameters import Parameters
 from .router import router_like
+from .scaled import linear
 
 
 class ScaledEmbedding(Embedding):
@@ -38,7 +39,8 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
             continue
         path, module = parameter.rpartition(".")[0], nn.Module()
         if source.kind == "matrix":
-            module = Linear(*take(parameter))
+            scales = parameters.take_scales(parameter)
+            module = linear(*take(parameter), scales)
         elif source.kind == "table":
             scale = getattr(model.get_submodule(path), "scalar_embed_scale", None)
             table = take(parameter)[0]
@@ -52,11 +54,14 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
         elif source.kind == "router":
             module = router_like(model.get_submodule(path), model.config, zero, *take(parameter))
         elif source.kind == "experts":
-            gate_up, gate_up_bias = take(f"{path}.gate_up_proj", 3)
-            down, down_bias = take(f"{path}.down_proj", 3)
+            names = f"{path}.gate_up_proj", f"{path}.down_proj"
+            both_scales = [parameters.take_scales(name) for name in names]
+            (gate_up, gate_up_bias), (down, down_bias) = (take(name, 3) for name in names)
             gate = str(architecture.expert_gate)
             options = {"gate": gate, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
-            module = AdaptableExperts(model.get_submodule(path), zero, gate_up, down, **options)
+            is_scaled = any(one is not None for one in both_scales)
+            kind: Any = partial(ScaledExperts, both_scales) if is_scaled else AdaptableExperts
+            module = kind(model.get_submodule(path), zero, gate_up, down, **options)
         else:
             path = path.rpartition(".")[0]
             keys, values = (take(f"{path}.{x}_b_proj.weight", 3)[0] for x in "kv")

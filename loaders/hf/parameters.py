@@ -1,6 +1,7 @@
 """Loads the tensors for a model's parameters, for both `from_pretrained` and the vLLM plugin."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from qpack.loaders.core.parts import Slice
 from qpack.loaders.core.weight import FusedWeight, Weight, fuse
 from qpack.loaders.load import load_slices
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import Source, bias_of
+from qpack.loaders.models.inventory import Source, bias_of, refuse_scales, scale_of
 
 
 class Parameters:
@@ -21,14 +22,24 @@ class Parameters:
     ) -> None:
         slices = [one for source in sources.values() for one in source.slices]
         slices += map(Slice, header.rope_factors)
-        self.loaded, self._weights = load_slices(header.path, device, slices, **options)
+        slices += [Slice(scale_of(name)) for source in sources.values() for name in source.scaled]
+        stored = {
+            one: one._replace(tensor=header.stored_names.get(one.tensor, one.tensor))
+            for one in slices
+        }
+        self.loaded, weights = load_slices(header.path, device, stored.values(), **options)
+        self._weights = {one: weights[in_file] for one, in_file in stored.items()}
         self.sources, self._header = sources, header
         self.left = {name: one for name, one in sources.items() if one.kind != "inside"}
 
     def take_matrix(
         self, parameters: Sequence[str], dtype: torch.dtype, dimensions: int = 2
     ) -> tuple[Any, Tensor | None]:
-        """Take these matrices (3 `dimensions` for experts) as one fused weight, with its bias."""
+        """Take these matrices (3 `dimensions` for experts) as one fused weight, with its bias.
+
+        Any second scales must have been taken before.
+        """
+        refuse_scales(self._header, {p: self.left[p] for p in parameters}, "under vLLM")
         members = [[self._weights[one] for one in self.left.pop(p).slices] for p in parameters]
         weight = _joined([one for own in members for one in own], dimensions)
         if not any(bias_of(parameter) in self.left for parameter in parameters):
@@ -37,6 +48,21 @@ class Parameters:
             one for p, own in zip(parameters, members, strict=True) for one in self._bias(p, own)
         ]
         return weight, torch.cat(biases, -1).reshape(weight.shape[:-1]).to(dtype)
+
+    def take_scales(self, parameter: str) -> Tensor | None:
+        """Take any second scales: one for each row, or for experts, (experts, fused tensors)."""
+        if not (source := self.left[parameter]).scaled:
+            return None
+        self.left[parameter], parts = replace(source, scaled=()), []
+        for name in source.tensors:
+            tensor = self._header.tensors[name]
+            scales = torch.ones(tensor.experts, device=self.loaded.device)
+            if name in source.scaled:
+                scales = self._weights[Slice(scale_of(name))].dequantize(torch.float32).flatten()
+            parts.append(
+                scales[:, None] if source.kind == "experts" else scales.expand(tensor.rows)
+            )
+        return torch.cat(parts, -1)
 
     def take_values(self, parameter: str, shape: Sequence[int]) -> Tensor:
         """Take a small parameter in float32, undoing any change by llama.cpp's converter."""

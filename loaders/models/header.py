@@ -13,6 +13,7 @@ from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.gguf.metadata import Metadata
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.store import Store
+from .ollama_forms import translate
 
 
 class UnsupportedModelError(FormatError):
@@ -24,11 +25,17 @@ class UnsupportedModelError(FormatError):
 
 @dataclass(frozen=True)
 class Header:
+    """The keys and tensor names are those of llama.cpp's converter, even if Ollama's wrote them."""
+
     path: str
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     # The values of the small `rope_*` tensors, which set RoPE's frequencies.
     rope_factors: Mapping[str, list[float]] = field(default_factory=dict)
+    # The file's own name for each tensor that has another here.
+    stored_names: Mapping[str, str] = field(default_factory=dict)
+    # Why the file cannot be translated from Ollama's form, if it cannot.
+    untranslatable: str = ""
 
     @staticmethod
     def read(path: StrPath, source: StrPath | None) -> "Header":
@@ -43,7 +50,8 @@ class Header:
             for name, tensor in store.tensors.items()
             if name.startswith("rope_") and tensor.type.decodable and 0 < tensor.nbytes <= 1 << 22
         }
-        return Header(path, Metadata(store.read_gguf_header(0)), store.tensors, factors)
+        form = translate(Metadata(store.read_gguf_header(0)), store.tensors)
+        return Header(path, form, form.tensors, factors, form.stored_names, form.refusal)
 
     def own_name(self, key: str) -> str:
         return f"{self.get('general.architecture', str)}.{key}"

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Literal
 
-from qpack.format_spec.gguf.tensor_roles import layer_of
 from qpack.loaders.core.parts import Shard, Slice
 from .architectures import architecture_of
 from .architectures.facts import Facts
 from .architectures.roles import Change, Kind, Role
 from .header import Header
+from .unread import mtp_tensors
 
 _MAY_HAVE_BIAS = ("matrix", "router", "experts")
+# Beside a matrix, these calibrate 4-bit activations and an 8-bit KV cache. qpack has neither.
+_CALIBRATIONS = ("input_scale", "k_scale", "v_scale")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Source:
 
     `order` undoes a permutation by llama.cpp's converter. With no slices, the parameter is either
     filled with `default`, or is a projection stored "inside" its block's fused matrix.
+    `scaled` lists the tensors whose products are multiplied by the tensor that `scale_of` names.
     """
 
     slices: tuple[Slice, ...]
@@ -40,6 +43,7 @@ class Source:
     change: Change | None = None
     default: float | None = None
     order: Permutation | None = None
+    scaled: tuple[str, ...] = ()
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -59,11 +63,11 @@ def match_tensors(facts: Facts) -> dict[str, Source]:
     header = facts.header
     sources: dict[str, Source] = {}
     shapes: dict[str, tuple[int, ...]] = {}
-    spare = _mtp_layers(header, len(facts.layers))
+    spare = mtp_tensors(header, len(facts.layers))
     for place, path, role in _roles(facts):
         tensor, parameter = place.full_name(role.tensor), path + role.parameter
         if role.kind == "unused":
-            spare.add(tensor)
+            spare |= {tensor, scale_of(tensor), *_calibrations_of(tensor)}
         elif role.default is not None and tensor not in header.tensors:
             sources[parameter] = Source((), role.kind, default=role.default)
         else:
@@ -71,6 +75,14 @@ def match_tensors(facts: Facts) -> dict[str, Source]:
             if role.kind != "rope":
                 earlier = sources[parameter].slices if parameter in sources else ()
                 sources[parameter] = Source((*earlier, Slice(tensor)), role.kind, role.change)
+    for parameter, source in sources.items():
+        if source.kind in ("matrix", "experts"):
+            own = [name for name in source.tensors if name != "token_embd.weight"]
+            # A scale that has a role, as in Gemma 4's router, is applied there.
+            scaled = [n for n in own if scale_of(n) in header.tensors and scale_of(n) not in shapes]
+            sources[parameter] = replace(source, scaled=tuple(scaled))
+            shapes |= {scale_of(name): shapes[name][:-2] or (1,) for name in scaled}
+            spare.update(*map(_calibrations_of, own))
     _require(header, shapes, spare)
     for parameter, order in _permutations(facts):
         sources[parameter] = replace(sources.get(parameter, Source((), "inside")), order=order)
@@ -96,6 +108,21 @@ def bias_of(parameter: str) -> str:
     return f"{parameter.removesuffix('weight')}bias" if is_weight else f"{parameter}_bias"
 
 
+def scale_of(tensor: str) -> str:
+    """The name of a matrix's second scale. Expert weights have one value for each expert."""
+    return f"{tensor.removesuffix('weight')}scale"
+
+
+def refuse_scales(header: Header, sources: Mapping[str, Source], where: str) -> None:
+    """Refuse a file whose matrices have second scales, for code that would not apply them."""
+    if names := [scale_of(name) for source in sources.values() for name in source.scaled]:
+        header.refuse(f"qpack does not apply second scales {where}, and it has {_listed(names, 1)}")
+
+
+def _calibrations_of(tensor: str) -> list[str]:
+    return [tensor.removesuffix("weight") + end for end in _CALIBRATIONS]
+
+
 def _roles(facts: Facts) -> Iterator[tuple[Facts, str, Role]]:
     """Every role that applies to this file, biases included, with its layer's facts and path."""
     record = architecture_of(facts.header)
@@ -118,11 +145,6 @@ def _bias(role: Role) -> Role:
         shape=shape,
         kind="values",
     )
-
-
-def _mtp_layers(header: Header, layers: int) -> set[str]:
-    mtp = range(layers, header.own("block_count", int))
-    return {n for n in header.tensors if n.startswith("blk.") and layer_of(n) in mtp}
 
 
 def _require(header: Header, shapes: Mapping[str, tuple[int, ...]], spare: set[str]) -> None:

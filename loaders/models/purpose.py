@@ -1,21 +1,8 @@
 """Recognizes and refuses GGUFs that cannot generate text, such as adapters and rerankers."""
 
+from qpack.loaders.sources.side_files import declared_kind
 from .header import Header
 
-_GENERAL_TYPES = {
-    "adapter": "a LoRA adapter, which only changes another model",
-    "imatrix": "an importance matrix, which only guides a quantizer",
-    "mmproj": "a multimodal projector, which only encodes images or sound for another model",
-}
-_ARCHITECTURES = {
-    "clip": _GENERAL_TYPES["mmproj"],
-    "controlvector": "a control vector, which only steers another model",
-}
-# Keys that identify older files, which have no `general.type`.
-_KEYS = {
-    "adapter.type": _GENERAL_TYPES["adapter"],
-    "imatrix.chunk_count": _GENERAL_TYPES["imatrix"],
-}
 _POOLING = {
     **dict.fromkeys((1, 2, 3), "an embedding model"),
     4: "a reranker",
@@ -23,13 +10,14 @@ _POOLING = {
 
 
 def require_language_model(header: Header) -> None:
-    kinds = [
-        _GENERAL_TYPES.get(header.get("general.type", str, "")),
-        _ARCHITECTURES.get(name := header.get("general.architecture", str, "")),
-        *(kind for key, kind in _KEYS.items() if key in header.metadata),
-    ]
-    if kind := next(filter(None, kinds), None):
+    if kind := declared_kind(header.metadata):
         header.refuse(f"it is no language model, but {kind}")
+    if header.untranslatable:
+        header.refuse(
+            f"it is in a form of Ollama's that qpack does not know: {header.untranslatable}; "
+            "pull it again, or use a GGUF from llama.cpp's converter"
+        )
+    name = header.get("general.architecture", str, "")
     pooling = header.get(key := f"{name}.pooling_type", int, 0)
     if pooling in _POOLING:
         header.refuse(

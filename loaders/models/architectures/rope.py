@@ -15,6 +15,9 @@ ORIGINAL_CONTEXT = Key(
     "rope.scaling.original_context_length", LengthOrZero, lambda f: f["max_position_embeddings"]
 )
 LOG_MULTIPLIER = Key("rope.scaling.yarn_log_multiplier", NotNegative, 0.0)
+_YARN_KEYS = [
+    f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate", "log_multiplier")
+]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,10 @@ class Rope:
         factor = facts.own("rope.scale_linear", NotNegative, 0.0)
         factor = facts.own("rope.scaling.factor", NotNegative, factor)
         is_idle = factor in (0, 1) and kind in ("linear", "yarn", *self.scalings)
+        # llama.cpp only prints the first. The others tune YaRN, and mean nothing without it.
+        facts.asked.update(("rope.scaling.finetuned", ORIGINAL_CONTEXT.name))
         if kind == "none" or is_idle:
+            facts.asked.update(_YARN_KEYS)
             return {"rope_type": "default"}
         if kind not in self.scalings:
             followed = " or ".join(self.scalings)
@@ -74,7 +80,7 @@ def check_sections(facts: Facts, is_interleaved: bool) -> None:
 
     M-RoPE rotates each pair by one of four position ids, and for text the fourth is always 0.
     """
-    key = "rope.dimension_sections"
+    facts.asked.add(key := "rope.dimension_sections")
     sections = facts.header.own(key, Annotated[list[Count], Meta(min_length=3, max_length=4)], [])
     if not (total := sum(sections)):
         return

@@ -1,5 +1,7 @@
 """What real files do and the tiny ones do not: other keys, other tensors and other layouts."""
 
+from contextlib import nullcontext
+
 import gguf
 import numpy as np
 import pytest
@@ -133,6 +135,37 @@ def test_layers_that_predict_further_tokens_are_not_loaded(tmp_path, name):
     model, _ = from_pretrained(path, "cpu")
     assert tiny.error(logits_of(model, tiny.ids)[0, -1], "F32") < tiny.tolerance
     assert not [key for key in model.qpack if key.startswith(f"blk.{layers}.")]
+
+
+@pytest.mark.parametrize("holds_it", [False, True])
+def test_an_mtp_layer_that_is_declared_but_not_counted_costs_no_real_one(tmp_path, holds_it):
+    tiny = Tiny("other/glm4_moe")
+    names = ["blk.2.nextn.eh_proj.weight", "blk.2.attn_norm.weight"] * holds_it
+    added = dict.fromkeys(names, np.ones(64, np.float32))
+    path = tiny.changed(tmp_path, {"nextn_predict_layers": 1}, lambda found: found.update(added))
+    with nullcontext() if holds_it else pytest.warns(qpack.QpackWarning, match="all 2 layers"):
+        assert tiny.error(last_logits(tiny, path), "F32") < tiny.tolerance
+
+
+def test_an_mtp_layer_that_is_counted_may_have_been_removed(tmp_path):
+    tiny = Tiny("other/glm4_moe")
+    path = tiny.changed(tmp_path, {"block_count": 3, "nextn_predict_layers": 1})
+    assert tiny.error(last_logits(tiny, path), "F32") < tiny.tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("other/llama", {"rope.freq_base_swa": 100.0}),
+        ("other/llama", {"rope.dimension_sections": [4, 4, 4, 4]}),
+        ("other/ministral3", {"rope.scaling.mscale": 0.5}),
+        ("other/gemma4_text", {"rope.local.freq_base": 100.0}),
+    ],
+)
+def test_a_rope_key_that_is_not_read_is_named(tmp_path, name, keys):
+    with pytest.warns(qpack.QpackWarning, match=f"{next(iter(keys))}' is not read") as caught:
+        from_pretrained(Tiny(name).changed(tmp_path, keys), "cpu")
+    assert len(caught) == 1
 
 
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}

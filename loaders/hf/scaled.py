@@ -1,0 +1,97 @@
+"""Modules for matrices that have a second scale in a tensor beside them, as NVIDIA's FP4 has.
+
+The scale is about 1e-4, so the product before it would overflow float16. It is therefore taken in
+float32, and the scale, the bias and any activation follow in torch.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qpack.loaders.core.backend import Routing
+from qpack.loaders.core.weight import FusedWeight, Weight, fuse
+from qpack.loaders.torch import fused_ops, ops
+from qpack.loaders.torch.experts import RoutedLinear
+from qpack.loaders.torch.modules import Linear, autocast, wants_gradient
+
+_wide_matmul = ops.define(
+    "wide_matmul",
+    "Tensor x",
+    "Tensor",
+    lambda weight, x: weight.matmul(x, dtype=torch.float32),
+    lambda shape, x: x.new_empty((*x.shape[:-1], shape[0]), dtype=torch.float32),
+)
+_wide_routed_matmul = ops.define(
+    "wide_routed_matmul",
+    "Tensor x, Tensor ids, int first, int total",
+    "Tensor",
+    lambda weight, x, *routing: weight._route(x, None, None, torch.float32, Routing(*routing)),
+    lambda shape, x, ids, *_: x.new_empty((*ids.shape, shape[1]), dtype=torch.float32),
+)
+
+
+class ScaledLinear(Linear):
+    """`x @ weight.T * scales + bias`, with a scale for each row."""
+
+    def __init__(self, weight: Weight | FusedWeight, bias: Tensor | None, scales: Tensor) -> None:
+        super().__init__(weight, bias)
+        # Not a buffer, which `model.half()` would round.
+        self.scales = scales
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return self.forward(x).argmax(-1)
+
+    def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, ids = self.forward(x).detach().float().topk(k)
+        return values, ids
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if wants_gradient(x := self._input(x)):
+            y: Tensor = ops.matmul(*self._stored(), x.float(), None)
+        else:
+            y = _wide_matmul(*self._stored(), x)
+        y = y * self.scales
+        return (y if bias is None else y + bias).to(x.dtype)
+
+
+class ScaledRoutedLinear(RoutedLinear):
+    """All of a layer's experts, with `scales` of shape (experts, tensors that are fused)."""
+
+    def __init__(self, unscaled: RoutedLinear, scales: Tensor) -> None:
+        super().__init__(unscaled.qpack)
+        self.scales, self.scaled_bias = scales, unscaled.bias
+
+    def forward(
+        self, x: Tensor, experts: Tensor, gate: str | None = None, factors: Tensor | None = None
+    ) -> Tensor:
+        if wants_gradient(x := autocast(x)):
+            with torch.autocast(x.device.type, enabled=False):
+                y = super().forward(x.float(), experts)
+        else:
+            y = _wide_routed_matmul(*self._stored(), x, experts, self._first, self._total)
+        by_tensor = torch.unflatten(y, -1, (self.scales.shape[1], -1))
+        y = (by_tensor * self.scales[experts, :, None]).flatten(-2)
+        if self.scaled_bias is not None:
+            y = y + self.scaled_bias[experts]
+        y = fused_ops.epilogue(y, gate, None)
+        return (y if factors is None else y * factors[..., None]).to(x.dtype)
+
+
+def linear(weight: Weight | FusedWeight, bias: Tensor | None, scales: Tensor | None) -> Linear:
+    return Linear(weight, bias) if scales is None else ScaledLinear(weight, bias, scales)
+
+
+def joined(members: Sequence[Any]) -> Linear:
+    """One Linear that has the rows of these, with their biases and scales."""
+
+    def concatenated(name: str, absent: float) -> Tensor | None:
+        parts = [getattr(member, name, None) for member in members]
+        if (some := next((part for part in parts if part is not None), None)) is None:
+            return None
+        fillers = (some.new_full((member.out_features,), absent) for member in members)
+        return torch.cat([b if a is None else a for a, b in zip(parts, fillers, strict=True)])
+
+    weight = fuse(member.qpack for member in members)
+    return linear(weight, concatenated("bias", 0), concatenated("scales", 1))
