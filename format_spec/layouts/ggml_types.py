@@ -75,6 +75,8 @@ def decode(kind: GgmlType, blocks: Bytes) -> NDArray[np.float32]:
     with np.errstate(invalid="ignore", over="ignore"):
         if kind.name in NUMBER_DTYPES:
             return flat.view(NUMBER_DTYPES[kind.name]).astype(np.float32)
+        if own := record_of(kind.name).decode:
+            return own(flat.reshape(-1, kind.block_bytes)).reshape(-1)
         # gguf decodes 16 rows at a time, so one long row avoids a Python loop over blocks.
         return gguf.dequantize(flat, gguf.GGMLQuantizationType(kind.id))
 

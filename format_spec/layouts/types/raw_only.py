@@ -3,7 +3,10 @@
 from typing import Any
 
 import gguf
+import numpy as np
+from numpy.typing import NDArray
 
+from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.layouts.contracts import Field, Piece
 from .record import OddScales, QuantType
 
@@ -16,6 +19,11 @@ def _opaque(name: str, **facts: Any) -> QuantType:
 
 def _grid(name: str, **facts: Any) -> QuantType:
     return _opaque(name, codebook=name, least_scale=2**-16, **facts)
+
+
+def _signs_times_scale(blocks: Bytes) -> NDArray[np.float32]:
+    scales = blocks[:, :2].view(np.float16).astype(np.float32)
+    return np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), scales, -scales)
 
 
 RECORDS = (
@@ -36,4 +44,5 @@ RECORDS = (
         odd_scales=OddScales((0, 1, 2, 3), lambda scales: scales >> 1 & 0x3F),
         codebook="NVFP4",
     ),
+    _opaque("Q1_0", decode=_signs_times_scale),
 )

@@ -38,6 +38,8 @@ class QuantType:
     least_scale: float = 0
     # The class in gguf.quants that has its codebook.
     codebook: str = ""
+    # Dequantizes [block, byte] to [block, weight]. Set only where the gguf package cannot.
+    decode: Callable[[Bytes], NDArray[np.float32]] | None = None
     # Set only where the gguf package has the wrong size.
     block_bytes: int | None = None
     # Fields of 16 bits are fp16, and those named in `signed` are two's complement.
