@@ -11,7 +11,7 @@ from .format_spec.base.sizes import parse_size
 from .format_spec.base.workers import Progress
 from .format_spec.layouts.targets import DEFAULT_ARCH
 from .loaders.gpu.discovery import resolve_arch
-from .loaders.sources import locate
+from .loaders.sources import locate, ollama
 
 
 def convert(
@@ -32,7 +32,7 @@ def convert(
     """Pack the GGUF `model` into the artifact `output`: by default, ./MODEL.qpack.
 
     `model` can also be an artifact, with `source` for a weightless one's GGUF if that is elsewhere.
-    Either can be on the Hugging Face Hub, as org/repo:Q4_K_M or hf://org/repo/file.
+    Either can be a folder, Ollama's name:tag, or on the Hugging Face Hub, as org/repo:Q4_K_M.
 
     `arch` is the GPU to pack for, such as "sm_90" or "native". `weightless` writes only the
     manifest, so that loads read the weights from the GGUF. `compress` uses zstd. `only` is a glob
@@ -50,7 +50,14 @@ def convert(
         scales=scales,
         budget=None if budget is None else parse_size(budget),
     )
-    model, source = locate(model, source)
+    path, source = locate(model, source)
     return converter.convert(
-        model, output, options, source=source, dry_run=dry_run, force=force, progress=progress
+        path,
+        output,
+        options,
+        source=source,
+        dry_run=dry_run,
+        force=force,
+        progress=progress,
+        name=ollama.file_stem(model, path),
     )

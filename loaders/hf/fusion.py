@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from qpack.loaders.core.weight import fuse
 from qpack.loaders.models.architectures.record import Architecture, Block
 from qpack.loaders.torch.modules import Linear
 from .projections import Projection, hide_from_all_linear, with_product
+from .scaled import joined
 
 
 def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[Any, Block]]:
@@ -63,23 +62,13 @@ def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
     """Replace the input projections by slices of one Linear, which the file may have provided."""
     members = {name: getattr(parent, name) for name in _inputs_of(parent, block)}
     if not hasattr(parent, block.fused):
-        weight = fuse(member.qpack for member in members.values())
-        setattr(parent, block.fused, Linear(weight, _joined_bias(list(members.values()))))
+        setattr(parent, block.fused, joined(list(members.values())))
     fused, stop = getattr(parent, block.fused), 0
     hide_from_all_linear(fused)
     for name, member in members.items():
         start, stop = stop, stop + member.out_features
         head_size = parent.head_dim if name in interleaved else None
         setattr(parent, name, Projection(fused, start, stop, head_size))
-
-
-def _joined_bias(members: Sequence[Any]) -> Tensor | None:
-    some = next((one.bias for one in members if one.bias is not None), None)
-    if some is None:
-        return None
-    return torch.cat(
-        [some.new_zeros(one.out_features) if one.bias is None else one.bias for one in members]
-    )
 
 
 @cache

@@ -20,7 +20,7 @@ from qpack.loaders.core.weight import members_of
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.architectures.facts import Facts
 from qpack.loaders.models.architectures.record import Block
-from qpack.loaders.models.inventory import Source, bias_of
+from qpack.loaders.models.inventory import Source, bias_of, refuse_scales
 from qpack.loaders.torch.modules import frozen
 from qpack.loaders.torch.parallel import (
     ColumnParallelLinear,
@@ -44,6 +44,7 @@ class Split:
         record = architecture_of(facts.header)
         if not record.splits:
             raise UsageError(f"{facts.header.path} is a {record.name!r}, which ranks cannot share")
+        refuse_scales(facts.header, sources, "to a model that ranks share")
         for block in record.blocks:
             self._plan_block(facts, block)
         self._others = [name for name in sources if self._plan_other(name)]

@@ -6,11 +6,12 @@ import msgspec
 
 from qpack.format_spec.base.errors import warn
 from .architectures import architecture_of
-from .architectures.facts import Count, Facts, Size, apply
+from .architectures.facts import Facts, apply
 from .architectures.rope import LOG_MULTIPLIER, SCALE
 from .header import Header
 from .purpose import require_language_model
 from .tokenizer.vocabulary import special_id, stop_ids
+from .unread import doubts, layer_count
 
 # llama.cpp reads these keys for every architecture. qpack supports only the value given here,
 # unless the architecture's record says otherwise.
@@ -67,7 +68,7 @@ def read_facts(header: Header) -> Facts:
         "bos_token_id": special_id(header, "bos", embedding.rows),
         "eos_token_id": stops if stops[1:] else next(iter(stops), None),
         "pad_token_id": special_id(header, "padding", embedding.rows),
-        "num_hidden_layers": _layer_count(header),
+        "num_hidden_layers": layer_count(header),
     }
     facts = Facts(header, settings, sizes=architecture.sizes)
     for name, rule in architecture.settings.items():
@@ -108,16 +109,6 @@ def sampling_defaults(header: Header) -> dict[str, Any]:
     return penalty if is_greedy else found | {"do_sample": True}
 
 
-def _layer_count(header: Header) -> int:
-    """The number of layers, not counting trailing MTP layers, which qpack does not run."""
-    blocks, mtp = header.own("block_count", Size), header.own("nextn_predict_layers", Count, 0)
-    if mtp and (mtp >= blocks or "blk.0.attn_norm.weight" not in header.tensors):
-        header.refuse("it holds only MTP layers, as another model's draft")
-    if (layers := int(blocks - mtp)) > len(header.tensors):
-        header.refuse(f"it has {layers} layers, but only {len(header.tensors)} tensors")
-    return layers
-
-
 def _refuse_what_is_not_followed(facts: Facts) -> None:
     architecture, asked = architecture_of(facts.header), set(facts.asked)
     if "expert_count" not in asked and (experts := facts.own("expert_count", int, 0)):
@@ -141,6 +132,8 @@ def _refuse_what_is_not_followed(facts: Facts) -> None:
 
 def warn_of_ignored_keys(facts: Facts) -> None:
     header = facts.header
+    for doubt in doubts(facts, reported=_IGNORED):
+        warn(f"{header.path}: {doubt}")
     for key, idle in _IGNORED.items():
         value = header.metadata.get(name := header.own_name(key), idle)
         if key not in facts.asked and value not in (0, idle):

@@ -5,7 +5,7 @@ from qpack.format_spec.store import Store
 from .architectures import RECORDS, architecture_of
 from .config import read_facts
 from .header import Header, UnsupportedModelError
-from .inventory import bias_of, match_tensors
+from .inventory import bias_of, match_tensors, refuse_scales
 from .tokenizer.recipe import read_recipe
 
 
@@ -44,6 +44,7 @@ def require_servable(header: Header, with_tokenizer: bool = True, ranks: int = 1
             f"`qpack generate`, `qpack chat` and qpack.hf. On vLLM, qpack serves {served}"
         )
     sources = match_tensors(facts)
+    refuse_scales(header, sources, "under vLLM")
     if any(one.kind == "router" and bias_of(name) in sources for name, one in sources.items()):
         header.refuse("its routers have a bias, for which vLLM's have no place")
     heads, shared = facts["num_attention_heads"], facts["num_key_value_heads"]

@@ -50,6 +50,7 @@ def test_help_and_bad_usage(command):
 def test_help_lists_every_command():
     listed = re.findall(r"^  (\w+)  ", run("--help").stdout, re.MULTILINE)
     assert listed == [
+        "list",
         "convert",
         "unpack",
         "inspect",

@@ -26,6 +26,12 @@ class Blocks:
 
     @property
     def values(self):
+        if self.type == "Q1_0":
+            # The gguf package cannot decode it yet. test_more_types.py compares with llama.cpp.
+            blocks = self.data.reshape(-1, 18)
+            signs = (blocks[:, 2:, None] >> np.arange(8) & 1).reshape(-1, 128) * 2 - 1
+            values = np.float32(signs) * blocks[:, :2].copy().view(np.float16)
+            return values.reshape(*self.data.shape[:-1], self.data.shape[-1] // 18 * 128)
         return gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.type])
 
 

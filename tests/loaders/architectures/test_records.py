@@ -20,8 +20,10 @@ def test_only_their_records_name_a_type_or_an_architecture():
     allowed = ["layouts/types/", "models/architectures/"]
     # Benchmarks of one model, tokenizers with an architecture's name, the usual pairs of types.
     allowed += ["qpack/bench/", "models/tokenizer/", "gpu/checks/listing.py", "qpack/doctor.py"]
+    # The quantization that a name on the Hub defaults to, and Ollama's forms of a file.
+    allowed += ["sources/tags.py", "models/ollama_forms.py"]
     # After "repo:", a type is only in an example of a name on the Hub.
-    types = re.compile(f"(?<!repo:)({'|'.join(TYPES)})", re.IGNORECASE)
+    types = re.compile(f"(?<!repo:)(?<!REVISION:)({'|'.join(TYPES)})", re.IGNORECASE)
     listing = [
         "git",
         "ls-files",
