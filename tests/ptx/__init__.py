@@ -1,10 +1,10 @@
-"""Run NVRTC's PTX in NumPy, one array element to a thread, to test kernels without a GPU.
+"""Run NVRTC's PTX on the CPU, to test kernels without a GPU.
 
 `syntax` parses a kernel, `flow` cuts it into basic blocks, and `instructions` turns each statement
-into a closure over a `Batch` of threads. `scheduler` runs those, and `Kernel` ties it together.
+into an operation of the C++ in `core/`, which runs a warp at a time. `Kernel` ties it together.
 
-Not modelled: races in global memory, calls, warp operations on part of a warp,
- and the last bits of the `.approx` instructions.
+Not modelled: races in global memory, calls, warp operations on part of a warp, and the last bits of
+the `.approx` instructions.
 """
 
 from .errors import Fault

@@ -1,20 +1,44 @@
-"""The tools with which an instruction turns its statement into a closure."""
+"""The tools with which an instruction turns its statement into an operation of the C++ core."""
 
-import functools
-from collections.abc import Callable
+import struct
 from dataclasses import dataclass
-from operator import itemgetter
+from typing import NamedTuple
 
-import numpy as np
+from . import native
+from .datatypes import DTYPES, bit_width, is_float
+from .syntax import Address, Negated, Register, Statement
 
-from .batch import SPECIAL_REGISTERS, Batch, Constant, RegisterFile
-from .datatypes import DTYPES, flush_subnormals, poison, unsigned
-from .errors import UndefinedRegister
-from .syntax import Negated, Register, Statement
+# The first slots of the register file, as `Slot` in core/warp.h has them. "_" is never read.
+SPECIAL_REGISTERS = [
+    "zero",
+    "%laneid",
+    *(f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"),
+    "_",
+]
+_FORMATS = {"f64": 1, "f16": 2, "f16x2": 2, "bf16": 3, "bf16x2": 3}
+_MASKS = {name: 1 if name == "pred" else 2 ** bit_width(name) - 1 for name in DTYPES}
+_SIGN_BITS = {name: 2 ** (bit_width(name) - 1) * name.startswith("s") for name in DTYPES}
 
-Step = Callable[[Batch], None]
-Reader = Callable[[RegisterFile], np.ndarray]
-Writer = Callable[[Batch, np.ndarray], None]
+
+class Operand(NamedTuple):
+    """As `Operand` in core/program.h, which explains the fields."""
+
+    constant: int
+    type_mask: int
+    sign_bit: int
+    register_mask: int
+    slot: int
+    format: int
+    flushes: bool
+    is_lenient: bool
+    merges: bool
+
+
+class Operation(NamedTuple):
+    function: int
+    targets: list[Operand]
+    sources: list[Operand]
+    option: int
 
 
 @dataclass(frozen=True)
@@ -22,8 +46,8 @@ class Context:
     """What is known about the surroundings of a statement."""
 
     addresses: dict[str, int]
-    flushed: set[Register]
-    temporary_slots: dict[Register, int]
+    slots: dict[Register, int]
+    lasting: set[Register]
 
 
 class Decoder:
@@ -52,121 +76,65 @@ class Decoder:
                 return name
         return None
 
-    def reader(self, operand, type_name: str, flush: bool = False) -> Reader:
-        """Read an operand as a type. `flush` applies .ftz."""
-        read = self._exact_reader(operand, type_name)
-        if flush and operand not in self.context.flushed:
-            return lambda registers: flush_subnormals(read(registers))
-        return read
-
-    def lenient_reader(self, operand, type_name: str) -> Reader:
-        """For instructions that may discard this operand, which may therefore be undefined."""
-        read = self.reader(operand, type_name)
-
-        def read_or_poison(registers):
-            try:
-                return read(registers)
-            except UndefinedRegister:
-                return poison(registers.size, DTYPES[type_name])
-
-        return read_or_poison
-
-    def writer(self, operand, type_name: str) -> Writer:
-        """Write values of a type. A wider register extends them, with the sign if they have one."""
-        if operand == "_":
-            return lambda batch, values: None
-        self.require(isinstance(operand, Register))
-        write = self._exact_writer(operand)
-        given, stored = DTYPES[type_name], DTYPES[operand.type]
-        if given == stored:
-            return write
-        if given.itemsize == stored.itemsize:
-            return lambda batch, values: write(batch, values.view(stored))
-        self.require(given.itemsize < stored.itemsize and given.kind != "f")
-        wide = DTYPES[unsigned(operand.type)]
-        return lambda batch, values: write(batch, values.astype(wide).view(stored))
-
-    def compute(self, function: Callable, result_type: str, *sources: str | Reader) -> Step:
-        """The usual form, `op d, a, b, ...`. Each source is its type, or a ready-made reader."""
-        self.require(len(sources) == len(self.operands) - 1)
-        readers = [
-            self.reader(operand, source) if isinstance(source, str) else source
-            for operand, source in zip(self.operands[1:], sources, strict=True)
-        ]
-        return self.apply(function, result_type, *readers)
-
-    def apply(self, function: Callable, result_type: str, *readers: Reader) -> Step:
-        """Write a function of any readers to the first operand."""
-        write = self.writer(self.operands[0], result_type)
-        # Spelled out, because a loop over the readers costs as much as the arithmetic.
-        match readers:
-            case [a]:
-                return lambda batch: write(batch, function(a(batch.registers)))
-            case [a, b]:
-                return lambda batch: write(batch, function(a(batch.registers), b(batch.registers)))
-        return lambda batch: write(batch, function(*[read(batch.registers) for read in readers]))
-
-    def undefine_outputs(self, batch: Batch) -> None:
-        """Pass on the undefinedness of an input."""
-        for register in self.statement.outputs:
-            key = self._key(register)
-            if batch.diverged and self._must_merge(register) and key in batch.registers:
-                self._exact_writer(register)(batch, poison(batch.size, DTYPES[register.type]))
-            else:
-                batch.registers.pop(key, None)
-
-    def _key(self, register: Register) -> Register | int:
-        return self.context.temporary_slots.get(register, register)
-
-    def _must_merge(self, register: Register) -> bool:
-        # Threads outside a basic block have nothing in its temporaries.
-        return bool(self.statement.guard) or register not in self.context.temporary_slots
-
-    def _exact_reader(self, operand, type_name: str) -> Reader:
+    def source(self, operand, type_name: str, flush=False, lenient=False) -> Operand:
+        """Read an operand as a type. `flush` applies .ftz; a `lenient` one may be undefined."""
+        slot, constant = 0, 0
         if isinstance(operand, Negated):
-            predicate = self._exact_reader(operand.predicate, type_name)
-            return lambda registers: ~predicate(registers)
+            operand, constant = operand.predicate, 1
         if isinstance(operand, Register):
-            key, stored = self._key(operand), DTYPES[operand.type]
-        elif isinstance(operand, str) and operand in SPECIAL_REGISTERS:
-            key, stored = operand, DTYPES["u32"]
+            self._check_width(operand, type_name)
+            slot = self.context.slots[operand]
+        elif isinstance(operand, str) and operand in SPECIAL_REGISTERS[1:-1]:
+            slot = SPECIAL_REGISTERS.index(operand)
         else:
-            if isinstance(operand, str):
-                operand = self.context.addresses.get(operand)
-            self.require(isinstance(operand, int | float))
-            return itemgetter(_constant(operand, type_name))
+            constant = self._bits_of(operand, type_name)
+        kind = (_MASKS[type_name], _SIGN_BITS[type_name], 0, slot, _FORMATS.get(type_name, 0))
+        return Operand(constant, *kind, flush, lenient, False)
 
-        wanted = DTYPES[type_name]
-        if wanted == stored:
-            return itemgetter(key)
-        if wanted.itemsize == stored.itemsize:
-            return lambda registers: registers[key].view(wanted)
-        self.require(wanted.itemsize < stored.itemsize and "f" not in (wanted.kind, stored.kind))
-        return lambda registers: registers[key].astype(wanted)
+    def target(self, operand, type_name: str, flush=False) -> Operand:
+        """Write values of a type. A wider register extends them, with the sign if they have one."""
+        kind, form = (_MASKS[type_name], _SIGN_BITS[type_name]), _FORMATS.get(type_name, 0)
+        if operand == "_":
+            return Operand(0, *kind, 0, SPECIAL_REGISTERS.index("_"), form, flush, False, False)
+        self.require(isinstance(operand, Register))
+        self._check_width(operand, type_name)
+        # Lanes outside a basic block have nothing in its temporaries.
+        merges = bool(self.statement.guard) or operand in self.context.lasting
+        slot = self.context.slots[operand]
+        return Operand(0, *kind, _MASKS[operand.type], slot, form, flush, False, merges)
 
-    def _exact_writer(self, register: Register) -> Writer:
-        key = self._key(register)
+    def address(self, address) -> Operand:
+        """With a 32-bit base the sum wraps, and NVRTC counts on that."""
+        self.require(isinstance(address, Address))
+        is_short = isinstance(address.base, Register) and bit_width(address.base.type) == 32
+        base = self.source(address.base, "u32" if is_short else "u64")
+        return base._replace(constant=(base.constant + address.offset) % 2**64)
 
-        def replace(batch, values):
-            batch.registers[key] = values
+    def emit(self, name: str, targets=(), sources=(), option: int = 0) -> Operation:
+        self.require(function := native.operation(name))
+        return Operation(function, list(targets), list(sources), option)
 
-        def merge(batch, values):
-            if batch.diverged:
-                old = batch.registers.get(key)
-                old = poison(batch.size, values.dtype) if old is None else old
-                values = np.where(batch.mask, values, old)
-            batch.registers[key] = values
+    def compute(self, name: str, result_type: str, *types: str, extra=(), lenient=()) -> Operation:
+        """The usual form, `op d, a, b, ...`. The core also gets the `extra` numbers."""
+        self.require(len(types) == len(self.operands) - 1)
+        sources = [
+            self.source(operand, type_name, lenient=index in lenient)
+            for index, (operand, type_name) in enumerate(zip(self.operands[1:], types, strict=True))
+        ]
+        sources += [self.source(number, "u64") for number in extra]
+        return self.emit(name, [self.target(self.operands[0], result_type)], sources)
 
-        return merge if self._must_merge(register) else replace
+    def _check_width(self, register: Register, type_name: str) -> None:
+        if (wanted := _MASKS[type_name]) != _MASKS[register.type]:
+            self.require(wanted < _MASKS[register.type] and not is_float(type_name))
 
-
-def _constant(value: int | float, type_name: str) -> Constant:
-    dtype = DTYPES[type_name]
-    if isinstance(value, float) or type_name == "pred":
-        return _intern(dtype.type(value).tobytes(), dtype)
-    return _intern((value % (1 << 8 * dtype.itemsize)).to_bytes(dtype.itemsize, "little"), dtype)
-
-
-@functools.cache
-def _intern(bits: bytes, dtype: np.dtype) -> Constant:
-    return Constant(np.frombuffer(bits, dtype)[0])
+    def _bits_of(self, operand, type_name: str) -> int:
+        if isinstance(operand, str):
+            operand = self.context.addresses.get(operand)
+        self.require(isinstance(operand, int | float))
+        if isinstance(operand, float):
+            self.require(type_name in ("f32", "f64", "b64"))
+            return int.from_bytes(
+                struct.pack("f" if type_name == "f32" else "d", operand), "little"
+            )
+        return int(bool(operand)) if type_name == "pred" else operand % 2**64

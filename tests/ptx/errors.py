@@ -3,7 +3,3 @@
 
 class Fault(Exception):
     """The kernel or its launch did something that is an error, or undefined, on a GPU."""
-
-
-class UndefinedRegister(Fault):
-    """A value came from a register that no thread has written."""

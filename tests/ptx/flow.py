@@ -26,7 +26,7 @@ def is_block_barrier(statement: Statement) -> bool:
 
 
 def is_warp_operation(statement: Statement) -> bool:
-    return statement.opcode in ("shfl", "vote", "mma", "ldmatrix") or "warp" in statement.modifiers
+    return statement.opcode in ("shfl", "vote", "mma") or "warp" in statement.modifiers
 
 
 def split_into_blocks(entry: Entry) -> list[BasicBlock]:
@@ -64,13 +64,13 @@ def find_lasting_registers(blocks: list[BasicBlock]) -> set[Register]:
     return lasting
 
 
-def assign_temporary_slots(block: BasicBlock, lasting: set[Register]) -> dict[Register, int]:
-    """Let temporaries take turns in a few slots, so that their arrays stay in the CPU's cache."""
+def assign_temporary_slots(block: BasicBlock, lasting: set[Register], first: int) -> dict:
+    """Let temporaries take turns in a few slots, so that they stay in the CPU's cache."""
     last_use = {}
     for statement in block.statements:
         last_use.update(dict.fromkeys(statement.inputs + statement.outputs, statement))
 
-    slots, free, fresh = {}, [], itertools.count()
+    slots, free, fresh = {}, [], itertools.count(first)
     for statement in block.statements:
         for register in statement.outputs:
             if register not in lasting and register not in slots:
@@ -79,26 +79,6 @@ def assign_temporary_slots(block: BasicBlock, lasting: set[Register]) -> dict[Re
             if register in slots and last_use[register] is statement:
                 free.append(slots[register])
     return slots
-
-
-def find_flushed_registers(statements: list[Statement]) -> set[Register]:
-    """The registers that never hold a float32 subnormal, so that .ftz can skip them."""
-
-    def flushes(statement: Statement) -> bool:
-        if statement.opcode == "mov":
-            source = statement.operands[1]
-            return source == 0 or (isinstance(source, Register) and source in flushed)
-        if statement.opcode == "cvt":
-            return statement.modifiers[-2:] in (["f32", "f16"], ["f32", "s32"], ["f32", "u32"])
-        arithmetic = statement.opcode in ("add", "sub", "mul", "fma")
-        return arithmetic and statement.modifiers[-2:] == ["ftz", "f32"]
-
-    flushed = {register for statement in statements for register in statement.outputs}
-    while doubtful := flushed.intersection(
-        register for each in statements if not flushes(each) for register in each.outputs
-    ):
-        flushed -= doubtful
-    return flushed
 
 
 def find_loops_with_global_loads(blocks: list[BasicBlock]) -> set[int]:

@@ -1,29 +1,20 @@
 """A kernel that can be launched."""
 
-import math
+import ctypes
 from functools import cached_property
 
 import numpy as np
 
-from . import flow
+from . import flow, native
 from .arguments import check_shape, pack_arguments
-from .batch import Batch, Launch
-from .datatypes import DTYPES, WARP_SIZE
+from .datatypes import DTYPES
 from .errors import Fault
-from .instructions.access import narrowest_shared_store
+from .instructions.accesses import narrowest_shared_store
 from .layout import Layout, allocate_module_variable
 from .memory import Memory
-from .program import decode_blocks
-from .scheduler import Scheduler
+from .program import Program
 from .syntax import parse_entry
-from .traffic import Traffic
-
-# Enough threads to hide the cost of a NumPy call, and few enough to stay in the CPU's cache.
-THREADS_PER_BATCH = 8192
-
-# Once glibc has freed a block this large, it keeps smaller ones instead of returning their pages
-# to the system. Otherwise page faults on temporary arrays take half the time of a large launch.
-np.empty(16 << 20, np.uint8)
+from .traffic import ACCESS, Traffic
 
 
 class Kernel:
@@ -45,7 +36,7 @@ class Kernel:
         for layout in self._layouts.values():
             addresses.update(layout.offsets)
         self._blocks = flow.split_into_blocks(entry)
-        self._program = decode_blocks(self._blocks, addresses)
+        self._program, self._statements = Program(self._blocks, addresses), entry.statements
         self._narrowest_shared_store = narrowest_shared_store(entry.statements)
 
     @property
@@ -69,42 +60,63 @@ class Kernel:
         *,
         shared_bytes: int = 0,
         truncate_mma_bits: int | None = None,
+        backward: bool = False,
         max_instructions: int = 2_000_000,
     ) -> None:
         """Run to the end, or raise a Fault.
 
         `truncate_mma_bits` makes mma keep only so many fraction bits of its aligned products.
-        A batch of blocks that needs more than `max_instructions` counts as a runaway loop.
+        `backward` runs thread blocks and warps in the opposite order. A warp that needs more than
+        `max_instructions` counts as a runaway loop.
         """
         try:
             check_shape(grid, block, self._max_threads)
-            launch = Launch(
-                memory=memory,
-                grid=tuple(map(int, grid)),
-                block=tuple(map(int, block)),
-                parameters=pack_arguments(self._layouts["param"], args),
-                layouts=self._layouts | {"shared": Layout("shared", self._variables, shared_bytes)},
-                narrowest_shared_store=self._narrowest_shared_store,
-                traffic=traffic,
-                truncate_mma_bits=truncate_mma_bits,
-            )
-            self._run(launch, max_instructions)
+            parameters = pack_arguments(self._layouts["param"], args)
         except Fault as fault:
             raise Fault(f"{self.name}: {fault}") from None
-
-    def _run(self, launch: Launch, max_instructions: int) -> None:
         for array in self._module_variables.values():
-            launch.memory.map(array.ctypes.data, array.nbytes)
-        if launch.traffic is not None:
-            launch.traffic.loop_pcs = self._loop_pcs
+            memory.map(array.ctypes.data, array.nbytes)
+        program, shared = self._program, Layout("shared", self._variables, shared_bytes)
+        tables = (program.blocks, program.instructions, program.operands, parameters)
+        layouts = (shared, self._layouts["local"], self._layouts["param"])
+        launch = native.Launch(
+            *(table.ctypes.data for table in tables),
+            layouts=((), *((one.room.ctypes.data, one.nbytes) for one in layouts)),
+            max_instructions=max_instructions,
+            grid=tuple(map(int, grid)),
+            block=tuple(map(int, block)),
+            block_count=len(program.blocks),
+            slots=program.slots,
+            narrowest_shared_store=self._narrowest_shared_store,
+            truncate_mma_bits=truncate_mma_bits or 0,
+            is_backward=backward,
+        )
+        self._run(launch, memory, traffic)
 
-        blocks = math.prod(launch.grid)
-        blocks_per_batch = THREADS_PER_BATCH // (launch.warps_per_block * WARP_SIZE)
-        # A GPU raises no exceptions in arithmetic, and inactive threads compute on garbage.
-        with np.errstate(all="ignore"):
-            for first in range(0, blocks, blocks_per_batch):
-                batch = Batch(launch, first, min(blocks_per_batch, blocks - first))
-                Scheduler(self._program, batch).run(max_instructions)
+    def _run(self, launch: native.Launch, memory: Memory, traffic: Traffic | None) -> None:
+        faults = []
+
+        def find_region(address, width, found):
+            try:
+                found[0] = memory.for_core(address, width)
+            except Fault as fault:
+                faults.append(str(fault))
+            return not faults
+
+        def take_accesses(address, count):
+            data = ctypes.string_at(address, count * ACCESS.itemsize)
+            traffic.record(np.frombuffer(data, ACCESS), self._loop_pcs)
+
+        def report(message, pc):
+            where = f", in `{self._statements[pc].text}`" if pc >= 0 else ""
+            faults.append((faults.pop() if faults else message.decode()) + where)
+
+        launch.find_region = native.FindRegion(find_region)
+        if traffic is not None:
+            launch.take_accesses = native.TakeAccesses(take_accesses)
+        native.core().run(ctypes.byref(launch), native.Report(report))
+        if faults:
+            raise Fault(f"{self.name}: {faults[0]}")
 
     @cached_property
     def _loop_pcs(self) -> set[int]:

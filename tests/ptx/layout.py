@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from .datatypes import DTYPES
-from .errors import Fault
 from .memory import WIDEST_ACCESS
 from .syntax import Variable, parse_number
 
@@ -40,19 +39,10 @@ class Layout:
         self.nbytes = _round_up(end + 1, _GAP)
 
         # For each byte, how many are left in its variable: none at either end, nor in a gap.
-        self._room = np.zeros(self.nbytes, np.int32)
+        self.room = np.zeros(self.nbytes, np.int32)
         for variable in self.variables:
             start = self.offsets[variable.name]
-            self._room[start : start + variable.nbytes] = np.arange(variable.nbytes, 0, -1)
-
-    def check_bounds(self, offsets: np.ndarray, width: int) -> None:
-        room = self._room.take(offsets, mode="clip")
-        worst = room.argmin()
-        if room[worst] < width:
-            raise Fault(
-                f"out-of-bounds {self.space} access of {width} bytes at {offsets[worst]}; "
-                f"the variables start at {self.offsets}"
-            )
+            self.room[start : start + variable.nbytes] = np.arange(variable.nbytes, 0, -1)
 
 
 def allocate_module_variable(variable: Variable) -> np.ndarray:

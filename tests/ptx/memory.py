@@ -3,20 +3,17 @@
 import bisect
 import ctypes
 import mmap
-from collections.abc import Iterator
 from operator import attrgetter
 
 import numpy as np
 
+from . import native
 from .errors import Fault
 
 WIDEST_ACCESS = 16
 ALLOCATION_ALIGNMENT = 256
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
 _start_of = attrgetter("start")
-
-# An access of any width moves one opaque item.
-ITEMS = {width: np.dtype(f"V{width}") for width in (1, 2, 4, 8, 16)}
 
 
 def _lazy_zeros(nbytes: int) -> np.ndarray:
@@ -29,29 +26,12 @@ class _Region:
 
     def __init__(self, start: int, nbytes: int, written: bool, storage: np.ndarray | None = None):
         self.start, self.end, self.storage = start, start + nbytes, storage
-        # Widened to whole items of every width. The bounds checks keep off the extra bytes.
-        self.origin = start - start % WIDEST_ACCESS
-        size = -(-(self.end - self.origin) // WIDEST_ACCESS) * WIDEST_ACCESS
-        self.bytes = np.frombuffer((ctypes.c_char * size).from_address(self.origin), np.uint8)
-        self.written = None if written else _lazy_zeros(size)
-
-    def load(self, addresses: np.ndarray, width: int) -> np.ndarray:
-        index = (addresses - self.origin) // width
-        if self.written is not None:
-            flags = self.written.view(ITEMS[width]).take(index).view(bool)
-            if np.count_nonzero(flags) < flags.size:
-                address = addresses[flags.argmin() // width]
-                raise Fault(f"read of unwritten global memory at {self.describe(address)}")
-        return self.bytes.view(ITEMS[width]).take(index)
-
-    def store(self, addresses: np.ndarray, items: np.ndarray) -> None:
-        index = (addresses - self.origin) // items.itemsize
-        self.bytes.view(items.dtype)[index] = items
-        if self.written is not None:
-            self.written.view(items.dtype)[index] = np.void(b"\1" * items.itemsize)
+        self.bytes = np.frombuffer((ctypes.c_char * nbytes).from_address(start), np.uint8)
+        self.written = None if written else _lazy_zeros(nbytes)
+        self.bytes_read: ctypes.c_uint64 | None = None
 
     def span(self, address: int, nbytes: int) -> slice:
-        return slice(address - self.origin, address - self.origin + nbytes)
+        return slice(address - self.start, address - self.start + nbytes)
 
     def describe(self, address: int) -> str:
         return f"offset {address - self.start} of {self.end - self.start} bytes at {self.start:#x}"
@@ -112,28 +92,11 @@ class Memory:
             raise Fault(f"read of unwritten global memory at {region.describe(first)}")
         return region.bytes[span].copy()
 
-    def load(self, addresses: np.ndarray, width: int) -> np.ndarray:
-        """One item from each of the aligned addresses."""
-        items = np.empty(addresses.size, ITEMS[width])
-        for region, threads in self._group_by_region(addresses, width):
-            items[threads] = region.load(addresses[threads], width)
-        return items
-
-    def store(self, addresses: np.ndarray, items: np.ndarray) -> None:
-        for region, threads in self._group_by_region(addresses, items.itemsize):
-            region.store(addresses[threads], items[threads])
-
-    def _group_by_region(self, addresses: np.ndarray, width: int) -> Iterator[tuple]:
-        region = self._region_holding(int(addresses[addresses.argmin()]), width)
-        if addresses[addresses.argmax()] <= region.end - width:
-            yield region, slice(None)
-            return
-        remaining = np.arange(addresses.size)
-        while remaining.size:
-            region = self._region_holding(int(addresses[remaining].min()), width)
-            inside = addresses[remaining] <= region.end - width
-            yield region, remaining[inside]
-            remaining = remaining[~inside]
+    def for_core(self, address: int, nbytes: int) -> native.Region:
+        region = self._region_holding(address, nbytes)
+        written = 0 if region.written is None else region.written.ctypes.data
+        counter = 0 if region.bytes_read is None else ctypes.addressof(region.bytes_read)
+        return native.Region(region.start, region.end, region.bytes.ctypes.data, written, counter)
 
     def _region_holding(self, address: int, nbytes: int) -> _Region:
         index = bisect.bisect_right(self._regions, address, key=_start_of) - 1

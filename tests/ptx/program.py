@@ -1,99 +1,55 @@
-"""Decode basic blocks, once, into closures that are ready to run."""
-
-from dataclasses import dataclass
+"""A kernel's basic blocks, decoded once into the tables that the C++ core runs."""
 
 import numpy as np
 
 from . import flow
-from .batch import Batch
-from .datatypes import WARP_SIZE
-from .decoder import Context, Decoder, Reader, Step
-from .errors import Fault, UndefinedRegister
+from .decoder import SPECIAL_REGISTERS, Context, Decoder, Operation
 from .instructions import decode
+from .syntax import Statement
 
-# NVRTC moves, and computes with, undefined values that it will never use. So they are an error
-# only where they have an effect.
-_WITH_EFFECTS = ("ld", "st", "atom", "red", "bar", "barrier", "cp", "ldmatrix")
+# The structs of core/program.h.
+_OPERAND = np.dtype("u8, u8, u8, u8, i4, u1, ?, ?, ?", align=True)
+_INSTRUCTION = np.dtype("u8, i4, i4, i4, i4, i4, ?, ?, ?", align=True)
+_BASIC_BLOCK = np.dtype("i4, i4, i4, ?, ?", align=True)
 
-
-@dataclass(frozen=True)
-class DecodedBlock:
-    source: flow.BasicBlock
-    steps: list[tuple[Step, Decoder]]
-    condition: Reader | None
-    starts_with_barrier: bool
-    has_warp_operation: bool
-
-    def run(self, batch: Batch) -> None:
-        for step, decoder in self.steps:
-            try:
-                step(batch)
-            except Fault as fault:
-                if not isinstance(fault, UndefinedRegister) or decoder.opcode in _WITH_EFFECTS:
-                    raise Fault(f"{fault}, in `{decoder.statement.text}`") from None
-                decoder.undefine_outputs(batch)
-
-    def jumping_threads(self, batch: Batch) -> np.ndarray:
-        try:
-            return batch.mask & self.condition(batch.registers)
-        except UndefinedRegister as fault:
-            raise Fault(f"{fault}, in `{self.source.jump.text}`") from None
-
-    def describe_wait(self) -> str:
-        waits = flow.is_block_barrier if self.starts_with_barrier else flow.is_warp_operation
-        return next(filter(waits, self.source.body)).text
+_WITH_EFFECTS = ("ld", "st", "atom", "red", "bar", "barrier", "cp")
+_NO_JUMP = Statement(-1, "", None, "bra", [], [])
 
 
-def decode_blocks(blocks: list[flow.BasicBlock], addresses: dict[str, int]) -> list[DecodedBlock]:
-    lasting = flow.find_lasting_registers(blocks)
-    flushed = flow.find_flushed_registers([each for block in blocks for each in block.body])
-    return [
-        _decode_block(
-            block, Context(addresses, flushed, flow.assign_temporary_slots(block, lasting))
+class Program:
+    def __init__(self, blocks: list[flow.BasicBlock], addresses: dict[str, int]):
+        lasting = flow.find_lasting_registers(blocks)
+        slots = {register: slot for slot, register in enumerate(lasting, len(SPECIAL_REGISTERS))}
+        first_temporary = len(SPECIAL_REGISTERS) + len(slots)
+        self._instructions, self._operands, rows = [], [], []
+        self.slots = first_temporary
+        for block in blocks:
+            temporaries = flow.assign_temporary_slots(block, lasting, first_temporary)
+            self.slots = max([self.slots, *(slot + 1 for slot in temporaries.values())])
+            slots.update(temporaries)
+            first, context = len(self._instructions), Context(addresses, slots, lasting)
+            for statement in block.body:
+                self._add(decoder := Decoder(statement, context), decode(decoder))
+            jump = Decoder(block.jump or _NO_JUMP, context)
+            self._add(jump, jump.emit("nothing"), always=block.jump is not None)
+            target = len(blocks) if block.target is None else block.target
+            waits = (flow.is_block_barrier, flow.is_warp_operation)
+            kinds = (any(map(is_one, block.body)) for is_one in waits)
+            rows.append((first, len(self._instructions) - 1, target, *kinds))
+        self.blocks = np.array(rows, _BASIC_BLOCK)
+        self.instructions = np.array(self._instructions, _INSTRUCTION)
+        self.operands = np.array(self._operands, _OPERAND)
+        del self._instructions, self._operands
+
+    def _add(self, decoder: Decoder, operation: Operation, always: bool = True) -> None:
+        statement, (function, targets, sources, option) = decoder.statement, operation
+        decoder.require(not (statement.guard and flow.is_block_barrier(statement)))
+        operands = (len(self._operands), len(targets), len(sources), option)
+        has_effects, is_collective = (
+            decoder.opcode in _WITH_EFFECTS,
+            flow.is_warp_operation(statement),
         )
-        for block in blocks
-    ]
-
-
-def _decode_block(block: flow.BasicBlock, context: Context) -> DecodedBlock:
-    decoders = [Decoder(statement, context) for statement in block.body]
-    condition = None
-    if block.jump and block.jump.guard:
-        condition = Decoder(block.jump, context).reader(block.jump.guard, "pred")
-    return DecodedBlock(
-        source=block,
-        steps=[(_guard(decode(decoder), decoder), decoder) for decoder in decoders],
-        condition=condition,
-        starts_with_barrier=any(map(flow.is_block_barrier, block.body)),
-        has_warp_operation=any(map(flow.is_warp_operation, block.body)),
-    )
-
-
-def _guard(step: Step, decoder: Decoder) -> Step:
-    """Narrow the active threads to those that pass the statement's `@p`."""
-    statement = decoder.statement
-    if not statement.guard:
-        return step
-    decoder.require(not flow.is_block_barrier(statement))
-    read_guard = decoder.reader(statement.guard, "pred")
-    needs_whole_warps = flow.is_warp_operation(statement)
-
-    def guarded(batch):
-        arrived = batch.mask
-        passing = arrived & read_guard(batch.registers)
-        if not np.count_nonzero(passing):
-            return
-        if needs_whole_warps:
-            taking_part = passing.reshape(-1, WARP_SIZE).any(axis=1).repeat(WARP_SIZE)
-            if (arrived & taking_part & ~passing).any():
-                raise Fault("divergent warp operation")
-        batch.activate(passing)
-        try:
-            step(batch)
-        except UndefinedRegister:
-            if decoder.opcode in _WITH_EFFECTS:
-                raise
-            decoder.undefine_outputs(batch)
-        batch.activate(arrived)
-
-    return guarded
+        flags = (bool(statement.guard), has_effects, is_collective)
+        self._instructions.append((function, statement.pc, *operands, *flags))
+        guard = decoder.source(statement.guard or always, "pred")
+        self._operands += map(tuple, [guard, *targets, *sources])

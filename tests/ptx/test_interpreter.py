@@ -310,6 +310,15 @@ class TestFloats:
         pairs = instruction(f"cvt.rn.{half}x2.f32", "u4", a, b)
         assert_same(pairs, rounded(a).astype("u4") << 16 | rounded(b))
 
+    def test_every_f16_widens_and_comes_back(self):
+        source = """KERNEL test(float* wide, u16* back) { const u16 i = blockIdx.x * 256 + TID;
+            asm("cvt.f32.f16 %0, %1;" : "=f"(wide[i]) : "h"(i));
+            asm("cvt.rn.f16.f32 %0, %1;" : "=h"(back[i]) : "f"(wide[i])); }"""
+        wide, back = np.zeros(1 << 16, "f4"), np.zeros(1 << 16, "f2")
+        run(source, wide, back, grid=(256, 1, 1), block=(256, 1, 1))
+        assert_same(back, np.arange(1 << 16, dtype="u2").view("f2"))
+        assert_same(wide, back)
+
     def test_unpacking_in_scoped_registers(self):
         halves = (floats(0) * np.logspace(-7, 3, COUNT)).astype("f2")
         statement = """float low, high;
@@ -450,6 +459,14 @@ class TestThreads:
         run(source, rows, result, np.int32(2), grid=(7, 1, 1), block=(160, 1, 1), arch=arch)
         assert_same(result, rows.cumsum(axis=0)[1:, ::-1][:, :20])
 
+    @pytest.mark.parametrize("backward", [False, True])
+    def test_blocks_and_warps_run_in_either_order(self, backward):
+        source = """KERNEL test(int* counter, int* tickets) {
+            if (TID % 32 == 0) tickets[2 * blockIdx.x + TID / 32] = atomicAdd(counter, 1); }"""
+        arrays = np.zeros(1, "i4"), np.zeros(6, "i4")
+        run(source, *arrays, grid=(3, 1, 1), block=(64, 1, 1), backward=backward)
+        assert_same(arrays[1], np.arange(6)[:: -1 if backward else 1])
+
     def test_atomics(self):
         source = """KERNEL test(const u64* in, u64* largest, int* counter, int* tickets) {
             int i = blockIdx.x * 64 + TID;
@@ -559,10 +576,15 @@ PLANTED_BUGS = [
     ("unwritten shared", "if (TID) s[TID] = 1; __syncthreads(); out[TID] = s[0];"),
     ("race: write", "s[TID / 2] = TID;"),
     ("race: read", "s[TID] = 1; out[TID] = s[TID ^ 1];"),
-    ("race: read", "s[TID] = 1; __syncwarp(); out[TID] = s[TID ^ 32];"),
+    ("unwritten shared", "s[TID] = 1; __syncwarp(); out[TID] = s[TID ^ 32];"),
+    ("race: read", "if (TID < 32) s[TID] = 1; __syncwarp(); out[TID] = s[TID % 32];"),
+    (
+        "race: write",
+        "s[TID] = 0; __syncthreads(); out[TID] = s[TID ^ 32]; if (TID > 31) s[TID] = 1;",
+    ),
     ("race: read", "s[TID] = 1; if (TID < 32) __syncwarp(); out[TID] = s[TID ^ 1];"),
     ("race: write", "s[TID] = 1; __syncwarp(); out[TID] = s[TID ^ 1]; s[TID] = 2;"),
-    ("race: write", "s[TID] = 1; __syncthreads(); out[TID] = s[0]; __syncwarp(); s[TID] = 2;"),
+    ("race: read", "s[TID] = 1; __syncthreads(); out[TID] = s[0]; __syncwarp(); s[TID] = 2;"),
     ("race: read", "((volatile u8*)s)[TID] = 1; if (!TID) out[0] = s[0];"),
     ("divergent barrier", "if (TID < 40) __syncthreads(); s[TID] = 1; __syncthreads();"),
     ("divergent barrier", "if (TID < 40) __syncwarp(); s[TID] = 1; __syncthreads();"),
@@ -637,10 +659,9 @@ def measure(body):
 class TestTraffic:
     def test_a_coalesced_load(self):
         traffic, address = measure("if (TID < 48) out[TID] = in[blockIdx.x * 48 + TID];")
-        (load,) = traffic.loads
-        assert load.width == 4
-        assert_same(load.addresses - int(address), 4 * np.arange(96))
-        assert_same(load.warps, np.repeat([0, 1, 2, 3], [32, 16, 32, 16]))
+        assert set(traffic.loads["width"]) == {4}
+        assert_same(traffic.loads["address"] - int(address), 4 * np.arange(96))
+        assert_same(traffic.loads["thread"] // 32, np.repeat([0, 1, 2, 3], [32, 16, 32, 16]))
         assert_same(traffic.read_counts(address, 400), np.arange(400) < 384)
         assert traffic.partial_sectors(address, 4096) == 0
 
@@ -674,7 +695,7 @@ class TestTraffic:
             auto STORE16 = [&](int i) {{ asm volatile("st.v4.u32 [%0], {{0, 0, 0, 0}};"
                                                       :: "l"(s + 4 * i) : "memory"); }};
             {body}""")
-        assert traffic.shared_accesses
+        assert traffic.shared_accesses.size
         assert traffic.bank_conflicts(in_loops_only=False) == 4 * per_warp
 
     def test_conflicts_in_loops_that_load(self):
@@ -724,18 +745,3 @@ def test_a_misused_ring_faults(old, new, shared_bytes, message):
     arrays = np.zeros(32, np.uint32), np.zeros(384, np.uint32)
     with pytest.raises(Fault, match=message):
         run(RING.replace(old, new), *arrays, shared_bytes=shared_bytes)
-
-
-def test_ldmatrix_gives_each_lane_a_word_of_each_matrix():
-    source = """KERNEL test(u32* out) {
-      __shared__ __align__(16) u32 rows[32][4];
-      for (int i = 0; i < 4; i++) rows[TID][i] = 4 * TID + i;
-      __syncwarp();
-      u32* to = out + 4 * TID;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-          : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-          : "r"(u32(__cvta_generic_to_shared(rows[31 - TID]))) : "memory");
-    }"""
-    run(source, out := np.zeros((32, 4), np.uint32))
-    lane, matrix = np.indices(out.shape)
-    assert (out == 4 * (31 - 8 * matrix - lane // 4) + lane % 4).all()

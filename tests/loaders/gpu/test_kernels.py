@@ -311,4 +311,4 @@ def test_decode_reads_each_weight_byte_once_in_whole_sectors(interpreter, tmp_pa
     assert (traffic.read_counts(address, weight.nbytes) == 1).all()
     assert traffic.partial_sectors(address, weight.nbytes) == 0
     assert traffic.bank_conflicts() == 0
-    assert traffic.shared_accesses
+    assert traffic.shared_accesses.size

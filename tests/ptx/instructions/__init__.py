@@ -1,33 +1,19 @@
-"""The instruction set. Each module maps its opcodes to functions from a Decoder to a Step."""
+"""The instruction set. Each module maps its opcodes to functions from a Decoder to an Operation."""
 
 from tests.ptx.datatypes import is_float
-from tests.ptx.decoder import Decoder, Step
-from . import (
-    access,
-    asynchronous,
-    bits,
-    compare,
-    convert,
-    floating,
-    integer,
-    mma,
-    move,
-    synchronize,
-)
+from tests.ptx.decoder import Decoder, Operation
+from . import accesses, collectives, floats, integers
 
-_BY_OPCODE = {
-    opcode: build
-    for module in (access, asynchronous, bits, compare, convert, integer, mma, move, synchronize)
-    for opcode, build in module.INSTRUCTIONS.items()
-}
+_BY_OPCODE = integers.INSTRUCTIONS | floats.INSTRUCTIONS | accesses.INSTRUCTIONS
+_BY_OPCODE |= collectives.INSTRUCTIONS
 
 
-def decode(decoder: Decoder) -> Step:
-    if decoder.opcode in floating.INSTRUCTIONS and is_float(decoder.type):
-        build = floating.INSTRUCTIONS[decoder.opcode]
+def decode(decoder: Decoder) -> Operation:
+    if decoder.opcode in floats.ARITY and is_float(decoder.type):
+        build = floats.arithmetic
     else:
         build = _BY_OPCODE.get(decoder.opcode)
     decoder.require(build)
-    step = build(decoder)
+    operation = build(decoder)
     decoder.require(not decoder.untaken)
-    return step
+    return operation
