@@ -9,6 +9,9 @@ from qpack.loaders.torch.modules import Embedding, Linear, Quantized, frozen
 from qpack.loaders.torch.parallel import ParallelEmbedding
 from .placeholders import ZeroLinear
 from .projections import Projection
+from .scaled import ScaledLinear
+
+_LINEARS = (Linear, ScaledLinear, Projection)
 
 
 class DenseCopies(nn.ModuleDict):
@@ -63,11 +66,7 @@ def dense_copy(module: nn.Module, dtype: torch.dtype, name: str) -> nn.Module:
         copy = _ScaledEmbedding(module.num_embeddings, module.embedding_dim, device="meta")
         copy.embed_scale = getattr(module, "embed_scale", 1.0)
         weight = _values(module, module.weight.dtype)
-    elif (
-        isinstance(module, Linear | Projection)
-        and type(module) in (Linear, Projection)
-        and is_plain
-    ):
+    elif isinstance(module, Linear | Projection) and type(module) in _LINEARS and is_plain:
         copy = _DenseLinear(module.in_features, module.out_features, False, device="meta")
         if module.bias is not None:
             copy.bias = frozen(module.bias.detach().to(dtype, copy=True))
@@ -85,4 +84,10 @@ def dense_copy(module: nn.Module, dtype: torch.dtype, name: str) -> nn.Module:
 
 
 def _values(module: Quantized, dtype: torch.dtype) -> Tensor:
+    if isinstance(module, ScaledLinear):
+        return (_dequantized(module, torch.float32) * module.scales[:, None]).to(dtype)
+    return _dequantized(module, dtype)
+
+
+def _dequantized(module: Quantized, dtype: torch.dtype) -> Tensor:
     return torch.cat([member.dequantize(dtype) for member in members_of(module.qpack)])

@@ -73,9 +73,10 @@ def test_the_figures_are_those_of_transformers_logits(tmp_path, text, monkeypatc
         assert first[key] is None and 0 < second[key] < 1
 
 
-@pytest.mark.parametrize("name", ["gemma2", "granite", "lfm2", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma2", "granite", "lfm2", "gpt2", "llama"])
 def test_a_model_agrees_with_itself_and_its_forward_pass(tmp_path, text, name):
-    path = write_model(tmp_path, name).path if name == "gpt2" else tiny_file(name)
+    tensors = {"gpt2": {}, "llama": {"output.scale": np.float32([0.5])}}.get(name)
+    path = tiny_file(name) if tensors is None else write_model(tmp_path, name, tensors=tensors).path
     first, second = run_json("eval", path, path, "--text", text, "--context", 16, *ON_CPU)["models"]
     assert (second["kl_divergence"], second["same_top_token"]) == (0, 1)
     model, tokenizer = from_pretrained(path, "cpu")

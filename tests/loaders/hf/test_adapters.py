@@ -154,6 +154,14 @@ def test_what_cannot_work_is_refused_by_name(config, name):
         peft.get_peft_model(from_pretrained(FIXTURE, "cpu")[0], config)
 
 
+def test_a_saved_module_starts_with_its_second_scale(tmp_path):
+    half = torch.full((1,), 0.5).numpy()
+    path = write_model(tmp_path, tensors={"output.scale": half, "blk.0.attn_k.scale": half}).path
+    plain = logits_of(model := from_pretrained(path, "cpu")[0])
+    config = peft.LoraConfig(modules_to_save=["lm_head", "k_proj"])
+    assert_near(logits_of(peft.get_peft_model(model, config)), plain)
+
+
 def test_gpt2s_transposed_layers_are_not_saved_whole(tmp_path):
     model = from_pretrained(write_model(tmp_path, "gpt2", n_layer=1).path, "cpu")[0]
     with pytest.raises(qpack.QpackError, match="in modules_to_save"):
