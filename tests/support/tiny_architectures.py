@@ -7,7 +7,7 @@ from .inputs import TINY, missing
 DENSE_AND_MOE = [
     "llama", "qwen3", "ministral3", "phi3", "granite", "smollm3", "gemma2", "gemma3_text",
     "gemma4_text", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3",
-    "glm4_moe",
+    "glm4_moe", "gemma4_moe",
 ]  # fmt: skip
 HYBRIDS = ["lfm2", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
 

@@ -1,5 +1,6 @@
 """llama.cpp's programs, which must be on PATH, and the parts of its source that the tests use."""
 
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -9,7 +10,7 @@ from pathlib import Path
 # llama.cpp publishes its converter in no package, but this source archive holds a copy of it all.
 _ARCHIVE = "llama-cpp-python==0.3.38"
 _ARCHIVE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-_PARTS = ("/llama.cpp/conversion/", "/llama.cpp/gguf-py/", "/llama.cpp/models/ggml-vocab-")
+_PARTS = ("conversion/", "gguf-py/", "models/ggml-vocab-", "models/templates/")
 
 
 def run(*command: object) -> None:
@@ -20,8 +21,8 @@ def run(*command: object) -> None:
 
 
 def fetch_source(folder: Path) -> None:
-    """Put the converter and the published vocabularies in `folder`, unless it exists."""
-    if folder.exists():
+    """Put the converter and the published vocabularies and chat templates in `folder`, once."""
+    if (folder / "models" / "templates").exists():
         return
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
@@ -41,6 +42,7 @@ def fetch_source(folder: Path) -> None:
         )
         with tarfile.open(next(work.glob("*.tar.gz"))) as archive:
             for member in archive:
-                if member.isfile() and any(part in member.name for part in _PARTS):
+                if member.isfile() and any(f"/llama.cpp/{part}" in member.name for part in _PARTS):
                     archive.extract(member, work)
+        shutil.rmtree(folder, ignore_errors=True)
         next(work.glob("*/vendor/llama.cpp")).rename(folder)

@@ -1,4 +1,4 @@
-"""The transformers settings of a tiny model of each architecture, by its model type."""
+"""The transformers settings of a tiny model of each architecture, by default named as its type."""
 # ruff: noqa: C408
 
 from typing import Any
@@ -76,6 +76,12 @@ TABLE: dict[str, Settings] = {
         layer_types=["sliding_attention", "full_attention"] * 2,
         num_kv_shared_layers=2, use_double_wide_mlp=True,
         vocab_size_per_layer_input=VOCAB, hidden_size_per_layer_input=256,
+    ),
+    "gemma4_moe": dict(
+        GEMMA, model_type="gemma4_text", head_dim=64, global_head_dim=128,
+        layer_types=["sliding_attention", "full_attention"], final_logit_softcapping=4.0,
+        hidden_size_per_layer_input=0, attention_k_eq_v=True, num_global_key_value_heads=2,
+        enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=256,
     ),
     "mixtral": dict(num_local_experts=4, num_experts_per_tok=2),
     "qwen2_moe": dict(QWEN_EXPERTS, norm_topk_prob=False),

@@ -43,7 +43,8 @@ PROMPT = "A ferry left the harbour at dawn, and by noon the coast was out of sig
 
 def random_model(name: str, settings: Settings) -> Any:
     """No norm is all ones and no bias is zero, and every layer weighs in the result."""
-    config = transformers.AutoConfig.for_model(name, **BASE | settings)
+    given: Settings = {"model_type": name} | BASE | settings
+    config = transformers.AutoConfig.for_model(**given)
     auto: Any = transformers.AutoModelForCausalLM
     model = auto.from_config(config, attn_implementation="eager").eval()
     for key, tensor in model.state_dict().items():
@@ -57,7 +58,9 @@ def random_model(name: str, settings: Settings) -> Any:
             tensor.copy_(0.1 * noise)
         elif key.endswith("bias"):
             tensor.copy_(0.2 * noise)
-        elif name == "gemma4_text" and key.endswith("q_norm.weight"):  # its only attention scale
+        elif name.startswith("gemma4") and key.endswith(
+            "q_norm.weight"
+        ):  # its only attention scale
             tensor.copy_(0.15 + 0.03 * noise)
         elif tensor.ndim == 1:
             tensor.add_(0.2 * noise)
