@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from .format_spec.base.errors import DeviceError, first_and_more
+from .format_spec.base.errors import DeviceError, QpackError, first_and_more
 from .format_spec.base.sizes import format_size
 from .format_spec.layouts.shipped import LAYOUTS, RAW, find_layout
 from .format_spec.layouts.targets import OLDEST_ARCH, families_of
@@ -24,6 +24,7 @@ from .loaders.gpu.checks.self_test import self_tests
 from .loaders.gpu.runtime import install
 from .loaders.gpu.runtime.device import Device
 from .loaders.gpu.runtime.libraries import library, require_compiler
+from .loaders.vllm import requirements
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
 _NO_GPU = "qpack generate MODEL --device cpu -p TEXT  # or use a machine with a V100 or later"
@@ -31,7 +32,8 @@ _REPORT = "qpack doctor --all --json > doctor.json  # and report that file"
 # PyPI's last torch for CUDA 12, and for V100, is 2.10.
 _TORCH = {12: "'torch==2.10.*'", 13: "'torch>=2.11'"}
 _OLDEST_CUPY = (14, 2)
-_FIXES = {INSTALL_ADVICE: "pip install 'qpack-gguf[compiler]'  # or install g++ or clang++"}
+_FIXES = {INSTALL_ADVICE: "pip install '.[compiler]'  # in a clone; or install g++ or clang++"}
+_INSTALL_SERVER = f"{requirements.INSTALL}  # in a clone"
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -63,7 +65,9 @@ def diagnose(index: int | None, every_kernel: bool, announce: Callable[[str], No
     else:
         findings.append(Finding("known answers", None, "not checked"))
     ready = all(finding.ok is not False for finding in findings)
-    return Diagnosis(ready, [*findings, _check_cpu(every_kernel, is_needed=not ready)])
+    return Diagnosis(
+        ready, [*findings, _check_server(), _check_cpu(every_kernel, is_needed=not ready)]
+    )
 
 
 def _check_cpu(every_kernel: bool, is_needed: bool) -> Finding:
@@ -79,6 +83,22 @@ def _check_cpu(every_kernel: bool, is_needed: bool) -> Finding:
         return Finding("CPU", False if is_needed else None, found, _FIXES.get(fix, fix))
     path = f"{engine.instructions.name} kernels from {engine.compiler.name}"
     return Finding("CPU", True, f"{cpu_name()}: {path}, {threads} thread{'s' * (threads != 1)}")
+
+
+def _check_server() -> Finding:
+    """What `qpack serve` needs besides. It does not bear on whether the GPU is ready."""
+    try:
+        requirements.require_suitable_gpu()
+    except DeviceError as error:
+        is_driver = any(c.arch >= install.OLDEST_CUDA_13_ARCH for c in install.list_cards())
+        return Finding(
+            "server", None, str(error).partition(";")[0], _INSTALL_DRIVER if is_driver else None
+        )
+    try:
+        requirements.require_vllm("qpack serve")
+    except QpackError as error:
+        return Finding("server", None, str(error).partition(";")[0], _INSTALL_SERVER)
+    return Finding("server", True, f"vLLM {requirements.installed_vllm()}")
 
 
 def _check_cupy() -> Finding:
@@ -151,6 +171,9 @@ def _check_torch(gpu: Device | None) -> Finding:
         return Finding("torch", None, "not installed; only whole models need it (the hf extra)")
     cuda = install.suitable_cuda()
     fix = f"pip uninstall -y torch && pip install {_TORCH[cuda]} {install.PACKAGES[cuda]}"
+    if cuda == 13 and requirements.installed_vllm():
+        # vLLM pins its own torch.
+        fix = f"pip uninstall -y torch && {_INSTALL_SERVER}"
     try:
         torch: Any = importlib.import_module("torch")
     except (ImportError, OSError) as error:

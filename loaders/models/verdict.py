@@ -2,7 +2,8 @@
 
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.store import Store
-from .architectures import RECORDS, architecture_of
+from .architectures import architecture_of
+from .architectures.facts import Facts
 from .config import read_facts
 from .header import Header, UnsupportedModelError
 from .inventory import bias_of, match_tensors, refuse_scales
@@ -34,27 +35,49 @@ def why_not_served(header: Header) -> str | None:
     return None
 
 
-def require_servable(header: Header, with_tokenizer: bool = True, ranks: int = 1) -> None:
-    """Refuse a file that vLLM cannot run on `ranks` tensor-parallel ranks."""
+def require_servable(
+    header: Header, with_tokenizer: bool = True, ranks: int = 1, stages: int = 1
+) -> None:
+    """Refuse a file that vLLM cannot run on `ranks` tensor-parallel ranks in each of `stages`."""
     facts = read_facts(header)
     if not (architecture := architecture_of(header)).on_vllm:
-        served = ", ".join(record.models for record in RECORDS if record.on_vllm)
         header.refuse(
             f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "
-            f"`qpack generate`, `qpack chat` and qpack.hf. On vLLM, qpack serves {served}"
+            "`qpack generate`, `qpack chat` and qpack.hf, not on vLLM"
         )
     sources = match_tensors(facts)
     refuse_scales(header, sources, "under vLLM")
-    if any(one.kind == "router" and bias_of(name) in sources for name, one in sources.items()):
+    takes_bias = any(role.kind == "router" and role.needs_bias for role in architecture.layer)
+    routers = (name for name, one in sources.items() if one.kind == "router")
+    if not takes_bias and any(bias_of(name) in sources for name in routers):
         header.refuse("its routers have a bias, for which vLLM's have no place")
-    heads, shared = facts["num_attention_heads"], facts["num_key_value_heads"]
-    if ranks > 1 and (heads % ranks or max(shared, ranks) % min(shared, ranks)):
+    if ranks > 1:
+        _require_equal_shares(facts, ranks)
+    crosses_layers = ("num_kv_shared_layers", "hidden_size_per_layer_input")
+    if stages > 1 and any(map(facts.settings.get, crosses_layers)):
         header.refuse(
-            f"{ranks} ranks cannot share its {heads} heads and {shared} key and value heads "
-            "equally; pipeline parallelism has no such rule"
+            "its layers share a KV cache or have embeddings of their own, which vLLM does not pass "
+            "between the stages of a pipeline"
         )
     if with_tokenizer:
         read_recipe(header, facts["vocab_size"])
+
+
+def _require_equal_shares(facts: Facts, ranks: int) -> None:
+    advice = "equally; pipeline parallelism has no such rule"
+    heads = facts["num_attention_heads"]
+    for shared in sorted({facts.at(layer)["kv_heads"] for layer in facts.layers}):
+        # Ranks can hold copies of a KV head only where vLLM fuses Q, K and V, which needs a V.
+        can_copy = ranks % shared == 0 and not facts.settings.get("attention_k_eq_v")
+        if heads % ranks or (shared % ranks and not can_copy):
+            facts.header.refuse(
+                f"{ranks} ranks cannot share its {heads} heads and {shared} key and value heads "
+                f"{advice}"
+            )
+    if (keys := facts.settings.get("linear_num_key_heads", 0)) % ranks:
+        facts.header.refuse(
+            f"{ranks} ranks cannot share its {keys} linear attention heads {advice}"
+        )
 
 
 def cached_values(store: Store) -> int | None:

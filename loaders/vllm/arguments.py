@@ -1,84 +1,84 @@
 """Rewrites vLLM's engine arguments: a model file becomes a config folder plus qpack's loader."""
 
 import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from transformers import LlamaConfig
-from vllm import envs
+import torch
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 
 from qpack.format_spec.base.errors import UsageError
-from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.hf.pretrained import read_config
-from qpack.loaders.models.tokenizer.build import read_tokenizer
+from qpack.loaders.models.architectures import architecture_of
+from qpack.loaders.models.config import read_facts
+from qpack.loaders.models.header import Header
 from qpack.loaders.sources import locate
 from . import (
     NAME,
     registration,  # noqa: F401
 )
-from .folder import publish
-from .requirements import LONGEST_THAT_FITS, require_platform, servable_header
+from .configuration import publish_config, publish_tokenizer
+from .fingerprint import FINGERPRINT, unchanged
+from .logits import fail_requests_with_nan
+from .options import (
+    LONGEST_THAT_FITS,
+    check_file,
+    check_options,
+    model_impl,
+    model_names,
+    needs_tokenizer,
+)
+from .requirements import require_platform
+from .template_limits import limit_chat_templates
 
 _LOAD_OPTIONS = ("source", "on_mismatch", "arch", "threads", "activations")
-# The values of vLLM's options that the plugin supports. Others would be ignored, or fail later.
-_SUPPORTED = {
-    "quantization": (None, NAME),
-    "load_format": ("auto", NAME),
-    "model_impl": ("auto", "transformers"),
-    "revision": (None,),
-    "runner": ("auto", "generate"),
-    "convert": ("auto", "none"),
-    "cpu_offload_gb": (0,),
-    "offload_group_size": (0,),
-}
 
 
 def adopt(args: Any) -> None:
     """Change vLLM's EngineArgs in place, so that qpack's plugin loads their model."""
     if args.load_format == NAME and args.model_weights:
         return
-    _check_options(args)
-    require_platform(current_platform)
+    check_options(vars(args))
     options = dict(args.model_loader_extra_config)
-    path, source = locate(os.fspath(args.model), options.get("source"))
-    with_tokenizer = args.tokenizer is None and not args.skip_tokenizer_init
-    header = servable_header(path, source, with_tokenizer, args.tensor_parallel_size)
-    config = read_config(header)
-    config.quantization_config = {"quant_method": NAME}
-    if (width := config.hidden_size) % config.num_attention_heads:
-        # Some classes require a hidden size divisible by the head count, even when given
-        # `head_dim`.
-        config.hidden_size = round_up(width, config.num_attention_heads)
-        args.hf_overrides = {"hidden_size": width} | args.hf_overrides
-
-    cache = Path(envs.VLLM_CACHE_ROOT, NAME)
-    if with_tokenizer:
-        # vLLM needs a config beside a tokenizer. With a Qwen config, transformers would replace the
-        # file's tokenization rules by its own; with a Llama config, it keeps them.
-        args.tokenizer = publish(cache, read_tokenizer(header, config), LlamaConfig())
-    args.served_model_name = args.served_model_name or [os.fspath(args.model)]
-    # Symlinks stay unresolved: in the Hub's cache, a split GGUF's other files lie beside the link.
-    args.model, args.model_weights = publish(cache, config), os.path.abspath(path)
-    args.model_loader_extra_config = options | {"source": source and os.path.abspath(source)}
-    args.quantization = args.load_format = NAME
-    # Use transformers' model code, since the architecture records map tensors to its parameters.
-    args.model_impl = "transformers"
-    is_linear = config.rope_parameters.get("rope_type") == "linear"
-    if is_linear and args.max_model_len in (None, LONGEST_THAT_FITS):
-        # vLLM would multiply the context by RoPE's factor, which a GGUF's length already includes.
-        args.max_model_len = config.max_position_embeddings
-    if current_platform.is_cpu() and args.dtype == "auto":
-        args.dtype = "float32"
-
-
-def _check_options(args: Any) -> None:
-    for name, followed in _SUPPORTED.items():
-        if (value := getattr(args, name)) not in followed:
-            raise UsageError(f"qpack cannot serve {args.model} with {name}={value!r}")
-    if unknown := sorted(set(args.model_loader_extra_config) - set(_LOAD_OPTIONS)):
+    if unknown := sorted(set(options) - {*_LOAD_OPTIONS, FINGERPRINT}):
         raise UsageError(
             f"model_loader_extra_config has {unknown[0]!r}; qpack takes {', '.join(_LOAD_OPTIONS)}"
         )
-    if args.spec_model or (args.speculative_config or {}).get("model"):
-        raise UsageError(f"qpack cannot serve {args.model} with a draft model")
+    require_platform(current_platform)
+    path, source = locate(model := os.fspath(args.model), options.get("source"))
+    with unchanged(path, source, options.get(FINGERPRINT)) as fingerprint:
+        check_file(header := Header.read(path, source), vars(args))
+
+    if needs_tokenizer(vars(args)):
+        args.tokenizer = publish_tokenizer(header, read_config(header))
+    args.model, overrides = publish_config(header, args.max_model_len in (None, LONGEST_THAT_FITS))
+    if callable(args.hf_overrides):
+        args.hf_overrides = partial(_override, overrides, args.hf_overrides)
+    else:
+        args.hf_overrides = overrides | args.hf_overrides
+    args.served_model_name = args.served_model_name or model_names(model, path)
+    # Symlinks stay unresolved: in the Hub's cache, a split GGUF's other files lie beside the link.
+    args.model_weights, source = os.path.abspath(path), source and os.path.abspath(source)
+    args.model_loader_extra_config = options | {"source": source, FINGERPRINT: fingerprint}
+    args.quantization = args.load_format = NAME
+    args.model_impl = model_impl(header)
+    if args.dtype == "auto":
+        args.dtype = _default_dtype(header)
+    fail_requests_with_nan(args)
+    if isinstance(args, AsyncEngineArgs):
+        limit_chat_templates()
+
+
+def _override(ours: dict[str, Any], theirs: Any, config: Any) -> Any:
+    config.update(ours)
+    return theirs(config)
+
+
+def _default_dtype(header: Header) -> str:
+    if current_platform.is_cpu():
+        # vLLM's Gated DeltaNet kernels take nothing wider.
+        is_recurrent = "linear_attention" in read_facts(header).settings.get("layer_types", ())
+        return "bfloat16" if is_recurrent else "float32"
+    would_be_float16 = torch.bfloat16 not in current_platform.supported_dtypes
+    return "float32" if would_be_float16 and architecture_of(header).overflows_float16 else "auto"

@@ -1,9 +1,10 @@
 """For each kind of vLLM layer: the tensor slices that this rank loads, and the module to build."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -11,54 +12,97 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from qpack.loaders.core.parts import Cut, Shard, Slice
 from qpack.loaders.hf.parameters import Parameters
+from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import Source
+from qpack.loaders.models.inventory import Permutation, Source
 from qpack.loaders.torch.experts import Experts
 from qpack.loaders.torch.modules import Embedding
-from .rank_linear import RankLinear, output_order
+from .rank_linear import Places, RankLinear, ScatteredColumns, as_ranges, in_file
 
 Sources = Mapping[str, Source]
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A layer's `sources`, sharded for this rank. `build` makes its module once they are loaded."""
+    """A layer's `sources`, sharded for this rank. `build` makes its module once they are loaded.
+
+    `replaces` names the file's parameters that are among `sources` under another name.
+    """
 
     sources: Sources
     build: Callable[[Parameters, torch.dtype], nn.Module]
+    replaces: tuple[str, ...] = ()
 
 
-def of_linear(layer: Any, header: Header, stored: Sources, outputs: Sequence[str]) -> Claim:
-    """The Claim of a linear layer that fuses `outputs`, which the file may store as one matrix."""
-    sizes, cols = layer.output_partition_sizes, range(layer.input_size)
+def of_linear(layer: Any, header: Header, sources: Sources, members: Sequence[str]) -> Claim:
+    """The Claim of a linear layer that fuses the projections `members`, or is the only one."""
+    parent, own = layer.prefix.rpartition(".")[0], f"{layer.prefix}.weight"
+    outputs = [f"{parent}.{member}.weight" for member in members]
+    orders = [sources[name].order if name in sources else None for name in outputs]
     if isinstance(layer, RowParallelLinear):
-        cols = _part(cols, layer.tp_rank, layer.input_size_per_partition)
-    if isinstance(layer, ColumnParallelLinear) and layer.tp_size > 1:
-        sources = _cut_rows(header, stored, _own_rows(layer))
+        return _by_columns(layer, own, sources[own])
+    rows = _own_rows(layer, orders)
+    replaces: tuple[str, ...] = ()
+    if all(name in sources and sources[name].slices for name in outputs):
+        stored = {name: sources[name] for name in outputs}
     else:
-        sources = {name: one.cut(Cut("cols", wanted=cols)) for name, one in stored.items()}
+        # The file holds all of a block's input projections as one, and vLLM as one or two.
+        blocks = (one for one in architecture_of(header).blocks if members[0] in one.inputs)
+        block = next(blocks, None)
+        replaces = (fused := f"{parent}.{block.fused}.weight" if block else outputs[0],)
+        stored = {own: sources[fused]}
+        if block and members[0] != block.inputs[0]:
+            rows += sum(header.tensors[name].rows for name in stored[own].tensors)
+            rows -= layer.output_size
+    ranges, order = as_ranges(rows)
 
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
         weight, bias = parameters.take_matrix(list(stored), dtype)
-        order = output_order(parameters, dict(zip(outputs, sizes, strict=False)))
-        # In a row-parallel layer, only the first rank adds the bias.
-        return RankLinear(weight, None if cols.start else bias, cols, sum(sizes), order)
+        indices = None if order is None else torch.tensor(order, device=weight.device)
+        return RankLinear(weight, bias, range(layer.input_size), len(rows), indices)
 
-    return Claim(sources, build)
+    return Claim(_cut_rows(header, stored, ranges), build, replaces)
 
 
-def _own_rows(layer: Any) -> Iterator[range]:
-    """This rank's rows of a column-parallel layer: a range for each output, such as Q, K or V."""
-    whole = range(0)
+def _by_columns(layer: Any, parameter: str, source: Source) -> Claim:
+    """The Claim of a row-parallel layer, in which each rank has some of the columns."""
+    places = in_file(source.order, layer.input_size).reshape(layer.tp_size, -1)[layer.tp_rank]
+    ranges, order = as_ranges(places)
+    names = [parameter, *(f"{parameter}#{index}" for index in range(1, len(ranges)))]
+    pieces = dict(zip(names, ranges, strict=True))
+
+    def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
+        parts = []
+        for name, cols in pieces.items():
+            weight, bias = parameters.take_matrix([name], dtype)
+            # The ranks' outputs are summed, so only the first adds the bias.
+            parts.append(RankLinear(weight, None if cols.start else bias, cols, layer.output_size))
+        if order is None and len(parts) == 1:
+            return parts[0]
+        return ScatteredColumns(parts, torch.tensor(places.argsort(), device=weight.device))
+
+    return Claim({name: source.cut(Cut("cols", wanted=pieces[name])) for name in names}, build)
+
+
+def _own_rows(layer: Any, orders: Sequence[Permutation | None]) -> Places:
+    """For each output of a layer on this rank, its row in the file's matrices, concatenated."""
+    rank, ranks = (
+        (layer.tp_rank, layer.tp_size) if isinstance(layer, ColumnParallelLinear) else (0, 1)
+    )
+    rows: list[Places] = []
+    totals: list[int] = []
     for index, size in enumerate(layer.output_partition_sizes):
         # With fewer KV heads than ranks, adjacent ranks hold copies of the same one.
         copies = getattr(layer, "num_kv_head_replicas", 1) if index else 1
-        whole = range(whole.stop, whole.stop + size * layer.tp_size // copies)
-        yield _part(whole, layer.tp_rank // copies, size)
-
-
-def _part(whole: range, rank: int, size: int) -> range:
-    return whole[rank * size :][:size]
+        rows.append(sum(totals) + rank // copies * size + np.arange(size))
+        totals.append(size * ranks // copies)
+    if not any(orders):
+        return np.concatenate(rows)
+    if len(orders) != len(totals):
+        # vLLM shards one projection in several parts, such as the Q, K and V of linear attention.
+        totals = [len(order.places) for order in orders if order]
+    places = [sum(totals[:i]) + in_file(order, totals[i]) for i, order in enumerate(orders)]
+    return np.concatenate(places)[np.concatenate(rows)]
 
 
 def _cut_rows(header: Header, sources: Sources, wanted: Iterable[range]) -> Sources:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.lora import model_manager, utils
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase
 
@@ -36,3 +37,17 @@ class ExpertsMethod(FusedMoEMethodBase):
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Any:
         # On a GPU, tokens that only pad a batch get the expert -1, for which qpack gives NaN.
         return layer.quantized(x, topk_ids.clamp(min=0), topk_weights)
+
+
+def keep_lora_off_experts() -> None:
+    """vLLM adapts experts only inside its own MoE kernels, and would fail to wrap qpack's.
+
+    With them off its list of modules, it also refuses an adapter that has weights for them.
+    """
+    model_manager.get_supported_lora_modules = _adaptable
+
+
+def _adaptable(model: Any) -> list[str]:
+    methods = (getattr(module, "quant_method", None) for module in model.modules())
+    is_ours = any(isinstance(method, ExpertsMethod) for method in methods)
+    return [n for n in utils.get_supported_lora_modules(model) if not (is_ours and n == "experts")]

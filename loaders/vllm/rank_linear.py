@@ -1,13 +1,18 @@
 """One rank's shard of a matrix, with the shapes that vLLM's layer expects. Imports no vLLM."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from qpack.loaders.core.weight import FusedWeight, Weight, members_of
-from qpack.loaders.hf.parameters import Parameters
+from qpack.loaders.models.inventory import Permutation
 from qpack.loaders.torch.modules import Linear
+
+Places = NDArray[np.int64]
 
 
 class RankLinear(nn.Module):
@@ -30,7 +35,7 @@ class RankLinear(nn.Module):
         super().__init__()
         self.linear, held = Linear(weight, bias), members_of(weight)[0].span[1]
         self._margins = (cols.start - held.start, held.stop - cols.stop)
-        self._padding = rows - weight.shape[0]
+        self.width, self._padding = len(cols), rows - weight.shape[0]
         self.register_buffer("order", order, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,12 +47,35 @@ class RankLinear(nn.Module):
         return nn.functional.pad(y, (0, self._padding)) if self._padding else y
 
 
-def output_order(parameters: Parameters, sizes: Mapping[str, int]) -> Tensor | None:
-    """The permutation of fused projections' outputs into transformers' order, if one is needed."""
-    if not any(parameters.sources[name].order for name in sizes if name in parameters.sources):
-        return None
-    orders, first = [], 0
-    for name, size in sizes.items():
-        orders.append(first + parameters.order(name, size))
-        first += size
-    return torch.cat(orders)
+class ScatteredColumns(nn.Module):
+    """A linear layer whose columns lie in several ranges of a matrix, one for each of `parts`.
+
+    `order` permutes the inputs into the file's order.
+    """
+
+    order: Tensor
+
+    def __init__(self, parts: Sequence[RankLinear], order: Tensor) -> None:
+        super().__init__()
+        self.parts, self._widths = nn.ModuleList(parts), [part.width for part in parts]
+        self.register_buffer("order", order, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = torch.split(x.index_select(-1, self.order), self._widths, -1)
+        first, *others = (p(own.contiguous()) for p, own in zip(self.parts, inputs, strict=True))
+        total: Tensor = sum(others, first)
+        return total
+
+
+def in_file(order: Permutation | None, length: int) -> Places:
+    """For each of `length` rows or columns in transformers' order, its place in the file."""
+    places = np.arange(length)
+    return places.reshape(-1, len(order.places))[:, order.places].flatten() if order else places
+
+
+def as_ranges(places: Places) -> tuple[list[range], Places | None]:
+    """`places` as ascending ranges, and the index of each in those. None if they are in order."""
+    ascending = np.sort(places)
+    starts = [0, *(np.flatnonzero(np.diff(ascending) != 1) + 1), len(places)]
+    order = None if np.array_equal(ascending, places) else ascending.searchsorted(places)
+    return [range(ascending[a], ascending[b - 1] + 1) for a, b in pairwise(starts)], order

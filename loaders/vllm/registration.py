@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader import register_model_loader
 
 from qpack.format_spec.layouts.targets import OLDEST_ARCH
 from . import NAME
+from .dense import LATENT_EXPANSION
 from .loader import Loader
 from .methods import ExpertsMethod, MatrixMethod
 
@@ -40,7 +41,9 @@ class Config(QuantizationConfig):
     def from_config(cls, config: dict[str, Any]) -> "Config":
         return cls()
 
-    def get_quant_method(self, layer: Any, prefix: str) -> MatrixMethod | ExpertsMethod | None:
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if prefix.endswith(f".{LATENT_EXPANSION}"):
+            return UnquantizedLinearMethod()
         if isinstance(layer, RoutedExperts):
             return ExpertsMethod(layer.moe_config)
         return MatrixMethod() if isinstance(layer, LinearBase | VocabParallelEmbedding) else None

@@ -29,8 +29,9 @@ _MARKS = {True: "ok", False: "PROBLEM", None: "-"}
 def doctor(index: int | None, every_kernel: bool, as_json: bool) -> None:
     """Check the GPU and CPU setup, and suggest fixes.
 
-    Checks the driver, CuPy and torch, runs the kernels' self-tests, and shows which kernels the CPU
-    uses. Exits with 1 if the GPU is not ready, even if models can run on the CPU.
+    Checks the driver, CuPy, torch and what `qpack serve` needs, runs the kernels' self-tests, and
+    shows which kernels the CPU uses. Exits with 1 if the GPU is not ready, even if models can run
+    on the CPU.
     """
     diagnosis = diagnose(index, every_kernel, tell)
     if as_json:
@@ -41,6 +42,9 @@ def doctor(index: int | None, every_kernel: bool, as_json: bool) -> None:
         say(f"NOT READY: {counted(len(problems), 'problem')}" if problems else "READY")
         for problem in problems:
             say(f"  for {_shown(problem)}: {problem.fix}")
+        for extra in diagnosis.findings:
+            if extra.subject == "server" and extra.fix:
+                say(f"  only for `qpack serve`: {extra.fix}")
         if problems and diagnosis.findings[-1].ok:
             say("Models can run on the CPU as it is.")
     if not diagnosis.ready:

@@ -11,19 +11,24 @@ from qpack.format_spec.base.workers import in_order
 from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
 from qpack.loaders.cpu.memory import chunk_checks
+from qpack.loaders.models.header import Header
 from qpack.loaders.sources import locate
 from qpack.loaders.sources.names import HubName
 from qpack.loaders.vllm import NAME
 from qpack.loaders.vllm.entry import register
-from qpack.loaders.vllm.requirements import (
+from qpack.loaders.vllm.fingerprint import FINGERPRINT, unchanged
+from qpack.loaders.vllm.options import (
     LONGEST_THAT_FITS,
-    require_platform,
-    require_vllm,
-    servable_header,
+    check_file,
+    check_options,
+    model_names,
+    read_flags,
 )
+from qpack.loaders.vllm.requirements import require_platform, require_suitable_gpu, require_vllm
 from .devices import device_options
 from .options import PATH, source_option
 from .output.display import say, tell
+from .text_options import chat_template_option
 
 # On a CPU, vLLM's KV cache would otherwise take most of the machine's memory.
 _CPU_CACHE_BYTES = 4 << 30
@@ -56,6 +61,7 @@ _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCK
     metavar="NAME",
     help="Use the tokenizer in this folder or Hugging Face repo, not the model file's.",
 )
+@chat_template_option
 @source_option
 def serve(
     model: str,
@@ -63,6 +69,7 @@ def serve(
     device: str,
     threads: int | None,
     activations: str,
+    chat_template: str | None,
     source: str | None,
     **passed_on: Any,
 ) -> None:
@@ -77,31 +84,49 @@ def serve(
         raise UsageError(f"MODEL must come before vLLM's options, such as {model}")
     if not (wanted := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)):
         raise UsageError(f"--device is {device!r}; it must be auto, cpu, cuda or like cuda:1")
-    if HubName.parse(model):
-        require_vllm("qpack serve")
-    path, source = locate(model, source)
     # vLLM takes many seconds to import, so run every check that does not need it first.
-    ranks = passed_on["tensor_parallel_size"] or 1
-    header = servable_header(path, source, passed_on["tokenizer"] is None, ranks)
-    if sum(tensor.nbytes for tensor in header.tensors.values()) <= _BYTES_READ_IN_SECONDS:
-        _check_checksums(path, source)
-    require_vllm("qpack serve")
+    check_options(flags := read_flags(others) | passed_on | {"chat_template": chat_template})
+    if HubName.parse(model):
+        _check_machine(device)
+    path, source = locate(model, source)
+    with unchanged(path, source) as fingerprint:
+        check_file(header := Header.read(path, source), flags)
+        if sum(tensor.nbytes for tensor in header.tensors.values()) <= _BYTES_READ_IN_SECONDS:
+            _check_checksums(path, source)
+    _check_machine(device)
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     on_cpu = _runs_on_cpu(device)
 
     words = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
     words += [f"--device-ids={wanted[1]}"] if wanted[1] else []
     command, args = _parse([path, f"--quantization={NAME}", *words, *others], on_cpu)
-    args.served_model_name = args.served_model_name or [model]
+    args.served_model_name = args.served_model_name or model_names(model, path)
     for_load = {"source": source, "threads": threads, "activations": activations}
-    args.model_loader_extra_config = for_load | args.model_loader_extra_config
+    args.model_loader_extra_config = (
+        for_load | args.model_loader_extra_config | {FINGERPRINT: fingerprint}
+    )
     if on_cpu and args.kv_cache_memory_bytes is None and args.gpu_memory_utilization is None:
         args.kv_cache_memory_bytes = _CPU_CACHE_BYTES
     if _is_one_machine(args):
         os.environ.update(_LOOPBACK | dict(os.environ))
     # VLLM_PLUGINS may leave the entry point out.
     register()
-    command.cmd(args)
+    from qpack.loaders.vllm.server import prepare_server
+
+    prepare_server(args, header, chat_template)
+    command.validate(args)
+    try:
+        command.cmd(args)
+    except RuntimeError:
+        # vLLM says only that its engine failed to start, so name the cause if it was this one.
+        with unchanged(path, source, fingerprint):
+            raise
+
+
+def _check_machine(device: str) -> None:
+    if device != "cpu":
+        require_suitable_gpu()
+    require_vllm("qpack serve")
 
 
 def _check_checksums(path: str, source: str | None) -> None:
@@ -144,9 +169,11 @@ def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
     options.set_defaults(enforce_eager=on_cpu)
     # vLLM would refuse to start if the model's full context did not fit in its KV cache.
     options.set_defaults(max_model_len=LONGEST_THAT_FITS)
+    # None stands for an option that was not given, which `prepare_server` then chooses.
+    options.set_defaults(enable_auto_tool_choice=None, reasoning_parser=None)
     args = parser.parse_args(["serve", *words])
+    check_options(vars(args))
     configure_logging_from_args(args)
-    command.validate(args)
     return command, args
 
 

@@ -13,6 +13,7 @@ from qpack.loaders.gpu import catalog, discovery
 from qpack.loaders.gpu.checks import self_test
 from qpack.loaders.gpu.checks.listing import all_kernels
 from qpack.loaders.gpu.runtime import install
+from qpack.loaders.vllm import requirements
 from tests.support.commands import ROOT, run, run_json
 
 H100, V100 = "NVIDIA H100 80GB HBM3, 9.0, 580.95.05", "Tesla V100-SXM2-16GB, 7.0, 580.95.05"
@@ -45,12 +46,15 @@ def machine(tmp_path, monkeypatch):
         listed = [SimpleNamespace(name=name, version=at) for name, at in packages.items()]
         with monkeypatch.context() as patch:
             patch.setattr(install.metadata, "distributions", lambda: listed)
+            patch.setattr(requirements, "installed_vllm", lambda: packages.get("vllm", ""))
             for name, module in modules.items():
                 patch.setitem(sys.modules, name, module)
             found, text = run_json("doctor", status=status), run("doctor", status=status).stdout
         problems = {f["subject"]: f for f in found["findings"] if f["ok"] is False}
         assert found["ready"] == (not problems) and len(text.splitlines()) <= 24
         assert all(problem["fix"] in text for problem in problems.values())
+        diagnose.server = next(one for one in found["findings"] if one["subject"] == "server")
+        assert (diagnose.server["fix"] or "") in text
         return problems
 
     return diagnose
@@ -137,6 +141,28 @@ def test_a_ready_machine(machine, working, torch):
     gpu = working()
     assert not machine(H100, 13, torch, status=0)
     assert set(catalog.UNTYPED_KERNELS) < {k for k in all_kernels() if k.name in gpu.checked}
+
+
+@pytest.mark.parametrize(
+    "card, vllm, found, fix",
+    [
+        (H100, "0.35.0", "vLLM 0.35.0", None),
+        (H100, "", "which is not installed", "pip install '.[cuda13,vllm]'"),
+        (H100, "0.36.0", "not 0.36.0", "pip install '.[cuda13,vllm]'"),
+        (H100.replace("580", "570"), "0.35.0", "driver 580 or later", "ubuntu-drivers"),
+        (V100, "", "is sm_70", None),
+    ],
+)
+def test_what_the_server_needs(machine, card, vllm, found, fix):
+    assert "server" not in machine(card, vllm=vllm)
+    assert found in machine.server["found"]
+    assert machine.server["ok"] is (True if found.startswith("vLLM") else None)
+    assert fix in machine.server["fix"] if fix else machine.server["fix"] is None
+
+
+def test_beside_vllm_the_advice_keeps_its_torch(machine, working):
+    working(90)
+    assert requirements.INSTALL in machine(H100, 13, "cpu", vllm="0.35.0")["torch"]["fix"]
 
 
 def test_a_failure_is_reported_until_it_passes_again(machine, working):

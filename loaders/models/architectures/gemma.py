@@ -60,7 +60,6 @@ GEMMA2 = Architecture(
     blocks=(ATTENTION_BLOCK, mlp_block(gate="gelu_tanh")),
     eager_attention=True,
     overflows_float16=True,
-    on_vllm=True,
 )
 GEMMA3 = replace(
     GEMMA2,

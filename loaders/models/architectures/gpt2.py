@@ -39,5 +39,6 @@ GPT2 = Architecture(
     layers_path="transformer.h",
     fixed={"attention.key_length": lambda f: f["hidden_size"] // f["num_attention_heads"]},
     splits=False,
+    on_vllm=False,
 )
 RECORDS = (GPT2,)

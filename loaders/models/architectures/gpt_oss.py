@@ -28,5 +28,6 @@ GPT_OSS = Architecture(
     expert_gate="swiglu_oai",
     eager_attention=True,
     overflows_float16=True,
+    uses_harmony=True,
 )
 RECORDS = (GPT_OSS,)

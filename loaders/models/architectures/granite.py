@@ -55,6 +55,5 @@ SHARED = replace(
         Block("shared_mlp", ("input_linear",), "input_linear", "output_linear", "width", "silu"),
     ),
     scaled_layers=False,
-    on_vllm=False,
 )
 RECORDS = (GRANITE, MOE, SHARED)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from .facts import Count, Facts, Key, Size, layer_is
-from .record import ATTENTION_BLOCK, Architecture, Block
+from .record import ATTENTION_BLOCK, Architecture, Block, VllmClass
 from .roles import EMBEDDING, OUTPUT_LAYER, QKV, SIZES, Role, matrix, norm, only
 from .settings import DENSE
 
@@ -62,5 +62,9 @@ LFM2 = Architecture(
         Block("feed_forward", ("w1", "w3"), "w13", "w2", "width", "silu"),
     ),
     splits=False,
+    vllm_class=VllmClass(
+        renames={".conv.": ".short_conv."},
+        settings=dict.fromkeys(("block_dim", "conv_dim"), lambda f: f["hidden_size"]),
+    ),
 )
 RECORDS = (LFM2,)

@@ -18,7 +18,6 @@ LLAMA = Architecture(
     interleaved=("q_proj", "k_proj"),
     blocks=(ATTENTION_BLOCK, mlp_block()),
     plain_layers=True,
-    on_vllm=True,
 )
 MIXTRAL = replace(
     LLAMA,

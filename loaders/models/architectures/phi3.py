@@ -73,6 +73,5 @@ PHI3 = Architecture(
         Block("self_attn", ("qkv_proj",), "qkv_proj", "o_proj", "heads"),
         Block("mlp", ("gate_up_proj",), "gate_up_proj", "down_proj", "width", "silu"),
     ),
-    on_vllm=True,
 )
 RECORDS = (PHI3,)

@@ -27,7 +27,6 @@ QWEN2 = Architecture(
     layer=(*ATTENTION, SECOND_NORM, *mlp()),
     blocks=(ATTENTION_BLOCK, mlp_block()),
     plain_layers=True,
-    on_vllm=True,
 )
 QWEN2_MOE = replace(
     QWEN2,
@@ -38,7 +37,6 @@ QWEN2_MOE = replace(
     layer=(*ATTENTION, SECOND_NORM, *MOE_AND_SHARED),
     blocks=(ATTENTION_BLOCK, mlp_block("mlp.shared_expert")),
     expert_gate="silu",
-    on_vllm=False,
 )
 QWEN3 = replace(
     QWEN2,

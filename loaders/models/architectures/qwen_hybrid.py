@@ -5,7 +5,7 @@ from typing import Any
 
 from .facts import Facts, Key, Rule, Size, has, lacks, layer_is
 from .qwen import MOE_AND_SHARED, ROUTING, SHARED_WIDTH
-from .record import ATTENTION_BLOCK, Architecture, Block, Reorder, mlp_block
+from .record import ATTENTION_BLOCK, Architecture, Block, Reorder, VllmClass, mlp_block
 from .roles import (
     FIRST_NORM,
     HEAD_NORMS,
@@ -160,6 +160,8 @@ QWEN3_5 = Architecture(
     ),
     blocks=(ATTENTION_BLOCK, _DELTA_NET_BLOCK, mlp_block()),
     splits=False,
+    # The recurrent state is float32, as in llama.cpp.
+    vllm_class=VllmClass(settings={"mamba_ssm_dtype": "float32"}),
 )
 QWEN3_5_MOE = replace(
     QWEN3_5,

@@ -40,6 +40,18 @@ class Reorder:
 
 
 @dataclass(frozen=True)
+class VllmClass:
+    """Says that vLLM runs a model on its own class named `model_class`, not on transformers'.
+
+    `renames` maps a part of a parameter's name to that class's word for it. `settings` has a rule
+    or a constant for each setting that it reads and transformers' class does not.
+    """
+
+    renames: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Architecture:
     """How to run one GGUF architecture in transformers.
 
@@ -78,8 +90,12 @@ class Architecture:
     scaled_layers: bool = False
     # Whether it supports tensor parallelism in `from_pretrained`.
     splits: bool = True
-    # Whether the vLLM plugin accepts it. Set only if its log-probabilities are tested there.
-    on_vllm: bool = False
+    # Whether the vLLM plugin accepts it. The tests then compare its log-probabilities there.
+    on_vllm: bool = True
+    # Without this it runs on vLLM's Transformers backend, which needs attention in every layer.
+    vllm_class: VllmClass | None = None
+    # Whether vLLM writes its prompts with OpenAI's Harmony library, not with a chat template.
+    uses_harmony: bool = False
 
     def __deepcopy__(self, _: object) -> Self:
         """Records never change, so copies of a model share theirs."""

@@ -119,7 +119,9 @@ MODELS = {
 }
 
 
-def write(path, name, layer, top=(), keys=(), biased=(), is_tied=False, kind="Q8_0", ending=1):
+def write(
+    path, name, layer, top=(), keys=(), biased=(), is_tied=False, kind="Q8_0", ending=1, general=()
+):
     """`layer` and `top` give the shapes of the tensors that not every model has."""
     writer, rng = gguf.GGUFWriter(path, name), np.random.default_rng(0)
     own = {
@@ -132,7 +134,9 @@ def write(path, name, layer, top=(), keys=(), biased=(), is_tied=False, kind="Q8
         "attention.key_length": HEAD_SIZE,
         "attention.layer_norm_rms_epsilon": 1e-5,
     } | dict(keys)
-    for key, value in ({f"{name}.{key}": own[key] for key in own} | TOKENIZER).items():
+    for key, value in (
+        {f"{name}.{key}": own[key] for key in own} | TOKENIZER | dict(general)
+    ).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     writer.add_eot_token_id(ending)

@@ -1,5 +1,7 @@
 """`vllm.LLM` against qpack.hf: every token's log-probability, at each step of two requests."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -9,29 +11,56 @@ from qpack.hf import from_pretrained
 from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.header import Header
 from qpack.loaders.sources import locate
+from tests.loaders.architectures.test_variations import SAME_MODEL, YARN
 from tests.support.hub import local_hub
 from tests.support.inputs import TINY, missing
 from tests.support.language_models import FIXTURE, write_model
+from tests.support.llama_cpp import NAMES, Tiny
 from tests.support.vllm_runs import TEXT, needs_vllm, run_cases
 from .models import CONTEXT, MODELS, write
 
 pytestmark = needs_vllm
 
 # Written by llama.cpp's converter, and tested if `make models` has built them.
-CONVERTED = ["llama", "qwen3", "gemma3_text", "phi3", "mixtral", "qwen3_moe", "granitemoe"]
-SHARED = [*MODELS, *(f"converted {name}" for name in CONVERTED), "weightless", "adapter"]
-PIPELINED = ["llama", "gemma3", "phi3", "qwen3moe", "granitemoe"]
+CONVERTED = [*NAMES, "other/granitemoeshared", "other/qwen3_5_text"]
+# Copies of those, in other layouts or with other keys.
+CHANGED = {
+    "both merged pairs": SAME_MODEL["both merged pairs"],
+    "DeepSeek's old kv_b": SAME_MODEL["DeepSeek's old kv_b"],
+    "softmax, and another epsilon": (
+        "other/deepseek_v3",
+        {"expert_gating_func": 1, "attention.layer_norm_rms_epsilon": 0.1},
+        None,
+    ),
+    "a scaled YaRN": ("other/qwen3_5_text", YARN | {"rope.scaling.attn_factor": 1.2}, None),
+}
+ADAPTED = ["adapter", "adapter on an MoE model"]
+# The others differ from a converted model only in their sizes.
+AWKWARD = [name for name in MODELS if name not in ("gemma2", "granite", "qwen3", "smollm3")]
+PIPELINED = ["llama", "gemma3", "qwen3moe", "converted lfm2", "converted qwen3_5_moe_text"]
 COMPILED, HUB_NAME = {"enforce_eager": False}, "org/repo:Q4_K_M"
+# Room for 1,024 tokens.
+SMALL_CACHE = {"max_model_len": -1, "kv_cache_memory_bytes": 1 << 20}
+OVERRIDES = {"hf_overrides": {"max_position_embeddings": 60}, "as_function": True}
+BARRING = {
+    "tokenizer.ggml.suppress_tokens": [3, 200],
+    "general.sampling.temp": 0.0,
+    "general.sampling.penalty_repeat": 1.25,
+}
 
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     paths = {name: write(folder / f"{name}.gguf", **model) for name, model in MODELS.items()}
-    for name in CONVERTED:
-        if (path := TINY / f"{name}-Q4_K_M.gguf").exists():
-            paths[f"converted {name}"] = path
     found = {name: {"model": path, "quantization": "qpack"} for name, path in paths.items()}
+    if TINY.is_dir():
+        exactly = {"quantization": "qpack", "dtype": "float32", "max_model_len": 128}
+        for name in CONVERTED:
+            own = {"model": Tiny(name).path(), "prompt": Tiny(name).ids[0].tolist()}
+            found[f"converted {name}"] = exactly | own
+        for index, (case, (name, *changes)) in enumerate(CHANGED.items()):
+            found[case] = exactly | {"model": Tiny(name).changed(folder / str(index), *changes)}
 
     qpack.convert(FIXTURE, artifact := folder / "elsewhere.qpack", weightless=True)
     found["weightless"] = {"model": artifact, "model_loader_extra_config": {"source": FIXTURE}}
@@ -41,6 +70,11 @@ def cases(tmp_path_factory):
     peft.get_peft_model(written.reference, lora).save_pretrained(folder / "adapter")
     found["adapter"] = {"model": written.path, "quantization": "qpack", "enable_lora": True}
     found["adapter"]["adapter"] = folder / "adapter"
+
+    lora = peft.LoraConfig(r=8, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    routed = from_pretrained(paths["mixtral"], "cpu")[0]
+    peft.get_peft_model(routed, lora).save_pretrained(folder / "routed")
+    found[ADAPTED[1]] = found["mixtral"] | {"enable_lora": True, "adapter": folder / "routed"}
     return found
 
 
@@ -59,6 +93,17 @@ def one_rank(cases, ordinary, tmp_path_factory):
     other_type = write(folder / "other.gguf", **MODELS["mixtral"], kind="Q5_0")
     qpack.convert(other_type, packed := folder / "packed.qpack", arch="sm_90")
     unquantized = {"model": ordinary[0], "dtype": "float32"}
+    routed = from_pretrained(cases["mixtral"]["model"], "cpu")[0]
+    lora = peft.LoraConfig(r=8, target_modules=[], target_parameters=["experts.down_proj"])
+    peft.get_peft_model(routed, lora).save_pretrained(folder / "experts")
+    keys = {"context_length": 4096, "rope.scaling.factor": 4.0}
+    stretched = write(folder / "linear.gguf", **MODELS["llama"], keys=keys)
+    barring = write(folder / "barring.gguf", **MODELS["gemma2"], general=BARRING)
+    if TINY.is_dir():
+        cases = cases | {
+            "unclaimed": cases["converted gpt_oss"] | {"stock": True},
+            "routed in bfloat16": cases["converted glm4_moe"] | {"dtype": "bfloat16"},
+        }
     cases = {
         "ordinary, before": unquantized,
         **cases,
@@ -69,6 +114,10 @@ def one_rank(cases, ordinary, tmp_path_factory):
         "compiled": cases["mixtral"] | COMPILED,
         "compiled again": cases["mixtral"] | COMPILED | {"model": other_type},
         "interpreted": {"model": packed, "dtype": "float16", "interpreted": True},
+        "adapter on experts": cases[ADAPTED[1]] | {"adapter": folder / "experts"},
+        "stretched": cases["llama"] | SMALL_CACHE | {"model": stretched},
+        "barring": cases["gemma2"] | {"model": barring},
+        "overridden": cases["six heads with one key head, and some biases"] | OVERRIDES,
         "unasked": {"model": FIXTURE},
         "offloaded": cases["llama"] | {"cpu_offload_gb": 1},
         "mistyped": {"model": "modle.qpack"},
@@ -82,9 +131,14 @@ def one_rank(cases, ordinary, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_ranks(cases, tmp_path_factory):
+    cases = {name: one for name, one in cases.items() if name not in MODELS.keys() - AWKWARD}
     cases = cases | {"expert parallel": cases["mixtral"] | {"enable_expert_parallel": True}}
     split = {name: options | {"tensor_parallel_size": 2} for name, options in cases.items()}
-    split |= {f"staged {name}": cases[name] | {"pipeline_parallel_size": 2} for name in PIPELINED}
+    split |= {
+        f"staged {name}": cases[name] | {"pipeline_parallel_size": 2}
+        for name in PIPELINED
+        if name in cases
+    }
     return split, run_cases(tmp_path_factory.mktemp("two"), split)
 
 
@@ -115,6 +169,19 @@ def distance(run, name, path=None):
     return torch.stack(differences).max().item()
 
 
+def assert_is_llama_cpps(run, name):
+    """Log-probabilities are logits less a constant, which is taken from llama.cpp's."""
+    tiny = Tiny(name)
+    found = result_of(run, f"converted {name}")["logprobs"][0][tiny.ids.shape[1] - 1]
+    assert (
+        tiny.error(found + torch.from_numpy(tiny._answers["q4_k_m"]).logsumexp(0)) < tiny.tolerance
+    )
+    assert distance(run, f"converted {name}") < 1e-3
+    held = set().union(*(rank["bytes"] for rank in ranks_of(run, f"converted {name}")))
+    quantized = {tensor.name for tensor in matrices_in(run, f"converted {name}")}
+    assert {name for name in quantized - held if not re.search(r"attn_[kv]_b\.", name)} == set()
+
+
 def matrices_in(run, name):
     tensors = Header.read(run[0][name]["model"], None).tensors.values()
     return [tensor for tensor in tensors if tensor.type.name != "F32"]
@@ -122,9 +189,40 @@ def matrices_in(run, name):
 
 @pytest.mark.xdist_group("one rank")
 class TestOneRank:
-    @pytest.mark.parametrize("name", [*SHARED, "long rope"])
+    @pytest.mark.parametrize("name", [*MODELS, *CHANGED, *ADAPTED, "weightless", "long rope"])
     def test_logprobs(self, one_rank, name):
         assert distance(one_rank, name) < 1e-3
+
+    @pytest.mark.parametrize("name", CONVERTED)
+    def test_each_architecture_stays_quantized_and_agrees_with_llama_cpp(self, one_rank, name):
+        assert_is_llama_cpps(one_rank, name)
+
+    def test_a_matrix_that_no_layer_claims_is_refused(self, one_rank):
+        result_of(one_rank, "converted gpt_oss")
+        assert "takes its matrix 'blk.0.ffn_gate_exps.weight'" in one_rank[1]["unclaimed"]["error"]
+
+    def test_a_routing_bias_is_never_rounded(self, one_rank):
+        (rank,) = ranks_of(one_rank, "routed in bfloat16")
+        with qpack.load(Tiny("glm4_moe").path(), "cpu") as model:
+            stored = model["blk.1.exp_probs_b.bias"].dequantize(torch.float32)
+        assert torch.equal(rank["routing biases"][0], stored)
+
+    def test_suppressed_tokens_stay_out_under_a_soft_cap(self, one_rank):
+        for logprobs in result_of(one_rank, "barring")["logprobs"]:
+            barred = [row.isinf().nonzero().flatten().tolist() for row in logprobs]
+            assert barred == [[3, 200]] * len(logprobs)
+
+    def test_a_file_can_ask_for_greedy_decoding(self, one_rank):
+        expected = {"temperature": 0, "repetition_penalty": 1.25}
+        assert result_of(one_rank, "barring")["sampling"] == expected
+
+    def test_a_context_with_a_linear_rope_shrinks_to_fit_the_cache(self, one_rank):
+        assert 512 < result_of(one_rank, "stretched")["context"] <= 1024
+        assert distance(one_rank, "stretched") < 1e-3
+
+    def test_overrides_may_be_a_function(self, one_rank):
+        assert result_of(one_rank, "overridden")["context"] == 60
+        assert distance(one_rank, "overridden") < 1e-3
 
     def test_a_name_on_the_hub_while_offline(self, one_rank):
         assert distance(one_rank, "on the hub", FIXTURE) < 1e-3
@@ -139,7 +237,8 @@ class TestOneRank:
         ("name", "cause"),
         [
             ("unasked", "a recognized configuration file"),
-            ("offloaded", "with cpu_offload_gb=1"),
+            ("offloaded", "with cpu_offload_gb=1: "),
+            ("adapter on experts", "but received ['model.layers.0.mlp.experts'"),
             ("mistyped", "cannot read modle.qpack"),
         ],
     )
@@ -154,6 +253,8 @@ class TestOneRank:
     def test_matrices_are_held_once_and_as_the_file_has_them(self, one_rank, name):
         (rank,) = ranks_of(one_rank, name)
         assert rank["bytes"] == {t.name: t.nbytes for t in matrices_in(one_rank, name)}
+        # Routers and norms have been copied into vLLM's own layers, and freed.
+        assert not [one for one in rank["loaded"] if re.search("norm|gate_inp", one)]
         assert rank["largest parameter"] <= 1024
 
     def test_bfloat16_does_not_round_the_rotary_frequencies(self, one_rank):
@@ -180,10 +281,22 @@ class TestOneRank:
 @pytest.mark.xdist_group("two ranks")
 class TestTwoRanks:
     @pytest.mark.parametrize(
-        "name", [*SHARED, "expert parallel", *(f"staged {name}" for name in PIPELINED)]
+        "name",
+        [
+            *AWKWARD,
+            *CHANGED,
+            *ADAPTED,
+            "weightless",
+            "expert parallel",
+            *(f"staged {name}" for name in PIPELINED),
+        ],
     )
     def test_logprobs(self, two_ranks, name):
         assert distance(two_ranks, name) < 1e-3
+
+    @pytest.mark.parametrize("name", CONVERTED)
+    def test_each_architecture_stays_quantized_and_agrees_with_llama_cpp(self, two_ranks, name):
+        assert_is_llama_cpps(two_ranks, name)
 
     @pytest.mark.parametrize("name", ["llama", "phi3", "mixtral", "qwen3moe", "expert parallel"])
     def test_each_rank_holds_only_its_part(self, two_ranks, name):

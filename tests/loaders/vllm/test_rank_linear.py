@@ -1,5 +1,6 @@
 """A rank's modules on the kernels, with what vLLM's CUDA graphs and memory profile need of them."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ from qpack.loaders.hf.parameters import Parameters
 from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import Source, match_tensors
-from qpack.loaders.vllm.rank_linear import RankLinear, output_order
+from qpack.loaders.vllm.rank_linear import RankLinear, as_ranges, in_file
 from tests.support.gpus import cuda_device
 from .models import HEAD_SIZE, INNER, MODELS, WIDTH, write
 
@@ -33,14 +34,17 @@ def second_rank(path):
     """The end of one layer and the start of the next. Gives the loaded model too."""
     header, layer = Header.read(path, None), "model.layers.0"
     qkv, down = f"{layer}.self_attn.qkv_proj.weight", f"{layer}.mlp.down_proj.weight"
-    sources = {name: one for name, one in match_tensors(read_facts(header)).items() if one.order}
+    halves = match_tensors(read_facts(header))[f"{layer}.self_attn.q_proj.weight"].order
+    places = np.concatenate([in_file(halves, 192), np.arange(192, 256)])
+    ranges, order = as_ranges(places[np.concatenate(ROWS)])
+    assert ranges == ROWS
+    sources = {}
     sources[qkv] = Source(tuple(Slice(QKV, Cut("rows", wanted=some)) for some in ROWS), "matrix")
     sources[down] = Source((Slice(DOWN, Cut("cols", wanted=COLS)),), "matrix")
     parameters = Parameters(header, sources, "cuda")
-    sizes = {f"{layer}.self_attn.{x}_proj.weight": len(r) for x, r in zip("qkv", ROWS, strict=True)}
     bias = torch.linspace(-1, 1, 256)[[row for some in ROWS for row in some]]
     first, second = (parameters.take_matrix([name], torch.float16)[0] for name in (down, qkv))
-    order, bias = output_order(parameters, sizes), bias.half().to(first.device)
+    order, bias = torch.tensor(order, device=first.device), bias.half().to(first.device)
     layers = (
         RankLinear(first, None, COLS, WIDTH),
         RankLinear(second, bias, range(WIDTH), 128, order),

@@ -2,18 +2,13 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 
 import gguf
 import psutil
@@ -28,64 +23,24 @@ from tests.support.docs import examples
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from tests.support.vllm_runs import HAS_VLLM, needs_vllm
 from .models import MODELS, write
+from .servers import KEY, client_of, forked, free_port, metric, running
 
 # The client has deprecated completions, which vLLM still serves.
 pytestmark = [*needs_vllm, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 if HAS_VLLM:
     import openai
 
-KEY, MODEL = "a-key-for-tests", "model.gguf"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def get(port, path):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        f"http://127.0.0.1:{port}{path}", timeout=30
-    ) as answer:
-        return answer.read().decode()
-
-
-@contextmanager
-def running(program, *args, log, env=None):
-    command = [Path(sys.executable).with_name(program), "serve", *map(str, args)]
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, cwd=log.parent, env=env, stdout=output, stderr=output, start_new_session=True
-        )
-    process.log = log
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def client_of(port, *processes):
-    deadline = time.monotonic() + 600
-    while True:
-        for process in processes:
-            assert process.poll() is None and time.monotonic() < deadline, process.log.read_text()
-        try:
-            get(port, "/health")
-        except OSError:
-            time.sleep(0.5)
-        else:
-            return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
+MODEL = "model.gguf"
 
 
 @pytest.fixture(scope="class")
 def server(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("server"), free_port()
+    folder = tmp_path_factory.mktemp("server")
     context = gguf.GGUFReader(shutil.copyfile(FIXTURE, folder / MODEL), "r+").fields[
         "llama.context_length"
     ]
     context.parts[-1][0] = 16384
-    options = ["--port", port, "--device", "cpu", "--api-key", KEY]
+    options = ["--device", "cpu", "--api-key", KEY]
     # Where a schema allows blanks, the tiny model writes nothing else.
     options += [
         "--structured-outputs-config",
@@ -95,10 +50,8 @@ def server(tmp_path_factory):
     options += ["--kv-cache-memory-bytes", 4 << 20, "--block-size", 32]
     # click must not take this one's h for a request for help.
     options += ["-cc.cudagraph_mode=NONE"]
-    # The command must set this itself. DO_NOT_TRACK keeps the reports off even if it does not.
-    env = os.environ | {"VLLM_NO_USAGE_STATS": "0", "DO_NOT_TRACK": "1", "SPT_NOENV": "1"}
-    with running("qpack", MODEL, *options, log=folder / "log", env=env) as process:
-        process.client, process.port = client_of(port, process), port
+    with forked(folder / MODEL, *options, log=folder / "log") as process:
+        process.client = client_of(process.port, process)
         yield process
 
 
@@ -119,29 +72,27 @@ def addresses_of(process):
     return {one.laddr.ip for one in sockets if one.status == "LISTEN"}
 
 
-def metric(port, name):
-    return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", get(port, "/metrics"), re.M)))
-
-
-@pytest.mark.xdist_group("one rank")
+@pytest.mark.xdist_group("servers")
 class TestOneServer:
-    def test_the_model_has_the_name_that_it_was_given(self, server, chat):
-        assert [model.id for model in server.client.models.list()] == [MODEL]
+    def test_the_model_has_the_name_that_it_was_given_and_its_files(self, server, chat):
+        names = [model.id for model in server.client.models.list()]
+        assert names == [str(server.log.with_name(MODEL)), MODEL]
         with pytest.raises(openai.NotFoundError):
             chat(model="other.gguf")
 
     def test_the_context_shrinks_to_fit_the_cache(self, server):
-        (model,) = server.client.models.list()
+        model = server.client.models.list().data[0]
         assert 1024 < model.max_model_len <= 2048
 
     def test_the_key_is_passed_on(self, server):
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="another").models.list()
 
-    def test_it_listens_on_loopback_alone_and_reports_nothing(self, server):
+    def test_it_listens_on_loopback_alone(self, server):
         assert addresses_of(server) == {"127.0.0.1"}
-        children = psutil.Process(server.pid).children(recursive=True)
-        assert {child.environ()["VLLM_NO_USAGE_STATS"] for child in children} == {"1"}
+
+    def test_it_says_that_no_tool_parser_fits(self, server):
+        assert "Name one with --tool-call-parser" in server.log.read_text()
 
     def test_a_chat_ends_at_the_files_own_ending(self, chat):
         answer = chat()
@@ -222,7 +173,7 @@ class TestOneServer:
 
     def test_ctrl_c_ends_it_and_its_children(self, server):
         children = psutil.Process(server.pid).children(recursive=True)
-        server.send_signal(signal.SIGINT)
+        os.kill(server.pid, signal.SIGINT)
         assert server.wait(120) in (0, 130)
         _, left = psutil.wait_procs(children, 60)
         assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
@@ -257,7 +208,9 @@ def test_a_pipeline_over_two_machines(tmp_path):
     # The first node's own store would listen on every address, so both are told to use this one.
     listener = socket.create_server(("127.0.0.1", 0))
     store = TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
-    env = os.environ | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    env = os.environ | {"TORCHELASTIC_USE_AGENT_STORE": "True", "SPT_NOENV": "1"}
+    # qpack must turn vLLM's reports off. DO_NOT_TRACK keeps them off even if it does not.
+    env |= {"VLLM_NO_USAGE_STATS": "0", "DO_NOT_TRACK": "1"}
     common += ["--master-addr", "127.0.0.1", "--master-port", store.port]
     common += ["--kv-cache-memory-bytes", 64 << 20]
     nodes = {
@@ -282,6 +235,8 @@ def test_a_pipeline_over_two_machines(tmp_path):
             extra_body={"return_tokens_as_token_ids": True, "ignore_eos": True},
         )
         assert set.union(*map(addresses_of, processes)) == {"127.0.0.1"}
+        children = psutil.Process(processes[1].pid).children(recursive=True)
+        assert {child.environ()["VLLM_NO_USAGE_STATS"] for child in children} == {"1"}
     scores = answer.choices[0].logprobs
     ids = torch.tensor([int(token.removeprefix("token_id:")) for token in scores.tokens])
     logits = model(ids[None, :-1]).logits[0]

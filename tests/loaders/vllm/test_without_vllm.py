@@ -1,6 +1,9 @@
 """What `qpack serve` refuses before it imports vLLM, and the entry point under other releases."""
 
+import os
 import re
+import shutil
+import socket
 import sys
 import tomllib
 from importlib import metadata
@@ -9,13 +12,17 @@ from types import SimpleNamespace
 import pytest
 
 import qpack
+from qpack.loaders.gpu.runtime.install import Card
 from qpack.loaders.models.architectures import RECORDS, architecture_of
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.verdict import why_not_served
 from qpack.loaders.vllm import entry, requirements
+from qpack.loaders.vllm.fingerprint import unchanged
 from tests.support.commands import ROOT, finish, refusal, run, start
 from tests.support.files.forge import chunk_offset, flip_bit
 from tests.support.language_models import FIXTURE, write_model
+from tests.support.llama_cpp import NAMES
+from tests.support.tiny_architectures import tiny_file
 from .models import MODELS, write
 
 
@@ -57,6 +64,7 @@ def test_the_pin_is_the_extras():
 
 def test_every_architecture_that_is_not_refused_has_a_model_to_test(tmp_path):
     paths = [write(tmp_path / f"{name}.gguf", **model) for name, model in MODELS.items()]
+    paths += map(tiny_file, [*NAMES, "other/granitemoeshared"])
     tested = {architecture_of(Header.read(path, None)).model_class for path in paths}
     assert tested == {record.model_class for record in RECORDS if record.on_vllm}
 
@@ -81,7 +89,7 @@ def test_serve_refuses_before_any_slow_import(tmp_path):
     prelude = "import sys; sys.modules.update(torch=None, transformers=None, vllm=None)"
     result = finish(start("serve", write_model(tmp_path, "gpt2").path, prelude=prelude))
     assert result.returncode == 2
-    assert re.fullmatch(r"error: .* 'gpt2' \(GPT-2\), runs only in .* Mixtral.*\n", result.stderr)
+    assert re.fullmatch(r"error: .* 'gpt2' \(GPT-2\), runs only in .*\n", result.stderr)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +104,106 @@ def test_serve_refuses_before_any_slow_import(tmp_path):
 )
 def test_serve_names_the_cause(tmp_path, changes, options, cause):
     assert cause in refusal("serve", write_model(tmp_path, **changes).path, *options)
+
+
+NGRAM = """--speculative-config '{"method": "ngram", """
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("--cpu-offload-gb 4", "--gpu-memory SIZE"),
+        ("--cpu_offload_gb=4", "--gpu-memory SIZE"),
+        ("-ngl 99", "--gpu-memory SIZE"),
+        ("--n-cpu-moe 8", "--gpu-memory SIZE"),
+        ("-c 4096", "use --max-model-len"),
+        ("--revision main", "org/repo@REVISION"),
+        ("-q fp8", "with --quantization fp8: qpack loads the weights itself"),
+        ("--load-format gguf", "qpack loads the weights itself"),
+        ("--runner pooling", "only text generation"),
+        ("--enable-eplb --enforce-eager", "with --enable-eplb: "),
+        ("--model-impl vllm", "only on --model-impl transformers"),
+        ("--enable-lora --lora-target-modules experts", "cannot apply LoRA to qpack's experts"),
+        (
+            '--speculative-config {"method":"mtp"}',
+            f"no MTP layers; n-gram speculation needs none: {NGRAM}",
+        ),
+        ("--speculative-config.method qwen3_next_mtp", "no MTP layers"),
+        ("--spec-method mtp --spec-tokens 1", "no MTP layers"),
+        ('-sc {"model":"org/draft"}', "no draft model"),
+        ("--spec-tokens 3", "no draft model"),
+    ],
+)
+def test_serve_refuses_an_option_with_the_reason_and_without_vllm(installed, options, reason):
+    installed(None)
+    assert reason in refusal("serve", FIXTURE, *options.split())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--cpu-offload-gb 0 --quantization qpack --max-model-len -1 --no-enable-eplb",
+        '--speculative-config {"method":"ngram","num_speculative_tokens":4}',
+        "-sc.method=ngram -sc.num_speculative_tokens 4 -cc.mode 0",
+        "--spec-model ngram --spec-tokens 4",
+    ],
+)
+def test_serve_passes_other_options_on(installed, options):
+    installed(None)
+    assert "which is not installed" in refusal("serve", FIXTURE, *options.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("gemma4_text", ["-pp", 2], "between the stages of a pipeline"),
+        ("other/gemma4_text", ["-tp", 2], "its 4 heads and 1 key and value heads"),
+        ("other/qwen3_next", ["-tp", 4], "its 2 linear attention heads"),
+        ("gpt_oss", ["--chat-template", "chat.jinja"], "with Harmony"),
+    ],
+)
+def test_serve_refuses_what_an_architecture_cannot_do(tmp_path, monkeypatch, name, options, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    assert cause in refusal("serve", tiny_file(name), *options)
+
+
+@pytest.mark.parametrize(
+    ("cards", "version", "cause"),
+    [
+        ([Card("Tesla V100", 70, "580.95")], "0.35.0", "sm_75 or later, and Tesla V100 is sm_70"),
+        ([Card("H100", 90, "570.86")], "0.35.0", "driver 580 or later, not 570.86"),
+        ([Card("H100", 90, "570.86")], "0.36.0+cu129", "not 0.36.0"),
+        ([Card("Tesla V100", 70, "580.95"), Card("H100", 90, "580.95")], "0.36.0", "not 0.36.0"),
+    ],
+)
+def test_serve_checks_the_gpu_before_it_imports_vllm(installed, monkeypatch, cards, version, cause):
+    installed(version)
+    monkeypatch.setattr(requirements, "list_cards", lambda: cards)
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    assert cause in refusal("serve", FIXTURE)
+
+
+def test_a_fingerprint_tells_another_file_from_a_copy_on_another_machine(tmp_path, monkeypatch):
+    path = str(shutil.copyfile(FIXTURE, tmp_path / "model.gguf"))
+
+    def check(expected, action=lambda: None):
+        with unchanged(path, None, expected) as found:
+            action()
+        return found
+
+    def replace():
+        os.replace(shutil.copyfile(FIXTURE, tmp_path / "copy"), path)
+
+    first = check(None)
+    assert check(first) == first
+    with pytest.raises(qpack.QpackError, match="changed while the server was starting"):
+        check(first, replace)
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    check(first)
+    write(path, **MODELS["llama"])
+    with pytest.raises(qpack.QpackError, match="changed while the server was starting"):
+        check(first)
 
 
 def test_serve_refuses_a_routers_bias(tmp_path):

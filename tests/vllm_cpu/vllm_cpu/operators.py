@@ -133,3 +133,21 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         if given["s_aux"] is not None:
             total = total.logaddexp(given["s_aux"].float()[:, None, None])
         output[own] = torch.einsum("hqk,khf->qhf", (scores - total).exp(), values)
+
+
+@replaces("mla_decode_kvcache_cpu")
+def attend_to_latents(output, query, cache, scale, tables, lengths):
+    """A cache is [block, token, feature], and a token's first features are also its value."""
+    for request, length in enumerate(lengths.tolist()):
+        past = cache[tables[request].long()].flatten(0, -2)[:length].float()
+        weights = (query[request].float() @ past.T * scale).softmax(-1)
+        output[request] = weights @ past[:, : output.shape[-1]]
+
+
+@replaces("apply_logit_bias_cpu")
+def add_biases(logits, slots, positions, allowed, _allowed_ids, counts, ids, biases, shortest, *_):
+    for own, row, position in zip(logits, slots.tolist(), positions, strict=True):
+        assert not allowed[row] and position + 1 >= shortest[row], (
+            "this platform takes only logit_bias"
+        )
+        own[ids[row, : counts[row]].long()] += biases[row, : counts[row]]

@@ -1,9 +1,16 @@
 import os
+import sys
+from types import ModuleType
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+# The module of vLLM's Qwen3.5 imports this for pictures, and it would import torchvision.
+_pictures = ModuleType("transformers.models.qwen2_vl.image_processing_qwen2_vl")
+_pictures.smart_resize = None
+sys.modules[_pictures.__name__] = _pictures
 
 
 class Platform(CpuPlatform):

@@ -1,0 +1,92 @@
+"""Builds vLLM's model, without weights, and changes what would not compute as the file says."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
+from vllm.model_executor.models.transformers import TransformersMoEForCausalLM
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from qpack.loaders.hf.rotary import LongRope, rebuild_rotary
+from qpack.loaders.models.header import Header
+
+
+class TransformersMoE(TransformersMoEForCausalLM):
+    """vLLM's Transformers backend for MoE models, with fixes for gpt-oss and DeepSeek."""
+
+    def _create_model(self) -> Any:
+        model = super()._create_model()
+        for path, module in model.named_modules():
+            # vLLM replaces only experts whose parameters are all 3D. qpack's add their own biases.
+            if path.endswith(".experts"):
+                for name in [name for name, one in module.named_parameters() if one.ndim == 2]:
+                    delattr(module, name)
+            # transformers gives the norms in latent attention a fixed epsilon.
+            if hasattr(module, "variance_epsilon"):
+                module.variance_epsilon = self.config.rms_norm_eps
+        return model
+
+    def replace_modules(self) -> None:
+        super().replace_modules()
+        # transformers' DeepSeek-V3 always scores experts by a sigmoid, and V2's files need softmax.
+        if scoring := getattr(self.config, "scoring_func", None):
+            for layer in self.moe_layers:
+                layer.router.scoring_func = scoring
+
+
+def build_model(vllm_config: Any, model_config: Any, prefix: str) -> Any:
+    kind = get_model_architecture(model_config)[0]
+    kind = TransformersMoE if kind is TransformersMoEForCausalLM else kind
+    model = initialize_model(
+        vllm_config, prefix=prefix, model_class=kind, model_config=model_config
+    )
+    if not model_config.using_transformers_backend():
+        with set_current_vllm_config(vllm_config):
+            _quantize_vocabulary(model, vllm_config.quant_config)
+    return model
+
+
+def _quantize_vocabulary(model: Any, quant_config: Any) -> None:
+    """Replace the embedding and the output layer, which vLLM's own classes build unquantized."""
+    for name, kind in {
+        "model.embed_tokens": VocabParallelEmbedding,
+        "lm_head": ParallelLMHead,
+    }.items():
+        if isinstance(model.get_submodule(name), VocabParallelEmbedding):
+            sizes = (model.config.vocab_size, model.config.hidden_size)
+            model.set_submodule(name, kind(*sizes, quant_config=quant_config, prefix=name))
+
+
+def set_rope(model: Any, header: Header, model_config: Any, device: torch.device) -> None:
+    """Give the model qpack.hf's RoPE frequencies, which follow more of a file than a config can."""
+    # vLLM set the default dtype to the activations', which would round the frequencies.
+    with set_default_torch_dtype(torch.float32):
+        if not model_config.using_transformers_backend():
+            return _fill_rope_tables(model, header, model_config, device)
+        rebuild_rotary(model.model, header, device)
+    if isinstance(model.model.rotary_emb, LongRope):
+        model.model.rotary_emb.context = model_config.max_model_len
+
+
+def _fill_rope_tables(model: Any, header: Header, model_config: Any, device: torch.device) -> None:
+    users = [module for module in model.modules() if hasattr(module, "rotary_emb")]
+    if not users:
+        return
+    with torch.device("meta"):
+        body = transformers.AutoModel.from_config(copy.deepcopy(model_config.hf_config))  # type: ignore[no-untyped-call]
+    rebuild_rotary(body, header, "cpu")
+    # vLLM shares one module among all models in the process that have the same settings.
+    rotary = copy.deepcopy(users[0].rotary_emb)
+    positions = torch.arange(max(len(rotary.cos_sin_cache), model_config.max_model_len))
+    angles = positions[:, None] * body.rotary_emb.inv_freq
+    table = torch.cat([angles.cos(), angles.sin()], -1) * body.rotary_emb.attention_scaling
+    rotary.cos_sin_cache = table.to(device, rotary.cos_sin_cache.dtype)
+    for module in users:
+        module.rotary_emb = rotary
