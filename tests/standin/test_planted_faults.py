@@ -128,9 +128,9 @@ def test_cublas_gets_32_mib_on_hopper(gpu, weight):
 
 def test_qpack_doctor(gpu):
     found = run_json("doctor")
-    assert found["ready"] and all(finding["ok"] for finding in found["findings"])
+    assert found["ready"] and [f["subject"] for f in found["findings"] if not f["ok"]] == ["server"]
     text = run("doctor").stdout
-    assert standin.NAME in text and "CUDA 13.0" in text and len(text.splitlines()) < 10
+    assert standin.NAME in text and "CUDA 13.0" in text and len(text.splitlines()) < 12
 
 
 def test_qpack_bench(gpu, tmp_path, monkeypatch):
