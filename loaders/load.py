@@ -21,11 +21,12 @@ from qpack.format_spec.base.errors import (
 )
 from qpack.format_spec.base.globs import as_globs, first_matches
 from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.sizes import parse_size
 from qpack.format_spec.gguf.metadata import Metadata
 from qpack.format_spec.layouts.shipped import RAW
 from qpack.format_spec.layouts.targets import parse_arch
 from qpack.format_spec.store import Store
-from .core.advice import describe_concerns
+from .core.advice import describe_concerns, describe_pinned_dense
 from .core.backend import Backend, Binder
 from .core.model import Model
 from .core.parts import Part, Shard, Slice
@@ -59,6 +60,7 @@ def load(
     shards: Mapping[str, Shard] | None = None,
     threads: int | None = None,
     activations: str = "exact",
+    gpu_memory: int | str | None = None,
 ) -> Model:
     """Load an artifact (a .qpack file) or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
 
@@ -72,9 +74,12 @@ def load(
 
     The CPU uses `threads` threads: by default, the physical cores that the process may use. Its
     `activations` are "exact", or rounded to "int8" as in llama.cpp, which is faster.
+
+    `gpu_memory`, in bytes or like "10GiB", is the most that weights may take on a GPU, with the
+    expert cache. The rest stay in pinned host memory, and give the same results.
     """
     choose = partial(_choose_parts, only=only, shards=shards)
-    return _load(path, device, choose, source, on_mismatch, arch, threads, activations)
+    return _load(path, device, choose, source, on_mismatch, arch, threads, activations, gpu_memory)
 
 
 def load_slices(
@@ -105,7 +110,9 @@ def _load(
     arch: str | None = None,
     threads: int | None = None,
     activations: str = "exact",
+    gpu_memory: int | str | None = None,
 ) -> Model:
+    limit = None if gpu_memory is None else parse_size(gpu_memory)
     if arch not in (None, "native"):
         parse_arch(str(arch))
     if str(activations) not in ACTIVATIONS:
@@ -118,7 +125,12 @@ def _load(
         parts = choose_parts(store)
         store.open_sources()
         planner = Planner(
-            store.manifest, cpu, on_mismatch, path=store.path, source=store.given_source
+            store.manifest,
+            cpu,
+            on_mismatch,
+            path=store.path,
+            source=store.given_source,
+            gpu_memory=limit,
         )
         if gpu:
             planner, placements = _plan_for_gpu(planner, parts, gpu, arch)
@@ -186,7 +198,7 @@ def _plan_for_gpu(
     gpu = Gpu(discovery.arch_to_plan_for(device, arch))
     while True:
         planner = replace(planner, processor=gpu)
-        placements = [planner.place(part) for part in parts]
+        placements = planner.place_all(parts)
         if planner.on_mismatch == "error":
             for concern, message in describe_concerns(planner, placements).items():
                 if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
@@ -219,12 +231,16 @@ def _upload(
     """
     assert planner.gpu is not None
     try:
-        return GpuBackend(store, placements, gpu, planner.gpu.arch), planner, placements
+        return (
+            GpuBackend(store, placements, gpu, planner.gpu.arch, planner.gpu_memory),
+            planner,
+            placements,
+        )
     except RangeExceededError as error:
         planner = replace(planner, beyond_float16=error.names)
         names = first_and_more(sorted(map(repr, error.names)))
     warn(f"{store.path}: {names}: outside float16's range, so expanded to float32", FallbackWarning)
-    return _upload(store, planner, [planner.place(p.part) for p in placements], gpu)
+    return _upload(store, planner, planner.place_all(p.part for p in placements), gpu)
 
 
 def _warnings(
@@ -237,6 +253,8 @@ def _warnings(
         yield f"{store.path}: {unsupported}", QpackWarning
     if concerns:
         yield f"{store.path}: {' '.join(concerns.values())}", FallbackWarning
+    for message in describe_pinned_dense(planner, placements):
+        yield f"{store.path}: {message}", FallbackWarning
 
 
 def binder_for(processor: Gpu | Cpu, index: int | None) -> Binder:

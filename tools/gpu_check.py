@@ -29,6 +29,7 @@ SANITIZED_TESTS = [
     "tests/loaders/test_experts.py::test_prompts",
     "tests/loaders/test_weights.py::test_topk_of_many_rows_in_several_passes",
     "tests/loaders/test_weights.py::test_argmax_writes_no_logits",
+    "tests/loaders/gpu/test_expert_cache.py::test_ids_out_of_range_and_a_shard_s_absent_experts",
 ]
 # A cache hands out parts of large blocks, inside which an overrun is no error to the sanitizer.
 NO_MEMORY_CACHES = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "QPACK_TEST_NO_CUPY_POOL": "1"}

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from qpack.format_spec.artifact.manifest import REQUIRES_ZSTD
 from qpack.format_spec.base.errors import Wording, first_and_more
+from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.gguf.shards import retargeted_name
+from .offload import pinned_dense
 from .placement import Concern, Placement
 from .plan import Planner
 
@@ -22,6 +24,18 @@ def describe_concerns(planner: Planner, placements: Sequence[Placement]) -> dict
         + f". {_advice(planner, concern)}"
         for concern, by_reason in found.items()
     }
+
+
+def describe_pinned_dense(planner: Planner, placements: Sequence[Placement]) -> list[str]:
+    """A warning, if dense matrices are in host memory."""
+    if not (dense := pinned_dense(placements, planner.names)):
+        return []
+    names = first_and_more([repr(one.tensor.name) for one in dense])
+    return [
+        f"{names}: {format_size(sum(one.nbytes for one in dense))} of dense matrices do not fit on "
+        "the GPU, so they cross the bus at every token, which is slow. A smaller quantization or "
+        "context would leave more room."
+    ]
 
 
 def _advice(planner: Planner, concern: Concern) -> str:

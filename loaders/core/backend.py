@@ -6,7 +6,7 @@ Arguments arrive already validated and are never empty, but may have any strides
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import msgspec
 import numpy as np
@@ -75,6 +75,22 @@ class Fused:
     residual: Array = None
 
 
+class Choice(NamedTuple):
+    """How a router picks `chosen` experts, and weighs them.
+
+    Scores are the softmax or the sigmoid of the logits. The best experts are taken from the best
+    `groups_used` of `groups`. Their scores, divided by their sum if it `normalizes`, times `scale`,
+    are their weights.
+    """
+
+    chosen: int
+    is_sigmoid: bool = False
+    normalizes: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    groups_used: int = 1
+
+
 class Matrices(ABC):
     """Matrices that share an input, which a backend multiplies as if concatenated by rows."""
 
@@ -91,6 +107,21 @@ class Matrices(ABC):
     def fused_matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, fused: Fused) -> None:
         """A matmul with the prologue and epilogue that `fusable` allows. `out` is a new array."""
         raise NotImplementedError
+
+    def router_logits(
+        self, arrays: Arrays, x: Array, bias: Array, fused: Fused
+    ) -> tuple[Array, Array] | None:
+        """`x` after any norm, and the product in float32. None if no one kernel gives both."""
+        return None
+
+    def choose_experts(
+        self, arrays: Arrays, choice: Choice, logits: Array, correction: Array, scales: Array
+    ) -> tuple[Array, Array, Array] | None:
+        """All scores, and the chosen experts' weights and ids. None if there is no kernel for it.
+
+        `correction` is added to the scores only to rank them, and `scales` multiply the weights.
+        """
+        return None
 
     @abstractmethod
     def argmax(self, arrays: Arrays, x: Array) -> Array: ...
@@ -198,6 +229,10 @@ class Backend(ABC):
 
     @abstractmethod
     def experts(self, selections: Sequence[Selection]) -> ExpertMatrices: ...
+
+    def hit_rate(self) -> float | None:
+        """The share of decoding's experts that were in the expert cache, if one was used."""
+        return None
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
         """Read the original GGUF blocks."""

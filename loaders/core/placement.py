@@ -37,6 +37,8 @@ class Home(StrEnum):
     """Where a tensor's bytes live, whichever processor multiplies them."""
 
     GPU = "gpu"
+    # Pinned host memory, which the GPU's kernels read across the bus.
+    PINNED = "pinned"
     # Memory-mapped from the artifact, so processes share it through the OS page cache.
     MAPPED = "mapped"
     # A copy in this process's memory.
@@ -113,6 +115,11 @@ class Placement:
         if self.dtype:
             return math.prod(self.tensor.shape) * ITEM_BYTES[self.dtype]
         return tiling.nbytes if (tiling := self.tiling) else self.tensor.nbytes
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether a token reads only some of its matrices. Attention's heads are all read."""
+        return len(self.tensor.shape) > 2 and ".attn_" not in self.tensor.name and self.nbytes > 0
 
     @property
     def aligned_bytes(self) -> int:

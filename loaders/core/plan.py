@@ -1,7 +1,8 @@
 """Decides how each tensor is loaded, as a pure function of a manifest and a few device facts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from qpack.format_spec.artifact.manifest import Manifest
@@ -10,6 +11,7 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
 from qpack.format_spec.layouts.shipped import RAW, Layout, find_layout, recognise
 from qpack.format_spec.layouts.targets import FAMILIES, families_of
+from .offload import offload
 from .parts import Part
 from .placement import Concern, Cpu, Gpu, Home, Placement
 
@@ -27,7 +29,8 @@ class Planner:
     """Chooses each tensor's placement on a GPU or the CPU.
 
     A plain GGUF has a manifest too, with no target family. `path` and `source` are the files that
-    the user named, for the command that a warning suggests.
+    the user named, for the command that a warning suggests. `gpu_memory` is the most that weights
+    may take on a GPU.
     """
 
     manifest: Manifest
@@ -36,6 +39,7 @@ class Planner:
     beyond_float16: frozenset[str] = frozenset()
     path: Path = Path("MODEL.qpack")
     source: Path | None = None
+    gpu_memory: int | None = None
 
     def __post_init__(self) -> None:
         if str(self.on_mismatch) not in MISMATCH_POLICIES:
@@ -46,6 +50,16 @@ class Planner:
     @property
     def gpu(self) -> Gpu | None:
         return self.processor if isinstance(self.processor, Gpu) else None
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(tensor.name for tensor in self.manifest.tensors)
+
+    def place_all(self, parts: Iterable[Part]) -> list[Placement]:
+        placements = [self.place(part) for part in parts]
+        if self.gpu is None or self.gpu_memory is None:
+            return placements
+        return offload(placements, self.gpu_memory, self.names)
 
     def place(self, part: Part) -> Placement:
         kind = part.tensor.type

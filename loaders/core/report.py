@@ -7,8 +7,9 @@ import msgspec
 
 from qpack.format_spec.base.errors import first_and_more, printable
 from qpack.format_spec.base.sizes import format_size
-from .advice import describe_concerns
-from .placement import Concern, Cpu, Placement
+from .advice import describe_concerns, describe_pinned_dense
+from .offload import CachePlan
+from .placement import Concern, Cpu, Home, Placement
 from .plan import Planner
 
 _FALLBACKS = set(Concern) - {Concern.SLOWER_FAMILY}
@@ -32,6 +33,9 @@ class Report(msgspec.Struct, frozen=True):
     `nbytes` is the weights' size on the `device`, and `arch` is the GPU architecture that the load
     planned for. A load on the CPU also has `threads`, `activations` and `instruction_set`; the last
     is None if it fell back to NumPy.
+
+    `host_bytes` are weights that the GPU reads from host memory. The expert cache takes
+    `expert_cache_bytes` on the GPU, beside `nbytes`, and holds a `cached_share` of the experts.
     """
 
     file: str
@@ -44,6 +48,20 @@ class Report(msgspec.Struct, frozen=True):
     threads: int | None = None
     activations: str | None = None
     instruction_set: str | None = None
+    host_bytes: int = 0
+    expert_cache_bytes: int = 0
+    cached_share: float | None = None
+
+    @property
+    def _homes(self) -> str:
+        """How the weights are divided between the GPU and the host."""
+        text = (
+            f"{format_size(self.nbytes)} on the GPU, {format_size(self.host_bytes)} in host memory"
+        )
+        if self.cached_share is None:
+            return text
+        cache = format_size(self.expert_cache_bytes)
+        return f"{text}, and {self.cached_share:.0%} of the experts cached in {cache} on the GPU"
 
     @property
     def _where(self) -> str:
@@ -55,10 +73,12 @@ class Report(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         took = "" if self.seconds is None else f" in {self.seconds:.2f} s"
-        lines = [f"{self.file} on {self._where}: {format_size(self.nbytes)}{took}"]
+        size = self._homes if self.host_bytes else format_size(self.nbytes)
+        lines = [f"{self.file} on {self._where}: {size}{took}"]
         groups = defaultdict(list)
         for tensor in self.tensors:
-            groups[tensor.path, tensor.type, tensor.reason].append(tensor)
+            reason = tensor.reason + "; in host memory" * (tensor.home == Home.PINNED)
+            groups[tensor.path, tensor.type, reason].append(tensor)
         for (path, kind, reason), tensors in sorted(groups.items()):
             nbytes = sum(tensor.nbytes for tensor in tensors)
             lines.append(
@@ -80,13 +100,18 @@ def make_report(
     seconds: float | None = None,
 ) -> Report:
     cpu = planner.processor if isinstance(planner.processor, Cpu) else None
+    cache = CachePlan.of(placements, planner.gpu_memory)
+    host_bytes = sum(one.nbytes for one in placements if one.home is Home.PINNED)
     return Report(
         file=file,
         device=device,
         arch=f"sm_{planner.gpu.arch}" if planner.gpu else None,
-        nbytes=sum(placement.nbytes for placement in placements),
+        nbytes=sum(placement.nbytes for placement in placements) - host_bytes,
         seconds=seconds,
-        warnings=list(describe_concerns(planner, placements).values()),
+        warnings=[
+            *describe_concerns(planner, placements).values(),
+            *describe_pinned_dense(planner, placements),
+        ],
         tensors=[
             TensorReport(
                 name=placement.tensor.name,
@@ -104,4 +129,7 @@ def make_report(
         threads=cpu.threads if cpu else None,
         activations=cpu.activations if cpu else None,
         instruction_set=cpu.instruction_set if cpu else None,
+        host_bytes=host_bytes,
+        expert_cache_bytes=cache.nbytes,
+        cached_share=cache.share if cache.experts else None,
     )

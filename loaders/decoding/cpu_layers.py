@@ -157,7 +157,7 @@ class _ExpertMlp:
         weights = pointer(buffers.floats("weights", tokens, chosen))
         inner = buffers.floats("inner", tokens * chosen, down.bound.cols)
         terms = buffers.floats("terms", tokens * chosen, width)
-        how = (chosen, self._router.normalizes)
+        how = (chosen, self._router.choice.normalizes)
         choice = Choice(addressof(threads), pointer(logits), *logits.shape, *how, ids, weights)
         total = ExpertSum(
             addressof(threads), pointer(terms), tokens, chosen, width, scale, pointer(x)

@@ -9,13 +9,12 @@ from torch.nn.attention.bias import causal_lower_right
 
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.hf.attention import attend
+from qpack.loaders.models.run_sizes import FUSED_PREFILL_TOKENS
 from qpack.loaders.torch.modules import project
+from .fused_moe import moe_layer
 from .kv_cache import KvCache
 from .rotation import Rotation, rotary_angles
 from .step import Step
-
-# Prefill runs in chunks of this size, which bounds the activations and any attention mask.
-_PROMPT_TOKENS_AT_ONCE = 2048
 
 
 class FusedStep(Step):
@@ -23,7 +22,7 @@ class FusedStep(Step):
 
     def __init__(self, model: Any, capacity: int, gate: str | None, gpu: Device | None) -> None:
         self._body, self._gate, self._dtype = model.model, gate, model.dtype
-        self._cache = KvCache(capacity, model.device, gpu)
+        self._cache, self._gpu = KvCache(capacity, model.device, gpu), gpu
         self._rotations = [Rotation(one.self_attn, model.config, gpu) for one in self._body.layers]
         self._layers = [self._cache.add_layer() for _ in self._rotations]
         heads, like = self._rotations[0].heads, self._body.norm.weight
@@ -46,7 +45,7 @@ class FusedStep(Step):
         return length
 
     def run(self, ids: Tensor, every_position: bool = False) -> Tensor:
-        pieces = (self._forward(some) for some in torch.split(ids, _PROMPT_TOKENS_AT_ONCE))
+        pieces = (self._forward(some) for some in torch.split(ids, FUSED_PREFILL_TOKENS))
         x = torch.cat(list(pieces)) if every_position else deque(pieces, maxlen=1)[0][-1:]
         hidden: Tensor = self._body.norm(x)
         return hidden
@@ -77,7 +76,6 @@ class FusedStep(Step):
 
     def _mlp(self, layer: Any, x: Tensor) -> Tensor:
         if hasattr(layer.mlp, "experts"):
-            routed: Tensor = layer.mlp(layer.post_attention_layernorm(x)[None])
-            return x + routed[0]
+            return moe_layer(layer.mlp, layer.post_attention_layernorm, x, self._gpu)
         hidden = project(layer.mlp.gate_up_proj, x, layer.post_attention_layernorm, self._gate)
         return project(layer.mlp.down_proj, hidden, residual=x)

@@ -11,11 +11,9 @@ from transformers import StaticCache, StaticLayer
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.hf.attention import own_attention
 from qpack.loaders.hf.rotary import fixed_context
+from qpack.loaders.models.run_sizes import PREFILL_TOKENS
 from .kv_cache import KvCache
 from .step import Step
-
-# Prefill runs in chunks of this size, to bound the attention mask and the activations.
-_PROMPT_TOKENS_AT_ONCE = 1024
 
 
 class ModelStep(Step):
@@ -31,7 +29,7 @@ class ModelStep(Step):
         for index, layer in enumerate(layers):
             if isinstance(layer, StaticLayer):
                 window = model.config.sliding_window if layer.is_sliding else None
-                layers[index] = self._cache.add_layer(window, _PROMPT_TOKENS_AT_ONCE)
+                layers[index] = self._cache.add_layer(window, PREFILL_TOKENS)
             if getattr(layer, "is_sliding", False) or hasattr(layer, "conv_states"):
                 self._overwriting.append(layers[index])
         self.needs_checkpoint = bool(self._overwriting)
@@ -69,7 +67,7 @@ class ModelStep(Step):
         return length
 
     def run(self, ids: Tensor, every_position: bool = False) -> Tensor:
-        pieces = map(self._forward, torch.split(ids, _PROMPT_TOKENS_AT_ONCE))
+        pieces = map(self._forward, torch.split(ids, PREFILL_TOKENS))
         return torch.cat(list(pieces)) if every_position else [h[-1:].clone() for h in pieces][-1]
 
     def _forward(self, ids: Tensor) -> Tensor:

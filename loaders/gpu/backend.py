@@ -1,19 +1,17 @@
-"""The GPU backend, which keeps all of a model's weights in one allocation."""
+"""The GPU backend, which keeps all of a model's weights in one allocation, unless it offloads."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
-from itertools import accumulate
 
 from qpack.format_spec.store import Store
 from qpack.loaders.core.arrays import Array, Arrays
 from qpack.loaders.core.backend import Backend, ExpertMatrices, Matrices, Selection, Storage
-from qpack.loaders.core.placement import ALIGNMENT, Gpu, Placement
+from qpack.loaders.core.placement import Gpu, Home, Placement
 from qpack.loaders.cpu.reference import Blocks, NumpyMatrices
 from .catalog import MOVE_BYTES
 from .checks.self_test import self_tests
-from .launch.replay import Replayer
 from .loading.upload import Uploader
+from .loading.weight_memory import WeightMemory
 from .matmul.binder import GpuBinder
 from .matmul.call import Call
 from .runtime.device import Allocation, Device
@@ -28,27 +26,28 @@ class RangeExceededError(Exception):
 
 class GpuBackend(Backend):
     def __init__(
-        self, store: Store, placements: Sequence[Placement], gpu: Device, arch: int
+        self,
+        store: Store,
+        placements: Sequence[Placement],
+        gpu: Device,
+        arch: int,
+        limit: int | None,
     ) -> None:
         super().__init__(store, gpu.label, GpuBinder(gpu, arch))
-        self._gpu, self._processor, self._replayer = gpu, Gpu(arch), Replayer(gpu)
-        *offsets, nbytes = accumulate((p.aligned_bytes for p in placements), initial=0)
+        self._gpu, self._processor = gpu, Gpu(arch)
         with gpu.beside_captures(), ExitStack() as unless_loaded:
-            memory = gpu.allocate(max(nbytes, ALIGNMENT), f"loading {store.path}")
+            memory = WeightMemory(gpu, placements, limit, f"loading {store.path}")
             # torch tensors that view the weights also hold this, so the memory outlives them all.
-            self._memory: Allocation | None
-            self._memory = Allocation(memory.address, partial(_free, gpu, memory, self._replayer))
+            self._memory: Allocation | None = Allocation(0, memory.free)
             unless_loaded.callback(self._memory.release)
-            self._addresses = {
-                placement.tensor.name: memory.address + offset
-                for placement, offset in zip(placements, offsets, strict=True)
-            }
-            with gpu.new_stream() as stream:
-                gpu.zero(stream, memory.address, nbytes)
-            uploader = Uploader(store, gpu, self._replayer, self._addresses)
+            self._addresses, self._replayer, self._cache = (
+                memory.addresses,
+                memory.replayer,
+                memory.cache,
+            )
             rounded = {p.tensor.name for p in placements if p.dtype == "float16"}
             with store.loading():
-                self._beyond_float16 = uploader.upload(placements, nbytes)
+                self._beyond_float16 = Uploader(store, gpu, memory).upload(placements)
                 if spoiled := self._beyond_float16 & rounded:
                     raise RangeExceededError(spoiled)
             unless_loaded.pop_all()
@@ -85,9 +84,14 @@ class GpuBackend(Backend):
         fits = tensor.name not in self._beyond_float16
         return address, Storage(placement.format, *sizes, self._processor, fits, *within)
 
+    def hit_rate(self) -> float | None:
+        self.check_open()
+        return self._cache.hit_rate() if self._cache else None
+
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
         placement, rows = selection.placement, selection.all_rows
         is_held = not (placement.is_expanded or placement.path == "unsupported")
+        is_held &= placement.home is Home.GPU or placement.tiling is not None
         if not is_held or (placement.tiling and not self_tests(self._gpu).trusts(MOVE_BYTES)):
             return super().raw_blocks(selection, arrays)
         with Call(self._gpu, arrays, self.check_open) as call:
@@ -100,12 +104,3 @@ class GpuBackend(Backend):
                 start = address + rows.start * width
                 self._gpu.copy(call.stream.handle, table.address, start, len(rows) * width)
             return blocks
-
-
-def _free(gpu: Device, memory: Allocation, replayer: Replayer) -> None:
-    """Free a closed or garbage-collected model's memory, once all work that reads it is done."""
-    try:
-        gpu.wait_for_uses()
-    finally:
-        memory.release()
-        replayer.release()

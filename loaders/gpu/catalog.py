@@ -99,7 +99,18 @@ TOP_K = Kernel("top_k", ("ranking", "select"))
 PLAIN_TOP_K = Kernel("plain_top_k", ("ranking", "select"))
 ROTATE_AND_CACHE = Kernel("rotate_and_cache", ("rotary",))
 SORT_PAIRS = Kernel("sort_pairs", ("readers", "product", "pairs", "sort_pairs"))
+ADD_PARTS = Kernel("add_parts", ("readers", "product", "add_parts"))
+ROUTER_LOGITS = Kernel("router_logits", ("ranking", "router"))
+CHOOSE_EXPERTS = Kernel("choose_experts", ("ranking", "router"))
+_CACHE_PARTS = ("readers", "product", "pairs", "ranking", "select", "expert_cache")
+CACHE_KERNELS = PLAN_EXPERTS, FETCH_EXPERTS, RELEASE_EXPERTS = tuple(
+    Kernel(f"{step}_experts", _CACHE_PARTS) for step in ("plan", "fetch", "release")
+)
 UNTYPED_KERNELS = (
+    *CACHE_KERNELS,
+    ADD_PARTS,
+    ROUTER_LOGITS,
+    CHOOSE_EXPERTS,
     SORT_PAIRS,
     MERGE_ATTENTION,
     ROTATE_AND_CACHE,

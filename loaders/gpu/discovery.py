@@ -60,6 +60,7 @@ def open_gpu(index: int | None) -> Device:
 
 
 def resolve_arch(arch: str) -> str:
+    """Turns "native" into this machine's architecture."""
     return f"sm_{open_gpu(None).arch}" if arch == "native" else arch
 
 

@@ -10,11 +10,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from qpack.loaders.models.run_sizes import SCORES_AT_ONCE
 from qpack.loaders.torch.decode_attention import attend_to_live
 
 _NAME = "qpack"
-# The most float32 scores to materialize at once, where torch's fused kernels cannot be used.
-_SCORES_AT_ONCE = 1 << 26
 
 
 def attend(
@@ -40,7 +39,7 @@ def attend(
             return own[None, None]
     if cap or sinks is not None:
         assert mask is not None
-        step = max(1, _SCORES_AT_ONCE // (batch * heads * keys.shape[2]))
+        step = max(1, SCORES_AT_ONCE // (batch * heads * keys.shape[2]))
         pieces = zip(torch.split(queries, step, 2), torch.split(mask, step, 2), strict=True)
         how = (scale, cap, sinks)
         found = torch.cat([_unfused(some, keys, values, own, *how) for some, own in pieces], 2)
@@ -51,15 +50,16 @@ def attend(
         found = found.reshape(batch, heads, 1, -1)
     else:
         # With enable_gqa, older GPUs would fall back to a kernel that materializes all the scores.
-        keys, values = _for_each_head(keys, heads), _for_each_head(values, heads)
+        # Instead each KV head is one item of a batch, and is broadcast to its query heads.
+        grouped = queries.reshape(batch * kv_heads, -1, tokens, size)
+        keys, values = (
+            one.flatten(0, 1)[:, None].expand(-1, heads // kv_heads, -1, -1)
+            for one in (keys, values)
+        )
         options: dict[str, Any] = {"is_causal": mask is None, "scale": scale}
-        found = scaled_dot_product_attention(queries, keys, values, mask, **options)
+        found = scaled_dot_product_attention(grouped, keys, values, mask, **options)
+        found = found.reshape(batch, heads, tokens, -1)
     return found.transpose(1, 2).contiguous()
-
-
-def _for_each_head(states: Tensor, heads: int) -> Tensor:
-    """Repeat each KV head for its query heads. Copies only if several KV heads are each shared."""
-    return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
 
 
 def _unfused(

@@ -12,7 +12,7 @@ from qpack.loaders.torch.modules import Embedding, frozen
 from .experts import AdaptableExperts, ScaledExperts
 from .latent_attention import attend_in_latent_space
 from .parameters import Parameters
-from .router import router_like
+from .router import fuse_scaling_routers, router_like
 from .scaled import linear
 
 
@@ -73,6 +73,7 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
         old = getattr(owner := model.get_submodule(path), name)
         values = parameters.take_values(parameter, old.shape).to(old.dtype)
         setattr(owner, name, frozen(values) if isinstance(old, nn.Parameter) else values)
+    fuse_scaling_routers(model)
 
 
 def undo_reorders(model: Any, parameters: Parameters) -> None:

@@ -54,6 +54,7 @@ def from_pretrained(
     threads: int | None = None,
     activations: str = "exact",
     torch_dtype: torch.dtype | str | None = None,
+    gpu_memory: int | str | None = None,
 ) -> tuple[Any, Any]:
     """Load an artifact or a GGUF on `device`, and return a transformers model and its tokenizer.
 
@@ -62,27 +63,47 @@ def from_pretrained(
     instead of the file's. With a process `group`, each rank loads one tensor-parallel shard.
     `torch_dtype` is transformers' older name for `dtype`.
 
-    `source`, `on_mismatch`, `arch`, and for the CPU `threads` and `activations`, are as in
-    `qpack.load`, whose result is `model.qpack`: print its `report`, or `close` it to free the
-    weights.
+    `source`, `on_mismatch`, `arch`, `gpu_memory` (for each rank), and for the CPU `threads` and
+    `activations`, are as in `qpack.load`, whose result is `model.qpack`: print its `report`, or
+    `close` it to free the weights.
     """
     if dtype is not None and torch_dtype is not None:
         raise UsageError("torch_dtype= is another name for dtype=, so give only one")
     dtype = torch_dtype if dtype is None else dtype
-    path, source = locate(path, source)
-    header = Header.read(path, source)
-    config = read_config(header)
-    tokenizer = read_tokenizer(header, config) if tokenizer is None else given_tokenizer(tokenizer)
-    if config.eos_token_id is None:
-        config.eos_token_id = tokenizer.eos_token_id
-    sampling = sampling_defaults(header)
-    options = {"source": source, "on_mismatch": on_mismatch, "arch": arch}
+    opened = OpenedModel(path, source, tokenizer)
+    on_gpu = {"on_mismatch": on_mismatch, "arch": arch, "gpu_memory": gpu_memory}
     on_cpu = {"threads": threads, "activations": activations}
-    model = build_model(header, config, device, dtype, group, **options, **on_cpu)
-    suppressed = suppressed_ids(header, len(tokenizer), config.vocab_size)
-    model.generation_config.suppress_tokens = suppressed or None
-    model.generation_config.update(**sampling)
-    return model, tokenizer
+    return opened.load(device, dtype, group, **on_gpu, **on_cpu), opened.tokenizer
+
+
+class OpenedModel:
+    """A file's configuration and tokenizer, before any weight is read."""
+
+    def __init__(self, path: StrPath, source: StrPath | None, tokenizer: Any) -> None:
+        path, self.source = locate(path, source)
+        self.header = Header.read(path, self.source)
+        self.config = config = read_config(self.header)
+        is_own = tokenizer is None
+        self.tokenizer = (
+            read_tokenizer(self.header, config) if is_own else given_tokenizer(tokenizer)
+        )
+        if config.eos_token_id is None:
+            config.eos_token_id = self.tokenizer.eos_token_id
+        self._sampling = sampling_defaults(self.header)
+
+    def load(
+        self,
+        device: object,
+        dtype: torch.dtype | str | None,
+        group: dist.ProcessGroup | None = None,
+        **options: Any,
+    ) -> Any:
+        header, config = self.header, self.config
+        model = build_model(header, config, device, dtype, group, source=self.source, **options)
+        suppressed = suppressed_ids(header, len(self.tokenizer), config.vocab_size)
+        model.generation_config.suppress_tokens = suppressed or None
+        model.generation_config.update(**self._sampling)
+        return model
 
 
 def read_config(header: Header) -> Any:
@@ -111,7 +132,7 @@ def build_model(
     if gpu := discovery.find_device(device):
         check_torch_reaches(gpu.label)
     if dtype is None or dtype == "auto":
-        dtype = _default_dtype(header, gpu, load_options.get("arch"))
+        dtype = default_dtype(header, gpu, load_options.get("arch"))
     architecture, facts = architecture_of(header), read_facts(header)
     sources = match_tensors(facts)
     attention = "eager" if architecture.eager_attention else None
@@ -144,7 +165,7 @@ def build_model(
     return model.eval()
 
 
-def _default_dtype(header: Header, gpu: Device | None, arch: str | None) -> torch.dtype:
+def default_dtype(header: Header, gpu: Device | None, arch: str | None) -> torch.dtype:
     if gpu is None:
         return torch.float32
     if not architecture_of(header).overflows_float16:

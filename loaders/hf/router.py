@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qpack.loaders.core.backend import Choice
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.torch import ops
-from qpack.loaders.torch.modules import Quantized
+from qpack.loaders.torch.modules import Quantized, wants_gradient
+from qpack.loaders.torch.router_ops import choose_experts, router_logits
 from .placeholders import Placeholders
-
-# llama.cpp's lower bound on the sum of the chosen scores: the smallest normal float16.
-_LEAST_SUM = 2.0**-14
 
 
 class Router(Placeholders, Quantized):
@@ -29,51 +28,42 @@ class Router(Placeholders, Quantized):
         self.register_parameter("bias", bias)
         self.register_buffer("e_score_correction_bias", None)
         self.top_k: int = config.num_experts_per_tok
-        self.is_sigmoid = getattr(config, "scoring_func", None) == "sigmoid"
-        self.normalizes: bool = getattr(config, "norm_topk_prob", True)
-        self.scale: float = getattr(config, "routed_scaling_factor", 1.0)
-        self.groups: int = getattr(config, "n_group", 1)
-        self.groups_used: int = getattr(config, "topk_group", 1)
+        self.choice = Choice(
+            self.top_k,
+            is_sigmoid=getattr(config, "scoring_func", None) == "sigmoid",
+            normalizes=getattr(config, "norm_topk_prob", True),
+            scale=getattr(config, "routed_scaling_factor", 1.0),
+            groups=getattr(config, "n_group", 1),
+            groups_used=getattr(config, "topk_group", 1),
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = ops.matmul(*self._stored(), x := x.reshape(-1, x.shape[-1]).float(), self.bias)
-        if (change := self.change_to("weight")) is not None:
-            logits = logits + x @ change.float().T
+        x, change = x.reshape(-1, x.shape[-1]), self.change_to("weight")
+        if wants_gradient(x, self.bias):
+            logits = ops.matmul(*self._stored(), x.float(), self.bias)
+        else:
+            _, logits = router_logits(*self._stored(), x, self.bias, None, 0.0)
+        if change is not None:
+            logits = logits + x.float() @ change.float().T
         weights, ids = self._choose(logits)
-        if self.scale != 1:
-            weights = weights * self.scale
         return (ids, weights, logits) if self.gives_ids_first else (logits, weights, ids)
+
+    def after_norm(self, x: Tensor, norm: nn.RMSNorm) -> tuple[Tensor, Tensor, Tensor]:
+        """`norm(x)`, and its experts' weights and ids. It has no gradient, and skips adapters."""
+        normed, logits = router_logits(*self._stored(), x, self.bias, norm.weight, norm.eps)
+        return normed, *self._choose(logits)
 
     @property
     def is_plain_softmax(self) -> bool:
         """Whether the weights are just the largest probabilities, perhaps normalized."""
         is_biased = self.e_score_correction_bias is not None
-        return not (self.is_sigmoid or is_biased or self.scale != 1 or self.groups > 1)
+        return not is_biased and self.choice._replace(normalizes=True) == Choice(self.top_k)
 
     def extra_repr(self) -> str:
         return f"{self.top_k} of {self.qpack.shape[0]}"
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        correction = self.e_score_correction_bias
-        if self.normalizes and not self.is_sigmoid and correction is None:
-            best, ids = logits.topk(self.top_k, sorted=False)
-            return best.softmax(-1), ids
-        scores = logits.sigmoid() if self.is_sigmoid else logits.softmax(-1)
-        ranks = self._in_best_groups(scores if correction is None else scores + correction)
-        ids = ranks.topk(self.top_k, sorted=False).indices
-        weights = scores.gather(-1, ids)
-        if self.normalizes:
-            weights = weights / weights.sum(-1, keepdim=True).clamp(min=_LEAST_SUM)
-        return weights, ids
-
-    def _in_best_groups(self, ranks: Tensor) -> Tensor:
-        if self.groups == self.groups_used:
-            return ranks
-        grouped = torch.unflatten(ranks, -1, (self.groups, -1))
-        merits = grouped.topk(2).values.sum(-1)
-        best = merits.topk(self.groups_used, sorted=False).indices
-        penalties = torch.full_like(merits, -torch.inf).scatter(-1, best, 0.0)
-        return (grouped + penalties[..., None]).flatten(-2)
+        return choose_experts(self._stored(), self.choice, logits, self.e_score_correction_bias)[1:]
 
 
 def router_like(
@@ -95,3 +85,23 @@ def router_like(
 def _derived_from(original: type) -> type:
     """A Router that subclasses `original`, as transformers records router logits by class."""
     return type(original.__name__, (Router, original), {})
+
+
+def fuse_scaling_routers(model: nn.Module) -> None:
+    """Make Gemma 4's routers, which scale their input and each expert, choose in one launch."""
+    for module in model.modules():
+        if hasattr(module, "per_expert_scale"):
+            original: type = type(module)
+            module.__class__ = _with_fused_choice(original)
+
+
+@cache
+def _with_fused_choice(original: Any) -> type:
+    def forward(self: Any, x: Tensor) -> Any:
+        if not isinstance(self.proj, Quantized):
+            return original.forward(self, x)
+        logits = self.proj(self.norm(x) * self.scale * self.scalar_root_size)
+        choice = Choice(self.config.top_k_experts)
+        return choose_experts(self.proj._stored(), choice, logits, None, self.per_expert_scale)
+
+    return type(original.__name__, (original,), {"forward": forward})

@@ -78,12 +78,3 @@ def _require_equal_shares(facts: Facts, ranks: int) -> None:
         facts.header.refuse(
             f"{ranks} ranks cannot share its {keys} linear attention heads {advice}"
         )
-
-
-def cached_values(store: Store) -> int | None:
-    """KV cache elements per token, ignoring sliding windows. None for an unsupported model."""
-    try:
-        facts = read_facts(Header.of(store, str(store.path)))
-    except (DamageError, FormatError, MissingSourceError):
-        return None
-    return sum(facts.at(layer)["cached"] for layer in facts.layers)

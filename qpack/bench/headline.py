@@ -12,7 +12,7 @@ from qpack.format_spec.store import Store
 from qpack.loaders.core.extras import require_extra
 from qpack.loaders.core.placement import Cpu
 from qpack.loaders.gpu.runtime.device import SWITCHES, Device
-from .llama_bench import run_llama_bench
+from .llama_bench import placing_within, run_llama_bench
 from .random_model import Shape
 from .results import TokenRate, WholeTokens
 
@@ -37,6 +37,7 @@ def measure_tokens(
     llama_bench: Path | None,
     each_off: bool,
     announce: Callable[[str], None],
+    gpu_memory: int | None = None,
 ) -> WholeTokens:
     require_extra("hf", "timing whole tokens")
     import torch
@@ -49,7 +50,9 @@ def measure_tokens(
         else:
             path = source
         try:
-            with whole_model.opened(path, gpu, getattr(source, "layers", None)) as model:
+            with whole_model.opened(
+                path, gpu, getattr(source, "layers", None), gpu_memory
+            ) as model:
                 room = model.config.max_position_embeddings
                 positions = [n for n in POSITIONS if n + TOKENS + 2 <= room]
                 if not positions:
@@ -59,6 +62,10 @@ def measure_tokens(
                 decoding = {n: whole_model.decode_rate(model, n, TOKENS) for n in positions}
                 prefill = {n: whole_model.prompt_rate(model, n) for n in PROMPTS if n < room}
                 shares = {n: whole_model.bytes_for_a_token(model, n) / bandwidth for n in positions}
+                host_bytes, hit_rate = (
+                    model.qpack.report.host_bytes,
+                    model.qpack._backend.hit_rate(),
+                )
                 without = {}
                 for name in SWITCHES if each_off else ():
                     announce(f"Timing whole tokens without {name}")
@@ -70,14 +77,14 @@ def measure_tokens(
         del model
         torch.cuda.empty_cache()
         peer: Any = ({}, {}, None)
+        placing = placing_within(path, gpu_memory)
         if llama_bench:
             announce("Running llama-bench")
-            peer = run_llama_bench(
-                llama_bench, _as_gguf(path, folder), positions, [*prefill], TOKENS
-            )
-    return WholeTokens(
-        _rates(decoding, peer[0], shares), _rates(prefill, peer[1], {}), peer[2], without
-    )
+            gguf = _as_gguf(path, folder)
+            peer = run_llama_bench(llama_bench, gguf, positions, [*prefill], TOKENS, placing)
+    rates = (_rates(decoding, peer[0], shares), _rates(prefill, peer[1], {}))
+    flags = " ".join(map(str, placing)) if llama_bench else None
+    return WholeTokens(*rates, peer[2], without, host_bytes, hit_rate, flags)
 
 
 def measure_tokens_on_cpu(
@@ -102,7 +109,9 @@ def measure_tokens_on_cpu(
         announce("Running llama-bench")
         with tempfile.TemporaryDirectory(prefix="qpack-bench-") as folder:
             gguf = _as_gguf(path, folder)
-            peer = run_llama_bench(llama_bench, gguf, [length], [length], TOKENS, cpu.threads, runs)
+            peer = run_llama_bench(
+                llama_bench, gguf, [length], [length], TOKENS, ["-ngl", 0, "-t", cpu.threads], runs
+            )
     return WholeTokens(_rates(decoding, peer[0], shares), _rates(prefill, peer[1], {}), peer[2], {})
 
 

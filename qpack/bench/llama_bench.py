@@ -7,6 +7,8 @@ from pathlib import Path
 import msgspec
 
 from qpack.format_spec.base.errors import QpackError, os_errors
+from qpack.format_spec.gguf.tensor_roles import is_only_looked_up, layer_of
+from qpack.format_spec.store import Store
 
 
 class _Test(msgspec.Struct):
@@ -16,21 +18,48 @@ class _Test(msgspec.Struct):
     backends: str = ""
 
 
+def placing_within(path: Path, gpu_memory: int | None) -> list[object]:
+    """The options that keep llama.cpp's weights on the GPU within `gpu_memory`.
+
+    It leaves embeddings on the CPU. Next to stay there are the first layers' experts, and then
+    those whole layers.
+    """
+    with Store(path) as store:
+        tensors = [
+            t for t in store.tensors.values() if not is_only_looked_up(t.name, store.tensors)
+        ]
+    layers = 1 + max((layer_of(tensor.name) or 0 for tensor in tensors), default=0)
+
+    def fits(without_experts: int, without_layers: int) -> bool:
+        kept = (
+            tensor.nbytes
+            for tensor in tensors
+            if (layer := layer_of(tensor.name)) is None
+            or layer >= (without_experts if "_exps." in tensor.name else without_layers)
+        )
+        return gpu_memory is None or sum(kept) <= gpu_memory
+
+    if (moe := next((n for n in range(layers + 1) if fits(n, 0)), None)) is not None:
+        return ["-ngl", 999, *["--n-cpu-moe", moe] * (moe > 0)]
+    # The output layer counts as one more.
+    on_gpu = next((layers + 1 - n for n in range(layers + 1) if fits(layers, n)), 0)
+    return ["-ngl", on_gpu, "--n-cpu-moe", layers]
+
+
 def run_llama_bench(
     program: Path,
     gguf: Path,
     positions: Sequence[int],
     prompts: Sequence[int],
     tokens: int,
-    threads: int | None = None,
+    placing: Sequence[object],
     runs: int = 3,
 ) -> tuple[dict[int, float], dict[int, float], str]:
     """Decode tokens a second by position, prefill tokens a second by length, and the backends.
 
-    With `threads` it runs on the CPU. Flash attention can slow decoding down there, so the decode
-    rate is the better of the runs with and without it.
+    `placing` has its options for where to run. Flash attention can slow decoding down on a CPU, so
+    given threads, the decode rate is the better of the runs with and without it.
     """
-    placing = ["-ngl", 0, "-t", threads] if threads else ["-ngl", 999]
 
     def run(*options: object) -> list[_Test]:
         command = [program, "-m", gguf, *placing, "-r", runs, "-o", "json", *options]
@@ -47,7 +76,9 @@ def run_llama_bench(
             cause = f"its output is not llama-bench's ({error})"
         raise QpackError(f"{program} failed: {cause}")
 
-    decoding = run("-fa", "0,1" if threads else 1, "-p", 0, "-n", tokens, "-d", _listed(positions))
+    decoding = run(
+        "-fa", "0,1" if "-t" in placing else 1, "-p", 0, "-n", tokens, "-d", _listed(positions)
+    )
     prefill = run("-fa", 1, "-n", 0, "-p", _listed(prompts))
     backends = ", ".join(sorted({test.backends for test in decoding}))
     return (

@@ -84,12 +84,16 @@ class WholeTokens(msgspec.Struct, frozen=True):
     """End-to-end rates: `decoding` by position, and `prompts` by prompt length.
 
     `without` has the decode rate at the first position with each optimisation switched off.
+    `hit_rate` is the expert cache's, and `llama_cpp_options` say where llama.cpp kept its weights.
     """
 
     decoding: dict[int, TokenRate]
     prompts: dict[int, TokenRate]
     llama_cpp_backends: str | None
     without: dict[str, float]
+    host_bytes: int = 0
+    hit_rate: float | None = None
+    llama_cpp_options: str | None = None
 
 
 class ColdStart(msgspec.Struct, frozen=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from qpack.format_spec.base.errors import DeviceError, QpackError
+from qpack.format_spec.base.errors import DeviceError, QpackError, UsageError
 from qpack.format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from qpack.format_spec.store import Store
 from qpack.loaders.core.placement import Cpu
@@ -40,7 +40,7 @@ _GENERATED_TOKENS = 128
 class Options:
     """What to time. `brief` skips single matrices, files, packing and end-to-end rates.
 
-    `each_off` or `llama_bench` brings the end-to-end rates back.
+    `each_off`, `llama_bench` or `gpu_memory`, which applies only to them, brings those rates back.
     """
 
     batches: Sequence[int] = DEFAULT_BATCHES
@@ -52,9 +52,12 @@ class Options:
     device: str = "auto"
     threads: int | None = None
     activations: str = "exact"
+    gpu_memory: int | None = None
 
 
 def run_benchmark(model: Path | None, options: Options, announce: Callable[[str], None]) -> Result:
+    if (offloads := options.gpu_memory is not None) and model is None:
+        raise UsageError("--gpu-memory needs a model's file, since its routing decides the speed")
     with ExitStack() as cleanup:
         store = cleanup.enter_context(Store(model)) if model else None
         cpu, notes = Cpu(thread_count(options.threads), options.activations), list[str]()
@@ -68,12 +71,14 @@ def run_benchmark(model: Path | None, options: Options, announce: Callable[[str]
         if gpu:
             cleanup.enter_context(switched_off(gpu, *options.without))
             _measure_kernels(result, gpu, workload, options, announce)
-            if not options.brief or options.each_off or options.llama_bench:
+            if not options.brief or options.each_off or options.llama_bench or offloads:
                 announce("Timing whole tokens")
                 _measure_tokens(result, model, gpu, options, announce)
         else:
             if options.tune or options.without or options.each_off:
                 notes.append("--tune, --without and --each-off do nothing on the CPU.")
+            if offloads:
+                notes.append("--gpu-memory does nothing on the CPU.")
             result.switched_off = []
             types = {shape.kind.name for shape in workload.quantized_shapes} if store else None
             run_on_cpu.measure_kernels(result, cpu, types, announce)
@@ -84,6 +89,9 @@ def run_benchmark(model: Path | None, options: Options, announce: Callable[[str]
             return result
         announce("Timing packing and unpacking")
         result.cpu = measure_cpu(workload)
+        if gpu and offloads:
+            notes.append("Loads and the fp16 model were not timed: they need it all on the GPU.")
+            return result
         announce("Timing conversion and loads")
         _measure_files(result, model, gpu)
         if gpu and model:
@@ -116,10 +124,10 @@ def _measure_tokens(
     bandwidth, asked = result.gpu.copy_gb_per_second * 1e9, (options.llama_bench, options.each_off)
     try:
         result.whole_tokens = measure_tokens(
-            model or SYNTHETIC_SHAPE, gpu, bandwidth, *asked, announce
+            model or SYNTHETIC_SHAPE, gpu, bandwidth, *asked, announce, options.gpu_memory
         )
     except (OSError, QpackError) as error:
-        result.ok &= not any(asked)
+        result.ok &= not any(asked) and options.gpu_memory is None
         result.notes.append(f"Whole tokens were not timed: {error}")
 
 

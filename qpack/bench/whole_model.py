@@ -29,11 +29,17 @@ _DISTINCT_LAYERS = 2
 
 
 @contextmanager
-def opened(path: Path, gpu: Device, layers: int | None = None) -> Iterator[Any]:
+def opened(
+    path: Path, gpu: Device, layers: int | None = None, gpu_memory: int | None = None
+) -> Iterator[Any]:
     """Load the model on a GPU. With `layers`, clone its layers until there are that many."""
     header = Header.read(path, None)
     model = build_model(
-        header, read_config(header), "cuda" if gpu.label == "cpu" else gpu.label, "float16"
+        header,
+        read_config(header),
+        "cuda" if gpu.label == "cpu" else gpu.label,
+        "float16",
+        gpu_memory=gpu_memory,
     )
     with model.qpack:
         held = model.base_model.layers if layers else []

@@ -177,6 +177,10 @@ def _show_tokens(tokens: WholeTokens, share: str) -> None:
         else ["", ""]
     )
     print_table(["", "tokens/s", share, *peer], rows, right=range(1, 5), indent=2)
+    if tokens.host_bytes:
+        hits = "" if tokens.hit_rate is None else f", {tokens.hit_rate:.0%} hit rate"
+        other = f"; llama.cpp has {tokens.llama_cpp_options}" if tokens.llama_cpp_options else ""
+        say(f"  {format_size(tokens.host_bytes)} in host memory{hits}{other}")
 
 
 def _show_switches(result: Result, step: DecodeStep) -> None:

@@ -11,6 +11,7 @@ import click
 from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.core.extras import require_extra
 from qpack.loaders.decoding.conversation import Conversation
+from qpack.loaders.models.forecast import USUAL_CONTEXT
 from qpack.loaders.models.tokenizer.rendering import (
     TemplateError,
     chat_template_of,
@@ -54,11 +55,22 @@ def chat(
     """
     prepare_to_render()
     require_extra("hf", "qpack chat")
-    from qpack.hf import Generator
+    from qpack.loaders.decoding.generator import Generator, context_for
 
     sampling, is_terminal = take_sampling(options), sys.stdin.isatty() and sys.stdout.isatty()
-    with LoadedModel(file, options, "lower --context", chat_template) as loaded:
-        chat_template_of(loaded.tokenizer)
+
+    def least_context(opened: Any) -> int:
+        chat_template_of(opened.tokenizer)
+        most = context_for(opened, context)
+        return most if context else min(most, USUAL_CONTEXT)
+
+    with LoadedModel(
+        file, options, "lower --context", least_context, chat_template, True
+    ) as loaded:
+        if context:
+            context = loaded.context
+        elif (room := loaded.largest_context) and room < context_for(loaded.model, None):
+            tell(f"context {(context := room):,} tokens, all that fits; --context sets another")
         generator = Generator(loaded.model, loaded.tokenizer, context=context)
         conversation = Conversation(
             loaded.tokenizer, generator.context, count or sys.maxsize, think

@@ -2,44 +2,29 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from fractions import Fraction
 
 import click
 import msgspec
 
 from qpack.converter.verify import damaged_chunks
-from qpack.format_spec.base.errors import DamageError, MissingSourceError, UsageError, warn
-from qpack.format_spec.base.sizes import format_size, parse_size
-from qpack.format_spec.gguf.dimensions import cache_bytes_a_token, context_length
+from qpack.format_spec.base.errors import DamageError, MissingSourceError, warn
+from qpack.format_spec.base.sizes import parse_size
 from qpack.format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from qpack.format_spec.store import Store
-from qpack.loaders.core.parts import Part
-from qpack.loaders.core.placement import Gpu
-from qpack.loaders.core.plan import Planner
+from qpack.loaders.core.placement import Placement
 from qpack.loaders.core.report import Report, make_report
+from qpack.loaders.gpu.cards import card_named
 from qpack.loaders.gpu.discovery import resolve_arch
-from qpack.loaders.gpu.forecast import GpuMemory, quantized_bytes_by_path
-from qpack.loaders.models.verdict import cached_values, runs_in_transformers
+from qpack.loaders.models.forecast import Forecast
+from qpack.loaders.models.verdict import runs_in_transformers
 from qpack.loaders.sources import locate
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option
 from .output.display import counted, format_support, print_facts, print_json, say
+from .output.fit import Fitting
 from .output.progress import showing_progress
-
-_CACHE_ITEM_BYTES = 2
-
-
-class Fit(msgspec.Struct, frozen=True):
-    """The VRAM that a model needs. `fits` and `largest_context` are None without --memory."""
-
-    gpu_bytes: int
-    peak_gpu_bytes: int
-    context: int | None
-    cache_bytes: int
-    total_gpu_bytes: int
-    memory_bytes: int | None
-    fits: bool | None
-    largest_context: int | None
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -70,7 +55,7 @@ def _parse_percent(_: click.Context, __: click.Parameter, text: str | None) -> F
 @click.argument("model", type=PATH)
 @click.option(
     "--arch",
-    help="The GPU architecture to check for, such as sm_70, or native for the local GPU.  "
+    help="The GPU to check for: a card such as 4090, an architecture such as sm_70, or native.  "
     f"[default: the one an artifact was packed for, or {DEFAULT_ARCH}]",
 )
 @click.option(
@@ -89,12 +74,18 @@ def _parse_percent(_: click.Context, __: click.Parameter, text: str | None) -> F
     "--context",
     type=click.IntRange(1, 1 << 48),
     metavar="TOKENS",
-    help="Include a KV cache of this many tokens in the VRAM needed.",
+    help="Include the KV cache and the activations for this many tokens in the VRAM needed.",
 )
 @click.option(
     "--memory",
     metavar="SIZE",
-    help="Exit with 1 if the model would need more VRAM than this, such as 24GiB.",
+    help="Exit with 1 if the model would need more VRAM than this, such as 24GiB.  "
+    "[default: that of a card named in --arch]",
+)
+@click.option(
+    "--offload",
+    is_flag=True,
+    help="Count the model as fitting if it runs with some weights in host memory.",
 )
 @source_option
 @json_option
@@ -105,30 +96,35 @@ def check(
     min_packed: Fraction | None,
     context: int | None,
     memory: str | None,
+    offload: bool,
     source: str | None,
     as_json: bool,
 ) -> None:
-    """Show how a model would load on a GPU, and the VRAM it needs.
+    """Show whether a model would run on a GPU, how, and the VRAM it needs.
 
     MODEL is a GGUF or a .qpack artifact. Nothing is loaded, so this works without a GPU.
     """
-    limit = None if memory is None else parse_size(memory)
+    card = card_named(arch or "")
+    limit = parse_size(memory) if memory is not None else card.memory if card else None
+    if offload and limit is None:
+        raise click.UsageError("--offload needs --memory, or a card's name in --arch")
     is_gate = strict or min_packed is not None or limit is not None
     with Store(*locate(model, source)) as store:
-        arch = resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
-        gpu = Gpu(parse_arch(arch))
-        planner = Planner(store.manifest, gpu, path=store.path, source=store.given_source)
-        placements = [planner.place(Part.of(tensor)) for tensor in store.manifest.tensors]
-        fit = _fit(store, GpuMemory.of(placements), context, limit)
+        arch = (
+            card.arch if card else resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
+        )
+        fitting = Fitting(Forecast.of(store, parse_arch(arch)), context, limit, offload)
+        fit, run = fitting.figures(), fitting.offloaded or fitting.whole
         source_found, obstacle = _try_files(store, thoroughly=is_gate)
         servable = runs_in_transformers(store)
-    report = make_report(model, "cuda", planner, placements)
-    by_path, longest = quantized_bytes_by_path(placements), context_length(store.manifest)
+    report = make_report(model, "cuda", run.planner, run.placements)
+    by_path = _quantized_bytes_by_path(run.placements)
     failures = [f"a load would fail here: {obstacle}"] if obstacle else []
     if min_packed is not None and 100 * by_path["packed"] < min_packed * sum(by_path.values()):
         failures.append(f"less than {float(min_packed):g}% of the quantized bytes run packed")
+    others = list(failures)
     if fit.fits is False:
-        failures.append(f"it {_describe_fit(fit, longest)}")
+        failures.append(fitting.needs())
     fallbacks = [tensor.name for tensor in report.tensors if tensor.fallback]
     ok = not (failures or fallbacks)
     verdict = Verdict(ok, failures, fallbacks, source_found, by_path, *servable)
@@ -139,7 +135,7 @@ def check(
         del found["seconds"]
         print_json(found)
     else:
-        _print_check(verdict, fit, report, longest)
+        _print_check(verdict, others, fitting, report)
     if (is_gate and failures) or (strict and fallbacks):
         sys.exit(EXIT_NO)
 
@@ -167,53 +163,29 @@ def _try_files(store: Store, thoroughly: bool) -> tuple[bool, str]:
         return True, next(iter(damaged_chunks(store, progress)), "")
 
 
-def _fit(store: Store, needs: GpuMemory, context: int | None, limit: int | None) -> Fit:
-    manifest, values = store.manifest, cached_values(store)
-    try:
-        each = cache_bytes_a_token(manifest) if values is None else _CACHE_ITEM_BYTES * values
-    except UsageError:
-        if context:
-            raise
-        each = 0
-    if context and context > (longest := context_length(manifest) or context):
-        warn(f"the model's context length is {counted(longest, 'token')}, not {context:,}")
-    cache = each * (context or 0)
-    total = needs.with_cache(cache)
-    return Fit(
-        gpu_bytes=needs.weights,
-        peak_gpu_bytes=needs.while_loading,
-        context=context,
-        cache_bytes=cache,
-        total_gpu_bytes=total,
-        memory_bytes=limit,
-        fits=None if limit is None else total <= limit,
-        largest_context=needs.largest_context(limit, each) if each and limit is not None else None,
-    )
+def _quantized_bytes_by_path(placements: Sequence[Placement]) -> dict[str, int]:
+    """The GGUF bytes of quantized tensors on each path. Replayed tensors count as packed."""
+    found = dict.fromkeys(["packed", "raw", "expanded", "unsupported"], 0)
+    for placement in placements:
+        if placement.tensor.type.block_weights != 1:
+            path = {"replayed": "packed", "dense": "expanded"}.get(placement.path, placement.path)
+            found[path] += placement.tensor.nbytes
+    return found
 
 
-def _print_check(verdict: Verdict, fit: Fit, report: Report, longest: int | None) -> None:
+def _print_check(verdict: Verdict, failures: list[str], fitting: Fitting, report: Report) -> None:
+    """`failures` are those other than a lack of memory."""
     by_path = verdict.quantized_bytes
-    if verdict.failures:
-        headline = "FAILED:"
-    elif verdict.fallbacks:
+    if verdict.fallbacks:
         headline = f"FALLBACK: {counted(len(verdict.fallbacks), 'tensor')};"
     else:
         headline = "PARTLY RAW:" if by_path["raw"] else "OK:"
-    say(f"{headline} {_describe_shares(by_path)}")
-    for failure in verdict.failures:
-        say(f"  {failure}")
-    weights, peak = format_size(fit.gpu_bytes), format_size(fit.peak_gpu_bytes)
-    cache = fit.context and f"{format_size(fit.cache_bytes)} for {counted(fit.context, 'token')}"
-    whole = _describe_fit(fit, longest) if fit.fits else cache and format_size(fit.total_gpu_bytes)
-    say()
-    print_facts(
-        {
-            "GPU memory": f"{weights}, and {peak} while loading",
-            "KV cache": cache,
-            "the whole": whole,
-            "runs in transformers": format_support(verdict.servable, verdict.why_not_servable),
-        }
-    )
+    answers = [f"FAILED: {failure}" for failure in failures] + fitting.answer(report)
+    shares = _describe_shares(by_path)
+    for line in [*answers, f"  {shares}" if verdict.failures else f"{headline} {shares}", ""]:
+        say(line)
+    support = format_support(verdict.servable, verdict.why_not_servable)
+    print_facts(fitting.facts() | {"runs in transformers": support})
     for line in ["", *str(report).splitlines(), *report.warnings]:
         say(line)
 
@@ -236,14 +208,3 @@ def _percent(part: int, whole: int) -> str:
         if part in (0, whole)
         else f"{min(max(part / whole, 0.001), 0.999):.1%}"
     )
-
-
-def _describe_fit(fit: Fit, longest: int | None) -> str:
-    assert fit.memory_bytes is not None
-    needed, limit = format_size(fit.total_gpu_bytes), format_size(fit.memory_bytes)
-    text = f"needs {needed}, which {'fits' if fit.fits else 'does not fit'} in {limit}"
-    if not fit.largest_context:
-        return text if fit.largest_context is None else f"{text}; no context would fit"
-    text += f"; a context of up to {counted(fit.largest_context, 'token')} would fit"
-    is_beyond = longest is not None and fit.largest_context > longest
-    return f"{text} (the model takes {longest:,})" if is_beyond else text

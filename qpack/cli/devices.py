@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from qpack.format_spec.base.errors import DeviceError, FallbackWarning, warn
+from qpack.format_spec.base.sizes import parse_size
 from qpack.loaders.core.plan import ACTIVATIONS
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.install import list_cards
@@ -31,6 +32,13 @@ _OPTIONS = (
         show_default=True,
         help="On the CPU: exact keeps the activations in floating point; int8 quantizes them "
         "as llama.cpp does, and is faster.",
+    ),
+    click.option(
+        "--gpu-memory",
+        metavar="SIZE",
+        callback=lambda _, __, size: None if size is None else parse_size(size),
+        help="The most that weights may take on the GPU, such as 10GiB. The rest stay in host "
+        "memory.  [default: what is free, less the KV cache and a reserve; in bench, no limit]",
     ),
 )
 

@@ -90,7 +90,7 @@ def eval(
     first, *others = models = list(map(_Candidate.read, files))
     for other in others:
         _require_same_vocabulary(first, other)
-    context = _window_for(models, context)
+    context = window = _window_for(models, context)
     require_extra("hf", "qpack eval")
     from qpack.loaders.decoding.perplexity import Evaluation
     from qpack.loaders.hf.pretrained import read_config
@@ -105,7 +105,7 @@ def eval(
             )
         for model in models:
             own = options | {"source": model.source, "tokenizer": tokenizer}
-            with LoadedModel(model.header.path, own, "lower --context") as loaded:
+            with LoadedModel(model.header.path, own, "lower --context", lambda _: window) as loaded:
                 loaded.tell_device()
                 with showing_progress(f"Scoring {model.size.file}", "window") as progress:
                     scores = evaluation.score(loaded.model, bool(others), progress)

@@ -9,7 +9,7 @@ import msgspec
 
 from qpack.loaders.core.extras import require_extra
 from qpack.loaders.decoding.conversation import opening
-from qpack.loaders.decoding.prompts import encode_prompt
+from qpack.loaders.decoding.prompts import Prompt, encode_prompt
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
 from .loading import LoadedModel
 from .options import PATH, json_option
@@ -36,6 +36,8 @@ class Generation(msgspec.Struct, frozen=True):
     tokens_per_second: float | None
     cuda_graph: bool
     paths: list[str]
+    host_bytes: int
+    hit_rate: float | None
     reasoning: str | msgspec.UnsetType = msgspec.UNSET
 
 
@@ -75,13 +77,21 @@ def generate(
     is_sampled = not given.keys().isdisjoint(_NEUTRAL)
     sampling: Any = _NEUTRAL | {"do_sample": is_sampled, "repetition_penalty": 1.0} | given
     prompt = _read_prompt() if prompt is None else prompt
-    with LoadedModel(file, options, "shorten the prompt, lower -n", chat_template) as loaded:
-        context = context_for(loaded.model, context)
-        messages = [*opening(system), {"role": "user", "content": prompt}]
-        encoded = encode_prompt(loaded.tokenizer, messages if chat else prompt, context, think)
+    messages, encoded = [*opening(system), {"role": "user", "content": prompt}], Prompt([])
+
+    def encode(opened: Any) -> int:
+        nonlocal encoded
+        most = context_for(opened, context)
+        encoded = encode_prompt(opened.tokenizer, messages if chat else prompt, most, think)
         # LongRoPE picks its factors by the size of the context, so that is no more than needed.
-        context = min(context, max(len(encoded.ids), 1) + count)
-        generator = Generator(loaded.model, loaded.tokenizer, context=context, keep_cache=False)
+        return min(most, max(len(encoded.ids), 1) + count)
+
+    with LoadedModel(
+        file, options, "shorten the prompt, lower -n", encode, chat_template
+    ) as loaded:
+        generator = Generator(
+            loaded.model, loaded.tokenizer, context=loaded.context, keep_cache=False
+        )
         reply = generator.stream(encoded, count, stop=stops, think=think, **sampling)
         if as_json:
             list(reply)
@@ -100,6 +110,8 @@ def generate(
             tokens_per_second=reply.tokens_per_second,
             cuda_graph=generator._replays_graph,
             paths=sorted({weight.path for weight in loaded.model.qpack.values()}),
+            host_bytes=loaded.model.qpack.report.host_bytes,
+            hit_rate=loaded.model.qpack._backend.hit_rate(),
             reasoning=reply.reasoning or msgspec.UNSET,
         )
     loaded.tell_device()
@@ -123,3 +135,5 @@ def _tell_timings(result: Generation) -> None:
     tell(f"load    {result.load_seconds:.2f} s on {result.device} ({how})")
     tell(f"prompt  {counted(len(result.prompt_tokens), 'token')} in {result.prompt_seconds:.2f} s")
     tell(f"output  {counted(len(result.tokens), 'token')}{speed}{graph} ({result.stopped_by})")
+    if result.hit_rate is not None:
+        tell(f"experts {result.hit_rate:.0%} hit rate in the GPU's cache")

@@ -42,6 +42,7 @@ class Memory:
 
     def __init__(self):
         self._regions: list[_Region] = []  # Disjoint, and sorted by address.
+        self._bus_bytes = ctypes.c_uint64()
 
     def allocate(self, nbytes: int) -> int:
         """Reserve unwritten bytes. Pages cost nothing until they are touched."""
@@ -53,6 +54,17 @@ class Memory:
             _Region(address, nbytes, written=False, storage=storage)
         ]
         return address
+
+    def map_host(self, memory: np.ndarray) -> int:
+        """Admit pinned host memory. As under WSL, kernels reach it only at another address."""
+        region = self._region_holding(self.allocate(memory.size), memory.size)
+        region.bytes, region.written, region.bytes_read = memory, None, self._bus_bytes
+        return region.start
+
+    @property
+    def bus_bytes(self) -> int:
+        """What kernels have read of host memory so far, in whole sectors for each request."""
+        return self._bus_bytes.value
 
     def release(self, address: int) -> None:
         """Forget the allocation or mapping that starts at `address`."""

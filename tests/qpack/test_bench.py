@@ -5,6 +5,7 @@ import json
 import sys
 from types import SimpleNamespace
 
+import gguf
 import pytest
 import torch
 from click.testing import CliRunner
@@ -13,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 import qpack
 from qpack.bench import cpu_matmul, headline, random_model, run, whole_model
 from qpack.bench.gpu import torch_int4
-from qpack.bench.llama_bench import run_llama_bench
+from qpack.bench.llama_bench import placing_within, run_llama_bench
 from qpack.bench.workload import model_workload, synthetic_workload
 from qpack.cli import main
 from qpack.format_spec.store import Store
@@ -26,6 +27,7 @@ from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import SWITCHES
 from tests.support.language_models import write_model
 from tests.support.models import random_blocks, write_gguf
+from tests.support.outlines import QWEN3_30B, shrunk, write_outline
 from tests.support.products import EXACT, activations, make_artifact, relative_error, true_product
 
 TENSORS = {
@@ -289,7 +291,42 @@ def test_whole_tokens_are_set_beside_llama_bench(clocked, small_model, tmp_path)
 @pytest.mark.parametrize("body, cause", [("echo no >&2; exit 1", "no"), ("echo 1", "its output")])
 def test_a_llama_bench_that_fails_is_named(tmp_path, body, cause):
     with pytest.raises(qpack.QpackError, match=f"llama-bench failed: {cause}"):
-        run_llama_bench(fake_peer(tmp_path, body), tmp_path, [1], [1], 1)
+        run_llama_bench(fake_peer(tmp_path, body), tmp_path, [1], [1], 1, [])
+
+
+@pytest.mark.parametrize(
+    ("experts", "options"),
+    [
+        (4, "-ngl 999"),
+        (3, "-ngl 999 --n-cpu-moe 1"),
+        (0, "-ngl 999 --n-cpu-moe 4"),
+        (-0.01, "-ngl 4 --n-cpu-moe 4"),
+    ],
+)
+def test_llama_cpp_is_held_to_the_same_gpu_memory(tmp_path, experts, options):
+    """The cap is the dense weights and so many layers' experts."""
+    path = write_outline(tmp_path, shrunk(QWEN3_30B, block_count=4))
+    sizes = {
+        t.name: int(t.n_bytes)
+        for t in gguf.GGUFReader(path).tensors
+        if t.name != "token_embd.weight"
+    }
+    each = sum(size for name, size in sizes.items() if "_exps" in name) // 4
+    limit = sum(sizes.values()) + int((experts - 4) * each)
+    assert " ".join(map(str, placing_within(path, limit))) == options
+
+
+def test_whole_tokens_are_timed_with_experts_in_host_memory(clocked, small_model, tmp_path):
+    path = write_outline(tmp_path, shrunk(QWEN3_30B, block_count=1, context_length=64))
+    peer = fake_peer(tmp_path, f'echo "$@" > {tmp_path}/words; echo []')
+    found = bench(
+        path, "--brief", "--batch", 1, "--gpu-memory", "1MB", "--llama-bench", peer, "--json"
+    )
+    assert (
+        found["whole_tokens"]["host_bytes"] > 1e6
+        and "--n-cpu-moe 1" in (tmp_path / "words").read_text()
+    )
+    assert "needs a model's file" in bench("--gpu-memory", "1MB", status=2)
 
 
 def test_each_change_can_be_switched_off(clocked, small_model):

@@ -15,6 +15,7 @@ from tests.loaders.gpu.test_compile import ARCHS
 from tests.support.commands import ROOT
 from tests.support.files import forge
 from tests.support.models import forget_kernels, random_blocks, write_gguf
+from tests.support.outlines import GEMMA3_27B, QWEN3_6_35B, QWEN3_30B, write_outline
 from tests.support.products import make_artifact
 
 TENSORS = {"w": random_blocks("Q4_K", 20, 256), "norm": random_blocks("F32", 8)}
@@ -143,16 +144,63 @@ def test_raw_tensors_are_not_called_ok_and_all_packed_is_100(tmp_path):
 
 def test_the_context_that_is_named_is_the_largest_that_fits():
     model = ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"
-    args = (model, "--memory", "64MB")
+    args = (model, "--memory", "640MB")
     status, text = check(*args, "--context", 10**6)
     largest = int(re.search(r"up to ([\d,]+) tokens would fit", text)[1].replace(",", ""))
     assert status == 1 and "the model's context length is" in text
     assert [check(*args, "--context", largest + more)[0] for more in (0, 1)] == [0, 1]
     found = check(*args, "--context", largest, "--json")[1]
-    assert found["total_gpu_bytes"] == found["gpu_bytes"] + found["cache_bytes"] <= 64_000_000
-    status, text = check(model, "--memory", found["peak_gpu_bytes"] - 1)
+    parts = [found[f"{name}_bytes"] for name in ("gpu", "cache", "working", "cuda")]
+    assert found["total_gpu_bytes"] == sum(parts) <= 640_000_000
+    least = found["peak_gpu_bytes"] + found["cuda_bytes"]
+    status, text = check(model, "--memory", least - 1)
     assert status == 1 and "no context would fit" in text
-    assert check(model, "--memory", found["peak_gpu_bytes"])[0] == 0
+    assert check(model, "--memory", least)[0] == 0
+
+
+def test_sliding_and_recurrent_layers_count_by_their_own_size(tmp_path):
+    found = check(write_outline(tmp_path, GEMMA3_27B), "--context", 32768, "--json")[1]
+    assert found["cache_bytes"] == (10 * 32768 + 52 * 2048) * 2 * 16 * 128 * 2
+    assert 19 < found["total_gpu_bytes"] / 2**30 < 20
+    found = check(write_outline(tmp_path, QWEN3_6_35B), "--context", 1000, "--json")[1]
+    assert found["cache_bytes"] == 10 * 1000 * 2 * 2 * 256 * 2 + 30 * (
+        4 * 32 * 128**2 + 2 * 8192 * 4
+    )
+
+
+def test_a_model_that_does_not_fit_is_told_how_it_would_run(tmp_path):
+    path = write_outline(tmp_path, QWEN3_30B)
+    status, text = check(path, "--arch", "3060")
+    answer, how = text.splitlines()[:2]
+    assert status == 1 and re.fullmatch(r"DOES NOT FIT: it needs 1\d\.\d GiB, .* 12.0 GiB", answer)
+    assert re.search(r"1\d\.\d GiB in host memory, and 6\d% of the experts cached", how)
+    status, found = check(path, "--memory", "12GiB", "--offload", "--context", 32768, "--json")
+    assert (status, found["fits"], found["ok"]) == (0, True, True)
+    assert 0.99 < found["total_gpu_bytes"] / (12 << 30) <= 1 and 0.3 < found["cached_share"] < 0.5
+    assert found["host_bytes"] == sum(
+        t["nbytes"] for t in found["tensors"] if t["home"] == "pinned"
+    )
+    assert check(path, "--arch", "3060", "--offload")[1].startswith("FITS WITH OFFLOADING: ")
+    status, text = check(path, "--memory", "2GiB", "--offload", "--context", 32768)
+    assert status == 1 and "offloading would not help" in text
+    status, text = check(path, "--arch", "4090")
+    assert status == 0 and text.startswith("FITS: ")
+    assert check(path, "--offload")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "arch", "gib"),
+    [
+        (["4090"], "sm_89", 24),
+        (["NVIDIA GeForce RTX 4070 Ti SUPER"], "sm_89", 16),
+        (["rtx3060"], "sm_86", 12),
+        (["A100-80GB"], "sm_80", 80),
+        (["5090", "--memory", "8GiB"], "sm_120", 8),
+    ],
+)
+def test_a_card_s_name_gives_its_architecture_and_memory(tmp_path, words, arch, gib):
+    found = check(make_artifact(tmp_path, TENSORS), "--arch", *words, "--json")[1]
+    assert (found["arch"], found["memory_bytes"]) == (arch, gib << 30)
 
 
 @pytest.mark.parametrize(

@@ -196,9 +196,9 @@ def test_usage_into_a_closed_pipe_is_an_error(args):
     os.close(writer)
 
 
-def test_a_crash_is_not_a_no(tmp_path):
+def test_a_crash_is_not_a_no():
     prelude = "from qpack.converter import verify; verify.verify = None"
-    result = finish(start("verify", tmp_path, prelude=prelude))
+    result = finish(start("verify", __file__, prelude=prelude))
     assert result.returncode == 2 and "TypeError" in result.stderr
 
 

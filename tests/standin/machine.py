@@ -34,16 +34,21 @@ class Heap:
 
     def __init__(self):
         self._blocks = {}
+        # The device's addresses of registered host memory, by the host's.
+        self.mapped = {}
 
     @property
     def used(self):
-        return sum(block.size for block in self._blocks.values())
+        return sum(b.size for at, b in self._blocks.items() if at not in self.mapped.values())
 
     def allocate(self, nbytes):
         block = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
         block[:_POISONED_BYTES] = 0xFF
         self._blocks[block.ctypes.data] = block
         return block.ctypes.data
+
+    def map(self, address, memory):
+        self._blocks[address], self.mapped[memory.ctypes.data] = memory, address
 
     def free(self, address):
         del self._blocks[address]
@@ -52,9 +57,10 @@ class Heap:
         return any(at <= address <= at + b.size - nbytes for at, b in list(self._blocks.items()))
 
     def view(self, address, nbytes):
-        if not self.holds(address, nbytes):
-            raise ptx.Fault(f"{nbytes} bytes at {address:#x} are not in this device's memory")
-        return host_bytes(address, nbytes)
+        for at, block in list(self._blocks.items()):
+            if at <= address <= at + block.size - nbytes:
+                return block[address - at :][:nbytes]
+        raise ptx.Fault(f"{nbytes} bytes at {address:#x} are not in this device's memory")
 
 
 class Gpu:
@@ -93,6 +99,7 @@ class Thread:
 class Machine:
     def __init__(self):
         self.gpus, self.pinned = [Gpu(0), Gpu(1)], Heap()
+        self.pinnable_bytes = CAPACITY
         self.complaints, self._lock = [], threading.RLock()
         self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
         self._threads = defaultdict(Thread)

@@ -16,7 +16,7 @@ def complaints():
 
 
 # These are about CUDA itself, or about each of transformers' classes, so all their cases run.
-IN_FULL = ("test_cuda", "test_cupy", "test_planted_faults", "test_architectures")
+IN_FULL = ("test_cuda", "test_cupy", "test_planted_faults", "test_architectures", "test_offloading")
 
 
 def pytest_collection_modifyitems(config, items):

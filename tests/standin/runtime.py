@@ -156,7 +156,27 @@ def cudaFreeHost(address: Handle):
 
 
 @_with_context
+def cudaHostRegister(address: Handle, nbytes: c_size_t):
+    machine.check_safe("pinning memory")
+    gpu, memory = machine.current_gpu(), host_bytes(address, nbytes)
+    if nbytes > machine.pinnable_bytes:
+        return Status.OUT_OF_MEMORY
+    gpu.heap.map(gpu.kernel_memory.map_host(memory), memory)
+
+
+@_with_context
+def cudaHostUnregister(address: Handle):
+    machine.check_safe("unpinning memory")
+    (gpu,) = (gpu for gpu in machine.gpus if address in gpu.heap.mapped)
+    gpu.free(gpu.heap.mapped[address])
+    del gpu.heap.mapped[address]
+
+
+@_with_context
 def cudaPointerGetAttributes(attributes: Handle, address: Handle):
+    address = next(
+        (g.heap.mapped[address] for g in machine.gpus if address in g.heap.mapped), address
+    )
     gpu = machine.owner_of(address)
     kind = 2 if gpu else int(machine.pinned.holds(address))
     memmove(attributes, struct.pack("iiQQ", kind, gpu.index if gpu else 0, address, 0), 24)

@@ -92,9 +92,9 @@ class InterpretedDevice(Device):
         self.arch, self.multiprocessors, self.capacity = arch, multiprocessors, capacity
         self.memory, self.shared_bytes = ptx.Memory(), SHARED_KIB.get(arch, 99) << 10
         self.launches, self.gemms = [], 0
-        self.used = self.peak = self.pinned_bytes = self.uploaded = 0
+        self.used = self.peak = self.pinned_bytes = self.uploaded = self.mapped = 0
         self.count_traffic, self.poisons_new_arrays = False, True
-        self.truncate_mma_bits = None
+        self.truncate_mma_bits, self.runs_backward = None, False
         self._pending = defaultdict(list)
         self._streams = itertools.count(1)
         self._pinned = []
@@ -143,6 +143,15 @@ class InterpretedDevice(Device):
         self.pinned_bytes = max(self.pinned_bytes, nbytes * len(self._pinned))
         return buffer
 
+    def map_host(self, memory):
+        self.mapped += memory.size
+        address = self.memory.map_host(memory)
+        return Allocation(address, functools.partial(self._unmap, address, memory.size))
+
+    def _unmap(self, address, nbytes):
+        self.memory.release(address)
+        self.mapped -= nbytes
+
     @contextlib.contextmanager
     def new_stream(self):
         stream = next(self._streams)
@@ -189,6 +198,7 @@ class InterpretedDevice(Device):
         interpreted = _interpreted(kernel, self.arch)
         assert shared_bytes + interpreted.static_shared_bytes <= self.shared_bytes
         options = {"truncate_mma_bits": self.truncate_mma_bits, "shared_bytes": shared_bytes}
+        options["backward"] = self.runs_backward
         self._queue(
             stream, interpreted.launch, self.memory, grid, block, arguments, traffic, **options
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu.engines import TENSOR_CORE
-from . import attention, kernels, launches, memory, occupancy
+from . import attention, bus, kernels, launches, memory, occupancy
 from .cards import CARDS
 from .kernels import BUDGETS, Count
 
@@ -18,19 +18,22 @@ _PACKED = {one.contract.type: name for name, one in LAYOUTS.items() if one.varia
 
 def show_kernels(counts: Sequence[Count]) -> None:
     print(
-        "layout           pipeline       batch  arch  per weight  budget  registers  spills  run-on"
+        "layout           pipeline          batch  arch  per weight  budget  registers  spills"
+        "  run-on"
     )
     for found in counts:
         kernel, run_on = found.kernel, found.run_on or ""
         print(
-            f"{kernel.layouts[0].name:<17}{kernel.pipeline:<11}{kernel.tokens:>5}{found.arch:>6}"
+            f"{kernel.layouts[0].name:<17}{kernel.pipeline + ' routed' * kernel.routed:<15}"
+            f"{kernel.tokens:>8}{found.arch:>6}"
             f"{found.per_weight:>12.2f}{found.budget or '':>8}{found.registers:>11}"
             f"{found.spilled_bytes:>8}{run_on:>8}".rstrip()
         )
 
 
 def summarize(counts: Sequence[Count]) -> dict[str, Any]:
-    on_h100 = {(c.kernel.layouts[0].name, c.kernel.tokens): c for c in counts if c.arch == 90}
+    dense = [count for count in counts if not count.kernel.routed]
+    on_h100 = {(c.kernel.layouts[0].name, c.kernel.tokens): c for c in dense if c.arch == 90}
     traffic = {
         (kind, tokens): memory.traffic(name, tokens)
         for kind, name in _PACKED.items()
@@ -41,12 +44,23 @@ def summarize(counts: Sequence[Count]) -> dict[str, Any]:
         "launches_per_layer": every,
         "matmul_launches_per_layer": matmuls,
         "launches_per_routed_layer": launches.per_routed_layer(),
+        "launches_per_token": {model: launches.per_token(model) for model in launches.MODELS},
         "bytes_in_flight": {kind: memory.bytes_in_flight(name) for kind, name in _PACKED.items()},
         "activation_traffic": round(traffic["Q4_K", 16][0], 3),
         "attention_blocks": {card: attention.thread_blocks(card) for card in CARDS},
         "attention_traffic": max(map(attention.traffic, attention.HEADS)),
         "resident_warps": {card: occupancy.resident_warps(card) for card in CARDS},
         "useful_columns": {card: round(occupancy.useful_columns(card), 3) for card in CARDS},
+        "busy_multiprocessors": {
+            card: round(occupancy.busy_multiprocessors(card), 3) for card in CARDS
+        },
+        "bus_traffic": bus.traffic(),
+        "mmas_per_tile": {
+            card: c.mmas
+            for card, (arch, _) in CARDS.items()
+            for c in dense
+            if (c.kernel.layouts[0].name, c.kernel.tokens, c.arch) == (_PACKED["Q4_K"], 16, arch)
+        },
         "bank_conflicts": sum(conflicts for _, conflicts in traffic.values()),
         "instructions_per_weight": {
             kind: {m: round(on_h100[name, m].per_weight, 3) for m in TENSOR_CORE.passes}
@@ -65,10 +79,17 @@ def failures(summary: dict[str, Any], counts: Sequence[Count]) -> Iterator[str]:
     ):
         if summary[key] > BUDGETS[key]:
             yield f"{key} is {summary[key]}, over {BUDGETS[key]}"
-    for key in ("bytes_in_flight", "resident_warps", "useful_columns"):
+    for key in ("bytes_in_flight", "resident_warps", "useful_columns", "busy_multiprocessors"):
         for name, count in summary[key].items():
             if count < BUDGETS[key]:
                 yield f"{key} is {count} for {name}, under {BUDGETS[key]}"
+    for key in ("launches_per_token", "mmas_per_tile"):
+        for name, count in summary[key].items():
+            if count > BUDGETS[key][name]:
+                yield f"{key} is {count} for {name}, over {BUDGETS[key][name]}"
+    for name, ratio in summary["bus_traffic"].items():
+        if abs(ratio - 1) > BUDGETS["bus_traffic"]:
+            yield f"{name} reads {ratio:.2f} times the missed experts' bytes from host memory"
     for card, blocks in summary["attention_blocks"].items():
         if blocks < CARDS[card][1]:
             yield f"attention has {blocks} thread blocks, fewer than the {card}'s multiprocessors"

@@ -14,7 +14,11 @@ CARDS = {"RTX 3090": (86, 82), "RTX 4090": (89, 128), "RTX 5090": (120, 170), "H
 
 @contextmanager
 def recording(card: str) -> Iterator[Any]:
-    """Its `launch` is a mock, and every self-test counts as passed."""
+    """Its `launch` and `gemm` are mocks, and every self-test counts as passed."""
     device = InterpretedDevice(*CARDS[card])
-    with mock.patch.object(device, "launch"), mock.patch.object(SelfTests, "trusts"):
+    device.poisons_new_arrays = False
+    with (
+        mock.patch.multiple(device, launch=mock.DEFAULT, gemm=mock.DEFAULT),
+        mock.patch.object(SelfTests, "fault", return_value=None),
+    ):
         yield device

@@ -10,9 +10,11 @@ from qpack.loaders.gpu import catalog, engines
 from qpack.loaders.gpu.catalog import MatmulKernel
 from qpack.loaders.gpu.engines import REGISTERS
 from tests.ptx.nvrtc import compile_cuda
-from . import sass
+from . import occupancy, sass
+from .cards import CARDS
 
 BUDGETS = tomllib.loads(Path(__file__).with_name("budgets.toml").read_text(encoding="utf-8"))
+GEFORCE_ARCHS = (86, 89, 120)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Count:
         return len(self.loop) * catalog.WARP / (engines.tile_height(layout) * cols)
 
     @property
+    def mmas(self) -> int:
+        return sum(one.opcode.startswith("HMMA") for one in self.loop)
+
+    @property
     def run_on(self) -> int | None:
         return min(sass.run_after_loads(self.loop), default=None)
 
@@ -40,7 +46,8 @@ class Count:
         # The mma16 budgets assume m16n8k16, which sm_75 has to issue as two instructions.
         if self.kernel.engine is engines.TENSOR_CORE and self.arch < engines.ASYNC_ARCH:
             return None
-        budgets = BUDGETS["instructions_per_weight"].get(self.kernel.layouts[0].name, {})
+        table = "instructions_per_weight" + "_on_geforce" * (self.arch in GEFORCE_ARCHS)
+        budgets = BUDGETS[table].get(self.kernel.layouts[0].name, {})
         budget: float | None = budgets.get(str(self.kernel.tokens))
         return budget
 
@@ -89,7 +96,11 @@ def _counted_on(layout: Layout, tokens: int) -> list[int]:
 
 
 def all_cases() -> list[tuple[MatmulKernel, int]]:
-    return [
+    """Each layout's kernels, Q4_K's for 16 tokens on each GeForce, and Qwen3-30B-A3B's experts'."""
+    others = [(default_kernel("q4_k/mma16", engines.EXACT_TOKENS, a), a) for a in GEFORCE_ARCHS]
+    for card in ("H100", "RTX 4090"):
+        others += [(kernel, CARDS[card][0]) for kernel in occupancy.routed_kernels(card)]
+    return others + [
         (default_kernel(name, tokens, arch), arch)
         for name, layout in LAYOUTS.items()
         for tokens in engines.engines_for(layout)[0].passes

@@ -1,23 +1,29 @@
-"""What a layer, dense or routed, adds to the graph of a decode step."""
+"""The launches of a decode step: what a layer adds to it, and all of a model's. No kernel runs."""
 
-import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import gguf
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from qpack.bench import random_model, whole_model
+from qpack.loaders.core.multiplier import Multiplier
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu import discovery
-from tests.support.interpreted_device import InterpretedDevice
+from tests.support import outlines
+from .cards import recording
+
+MODELS = {
+    "Qwen3-30B-A3B": outlines.QWEN3_30B,
+    "gpt-oss-20b": outlines.GPT_OSS_20B,
+    "Gemma 4 26B-A4B": outlines.GEMMA4_26B,
+    "Qwen3.6-35B-A3B": outlines.QWEN3_6_35B,
+}
 
 
 class TorchLaunches(TorchDispatchMode):
@@ -48,70 +54,43 @@ def small_llama(layers: int) -> random_model.Shape:
     return random_model.Shape(layers, width=256, key_width=128, hidden=512, embedding_rows=64)
 
 
-def write_llama(folder: Path, layers: int) -> Path:
-    return whole_model.write_seed_model(folder, small_llama(layers), whole=True)
-
-
-def write_qwen3_moe(folder: Path, layers: int) -> Path:
-    """The same attention, with norms for its heads; and 8 experts of 16, as a Q4_K_M has them."""
-    shape, experts = replace(small_llama(layers), hidden=256), 16
-    writer = gguf.GGUFWriter(path := folder / "routed.gguf", "qwen3moe")
-    writer.add_block_count(layers)
-    writer.add_context_length(16)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.hidden)
-    writer.add_expert_feed_forward_length(shape.hidden)
-    writer.add_expert_count(experts)
-    writer.add_expert_used_count(8)
-    writer.add_head_count(shape.width // random_model.HEAD_SIZE)
-    writer.add_head_count_kv(shape.key_width // random_model.HEAD_SIZE)
-    writer.add_layer_norm_rms_eps(1e-5)
-    tensors = {}
-    for name, (kind, sizes) in random_model.list_tensors(shape).items():
-        if re.search("ffn_(gate|up|down)", name):
-            name, sizes = name.replace(".weight", "_exps.weight"), [experts, *sizes]
-        tensors[name] = kind, sizes
-    for layer in range(layers):
-        tensors[f"blk.{layer}.ffn_gate_inp.weight"] = "F32", [experts, shape.width]
-        for part in "qk":
-            tensors[f"blk.{layer}.attn_{part}_norm.weight"] = "F32", [random_model.HEAD_SIZE]
-    rng = np.random.default_rng(0)
-    for name, (kind, sizes) in tensors.items():
-        data = random_model.random_tensor(kind, sizes, rng)
-        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
 def of_a_step(
-    write: Callable[[Path, int], Path], layers: int, switched_off: frozenset[str] = frozenset()
+    write: Callable[[Path], Path], switched_off: frozenset[str] = frozenset()
 ) -> list[str]:
-    device = InterpretedDevice()
-    device.switched_off, device.poisons_new_arrays = switched_off, False
     with (
+        recording("RTX 4090") as device,
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(discovery, "open_gpu", lambda index: device),
-        whole_model.opened(write(Path(folder), layers), device) as model,
+        # The routers do not run either, so the experts' ids are whatever was in memory.
+        mock.patch.object(Multiplier, "_check_ids", lambda self, ids, *_: ids),
+        whole_model.opened(write(Path(folder)), device) as model,
     ):
+        device.switched_off = switched_off
         decoder = Decoder(model, 16)
-        # The first steps run the self-tests.
-        list(decoder.generate([1], 2))
-        device.launches, device.gemms = [], 0
+        # A recurrent layer takes another code path once it has a state.
+        decoder.hidden_states(torch.tensor([1]))
+        device.launch.reset_mock()
+        device.gemm.reset_mock()
         with TorchLaunches() as traced:
             decoder.step()
-    return [*traced.names, *(launch.name for launch in device.launches), *["gemm"] * device.gemms]
+        own = [call.args[1].name for call in device.launch.call_args_list]
+        return [*traced.names, *own, *["gemm"] * device.gemm.call_count]
 
 
 def per_layer(switched_off: frozenset[str] = frozenset()) -> tuple[int, int]:
     """A Llama's: all launches, and qpack's matmuls among them."""
-    one, two = (of_a_step(write_llama, layers, switched_off) for layers in (1, 2))
+    write = partial(whole_model.write_seed_model, whole=True)
+    one, two = (of_a_step(partial(write, shape=small_llama(n)), switched_off) for n in (1, 2))
     fewer, more = (sum(name.startswith("matmul_") for name in names) for names in (one, two))
     return len(two) - len(one), more - fewer
 
 
-def per_routed_layer() -> int:
-    one, two = (len(of_a_step(write_qwen3_moe, layers)) for layers in (1, 2))
+def per_token(model: str, switched_off: frozenset[str] = frozenset(), **changes: object) -> int:
+    """With the model's own layers and heads. Its widths, which change no launch, are shrunk."""
+    outline = outlines.shrunk(MODELS[model], **changes)
+    return len(of_a_step(partial(outlines.write_outline, outline=outline), switched_off))
+
+
+def per_routed_layer(switched_off: frozenset[str] = frozenset()) -> int:
+    one, two = (per_token("Qwen3-30B-A3B", switched_off, block_count=n) for n in (1, 2))
     return two - one

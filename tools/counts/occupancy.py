@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.loaders.gpu.catalog import MatmulKernel
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.matmul.autotuning import Tuning
@@ -51,6 +53,26 @@ def resident_warps(card: str) -> int:
             request = Request("float16", batch, normed=normed, gate=gate)
             launches += choose(matrices, request, device.arch, Tuning(device)).launches
         return int(min(one.problem.resident_warps(one.shape, device) for one in launches))
+
+
+def busy_multiprocessors(card: str) -> float:
+    """The least share of them that get a thread block, over each dense matmul at batch 16 to 64."""
+    with recording(card) as device:
+        blocks = [
+            launch.problem.all_thread_blocks(launch.shape) * ceil_div(batch, launch.tokens)
+            for (matrices, gate), batch in product(_dense(), (16, 17, 32, 33, 64))
+            for launch in choose(
+                matrices, Request("float16", batch, gate=gate), device.arch, Tuning(device)
+            ).launches
+        ]
+        return float(min(min(blocks) / device.multiprocessors, 1))
+
+
+def routed_kernels(card: str) -> list[MatmulKernel]:
+    """Those that the experts get for one token, and for a prompt."""
+    with recording(card) as device:
+        launches = (one for tokens in (1, 512) for one in _routed_launches(device, tokens))
+        return list(dict.fromkeys(one.problem.kernel(one.shape.pipeline) for one in launches))
 
 
 def useful_columns(card: str, tokens: int = 64) -> float:

@@ -57,11 +57,13 @@ def main_loop(listing: str) -> list[Instruction]:
         if opcode.startswith("BRA") and target and target[0] in labels:
             loops.append(range(labels[target[0]], len(code)))
 
-    def work(loop: range) -> tuple[int, ...]:
+    def work(loop: range) -> int:
         kinds = [code[at].opcode.split(".")[0] for at in loop]
-        return kinds.count("HMMA"), kinds.count("FFMA") + kinds.count("HFMA2"), -len(loop)
+        return kinds.count("HMMA" if " HMMA" in listing else "FFMA")
 
-    main = max(loops, key=work)
+    # Code that the compiler moved to the end jumps back, which looks like a larger loop.
+    most = max(map(work, loops))
+    main = min((loop for loop in loops if work(loop) == most), key=len)
     inner = [loop for loop in loops if main.start < loop.start and loop.stop < main.stop]
     return [code[at] for at in main if not any(at in loop for loop in inner)]
 

@@ -8,12 +8,12 @@ import numpy as np
 from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
 from qpack.loaders.core.dtypes import FLOATS
-from qpack.loaders.gpu.catalog import DequantizeKernel, Kernel
+from qpack.loaders.gpu.catalog import CACHE_KERNELS, DequantizeKernel, Kernel
 from qpack.loaders.gpu.launch import dense, quantized, rotary
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import CompileError, Device
-from . import attention_probe, product_probes
+from . import attention_probe, cache_probe, product_probes, router_probes
 from .test_data import ROWS, TestData, is_close, rounded
 
 
@@ -124,6 +124,10 @@ _PROBES: dict[str, Callable[[TestData, Any], Iterator[bool]]] = {
     "matmul": product_probes.matmul,
     "routed_fp32": product_probes.routed_fp32,
     "sort_pairs": product_probes.sort_pairs,
+    **dict.fromkeys((kernel.name for kernel in CACHE_KERNELS), cache_probe.visits),
+    "router_logits": router_probes.logits,
+    "choose_experts": router_probes.choose,
+    "add_parts": router_probes.add_parts,
     "rotate_and_cache": _rotate_and_cache,
     "dequantize": _dequantize,
     "move_bytes": _move_bytes,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from qpack.loaders.gpu import engines
@@ -115,6 +116,11 @@ def _in_order(bench: TestData, kernel: MatmulKernel) -> Iterator[bool]:
     found = run(y := bench.empty(tokens, rows, "float32"))
     is_exact = kernel.tokens <= engines.EXACT_TOKENS and not kernel.normed
     yield is_close(found, x @ np.vstack(parts).T, "float32" if is_exact else kernel.dtype)
+    if kernel.tokens >= engines.EXACT_TOKENS:
+        halves = bench.empty(2 * tokens, rows, "float32")
+        sliced = quantized.MatmulLaunch(problem, structs.replace(shape, slices=2))
+        sliced.multiply(bench.stream, given, None, halves.some_rows(range(tokens)))
+        yield is_close(bench.get(halves).reshape(2, tokens, rows).sum(0), found)
     run(y, keys=(keys := bench.empty(tokens, 1, "int64")).address)
     yield np.array_equal(~bench.get(keys)[:, 0] & 0xFFFFFFFF, found.argmax(1))
     bias, added = bench.numbers(1, rows, "float32")

@@ -8,7 +8,7 @@ constexpr int STEP_COLS = 256;
 // Each warp reads its own activations from global memory, through L1.
 template <class Block, int TOKENS>
 struct DirectActivations {
-  static constexpr bool IS_STAGED = false;
+  static constexpr bool IS_STAGED = false, HAS_SUMS = false;
   const u8* x[TOKENS / 8];
 
   DEVICE DirectActivations(const Product& product, int first_col, u8*) {
@@ -33,6 +33,7 @@ struct DirectActivations {
 // `arrived`, so that code which uses `arrived` waits for the loads (see RegisterRing).
 template <class Block, int TOKENS>
 struct HeldActivations {
+  static constexpr bool HAS_SUMS = false;
   u32 held[TOKENS / 8][Block::COLS / 32][4];
 
   DEVICE HeldActivations(const DirectActivations<Block, TOKENS>& x, u32& arrived) {
@@ -60,17 +61,26 @@ DEVICE int gathered_offset(int offset) {
 // A quarter of a warp reads 64 bytes from each of two tokens. The padding avoids bank conflicts.
 DEVICE constexpr int padded_token_bytes(int cols) { return 2 * cols | 64; }
 
+// A GeForce's tensor cores add in fp32 at half rate, so there a kernel spends other instructions to
+// issue fewer mmas.
+[[maybe_unused]] constexpr bool HAS_SLOW_MMA = __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200;
+
 // Activations double-buffered in shared memory. The ROW_WARPS warps that work on the same columns
 // cooperate to copy each step's activations once.
 template <class Block, int TOKENS, int ROW_WARPS>
 struct StagedActivations {
   static constexpr bool IS_STAGED = true;
+  // Whether they also share the work of summing each token's groups of 32, which the mins multiply.
+  static constexpr bool HAS_SUMS =
+      HAS_SLOW_MMA && TOKENS == 16 && Block::HAS_MIN && Block::GROUP == 32 && Block::COLS == STEP_COLS;
+  static constexpr int SHARING_WARPS = ROW_WARPS, GROUPS = STEP_COLS / 32;
   static constexpr int TOKEN_BYTES = padded_token_bytes(STEP_COLS), BYTES = TOKENS * TOKEN_BYTES;
   // Each copy instruction moves a whole 128-byte line for each of a few tokens.
   static constexpr int PIECE = 2 * Block::RUN, LINE = 128, LINE_LANES = LINE / PIECE;
   static constexpr int TOKENS_AT_ONCE = ROW_WARPS * WARP / LINE_LANES, ROUNDS = TOKENS / TOKENS_AT_ONCE;
   const u8* sources[ROUNDS];
   u32 target, own;
+  float (*sums)[GROUPS];
   int filling = 0, own_cols;
 
   DEVICE StagedActivations(const Product& product, int first_col, u8* memory) {
@@ -80,6 +90,7 @@ struct StagedActivations {
       sources[i] = Pass<TOKENS>::activations(product, i * TOKENS_AT_ONCE + token, first_col) + offset;
     }
     own_cols = product.cols - first_col - offset / 2;
+    sums = reinterpret_cast<float (*)[GROUPS]>(memory + blockDim.y * 2 * BYTES) + threadIdx.y * TOKENS;
     memory += threadIdx.y * 2 * BYTES;
     target = shared_address(memory + token * TOKEN_BYTES + gathered_offset<Block>(offset));
     own = shared_address(memory + threadIdx.x / 4 * TOKEN_BYTES + threadIdx.x % 4 * 16);
@@ -93,7 +104,7 @@ struct StagedActivations {
       }
     }
     commit_copies();
-    UNROLL for (int i = 0; i < ROUNDS; i++) sources[i] += 2 * STEP_COLS * blockDim.y;
+    UNROLL for (int i = 0; i < ROUNDS; i++) sources[i] += 2 * STEP_COLS * all_splits();
     filling ^= BYTES;
   }
 
@@ -111,7 +122,7 @@ struct StagedActivations {
 // float16.
 template <class Block, class Activation>
 struct NormedActivations {
-  static constexpr bool IS_STAGED = false;
+  static constexpr bool IS_STAGED = false, HAS_SUMS = false;
   static constexpr int MAX_TOKENS = 8, MAX_WARPS = 16;
   float (*squares)[MAX_WARPS];
   u8* tokens;

@@ -35,7 +35,7 @@ DEVICE void finish(const Product& product, const PartialSums<TOKENS, TILE_ROWS>*
     u64 best = 0;
     NO_UNROLL for (int row = lane; row < rows; row += WARP) {
       const int output = matrix.first_output + first_row + row;
-      const i64 index = i64(Pass<TOKENS>::output(token)) * product.y_stride + output;
+      const i64 index = i64(Pass<TOKENS>::output(token) + own_slice() * product.tokens) * product.y_stride + output;
       float value = sum_of(token, row, output);
       if (product.gate != Gate::NONE) {
         value = gated(product.gate, value, sum_of(token, row + block_rows, output + matrix.rows));
@@ -73,7 +73,7 @@ DEVICE void matmul(const Product& product) {
   if (!Pass<TOKENS>::begin(product)) return;
   const int height = tile_rows_in_block(product);
   const bool is_second_half = threadIdx.z >= height;
-  const Matrix matrix = Pass<TOKENS>::matrix(segment_of(product, is_second_half));
+  const Matrix matrix = Pass<TOKENS>::matrix(product, segment_of(product, is_second_half));
   const int thread_block = product.gate == Gate::NONE ? blockIdx.x - matrix.first_thread_block : blockIdx.x;
   const int tile_row = thread_block * height + threadIdx.z - is_second_half * height;
   int type = sizeof...(Rings) == 1 ? 0 : segment_of(product, false).type;

@@ -7,6 +7,10 @@ struct Run {
 
 __shared__ Run run;
 
+// There are enough thread blocks without slices of columns.
+DEVICE u32 own_slice() { return 0; }
+DEVICE u32 all_splits() { return blockDim.y; }
+
 template <int TOKENS>
 struct Pass {
   // Finds this thread block's run. Returns false if there is nothing to multiply.
@@ -14,7 +18,7 @@ struct Pass {
     if (own_warp() == 0) product.routes.runs ? read_run(product.routes) : find_run(product);
     __syncthreads();
     if (run.expert == NOT_HELD) fill_outputs(product);
-    return run.count > 0 && run.expert != NOT_HELD;
+    return run.count > 0 && u32(run.expert - product.routes.first_wanted) < product.routes.wanted;
   }
 
   static DEVICE int tokens(const Product&) { return run.count; }
@@ -29,7 +33,9 @@ struct Pass {
     return product.x + 2 * (input(product, slot) * product.cols + col);
   }
 
-  static DEVICE Matrix matrix(Matrix segment) {
+  static DEVICE Matrix matrix(const Product& product, Matrix segment) {
+    const Routes& routes = product.routes;
+    if (routes.moves) segment.tiles += routes.moves[segment.tensor * routes.experts + run.expert];
     segment.tiles += run.expert * segment.expert_bytes;
     segment.side_plane += 2 * i64(run.expert) * segment.expert_rows;
     return segment;

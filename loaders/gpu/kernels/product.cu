@@ -1,5 +1,6 @@
 // The arguments of a matmul, and how it is divided among warps. In threadIdx, x is the lane, y the
-// split of the columns (split-K), and z the tile row.
+// split of the columns (split-K), and z the tile row. A small matrix also has its columns split among
+// thread blocks, into slices. y then gets each slice's partial result, one after the other.
 
 constexpr int MAX_SEGMENTS = 4;
 
@@ -11,9 +12,13 @@ struct Routes {
   RowIds ids;
   const int* runs;      // The output of sort_pairs. If null, thread blocks search the ids.
   const void* factors;  // If set, the router's weight for each pair, which scales its result.
+  // If set, [tensor][expert]: how many bytes from an expert's own address its cached copy lies.
+  const i64* moves;
   int first_expert;     // This GPU holds `experts` of `all_experts`, starting with this one.
   int experts;
   int all_experts;
+  int first_wanted;     // This launch multiplies `wanted` of the held experts, starting with this one.
+  u32 wanted;
   int pairs_in_input;   // How many consecutive pairs share a row of x.
   int bias_stride;
   Dtype factor_dtype;

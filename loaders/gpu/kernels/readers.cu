@@ -12,6 +12,7 @@ struct Matrix {
   int first_output;
   int first_thread_block;
   int type;  // The index of its quantization type among those that the kernel was compiled for.
+  int tensor;  // Its row of `Routes::moves`.
 };
 
 // The mma fragment layout of 16 rows: lanes 4g to 4g + 3 share rows g and g + 8.

@@ -1,6 +1,8 @@
 // Two software pipelines (ring buffers) that load a tile row's next weights while a warp multiplies
 // the current ones.
 
+DEVICE u32 own_split() { return own_slice() * blockDim.y + threadIdx.y; }
+
 // Double buffering in registers, with one or two tiles in each half. Waiting for a load means
 // waiting for every load on its scoreboard, even the newest, and ptxas puts weights and activations
 // on the same one. So the next half's loads are issued after the current half and its activations
@@ -14,19 +16,19 @@ struct RegisterRing {
 
   static DEVICE void fetch(Block* half, typename Block::Reader& reader, int left) {
     UNROLL for (int i = 0; i < HALF; i++) {
-      if (i * int(blockDim.y) < left) half[i].read(reader);
-      reader.advance(blockDim.y);
+      if (i * int(all_splits()) < left) half[i].read(reader);
+      reader.advance(all_splits());
     }
   }
 
   // The loop's exit between two steps also stops the compiler from moving the loads later.
   static DEVICE void multiply(Engine& engine, const Product& product, const Matrix& matrix,
                               int tile_row, bool has_rows, u8* memory) {
-    const int split = blockDim.y, row_blocks = product.cols / Block::COLS;
-    typename Block::Reader reader(matrix, tile_row, threadIdx.y, row_blocks, threadIdx.x);
-    Activations x(product, threadIdx.y * Block::COLS, memory);
+    const int split = all_splits(), row_blocks = product.cols / Block::COLS;
+    typename Block::Reader reader(matrix, tile_row, own_split(), row_blocks, threadIdx.x);
+    Activations x(product, own_split() * Block::COLS, memory);
     Block ring[RING] = {};
-    int left = has_rows ? row_blocks - threadIdx.y : 0;
+    int left = has_rows ? row_blocks - own_split() : 0;
 
     fetch(ring, reader, left);
     x.prepare(product);
@@ -72,7 +74,7 @@ struct SharedRing {
   // Starts copying the step that is `ahead` steps after the one at `col`. Columns are counted from
   // the warp's first column.
   DEVICE void fetch(u32 stage, int col, int ahead) {
-    const int skipped = ahead * STEP_COLS * blockDim.y;
+    const int skipped = ahead * STEP_COLS * all_splits();
     const int bytes = row_bytes_left - (col + skipped) / STEP_COLS * STEP_BYTES;
     UNROLL for (int at = 0; at < STEP_BYTES; at += 16 * WARP) {
       const bool is_in_step = at + 16 * WARP <= STEP_BYTES || threadIdx.x < (STEP_BYTES - at) / 16;
@@ -80,7 +82,7 @@ struct SharedRing {
       copy_async<16>(stage + 16 * threadIdx.x + at, source + (at - MIDDLE), is_in_step && exists);
     }
     commit_copies();
-    source += STEP_BYTES * blockDim.y;
+    source += STEP_BYTES * all_splits();
   }
 
   DEVICE void multiply_step(Engine& engine, const Activations& x, u32 stage, int col) const {
@@ -99,8 +101,8 @@ struct SharedRing {
   // Warps with nothing left stay in the loop, since they may have activations to copy for others.
   static DEVICE void multiply(Engine& engine, const Product& product, const Matrix& matrix,
                               int tile_row, bool has_rows, u8* memory) {
-    const int row_bytes = product.cols / Block::COLS * TILE_BYTES, stride = STEP_COLS * blockDim.y;
-    const int start = threadIdx.y * STEP_BYTES + 16 * threadIdx.x, first_col = threadIdx.y * STEP_COLS;
+    const int row_bytes = product.cols / Block::COLS * TILE_BYTES, stride = STEP_COLS * all_splits();
+    const int start = own_split() * STEP_BYTES + 16 * threadIdx.x, first_col = own_split() * STEP_COLS;
     SharedRing ring{matrix.tiles + i64(tile_row) * row_bytes + start + MIDDLE,
                     has_rows ? product.cols - first_col : 0, has_rows ? row_bytes - start : 0};
     Activations x(product, first_col, memory + block_warps() * STAGES * STEP_BYTES);
@@ -122,6 +124,10 @@ struct SharedRing {
         __syncwarp();
       }
       ring.fetch(used, col, AHEAD);
+      if constexpr (Activations::HAS_SUMS) {
+        if (col < x.own_cols) engine.sum_groups(x);
+        __syncthreads();
+      }
       ring.multiply_step(engine, x, reading, col);
       x.advance(stride);
       used = reading;

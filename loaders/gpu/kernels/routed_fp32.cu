@@ -41,7 +41,7 @@ DEVICE void routed_fp32(const Product& product) {
   __shared__ __align__(16) Slice slice;
   __shared__ __align__(16) float strips[WARPS][WARP_TOKENS][WARP];
   if (!Tokens::begin(product)) return;
-  const Matrix matrix = Tokens::matrix(product.segments[0]);
+  const Matrix matrix = Tokens::matrix(product, product.segments[0]);
   const int lane = threadIdx.x, first_row = blockIdx.x * WARP, first_slot = own_warp() * WARP_TOKENS;
   const int row = min(lane, matrix.rows - first_row - 1), tokens = Tokens::tokens(product) - first_slot;
   auto& strip = strips[own_warp()];

@@ -9,6 +9,7 @@ struct Operands;
 
 template <>
 struct Operands<Float16> {
+  static constexpr u32 ONES = 0x3c003c00;
   // A byte b, read as fp16, is the subnormal b * 2^-24, so there is no bias to subtract.
   static constexpr float BYTE_UNIT = 1.0f / (1 << 24);
 
@@ -50,12 +51,14 @@ struct Operands<Float16> {
 // is then subtracted.
 template <>
 struct Operands<BFloat16> {
+  static constexpr u32 ONES = 0x3f803f80;
+
   template <int BITS, int ZERO>
   static constexpr float UNIT = 1;
 
   template <int BITS, int ZERO>
   static DEVICE u32 pair(u32 codes, u32 select) {
-    constexpr u32 ONE = 0x3f803f80, MINUS_128 = 0xc300c300;
+    constexpr u32 MINUS_128 = 0xc300c300;
     u32 biased = __byte_perm(codes, 0x4343, select), bias = MINUS_128 + ZERO * 0x10001;
     if constexpr (BITS == 8) {
       // The mantissa holds only 7 bits. The eighth decides whether 128 or 256 is subtracted.
@@ -63,7 +66,7 @@ struct Operands<BFloat16> {
       biased &= 0xff7fff7f;
     }
     u32 centred;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(centred) : "r"(biased), "r"(ONE), "r"(bias));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(centred) : "r"(biased), "r"(ONES), "r"(bias));
     return centred;
   }
 
@@ -165,7 +168,7 @@ struct TensorCoreEngine {
       if constexpr (IS_PLAIN) {
         multiply_numbers(block, load);
       } else if constexpr (EXACT) {
-        multiply_codes(block, strip, load, HAS_FACTOR ? block_sums : sums, min_sums);
+        multiply_codes<!Activations::HAS_SUMS && Block::HAS_MIN>(block, strip, load, HAS_FACTOR ? block_sums : sums, min_sums);
       } else {
         multiply_rounded(block, strip, load);
       }
@@ -176,10 +179,52 @@ struct TensorCoreEngine {
       }
     }
     if constexpr (EXACT && Block::HAS_MIN) {
-      constexpr float RATIO = Ops::template UNIT<Block::MIN_BITS, 0> / UNIT;
+      if constexpr (Activations::HAS_SUMS) multiply_sums(block, x, min_sums);
+      constexpr float RATIO = (Activations::HAS_SUMS ? 1 : Ops::template UNIT<Block::MIN_BITS, 0>) / UNIT;
       UNROLL for (int n = 0; n < OCTETS; n++) {
         add_scaled(sums[n], min_sums[n], block.dmin(0) * (-1 / RATIO), block.dmin(1) * (-1 / RATIO));
       }
+    }
+  }
+
+  // This warp's share of the sums of a step's groups. A row of ones in row g of A sums group g.
+  template <class Activations>
+  DEVICE void sum_groups(const Activations& x) const {
+    const int own_group = threadIdx.x / 4;
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      float found[4] = {};
+      UNROLL for (int first = 0; first < Activations::GROUPS; first += Activations::SHARING_WARPS) {
+        const int group = first + threadIdx.z;
+        const u32 ones = group == own_group ? Ops::ONES : 0, chooser[4] = {ones, 0, ones, 0};
+        u32 pairs[4];
+        x.load(n, group, pairs);
+        UNROLL for (int word = 0; word < 2; word++) Ops::mma(found, chooser, pairs + 2 * word);
+      }
+      if (own_group % Activations::SHARING_WARPS == threadIdx.z) {
+        UNROLL for (int i = 0; i < 2; i++) x.sums[8 * n + 2 * (threadIdx.x % 4) + i][own_group] = found[i];
+      }
+    }
+  }
+
+  // Multiplies the eight mins of each row by the groups' sums. A float is exactly the sum of three
+  // bfloat16 numbers, and an mma takes two such parts of each sum, so nothing is rounded.
+  template <class Activations>
+  DEVICE void multiply_sums(const Block& block, const Activations& x, float (&min_sums)[OCTETS][4]) const {
+    using Wide = Operands<BFloat16>;
+    const int quarter = threadIdx.x % 4;
+    u32 mins[4];
+    UNROLL for (int row = 0; row < 2; row++) {
+      const u32 four = quarter < 2 ? block.four_mins(row, 0) : block.four_mins(row, 4);
+      mins[row] = mins[row + 2] = Wide::pair<Block::MIN_BITS, 0>(four, quarter % 2 ? 0x4342 : 0x4140);
+    }
+    UNROLL for (int n = 0; n < OCTETS; n++) {
+      float2 rest = reinterpret_cast<const float2*>(x.sums + 8 * n)[threadIdx.x];
+      u32 parts[4] = {};
+      UNROLL for (int i = 0; i < 3; i++) {
+        parts[i] = __byte_perm(__float_as_uint(rest.x), __float_as_uint(rest.y), 0x7632);
+        rest = {rest.x - BFloat16::widen(parts[i], 0), rest.y - BFloat16::widen(parts[i], 1)};
+      }
+      UNROLL for (int i = 0; i < 4; i += 2) Wide::mma(min_sums[n], mins, parts + i);
     }
   }
 
@@ -224,7 +269,7 @@ struct TensorCoreEngine {
     }
   }
 
-  template <class Load>
+  template <bool WITH_MINS, class Load>
   DEVICE void multiply_codes(const Block& block, int strip, Load load, float (&totals)[OCTETS][4],
                              float (&min_sums)[OCTETS][4]) {
     constexpr int GROUP_WORDS = Block::GROUP / 16;
@@ -236,7 +281,7 @@ struct TensorCoreEngine {
             block.codes(row, strip, word), i < 2 ? 0x4140 : 0x4342);
       }
       // A second mma, with the min in every column, saves a separate pass to sum the activations.
-      if constexpr (Block::HAS_MIN) {
+      if constexpr (WITH_MINS) {
         UNROLL for (int first = 0; first < 2; first += GROUP_WORDS) {
           const int group = group_of<Block>(strip, first);
           // Bytes 4 and 5 give the same result, but with equal selectors the compiler would merge
@@ -253,7 +298,7 @@ struct TensorCoreEngine {
         float group_sum[4] = {};
         UNROLL for (int word = first; word < first + GROUP_WORDS; word++) {
           Ops::mma(group_sum, codes[word], pairs + 2 * word);
-          if constexpr (Block::HAS_MIN) Ops::mma(min_sums[n], mins[first], pairs + 2 * word);
+          if constexpr (WITH_MINS) Ops::mma(min_sums[n], mins[first], pairs + 2 * word);
         }
         const int group = group_of<Block>(strip, first);
         if constexpr (HAS_FACTOR) {

@@ -21,15 +21,15 @@ def _fields(kind: str, names: str) -> list[tuple[str, str]]:
 MATRIX = np.dtype(
     _fields("u8", "tiles side_plane")
     + _fields("i8", "expert_bytes")
-    + _fields("i4", "expert_rows side_stride rows first_output first_thread_block type"),
+    + _fields("i4", "expert_rows side_stride rows first_output first_thread_block type tensor"),
     align=True,
 )
 ROW_IDS = np.dtype(_fields("u8", "ids") + _fields("i8", "id_bytes"), align=True)
 ROUTES = np.dtype(
     [
         ("ids", ROW_IDS),
-        *_fields("u8", "runs factors"),
-        *_fields("i4", "first_expert experts all_experts pairs_in_input"),
+        *_fields("u8", "runs factors moves"),
+        *_fields("i4", "first_expert experts all_experts first_wanted wanted pairs_in_input"),
         *_fields("i4", "bias_stride factor_dtype gate_of_y"),
     ],
     align=True,
@@ -41,6 +41,37 @@ PRODUCT = np.dtype(
         *_fields("i4", "tokens cols y_stride x_dtype y_dtype bias_dtype gate"),
         ("epsilon", "f4"),
         ("routes", ROUTES),
+    ],
+    align=True,
+)
+SUM = np.dtype(
+    _fields("u8", "parts bias residual y")
+    + _fields("i8", "part_stride token_stride y_stride")
+    + _fields("i4", "count width part_dtype bias_dtype y_dtype gate"),
+    align=True,
+)
+NUMBERS = np.dtype([("data", "u8"), ("dtype", "i4")], align=True)
+CHOICE = np.dtype(
+    [
+        *((name, NUMBERS) for name in ("logits", "correction", "expert_scales")),
+        *_fields("u8", "scores weights ids"),
+        *_fields("i4", "experts chosen groups groups_used is_sigmoid normalizes"),
+        ("scale", "f4"),
+    ],
+    align=True,
+)
+CACHED_TENSOR = np.dtype(
+    _fields("u8", "home entries slots pool staging")
+    + _fields("i8", "expert_bytes slot_bytes")
+    + _fields("i4", "slot_count"),
+    align=True,
+)
+VISIT = np.dtype(
+    [
+        ("routes", (np.void, ROUTES.itemsize)),
+        ("tensors", CACHED_TENSOR, MAX_SEGMENTS),
+        *_fields("u8", "state copies counts used"),
+        *_fields("i4", "pairs tensor_count half_life is_prefill"),
     ],
     align=True,
 )
@@ -97,6 +128,11 @@ def dtype_code(dtype: str) -> np.int32:
 def id_fields(ids: Array2D | None) -> tuple[int, int]:
     """The fields of ROW_IDS for an array of ids, or for none."""
     return (ids.address, ITEM_BYTES[ids.dtype]) if ids else (0, 0)
+
+
+def number_fields(array: Array2D | None) -> tuple[int, int]:
+    """The fields of NUMBERS for an array of floats, or for none."""
+    return (array.address, DTYPE_CODES[array.dtype]) if array else (0, 0)
 
 
 def row_ids(ids: Array2D | None) -> NDArray[Any]:

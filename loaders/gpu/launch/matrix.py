@@ -16,7 +16,8 @@ class Matrix:
     """A matrix of raw blocks or packed tiles, which start at the address `tiles`.
 
     `side_plane` is the address of the layout's second plane, if any, which has `side_stride` rows
-    for each group of columns. In expert weights, the next expert starts `expert_rows` rows later.
+    for each group of columns. In expert weights, the next expert starts `expert_rows` rows later,
+    and `tensor` is the index of these weights among those of one matmul.
     """
 
     layout: Layout
@@ -27,6 +28,7 @@ class Matrix:
     side_stride: int = 0
     fits_float16: bool = True
     expert_rows: int = 0
+    tensor: int = 0
 
     @staticmethod
     def of_numbers(table: Array2D) -> "Matrix":
@@ -67,6 +69,11 @@ class Matrix:
     def tile_rows(self) -> int:
         return ceil_div(self.rows, self.tile_height)
 
+    @property
+    def expert_bytes(self) -> int:
+        """The stride between experts' tiles."""
+        return self.some_rows(range(self.expert_rows, self.expert_rows)).tiles - self.tiles
+
     def some_rows(self, rows: range) -> "Matrix":
         """A view of some rows, which must start at a tile boundary."""
         contract = self.layout.contract
@@ -84,6 +91,5 @@ class Matrix:
         self, first_output: int = 0, first_thread_block: int = 0, kind: int = 0
     ) -> tuple[int, ...]:
         """The fields of the MATRIX struct, in order."""
-        expert_bytes = self.some_rows(range(self.expert_rows, self.expert_rows)).tiles - self.tiles
-        place = (self.tiles, self.side_plane, expert_bytes, self.expert_rows, self.side_stride)
-        return (*place, self.rows, first_output, first_thread_block, kind)
+        place = (self.tiles, self.side_plane, self.expert_bytes, self.expert_rows, self.side_stride)
+        return (*place, self.rows, first_output, first_thread_block, kind, self.tensor)

@@ -1,7 +1,8 @@
 """Launch the matmul kernels that read quantized weights directly."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from qpack.loaders.gpu.runtime.device import Array2D, Shape, Stream
 from .arguments import DTYPE_CODES, GATE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT, ROUTES
 from .matrix import Matrix
 from .shapes import LaunchShape, Problem
+from .sums import add_parts
 
 MAX_GRID_Y = 65_535
 _NEVER = int(np.iinfo(np.int32).max)
@@ -30,6 +32,7 @@ class ProductLaunch:
     _thread_blocks: int
     _block: Shape
     _shared = _gate = 0
+    _slices = 1
 
     def multiply(
         self,
@@ -41,12 +44,13 @@ class ProductLaunch:
         residual: int = 0,
         norm: int = 0,
         epsilon: float = 0,
+        scratch: Callable[[int], int] | None = None,
         routes: bytes = _NO_ROUTES,
         runs: tuple[int, int] | None = None,
     ) -> None:
         """Launch the kernel. `Product` in product.cu explains the arguments; `keys` is its `best`.
 
-        For an MoE matmul, `runs` gives the grid's y and z dimensions.
+        Only a SlicedLaunch needs `scratch`. For an MoE matmul, `runs` is the grid's y and z.
         """
         fields = _CALL_FIELDS.pack(
             x.address, y.address, bias.address if bias else 0, keys, residual, norm,
@@ -54,7 +58,7 @@ class ProductLaunch:
             DTYPE_CODES[bias.dtype] if bias else 0, self._gate, epsilon,
         )  # fmt: skip
         product = np.frombuffer(self._segments + fields + routes, _OPAQUE_PRODUCT)
-        grid = (self._thread_blocks, *(runs or ((y.rows - 1) // self.tokens + 1, 1)))
+        grid = (self._thread_blocks, *(runs or ((y.rows - 1) // self.tokens + 1, self._slices)))
         stream.device.launch(
             stream.handle, self._kernel, grid, self._block, (product,), self._shared
         )
@@ -64,6 +68,7 @@ class MatmulLaunch(ProductLaunch):
     def __init__(self, problem: Problem, shape: LaunchShape) -> None:
         self.problem, self.shape, self._kernel = problem, shape, problem.kernel(shape.pipeline)
         self.tokens, self._gate = problem.tokens, GATE_CODES[problem.gate]
+        self._slices = shape.slices
         self._block, self._shared = (
             (WARP, shape.split, shape.row_warps),
             problem.shared_bytes(shape),
@@ -82,6 +87,45 @@ class MatmulLaunch(ProductLaunch):
         for some in pieces_of(x.rows, MAX_GRID_Y * self.tokens):
             own = x.some_rows(some)
             self.multiply(stream, own, None, own, keys.some_rows(some).address)
+
+
+class SlicedLaunch(MatmulLaunch):
+    """Splits the columns among thread blocks. A second launch adds the slices' results."""
+
+    def __init__(self, problem: Problem, shape: LaunchShape) -> None:
+        self._first = problem.first_outputs[0]
+        firsts = [first - self._first for first in problem.first_outputs]
+        super().__init__(replace(problem, first_outputs=firsts, gate=None), shape)
+        self.problem, self._rows = problem, sum(matrix.rows for matrix in problem.matrices)
+
+    def multiply(
+        self,
+        stream: Stream,
+        x: Array2D,
+        bias: Array2D | None,
+        y: Array2D,
+        keys: int = 0,
+        residual: int = 0,
+        norm: int = 0,
+        epsilon: float = 0,
+        scratch: Callable[[int], int] | None = None,
+        routes: bytes = _NO_ROUTES,
+        runs: tuple[int, int] | None = None,
+    ) -> None:
+        assert scratch and not keys
+        size, gate = x.rows * self._rows, self.problem.gate
+        first = Array2D.dense(scratch(4 * size * self._slices), "float32", x.rows, self._rows)
+        super().multiply(stream, x, None, first)
+        own = y.some_cols(self._first, self._rows // 2 if gate else self._rows)
+        bias, residual = (
+            bias and bias.some_cols(self._first, self._rows),
+            residual and residual + own.address - y.address,
+        )
+        add_parts(stream, first, self._slices, size, own, bias, gate, residual)
+
+
+def launch_for(problem: Problem, shape: LaunchShape) -> MatmulLaunch:
+    return SlicedLaunch(problem, shape) if shape.slices > 1 else MatmulLaunch(problem, shape)
 
 
 class RoutedFp32Launch(ProductLaunch):

@@ -26,6 +26,9 @@ class Routes:
     all_experts: int
     factors: Array2D | None = None
     runs: Array2D | None = None
+    moves: int = 0
+    # Indices among the held experts. By default, all of them.
+    wanted: range | None = None
 
     @property
     def tokens(self) -> int:
@@ -44,7 +47,7 @@ class Routes:
         sizes = (np.int32(self.pairs), np.int32(slots))
         addresses = (np.uint64(runs.address), np.uint64(runs.end))
         block = (min(round_up(self.pairs, WARP), _MOST_THREADS), 1, 1)
-        stream.launch(SORT_PAIRS, (1, 1, 1), block, self._struct(), *sizes, *addresses)
+        stream.launch(SORT_PAIRS, (1, 1, 1), block, self.as_struct(), *sizes, *addresses)
         return replace(self, runs=runs)
 
     def multiply(
@@ -56,18 +59,22 @@ class Routes:
         y: Array2D,
         gate_of_y: str | None = None,
     ) -> None:
-        routes = self._struct(self.pairs // x.rows, bias.stride if bias else 0, gate_of_y)
+        routes = self.as_struct(self.pairs // x.rows, bias.stride if bias else 0, gate_of_y)
         runs = _grid_of(self.runs.rows) if self.runs else (self.pairs, 1)
         launch.multiply(stream, x, bias, y, routes=routes.tobytes(), runs=runs)
 
-    def _struct(
+    def as_struct(
         self, pairs_in_input: int = 1, bias_stride: int = 0, gate_of_y: str | None = None
     ) -> NDArray[Any]:
+        wanted = self.wanted or range(len(self.held))
         return struct(
             ROUTES,
             ids=id_fields(self.ids),
             runs=self.runs.address if self.runs else 0,
             factors=self.factors.address if self.factors else 0,
+            moves=self.moves,
+            first_wanted=wanted.start,
+            wanted=len(wanted),
             first_expert=self.held.start,
             experts=len(self.held),
             all_experts=self.all_experts,

@@ -16,6 +16,8 @@ from .matrix import Matrix
 # These must match rings.cu, activations.cu and pass_routed.cu.
 _RING_STAGES, _SMALL_STEP_BYTES = 3, 2048
 _TOKEN_STAGES, _TOKEN_PADDING, _SQUARES_BYTES, _RUN_BYTES = 2, 64, 512, 272
+_GROUP_SUMS_BYTES = 512
+_MOST_SLICES, _LEAST_SLICE_COLS = 8, 2 * STEP_COLS
 # CUDA keeps this much of a multiprocessor's shared memory for each thread block.
 _RESERVED_BYTES = 1024
 
@@ -23,6 +25,7 @@ _RESERVED_BYTES = 1024
 # the shapes instead.
 _STEPS_TO_START_AND_END = 1
 _STEPS_TO_NORM_A_STEP = 0.2
+_STEPS_TO_ADD_SLICES = 1
 _SMALL_BLOCK_WARPS = 4
 # With many tokens, loading activations costs more than loading weights, unless several tile rows
 # share them.
@@ -31,11 +34,15 @@ _SHARING_ROW_WARPS = 4
 
 
 class LaunchShape(msgspec.Struct, frozen=True):
-    """A thread block takes `row_warps` tile rows, and `split` warps share each one's columns."""
+    """A thread block takes `row_warps` tile rows, and `split` warps share each one's columns.
+
+    With several `slices`, that many thread blocks share them too.
+    """
 
     split: int
     row_warps: int
     pipeline: str = REGISTERS
+    slices: int = 1
 
 
 def step_bytes(layout: Layout) -> int:
@@ -53,6 +60,7 @@ class Problem:
     `tokens` is how many a thread block takes. If `normed` is not 0, the kernel first applies
     RMSNorm to that many tokens. With a `gate`, the two matrices are the gate and up projections.
     For an MoE matmul, `runs` is the expected number of runs (groups of one expert's tokens).
+    Only if it `may_slice` do its shapes split the columns among thread blocks.
     """
 
     matrices: Sequence[Matrix]
@@ -63,6 +71,7 @@ class Problem:
     normed: int = 0
     gate: str | None = None
     runs: int = 0
+    may_slice: bool = False
 
     @cached_property
     def layouts(self) -> list[Layout]:
@@ -85,6 +94,12 @@ class Problem:
             return [ceil_div(self.matrices[0].tile_rows, shape.row_warps // 2), 0]
         return [ceil_div(matrix.tile_rows, shape.row_warps) for matrix in self.matrices]
 
+    def all_thread_blocks(self, shape: LaunchShape) -> int:
+        """For one pass. The slices' partial results are not gated."""
+        if shape.slices > 1:
+            return shape.slices * sum(ceil_div(m.tile_rows, shape.row_warps) for m in self.matrices)
+        return sum(self.thread_blocks(shape)) * max(self.runs, 1)
+
     def shared_bytes(self, shape: LaunchShape) -> int:
         warps = shape.split * shape.row_warps
         ring = max(ring_stages(one, shape.pipeline) * step_bytes(one) for one in self.layouts)
@@ -93,15 +108,18 @@ class Problem:
             nbytes += _SQUARES_BYTES + self.normed * (2 * self.matrices[0].cols | _TOKEN_PADDING)
         elif shape.pipeline in STAGED:
             nbytes += shape.split * _TOKEN_STAGES * self.tokens * (2 * STEP_COLS | _TOKEN_PADDING)
+            nbytes += shape.split * _GROUP_SUMS_BYTES * (self.tokens == EXACT_TOKENS)
         sums = self.tokens * (self.matrices[0].tile_height + 4)
         return max(nbytes, 4 * warps * (sums + WARP - (sums + WARP // 2) % WARP))
 
     def candidates(self, pipelines: Sequence[str], device: Device) -> list[LaunchShape]:
         """The shapes that fit in shared memory, and whose thread blocks can fill an SM exactly."""
+        most_slices = min(self.matrices[0].cols // _LEAST_SLICE_COLS, _MOST_SLICES) * self.may_slice
         shapes = [
-            LaunchShape(split, row_warps, pipeline)
+            LaunchShape(split, row_warps, pipeline, slices)
             for pipeline in pipelines
-            for split in range(1, min(self._warps(pipeline), self._steps(pipeline)) + 1)
+            for slices in range(1, max(most_slices, 1) + 1)
+            for split in range(1, min(self._warps(pipeline), self._steps(pipeline) // slices) + 1)
             for row_warps in ([STAGED[pipeline]] if pipeline in STAGED else (1, 2, 4, 8))
             if self._warps(pipeline) % (split * row_warps) == 0 and (row_warps > 1 or not self.gate)
         ]
@@ -123,15 +141,15 @@ class Problem:
     def cost(self, shape: LaunchShape, device: Device) -> tuple[float, int, int]:
         """A sort key: the estimated time of the busiest SM, in steps. Ties go to fewer splits."""
         size, full = shape.split * shape.row_warps, self._warps(shape.pipeline)
-        thread_blocks = sum(self.thread_blocks(shape)) * max(self.runs, 1)
-        warps = ceil_div(thread_blocks, device.multiprocessors) * size
-        steps: float = ceil_div(self._steps(shape.pipeline), shape.split) + _STEPS_TO_START_AND_END
+        warps = ceil_div(self.all_thread_blocks(shape), device.multiprocessors) * size
+        steps: float = ceil_div(self._steps(shape.pipeline), splits := shape.split * shape.slices)
+        steps += _STEPS_TO_START_AND_END + _STEPS_TO_ADD_SLICES * (shape.slices > 1)
         steps += _STEPS_TO_NORM_A_STEP * self.normed * self._steps(shape.pipeline) / size
         # Too few warps cannot hide memory's latency, so they finish no sooner than a full set.
         time = steps * full * max(warps / self.resident_warps(shape, device), 1)
         if self.tokens >= EXACT_TOKENS:
             time *= 1 + _ACTIVATION_SHARE / min(shape.row_warps, _SHARING_ROW_WARPS)
-        return time, shape.split, abs(size - _SMALL_BLOCK_WARPS)
+        return time, splits, abs(size - _SMALL_BLOCK_WARPS)
 
     def _warps(self, pipeline: str) -> int:
         return self.engine.warps(self.layouts, self.dtype, self.tokens, pipeline)

@@ -5,7 +5,7 @@ GPU. Each slot of the ring has its own stream.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,7 @@ import numpy as np
 
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import round_up
 from qpack.format_spec.base.workers import in_order
@@ -24,9 +25,9 @@ from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.placement import ALIGNMENT, Placement
 from qpack.loaders.gpu.catalog import MOVE_BYTES
 from qpack.loaders.gpu.checks.self_test import self_tests
-from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import Device, Stream
 from .half_range import HalfRange
+from .weight_memory import WeightMemory, with_offloading_advice
 
 STAGING_BYTES = 256 * MIB
 _MAX_READERS = 12
@@ -76,23 +77,22 @@ class RingSize:
 
 
 class Uploader:
-    """Uploads each tensor to its entry in `addresses`. That memory must already be zeroed."""
+    """Uploads each tensor to its address in `memory`."""
 
-    def __init__(
-        self, store: Store, device: Device, replayer: Replayer, addresses: Mapping[str, int]
-    ) -> None:
-        self._store, self._device = store, device
-        self._replayer, self._addresses = replayer, addresses
-        self._range = HalfRange()
+    def __init__(self, store: Store, device: Device, memory: WeightMemory) -> None:
+        self._store, self._device, self._memory = store, device, memory
+        self._replayer, self._range = memory.replayer, HalfRange()
 
-    def upload(self, placements: Sequence[Placement], taken: int) -> frozenset[str]:
-        """Upload the tensors, and return the names of those that do not fit float16.
-
-        `taken` is the memory that the load has already allocated, for the out-of-memory message.
-        """
-        size = RingSize.of(placements, os.cpu_count() or 1)
+    def upload(self, placements: Sequence[Placement]) -> frozenset[str]:
+        """Upload the tensors, and return the names of those that do not fit float16."""
+        size, taken = RingSize.of(placements, os.cpu_count() or 1), self._memory.gpu_bytes
         with ExitStack() as cleanup:
-            staging = self._device.allocate(size.device_bytes, f"loading {self._store.path}", taken)
+            try:
+                staging = self._device.allocate(
+                    size.device_bytes, f"loading {self._store.path}", taken
+                )
+            except DeviceError as error:
+                raise with_offloading_advice(error, self._device.free_bytes() + taken) from None
             cleanup.callback(staging.release)
             slots = []
             for i in range(size.slots):
@@ -164,16 +164,16 @@ class Uploader:
         placement, slot, stored = piece.placement, piece.slot, piece.tiling
         if placement.nbytes == 0:
             return  # It is unsupported, and was read only to verify its checksum.
-        address, wanted = self._addresses[placement.tensor.name], placement.tiling
+        address, wanted = self._memory.addresses[placement.tensor.name], placement.tiling
         upload = partial(self._device.upload, slot.stream.handle, data=piece.data)
         if stored is None and wanted is None:
-            upload(address=address + piece.span.start)
+            self._copy(piece, piece.span.start)
         elif stored is None and wanted is not None:
             upload(address=slot.blocks)
             rows = range(piece.span.start // wanted.row_bytes, piece.span.stop // wanted.row_bytes)
             self._replayer.apply(slot.stream, wanted, slot.blocks, rows, address)
         elif stored is not None and stored == wanted and stored.tiled.is_sequential:
-            upload(address=address + piece.span.start * stored.tile_row_bytes)
+            self._copy(piece, piece.span.start * stored.tile_row_bytes)
         elif stored is not None:
             upload(address=slot.chunk)
             rows = stored.rows_in(piece.span)
@@ -181,3 +181,11 @@ class Uploader:
             self._replayer.undo(slot.stream, stored, slot.chunk, piece.span, blocks, rows)
             if wanted:
                 self._replayer.apply(slot.stream, wanted, blocks, rows, address)
+
+    def _copy(self, piece: _Transfer, offset: int) -> None:
+        name = piece.placement.tensor.name
+        if name in self._memory.on_host:
+            self._memory.on_host[name][offset:][: piece.data.size] = piece.data
+        else:
+            address = self._memory.addresses[name] + offset
+            self._device.upload(piece.slot.stream.handle, address, piece.data)

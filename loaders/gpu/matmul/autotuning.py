@@ -9,13 +9,16 @@ import msgspec
 from qpack.format_spec.base.digests import digest
 from qpack.format_spec.base.errors import os_errors, warn
 from qpack.loaders.core.cache_folder import cache_folder, replace_file
-from qpack.loaders.gpu.engines import REGISTERS
+from qpack.loaders.gpu.engines import EXACT_TOKENS, REGISTERS
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
 from qpack.loaders.gpu.runtime.device import Device
 
 # Two for each of a multiprocessor's four tensor cores: one issues while the other waits. A pipeline
 # whose shared memory leaves fewer gives way to the next.
 _LEAST_RESIDENT_WARPS = 8
+# With 16 tokens a pass or more, a few multiprocessors cannot do the arithmetic as fast as memory
+# delivers, so a shape must give this share of them a thread block, if any can.
+BUSY_SHARE = 0.85
 
 
 class _Results(msgspec.Struct):
@@ -52,6 +55,11 @@ class Tuning:
                 if problem.resident_warps(shape, self.device) >= _LEAST_RESIDENT_WARPS
                 or shape.pipeline == REGISTERS
             ]
+            if problem.tokens >= EXACT_TOKENS:
+                least = BUSY_SHARE * self.device.multiprocessors
+                shapes = [
+                    one for one in shapes if problem.all_thread_blocks(one) >= least
+                ] or shapes
             if shapes:
                 yield min(shapes, key=lambda shape: problem.cost(shape, self.device))
 

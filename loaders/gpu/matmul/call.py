@@ -51,6 +51,10 @@ class Call:
     def readable(self, array: Array, alignment: int = 1) -> Array2D:
         return self.in_place(array, alignment) or self._copy_of(array)
 
+    def any_readable(self, *arrays: Array) -> list[Array2D | None]:
+        """`readable`, for arrays that may be None."""
+        return [None if array is None else self.readable(array) for array in arrays]
+
     def activations(self, x: Array, arch: int) -> Array2D:
         """`x` as a kernel can read it, copied if needed. `arch` is what the load planned for."""
         table = self.in_place(x, _ACTIVATION_ALIGNMENT) or self._copy_of(x)
@@ -71,6 +75,10 @@ class Call:
 
     def temporary(self, rows: int, cols: int, dtype: str) -> Array2D:
         return self._allocate(self._arrays.temporary, (rows, cols), dtype)[1]
+
+    def small_scratch(self, nbytes: int) -> int:
+        """Unlike `scratch`, this gives new memory each time."""
+        return self.temporary(1, nbytes, "uint8").address
 
     def scratch(self, nbytes: int) -> int:
         if nbytes > len(self._scratch):

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from qpack.format_spec.base.sizes import pieces_of
+from qpack.format_spec.base.sizes import ceil_div, pieces_of
 from qpack.loaders.gpu import catalog, engines
 from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.engines import EXACT_TOKENS, REGISTERS, RING, STAGED, TENSOR_CORE, Engine
 from qpack.loaders.gpu.launch.arguments import MAX_SEGMENTS
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.launch.quantized import MatmulLaunch
+from qpack.loaders.gpu.launch.quantized import MatmulLaunch, launch_for
 from qpack.loaders.gpu.launch.shapes import Problem
-from qpack.loaders.gpu.runtime.device import Array2D
-from .autotuning import Tuning
+from qpack.loaders.gpu.runtime.device import Array2D, Device
+from .autotuning import BUSY_SHARE, Tuning
 from .gemm import Gemm
 
 # The most normalized activations to keep in shared memory; more would crowd out the ring buffers.
@@ -89,8 +89,8 @@ def fuse_launches(
             len(groups) + len(others) == 1,
         )
         attempts = (
-            MatmulLaunch(problem, shape)
-            for problem in _problems(members, request, arch, is_alone)
+            launch_for(problem, shape)
+            for problem in _problems(members, request, arch, is_alone, tuning.device)
             if request.ranking or request.batch <= _most_fused(problem, off, tuning)
             for shape in tuning.shapes_for(problem, pipeline_groups(problem, arch, off))
             if tests.trusts(problem.kernel(shape.pipeline))
@@ -125,7 +125,7 @@ def _may_round(matrix: Matrix | Array2D, request: Request) -> bool:
 
 
 def _problems(
-    group: Sequence[tuple[int, Matrix]], request: Request, arch: int, is_alone: bool
+    group: Sequence[tuple[int, Matrix]], request: Request, arch: int, is_alone: bool, device: Device
 ) -> Iterator[Problem]:
     firsts, matrices = zip(*group, strict=True)
     first, off = matrices[0], request.switched_off
@@ -137,13 +137,25 @@ def _problems(
     )
     for engine in _engines(matrices, arch, off):
         for tokens in (n for n in reversed(engine.passes) if n <= engine.tokens_for(batch)):
+            may_slice = tokens >= EXACT_TOKENS and _wants_slices(group, request, device)
             problem = Problem(
-                matrices, firsts, engine, request.dtype, tokens, 0, gate, request.runs
+                matrices, firsts, engine, request.dtype, tokens, 0, gate, request.runs, may_slice
             )
             if problem.kernel().oldest_arch <= arch:
                 if request.normed and can_norm and engine is TENSOR_CORE:
                     yield replace(problem, normed=batch)
                 yield problem
+
+
+def _wants_slices(group: Sequence[tuple[int, Matrix]], request: Request, device: Device) -> bool:
+    """Whether these matrices have too few rows to fill the GPU, and their outputs are adjacent."""
+    if request.runs or request.ranking or request.batch > TENSOR_CORE.passes[-1]:
+        return False
+    (first, _), (last_first, last) = group[0], group[-1]
+    is_adjacent = last_first + last.rows - first == sum(matrix.rows for _, matrix in group)
+    blocks = sum(ceil_div(matrix.tile_rows, max(STAGED.values())) for _, matrix in group)
+    is_small = blocks < BUSY_SHARE * device.multiprocessors
+    return is_adjacent and is_small and self_tests(device).trusts(catalog.ADD_PARTS)
 
 
 def _engines(matrices: Sequence[Matrix], arch: int, off: frozenset[str]) -> Sequence[Engine]:

@@ -1,12 +1,17 @@
 """The experts of an MoE layer on a GPU, ready to multiply."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
 from qpack.loaders.core.backend import ExpertMatrices, Hold, Placed, Routing
+from qpack.loaders.gpu.launch.arguments import MAX_SEGMENTS
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
+from qpack.loaders.gpu.offload.expert_cache import ExpertCache
 from .autotuning import Tuning
+from .cached_product import CachedProduct
 from .call import Call
 from .matrices import GpuMatrices, matrix_at
 from .routed_product import RoutedProduct
@@ -23,19 +28,32 @@ class GpuExperts(ExpertMatrices):
         self._arch, self._experts = arch, placed[0][1].stacked or 0
         firsts = (matrix_at(*place) for place in placed)
         matrices = [m if isinstance(m, Matrix) else Matrix.of_numbers(m) for m in firsts]
+        matrices = [dataclasses.replace(one, tensor=index) for index, one in enumerate(matrices)]
+        cache = len(matrices) <= MAX_SEGMENTS and ExpertCache.holding(tuning.device, matrices)
+        self._cached = CachedProduct(cache, matrices) if cache else None
         self._product = RoutedProduct(matrices, self._arch, tuning)
         self.takes_gate = self._product.takes_gate
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
         with Call(self._tuning.device, arrays, self._check_open) as call:
             given, ids = call.activations(x, self._arch), call.readable(routing.ids)
-            added, factors = (a if a is None else call.readable(a) for a in (bias, routing.factors))
+            added, factors = call.any_readable(bias, routing.factors)
             y, temporary_like = call.in_place(out), None
             if y is None or any(one and y.overlaps(one) for one in (given, ids, added)):
                 temporary_like, y = call.temporary_like(out)
             held = range(routing.first, routing.first + self._experts)
             routes = Routes(ids, held, routing.total, factors)
-            self._product.multiply(call.stream, routes, given, added, y, call.scratch, routing.gate)
+
+            def multiply(own: Routes) -> None:
+                self._product.multiply(
+                    call.stream, own, given, added, y, call.small_scratch, routing.gate
+                )
+
+            if self._cached:
+                tokens = self._product.pass_tokens(routes, given.dtype, routing.gate)
+                self._cached.multiply(call, routes, tokens, multiply)
+            else:
+                multiply(routes)
             if temporary_like is not None:
                 arrays.assign(out, temporary_like)
 

@@ -17,6 +17,8 @@ from qpack.loaders.gpu.runtime.device import Array2D, Stream
 # Scratch memory for dequantized weights. It fits a whole 14,336 x 4,096 matrix in 16 bits, since
 # thinner slices would give cuBLAS too few tiles to fill a GPU.
 SLICE_BYTES = 112 * MIB
+# With this much L2 cache, a slice takes half of it, so that cuBLAS reads it from there.
+_LARGE_L2_BYTES = 32 * MIB
 # The part of SLICE_BYTES that may hold float32 copies of activations and results.
 _STAGING_BYTES = 48 * MIB
 _SLICE_ROW_MULTIPLE = 32
@@ -126,6 +128,8 @@ class GemmCall:
         if self._is_ready and not self._is_staged:
             return rows
         room = SLICE_BYTES - _STAGING_BYTES * self._is_staged
+        if (l2_bytes := self.stream.device.l2_bytes) >= _LARGE_L2_BYTES and not self._is_ready:
+            room = min(room, l2_bytes // 2)
         units, fitting = ceil_div(rows, unit), max(room // (unit * self._row_bytes), 1)
         count = ceil_div(units, fitting)
         return min(ceil_div(units, count) * unit, rows)

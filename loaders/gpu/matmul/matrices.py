@@ -6,11 +6,12 @@ from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
-from qpack.loaders.core.backend import Fused, Hold, Matrices, Placed, Storage
+from qpack.loaders.core.backend import Choice, Fused, Hold, Matrices, Placed, Storage
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.checks.self_test import self_tests
-from qpack.loaders.gpu.launch import quantized
+from qpack.loaders.gpu.engines import EXACT_TOKENS
+from qpack.loaders.gpu.launch import quantized, router
 from qpack.loaders.gpu.launch.dense import top_k
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
@@ -66,7 +67,43 @@ class GpuMatrices(Matrices):
             addresses = (kept.address if kept else 0, weights.address if weights else 0)
             steps = self._product.steps(given.dtype, given.rows, False, bool(weights), fused.gate)
             for launch in steps.launches:
-                launch.multiply(call.stream, given, added, y, 0, *addresses, fused.epsilon)
+                launch.multiply(
+                    call.stream, given, added, y, 0, *addresses, fused.epsilon, call.scratch
+                )
+
+    def router_logits(
+        self, arrays: Arrays, x: Array, bias: Array, fused: Fused
+    ) -> tuple[Array, Array] | None:
+        weights, *others = self._product.matrices
+        is_suited = isinstance(weights, Array2D) and not others and len(x) <= EXACT_TOKENS
+        if not (is_suited and self._routes_with(catalog.ROUTER_LOGITS)):
+            return None
+        assert isinstance(weights, Array2D)
+        with Call(self._gpu, arrays, self._check_open) as call:
+            given, (added, norm) = call.readable(x), call.any_readable(bias, fused.norm)
+            normed, target = call.result(given.rows, given.cols, given.dtype) if norm else (x, None)
+            logits, table = call.result(given.rows, weights.rows, "float32")
+            inputs = (weights, given, added, norm, fused.epsilon)
+            router.router_logits(call.stream, *inputs, target, table)
+            return normed, logits
+
+    def choose_experts(
+        self, arrays: Arrays, choice: Choice, logits: Array, correction: Array, scales: Array
+    ) -> tuple[Array, Array, Array] | None:
+        tokens, experts = logits.shape
+        if not (router.can_choose(choice, experts) and self._routes_with(catalog.CHOOSE_EXPERTS)):
+            return None
+        with Call(self._gpu, arrays, self._check_open) as call:
+            scores, score_table = call.result(tokens, experts, "float32")
+            weights, weight_table = call.result(tokens, choice.chosen, "float32")
+            ids, id_table = call.result(tokens, choice.chosen, "int64")
+            given, (added, factors) = call.readable(logits), call.any_readable(correction, scales)
+            results = (score_table, weight_table, id_table)
+            router.choose_experts(call.stream, choice, given, added, factors, *results)
+            return scores, weights, ids
+
+    def _routes_with(self, kernel: catalog.Kernel) -> bool:
+        return "router" not in self._gpu.switched_off and self._self_tests.trusts(kernel)
 
     def argmax(self, arrays: Arrays, x: Array) -> Array:
         with Call(self._gpu, arrays, self._check_open) as call:

@@ -39,10 +39,10 @@ class Product:
         y: Array2D,
         scratch: Callable[[int], int],
     ) -> None:
-        """Launch the matmul. `scratch(nbytes)` returns an address, and is called at most once."""
+        """Launch the matmul. `scratch(nbytes)` returns the address of scratch memory."""
         steps = self.steps(x.dtype, x.rows)
         for launch in steps.launches:
-            launch.multiply(stream, x, bias, y)
+            launch.multiply(stream, x, bias, y, scratch=scratch)
         if steps.gemms:
             calls = [gemm.call(stream, x, bias, y) for gemm in steps.gemms]
             nbytes = max(call.scratch_bytes for call in calls)

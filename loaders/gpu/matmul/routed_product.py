@@ -65,6 +65,10 @@ class RoutedProduct:
             added = bias.some_cols(y.cols, y.cols) if bias and step.gate_of_y else bias
             own.multiply(stream, step.launch, x, added, y, step.gate_of_y)
 
+    def pass_tokens(self, routes: Routes, dtype: str, gate: str | None) -> int:
+        """How many of an expert's tokens share one read of it."""
+        return min(step.launch.tokens for step in self._steps(routes, dtype, gate))
+
     def _steps(self, routes: Routes, dtype: str, gate: str | None) -> list[_Step]:
         """Choose and cache the launches. Sizes are bucketed, to keep the cache small."""
         # A pass is as wide as an expert's tokens are on average. A busier expert takes several.

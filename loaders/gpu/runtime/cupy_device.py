@@ -27,6 +27,7 @@ _OUT_OF_MEMORY = 2
 # The driver's statuses for code that it cannot load: a bad image or PTX, or none for this GPU.
 _UNLOADABLE = (200, 209, 218, 222)
 _MEMORY_CLOCK_KHZ = 36
+_PORTABLE_AND_MAPPED = 3
 # A kernel must opt in to use more shared memory than this.
 _DEFAULT_SHARED_BYTES = 48 << 10
 _CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
@@ -203,6 +204,16 @@ class CupyDevice(Device):
     def pinned(self, nbytes: int) -> Bytes:
         # From CuPy's pool, since freeing pinned memory waits for every GPU.
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+    def map_host(self, memory: Bytes) -> Allocation:
+        with self.beside_captures():
+            runtime.hostRegister(memory.ctypes.data, memory.size, _PORTABLE_AND_MAPPED)
+            address = runtime.pointerGetAttributes(memory.ctypes.data).devicePointer
+        return Allocation(address, partial(self._unmap, memory))
+
+    def _unmap(self, memory: Bytes) -> None:
+        with self.beside_captures():
+            runtime.hostUnregister(memory.ctypes.data)
 
     @contextmanager
     def new_stream(self) -> Iterator[int]:

@@ -25,6 +25,7 @@ SWITCHES = (
     "gate",
     "residual",
     "rotary",
+    "router",
     "attention",
     "short_attention",
     "lookahead",
@@ -145,6 +146,10 @@ class Device(ABC):
 
     @abstractmethod
     def pinned(self, nbytes: int) -> Bytes: ...
+
+    @abstractmethod
+    def map_host(self, memory: Bytes) -> Allocation:
+        """Pin host memory so that kernels can use it, at an address that may not be the host's."""
 
     @abstractmethod
     def new_stream(self) -> AbstractContextManager[int]:

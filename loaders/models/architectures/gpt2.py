@@ -35,7 +35,11 @@ GPT2 = Architecture(
         *_layer_norm("output_norm", "transformer.ln_f"),
         *OUTPUT_LAYER,
     ),
-    sizes={**SIZES, "kv_heads": lambda f: f["num_attention_heads"]},
+    sizes={
+        **SIZES,
+        "kv_heads": lambda f: f["num_attention_heads"],
+        "inner": lambda f: f["n_inner"],
+    },
     layers_path="transformer.h",
     fixed={"attention.key_length": lambda f: f["hidden_size"] // f["num_attention_heads"]},
     splits=False,

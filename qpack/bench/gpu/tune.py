@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from qpack.bench.headline import switched_off
 from qpack.bench.workload import Workload
 from qpack.loaders.gpu.engines import TENSOR_CORE
-from qpack.loaders.gpu.launch.quantized import MatmulLaunch
+from qpack.loaders.gpu.launch.quantized import launch_for
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
 from qpack.loaders.gpu.matmul.choice import pipeline_groups
 from qpack.loaders.gpu.matmul.product import Product
@@ -58,8 +59,9 @@ def _tune_shapes(rig: Rig, products: Sequence[Product], batch: int, done: set[st
 def _seconds(
     rig: Rig, copies: Sequence[Problem], x: Array2D, y: Array2D, shape: LaunchShape
 ) -> float:
-    launches = [MatmulLaunch(problem, shape) for problem in copies]
-    calls = [partial(one.multiply, rig.stream, x, None, y, norm=x.address) for one in launches]
+    launches = [launch_for(problem, shape) for problem in copies]
+    options: dict[str, Any] = {"norm": x.address, "scratch": rig.scratch}
+    calls = [partial(one.multiply, rig.stream, x, None, y, **options) for one in launches]
     return rig.seconds_for_each(calls)
 
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from qpack.hf import from_pretrained
 from tests.support.commands import run_json
@@ -71,6 +72,13 @@ def test_check_sizes_the_cache_that_the_model_fills(name):
     tiny = Tiny(name)
     model, _ = from_pretrained(tiny.path("F32"), "cpu")
     layers = model(tiny.ids[:, :3], use_cache=True).past_key_values.layers
-    held = [getattr(layer, part, None) for layer in layers for part in ("keys", "values")]
-    expected = 2 * sum(part.numel() for part in held if part is not None)
+    # On a GPU, only the recurrent states stay in float32.
+    sizes = {"keys": 2, "values": 2, "conv_states": 2, "recurrent_states": 4}
+    expected = sum(
+        size * part.numel()
+        for layer in layers
+        for name, size in sizes.items()
+        for part in tree_leaves(getattr(layer, name, None))
+        if part is not None
+    )
     assert run_json("check", tiny.path(), "--context", 3)["cache_bytes"] == expected

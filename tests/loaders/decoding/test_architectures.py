@@ -25,7 +25,7 @@ needs_cuda = pytest.mark.skipif(not cuda_device(), reason="needs a GPU or the st
 def small_caches(monkeypatch):
     """So that caches grow, and the rings of windows of 8 come round, within a few tokens."""
     monkeypatch.setattr(kv_cache, "_LEAST_GROWTH", 16)
-    monkeypatch.setattr(model_step, "_PROMPT_TOKENS_AT_ONCE", 8)
+    monkeypatch.setattr(model_step, "PREFILL_TOKENS", 8)
 
 
 def watched(model, capacity, **options):

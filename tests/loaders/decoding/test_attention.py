@@ -112,15 +112,15 @@ class LargestTensor(TorchDispatchMode):
 def test_a_second_prompts_memory_grows_with_the_context_not_its_square(
     torch_steps, monkeypatch, name
 ):
-    for module in (fused_step, model_step):
-        monkeypatch.setattr(module, "_PROMPT_TOKENS_AT_ONCE", 128)
+    monkeypatch.setattr(fused_step, "FUSED_PREFILL_TOKENS", 128)
+    monkeypatch.setattr(model_step, "PREFILL_TOKENS", 128)
     # What torch makes of this bias on a CPU, since the bias itself cannot be traced.
     monkeypatch.setattr(
         fused_step,
         "causal_lower_right",
         lambda n, m: torch.full((n, m), -torch.inf).triu(m - n + 1),
     )
-    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 1 << 18)
+    monkeypatch.setattr(attention, "SCORES_AT_ONCE", 1 << 18)
     model, _ = from_pretrained(tiny_file(name), "cpu")
     model.config.max_position_embeddings = length = 2048
     decoder = Decoder(model, length, remembers=True)

@@ -53,8 +53,8 @@ def greedy(model, prompt, count):
 def test_the_decoder_gives_greedy_tokens_for_one_text_after_another(
     torch_steps, tmp_path, monkeypatch, name
 ):
-    monkeypatch.setattr(model_step, "_PROMPT_TOKENS_AT_ONCE", 3)
-    monkeypatch.setattr(fused_step, "_PROMPT_TOKENS_AT_ONCE", 3)
+    monkeypatch.setattr(model_step, "PREFILL_TOKENS", 3)
+    monkeypatch.setattr(fused_step, "FUSED_PREFILL_TOKENS", 3)
     written = write_model(tmp_path, name)
     decoder = Decoder(on_cpu(written.path)[0], 40)
     for prompt in (SOME, SOME[3:4], SOME[1:]):
@@ -158,6 +158,8 @@ def test_generate_reports_in_json(monkeypatch):
         "tokens_per_second": 1,
         "cuda_graph": False,
         "paths": ["dense", "replayed"],
+        "host_bytes": 0,
+        "hit_rate": None,
     }
 
 

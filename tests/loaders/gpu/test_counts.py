@@ -4,6 +4,7 @@ import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import engines
+from qpack.loaders.gpu.launch import shapes
 from qpack.loaders.gpu.matmul import autotuning
 from tools.counts import kernels, launches, memory, occupancy, sass
 from tools.counts.__main__ import failures
@@ -11,7 +12,11 @@ from tools.counts.__main__ import failures
 WITHIN = {
     "launches_per_layer": 10,
     "matmul_launches_per_layer": 4,
-    "launches_per_routed_layer": 16,
+    "launches_per_routed_layer": 10,
+    "launches_per_token": {"Qwen3-30B-A3B": 500},
+    "mmas_per_tile": {"RTX 3090": 44},
+    "bus_traffic": {"decoding": 1.049},
+    "busy_multiprocessors": {"H100": 0.85},
     "activation_traffic": 1.0,
     "bytes_in_flight": {"Q4_K": 32768},
     "bank_conflicts": 0,
@@ -64,13 +69,30 @@ def test_shapes_chosen_by_cost_alone_leave_a_geforce_with_few_warps(monkeypatch)
 def test_what_is_not_fused_shows_as_launches():
     assert launches.per_layer() == (7, 4)
     assert launches.per_layer(frozenset({"mixed_types", "norm"})) == (10, 5)
+    assert launches.per_routed_layer(frozenset({"router"})) > launches.per_routed_layer() == 10
+
+
+def test_without_slices_of_columns_small_matrices_leave_multiprocessors_idle(monkeypatch):
+    assert occupancy.busy_multiprocessors("RTX 5090") >= 0.85
+    monkeypatch.setattr(shapes, "_MOST_SLICES", 1)
+    assert occupancy.busy_multiprocessors("RTX 5090") < 0.8
+
+
+def test_a_routed_kernel_s_main_loop_is_its_dense_twin_s():
+    routed = occupancy.routed_kernels("H100")[0]
+    dense = kernels.default_kernel(routed.layouts[0].name, routed.tokens, 90)
+    own, other = (kernels.count(kernel, 90) for kernel in (routed, dense))
+    assert own.mmas == other.mmas and len(own.loop) == pytest.approx(len(other.loop), rel=0.1)
 
 
 @pytest.mark.parametrize("key", WITHIN)
 def test_each_budget_is_held(key):
-    limit = WITHIN[key]
+    limit, step = (
+        WITHIN[key],
+        0.01 if key in ("launches_per_token", "mmas_per_tile", "bus_traffic") else -0.01,
+    )
     past = (
-        {name: n - 0.01 for name, n in limit.items()} if isinstance(limit, dict) else limit + 0.01
+        {name: n + step for name, n in limit.items()} if isinstance(limit, dict) else limit + 0.01
     )
     assert [len(list(failures(WITHIN | extra, []))) for extra in ({}, {key: past})] == [0, 1]
 

@@ -45,16 +45,17 @@ inline void store(Step& step) {
   });
 }
 
-// The lanes take turns, in order.
+// The lanes take turns, in order. cas is an exch with an expected value before the new one.
 template <auto FUNCTION>
 void atomic(Step& step) {
   const Operand& type = step.sources[1];
-  const Bits values = step.in(1);
+  const Bits values = step.in(step.instruction.sources - 1), expected = step.in(1);
+  const bool compares = step.instruction.sources == 3;
   Bits seen = {};
   for_places(step, step.in(0), GLOBAL, type.bytes(), false, [&](int lane, u8* bytes) {
     std::memcpy(&seen[lane], bytes, type.bytes());
     const u64 result = FUNCTION(type.extend(seen[lane]), values[lane]);
-    std::memcpy(bytes, &result, type.bytes());
+    if (!compares || seen[lane] == expected[lane]) std::memcpy(bytes, &result, type.bytes());
   });
   step.out(0, seen);
 }
@@ -95,6 +96,7 @@ const Operations ACCESS_OPERATIONS = {
     {"atom.or", atomic<[](u64 a, u64 b) { return a | b; }>},
     {"atom.xor", atomic<[](u64 a, u64 b) { return a ^ b; }>},
     {"atom.exch", atomic<[](u64, u64 b) { return b; }>},
+    {"atom.cas", atomic<[](u64, u64 b) { return b; }>},
     {"atom.inc", atomic<[](u64 a, u64 limit) { return a < limit ? a + 1 : 0; }>},
     {"cp.async", copy_async},
     {"cp.commit", [](Step& step) { for_lanes(step.mask, [&](int lane) { step.warp.committed_groups[lane]++; }); }},

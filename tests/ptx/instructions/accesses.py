@@ -33,13 +33,13 @@ def store(decoder: Decoder) -> Operation:
 
 def atomic(decoder: Decoder) -> Operation:
     """Integer atom and red on global memory."""
-    *target, address, value = decoder.operands
-    decoder.require(_take_form(decoder, value)[0] in ("global", "generic"))
+    target, address, *values = ["_"] * (decoder.opcode == "red") + decoder.operands
+    decoder.require(_take_form(decoder, values[0])[0] in ("global", "generic"))
     decoder.require(decoder.type in ("b32", "u32", "s32", "b64", "u64", "s64"))
-    name = decoder.take("add", "min", "max", "and", "or", "xor", "exch", "inc")
+    name = decoder.take("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc")
     sign = f".{kind_of(decoder.type)}" * (name in ("min", "max"))
-    sources = [decoder.address(address), decoder.source(value, decoder.type)]
-    targets = [decoder.target(target[0] if target else "_", decoder.type)]
+    sources = [decoder.address(address), *(decoder.source(one, decoder.type) for one in values)]
+    targets = [decoder.target(target, decoder.type)]
     return decoder.emit(f"atom.{name}{sign}", targets, sources)
 
 

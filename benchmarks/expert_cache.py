@@ -1,0 +1,91 @@
+"""The expert cache's hit rate on a model's real routing, beside that of other policies.
+
+    python -m benchmarks.expert_cache MODEL TEXT_FILE...
+
+The routing is recorded on the CPU, for the first tokens of each file. Every policy starts empty.
+"""
+
+import heapq
+import sys
+from collections import Counter, OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qpack.hf import from_pretrained
+from qpack.loaders.gpu.checks.cache_policy import HALF_LIFE_TOKENS, Policy
+from qpack.loaders.hf.router import Router
+
+SHARES, TOKENS_OF_EACH = (0.12, 0.25, 0.5), 800
+# For each token and each layer in turn: the layer, and the experts that it chose.
+Calls = list[tuple[int, list[int]]]
+
+
+def record(path: str, texts: list[str]) -> tuple[Calls, int, int]:
+    """The calls, and the numbers of MoE layers and of all their experts."""
+    model, tokenizer = from_pretrained(path, "cpu")
+    routers, chosen = [one for one in model.modules() if isinstance(one, Router)], list[Any]()
+    for router in routers:
+        router.register_forward_hook(
+            lambda one, _, out: chosen.append(out[0 if one.gives_ids_first else 2])
+        )
+    calls: Calls = []
+    for text in texts:
+        chosen.clear()
+        with torch.inference_mode():
+            model.base_model(torch.tensor([tokenizer.encode(text)[:TOKENS_OF_EACH]]))
+        calls += [call for token in torch.stack(chosen, 1).tolist() for call in enumerate(token)]
+    return calls, len(routers), sum(router.qpack.shape[0] for router in routers)
+
+
+def least_recently_used(calls: Calls, slots: int) -> int:
+    held, hits = OrderedDict[tuple[int, int], None](), 0
+    for layer, ids in calls:
+        hits += sum((layer, expert) in held for expert in ids)
+        for expert in ids:
+            held[layer, expert] = None
+            held.move_to_end((layer, expert))
+        while len(held) > slots:
+            held.popitem(last=False)
+    return hits
+
+
+def best_fixed_set(calls: Calls, slots: int) -> int:
+    """The experts that turn out to be used most."""
+    uses = Counter((layer, expert) for layer, ids in calls for expert in ids)
+    return sum(count - 1 for _, count in uses.most_common(slots))
+
+
+def best_possible(calls: Calls, slots: int) -> int:
+    """Belady's rule: drop the expert whose next use is furthest off."""
+    keys = [(layer, expert) for layer, ids in calls for expert in ids]
+    later, following = dict[tuple[int, int], int](), [0] * len(keys)
+    for index in reversed(range(len(keys))):
+        following[index], later[keys[index]] = later.get(keys[index], len(keys) + index), index
+    awaited, furthest, hits = set[int](), list[int](), 0
+    for index, next_use in enumerate(following):
+        hits += index in awaited
+        awaited.discard(index)
+        awaited.add(next_use)
+        heapq.heappush(furthest, -next_use)
+        if len(awaited) > slots:
+            awaited.remove(-heapq.heappop(furthest))
+    return hits
+
+
+def main(path: str, *files: str) -> None:
+    calls, layers, experts = record(path, [Path(file).read_text("utf-8") for file in files])
+    uses = sum(len(ids) for _, ids in calls)
+    print(f"{len(calls) // layers:,} tokens\ncached  qpack    LRU  fixed   best")
+    for share in SHARES:
+        policy = Policy(slots := int(share * experts), HALF_LIFE_TOKENS * layers)
+        hits = [sum(policy.use([layer], ids) for layer, ids in calls)]
+        hits += [
+            other(calls, slots) for other in (least_recently_used, best_fixed_set, best_possible)
+        ]
+        print(f"{share:>6.0%}", *(f"{count / uses:>6.1%}" for count in hits))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

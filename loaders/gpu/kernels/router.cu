@@ -1,0 +1,127 @@
+// An MoE router: its logits, and the choice of each token's experts with their weights.
+
+constexpr int LOGIT_WARPS = 8;
+// llama.cpp's lower bound on the sum of the chosen scores: the smallest normal float16.
+constexpr float LEAST_SUM = 1.0f / (1 << 14);
+
+// Mirrors NUMBERS in arguments.py.
+struct Numbers {
+  void* data;
+  Dtype dtype;
+
+  DEVICE float operator[](i64 index) const { return load_number(data, dtype, index); }
+};
+
+DEVICE float sum_in_block(float value, float (&by_warp)[LOGIT_WARPS]) {
+  value = sum_in_warp(value);
+  if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = value;
+  __syncthreads();
+  return sum_in_warp(threadIdx.x % WARP < LOGIT_WARPS ? by_warp[threadIdx.x % WARP] : 0);
+}
+
+DEVICE float rounded_to(Dtype dtype, float value) {
+  if (dtype == Dtype::FLOAT32) return value;
+  return dtype == Dtype::FLOAT16 ? Float16::widen(Float16::narrow(value, 0), 0)
+                                 : BFloat16::widen(BFloat16::narrow(value, 0), 0);
+}
+
+// A thread block computes one expert's logit for one token. With a `norm` it applies RMSNorm first,
+// and the first expert's block also writes that result, in x's dtype, for the experts to read.
+extern "C" __global__ __launch_bounds__(LOGIT_WARPS * WARP) void router_logits(
+    Numbers weights, Numbers x, Numbers bias, Numbers norm, void* normed, float* logits, int cols, float epsilon) {
+  __shared__ float squares[LOGIT_WARPS], products[LOGIT_WARPS];
+  const i64 row = i64(blockIdx.x) * cols, token = i64(blockIdx.y) * cols;
+  float factor = 0, sum = 0;
+  if (norm.data) {
+    for (int col = threadIdx.x; col < cols; col += blockDim.x) factor = fmaf(x[token + col], x[token + col], factor);
+    factor = rsqrtf(sum_in_block(factor, squares) / cols + epsilon);
+  }
+  for (int col = threadIdx.x; col < cols; col += blockDim.x) {
+    const float value = norm.data ? rounded_to(x.dtype, x[token + col] * factor * norm[col]) : x[token + col];
+    if (norm.data && blockIdx.x == 0) store_number(normed, x.dtype, token + col, value);
+    sum = fmaf(weights[row + col], value, sum);
+  }
+  sum = sum_in_block(sum, products);
+  if (threadIdx.x == 0) logits[blockIdx.y * gridDim.x + blockIdx.x] = bias.data ? sum + bias[blockIdx.x] : sum;
+}
+
+// Mirrors CHOICE in arguments.py. `Choice` in core/backend.py explains the rule.
+struct Choice {
+  Numbers logits, correction, expert_scales;
+  float *scores, *weights;
+  i64* ids;
+  int experts, chosen, groups, groups_used, is_sigmoid, normalizes;
+  float scale;
+};
+
+// One token's scores. Each is computed anew where it is needed, so any number of experts will do.
+struct Scores {
+  const Choice& choice;
+  i64 first;
+  float largest = 0, total = 0;
+
+  DEVICE Scores(const Choice& choice) : choice(choice), first(i64(blockIdx.x) * choice.experts) {
+    if (choice.is_sigmoid) return;
+    u64 best = 0;
+    for (int expert = threadIdx.x; expert < choice.experts; expert += WARP) best = max(best, rank_key(logit(expert), expert));
+    largest = logit(index_of_key(best_in_warp(best)));
+    for (int expert = threadIdx.x; expert < choice.experts; expert += WARP) total += __expf(logit(expert) - largest);
+    total = sum_in_warp(total);
+  }
+
+  DEVICE float logit(int expert) const { return choice.logits[first + expert]; }
+
+  DEVICE float score(int expert) const {
+    return choice.is_sigmoid ? 1 / (1 + __expf(-logit(expert))) : __expf(logit(expert) - largest) / total;
+  }
+
+  // Scores can round to a tie where logits do not, so logits rank the experts where they can.
+  DEVICE float rank(int expert) const {
+    if (choice.correction.data) return score(expert) + choice.correction[expert];
+    return choice.groups_used < choice.groups ? score(expert) : logit(expert);
+  }
+
+  // A bit for each group that may be chosen from. A group's merit is the sum of its two best ranks.
+  DEVICE u32 best_groups() const {
+    if (choice.groups_used >= choice.groups) return WHOLE_WARP;
+    const int size = choice.experts / choice.groups, group = threadIdx.x;
+    float best = -__int_as_float(0x7f800000), second = best;
+    for (int i = 0; i < size && group < choice.groups; i++) {
+      const float next = rank(group * size + i);
+      second = fmaxf(second, fminf(best, next));
+      best = fmaxf(best, next);
+    }
+    u64 key = group < choice.groups ? rank_key(best + second, group) : 0;
+    bool is_used = false;
+    for (int place = 0; place < choice.groups_used; place++) {
+      if (best_in_warp(key) == key && key) is_used = true, key = 0;
+    }
+    return __ballot_sync(WHOLE_WARP, is_used);
+  }
+};
+
+// A warp takes a token, and its lane i ends up with the i-th best expert.
+extern "C" __global__ __launch_bounds__(WARP) void choose_experts(const Choice choice) {
+  const Scores scores(choice);
+  const u32 groups = scores.best_groups();
+  const int lane = threadIdx.x, size = choice.experts / choice.groups;
+  for (int expert = lane; expert < choice.experts; expert += WARP) choice.scores[scores.first + expert] = scores.score(expert);
+  u64 taken = 0;
+  int own = 0;
+  for (int place = 0; place < choice.chosen; place++) {
+    u64 best = 0;
+    for (int expert = lane; expert < choice.experts; expert += WARP) {
+      const u64 key = groups >> expert / size & 1 ? rank_key(scores.rank(expert), expert) : 0;
+      if (place == 0 || key < taken) best = max(best, key);
+    }
+    taken = best_in_warp(best);
+    if (lane == place) own = index_of_key(taken);
+  }
+  float weight = lane < choice.chosen ? scores.score(own) : 0;
+  const float sum = sum_in_warp(weight);
+  if (lane >= choice.chosen) return;
+  if (choice.normalizes) weight /= sum < LEAST_SUM ? LEAST_SUM : sum;
+  if (choice.expert_scales.data) weight *= choice.expert_scales[own];
+  choice.weights[i64(blockIdx.x) * choice.chosen + lane] = weight * choice.scale;
+  choice.ids[i64(blockIdx.x) * choice.chosen + lane] = own;
+}

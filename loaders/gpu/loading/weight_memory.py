@@ -1,0 +1,68 @@
+"""The memory of one load: an allocation on the GPU and, for what is offloaded, one on the host."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from qpack.format_spec.base.digests import Bytes
+from qpack.format_spec.base.errors import DeviceError, option
+from qpack.format_spec.base.limits import MIB
+from qpack.loaders.core.offload import CachePlan, bytes_at, pinned_experts
+from qpack.loaders.core.placement import ALIGNMENT, Home, Placement
+from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.offload.expert_cache import ExpertCache
+from qpack.loaders.gpu.offload.host_memory import pin
+from qpack.loaders.gpu.runtime.device import Device
+
+
+class WeightMemory:
+    """Zeroed memory, with each tensor's address. `on_host` has the bytes of the pinned ones."""
+
+    def __init__(
+        self, gpu: Device, placements: Sequence[Placement], limit: int | None, purpose: str
+    ) -> None:
+        self._gpu, self.replayer = gpu, Replayer(gpu)
+        self.addresses: dict[str, int] = {}
+        self.on_host: dict[str, Bytes] = {}
+        self.cache: ExpertCache | None = None
+        plan, resident = CachePlan.of(placements, limit), bytes_at(Home.GPU, placements)
+        self.gpu_bytes = resident + plan.nbytes
+        with ExitStack() as held:
+            held.callback(self.replayer.release)
+            try:
+                memory = gpu.allocate(max(self.gpu_bytes, ALIGNMENT), purpose)
+            except DeviceError as error:
+                raise with_offloading_advice(error, gpu.free_bytes()) from None
+            held.callback(memory.release)
+            self._lay_out(
+                [one for one in placements if one.home is not Home.PINNED], memory.address
+            )
+            if pinned := [one for one in placements if one.home is Home.PINNED]:
+                pages, mapping = pin(gpu, bytes_at(Home.PINNED, pinned), purpose)
+                held.callback(mapping.release)
+                held.callback(self.on_host.clear)
+                self._lay_out(pinned, mapping.address)
+                for name, nbytes in ((one.tensor.name, one.nbytes) for one in pinned):
+                    self.on_host[name] = pages[self.addresses[name] - mapping.address :][:nbytes]
+            with gpu.new_stream() as stream:
+                gpu.zero(stream, memory.address, resident + plan.table_bytes)
+            if experts := pinned_experts(placements):
+                self.cache = ExpertCache(
+                    gpu, plan, memory.address + resident, experts, self.addresses
+                )
+                held.callback(self.cache.release)
+            self._held = held.pop_all()
+
+    def free(self) -> None:
+        """Give everything back, once all work that reads it is done."""
+        with self._held:
+            self._gpu.wait_for_uses()
+
+    def _lay_out(self, placements: Sequence[Placement], address: int) -> None:
+        for one in placements:
+            self.addresses[one.tensor.name], address = address, address + one.aligned_bytes
+
+
+def with_offloading_advice(error: DeviceError, free: int) -> DeviceError:
+    """Adds to an out-of-memory error the argument that would make the load fit."""
+    limit = option("gpu_memory", f"{3 * free // 4 // MIB}MiB")
+    return DeviceError(f"{error}; with {limit}, the other weights stay in host memory")

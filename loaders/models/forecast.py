@@ -1,0 +1,106 @@
+"""Forecasts the GPU memory of a run, and how much of a given memory is left for weights."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
+from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.gguf.dimensions import cache_bytes_a_token
+from qpack.format_spec.store import Store
+from qpack.loaders.core.offload import CachePlan, bytes_at, pinned_experts
+from qpack.loaders.core.parts import Part
+from qpack.loaders.core.placement import Gpu, Home, Placement
+from qpack.loaders.core.plan import Planner
+from qpack.loaders.gpu.loading.upload import RingSize
+from qpack.loaders.gpu.matmul import gemm
+from .config import read_facts
+from .header import Header
+from .run_sizes import RunSizes
+
+# Allowances that no GPU has confirmed: for CUDA's context, and for the kernels and cuBLAS handles
+# that are loaded later, with what torch's allocator cannot reuse.
+CONTEXT_BYTES, RESERVE_BYTES = 256 * MIB, 256 * MIB
+# Weights give way to a KV cache of this many tokens, if nobody has said how many are needed.
+USUAL_CONTEXT = 4096
+_LONGEST_CONTEXT = 1 << 48
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`sizes` is None for a model that qpack cannot run, whose activations are then not counted.
+
+    A `chat` also keeps a checkpoint.
+    """
+
+    planner: Planner
+    parts: Sequence[Part]
+    sizes: RunSizes | None
+    is_chat: bool = False
+
+    @staticmethod
+    def of(store: Store, arch: int, item_bytes: int = 2) -> "Forecast":
+        planner = Planner(store.manifest, Gpu(arch), path=store.path, source=store.given_source)
+        try:
+            header = Header.of(store, str(store.path))
+            sizes = RunSizes(read_facts(header), item_bytes)
+            # A file's vision and audio tensors are not loaded.
+            names = frozenset(header.stored_names.get(name, name) for name in header.tensors)
+        except (DamageError, FormatError, MissingSourceError):
+            sizes, names = None, planner.names
+        parts = [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in names]
+        return Forecast(planner, parts, sizes)
+
+    def capped(self, gpu_memory: int | None) -> "Forecast":
+        return replace(self, planner=replace(self.planner, gpu_memory=gpu_memory))
+
+    @cached_property
+    def placements(self) -> list[Placement]:
+        return self.planner.place_all(self.parts)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """On the GPU, with the expert cache."""
+        cache = CachePlan.of(self.placements, self.planner.gpu_memory)
+        return bytes_at(Home.GPU, self.placements) + cache.nbytes
+
+    @cached_property
+    def loading_bytes(self) -> int:
+        return RingSize.of(self.placements).device_bytes
+
+    def cache_bytes(self, context: int) -> int:
+        if self.sizes is None:
+            return context and context * cache_bytes_a_token(self.planner.manifest)
+        return self.sizes.cache_bytes(context) + self.is_chat * self.sizes.checkpoint_bytes(context)
+
+    def working_bytes(self, context: int) -> int:
+        """Scratch memory and activations."""
+        return context and self._scratch_bytes + (
+            self.sizes.activation_bytes(context) if self.sizes else 0
+        )
+
+    def total_bytes(self, context: int) -> int:
+        """The peak, but for CUDA's context. The load's buffers are freed before a run starts."""
+        run = self.cache_bytes(context) + self.working_bytes(context)
+        return self.weight_bytes + max(self.loading_bytes, run) + RESERVE_BYTES
+
+    def largest_context(self, free: int) -> int:
+        return max(bisect_right(range(_LONGEST_CONTEXT + 1), free, key=self.total_bytes) - 1, 0)
+
+    def room_for_weights(self, free: int, context: int) -> int:
+        """What `free` bytes leave for weights if some are offloaded. It may be negative."""
+        return free - self.capped(0).total_bytes(context)
+
+    @cached_property
+    def _scratch_bytes(self) -> int:
+        """cuBLAS's workspace and a dequantized matrix, or a layer's experts that are not cached."""
+        assert self.planner.gpu is not None
+        matrices = (one.tensor for one in self.placements if len(one.tensor.shape) == 2)
+        largest = max((t.rows * t.cols for t in matrices if t.name.startswith("blk.")), default=0)
+        expanded = min(largest * (self.sizes.item if self.sizes else 2), gemm.SLICE_BYTES)
+        staged = (
+            max(min(2 * one.nbytes, gemm.SLICE_BYTES), 2 * one.nbytes // one.tensor.experts)
+            for one in pinned_experts(self.placements)
+        )
+        return max([gemm.workspace_bytes(self.planner.gpu.arch) + expanded, *staged])

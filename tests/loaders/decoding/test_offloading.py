@@ -1,0 +1,122 @@
+"""Whole models that are larger than the GPU, and the forecast of their memory."""
+
+import gc
+import re
+
+import pytest
+import torch
+
+from qpack.bench.whole_model import opened
+from qpack.format_spec.store import Store
+from qpack.hf import from_pretrained
+from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.hf import attention
+from qpack.loaders.models import forecast
+from qpack.loaders.models.config import read_facts
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.run_sizes import RunSizes
+from tests.support import outlines
+from tests.support.commands import run, run_json
+from tests.support.language_models import FIXTURE, PROMPT, RECITED
+from tests.support.tiny_architectures import tiny_file
+
+
+def dense_bytes(report):
+    return sum(one.nbytes + 255 for one in report.tensors if "_exps.weight" not in one.name)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "qwen3_moe"])
+def test_a_model_decodes_the_same_bits_through_the_cache(gpu, name):
+    def decode(limit):
+        model, _ = from_pretrained(tiny_file(name, "Q4_K_M"), "cuda", gpu_memory=limit)
+        with model.qpack as weights:
+            decoder = Decoder(model, 64)
+            tokens = list(decoder.generate(range(3, 23), 6))
+            hidden = decoder.hidden_states(torch.tensor(tokens, device=model.device)).cpu()
+            assert decoder.replays_graph == gpu.is_cuda
+            return tokens, hidden, weights.report, weights._backend.hit_rate()
+
+    tokens, hidden, report, _ = decode(None)
+    found = decode((dense_bytes(report) + report.nbytes) // 2)
+    assert found[0] == tokens and torch.equal(found[1], hidden)
+    assert 0 < found[2].cached_share < 1 and 0 < found[3] < 1
+
+
+@pytest.fixture
+def free_memory(gpu, monkeypatch):
+    """Sets what the GPU says is free to what a run of `tokens` needs, less `short` bytes."""
+
+    def leave(path, tokens, short):
+        with Store(path) as store:
+            needed = forecast.Forecast.of(store, gpu.device.arch).total_bytes(tokens)
+        monkeypatch.setattr(gpu.device, "free_bytes", lambda: needed - short)
+
+    return leave
+
+
+def test_generate_offloads_only_what_does_not_fit_and_says_so(free_memory):
+    path = tiny_file("qwen3_moe", "Q4_K_M")
+    words = ("generate", path, "-p", "Hello", "-n", 4, "--device", "cuda")
+    tokens = len(run_json(*words)["prompt_tokens"]) + 4
+    free_memory(path, tokens, 0)
+    whole = run_json(*words)
+    assert (whole["host_bytes"], whole["hit_rate"]) == (0, None)
+    free_memory(path, tokens, path.stat().st_size // 3)
+    found = run_json(*words)
+    assert found["tokens"] == whole["tokens"] and found["host_bytes"] > 0 and found["hit_rate"] > 0
+    said = run(*words).stderr
+    assert re.search(
+        r"memory  .* on the GPU, .* in host memory, and \d+% of the experts cached", said
+    )
+    assert re.search(r"experts \d+% hit rate", said)
+
+
+def test_gpu_memory_overrides_what_is_free(gpu):
+    words = ("generate", FIXTURE, "-p", PROMPT, "-n", 3, "--device", "cuda", "--gpu-memory")
+    result = run(*words, "1KiB")
+    assert (PROMPT + RECITED).startswith(result.stdout.strip()) and len(result.stdout) > len(
+        PROMPT
+    ) + 1
+    assert "cross the bus at every token" in result.stderr
+    assert "'lots' is not a size" in run(*words, "lots", status=2).stderr
+
+
+def test_chat_shortens_its_context_before_it_offloads(free_memory, tmp_path, monkeypatch):
+    monkeypatch.setattr("qpack.cli.chat.USUAL_CONTEXT", 16)
+    # The load's buffers would hide so small a KV cache.
+    monkeypatch.setattr(forecast.Forecast, "loading_bytes", 0)
+    (template := tmp_path / "template").write_text("{{ messages[-1].content }}")
+    words = ("chat", FIXTURE, "-p", "My", "-n", 2, "--device", "cuda", "--chat-template", template)
+    free_memory(FIXTURE, 40, 0)
+    said = run(*words).stderr
+    assert "context 40 tokens" in said and "host memory" not in said
+    assert "in host memory" in run(*words, "--context", 41).stderr
+
+
+def test_a_server_s_cache_has_a_block_of_recurrent_states_for_each_sequence(tmp_path):
+    path = outlines.write_outline(tmp_path, outlines.QWEN3_6_35B)
+    sizes = RunSizes(read_facts(Header.read(str(path), None)))
+    state = 4 * 32 * 128**2 + 2 * 8192 * 4
+    assert sizes.server_cache_bytes(4096, 2048, 256) == 256 * 10 * state
+    assert sizes.server_cache_bytes(4096, 2048, 1) == sizes.cache_bytes(4096)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("name", ["GPT_OSS_20B", "GEMMA3_27B", "QWEN3_6_35B", "QWEN3_30B"])
+def test_the_forecast_is_just_over_the_measured_peak(gpu, tmp_path, monkeypatch, name):
+    def fused_attention(*tensors, **options):
+        """A GPU's keeps no scores in memory, and the stand-in's would."""
+        on_cpu = (one.cpu() if type(one) is torch.Tensor else one for one in tensors)
+        return torch.nn.functional.scaled_dot_product_attention(*on_cpu, **options).cuda()
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", fused_attention)
+    layers, context = {"block_count": 4 if name == "QWEN3_6_35B" else 2}, 400
+    path = outlines.write_outline(tmp_path, outlines.shrunk(getattr(outlines, name), **layers))
+    said = run_json("check", path, "--arch", "sm_90", "--context", context)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with opened(path, gpu.device) as model:
+        list(Decoder(model, context).generate([1] * (context - 3), 3))
+    peak = torch.cuda.max_memory_allocated() - before
+    assert peak <= said["total_gpu_bytes"] - said["cuda_bytes"] <= 1.5 * peak

@@ -1,0 +1,71 @@
+"""The router's kernels, against float64."""
+
+import pytest
+import torch
+
+from qpack.loaders.core.backend import Choice
+from qpack.loaders.torch import router_ops
+from qpack.torch import Linear
+from tests.support.models import random_blocks, write_gguf
+
+CHOICES = {
+    "qwen3": (128, Choice(8), False),
+    "qwen2": (60, Choice(4, normalizes=False), False),
+    "mixtral": (8, Choice(2), False),
+    "all of few": (3, Choice(3), False),
+    "glm": (160, Choice(8, True, True, 2.5), True),
+    "deepseek": (256, Choice(8, True, True, 2.5, 8, 4), True),
+}
+
+
+def stored(gpu, tmp_path, kind="F32"):
+    blocks = random_blocks(kind, 20, 512)
+    weight = gpu.load(write_gguf(tmp_path / "model.gguf", {"w": blocks}))["w"]
+    return Linear(weight)._stored(), torch.from_numpy(blocks.values).double()
+
+
+def chosen_by_hand(logits, choice, correction):
+    scores = logits.sigmoid() if choice.is_sigmoid else logits.softmax(-1)
+    ranks = (scores + correction).view(choice.groups, -1).clone()
+    for group in ranks.topk(2).values.sum(-1).argsort()[: choice.groups - choice.groups_used]:
+        ranks[group] = -torch.inf
+    ids = ranks.flatten().topk(choice.chosen).indices
+    return scores[ids] / (scores[ids].sum() if choice.normalizes else 1) * choice.scale, ids
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_experts_are_chosen_and_weighed_in_one_launch(gpu, tmp_path, name):
+    (experts, choice, is_corrected), (weight, _) = CHOICES[name], stored(gpu, tmp_path)
+    random = torch.Generator().manual_seed(0)
+    logits, correction = (torch.randn(size, generator=random) for size in [(5, experts), experts])
+    given = (correction / 10).to(gpu.torch_device) if is_corrected else None
+    _, weights, ids = router_ops.choose_experts(weight, choice, logits.to(gpu.torch_device), given)
+    for token, own in enumerate(logits.double()):
+        expected = chosen_by_hand(own, choice, correction / 10 * is_corrected)
+        assert ids[token].tolist() == expected[1].tolist()
+        torch.testing.assert_close(weights[token].cpu(), expected[0].float())
+    assert gpu.launched == ["choose_experts"]
+
+
+def test_ties_go_to_the_lowest_id_and_nan_stays_in_range(gpu, tmp_path):
+    logits = torch.tensor([[1.0] * 40, [0.0, -300] + [-400.0] * 37 + [-200], [torch.nan] * 40])
+    given = logits.to(gpu.torch_device)
+    _, weights, ids = router_ops.choose_experts(stored(gpu, tmp_path)[0], Choice(3), given)
+    assert ids.tolist() == [[0, 1, 2], [0, 39, 1], [0, 1, 2]]
+    assert weights.isnan().any(1).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("Q8_0", 2), ("F32", 17), ("BF16", 16), ("F32", 1)])
+def test_the_norm_and_the_logits(gpu, tmp_path, kind, tokens):
+    weight, values = stored(gpu, tmp_path, kind)
+    random = torch.Generator().manual_seed(0)
+    x, norm, bias = (torch.randn(s, generator=random).half() for s in [(tokens, 512), 512, 20])
+    given = (one.to(gpu.torch_device) for one in (100 * x, bias, norm))
+    normed, logits = (one.cpu() for one in router_ops.router_logits(*weight, *given, 1e-5))
+    torch.testing.assert_close(
+        normed, torch.rms_norm((100 * x).double(), [512], norm.double(), 1e-5).half()
+    )
+    torch.testing.assert_close(
+        logits, (normed.double() @ values.T + bias).float(), atol=1e-4, rtol=1e-4
+    )
+    assert (gpu.launched == ["router_logits"]) == (kind != "Q8_0" and tokens <= 16)
