@@ -66,7 +66,7 @@ test-real: $(VENV)/.dev $(if $(GGUF),,real-models)
 		$(if $(GGUF),,-k "Q4_K_M or not test_real_models")
 
 # The real CuPy and torch on a stand-in for CUDA. With GGUF=model.gguf, that model's tests too.
-test-cuda: $(STANDIN_VENV)/.ready
+test-cuda: $(STANDIN_VENV)/.ready $(VLLM_VENV)/.ready
 	$(if $(GGUF),QPACK_TEST_GGUF="$(GGUF)") CUPY_CACHE_DIR=$(CURDIR)/.cache/cupy \
 		$(STANDIN_VENV)/bin/pytest -q $(WORKERS) -p tests.standin.plugin \
 		-m "(kernel or standin or torch) and not interpreted and not matrix"
@@ -105,4 +105,5 @@ $(VLLM_VENV)/.ready: pyproject.toml $(wildcard tests/vllm_cpu/*.txt) tests/vllm_
 	$(VLLM_VENV)/bin/pip install -q --no-compile 'uv>=0.10' -r tests/vllm_cpu/overrides.txt
 	$(VLLM_VENV)/bin/uv pip install -q --python $(VLLM_VENV) -e '.[vllm,test]' -e tests/vllm_cpu \
 		--excludes tests/vllm_cpu/excluded.txt --overrides tests/vllm_cpu/overrides.txt
+	$(VLLM_VENV)/bin/pip install -q --no-compile --upgrade --no-deps --target $(VLLM_VENV)/with-triton 'triton==3.6.*'
 	touch $@

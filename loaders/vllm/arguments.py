@@ -9,6 +9,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 
 from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.sizes import parse_size
 from qpack.loaders.hf.pretrained import read_config
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.config import read_facts
@@ -18,9 +19,11 @@ from . import (
     NAME,
     registration,  # noqa: F401
 )
+from .chat.template_limits import limit_chat_templates
 from .configuration import publish_config, publish_tokenizer
 from .fingerprint import FINGERPRINT, unchanged
 from .logits import fail_requests_with_nan
+from .memory import limit_sequences
 from .options import (
     LONGEST_THAT_FITS,
     check_file,
@@ -30,9 +33,8 @@ from .options import (
     needs_tokenizer,
 )
 from .requirements import require_platform
-from .template_limits import limit_chat_templates
 
-_LOAD_OPTIONS = ("source", "on_mismatch", "arch", "threads", "activations")
+_LOAD_OPTIONS = ("source", "on_mismatch", "arch", "threads", "activations", "gpu_memory")
 
 
 def adopt(args: Any) -> None:
@@ -45,6 +47,8 @@ def adopt(args: Any) -> None:
         raise UsageError(
             f"model_loader_extra_config has {unknown[0]!r}; qpack takes {', '.join(_LOAD_OPTIONS)}"
         )
+    if options.get("gpu_memory") is not None:
+        options["gpu_memory"] = parse_size(options["gpu_memory"])
     require_platform(current_platform)
     path, source = locate(model := os.fspath(args.model), options.get("source"))
     with unchanged(path, source, options.get(FINGERPRINT)) as fingerprint:
@@ -65,6 +69,8 @@ def adopt(args: Any) -> None:
     args.model_impl = model_impl(header)
     if args.dtype == "auto":
         args.dtype = _default_dtype(header)
+    if args.max_num_seqs is None and not current_platform.is_cpu():
+        limit_sequences(args, header)
     fail_requests_with_nan(args)
     if isinstance(args, AsyncEngineArgs):
         limit_chat_templates()

@@ -20,6 +20,7 @@ from . import dense, layers
 from .building import build_model, set_rope
 from .fingerprint import FINGERPRINT, unchanged
 from .logits import guard_logits
+from .memory import room_for_quantized
 from .methods import ExpertsMethod, MatrixMethod, keep_lora_off_experts
 
 # Only loggers under vLLM's own reach its log.
@@ -47,6 +48,7 @@ class Loader(BaseModelLoader):
 
     def _fill(self, header: Header, model: Any, model_config: Any, options: dict[str, Any]) -> None:
         device = self._vllm_config.device_config.device
+        limit = options.pop("gpu_memory", None)
         sources = _sources_of_stage(header, model)
         claims = dict(_claims(header, model, sources))
         for layer, claim in claims.items():
@@ -61,8 +63,9 @@ class Loader(BaseModelLoader):
 
         quantized = {name: one for claim in claims.values() for name, one in claim.sources.items()}
         quantized |= {name: one for name, one in sources.items() if name not in unquantized}
+        room = room_for_quantized(header, model, self._vllm_config, limit)
         with ExitStack() as unless_built:
-            parameters = Parameters(header, quantized, device, **options)
+            parameters = Parameters(header, quantized, device, gpu_memory=room, **options)
             unless_built.enter_context(parameters.loaded)
             for layer, claim in claims.items():
                 layer.quantized = claim.build(parameters, model_config.dtype)

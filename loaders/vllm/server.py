@@ -14,10 +14,10 @@ from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
 from qpack.loaders.models.tokenizer.templates import fit_template
+from .chat.parsers import Parsers, choose_parsers
+from .chat.samples import ChatFormat
 from .configuration import publish_tokenizer
 from .options import needs_tokenizer
-from .parsers import Parsers, choose_parsers
-from .samples import ChatFormat
 
 _logger = init_logger("vllm.qpack")
 # As vLLM's own is, once it listens.

@@ -69,6 +69,7 @@ def serve(
     device: str,
     threads: int | None,
     activations: str,
+    gpu_memory: int | None,
     chat_template: str | None,
     source: str | None,
     **passed_on: Any,
@@ -102,6 +103,7 @@ def serve(
     command, args = _parse([path, f"--quantization={NAME}", *words, *others], on_cpu)
     args.served_model_name = args.served_model_name or model_names(model, path)
     for_load = {"source": source, "threads": threads, "activations": activations}
+    for_load["gpu_memory"] = gpu_memory
     args.model_loader_extra_config = (
         for_load | args.model_loader_extra_config | {FINGERPRINT: fingerprint}
     )

@@ -57,15 +57,16 @@ def environment():
     }
 
 
-def run_cases(folder, cases):
+def run_cases(folder, cases, runner=(__name__,)):
     """`cases` maps names to the arguments of `vllm.LLM`. Gives the results by name.
 
     A case may also name an `adapter`, give a `prompt` in place of the first, have the kernels
-    `interpreted`, get its `hf_overrides` `as_function`, or run on vLLM's `stock` MoE class.
+    `interpreted` on a GPU of some `capacity`, get its `hf_overrides` `as_function`, or run on
+    vLLM's `stock` MoE class.
     """
     (folder / "cases.json").write_text(json.dumps(cases, default=str))
     with (log := folder / "log").open("w") as output:
-        command = [sys.executable, "-m", __name__, folder]
+        command = [sys.executable, "-m", *runner, folder]
         done = subprocess.run(command, cwd=ROOT, stdout=output, stderr=output, timeout=1200)
     assert done.returncode == 0, log.read_text()[-5000:]
     return torch.load(folder / "results.pt")
@@ -82,6 +83,11 @@ def _holdings(model):
     return {
         "bytes": dict(held),
         "paths": sorted({weight.path for weight in weights}),
+        "homes": {
+            one.part.source.name: one.home.value
+            for one in (weight._selection.placement for weight in weights)
+        },
+        "hit rate": next((weight._backend.hit_rate() for weight in weights), None),
         "largest parameter": max(parameter.numel() for parameter in model.parameters()),
         "frequencies": [one.clone() for name, one in model.named_buffers() if "inv_freq" in name],
         "routing biases": [b.clone() for n, b in model.named_buffers() if "correction_bias" in n],
@@ -98,12 +104,25 @@ def _pad(experts):
     return experts.forward_modular(x, torch.ones(1, 2), torch.full((1, 2), -1, dtype=torch.int32))
 
 
-def _interpret(patch):
+def _interpret(patch, capacity):
     """To torch, the interpreter's memory is the CPU's. Gives the kernels that get launched."""
-    gpu = Gpu(InterpretedDevice(), patch)
+    gpu = Gpu(InterpretedDevice(capacity=capacity), patch)
     # vLLM's own device is a torch.device, and the loader reads small tensors on "cpu".
     patch.setattr(discovery, "find_device", lambda name: None if name == "cpu" else gpu.device)
     return gpu.launched
+
+
+def interpret_triton(patch):
+    """Later processes take vLLM's model runner for GPUs, and interpret its Triton kernels."""
+    patch.setenv("PYTHONPATH", str(Path(sys.prefix, "with-triton")), prepend=os.pathsep)
+    patch.setenv("TRITON_INTERPRET", "1")
+    # Only then does vLLM keep a Triton that has no driver.
+    patch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def _draft_counts(llm):
+    counters = {one.name: getattr(one, "value", None) for one in llm.get_metrics()}
+    return [counters[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
 
 
 def _override(settings, config):
@@ -117,7 +136,8 @@ def _run(options, patch, stack):
     from vllm.lora.request import LoRARequest
 
     pieces, adapter = compilation_counter.num_piecewise_graphs_seen, options.pop("adapter", None)
-    launched = _interpret(patch) if options.pop("interpreted", False) else []
+    capacity = options.pop("capacity", 1 << 40)
+    launched = _interpret(patch, capacity) if options.pop("interpreted", False) else []
     prompts = [options.pop("prompt", PROMPTS[0]), *PROMPTS[1:]]
     if options.pop("as_function", False):
         options["hf_overrides"] = partial(_override, options["hf_overrides"])
@@ -142,6 +162,7 @@ def _run(options, patch, stack):
             for own in steps
         ],
         "compiled pieces": compilation_counter.num_piecewise_graphs_seen - pieces,
+        "drafts": _draft_counts(llm) if "speculative_config" in options else None,
         "launched": sorted(set(launched)),
         "context": llm.model_config.max_model_len,
         "sampling": llm.model_config.get_diff_sampling_param(),
@@ -169,6 +190,8 @@ def main(folder):
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.model_executor.models.transformers.fuser import get_fusers
 
+    if os.environ.get("TRITON_INTERPRET"):
+        importlib.import_module("triton.language.extra.libdevice").isnan = lambda x: x != x
     results = {}
     for name, options in json.loads((folder / "cases.json").read_text()).items():
         try:

@@ -23,7 +23,7 @@ def test_only_their_records_name_a_type_or_an_architecture():
     # The quantization that a name on the Hub defaults to, and Ollama's forms of a file.
     allowed += ["sources/tags.py", "models/ollama_forms.py"]
     # vLLM has named some of its parsers after a model.
-    allowed += ["vllm/parsers.py"]
+    allowed += ["vllm/chat/parsers.py"]
     # After "repo:", a type is only in an example of a name on the Hub.
     types = re.compile(f"(?<!repo:)(?<!REVISION:)({'|'.join(TYPES)})", re.IGNORECASE)
     listing = [

@@ -14,9 +14,9 @@ from qpack.loaders.sources import locate
 from tests.loaders.architectures.test_variations import SAME_MODEL, YARN
 from tests.support.hub import local_hub
 from tests.support.inputs import TINY, missing
-from tests.support.language_models import FIXTURE, write_model
+from tests.support.language_models import FIXTURE, PROMPT, RECITED, write_model
 from tests.support.llama_cpp import NAMES, Tiny
-from tests.support.vllm_runs import TEXT, needs_vllm, run_cases
+from tests.support.vllm_runs import TEXT, interpret_triton, needs_vllm, run_cases
 from .models import CONTEXT, MODELS, write
 
 pytestmark = needs_vllm
@@ -39,6 +39,7 @@ ADAPTED = ["adapter", "adapter on an MoE model"]
 AWKWARD = [name for name in MODELS if name not in ("gemma2", "granite", "qwen3", "smollm3")]
 PIPELINED = ["llama", "gemma3", "qwen3moe", "converted lfm2", "converted qwen3_5_moe_text"]
 COMPILED, HUB_NAME = {"enforce_eager": False}, "org/repo:Q4_K_M"
+INTERPRETED = {"dtype": "float16", "interpreted": True}
 # Room for 1,024 tokens.
 SMALL_CACHE = {"max_model_len": -1, "kv_cache_memory_bytes": 1 << 20}
 OVERRIDES = {"hf_overrides": {"max_position_embeddings": 60}, "as_function": True}
@@ -47,6 +48,10 @@ BARRING = {
     "general.sampling.temp": 0.0,
     "general.sampling.penalty_repeat": 1.25,
 }
+
+
+def capped(nbytes):
+    return {"model_loader_extra_config": {"gpu_memory": nbytes}}
 
 
 @pytest.fixture(scope="module")
@@ -113,13 +118,15 @@ def one_rank(cases, ordinary, tmp_path_factory):
         "bfloat16": cases["llama"] | {"dtype": "bfloat16"},
         "compiled": cases["mixtral"] | COMPILED,
         "compiled again": cases["mixtral"] | COMPILED | {"model": other_type},
-        "interpreted": {"model": packed, "dtype": "float16", "interpreted": True},
+        "interpreted": INTERPRETED | {"model": packed},
+        "capped": INTERPRETED | {"model": packed} | capped(packed.stat().st_size // 2),
+        "on a small GPU": INTERPRETED | {"model": packed, "capacity": 1 << 30},
         "adapter on experts": cases[ADAPTED[1]] | {"adapter": folder / "experts"},
         "stretched": cases["llama"] | SMALL_CACHE | {"model": stretched},
         "barring": cases["gemma2"] | {"model": barring},
         "overridden": cases["six heads with one key head, and some biases"] | OVERRIDES,
         "unasked": {"model": FIXTURE},
-        "offloaded": cases["llama"] | {"cpu_offload_gb": 1},
+        "offloaded by vLLM": cases["llama"] | {"cpu_offload_gb": 1},
         "mistyped": {"model": "modle.qpack"},
     }
     with pytest.MonkeyPatch.context() as patch, local_hub(patch, folder / "home") as hub:
@@ -133,6 +140,8 @@ def one_rank(cases, ordinary, tmp_path_factory):
 def two_ranks(cases, tmp_path_factory):
     cases = {name: one for name, one in cases.items() if name not in MODELS.keys() - AWKWARD}
     cases = cases | {"expert parallel": cases["mixtral"] | {"enable_expert_parallel": True}}
+    cases["interpreted"] = cases["mixtral"] | INTERPRETED
+    cases["capped"] = cases["interpreted"] | capped(cases["mixtral"]["model"].stat().st_size // 4)
     split = {name: options | {"tensor_parallel_size": 2} for name, options in cases.items()}
     split |= {
         f"staged {name}": cases[name] | {"pipeline_parallel_size": 2}
@@ -182,9 +191,36 @@ def assert_is_llama_cpps(run, name):
     assert {name for name in quantized - held if not re.search(r"attn_[kv]_b\.", name)} == set()
 
 
+def assert_experts_are_offloaded(run):
+    found, expected = (result_of(run, name) for name in ("capped", "interpreted"))
+    assert all(map(torch.equal, found["logprobs"], expected["logprobs"]))
+    for rank in found["ranks"]:
+        pinned = {name for name, home in rank["homes"].items() if home == "pinned"}
+        assert pinned == {name for name in rank["homes"] if re.search("_exps|token_embd", name)}
+        assert 0 < rank["hit rate"] < 1
+    assert {home for rank in expected["ranks"] for home in rank["homes"].values()} == {"gpu"}
+
+
 def matrices_in(run, name):
     tensors = Header.read(run[0][name]["model"], None).tensors.values()
     return [tensor for tensor in tensors if tensor.type.name != "F32"]
+
+
+def test_ngram_speculation_changes_no_logprob(tmp_path, monkeypatch):
+    interpret_triton(monkeypatch)
+    ngram = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}
+    options = {"quantization": "qpack", "speculative_config": ngram, "disable_log_stats": False}
+    repeated = from_pretrained(FIXTURE, "cpu")[1].encode(PROMPT + RECITED + PROMPT)
+    barring = write(tmp_path / "barring.gguf", **MODELS["mixtral"], general=BARRING)
+    cases = {
+        "repeated": options | {"model": FIXTURE, "prompt": repeated},
+        "barring": options | {"model": barring},
+    }
+    run = cases, run_cases(tmp_path, cases)
+    accepted, drafted = result_of(run, "repeated")["drafts"]
+    assert 0 < accepted < drafted and distance(run, "repeated") < 1e-3
+    for logprobs in result_of(run, "barring")["logprobs"]:
+        assert {tuple(row.isinf().nonzero().flatten().tolist()) for row in logprobs} == {(3, 200)}
 
 
 @pytest.mark.xdist_group("one rank")
@@ -237,7 +273,7 @@ class TestOneRank:
         ("name", "cause"),
         [
             ("unasked", "a recognized configuration file"),
-            ("offloaded", "with cpu_offload_gb=1: "),
+            ("offloaded by vLLM", "with cpu_offload_gb=1: "),
             ("adapter on experts", "but received ['model.layers.0.mlp.experts'"),
             ("mistyped", "cannot read modle.qpack"),
         ],
@@ -277,6 +313,14 @@ class TestOneRank:
         assert distance(one_rank, "interpreted") < 0.05
         assert [y.isfinite().all() for y in rank["padding"]] == [True, True]
 
+    def test_offloaded_experts_give_the_same_bits(self, one_rank):
+        assert_experts_are_offloaded(one_rank)
+
+    def test_weights_give_way_to_what_vllm_needs(self, one_rank):
+        found, expected = (result_of(one_rank, name) for name in ("on a small GPU", "interpreted"))
+        assert set(found["ranks"][0]["homes"].values()) == {"pinned"}
+        assert all(map(torch.equal, found["logprobs"], expected["logprobs"]))
+
 
 @pytest.mark.xdist_group("two ranks")
 class TestTwoRanks:
@@ -315,3 +359,6 @@ class TestTwoRanks:
         names = {tensor.name for tensor in matrices_in(two_ranks, "staged llama")}
         assert first == {name for name in names if name.startswith(("token_embd", "blk.0."))}
         assert second == names - first
+
+    def test_each_rank_has_its_own_expert_cache(self, two_ranks):
+        assert_experts_are_offloaded(two_ranks)
