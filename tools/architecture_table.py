@@ -7,13 +7,12 @@ from qpack.loaders.models.architectures import RECORDS
 from qpack.loaders.models.architectures.record import Architecture
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-_COLUMNS = ("architecture", "models", "transformers' class", "experts", "ranks", "vLLM")
+_COLUMNS = ("architecture", "models", "transformers' class", "ranks")
 
 
 def _cells(record: Architecture) -> list[str]:
-    abilities = (record.expert_gate, record.splits, record.on_vllm)
-    names = [f"`{record.name}`", record.models, f"`{record.model_class}`"]
-    return [*names, *("yes" if able else "no" for able in abilities)]
+    splits = "yes" if record.splits else "no"
+    return [f"`{record.name}`", record.models, f"`{record.model_class}`", splits]
 
 
 def updated(page: str) -> str:
