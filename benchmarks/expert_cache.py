@@ -3,11 +3,13 @@
     python -m benchmarks.expert_cache MODEL TEXT_FILE...
 
 The routing is recorded on the CPU, for the first tokens of each file. Every policy starts empty.
+For a batch, it is cut into equal parts, which are decoded side by side.
 """
 
 import heapq
 import sys
 from collections import Counter, OrderedDict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from qpack.hf import from_pretrained
 from qpack.loaders.gpu.checks.cache_policy import HALF_LIFE_TOKENS, Policy
 from qpack.loaders.hf.router import Router
 
-SHARES, TOKENS_OF_EACH = (0.12, 0.25, 0.5), 800
+SHARES, BATCHES, TOKENS_OF_EACH = (0.12, 0.25, 0.5), (1, 16), 800
 # For each token and each layer in turn: the layer, and the experts that it chose.
 Calls = list[tuple[int, list[int]]]
 
@@ -37,6 +39,12 @@ def record(path: str, texts: list[str]) -> tuple[Calls, int, int]:
             model.base_model(torch.tensor([tokenizer.encode(text)[:TOKENS_OF_EACH]]))
         calls += [call for token in torch.stack(chosen, 1).tolist() for call in enumerate(token)]
     return calls, len(routers), sum(router.qpack.shape[0] for router in routers)
+
+
+def in_batches(calls: Calls, layers: int, batch: int) -> Calls:
+    each = len(calls) // layers // batch * layers
+    steps = (calls[index : each * batch : each] for index in range(each))
+    return [(step[0][0], sorted({one for _, ids in step for one in ids})) for step in steps]
 
 
 def least_recently_used(calls: Calls, slots: int) -> int:
@@ -75,16 +83,15 @@ def best_possible(calls: Calls, slots: int) -> int:
 
 
 def main(path: str, *files: str) -> None:
-    calls, layers, experts = record(path, [Path(file).read_text("utf-8") for file in files])
-    uses = sum(len(ids) for _, ids in calls)
-    print(f"{len(calls) // layers:,} tokens\ncached  qpack    LRU  fixed   best")
-    for share in SHARES:
-        policy = Policy(slots := int(share * experts), HALF_LIFE_TOKENS * layers)
+    recorded, layers, experts = record(path, [Path(file).read_text("utf-8") for file in files])
+    others = (least_recently_used, best_fixed_set, best_possible)
+    print(f"{len(recorded) // layers:,} tokens\nbatch cached  qpack    LRU  fixed   best")
+    for batch, share in product(BATCHES, SHARES):
+        calls, slots = in_batches(recorded, layers, batch), int(share * experts)
+        policy, uses = Policy(slots, HALF_LIFE_TOKENS * layers), sum(len(ids) for _, ids in calls)
         hits = [sum(policy.use([layer], ids) for layer, ids in calls)]
-        hits += [
-            other(calls, slots) for other in (least_recently_used, best_fixed_set, best_possible)
-        ]
-        print(f"{share:>6.0%}", *(f"{count / uses:>6.1%}" for count in hits))
+        hits += [other(calls, slots) for other in others]
+        print(f"{batch:>5} {share:>6.0%}", *(f"{count / uses:>6.1%}" for count in hits))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The expert cache's policy in Python, which its kernel is tested against and benchmarks replay.
 
 It is LRFU: each use of an expert counts for half as much after every half-life, and the expert with
-the least sum is evicted, unless the newcomer's is no greater.
+the least sum is evicted, if the newcomer's is some 4% greater. Without that margin, a batch that
+uses nearly all experts at every step would always evict those of the next layer, and never hit.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -32,10 +33,8 @@ class Policy:
         # While the victims are chosen, nothing that this call uses can be one.
         self._slot_priorities[[self.slot_of[key] for key in hits]] = np.iinfo(np.int64).max
         for key in (key for key in keys if key not in self.slot_of and self._owners):
-            if (
-                self._slot_priorities[slot := self._slot_priorities.argmin()]
-                < self._priorities[key]
-            ):
+            bar = max(self._priorities[key] - self._half_life // 16, 1)
+            if self._slot_priorities[slot := self._slot_priorities.argmin()] < bar:
                 self.slot_of.pop(self._owners[slot], None)
                 self.slot_of[key], self._owners[slot] = int(slot), key
                 self._slot_priorities[slot] = np.iinfo(np.int64).max

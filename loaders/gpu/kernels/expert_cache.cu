@@ -109,8 +109,9 @@ DEVICE void place_experts(const Visit& visit, int index, int used, bool has_cach
     if (has_cache && !entry.slot) {
       if (!has_scanned) own = own_victim(tensor, now), has_scanned = true;
       const u64 victim = ~best_in_block(own);
-      // Prefill takes only empty slots, and a miss displaces only what is used less.
-      if (victim >> SLOT_BITS < (visit.is_prefill ? 1 : entry.priority)) slot = victim % (1 << SLOT_BITS);
+      // Prefill takes only empty slots, and a miss displaces only what is used clearly less.
+      const i64 bar = visit.is_prefill ? 1 : max(entry.priority - visit.half_life / 16, 1ll);
+      if (victim >> SLOT_BITS < bar) slot = victim % (1 << SLOT_BITS);
     }
     u8* const to = slot >= 0 ? tensor.pool + slot * tensor.slot_bytes
                              : tensor.staging ? tensor.staging + i * tensor.slot_bytes : nullptr;

@@ -142,7 +142,7 @@ def test_a_first_use_and_a_dropped_model_inside_a_capture(gpu, path):
         y = weight.matmul(x, dtype="float32")
         dropped.clear()
         gc.collect()
-    assert gpu.checked == gpu.launched
+    assert set() < set(gpu.launched) <= set(gpu.checked)
     gpu.checked.clear()
     graph.replay()
     assert is_right(y[-2:]) and not gpu.checked

@@ -105,6 +105,14 @@ def test_the_kernel_misses_what_the_measured_policy_misses(simulated, tmp_path, 
     assert model._backend.hit_rate() == hits / (3 * CHOSEN * tokens)
 
 
+def test_steps_that_use_every_expert_still_hit_the_cached_share(simulated, tmp_path):
+    model, ids = with_slots(simulated, tmp_path, EXPERTS), np.arange(EXPERTS).reshape(-1, CHOSEN)
+    for _ in range(4):
+        for name in "abc":
+            multiply(simulated, model[name], ids)
+    assert model._backend.hit_rate() == (3 * EXPERTS) / (4 * 3 * EXPERTS)
+
+
 @pytest.mark.parametrize("slots", [0, 3])
 def test_a_prompt_reads_each_missing_expert_once_and_keeps_the_hot_ones(
     simulated, tmp_path, monkeypatch, slots
@@ -123,6 +131,8 @@ def test_ctrl_c_between_launches_leaves_the_cache_right(interpreter, tmp_path, m
     weight, launch = with_slots(gpu, tmp_path, 3)["a"], gpu.device.launch
     expected = multiply(gpu, gpu.load(tmp_path / "model.qpack")["a"], [4, 5, 6])
     multiply(gpu, weight, [1, 2, 3])
+    # Their next use will displace the others.
+    multiply(gpu, weight, [4, 5, 6])
 
     def interrupted(stream, kernel, *rest):
         if kernel is at or (at is None and kernel.kind == "matmul"):
@@ -144,6 +154,8 @@ def test_a_second_stream_in_the_midst_of_a_call_does_without_the_cache(
     model, whole = with_slots(gpu, tmp_path, 3), gpu.load(tmp_path / "model.qpack")
     launch, others, ids = gpu.device.launch, [], random_ids(tokens, CHOSEN, EXPERTS)
     multiply(gpu, model["c"], [0, 1, 2])
+    # Their next use will displace the others.
+    multiply(gpu, model["a"], [4, 5, 6])
 
     def overtaken(stream, kernel, *rest):
         if kernel.kind == "matmul":
