@@ -1,6 +1,7 @@
 """`make counts`: print the counts, write them to counts.json, and fail past a budget."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -100,6 +101,8 @@ def failures(summary: dict[str, Any], counts: Sequence[Count]) -> Iterator[str]:
 
 
 def main() -> int:
+    # transformers advises optional kernels for recurrent layers.
+    logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     with ThreadPoolExecutor(2) as pool:
         counts = list(pool.map(lambda case: kernels.count(*case), kernels.all_cases()))
     show_kernels(counts)
