@@ -40,7 +40,8 @@ def server(tmp_path_factory):
         "llama.context_length"
     ]
     context.parts[-1][0] = 16384
-    options = ["--device", "cpu", "--api-key", KEY]
+    # vLLM would take --gpu-memory for its own --gpu-memory-utilization, and refuse the size.
+    options = ["--device", "cpu", "--api-key", KEY, "--gpu-memory", "1GiB"]
     # Where a schema allows blanks, the tiny model writes nothing else.
     options += [
         "--structured-outputs-config",
