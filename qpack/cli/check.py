@@ -104,15 +104,19 @@ def check(
 
     MODEL is a GGUF or a .qpack artifact. Nothing is loaded, so this works without a GPU.
     """
-    card = card_named(arch or "")
+    if card := card_named(arch or ""):
+        arch = card.arch
+    elif arch and not arch.startswith(("sm_", "native")):
+        raise click.UsageError(
+            f"{arch!r} is not a GPU architecture, or a card that qpack knows; write it like sm_80 "
+            "and give --memory, or like 4090"
+        )
     limit = parse_size(memory) if memory is not None else card.memory if card else None
     if offload and limit is None:
         raise click.UsageError("--offload needs --memory, or a card's name in --arch")
     is_gate = strict or min_packed is not None or limit is not None
     with Store(*locate(model, source)) as store:
-        arch = (
-            card.arch if card else resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
-        )
+        arch = resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
         fitting = Fitting(Forecast.of(store, parse_arch(arch)), context, limit, offload)
         fit, run = fitting.figures(), fitting.offloaded or fitting.whole
         source_found, obstacle = _try_files(store, thoroughly=is_gate)

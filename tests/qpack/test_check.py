@@ -210,6 +210,7 @@ def test_a_card_s_name_gives_its_architecture_and_memory(tmp_path, words, arch, 
         ("--min-packed", "101", "not a percentage"),
         ("--min-packed", "most", "not a percentage"),
         ("--memory", "lots", "not a size"),
+        ("--arch", "4091", "or a card that qpack knows"),
         ("--context", "0", "not in the range"),
         (
             "--context",
