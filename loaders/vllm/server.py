@@ -1,5 +1,6 @@
 """What `qpack serve` adds to vLLM's HTTP server: parsers that suit the model, and its own port."""
 
+import os
 import socket
 from typing import Any
 
@@ -93,4 +94,6 @@ def _listen(address: tuple[str, int], **_: object) -> socket.socket:
     with os_errors(f"listen on port {address[1]} of {address[0] or 'every address'}"):
         listener.bind(address)
         listener.listen(_BACKLOG)
+    # A forked rank would keep the port, and vLLM's shutdown fails if it finds one that is exiting.
+    os.register_at_fork(after_in_child=listener.close)
     return listener

@@ -5,6 +5,7 @@ import signal
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.vllm_runs import HAS_VLLM, needs_vllm
@@ -83,6 +84,12 @@ def test_an_endless_template_fails_its_request(server, template):
     with pytest.raises(openai.BadRequestError, match="did not finish within 5 seconds"):
         ask(server, "loop", extra_body={"chat_template": template})
     assert ask(server, "Hello", temperature=0).choices[0].message.content == ANSWER
+
+
+def test_no_rank_holds_the_port(server):
+    ranks = psutil.Process(server.pid).children(recursive=True)
+    ports = {one.laddr.port for rank in ranks for one in rank.net_connections()}
+    assert ranks and server.port not in ports
 
 
 def test_sigterm_then_ends_the_server(server):
