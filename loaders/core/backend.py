@@ -75,7 +75,7 @@ class Fused:
     residual: Array = None
 
 
-class Choice(NamedTuple):
+class RoutingRule(NamedTuple):
     """How a router picks `chosen` experts, and weighs them.
 
     Scores are the softmax or the sigmoid of the logits. The best experts are taken from the best
@@ -115,7 +115,7 @@ class Matrices(ABC):
         return None
 
     def choose_experts(
-        self, arrays: Arrays, choice: Choice, logits: Array, correction: Array, scales: Array
+        self, arrays: Arrays, choice: RoutingRule, logits: Array, correction: Array, scales: Array
     ) -> tuple[Array, Array, Array] | None:
         """All scores, and the chosen experts' weights and ids. None if there is no kernel for it.
 

@@ -10,7 +10,7 @@ from qpack.format_spec.base.errors import QpackError, UsageError, bad_value, opt
 from qpack.loaders.core.arrays import describe
 from .decoder import Decoder
 from .prompts import Messages, Prompt, encode_prompt, warn_unless_switchable
-from .reasoning import Markers, Piece, Separator
+from .reasoning import Markers, ReplyText, Separator
 from .sampling import choose_sampling, is_count
 from .text_stream import UntilStop, stream_text
 
@@ -31,13 +31,13 @@ class Reply(Iterator[str]):
     ) -> None:
         self.tokens: list[int] = []
         self.seconds: list[float] = []
-        self._said: list[Piece] = []
+        self._said: list[ReplyText] = []
         self._count, self._stop_tokens = count, stop_tokens
         self._markers = None if prompt.chat is None else Markers.of(tokenizer)
         controls = self._markers.controls if self._markers else {}
         texts = stream_text(tokenizer, prompt.ids, self._timed(tokens), controls)
         self._texts = UntilStop(texts, stops)
-        self._pieces: Iterator[Piece] = map(Piece, self._texts)
+        self._pieces: Iterator[ReplyText] = map(ReplyText, self._texts)
         if self._markers:
             self._pieces = Separator(self._markers, prompt.chat or "").separate(self._texts)
 
@@ -47,7 +47,7 @@ class Reply(Iterator[str]):
     def __next__(self) -> str:
         return next(piece.text for piece in self.pieces() if not piece.is_reasoning)
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[ReplyText]:
         """The reasoning too, as pairs of a text and whether it is reasoning."""
         for piece in self._pieces:
             self._said.append(piece)

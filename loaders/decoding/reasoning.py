@@ -23,7 +23,7 @@ _ENCLOSURES = {
 _START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 
 
-class Piece(NamedTuple):
+class ReplyText(NamedTuple):
     text: str
     is_reasoning: bool = False
 
@@ -81,18 +81,18 @@ class Separator:
         if markers.has_channels and _CHANNEL in (last := prompt.rpartition(_START)[2]):
             self._opening = "" if _END in last else last[last.index(_CHANNEL) :]
 
-    def separate(self, texts: Iterable[str]) -> Iterator[Piece]:
+    def separate(self, texts: Iterable[str]) -> Iterator[ReplyText]:
         for _ in self._scan([self._opening]):
             pass
         return self._scan(texts)
 
-    def _scan(self, texts: Iterable[str]) -> Iterator[Piece]:
+    def _scan(self, texts: Iterable[str]) -> Iterator[ReplyText]:
         waiting = ""
         for text in texts:
             waiting = yield from self._consume(waiting + text, is_last=False)
         yield from self._consume(waiting, is_last=True)
 
-    def _consume(self, text: str, is_last: bool) -> Generator[Piece, None, str]:
+    def _consume(self, text: str, is_last: bool) -> Generator[ReplyText, None, str]:
         """Yield the pieces of `text`. Returns its end, if that may yet become a marker."""
         while text:
             expected = self._expected(text)
@@ -139,10 +139,10 @@ class Separator:
             self._header = header
         self._strips = True
 
-    def _label(self, text: str) -> Iterator[Piece]:
+    def _label(self, text: str) -> Iterator[ReplyText]:
         if self._header is not None:
             self._header += text
         elif text := text.lstrip() if self._strips else text:
             self._strips = False
             self._has_answered |= not self._is_reasoning
-            yield Piece(text, self._is_reasoning)
+            yield ReplyText(text, self._is_reasoning)

@@ -19,17 +19,17 @@ _CARDS = {
 }
 
 
-class Card(NamedTuple):
+class KnownCard(NamedTuple):
     arch: str
     memory: int
 
 
-def card_named(name: str) -> Card | None:
+def card_named(name: str) -> KnownCard | None:
     """For a name such as 4090, "RTX 4070 Ti" or a100-80gb."""
     plain = re.sub(r"nvidia|geforce|tesla|[rg]tx", "", name.lower())
     model, *size = re.split(r"[ _-](\d{1,3}) ?gi?b?$", plain)
     for arch, entries in _CARDS.items():
         for known, usual in (entry.split(":") for entry in entries.split()):
             if known == re.sub(r"[ _-]", "", model):
-                return Card(f"sm_{arch}", int(size[0] if size else usual) << 30)
+                return KnownCard(f"sm_{arch}", int(size[0] if size else usual) << 30)
     return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qpack.loaders.core.backend import Choice
+from qpack.loaders.core.backend import RoutingRule
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.torch import ops
 from qpack.loaders.torch.modules import Quantized, wants_gradient
@@ -28,7 +28,7 @@ class Router(Placeholders, Quantized):
         self.register_parameter("bias", bias)
         self.register_buffer("e_score_correction_bias", None)
         self.top_k: int = config.num_experts_per_tok
-        self.choice = Choice(
+        self.choice = RoutingRule(
             self.top_k,
             is_sigmoid=getattr(config, "scoring_func", None) == "sigmoid",
             normalizes=getattr(config, "norm_topk_prob", True),
@@ -57,7 +57,7 @@ class Router(Placeholders, Quantized):
     def is_plain_softmax(self) -> bool:
         """Whether the weights are just the largest probabilities, perhaps normalized."""
         is_biased = self.e_score_correction_bias is not None
-        return not is_biased and self.choice._replace(normalizes=True) == Choice(self.top_k)
+        return not is_biased and self.choice._replace(normalizes=True) == RoutingRule(self.top_k)
 
     def extra_repr(self) -> str:
         return f"{self.top_k} of {self.qpack.shape[0]}"
@@ -101,7 +101,7 @@ def _with_fused_choice(original: Any) -> type:
         if not isinstance(self.proj, Quantized):
             return original.forward(self, x)
         logits = self.proj(self.norm(x) * self.scale * self.scalar_root_size)
-        choice = Choice(self.config.top_k_experts)
+        choice = RoutingRule(self.config.top_k_experts)
         return choose_experts(self.proj._stored(), choice, logits, None, self.per_expert_scale)
 
     return type(original.__name__, (original,), {"forward": forward})

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qpack.loaders.core.backend import Choice, Fused
+from qpack.loaders.core.backend import Fused, RoutingRule
 from . import fused_ops
 from .modules import wants_gradient
 from .ops import define
@@ -17,7 +17,7 @@ _LEAST_SUM = 2.0**-14
 
 def choose_experts(
     stored: tuple[list[Tensor], str],
-    choice: Choice,
+    choice: RoutingRule,
     logits: Tensor,
     correction: Tensor | None = None,
     scales: Tensor | None = None,
@@ -36,7 +36,7 @@ def _choose(
     scales: Tensor | None,
     *rule: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    matrices, arguments = weight._matrices, (Choice(*rule), logits, correction, scales)
+    matrices, arguments = weight._matrices, (RoutingRule(*rule), logits, correction, scales)
     found = len(logits) and matrices.choose_experts(matrices.arrays_for(logits), *arguments)
     return found or _choose_in_torch(*arguments)
 
@@ -47,7 +47,7 @@ def _fake_choose(_: Any, logits: Tensor, __: Any, ___: Any, chosen: int, *rest: 
 
 
 def _choose_in_torch(
-    choice: Choice, logits: Tensor, correction: Tensor | None, scales: Tensor | None
+    choice: RoutingRule, logits: Tensor, correction: Tensor | None, scales: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     logits = logits.float()
     scores = logits.sigmoid() if choice.is_sigmoid else logits.softmax(-1)
@@ -63,7 +63,7 @@ def _choose_in_torch(
     return scores, weights if choice.scale == 1 else weights * choice.scale, ids
 
 
-def _in_best_groups(choice: Choice, ranks: Tensor) -> Tensor:
+def _in_best_groups(choice: RoutingRule, ranks: Tensor) -> Tensor:
     grouped = torch.unflatten(ranks, -1, (choice.groups, -1))
     merits = grouped.topk(2).values.sum(-1)
     best = merits.topk(choice.groups_used, sorted=False).indices

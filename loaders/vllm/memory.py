@@ -35,13 +35,12 @@ def limit_sequences(args: Any, header: Header) -> None:
     room = total - CONTEXT_BYTES - _RESERVE_BYTES - weights
     tokens, sequences = args.max_num_batched_tokens or tokens, usual
 
-    def needed() -> float:
+    def needed(sequences: int) -> float:
         cache = sizes.server_cache_bytes(_context(args.max_model_len), tokens, sequences) * share
-        return float(args.kv_cache_memory_bytes or cache) + sizes.server_step_bytes(
-            tokens, sequences
-        )
+        step = sizes.server_step_bytes(tokens, sequences)
+        return float(args.kv_cache_memory_bytes or cache) + step
 
-    while sequences > _FEWEST_SEQUENCES and needed() > room:
+    while sequences > _FEWEST_SEQUENCES and needed(sequences) > room:
         sequences //= 2
     if sequences < usual:
         args.max_num_seqs = sequences

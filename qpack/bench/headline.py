@@ -77,13 +77,14 @@ def measure_tokens(
         del model
         torch.cuda.empty_cache()
         peer: Any = ({}, {}, None)
-        placing = placing_within(path, gpu_memory)
+        flags = None
         if llama_bench:
+            placing = placing_within(path, gpu_memory)
+            flags = " ".join(map(str, placing))
             announce("Running llama-bench")
             gguf = _as_gguf(path, folder)
             peer = run_llama_bench(llama_bench, gguf, positions, [*prefill], TOKENS, placing)
     rates = (_rates(decoding, peer[0], shares), _rates(prefill, peer[1], {}))
-    flags = " ".join(map(str, placing)) if llama_bench else None
     return WholeTokens(*rates, peer[2], without, host_bytes, hit_rate, flags)
 
 

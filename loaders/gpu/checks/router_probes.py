@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qpack.loaders.core.backend import Choice
+from qpack.loaders.core.backend import RoutingRule
 from qpack.loaders.core.dtypes import FLOATS
 from qpack.loaders.gpu.catalog import Kernel
 from qpack.loaders.gpu.launch import router, sums
@@ -24,7 +24,7 @@ def logits(data: TestData, kernel: Kernel) -> Iterator[bool]:
 
 
 def choose(data: TestData, kernel: Kernel) -> Iterator[bool]:
-    for choice in (Choice(3, normalizes=False), Choice(5, True, True, 2.5, 4, 2)):
+    for choice in (RoutingRule(3, normalizes=False), RoutingRule(5, True, True, 2.5, 4, 2)):
         values, given = data.numbers(_TOKENS, _EXPERTS, "float32")
         (correction, added), (scales, kept) = (
             data.numbers(1, _EXPERTS, kind) for kind in FLOATS[:2]

@@ -45,7 +45,7 @@ extern "C" __global__ __launch_bounds__(LOGIT_WARPS * WARP) void router_logits(
   if (threadIdx.x == 0) logits[blockIdx.y * gridDim.x + blockIdx.x] = bias.data ? sum + bias[blockIdx.x] : sum;
 }
 
-// Mirrors CHOICE in arguments.py. `Choice` in core/backend.py explains the rule.
+// Mirrors CHOICE in arguments.py. `RoutingRule` in core/backend.py explains the rule.
 struct Choice {
   Numbers logits, correction, expert_scales;
   float *scores, *weights;

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qpack.loaders.core.backend import Choice
+from qpack.loaders.core.backend import RoutingRule
 from qpack.loaders.gpu.catalog import CHOOSE_EXPERTS, ROUTER_LOGITS, WARP
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .arguments import CHOICE, NUMBERS, by_value, number_fields, struct
@@ -32,7 +32,7 @@ def router_logits(
     )
 
 
-def can_choose(choice: Choice, experts: int) -> bool:
+def can_choose(choice: RoutingRule, experts: int) -> bool:
     """The kernel has a lane for each chosen expert, and one for each group."""
     size, rest = divmod(experts, choice.groups)
     return (
@@ -42,7 +42,7 @@ def can_choose(choice: Choice, experts: int) -> bool:
 
 def choose_experts(
     stream: Stream,
-    choice: Choice,
+    choice: RoutingRule,
     logits: Array2D,
     correction: Array2D | None,
     expert_scales: Array2D | None,

@@ -6,7 +6,7 @@ from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
-from qpack.loaders.core.backend import Choice, Fused, Hold, Matrices, Placed, Storage
+from qpack.loaders.core.backend import Fused, Hold, Matrices, Placed, RoutingRule, Storage
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.checks.self_test import self_tests
@@ -88,7 +88,7 @@ class GpuMatrices(Matrices):
             return normed, logits
 
     def choose_experts(
-        self, arrays: Arrays, choice: Choice, logits: Array, correction: Array, scales: Array
+        self, arrays: Arrays, choice: RoutingRule, logits: Array, correction: Array, scales: Array
     ) -> tuple[Array, Array, Array] | None:
         tokens, experts = logits.shape
         if not (router.can_choose(choice, experts) and self._routes_with(catalog.CHOOSE_EXPERTS)):

@@ -22,7 +22,7 @@ def showing(self, prompt, **options):
         return stream(self, prompt, **options)
     reply = stream(self, prompt, **options | {"max_new_tokens": 2})
     list(reply._pieces)
-    reply._pieces = iter([generator.Piece("hm", True), generator.Piece("OK")])
+    reply._pieces = iter([generator.ReplyText("hm", True), generator.ReplyText("OK")])
     return reply
 
 generator.Generator.stream = showing

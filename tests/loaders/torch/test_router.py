@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from qpack.loaders.core.backend import Choice
+from qpack.loaders.core.backend import RoutingRule
 from qpack.loaders.torch import router_ops
 from qpack.torch import Linear
 from tests.support.models import random_blocks, write_gguf
 
 CHOICES = {
-    "qwen3": (128, Choice(8), False),
-    "qwen2": (60, Choice(4, normalizes=False), False),
-    "mixtral": (8, Choice(2), False),
-    "all of few": (3, Choice(3), False),
-    "glm": (160, Choice(8, True, True, 2.5), True),
-    "deepseek": (256, Choice(8, True, True, 2.5, 8, 4), True),
+    "qwen3": (128, RoutingRule(8), False),
+    "qwen2": (60, RoutingRule(4, normalizes=False), False),
+    "mixtral": (8, RoutingRule(2), False),
+    "all of few": (3, RoutingRule(3), False),
+    "glm": (160, RoutingRule(8, True, True, 2.5), True),
+    "deepseek": (256, RoutingRule(8, True, True, 2.5, 8, 4), True),
 }
 
 
@@ -50,7 +50,7 @@ def test_experts_are_chosen_and_weighed_in_one_launch(gpu, tmp_path, name):
 def test_ties_go_to_the_lowest_id_and_nan_stays_in_range(gpu, tmp_path):
     logits = torch.tensor([[1.0] * 40, [0.0, -300] + [-400.0] * 37 + [-200], [torch.nan] * 40])
     given = logits.to(gpu.torch_device)
-    _, weights, ids = router_ops.choose_experts(stored(gpu, tmp_path)[0], Choice(3), given)
+    _, weights, ids = router_ops.choose_experts(stored(gpu, tmp_path)[0], RoutingRule(3), given)
     assert ids.tolist() == [[0, 1, 2], [0, 39, 1], [0, 1, 2]]
     assert weights.isnan().any(1).tolist() == [False, False, True]
 
