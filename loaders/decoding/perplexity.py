@@ -18,11 +18,11 @@ from torch import Tensor
 from qpack.format_spec.base.errors import QpackError, os_errors
 from qpack.format_spec.base.workers import Progress
 from qpack.loaders.hf.parameters import Parameters
-from qpack.loaders.hf.scaled import linear
 from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import match_tensors
 from qpack.loaders.models.tokenizer.templates import added_bos
+from qpack.loaders.torch.scaled import linear
 from .decoder import Decoder
 from .output_layer import OutputLayer
 
@@ -174,8 +174,7 @@ class Evaluation:
         own = {name: one for name, one in sources.items() if name.startswith("lm_head.")}
         parameters = Parameters(header, own, device, **load_options)
         self._closing.callback(parameters.loaded.close)
-        scales = parameters.take_scales("lm_head.weight")
-        head.linear = linear(*parameters.take_matrix(["lm_head.weight"], dtype), scales)
+        head.linear = linear(parameters.take_matrix(["lm_head.weight"], dtype))
 
     def _log_probabilities(self, head: OutputLayer, hidden: Tensor) -> Tensor:
         """The output layer may have padding rows, which stand for no token."""

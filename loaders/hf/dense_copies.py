@@ -7,9 +7,9 @@ from qpack.format_spec.base.errors import QpackError
 from qpack.loaders.core.weight import members_of
 from qpack.loaders.torch.modules import Embedding, Linear, Quantized, frozen
 from qpack.loaders.torch.parallel import ParallelEmbedding
+from qpack.loaders.torch.scaled import ScaledLinear
 from .placeholders import ZeroLinear
 from .projections import Projection
-from .scaled import ScaledLinear
 
 _LINEARS = (Linear, ScaledLinear, Projection)
 

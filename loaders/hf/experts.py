@@ -1,6 +1,5 @@
 """A quantized replacement for transformers' experts module, which supports PEFT adapters."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from torch import Tensor, nn
 from qpack.loaders.core.weight import members_of
 from qpack.loaders.torch import fused_ops
 from qpack.loaders.torch.experts import Experts
+from qpack.loaders.torch.scaled import LoadedMatrix, scale_experts
 from .placeholders import Placeholders
-from .scaled import ScaledRoutedLinear
 
 _PARAMETERS = ("gate_up_proj", "down_proj")
 
@@ -47,13 +46,17 @@ class AdaptableExperts(Placeholders, Experts):
 
 
 class ScaledExperts(AdaptableExperts):
-    """Experts with second `scales`, for gate and up and for down. Only `forward` applies them."""
+    """Experts with second scales. Only `forward` applies them, so no fused step may take these."""
 
-    def __init__(self, scales: Sequence[Tensor | None], *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        for name, own in zip(("gate_up", "down"), scales, strict=True):
-            if own is not None:
-                setattr(self, name, ScaledRoutedLinear(getattr(self, name), own))
+
+def adaptable_experts(
+    original: nn.Module, zero: Tensor, gate_up: LoadedMatrix, down: LoadedMatrix, gate: str
+) -> AdaptableExperts:
+    kind = AdaptableExperts if gate_up.scales is None and down.scales is None else ScaledExperts
+    biases = {"gate_up_bias": gate_up.bias, "down_bias": down.bias}
+    experts = kind(original, zero, gate_up.weight, down.weight, gate=gate, **biases)
+    scale_experts(experts, gate_up, down)
+    return experts
 
 
 def _side_by_side(interleaved: Tensor) -> Tensor:

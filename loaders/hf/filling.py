@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.models.architectures.record import Architecture
 from qpack.loaders.torch.modules import Embedding, frozen
-from .experts import AdaptableExperts, ScaledExperts
+from qpack.loaders.torch.scaled import LoadedMatrix, linear
+from .experts import adaptable_experts
 from .latent_attention import attend_in_latent_space
 from .parameters import Parameters
 from .router import fuse_scaling_routers, router_like
-from .scaled import linear
 
 
 class ScaledEmbedding(Embedding):
@@ -30,20 +30,18 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
     dtype = model.dtype
     zero = torch.zeros((), dtype=dtype, device=parameters.loaded.device)
 
-    def take(parameter: str, dimensions: int = 2) -> tuple[Any, nn.Parameter | None]:
-        weight, bias = parameters.take_matrix([parameter], dtype, dimensions)
-        return weight, None if bias is None else frozen(bias)
+    def take(parameter: str, dimensions: int = 2) -> LoadedMatrix:
+        return parameters.take_matrix([parameter], dtype, dimensions)
 
     for parameter, source in parameters.sources.items():
         if source.kind == "values" or parameter not in parameters.left:
             continue
         path, module = parameter.rpartition(".")[0], nn.Module()
         if source.kind == "matrix":
-            scales = parameters.take_scales(parameter)
-            module = linear(*take(parameter), scales)
+            module = linear(take(parameter))
         elif source.kind == "table":
             scale = getattr(model.get_submodule(path), "scalar_embed_scale", None)
-            table = take(parameter)[0]
+            table = take(parameter).weight
             module = ScaledEmbedding(table, dtype, scale) if scale else Embedding(table, dtype)
         elif source.kind == "norm":
             # nn.RMSNorm is one GPU kernel, where transformers' own is eight. It uses the weights as
@@ -52,19 +50,15 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
             module = nn.RMSNorm(len(values), model.config.rms_norm_eps, device="meta")
             module.weight = frozen(values.to(dtype))
         elif source.kind == "router":
-            module = router_like(model.get_submodule(path), model.config, zero, *take(parameter))
+            weight, bias, _ = take(parameter)
+            module = router_like(model.get_submodule(path), model.config, zero, weight, bias)
         elif source.kind == "experts":
-            names = f"{path}.gate_up_proj", f"{path}.down_proj"
-            both_scales = [parameters.take_scales(name) for name in names]
-            (gate_up, gate_up_bias), (down, down_bias) = (take(name, 3) for name in names)
+            gate_up, down = (take(f"{path}.{name}_proj", 3) for name in ("gate_up", "down"))
             gate = str(architecture.expert_gate)
-            options = {"gate": gate, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
-            is_scaled = any(one is not None for one in both_scales)
-            kind: Any = partial(ScaledExperts, both_scales) if is_scaled else AdaptableExperts
-            module = kind(model.get_submodule(path), zero, gate_up, down, **options)
+            module = adaptable_experts(model.get_submodule(path), zero, gate_up, down, gate)
         else:
             path = path.rpartition(".")[0]
-            keys, values = (take(f"{path}.{x}_b_proj.weight", 3)[0] for x in "kv")
+            keys, values = (take(f"{path}.{x}_b_proj.weight", 3).weight for x in "kv")
             module = attend_in_latent_space(model.get_submodule(path), keys, values)
         parent, _, name = path.rpartition(".")
         setattr(model.get_submodule(parent), name, module)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from qpack.loaders.models.architectures.record import Architecture, Block
 from qpack.loaders.torch.modules import Linear
+from qpack.loaders.torch.scaled import joined
 from .projections import Projection, hide_from_all_linear, with_product
-from .scaled import joined
 
 
 def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[Any, Block]]:

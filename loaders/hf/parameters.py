@@ -1,7 +1,6 @@
 """Loads the tensors for a model's parameters, for both `from_pretrained` and the vLLM plugin."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from qpack.loaders.core.parts import Slice
 from qpack.loaders.core.weight import FusedWeight, Weight, fuse
 from qpack.loaders.load import load_slices
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import Source, bias_of, refuse_scales, scale_of
+from qpack.loaders.models.inventory import Source, bias_of, scale_of
+from qpack.loaders.torch.scaled import LoadedMatrix
 
 
 class Parameters:
@@ -34,35 +34,19 @@ class Parameters:
 
     def take_matrix(
         self, parameters: Sequence[str], dtype: torch.dtype, dimensions: int = 2
-    ) -> tuple[Any, Tensor | None]:
-        """Take these matrices (3 `dimensions` for experts) as one fused weight, with its bias.
-
-        Any second scales must have been taken before.
-        """
-        refuse_scales(self._header, {p: self.left[p] for p in parameters}, "under vLLM")
-        members = [[self._weights[one] for one in self.left.pop(p).slices] for p in parameters]
+    ) -> LoadedMatrix:
+        """Take these matrices (3 `dimensions` for experts) as one fused weight."""
+        sources = [self.left.pop(parameter) for parameter in parameters]
+        members = [[self._weights[one] for one in source.slices] for source in sources]
         weight = _joined([one for own in members for one in own], dimensions)
-        if not any(bias_of(parameter) in self.left for parameter in parameters):
-            return weight, None
-        biases = [
-            one for p, own in zip(parameters, members, strict=True) for one in self._bias(p, own)
-        ]
-        return weight, torch.cat(biases, -1).reshape(weight.shape[:-1]).to(dtype)
-
-    def take_scales(self, parameter: str) -> Tensor | None:
-        """Take any second scales: one for each row, or for experts, (experts, fused tensors)."""
-        if not (source := self.left[parameter]).scaled:
-            return None
-        self.left[parameter], parts = replace(source, scaled=()), []
-        for name in source.tensors:
-            tensor = self._header.tensors[name]
-            scales = torch.ones(tensor.experts, device=self.loaded.device)
-            if name in source.scaled:
-                scales = self._weights[Slice(scale_of(name))].dequantize(torch.float32).flatten()
-            parts.append(
-                scales[:, None] if source.kind == "experts" else scales.expand(tensor.rows)
-            )
-        return torch.cat(parts, -1)
+        bias = scales = None
+        if any(bias_of(parameter) in self.left for parameter in parameters):
+            pairs = zip(parameters, members, strict=True)
+            biases = [one for parameter, own in pairs for one in self._bias(parameter, own)]
+            bias = torch.cat(biases, -1).reshape(weight.shape[:-1]).to(dtype)
+        if any(source.scaled for source in sources):
+            scales = torch.cat([self._scales(s, one) for s in sources for one in s.slices], -1)
+        return LoadedMatrix(weight, bias, scales)
 
     def take_values(self, parameter: str, shape: Sequence[int]) -> Tensor:
         """Take a small parameter in float32, undoing any change by llama.cpp's converter."""
@@ -79,8 +63,11 @@ class Parameters:
 
     def take_as_stored(self, parameter: str) -> Tensor:
         """Take a small parameter in float32, with the values and order that the file stores."""
-        weights = (self._weights[one] for one in self.left.pop(parameter).slices)
-        return torch.cat([weight.dequantize(torch.float32) for weight in weights], -1)
+        source, parts = self.left.pop(parameter), []
+        for one in source.slices:
+            values = self._weights[one].dequantize(torch.float32)
+            parts.append(values * self._scales(source, one)[:, None] if source.scaled else values)
+        return torch.cat(parts, -1)
 
     def order(self, parameter: str, length: int) -> Tensor:
         """For each of `length` rows or columns in transformers' order, its place in the file."""
@@ -91,6 +78,14 @@ class Parameters:
         if source and source.order:
             return places.view(-1, len(source.order.places))[:, source.order.places].flatten()
         return places
+
+    def _scales(self, source: Source, one: Slice) -> Tensor:
+        """A slice's second scale, or 1, for each of its rows; or a column of every expert's."""
+        scales = torch.ones(self._header.tensors[one.tensor].experts, device=self.loaded.device)
+        if one.tensor in source.scaled:
+            scales = self._weights[Slice(scale_of(one.tensor))].dequantize(torch.float32).flatten()
+        rows = len(self._weights[one].span[0])
+        return scales[:, None] if source.kind == "experts" else scales.expand(rows)
 
     def _bias(self, parameter: str, weights: Sequence[Weight]) -> Iterable[Tensor]:
         """Each weight's slice of the parameter's bias, which is loaded whole, or zeros if none."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from qpack.loaders.core.backend import RoutingRule
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.torch import ops
-from qpack.loaders.torch.modules import Quantized, wants_gradient
+from qpack.loaders.torch.modules import Quantized, frozen, wants_gradient
 from qpack.loaders.torch.router_ops import choose_experts, router_logits
 from .placeholders import Placeholders
 
@@ -21,11 +21,11 @@ class Router(Placeholders, Quantized):
     e_score_correction_bias: Tensor | None
     gives_ids_first = False
 
-    def __init__(self, config: Any, weight: Weight, bias: nn.Parameter | None) -> None:
+    def __init__(self, config: Any, weight: Weight, bias: Tensor | None) -> None:
         # Not transformers' own __init__, which would allocate a matrix.
         nn.Module.__init__(self)
         self._hold(weight, torch.empty(0, dtype=torch.int8, device=weight.device))
-        self.register_parameter("bias", bias)
+        self.register_parameter("bias", None if bias is None else frozen(bias))
         self.register_buffer("e_score_correction_bias", None)
         self.top_k: int = config.num_experts_per_tok
         self.choice = RoutingRule(
@@ -67,7 +67,7 @@ class Router(Placeholders, Quantized):
 
 
 def router_like(
-    original: Any, config: Any, zero: Tensor, weight: Weight, bias: nn.Parameter | None
+    original: Any, config: Any, zero: Tensor, weight: Weight, bias: Tensor | None
 ) -> Router:
     """A Router to replace transformers' `original`, which is on the meta device."""
     router: Router = _derived_from(original.__class__)(config, weight, bias)

@@ -20,7 +20,7 @@ from qpack.loaders.core.weight import members_of
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.architectures.facts import Facts
 from qpack.loaders.models.architectures.record import Block
-from qpack.loaders.models.inventory import Source, bias_of, refuse_scales
+from qpack.loaders.models.inventory import Source, bias_of
 from qpack.loaders.torch.modules import frozen
 from qpack.loaders.torch.parallel import (
     ColumnParallelLinear,
@@ -28,6 +28,7 @@ from qpack.loaders.torch.parallel import (
     ParallelEmbedding,
     RowParallelLinear,
 )
+from qpack.loaders.torch.scaled import LoadedMatrix, linear
 from .projections import hand_over
 
 
@@ -44,7 +45,6 @@ class Split:
         record = architecture_of(facts.header)
         if not record.splits:
             raise UsageError(f"{facts.header.path} is a {record.name!r}, which ranks cannot share")
-        refuse_scales(facts.header, sources, "to a model that ranks share")
         for block in record.blocks:
             self._plan_block(facts, block)
         self._others = [name for name in sources if self._plan_other(name)]
@@ -151,7 +151,7 @@ class Split:
         first = members_of(self._by_rows(parent, block.fused, gather=False).qpack)[0]
         output: Any = getattr(parent, block.output)
         if by_cols:
-            output = RowParallelLinear(output.qpack, output.bias, group=self._group)
+            output = linear(LoadedMatrix.of(output), RowParallelLinear, group=self._group)
         else:
             output = self._by_rows(parent, block.output, gather=True)
             output = nn.Sequential(Gather(first, self._group), output)
@@ -162,9 +162,9 @@ class Split:
             if hasattr(parent, "sinks"):
                 parent.sinks = frozen(parent.sinks[start : start + count].clone())
 
-    def _by_rows(self, parent: Any, name: str, gather: bool) -> ColumnParallelLinear:
+    def _by_rows(self, parent: Any, name: str, gather: bool) -> Any:
         old = getattr(parent, name)
-        new = ColumnParallelLinear(old.qpack, old.bias, group=self._group, gather=gather)
+        new = linear(LoadedMatrix.of(old), ColumnParallelLinear, group=self._group, gather=gather)
         setattr(parent, name, new)
         hand_over(parent, old, new)
         return new

@@ -113,12 +113,6 @@ def scale_of(tensor: str) -> str:
     return f"{tensor.removesuffix('weight')}scale"
 
 
-def refuse_scales(header: Header, sources: Mapping[str, Source], where: str) -> None:
-    """Refuse a file whose matrices have second scales, for code that would not apply them."""
-    if names := [scale_of(name) for source in sources.values() for name in source.scaled]:
-        header.refuse(f"qpack does not apply second scales {where}, and it has {_listed(names, 1)}")
-
-
 def _calibrations_of(tensor: str) -> list[str]:
     return [tensor.removesuffix("weight") + end for end in _CALIBRATIONS]
 
@@ -167,6 +161,7 @@ def _essential(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(dropwhile(lambda size: size == 1, shape))
 
 
-def _listed(names: Sequence[str], most: int = 4) -> str:
+def _listed(names: Sequence[str]) -> str:
+    most = 4
     more = f" and {len(names) - most} more" if names[most:] else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(map(repr, names[:most]))}{more}"

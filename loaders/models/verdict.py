@@ -6,7 +6,7 @@ from .architectures import architecture_of
 from .architectures.facts import Facts
 from .config import read_facts
 from .header import Header, UnsupportedModelError
-from .inventory import bias_of, match_tensors, refuse_scales
+from .inventory import bias_of, match_tensors
 from .tokenizer.recipe import read_recipe
 
 
@@ -46,7 +46,6 @@ def require_servable(
             "`qpack generate`, `qpack chat` and qpack.hf, not on vLLM"
         )
     sources = match_tensors(facts)
-    refuse_scales(header, sources, "under vLLM")
     takes_bias = any(role.kind == "router" and role.needs_bias for role in architecture.layer)
     routers = (name for name, one in sources.items() if one.kind == "router")
     if not takes_bias and any(bias_of(name) in sources for name in routers):

@@ -17,6 +17,7 @@ from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import Permutation, Source
 from qpack.loaders.torch.experts import Experts
 from qpack.loaders.torch.modules import Embedding
+from qpack.loaders.torch.scaled import scale_experts
 from .rank_linear import Places, RankLinear, ScatteredColumns, as_ranges, in_file
 
 Sources = Mapping[str, Source]
@@ -57,9 +58,9 @@ def of_linear(layer: Any, header: Header, sources: Sources, members: Sequence[st
     ranges, order = as_ranges(rows)
 
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
-        weight, bias = parameters.take_matrix(list(stored), dtype)
-        indices = None if order is None else torch.tensor(order, device=weight.device)
-        return RankLinear(weight, bias, range(layer.input_size), len(rows), indices)
+        matrix = parameters.take_matrix(list(stored), dtype)
+        indices = None if order is None else torch.tensor(order, device=matrix.weight.device)
+        return RankLinear(matrix, range(layer.input_size), len(rows), indices)
 
     return Claim(_cut_rows(header, stored, ranges), build, replaces)
 
@@ -74,12 +75,13 @@ def _by_columns(layer: Any, parameter: str, source: Source) -> Claim:
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
         parts = []
         for name, cols in pieces.items():
-            weight, bias = parameters.take_matrix([name], dtype)
+            matrix = parameters.take_matrix([name], dtype)
             # The ranks' outputs are summed, so only the first adds the bias.
-            parts.append(RankLinear(weight, None if cols.start else bias, cols, layer.output_size))
+            matrix = matrix._replace(bias=None) if cols.start else matrix
+            parts.append(RankLinear(matrix, cols, layer.output_size))
         if order is None and len(parts) == 1:
             return parts[0]
-        return ScatteredColumns(parts, torch.tensor(places.argsort(), device=weight.device))
+        return ScatteredColumns(parts, torch.tensor(places.argsort(), device=matrix.weight.device))
 
     return Claim({name: source.cut(Cut("cols", wanted=pieces[name])) for name in names}, build)
 
@@ -125,10 +127,10 @@ def of_vocabulary(layer: Any, header: Header, parameter: str, source: Source) ->
     rows = range(min(own.org_vocab_start_index, table.rows - 1), own.org_vocab_end_index)
 
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
-        weight, bias = parameters.take_matrix([parameter], dtype)
+        matrix = parameters.take_matrix([parameter], dtype)
         if isinstance(layer, ParallelLMHead):
-            return RankLinear(weight, bias, range(table.cols), layer.num_embeddings_per_partition)
-        return Embedding(weight, layer.params_dtype)
+            return RankLinear(matrix, range(table.cols), layer.num_embeddings_per_partition)
+        return Embedding(matrix.weight, layer.params_dtype)
 
     return Claim({parameter: source.cut(Cut("rows", wanted=rows))}, build)
 
@@ -147,8 +149,11 @@ def of_experts(layer: Any, header: Header, sources: Sources, gate: str) -> Claim
         inner, outer = Shard("rows", rank, ranks, block), Shard("cols", rank, ranks)
 
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
-        first, first_bias = parameters.take_matrix([gate_up], dtype, 3)
-        second, second_bias = parameters.take_matrix([down], dtype, 3)
-        return Experts(first, second, gate=gate, gate_up_bias=first_bias, down_bias=second_bias)
+        first, second = (parameters.take_matrix([name], dtype, 3) for name in (gate_up, down))
+        experts = Experts(
+            first.weight, second.weight, gate=gate, gate_up_bias=first.bias, down_bias=second.bias
+        )
+        scale_experts(experts, first, second)
+        return experts
 
     return Claim({gate_up: sources[gate_up].cut(inner), down: sources[down].cut(outer)}, build)

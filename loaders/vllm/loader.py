@@ -110,8 +110,8 @@ def _claims(
 
 
 def _key_compiled_code(model: Any, vllm_config: Any) -> None:
-    """Key vLLM's compile cache by the weights' types and layouts, which compiled code bakes in."""
+    """Key vLLM's compile cache by what compiled code bakes in: types, layouts, scales, biases."""
     modules = [module for module in model.modules() if isinstance(module, Quantized)]
-    described = [(module._storage, getattr(module, "bias", None) is None) for module in modules]
+    described = [(type(one), one._storage, sorted(dict(one.named_parameters()))) for one in modules]
     digest = hashlib.sha256(repr(described).encode()).hexdigest()
     vllm_config.additional_config["qpack_weights"] = digest

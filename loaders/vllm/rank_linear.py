@@ -8,15 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from qpack.loaders.core.weight import FusedWeight, Weight, members_of
+from qpack.loaders.core.weight import members_of
 from qpack.loaders.models.inventory import Permutation
-from qpack.loaders.torch.modules import Linear
+from qpack.loaders.torch.scaled import LoadedMatrix, linear
 
 Places = NDArray[np.int64]
 
 
 class RankLinear(nn.Module):
-    """Multiplies by the columns `cols` of `weight`, and pads its outputs to `rows`.
+    """Multiplies by the columns `cols` of `matrix`, and pads its outputs to `rows`.
 
     The weight may hold more columns, to complete its quantization blocks; their inputs are
     zero-padded. `order` permutes the outputs.
@@ -25,17 +25,12 @@ class RankLinear(nn.Module):
     order: Tensor | None
 
     def __init__(
-        self,
-        weight: Weight | FusedWeight,
-        bias: Tensor | None,
-        cols: range,
-        rows: int,
-        order: Tensor | None = None,
+        self, matrix: LoadedMatrix, cols: range, rows: int, order: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.linear, held = Linear(weight, bias), members_of(weight)[0].span[1]
+        self.linear, held = linear(matrix), members_of(matrix.weight)[0].span[1]
         self._margins = (cols.start - held.start, held.stop - cols.stop)
-        self.width, self._padding = len(cols), rows - weight.shape[0]
+        self.width, self._padding = len(cols), rows - matrix.weight.shape[0]
         self.register_buffer("order", order, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,8 +1,5 @@
 """Whole models in NVFP4, with its second scales, and in Q1_0."""
 
-import re
-from types import SimpleNamespace
-
 import gguf
 import numpy as np
 import pytest
@@ -10,61 +7,18 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.hf.sharding import Split
-from qpack.loaders.models.config import read_facts
-from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import match_tensors
-from qpack.loaders.models.verdict import why_not_served
 from tests.loaders.decoding.test_architectures import assert_decodes, watched
 from tests.support.language_models import logits_of
 from tests.support.llama_cpp import Tiny, run_llama_cpp
-from tests.support.models import Blocks, random_blocks
+from tests.support.models import Blocks
+from tests.support.nvfp4 import IN_NVFP4, LAYERS, in_nvfp4
 from tests.support.products import relative_error
 
 pytestmark = pytest.mark.torch
-TYPES = gguf.GGMLQuantizationType
-# K is left out, so that a matrix without a scale is fused with two that have one.
-LAYERS = r"blk\.\d+\.(attn|ffn|ssm)_(?!gate_inp|conv|k$)\w+"
 PROMPT = [40, 7, 99, 12, 3]
 
 
-def in_nvfp4(tiny, folder, pattern):
-    """A file as the converter writes it, and one with the same weights in F32."""
-    expanded = {}
-
-    def quantize(tensors):
-        for seed, (name, values) in enumerate(list(tensors.items())):
-            stem = name.removesuffix(".weight")
-            if not re.fullmatch(pattern, stem) or values.ndim < 2 or values.shape[-1] % 64:
-                continue
-            blocks = random_blocks("NVFP4", *values.shape, seed=seed)
-            # Block scales near E4M3's largest, as a calibration leaves them.
-            blocks.data.reshape(-1, 36)[:, :4] = blocks.data.reshape(-1, 36)[:, :4] & 0xF | 0x68
-            spread = np.random.default_rng(seed).uniform(0.5, 1.5, values.shape[:-2] or 1)
-            scales = np.float32(spread * values.std() / blocks.values.std())
-            expanded[name] = blocks.values * scales.reshape(-1, *[1] * (values.ndim - 1))
-            # It folds Gemma 4's own scale for each expert into this one.
-            tensors[f"{stem}.scale"] = scales * tensors.get(f"{stem}.scale", np.float32(1))
-            tensors[f"{stem}.input_scale"] = np.full_like(scales, 0.01)
-            tensors[name] = blocks.data, TYPES.NVFP4
-
-    path = tiny.changed(folder / "blocks", change=quantize)
-    assert expanded
-    return path, tiny.changed(folder, change=lambda tensors: tensors.update(expanded))
-
-
-@pytest.mark.parametrize(
-    ("name", "pattern"),
-    [
-        ("llama", f"{LAYERS}|output"),
-        ("granite", LAYERS),
-        ("qwen3_moe", r"blk\.(0\.ffn_up|1\.ffn_\w+)_exps"),
-        ("gpt_oss", LAYERS),
-        ("other/gemma4_text", LAYERS),
-        ("other/qwen3_5_text", LAYERS),
-    ],
-    ids=["llama", "granite", "some experts", "gpt_oss", "gemma4", "qwen35"],
-)
+@pytest.mark.parametrize(("name", "pattern"), IN_NVFP4.values(), ids=IN_NVFP4)
 def test_second_scales_in_the_model_and_in_decoding(tmp_path, name, pattern):
     tiny = Tiny(name)
     path, expanded = in_nvfp4(tiny, tmp_path, pattern)
@@ -102,15 +56,8 @@ def test_gradients_pass_through_second_scales(tmp_path):
     assert relative_error(*map(gradient, in_nvfp4(Tiny("mixtral"), tmp_path, LAYERS))) < 1e-4
 
 
-def test_where_a_second_scale_would_be_lost_it_is_refused(tmp_path):
+def test_a_second_scale_that_fits_nothing_is_refused(tmp_path):
     tiny = Tiny("other/llama")
-    path, _ = in_nvfp4(tiny, tmp_path, r"blk\.1\.ffn_up")
-    assert "under vLLM, and it has the tensor 'blk.1.ffn_up.scale'" in why_not_served(
-        Header.read(path, None)
-    )
-    facts, group = read_facts(Header.read(path, None)), SimpleNamespace(rank=int, size=lambda: 2)
-    with pytest.raises(qpack.QpackError, match="that ranks share, and it has the tensor"):
-        Split(facts, match_tensors(facts), group)
     for name, size, cause in [("token_embd", 1, "no use for"), ("blk.0.ffn_up", 2, "has shape")]:
         scale = {f"{name}.scale": np.ones(size, np.float32)}
         with pytest.raises(qpack.QpackError, match=cause):

@@ -25,6 +25,7 @@ from tests.support.language_models import (
 )
 from tests.support.llama_cpp import Tiny
 from tests.support.models import random_blocks, write_gguf
+from tests.support.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 from tests.support.two_ranks import X, continuation, input_gradient, own_projection, torchrun
 
@@ -115,6 +116,7 @@ def test_a_projection_of_a_gathered_matrix_is_whole(run):
 
 # Gemma 4's experts and Granite's shared one are only among the other settings.
 SHARED_BY_RANKS = [*DENSE_AND_MOE, "other/gemma4_text", "other/granitemoeshared"]
+SCALED = ["llama", "gpt_oss", "gemma4"]
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +126,11 @@ def architectures_on_two_ranks(tmp_path_factory):
         (folder / str(index)).mkdir()
         (folder / str(index) / "model.gguf").symlink_to(Tiny(name).path())
     Tiny("phi3").changed(folder / "phi3 in parts", change=split_qkv)
+    for case in SCALED:
+        name, pattern = IN_NVFP4[case]
+        (folder / f"NVFP4 {case}").mkdir()
+        path, _ = in_nvfp4(Tiny(name), tmp_path_factory.mktemp("scaled"), pattern)
+        (folder / f"NVFP4 {case}" / "model.gguf").symlink_to(path)
     torchrun("-m", "tests.support.two_ranks", folder, "cpu")
     return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 
@@ -143,6 +150,15 @@ def test_two_ranks_share_each_architecture(architectures_on_two_ranks, name):
         if len(weight.shape) > 1 and not re.search(uncut, tensor):
             parts = [torch.Size(rank["shapes"][tensor]).numel() for rank in ranks]
             assert sum(parts) == torch.Size(weight.shape).numel(), tensor
+
+
+@pytest.mark.parametrize("case", SCALED)
+def test_two_ranks_apply_second_scales(architectures_on_two_ranks, tmp_path, case):
+    name, pattern = IN_NVFP4[case]
+    expanded, _ = from_pretrained(in_nvfp4(Tiny(name), tmp_path, pattern)[1], "cpu")
+    for found in (rank[f"NVFP4 {case}"] for rank in architectures_on_two_ranks):
+        assert_near(found["logits"], logits_of(expanded))
+        assert_near(found["gradient"], input_gradient(expanded))
 
 
 def test_two_ranks_take_phi_3_s_q_k_and_v_as_three_tensors(architectures_on_two_ranks):

@@ -16,6 +16,7 @@ from tests.support.hub import local_hub
 from tests.support.inputs import TINY, missing
 from tests.support.language_models import FIXTURE, PROMPT, RECITED, write_model
 from tests.support.llama_cpp import NAMES, Tiny
+from tests.support.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.vllm_runs import TEXT, interpret_triton, needs_vllm, run_cases
 from .models import CONTEXT, MODELS, write
 
@@ -34,6 +35,9 @@ CHANGED = {
     ),
     "a scaled YaRN": ("other/qwen3_5_text", YARN | {"rope.scaling.attn_factor": 1.2}, None),
 }
+SCALED = {f"NVFP4 {name}": case for name, case in IN_NVFP4.items()}
+# vLLM multiplies by a dense copy of this one.
+SCALED["NVFP4 kv_b"] = ("deepseek_v3", r".*attn_kv_b", *SAME_MODEL["DeepSeek's old kv_b"][1:])
 ADAPTED = ["adapter", "adapter on an MoE model"]
 # The others differ from a converted model only in their sizes.
 AWKWARD = [name for name in MODELS if name not in ("gemma2", "granite", "qwen3", "smollm3")]
@@ -66,6 +70,9 @@ def cases(tmp_path_factory):
             found[f"converted {name}"] = exactly | own
         for index, (case, (name, *changes)) in enumerate(CHANGED.items()):
             found[case] = exactly | {"model": Tiny(name).changed(folder / str(index), *changes)}
+        for case, (name, *changes) in SCALED.items():
+            path, _ = in_nvfp4(Tiny(name), tmp_path_factory.mktemp("scaled"), *changes)
+            found[case] = exactly | {"model": path}
 
     qpack.convert(FIXTURE, artifact := folder / "elsewhere.qpack", weightless=True)
     found["weightless"] = {"model": artifact, "model_loader_extra_config": {"source": FIXTURE}}
@@ -191,6 +198,12 @@ def assert_is_llama_cpps(run, name):
     assert {name for name in quantized - held if not re.search(r"attn_[kv]_b\.", name)} == set()
 
 
+def assert_scales_are_applied(run, case, folder):
+    name, *changes = SCALED[case]
+    _, expanded = in_nvfp4(Tiny(name), folder, *changes)
+    assert distance(run, case, expanded) < 1e-3
+
+
 def assert_experts_are_offloaded(run):
     found, expected = (result_of(run, name) for name in ("capped", "interpreted"))
     assert all(map(torch.equal, found["logprobs"], expected["logprobs"]))
@@ -232,6 +245,10 @@ class TestOneRank:
     @pytest.mark.parametrize("name", CONVERTED)
     def test_each_architecture_stays_quantized_and_agrees_with_llama_cpp(self, one_rank, name):
         assert_is_llama_cpps(one_rank, name)
+
+    @pytest.mark.parametrize("case", SCALED)
+    def test_second_scales(self, one_rank, tmp_path, case):
+        assert_scales_are_applied(one_rank, case, tmp_path)
 
     def test_a_matrix_that_no_layer_claims_is_refused(self, one_rank):
         result_of(one_rank, "converted gpt_oss")
@@ -341,6 +358,10 @@ class TestTwoRanks:
     @pytest.mark.parametrize("name", CONVERTED)
     def test_each_architecture_stays_quantized_and_agrees_with_llama_cpp(self, two_ranks, name):
         assert_is_llama_cpps(two_ranks, name)
+
+    @pytest.mark.parametrize("case", SCALED)
+    def test_second_scales(self, two_ranks, tmp_path, case):
+        assert_scales_are_applied(two_ranks, case, tmp_path)
 
     @pytest.mark.parametrize("name", ["llama", "phi3", "mixtral", "qwen3moe", "expert parallel"])
     def test_each_rank_holds_only_its_part(self, two_ranks, name):

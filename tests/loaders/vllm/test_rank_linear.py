@@ -43,11 +43,12 @@ def second_rank(path):
     sources[down] = Source((Slice(DOWN, Cut("cols", wanted=COLS)),), "matrix")
     parameters = Parameters(header, sources, "cuda")
     bias = torch.linspace(-1, 1, 256)[[row for some in ROWS for row in some]]
-    first, second = (parameters.take_matrix([name], torch.float16)[0] for name in (down, qkv))
-    order, bias = torch.tensor(order, device=first.device), bias.half().to(first.device)
+    first, second = (parameters.take_matrix([name], torch.float16) for name in (down, qkv))
+    device = parameters.loaded.device
+    order, bias = torch.tensor(order, device=device), bias.half().to(device)
     layers = (
-        RankLinear(first, None, COLS, WIDTH),
-        RankLinear(second, bias, range(WIDTH), 128, order),
+        RankLinear(first, COLS, WIDTH),
+        RankLinear(second._replace(bias=bias), range(WIDTH), 128, order),
     )
     return torch.nn.Sequential(*layers), parameters.loaded
 

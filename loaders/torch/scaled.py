@@ -5,16 +5,17 @@ float32, and the scale, the bias and any activation follow in torch.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qpack.loaders.core.backend import Routing
-from qpack.loaders.core.weight import FusedWeight, Weight, fuse
-from qpack.loaders.torch import fused_ops, ops
-from qpack.loaders.torch.experts import RoutedLinear
-from qpack.loaders.torch.modules import Linear, autocast, wants_gradient
+from qpack.loaders.core.weight import fuse
+from . import fused_ops, ops
+from .experts import Experts, RoutedLinear
+from .modules import Linear, autocast, frozen, wants_gradient
+from .parallel import ColumnParallelLinear, RowParallelLinear
 
 _wide_matmul = ops.define(
     "wide_matmul",
@@ -32,13 +33,26 @@ _wide_routed_matmul = ops.define(
 )
 
 
-class ScaledLinear(Linear):
-    """`x @ weight.T * scales + bias`, with a scale for each row."""
+class LoadedMatrix(NamedTuple):
+    """A matrix or a layer's experts, with all that the file adds to its product.
 
-    def __init__(self, weight: Weight | FusedWeight, bias: Tensor | None, scales: Tensor) -> None:
-        super().__init__(weight, bias)
-        # Not a buffer, which `model.half()` would round.
-        self.scales = scales
+    There is a scale for each row, or for experts, (all ranks' experts, tensors that are fused).
+    """
+
+    weight: Any
+    bias: Tensor | None
+    scales: Tensor | None
+
+    @classmethod
+    def of(cls, module: Linear) -> "LoadedMatrix":
+        return cls(module.qpack, module.bias, getattr(module, "scales", None))
+
+
+class ScaledLinear(Linear):
+    """`x @ weight.T * scales + bias`. `linear` builds it."""
+
+    # Not a buffer, which `model.half()` would round.
+    scales: Tensor
 
     def argmax(self, x: Tensor) -> Tensor:
         return self.forward(x).argmax(-1)
@@ -56,12 +70,30 @@ class ScaledLinear(Linear):
         return (y if bias is None else y + bias).to(x.dtype)
 
 
-class ScaledRoutedLinear(RoutedLinear):
-    """All of a layer's experts, with `scales` of shape (experts, tensors that are fused)."""
+class ScaledColumnParallelLinear(ScaledLinear, ColumnParallelLinear):
+    pass
 
+
+class ScaledRowParallelLinear(ScaledLinear, RowParallelLinear):
+    pass
+
+
+_WITH_SCALES: dict[type, Any] = {
+    Linear: ScaledLinear,
+    ColumnParallelLinear: ScaledColumnParallelLinear,
+    RowParallelLinear: ScaledRowParallelLinear,
+}
+
+
+class ScaledRoutedLinear(RoutedLinear):
     def __init__(self, unscaled: RoutedLinear, scales: Tensor) -> None:
         super().__init__(unscaled.qpack)
-        self.scales, self.scaled_bias = scales, unscaled.bias
+        self.scales, bias = scales, unscaled.bias
+        if bias is not None:
+            # The experts of other ranks must give zero here.
+            after = self._total - self._first - len(bias)
+            bias = frozen(nn.functional.pad(bias, (0, 0, self._first, after)))
+        self.scaled_bias = bias
 
     def forward(
         self, x: Tensor, experts: Tensor, gate: str | None = None, factors: Tensor | None = None
@@ -79,11 +111,23 @@ class ScaledRoutedLinear(RoutedLinear):
         return (y if factors is None else y * factors[..., None]).to(x.dtype)
 
 
-def linear(weight: Weight | FusedWeight, bias: Tensor | None, scales: Tensor | None) -> Linear:
-    return Linear(weight, bias) if scales is None else ScaledLinear(weight, bias, scales)
+def linear(matrix: LoadedMatrix, kind: type[Linear] = Linear, **options: Any) -> Any:
+    """A module of this `kind`, or of its subclass that applies the scales."""
+    if matrix.scales is None:
+        return kind(matrix.weight, matrix.bias, **options)
+    module = _WITH_SCALES[kind](matrix.weight, matrix.bias, **options)
+    module.scales = matrix.scales
+    return module
 
 
-def joined(members: Sequence[Any]) -> Linear:
+def scale_experts(experts: Experts, gate_up: LoadedMatrix, down: LoadedMatrix) -> None:
+    """Make `experts` apply any scales of the two matrices that it was built from."""
+    for name, matrix in {"gate_up": gate_up, "down": down}.items():
+        if matrix.scales is not None:
+            setattr(experts, name, ScaledRoutedLinear(getattr(experts, name), matrix.scales))
+
+
+def joined(members: Sequence[Any]) -> Any:
     """One Linear that has the rows of these, with their biases and scales."""
 
     def concatenated(name: str, absent: float) -> Tensor | None:
@@ -94,4 +138,4 @@ def joined(members: Sequence[Any]) -> Linear:
         return torch.cat([b if a is None else a for a, b in zip(parts, fillers, strict=True)])
 
     weight = fuse(member.qpack for member in members)
-    return linear(weight, concatenated("bias", 0), concatenated("scales", 1))
+    return linear(LoadedMatrix(weight, concatenated("bias", 0), concatenated("scales", 1)))
