@@ -1,19 +1,20 @@
 """Write a Q4_K_M model of Llama-3-8B's shape, with random weights.
 
-python -m benchmarks.random_model OUT.gguf
+python -m benchmarks.random_model [--moe] OUT.gguf
 """
 
 from pathlib import Path
 
 import click
 
-from qpack.bench.random_model import Shape, write_model
+from qpack.bench.random_model import QWEN3_30B_A3B, Shape, write_model
 
 
 @click.command(help=__doc__)
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
-def main(output: Path) -> None:
-    write_model(output, Shape())
+@click.option("--moe", is_flag=True, help="Write Qwen3-30B-A3B's shape, for `qpack bench`.")
+def main(output: Path, moe: bool) -> None:
+    write_model(output, QWEN3_30B_A3B if moe else Shape(), served=moe)
 
 
 if __name__ == "__main__":

@@ -54,9 +54,13 @@ def pinned_dense(placements: Sequence[Placement], names: Container[str]) -> list
 
 
 def slot_bytes(placement: Placement) -> int:
-    """The room for one of its experts. A copy keeps its offset from the start of a word."""
-    each = placement.nbytes // placement.tensor.experts
-    return round_up(each + _WORD_BYTES * bool(each % _WORD_BYTES), ALIGNMENT)
+    """The room that one of its experts takes in the cache."""
+    return slot_for(placement.nbytes // placement.tensor.experts)
+
+
+def slot_for(expert_bytes: int) -> int:
+    """A copy keeps its offset from the start of a word, so it may need one word more."""
+    return round_up(expert_bytes + _WORD_BYTES * bool(expert_bytes % _WORD_BYTES), ALIGNMENT)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout, find_layout
 from qpack.loaders.core.placement import Cpu
 from qpack.loaders.core.plan import CPU_FAMILY
 from qpack.loaders.cpu.driver import FusedMatrices, pointer, run
-from qpack.loaders.cpu.engine import Engine
+from qpack.loaders.cpu.engine import CpuEngine
 from qpack.loaders.cpu.memory import weight_memory
 from qpack.loaders.cpu.self_tests import TOLERANCES
 from qpack.loaders.cpu.structs import Matrix
@@ -35,7 +35,7 @@ def every_layout() -> list[Layout]:
 class CpuRig:
     """Times CPU matmuls in one large weight buffer, which each type fills in turn."""
 
-    def __init__(self, engine: Engine, cpu: Cpu) -> None:
+    def __init__(self, engine: CpuEngine, cpu: Cpu) -> None:
         self._engine, self._activations = engine, cpu.activations
         self._threads = engine.driver.threads(cpu.threads)
         self._memory = np.frombuffer(weight_memory(WEIGHT_BYTES), np.uint8)

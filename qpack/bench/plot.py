@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qpack.format_spec.base.errors import UsageError, os_errors
-from .results import Card, MatrixResult, Result
+from .results import MatrixResult, Result, TimedGpu
 
 _PEERS = {
     "raw": "raw blocks",
@@ -52,7 +52,7 @@ def draw(figure: Any, result: Result, path: Path) -> None:
         figure.savefig(path)
 
 
-def _draw_roofline(axes: Any, card: Card, matrices: list[MatrixResult]) -> None:
+def _draw_roofline(axes: Any, card: TimedGpu, matrices: list[MatrixResult]) -> None:
     points: dict[str, list[tuple[float, float]]] = {}
     for matrix in matrices:
         for batch, found in matrix.batches.items():

@@ -1,4 +1,4 @@
-"""A Q4_K_M model of Llama-3-8B's shape, with random weights."""
+"""A Q4_K_M model of Llama-3-8B's shape or Qwen3-30B-A3B's, with random weights."""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ HEAD_SIZE = 128
 
 @dataclass(frozen=True)
 class Shape:
+    """With `experts`, it is a Qwen3-MoE, and `hidden` is the width of one expert."""
+
     layers: int = 32
     width: int = 4096
     key_width: int = 1024
@@ -24,6 +26,12 @@ class Shape:
     embedding_rows: int = 128_256
     tokens: int = 128_256
     merges: int = 280_147
+    query_width: int | None = None
+    experts: int = 0
+    experts_used: int = 0
+
+
+QWEN3_30B_A3B = Shape(48, 2048, 512, 768, 151_936, query_width=4096, experts=128, experts_used=8)
 
 
 def random_tensor(type_name: str, shape: Sequence[int], rng: np.random.Generator) -> Bytes:
@@ -38,21 +46,25 @@ def random_tensor(type_name: str, shape: Sequence[int], rng: np.random.Generator
 
 def list_tensors(shape: Shape) -> dict[str, tuple[str, list[int]]]:
     """Each tensor's type and shape. The output layer and half of attn_v and ffn_down are Q6_K."""
-    width = shape.width
+    width, queries = shape.width, shape.query_width or shape.width
+    suffix, experts = ("_exps", [shape.experts]) if shape.experts else ("", [])
     tensors = {"token_embd": ("Q4_K", [shape.embedding_rows, width])}
     for layer in range(shape.layers):
         sensitive = "Q6_K" if layer % 2 else "Q4_K"
         parts = {
             "attn_norm": ("F32", [width]),
-            "attn_q": ("Q4_K", [width, width]),
+            "attn_q": ("Q4_K", [queries, width]),
             "attn_k": ("Q4_K", [shape.key_width, width]),
             "attn_v": (sensitive, [shape.key_width, width]),
-            "attn_output": ("Q4_K", [width, width]),
+            "attn_output": ("Q4_K", [width, queries]),
             "ffn_norm": ("F32", [width]),
-            "ffn_gate": ("Q4_K", [shape.hidden, width]),
-            "ffn_up": ("Q4_K", [shape.hidden, width]),
-            "ffn_down": (sensitive, [width, shape.hidden]),
+            f"ffn_gate{suffix}": ("Q4_K", [*experts, shape.hidden, width]),
+            f"ffn_up{suffix}": ("Q4_K", [*experts, shape.hidden, width]),
+            f"ffn_down{suffix}": (sensitive, [*experts, width, shape.hidden]),
         }
+        if shape.experts:
+            parts |= dict.fromkeys(["attn_q_norm", "attn_k_norm"], ("F32", [HEAD_SIZE]))
+            parts["ffn_gate_inp"] = ("F32", [shape.experts, width])
         tensors |= {f"blk.{layer}.{name}": part for name, part in parts.items()}
     tensors |= {"output_norm": ("F32", [width]), "output": ("Q6_K", [shape.embedding_rows, width])}
     return {f"{name}.weight": tensor for name, tensor in tensors.items()}
@@ -60,15 +72,21 @@ def list_tensors(shape: Shape) -> dict[str, tuple[str, list[int]]]:
 
 def write_model(path: Path, shape: Shape, served: bool = False) -> None:
     """Write the GGUF. With `served` it has no tokenizer, as llama.cpp refuses the made-up one."""
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama")
     writer.add_name("random weights")
     writer.add_block_count(shape.layers)
     writer.add_context_length(1 << 16)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.hidden)
-    writer.add_head_count(shape.width // HEAD_SIZE)
+    writer.add_head_count((shape.query_width or shape.width) // HEAD_SIZE)
     writer.add_head_count_kv(shape.key_width // HEAD_SIZE)
     writer.add_layer_norm_rms_eps(1e-5)
+    if shape.experts:
+        writer.add_key_length(HEAD_SIZE)
+        writer.add_value_length(HEAD_SIZE)
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts_used)
+        writer.add_expert_feed_forward_length(shape.hidden)
     if served:
         writer.add_tokenizer_model("none")
         writer.add_vocab_size(shape.embedding_rows)

@@ -59,6 +59,20 @@ class ExpertsResult(msgspec.Struct, frozen=True):
     batches: dict[int, RoutedTiming]
 
 
+class BusResult(msgspec.Struct, frozen=True):
+    """Experts in host memory at batch 1. Shares are of a copy from pinned memory.
+
+    Those that the expert cache admits are `fetched`; the matmul reads the others `in_place`.
+    """
+
+    pinned_copy_gb_per_second: float
+    fetched_gb_per_second: float
+    fetched_share: float
+    in_place_gb_per_second: float
+    in_place_share: float
+    correct: bool
+
+
 class StepTiming(msgspec.Struct, frozen=True):
     microseconds: float
     gb_per_second: float
@@ -145,7 +159,7 @@ class Processor(msgspec.Struct, frozen=True):
     read_gb_per_second: float
 
 
-class Card(msgspec.Struct, frozen=True):
+class TimedGpu(msgspec.Struct, frozen=True):
     """The GPU that was timed. `copy_gb_per_second` is the better of memcpy and the copy kernel.
 
     `rated_gb_per_second` comes from the driver.
@@ -166,7 +180,7 @@ class Result(msgspec.Struct):
 
     model: str
     ok: bool = True
-    gpu: Card | None = None
+    gpu: TimedGpu | None = None
     switched_off: list[str] = []
     whole_tokens: WholeTokens | None = None
     decode_bandwidth_share: dict[int, float] | None = None
@@ -174,6 +188,7 @@ class Result(msgspec.Struct):
     decode_step_without: dict[str, DecodeStep] = {}
     matrices: list[MatrixResult] = []
     stacks: list[ExpertsResult] = []
+    bus: BusResult | None = None
     tuning_file: str | None = None
     generation: GenerationResult | None = None
     files: FileResult | None = None

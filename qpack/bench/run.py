@@ -17,6 +17,7 @@ from qpack.loaders.gpu.runtime.device import MATMUL_SWITCHES, Device, Stream
 from . import random_model, run_on_cpu
 from .files import measure_files
 from .gpu import torch_int4
+from .gpu.bus import measure_bus
 from .gpu.comparison import measure_matrix
 from .gpu.decode_step import measure_decode_step
 from .gpu.experts import measure_experts
@@ -25,9 +26,9 @@ from .gpu.timer import time_graph
 from .gpu.tune import tune
 from .headline import measure_tokens, switched_off
 from .packing import measure_cpu
-from .results import Card, Result
+from .results import Result, TimedGpu
 from .tokens import measure_generation
-from .workload import Workload, model_workload, synthetic_workload
+from .workload import ExpertsShape, Workload, model_workload, synthetic_workload
 
 DEFAULT_BATCHES = (1, 4, 16, 64, 512, 2048)
 SYNTHETIC_SHAPE = random_model.Shape()
@@ -37,7 +38,7 @@ _GENERATED_TOKENS = 128
 
 
 @dataclass(frozen=True)
-class Options:
+class BenchOptions:
     """What to time. `brief` skips single matrices, files, packing and end-to-end rates.
 
     `each_off`, `llama_bench` or `gpu_memory`, which applies only to them, brings those rates back.
@@ -55,7 +56,9 @@ class Options:
     gpu_memory: int | None = None
 
 
-def run_benchmark(model: Path | None, options: Options, announce: Callable[[str], None]) -> Result:
+def run_benchmark(
+    model: Path | None, options: BenchOptions, announce: Callable[[str], None]
+) -> Result:
     if (offloads := options.gpu_memory is not None) and model is None:
         raise UsageError("--gpu-memory needs a model's file, since its routing decides the speed")
     with ExitStack() as cleanup:
@@ -102,7 +105,7 @@ def run_benchmark(model: Path | None, options: Options, announce: Callable[[str]
     return result
 
 
-def _find_gpu(options: Options, notes: list[str]) -> Device | None:
+def _find_gpu(options: BenchOptions, notes: list[str]) -> Device | None:
     """The GPU to time, or None to time the CPU."""
     if options.device != "auto":
         return discovery.find_device(options.device)
@@ -117,7 +120,7 @@ def _measure_tokens(
     result: Result,
     model: Path | None,
     gpu: Device,
-    options: Options,
+    options: BenchOptions,
     announce: Callable[[str], None],
 ) -> None:
     assert result.gpu is not None
@@ -135,7 +138,7 @@ def _measure_kernels(
     result: Result,
     gpu: Device,
     workload: Workload,
-    options: Options,
+    options: BenchOptions,
     announce: Callable[[str], None],
 ) -> None:
     batches = options.batches
@@ -146,13 +149,16 @@ def _measure_kernels(
         bandwidth = max(copies)
         rates = (rate / 1e9 for rate in (bandwidth, *copies, gpu.rated_bandwidth))
         size = (gpu.multiprocessors, gpu.l2_bytes)
-        result.gpu = Card(gpu.name, f"sm_{gpu.arch}", *size, *rates)
+        result.gpu = TimedGpu(gpu.name, f"sm_{gpu.arch}", *size, *rates)
         if options.tune:
             announce("Tuning")
             tune(rig, workload, batches)
             result.tuning_file = str(rig.tuning.path)
         if not options.brief:
             _measure_matrices(result, rig, workload, batches, bandwidth, announce)
+        if workload.stacks and (options.gpu_memory is not None or not options.brief):
+            announce("Timing experts in host memory")
+            _measure_bus(result, rig, workload.stacks[0])
         announce("Timing a decode step")
         step = result.decode_step = measure_decode_step(rig, workload, batches, bandwidth)
         for name in MATMUL_SWITCHES if options.each_off else ():
@@ -179,6 +185,8 @@ def _measure_kernels(
         for batch, timing in stack.batches.items()
         if not timing.correct
     ]
+    if result.bus and not result.bus.correct:
+        wrong.append("Experts in host memory gave other results than on the GPU.")
     result.ok = not wrong
     result.notes += wrong
 
@@ -206,6 +214,14 @@ def _measure_matrices(
         result.stacks.append(measure_experts(rig, stack, batches, bandwidth))
     if no_int4:
         result.notes.append(f"torch's int4 matmul was not timed: {no_int4}.")
+
+
+def _measure_bus(result: Result, rig: Rig, stack: ExpertsShape) -> None:
+    try:
+        with rig.scope():
+            result.bus = measure_bus(rig, stack)
+    except DeviceError as error:
+        result.notes.append(f"Experts in host memory were not timed: {error}")
 
 
 def _measure_files(result: Result, model: Path | None, gpu: Device | None) -> None:

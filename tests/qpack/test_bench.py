@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import sys
 from types import SimpleNamespace
 
@@ -20,11 +21,12 @@ from qpack.cli import main
 from qpack.format_spec.store import Store
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu import discovery
-from qpack.loaders.gpu.catalog import MOVE_BYTES
+from qpack.loaders.gpu.catalog import FETCH_EXPERTS, MOVE_BYTES
 from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.arguments import PRODUCT
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import SWITCHES
+from qpack.loaders.models.header import Header
 from tests.support.language_models import write_model
 from tests.support.models import random_blocks, write_gguf
 from tests.support.outlines import QWEN3_30B, shrunk, write_outline
@@ -167,6 +169,33 @@ def test_a_model_s_experts_are_timed_beside_cublas(clocked, tmp_path, monkeypatc
     assert one["speedup"] == pytest.approx(50 / one["microseconds"])
     monkeypatch.setattr(Replayer, "apply", lambda *arguments: None)
     assert "experts of Q4_K 70 x 256 gave a wrong" in bench(path, "--batch", "1", status=1)
+
+
+def test_missed_experts_are_timed_beside_a_pinned_copy(clocked, tmp_path, monkeypatch):
+    monkeypatch.setitem(MICROSECONDS, "fetch_experts", 6)
+    path = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q4_K", 3, 160, 512)})
+    bus, each = bench(path, "--batch", "1", "--json")["bus"], 160 * 2 * 144
+    tokens = math.ceil(3 * clocked.device.l2_bytes / each)
+    copy, fetched = tokens * each / 100e3, each / 7e3
+    assert bus["correct"] and bus["pinned_copy_gb_per_second"] == pytest.approx(copy)
+    assert (bus["fetched_gb_per_second"], bus["fetched_share"]) == pytest.approx(
+        (fetched, fetched / copy)
+    )
+    assert bus["in_place_share"] == pytest.approx(bus["in_place_gb_per_second"] / copy)
+
+    launch = clocked.device.launch
+    monkeypatch.setattr(
+        clocked.device, "launch", lambda *a: None if a[1] is FETCH_EXPERTS else launch(*a)
+    )
+    assert "Experts in host memory (WRONG)" in bench(path, "--batch", "1", status=1)
+
+
+def test_the_random_moe_model_has_qwen3_30b_a3b_s_tensors(tmp_path):
+    real = Header.read(write_outline(tmp_path, QWEN3_30B), None).tensors
+    listed = random_model.list_tensors(random_model.QWEN3_30B_A3B)
+    assert {name: tuple(sizes) for name, (_, sizes) in listed.items()} == {
+        name: tensor.shape for name, tensor in real.items()
+    }
 
 
 def test_with_no_model_the_experts_are_qwen3_30b_a3b_s():
@@ -317,7 +346,8 @@ def test_llama_cpp_is_held_to_the_same_gpu_memory(tmp_path, experts, options):
 
 
 def test_whole_tokens_are_timed_with_experts_in_host_memory(clocked, small_model, tmp_path):
-    path = write_outline(tmp_path, shrunk(QWEN3_30B, block_count=1, context_length=64))
+    shape = random_model.Shape(1, 256, 128, 256, 32, query_width=512, experts=12, experts_used=2)
+    random_model.write_model(path := tmp_path / "moe.gguf", shape, served=True)
     peer = fake_peer(tmp_path, f'echo "$@" > {tmp_path}/words; echo []')
     found = bench(
         path, "--brief", "--batch", 1, "--gpu-memory", "1MB", "--llama-bench", peer, "--json"
@@ -326,6 +356,7 @@ def test_whole_tokens_are_timed_with_experts_in_host_memory(clocked, small_model
         found["whole_tokens"]["host_bytes"] > 1e6
         and "--n-cpu-moe 1" in (tmp_path / "words").read_text()
     )
+    assert found["bus"]["correct"]
     assert "needs a model's file" in bench("--gpu-memory", "1MB", status=2)
 
 

@@ -18,6 +18,7 @@ from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.matmul.autotuning import Tuning
 from qpack.loaders.gpu.matmul.product import Product
+from qpack.loaders.gpu.offload.host_memory import pin
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .timer import Timer
 
@@ -54,6 +55,13 @@ class Rig:
         self._scope.callback(allocation.release)
         self.device.zero(self.stream.handle, allocation.address, nbytes)
         return allocation.address
+
+    def pinned(self, data: Bytes) -> tuple[Bytes, int]:
+        """A copy of `data` in pinned host memory, and the address at which kernels read it."""
+        memory, mapping = pin(self.device, data.size, "the benchmark")
+        self._scope.callback(mapping.release)
+        memory[:] = data
+        return memory, mapping.address
 
     def scratch(self, nbytes: int) -> int:
         if nbytes > len(self._scratch):
