@@ -13,7 +13,7 @@ from .instruction_sets import InstructionSet, supported_instruction_sets
 from .threads import thread_count
 
 
-class Engine:
+class CpuEngine:
     """The libraries of one instruction set. Its methods raise KernelError if one cannot be used."""
 
     def __init__(self, compilers: Iterable[Compiler], instructions: InstructionSet) -> None:
@@ -80,9 +80,9 @@ class Engine:
             )
 
 
-_engine_of = cache(Engine)
+_engine_of = cache(CpuEngine)
 
 
-def find_engine() -> Engine:
+def find_engine() -> CpuEngine:
     """The engine for this CPU's fastest instruction set."""
     return _engine_of(tuple(find_compilers()), supported_instruction_sets()[0])

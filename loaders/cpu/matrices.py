@@ -11,7 +11,7 @@ from qpack.loaders.core.arrays import Array, Arrays, ArraysFor, TorchArrays, nam
 from qpack.loaders.core.backend import ExpertMatrices, Fused, Hold, Placed, Routing
 from qpack.loaders.core.placement import Cpu
 from .driver import FusedMatrices, pointer, run
-from .engine import Engine
+from .engine import CpuEngine
 from .file_watch import FileWatch
 from .host_matrices import HostMatrices
 from .structs import GATES, Matrix, Threads
@@ -22,7 +22,7 @@ class BoundMatrices(FusedMatrices):
     """Fused matrices, with what a call needs: the engine, threads, and a check of their memory."""
 
     def __init__(
-        self, engine: Engine, cpu: Cpu, placed: Placed, hold: Hold, watches: Sequence[FileWatch]
+        self, engine: CpuEngine, cpu: Cpu, placed: Placed, hold: Hold, watches: Sequence[FileWatch]
     ) -> None:
         first = placed[0][1]
         experts = 1 if first.stacked is None else first.stacked

@@ -87,10 +87,10 @@ def hand_over(parent: nn.Module, old: Linear, new: Linear) -> None:
 def _named_modules(
     fused: Linear, memo: object = None, prefix: str = "", remove_duplicate: bool = True
 ) -> Iterator[tuple[str, nn.Module]]:
-    yield prefix, Fused(fused)
+    yield prefix, LinearView(fused)
 
 
-class Fused(Quantized):
+class LinearView(Quantized):
     """A view of a Linear that shares its state and hooks, but is not an nn.Linear."""
 
     __slots__ = ("forward",)

@@ -46,7 +46,7 @@ class _Manifest(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Model:
+class OllamaModel:
     """A model in a store. `name` is as `ollama list` shows it."""
 
     name: str
@@ -111,16 +111,16 @@ def stores() -> list[Path]:
     return [Path(os.path.expanduser(one)) for one in ([chosen] if chosen else _USUAL_STORES)]
 
 
-def models(within: Sequence[Path] | None = None) -> list[Model]:
+def models(within: Sequence[Path] | None = None) -> list[OllamaModel]:
     """Every model in these stores, or in this machine's. Of two with one name, the first counts."""
-    found: dict[str, Model] = {}
+    found: dict[str, OllamaModel] = {}
     for store in stores() if within is None else within:
         for model in _models_of(store):
             found.setdefault(model.name.lower(), model)
     return [found[name] for name in sorted(found)]
 
 
-def find(name: str) -> Model | None:
+def find(name: str) -> OllamaModel | None:
     """The model that Ollama knows by this name, in any case. No tag means `latest`."""
     if not (match := _NAME.fullmatch(name.removeprefix(SCHEME))):
         return None
@@ -175,13 +175,13 @@ def file_stem(name: object, blob: StrPath) -> str | None:
     return None
 
 
-def _models_of(store: Path) -> Iterator[Model]:
+def _models_of(store: Path) -> Iterator[OllamaModel]:
     for folder in _MANIFEST_FOLDERS:
         for file in sorted(files_in(store / folder)):
             # Ollama skips a link that leads nowhere, in favour of the older folder's manifest.
             if len(parts := file.split("/")) == 4 and os.path.isfile(store / folder / file):
                 name = _short_name(parts[0].replace("%3A", ":"), *parts[1:])
-                yield Model(name, store, store / folder / file)
+                yield OllamaModel(name, store, store / folder / file)
 
 
 def _short_name(host: str | None, namespace: str | None, model: str, tag: str | None) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from qpack.loaders.core.arrays import Arrays, name_of
 from qpack.loaders.gpu.catalog import MERGE_ATTENTION
 from qpack.loaders.gpu.checks.self_test import self_tests
-from qpack.loaders.gpu.launch.attention import Cached, DecodeAttention
+from qpack.loaders.gpu.launch.attention import DecodeAttention, KeysOrValues
 from qpack.loaders.gpu.matmul.call import Call
 from qpack.loaders.gpu.runtime.device import Array2D, Device
 
@@ -41,8 +41,8 @@ def attend_to_live(
     with Call(gpu, arrays, lambda: None) as call:
         task = DecodeAttention(
             _strided(arrays, queries),
-            Cached(_strided(arrays, keys), len(keys), keys.stride(0)),
-            Cached(_strided(arrays, values), len(values), values.stride(0)),
+            KeysOrValues(_strided(arrays, keys), len(keys), keys.stride(0)),
+            KeysOrValues(_strided(arrays, values), len(values), values.stride(0)),
             position=call.readable(live.position),
             scale=scale,
             window=live.window,

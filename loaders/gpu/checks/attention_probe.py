@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qpack.loaders.gpu.catalog import AttentionKernel, Kernel, attention_kernel
-from qpack.loaders.gpu.launch.attention import Cached, DecodeAttention
+from qpack.loaders.gpu.launch.attention import DecodeAttention, KeysOrValues
 from .test_data import TestData, is_close
 
 # The window wraps around the ring, and each of two splits takes more than one tile.
@@ -18,7 +18,7 @@ def partial(data: TestData, kernel: AttentionKernel) -> Iterator[bool]:
     sizes = (kernel.key_size, kernel.value_size)
     (keys, held_keys), (values, held_values) = (data.numbers(_SLOTS, n, dtype) for n in sizes)
     sinks, held_sinks = data.numbers(1, heads, "float32")
-    cached = (Cached(held_keys, 1, 0), Cached(held_values, 1, 0))
+    cached = (KeysOrValues(held_keys, 1, 0), KeysOrValues(held_values, 1, 0))
     position, out = data.put(np.array([_POSITION]), "int64"), data.empty(heads, sizes[1], "float32")
     task = DecodeAttention(given, *cached, position, scale, _WINDOW, cap, held_sinks)
     task.launch(data.stream, data.empty(heads * _SPLITS, sizes[1] + 2, "float32"), out)

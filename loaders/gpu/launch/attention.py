@@ -23,8 +23,8 @@ _MOST_HEAD_SIZE, _LOAD_BYTES = 1024, 16
 
 
 @dataclass(frozen=True)
-class Cached:
-    """Keys or values: `first` has the slots of one KV head, and heads are `head_stride` apart."""
+class KeysOrValues:
+    """Part of a KV cache. `first` has the slots of one KV head; heads are `head_stride` apart."""
 
     first: Array2D
     heads: int
@@ -36,8 +36,8 @@ class DecodeAttention:
     """One token's attention. The fields are those of `Attention` in attention.cu."""
 
     queries: Array2D
-    keys: Cached
-    values: Cached
+    keys: KeysOrValues
+    values: KeysOrValues
     position: Array2D
     scale: float
     window: int | None = None

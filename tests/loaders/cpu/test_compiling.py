@@ -34,7 +34,7 @@ def ziglang():
 @pytest.fixture
 def fresh(monkeypatch, tmp_path):
     """No engine yet, and an empty cache."""
-    monkeypatch.setattr(engine, "_engine_of", engine.Engine)
+    monkeypatch.setattr(engine, "_engine_of", engine.CpuEngine)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
@@ -45,7 +45,7 @@ def assert_multiplies(model):
 @pytest.mark.matrix
 @by_name(SLOWER)
 def test_the_slower_instruction_sets_of_this_cpu_pass_the_self_tests(instructions):
-    own = engine.Engine(find_compilers(), instructions)
+    own = engine.CpuEngine(find_compilers(), instructions)
     assert all(own.kernel(format, "int8") for format in VARIED)
     assert own.kernel("q4_k/mma16", "exact") and own.attention(80, "float16")
 
@@ -90,7 +90,7 @@ def test_with_no_compiler_numpy_takes_over_with_one_warning(fresh, tmp_path, mon
 
 def test_a_kernel_that_is_wrong_is_never_used(tmp_path, monkeypatch):
     source = catalog.matmul_source
-    monkeypatch.setattr(engine, "_engine_of", engine.Engine)
+    monkeypatch.setattr(engine, "_engine_of", engine.CpuEngine)
     monkeypatch.setattr(
         catalog, "matmul_source", lambda *key: source(*key).replace("step /= 254", "step /= 2540")
     )

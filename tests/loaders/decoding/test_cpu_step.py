@@ -9,7 +9,7 @@ import torch
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.cpu.compiler import KernelError
-from qpack.loaders.cpu.engine import Engine
+from qpack.loaders.cpu.engine import CpuEngine
 from qpack.loaders.decoding import cpu_step
 from qpack.loaders.decoding.cpu_step import CpuStep
 from qpack.loaders.decoding.decoder import Decoder
@@ -73,7 +73,7 @@ def test_attention_without_its_kernel_says_so_and_runs_in_torch(tmp_path, monkey
     def fail(*_):
         raise KernelError("it failed")
 
-    monkeypatch.setattr(Engine, "attention", fail)
+    monkeypatch.setattr(CpuEngine, "attention", fail)
     written = write_model(tmp_path)
     with pytest.warns(qpack.FallbackWarning, match="attention runs in torch.*it failed"):
         decoder = Decoder(from_pretrained(written.path, "cpu")[0], 16)
