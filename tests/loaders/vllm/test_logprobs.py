@@ -114,6 +114,7 @@ def one_rank(cases, ordinary, tmp_path_factory):
     if TINY.is_dir():
         cases = cases | {
             "unclaimed": cases["converted gpt_oss"] | {"stock": True},
+            "NVFP4, compiled": cases["NVFP4 some experts"] | COMPILED,
             "routed in bfloat16": cases["converted glm4_moe"] | {"dtype": "bfloat16"},
         }
     cases = {
@@ -320,6 +321,10 @@ class TestOneRank:
     def test_under_the_piecewise_compiler(self, one_rank, name):
         assert distance(one_rank, name) < 1e-3
         assert result_of(one_rank, name)["compiled pieces"] == 5
+
+    def test_second_scales_under_the_piecewise_compiler(self, one_rank):
+        assert distance(one_rank, "NVFP4, compiled") < 1e-3
+        assert result_of(one_rank, "NVFP4, compiled")["compiled pieces"] == 5
 
     def test_on_the_kernels_in_float16(self, one_rank):
         result = result_of(one_rank, "interpreted")
