@@ -1,5 +1,6 @@
 """A quantized replacement for transformers' experts module, which supports PEFT adapters."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from qpack.loaders.core.weight import members_of
 from qpack.loaders.torch import fused_ops
 from qpack.loaders.torch.experts import Experts
-from qpack.loaders.torch.scaled import LoadedMatrix, scale_experts
+from qpack.loaders.torch.scaled import LoadedMatrix, experts_of
 from .placeholders import Placeholders
 
 _PARAMETERS = ("gate_up_proj", "down_proj")
@@ -51,12 +52,9 @@ class ScaledExperts(AdaptableExperts):
 
 def adaptable_experts(
     original: nn.Module, zero: Tensor, gate_up: LoadedMatrix, down: LoadedMatrix, gate: str
-) -> AdaptableExperts:
+) -> Experts:
     kind = AdaptableExperts if gate_up.scales is None and down.scales is None else ScaledExperts
-    biases = {"gate_up_bias": gate_up.bias, "down_bias": down.bias}
-    experts = kind(original, zero, gate_up.weight, down.weight, gate=gate, **biases)
-    scale_experts(experts, gate_up, down)
-    return experts
+    return experts_of(gate_up, down, gate, partial(kind, original, zero))
 
 
 def _side_by_side(interleaved: Tensor) -> Tensor:

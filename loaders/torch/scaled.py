@@ -4,7 +4,7 @@ The scale is about 1e-4, so the product before it would overflow float16. It is 
 float32, and the scale, the bias and any activation follow in torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -120,11 +120,17 @@ def linear(matrix: LoadedMatrix, kind: type[Linear] = Linear, **options: Any) ->
     return module
 
 
-def scale_experts(experts: Experts, gate_up: LoadedMatrix, down: LoadedMatrix) -> None:
-    """Make `experts` apply any scales of the two matrices that it was built from."""
+def experts_of(
+    gate_up: LoadedMatrix, down: LoadedMatrix, gate: str, kind: Callable[..., Experts] = Experts
+) -> Experts:
+    """An MoE layer of this `kind`, which applies both matrices' biases and scales."""
+    experts = kind(
+        gate_up.weight, down.weight, gate=gate, gate_up_bias=gate_up.bias, down_bias=down.bias
+    )
     for name, matrix in {"gate_up": gate_up, "down": down}.items():
         if matrix.scales is not None:
             setattr(experts, name, ScaledRoutedLinear(getattr(experts, name), matrix.scales))
+    return experts
 
 
 def joined(members: Sequence[Any]) -> Any:

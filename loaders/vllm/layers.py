@@ -15,9 +15,8 @@ from qpack.loaders.hf.parameters import Parameters
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import Permutation, Source
-from qpack.loaders.torch.experts import Experts
 from qpack.loaders.torch.modules import Embedding
-from qpack.loaders.torch.scaled import scale_experts
+from qpack.loaders.torch.scaled import experts_of
 from .rank_linear import Places, RankLinear, ScatteredColumns, as_ranges, in_file
 
 Sources = Mapping[str, Source]
@@ -150,10 +149,6 @@ def of_experts(layer: Any, header: Header, sources: Sources, gate: str) -> Claim
 
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
         first, second = (parameters.take_matrix([name], dtype, 3) for name in (gate_up, down))
-        experts = Experts(
-            first.weight, second.weight, gate=gate, gate_up_bias=first.bias, down_bias=second.bias
-        )
-        scale_experts(experts, first, second)
-        return experts
+        return experts_of(first, second, gate)
 
     return Claim({gate_up: sources[gate_up].cut(inner), down: sources[down].cut(outer)}, build)

@@ -42,6 +42,7 @@ class BenchOptions:
     """What to time. `brief` skips single matrices, files, packing and end-to-end rates.
 
     `each_off`, `llama_bench` or `gpu_memory`, which applies only to them, brings those rates back.
+    `gpu_memory` also brings back the timing of experts in host memory.
     """
 
     batches: Sequence[int] = DEFAULT_BATCHES

@@ -25,9 +25,6 @@ from . import random_model
 _SHARES_INPUT = re.compile(r"(?<=attn_)[qkv](?=\.)|(?<=ffn_)(gate|up)(?=(_exps|_shexp)?\.)")
 # Odd, so that repeats of these rows do not line up with tiles.
 _DISTINCT_RANDOM_ROWS = 1021
-# Qwen3-30B-A3B in Q4_K_M: gate or up, and the two types that down has.
-_QWEN3_EXPERTS = (("Q4_K", 768, 2048), ("Q4_K", 2048, 768), ("Q6_K", 2048, 768))
-_QWEN3_ROUTING = (128, 8)
 
 
 @dataclass(frozen=True)
@@ -92,7 +89,13 @@ def synthetic_workload(arch: int, shape: random_model.Shape) -> Workload:
 
     tensors = random_model.list_tensors(shape).items()
     matrices = [(name, matrix(kind, *sizes)) for name, (kind, sizes) in tensors if sizes[1:]]
-    stacks = [ExpertsShape(matrix(*expert), *_QWEN3_ROUTING) for expert in _QWEN3_EXPERTS]
+    moe = random_model.QWEN3_30B_A3B
+    experts = dict.fromkeys(
+        matrix(kind, *sizes[1:])
+        for kind, sizes in random_model.list_tensors(moe).values()
+        if sizes[2:]
+    )
+    stacks = [ExpertsShape(expert, moe.experts, moe.experts_used) for expert in experts]
     name = "Llama-3-8B's shapes and Qwen3-30B-A3B's experts, with random weights"
     return Workload(name, _group(matrices), stacks)
 

@@ -73,8 +73,8 @@ def clocked(interpreter, monkeypatch):
     for name, value in {"POSITIONS": (2, 90_000), "PROMPTS": (3,), "TOKENS": 1}.items():
         monkeypatch.setattr(headline, name, value)
     monkeypatch.setattr(whole_model, "_RUNS", 1)
-    monkeypatch.setattr("qpack.bench.workload._QWEN3_EXPERTS", [("Q4_K", 48, 256)])
-    monkeypatch.setattr("qpack.bench.workload._QWEN3_ROUTING", (4, 2))
+    moe = random_model.Shape(1, 256, hidden=256, experts=4, experts_used=2)
+    monkeypatch.setattr(random_model, "QWEN3_30B_A3B", moe)
     monkeypatch.setattr(discovery, "find_device", lambda name: gpu.device)
     return gpu
 

@@ -18,7 +18,11 @@ pytestmark = pytest.mark.torch
 PROMPT = [40, 7, 99, 12, 3]
 
 
-@pytest.mark.parametrize(("name", "pattern"), IN_NVFP4.values(), ids=IN_NVFP4)
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [*IN_NVFP4.values(), ("other/gemma4_text", LAYERS)],
+    ids=[*IN_NVFP4, "gemma4 with narrow experts"],
+)
 def test_second_scales_in_the_model_and_in_decoding(tmp_path, name, pattern):
     tiny = Tiny(name)
     path, expanded = in_nvfp4(tiny, tmp_path, pattern)
