@@ -1,5 +1,6 @@
-"""Every error and warning that qpack raises."""
+"""Every error, warning and notice that qpack gives."""
 
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ class UsageError(QpackError, ValueError):
 
 
 class DeviceError(QpackError):
-    """The GPU is missing, full, or cannot run what was asked."""
+    """The GPU is missing, or a device is full, or cannot run what was asked."""
 
 
 class QpackWarning(UserWarning):
@@ -68,6 +69,11 @@ class FallbackWarning(QpackWarning):
 
 def warn(message: str, category: type[QpackWarning] = QpackWarning) -> None:
     warnings.warn(printable(message), category, stacklevel=3)
+
+
+def notify(message: str) -> None:
+    """Say why there is a wait. Commands print it, and programs find it in the "qpack" log."""
+    logging.getLogger("qpack").info(message)
 
 
 @contextmanager

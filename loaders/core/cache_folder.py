@@ -12,6 +12,7 @@ def cache_folder() -> Path:
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file atomically, since other processes may be reading it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(content)
-    os.replace(draft.name, path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)

@@ -11,6 +11,7 @@ from qpack.loaders.core.backend import Backend, ExpertMatrices, Matrices, Placed
 from qpack.loaders.core.placement import Cpu, Home, Placement
 from .binder import CpuBinder
 from .file_watch import FileWatch
+from .mapped_file import MappedFile
 from .memory import chunk_checks, hold_in_memory
 from .reference import Blocks, NumpyExperts, NumpyMatrices
 
@@ -21,8 +22,12 @@ class CpuBackend(Backend):
         checks: dict[InputFile, list[Callable[[], object]]] = defaultdict(list)
         for one in placements:
             checks[store.file_of(one.tensor)] += chunk_checks(store, one.part)
-        self._watches = {file: FileWatch(file, own) for file, own in checks.items()}
-        self._cpu, self._bytes = cpu, hold_in_memory(store, placements)
+        files = {store.file_of(one.tensor) for one in placements if one.home is Home.MAPPED}
+        mapped = {file: MappedFile(file) for file in files}
+        self._watches = {
+            file: FileWatch(file, own, mapped.get(file)) for file, own in checks.items()
+        }
+        self._cpu, self._bytes = cpu, hold_in_memory(store, placements, mapped)
 
     def close(self) -> None:
         super().close()

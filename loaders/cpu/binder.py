@@ -13,7 +13,7 @@ from qpack.loaders.core.backend import Binder, ExpertMatrices, Hold, Matrices, P
 from qpack.loaders.core.dtypes import FLOATS
 from qpack.loaders.core.placement import Cpu
 from .engine import find_engine
-from .file_watch import watches_at
+from .file_watch import reading, watches_at
 from .matrices import BoundMatrices, CpuExperts, CpuMatrices
 from .reference import Blocks, NumpyExperts, NumpyMatrices
 
@@ -54,13 +54,15 @@ def _blocks_at(address: int, storage: Storage, hold: Hold) -> Blocks:
     layout = LAYOUTS.get(storage.format)
     name = layout.contract.type if layout else _FLOAT_TYPES.get(storage.format, storage.format)
     kind = type_by_name(name)
+    watches = watches_at([address])
 
     def read(rows: range) -> Bytes:
         _memory = hold()
         held: Bytes = np.asarray((ctypes.c_uint8 * storage.nbytes).from_address(address))
-        if layout and layout.variant != RAW:
-            tiling = tiling_of(layout, storage.rows, storage.cols, experts)
-            held = tiling.undo(held, range(tiling.tile_rows))
-        return held.reshape(experts * storage.rows, -1)[rows.start : rows.stop].copy()
+        with reading(watches):
+            if layout and layout.variant != RAW:
+                tiling = tiling_of(layout, storage.rows, storage.cols, experts)
+                held = tiling.undo(held, range(tiling.tile_rows))
+            return held.reshape(experts * storage.rows, -1)[rows.start : rows.stop].copy()
 
     return Blocks(kind, range(experts * storage.rows), storage.cols, read)

@@ -31,6 +31,10 @@ def driver_source() -> str:
     return _joined("pool.h", "product.h", "experts.h")
 
 
+def signal_handler_source() -> str:
+    return _joined("mapped_files.h")
+
+
 def matmul_source(format: str, activations: str) -> str:
     """`format` is a layout's name or a dtype's. The library exports its `Kernel`."""
     if format in _NUMBERS:

@@ -1,88 +1,195 @@
 """The CPU's compiled libraries. Each is compiled at its first use, and then passes a self-test."""
 
 import ctypes
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
 
+from qpack.format_spec.base.errors import FallbackWarning, notify, warn
+from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.workers import on_threads
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from . import catalog, self_tests
 from .compiler import INSTALL_ADVICE, Compiler, KernelError, find_compilers
 from .driver import Driver, Function, address_of, function_in
+from .free_memory import available_memory
 from .instruction_sets import InstructionSet, supported_instruction_sets
-from .threads import thread_count
+from .library_cache import CachedLibrary, Toolchain
+from .threads import usable_cpus
+
+# About the most that a compiler takes for one library.
+_COMPILER_BYTES = 512 * MIB
+
+
+class SelfTest(NamedTuple):
+    """`subject` names the kernel in an error."""
+
+    subject: str
+    passes: Callable[[ctypes.CDLL], bool]
+
+
+class _Search:
+    """Goes through the toolchains, best first, until one gives a working library of a source."""
+
+    def __init__(self, source: str, toolchains: Iterable[Toolchain]) -> None:
+        self._untried = (CachedLibrary(source, toolchain) for toolchain in toolchains)
+        self.candidate = next(self._untried)
+        self.library: ctypes.CDLL | None = None
+        self.failures: list[tuple[CachedLibrary, KernelError]] = []
+
+    def look_in_cache(self) -> None:
+        while failure := self.candidate.recent_failure():
+            self.reject(failure)
+        self.library = self.candidate.load()
+
+    def compile(self) -> None:
+        while self.library is None:
+            try:
+                self.library = self.candidate.compile()
+            except KernelError as failure:
+                self.reject(failure)
+                self.look_in_cache()
+
+    def reject(self, failure: KernelError) -> None:
+        """Move on to the next toolchain. If there is none, raise the first one's failure."""
+        self.failures.append((self.candidate, failure))
+        self.library = None
+        if (candidate := next(self._untried, None)) is None:
+            raise self.failures[0][1] from None
+        self.candidate = candidate
 
 
 class CpuEngine:
-    """The libraries of one instruction set. Its methods raise KernelError if one cannot be used."""
+    """Each library comes from the first instruction set for which any of the compilers works.
 
-    def __init__(self, compilers: Iterable[Compiler], instructions: InstructionSet) -> None:
-        """Takes the first of the compilers that works."""
-        self.instructions = instructions
+    Libraries share only plain structs and function pointers, so they need not come from the same.
+    The methods raise KernelError if none works.
+    """
+
+    def __init__(self, compilers: Sequence[Compiler], *instruction_sets: InstructionSet) -> None:
+        if not compilers:
+            raise KernelError(f"there is no C++ compiler; {INSTALL_ADVICE}")
+        self._toolchains = [
+            Toolchain(compiler, instructions)
+            for instructions in instruction_sets
+            for compiler in compilers
+        ]
+        self._last_resort = self._toolchains[0]
         self._libraries: dict[str, ctypes.CDLL] = {}
         self._kernels: dict[tuple[str, str], int] = {}
-        self._attentions: dict[tuple[int, str], Function] = {}
-        failure = KernelError(f"there is no C++ compiler; {INSTALL_ADVICE}")
-        for self.compiler in compilers:
-            try:
-                self.driver = Driver(self._library(catalog.driver_source()))
-                break
-            except KernelError as error:
-                failure = error
-        else:
-            raise failure
-        self._require("the MoE router", self_tests.router_is_right(self.driver))
+        self._has_said_compiling = False
+
+    @property
+    def instructions(self) -> InstructionSet:
+        """The slowest that any library uses."""
+        return self._last_resort.instructions
+
+    @property
+    def compiler(self) -> Compiler:
+        return self._last_resort.compiler
+
+    @cached_property
+    def driver(self) -> Driver:
+        source, test = self._driver_test()
+        return Driver(*self.libraries([source], {source: test}))
 
     def prepare(self, formats: Iterable[str], activations: str) -> None:
-        """Compile the matmul kernels of these formats side by side, and test them."""
-        formats = sorted(set(formats))
-        sources = [catalog.matmul_source(format, activations) for format in formats]
-        with ThreadPoolExecutor(thread_count()) as pool:
-            list(pool.map(self._library, sources))
-        for format in formats:
-            self.kernel(format, activations)
+        """Compile all that a load of these formats needs side by side, and test it."""
+        tests = [self._matmul_test(format, activations) for format in sorted(set(formats))]
+        by_source = dict([self._driver_test(), *tests])
+        self.libraries([*by_source, catalog.signal_handler_source()], by_source)
 
     def kernel(self, format: str, activations: str) -> int:
         """The address of the `Kernel` for a layout or a dtype."""
-        key = (format, activations if format in LAYOUTS else "exact")
-        if key not in self._kernels:
-            address = address_of(self._library(catalog.matmul_source(*key)), "kernel")
-            self._require(format, self_tests.matmul_is_right(self.driver, address, *key))
-            self._kernels[key] = address
-        return self._kernels[key]
+        if (format, activations) not in self._kernels:
+            source, test = self._matmul_test(format, activations)
+            (library,) = self.libraries([source], {source: test})
+            self._kernels[format, activations] = address_of(library, "kernel")
+        return self._kernels[format, activations]
 
     def attention(self, head_size: int, cache_dtype: str) -> Function:
-        if (key := (head_size, cache_dtype)) not in self._attentions:
-            attend = function_in(self._library(catalog.attention_source(*key)), "attend")
-            self._require("attention", self_tests.attention_is_right(self.driver, attend, *key))
-            self._attentions[key] = attend
-        return self._attentions[key]
+        def passes(library: ctypes.CDLL) -> bool:
+            attend = function_in(library, "attend")
+            return self_tests.attention_is_right(self.driver, attend, head_size, cache_dtype)
 
-    def _library(self, source: str) -> ctypes.CDLL:
-        if source not in self._libraries:
-            try:
-                self._libraries[source] = self.compiler.load(source, self.instructions)
-            except KernelError as error:
-                raise KernelError(f"{error}; {INSTALL_ADVICE}") from None
-            except OSError as error:
-                advice = "set $XDG_CACHE_HOME to a folder that programs may run from"
-                raise KernelError(
-                    f"the CPU's kernels cannot be built ({error}); {advice}"
-                ) from None
-        return self._libraries[source]
+        source = catalog.attention_source(head_size, cache_dtype)
+        (library,) = self.libraries([source], {source: SelfTest("attention", passes)})
+        return function_in(library, "attend")
 
-    def _require(self, what: str, is_right: bool) -> None:
-        if not is_right:
-            raise KernelError(
-                f"the {self.instructions.name} kernel for {what}, compiled by "
-                f"{self.compiler.name}, failed its self-test; name another compiler in $CXX, and "
-                "please report this with what `qpack doctor` says"
-            )
+    def libraries(
+        self, sources: Sequence[str], tests: Mapping[str, SelfTest] | None = None
+    ) -> list[ctypes.CDLL]:
+        """A library for each C++ source: from the cache, or else compiled, side by side.
+
+        `tests` maps sources to their self-tests, which run in the order of `sources`. A library
+        that fails is compiled again by the next toolchain.
+        """
+        searches = {
+            source: _Search(source, self._toolchains)
+            for source in sources
+            if source not in self._libraries
+        }
+        self._find(list(searches.values()))
+        for source, search in searches.items():
+            test = tests.get(source) if tests else None
+            while test and search.library and not test.passes(search.library):
+                search.reject(_wrong_result(test.subject, search.candidate.toolchain))
+                self._find([search])
+            self._accept(source, search)
+        return [self._libraries[source] for source in sources]
+
+    def _find(self, searches: Sequence[_Search]) -> None:
+        for search in searches:
+            search.look_in_cache()
+        jobs = [search.compile for search in searches if search.library is None]
+        if not jobs:
+            return
+        if not self._has_said_compiling:
+            self._has_said_compiling = True
+            notify("compiling kernels for this CPU; later runs will reuse them")
+        compilers_at_once = max(min(usable_cpus(), available_memory() // _COMPILER_BYTES), 1)
+        for _ in on_threads(jobs, compilers_at_once):
+            pass
+
+    def _accept(self, source: str, search: _Search) -> None:
+        assert search.library is not None
+        self._libraries[source] = search.library
+        for candidate, failure in search.failures:
+            candidate.remember_failure(failure)
+        earlier = self.instructions
+        toolchain = search.candidate.toolchain
+        self._last_resort = max(self._last_resort, toolchain, key=self._toolchains.index)
+        if self.instructions != earlier:
+            cause = search.failures[0][1]
+            warn(f"using slower {self.instructions.name} kernels, since {cause}", FallbackWarning)
+
+    def _driver_test(self) -> tuple[str, SelfTest]:
+        def passes(library: ctypes.CDLL) -> bool:
+            return self_tests.router_is_right(Driver(library))
+
+        return catalog.driver_source(), SelfTest("the MoE router", passes)
+
+    def _matmul_test(self, format: str, activations: str) -> tuple[str, SelfTest]:
+        activations = activations if format in LAYOUTS else "exact"
+
+        def passes(library: ctypes.CDLL) -> bool:
+            kernel = address_of(library, "kernel")
+            return self_tests.matmul_is_right(self.driver, kernel, format, activations)
+
+        return catalog.matmul_source(format, activations), SelfTest(format, passes)
+
+
+def _wrong_result(subject: str, toolchain: Toolchain) -> KernelError:
+    return KernelError(
+        f"the {toolchain.instructions.name} kernel for {subject}, compiled by "
+        f"{toolchain.compiler.name}, failed its self-test; name another compiler in $CXX, and "
+        "please report this with what `qpack doctor` says"
+    )
 
 
 _engine_of = cache(CpuEngine)
 
 
 def find_engine() -> CpuEngine:
-    """The engine for this CPU's fastest instruction set."""
-    return _engine_of(tuple(find_compilers()), supported_instruction_sets()[0])
+    """The engine for this machine's compilers and this CPU's instruction sets."""
+    return _engine_of(tuple(find_compilers()), *supported_instruction_sets())

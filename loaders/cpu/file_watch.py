@@ -1,15 +1,33 @@
-"""Notices when a model's file changes after the load, before its weights are used again."""
+"""Notices when a model's file changes after the load, before any result of its weights is used."""
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from qpack.format_spec.base.errors import DamageError
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.base.workers import in_order
+from .mapped_file import MappedFile
 
 _SECOND = 10**9
+
+
+class _Signs(NamedTuple):
+    size: int
+    modified: int
+    changed: int
+
+    @staticmethod
+    def of(status: os.stat_result) -> "_Signs":
+        return _Signs(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def are_lasting(self) -> bool:
+        """False while another write could still get the same time: a file's clock is coarse."""
+        tick = _SECOND // 50 if self.changed % _SECOND else 2 * _SECOND
+        return abs(time.time_ns() - self.changed) > tick
 
 
 class FileWatch:
@@ -19,30 +37,45 @@ class FileWatch:
     `checks`. Make the watch before the load reads anything.
     """
 
-    def __init__(self, file: InputFile, checks: Sequence[Callable[[], object]]) -> None:
-        self._file, self._checks = file, checks
-        self._trusted = _lasting_signs(file.status())
+    def __init__(
+        self, file: InputFile, checks: Sequence[Callable[[], object]], mapped: MappedFile | None
+    ) -> None:
+        self._file = file
+        self._checks = checks
+        self._mapped = mapped
+        signs = _Signs.of(file.status())
+        self._trusted = signs if signs.are_lasting() else None
 
-    def check(self) -> None:
-        status = self._file.status()
-        if _signs(status) == self._trusted:
-            return
-        # Reading the mapped pages of a file that was cut would kill the process with SIGBUS.
-        if status.st_size != self._file.size:
-            raise DamageError(
-                f"{self._file.path} changed after it was loaded: it had {self._file.size:,} bytes, "
-                f"and has {status.st_size:,}; load it again"
-            )
-        signs = _lasting_signs(status)
-        for _ in in_order(self._checks):
-            pass
-        self._trusted = signs
+    def check(self, since: int | None = None) -> int:
+        """Raise a DamageError unless the file has the bytes that were loaded.
+
+        Call it before kernels read the weights, and again before their result is used. It returns
+        the time of the last write. Given that as `since`, the second call also refuses a file that
+        was written to and is whole again, which `reading` arranges.
+        """
+        signs = _Signs.of(self._file.status())
+        if signs.size != self._file.size:
+            raise self._damage(f"it had {self._file.size:,} bytes, and has {signs.size:,}")
+        if self._mapped and self._mapped.has_faulted():
+            raise self._damage("it was cut, or its disk failed, while it was being read")
+        if signs != self._trusted:
+            are_lasting = signs.are_lasting()
+            for _ in in_order(self._checks):
+                pass
+            self._trusted = signs if are_lasting else None
+        if self._mapped and since not in (None, signs.modified):
+            raise self._damage("it was written to while it was being read")
+        return signs.modified
+
+    def _damage(self, how: str) -> DamageError:
+        return DamageError(f"{self._file.path} changed after it was loaded: {how}; load it again")
 
     def cover(self, address: int) -> None:
         """Let `watches_at` find this watch, for torch operators, which know only addresses."""
         _WATCHES[address] = self
 
     def close(self) -> None:
+        self._mapped = None
         for address, watch in list(_WATCHES.items()):
             if watch is self:
                 del _WATCHES[address]
@@ -55,11 +88,10 @@ def watches_at(addresses: Iterable[int]) -> list[FileWatch]:
     return list(dict.fromkeys(filter(None, map(_WATCHES.get, addresses))))
 
 
-def _signs(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _lasting_signs(status: os.stat_result) -> tuple[int, ...] | None:
-    """None while another write could still get the same time: a file system's clock is coarse."""
-    tick = _SECOND // 50 if status.st_ctime_ns % _SECOND else 2 * _SECOND
-    return _signs(status) if abs(time.time_ns() - status.st_ctime_ns) > tick else None
+@contextmanager
+def reading(watches: Iterable[FileWatch]) -> Iterator[None]:
+    """Read weights inside this block. It raises if their files change before it or during it."""
+    before = [(watch, watch.check()) for watch in watches]
+    yield
+    for watch, modified in before:
+        watch.check(since=modified)

@@ -1,7 +1,8 @@
 """Matrices and experts for the CPU's kernels: from the caller's arrays to a `Product`."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from qpack.loaders.core.backend import ExpertMatrices, Fused, Hold, Placed, Rout
 from qpack.loaders.core.placement import Cpu
 from .driver import FusedMatrices, pointer, run
 from .engine import CpuEngine
-from .file_watch import FileWatch
+from .file_watch import FileWatch, reading
 from .host_matrices import HostMatrices
 from .structs import GATES, Matrix, Threads
 from .threads import torch_threads
@@ -40,12 +41,12 @@ class BoundMatrices(FusedMatrices):
         count = self.cpu.threads
         return self.engine.driver.threads(count, torch_threads(count) if for_torch else None)
 
-    def checked(self) -> object:
-        """Raises if the model is closed or its file has changed. Keep the result during a call."""
-        memory = self.hold()
-        for watch in self.watches:
-            watch.check()
-        return memory
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Run kernels inside this block. It raises if the model is closed or its file changes."""
+        _memory = self.hold()
+        with reading(self.watches):
+            yield
 
     def multiply(self, arrays: Arrays, out: Array, inputs: dict[str, Array], **fields: Any) -> None:
         """`inputs` and `fields` are those of `Product`: arrays of any dtype, and numbers."""
@@ -60,9 +61,11 @@ class BoundMatrices(FusedMatrices):
             np.may_share_memory(y, one) for name, one in held.items() if name != "x"
         )
         y = y if y is not None and is_in_place else np.empty(out.shape, np.float32)
-        threads, _memory = self.threads(isinstance(arrays, TorchArrays)), self.checked()
+        threads = self.threads(isinstance(arrays, TorchArrays))
         counts = {"inputs": held["x"].size // self.cols, "outputs": y.size // y.shape[-1]}
-        run(self.engine.driver.multiply, self.product(threads, out=pointer(y), **counts, **fields))
+        product = self.product(threads, out=pointer(y), **counts, **fields)
+        with self.reading():
+            run(self.engine.driver.multiply, product)
         if not is_in_place:
             with np.errstate(over="ignore"):
                 arrays.assign(out, arrays.from_numpy(y, "float32"))
@@ -109,10 +112,11 @@ class CpuMatrices(HostMatrices):
         """`ids` has the rows that are wanted of the first matrix, of the second, and so on."""
         bound, done = self.bound, 0
         values = np.empty((sum(map(len, ids)), bound.cols), np.float32)
-        threads, _memory = bound.threads(isinstance(arrays, TorchArrays)), bound.checked()
-        for matrix, own in zip(bound.matrices, ids, strict=False):
-            bound.engine.driver.dequantize(threads, matrix, own, values[done:])
-            done += len(own)
+        threads = bound.threads(isinstance(arrays, TorchArrays))
+        with bound.reading():
+            for matrix, own in zip(bound.matrices, ids, strict=False):
+                bound.engine.driver.dequantize(threads, matrix, own, values[done:])
+                done += len(own)
         with np.errstate(over="ignore"):
             return arrays.from_numpy(values, dtype)
 

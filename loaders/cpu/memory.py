@@ -2,21 +2,21 @@
 
 import mmap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from qpack.format_spec.artifact.container import tensor_entry_name
 from qpack.format_spec.base.digests import Bytes
-from qpack.format_spec.base.errors import DamageError, os_errors
+from qpack.format_spec.base.errors import os_errors
+from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.base.workers import in_order
 from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Home, Placement
+from .mapped_file import MappedFile, prefer_huge_pages
 
-# Linux's value, which the mmap module has only from Python 3.13 on.
-_MAP_NORESERVE = 0x4000
+MappedFiles = dict[InputFile, MappedFile]
 
 
 def chunk_checks(store: Store, part: Part) -> Iterator[Callable[[], object]]:
@@ -24,9 +24,11 @@ def chunk_checks(store: Store, part: Part) -> Iterator[Callable[[], object]]:
     return (partial(store.read_chunk, part.source, index) for index in part.chunks(store))
 
 
-def hold_in_memory(store: Store, placements: Sequence[Placement]) -> dict[str, Bytes]:
+def hold_in_memory(
+    store: Store, placements: Sequence[Placement], mapped: MappedFiles
+) -> dict[str, Bytes]:
     """The bytes of the tensors whose home is not the file. Damage to any tensor raises."""
-    held = _map(store, [one for one in placements if one.home is Home.MAPPED])
+    held = _map(store, [one for one in placements if one.home is Home.MAPPED], mapped)
     held |= _allocate(store, [one for one in placements if one.home is Home.MEMORY])
     jobs: list[Callable[[], object]] = []
     for one in placements:
@@ -40,20 +42,11 @@ def hold_in_memory(store: Store, placements: Sequence[Placement]) -> dict[str, B
     return held
 
 
-def _map(store: Store, placements: Sequence[Placement]) -> dict[str, Bytes]:
-    """torch wants its tensors writable, so the pages are copy-on-write. Nothing writes to them."""
-    if not placements:
-        return {}
-    file, held = store.files[0], {}
-    with file.descriptor() as fd, os_errors(f"map {file.path} into memory"):
-        try:
-            pages = mmap.mmap(fd, file.size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        except ValueError:
-            raise DamageError(f"{file.path} changed while it was being read: it shrank") from None
-    _prefer_huge_pages(pages)
+def _map(store: Store, placements: Sequence[Placement], mapped: MappedFiles) -> dict[str, Bytes]:
+    held = {}
     for one in placements:
         offset = store.chunk_offset(tensor_entry_name(one.part.source), one.tensor.chunks, 0)
-        held[one.tensor.name] = np.frombuffer(pages, np.uint8, one.nbytes, offset)
+        held[one.tensor.name] = mapped[store.file_of(one.tensor)].bytes[offset:][: one.nbytes]
     return held
 
 
@@ -72,14 +65,8 @@ def _allocate(store: Store, placements: Sequence[Placement]) -> dict[str, Bytes]
 def weight_memory(nbytes: int) -> mmap.mmap:
     """Private memory for weights, in huge pages where the system gives them."""
     pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    _prefer_huge_pages(pages)
+    prefer_huge_pages(pages)
     return pages
-
-
-def _prefer_huge_pages(pages: mmap.mmap) -> None:
-    """Each token reads all the weights, so small pages would miss the TLB every 4 KiB."""
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _fill(store: Store, placement: Placement, memory: Bytes) -> None:

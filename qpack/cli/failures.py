@@ -1,6 +1,7 @@
 """Turn errors and warnings into one line on stderr, and into an exit status."""
 
 import io
+import logging
 import os
 import sys
 import warnings
@@ -19,7 +20,7 @@ EXIT_INTERRUPTED = 130
 
 @contextmanager
 def reporting_failures() -> Iterator[None]:
-    with warnings.catch_warnings(action="default", category=QpackWarning):
+    with warnings.catch_warnings(action="default", category=QpackWarning), _telling_notices():
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         earlier, Wording.is_command_line = Wording.is_command_line, True
         try:
@@ -43,6 +44,24 @@ def reporting_failures() -> Iterator[None]:
             sys.exit(EXIT_ERROR)
         finally:
             Wording.is_command_line = earlier
+
+
+class _Teller(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(record.getMessage())
+
+
+@contextmanager
+def _telling_notices() -> Iterator[None]:
+    logger, handler = logging.getLogger("qpack"), _Teller()
+    earlier_level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(earlier_level)
 
 
 def _settle_stdout() -> None:

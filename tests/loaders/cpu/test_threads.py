@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from qpack.loaders.cpu import threads
+from qpack.loaders.cpu import cgroups, threads
 from tests.support.cpu import load_on_cpu
 from tests.support.models import random_blocks
 from tests.support.products import activations, same_bits
@@ -66,7 +66,7 @@ def test_the_default_is_the_physical_cores_that_may_be_used(
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(threads, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9})
     monkeypatch.setenv("OMP_NUM_THREADS", variable or "")
     assert threads.thread_count() == count

@@ -1,0 +1,110 @@
+"""Compiled libraries on disk, so that a machine compiles each of them once."""
+
+import ctypes
+import os
+import platform
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from qpack.format_spec.base.digests import canonical_json, digest
+from qpack.loaders.core.cache_folder import cache_folder, replace_file
+from .compiler import FLAGS, Compiler, KernelError
+from .instruction_sets import InstructionSet
+
+# A failure may have had a passing cause, such as a full disk.
+_SECONDS_TO_REMEMBER_A_FAILURE = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A compiler, and the instruction set that it compiles for."""
+
+    compiler: Compiler
+    instructions: InstructionSet
+
+    @cached_property
+    def identity(self) -> list[object]:
+        """It has the CPU's features, since other machines may share the disk."""
+        programs = [_version(self.compiler.program), _version(shutil.which("as"))]
+        command = [*map(ascii, self.compiler.command), *FLAGS, *self.instructions.flags]
+        system = [self.instructions.machine, self.instructions.features, platform.libc_ver()]
+        return [programs, command, system]
+
+
+def _version(program: str | None) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(program or "")
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+class CachedLibrary:
+    """The place in the cache for what one toolchain makes of one source."""
+
+    def __init__(self, source: str, toolchain: Toolchain) -> None:
+        self._source = source
+        self.toolchain = toolchain
+        key = digest(canonical_json([source, toolchain.identity]))
+        self._path = cache_folder() / "cpu-kernels" / f"{key}.so"
+        self._failure_path = self._path.with_suffix(".failed")
+
+    def load(self) -> ctypes.CDLL | None:
+        """None if the cache does not have it whole."""
+        with suppress(OSError):
+            content = self._path.read_bytes()
+            if _is_whole(content):
+                return self._open(content)
+        return None
+
+    def compile(self) -> ctypes.CDLL:
+        library = self.toolchain.compiler.build(self._source, self.toolchain.instructions)
+        content = library + _checksum(library)
+        try:
+            with suppress(OSError):
+                replace_file(self._path, content)
+                return self._open(content)
+            return _open_copy(content)
+        except OSError as error:
+            advice = "set $XDG_CACHE_HOME to a folder that programs may run from"
+            raise KernelError(f"the CPU's kernels cannot be loaded ({error}); {advice}") from None
+
+    def recent_failure(self) -> KernelError | None:
+        with suppress(OSError):
+            age = time.time() - self._failure_path.stat().st_mtime
+            if abs(age) < _SECONDS_TO_REMEMBER_A_FAILURE:
+                return KernelError(self._failure_path.read_text("utf-8", errors="replace"))
+        return None
+
+    def remember_failure(self, failure: KernelError) -> None:
+        """Spare later runs the wait for this toolchain, where another one works."""
+        if not self.recent_failure():
+            with suppress(OSError):
+                replace_file(self._failure_path, str(failure).encode())
+
+    def _open(self, content: bytes) -> ctypes.CDLL:
+        with suppress(OSError):
+            return ctypes.CDLL(str(self._path))
+        return _open_copy(content)
+
+
+def _open_copy(content: bytes) -> ctypes.CDLL:
+    """For a cache that is read-only, or on a disk that programs may not run from."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.so")
+        path.write_bytes(content)
+        return ctypes.CDLL(str(path))
+
+
+def _checksum(library: bytes) -> bytes:
+    return digest(library).encode()
+
+
+def _is_whole(cached: bytes) -> bool:
+    """Loading a damaged library would crash the process, so a cached one ends in its checksum."""
+    length = len(_checksum(b""))
+    return _checksum(cached[:-length]) == cached[-length:]
