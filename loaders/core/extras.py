@@ -4,7 +4,7 @@ import importlib
 
 from qpack.format_spec.base.errors import QpackError
 
-_PACKAGES = {"torch": ["torch"], "hf": ["torch", "transformers"], "hub": ["huggingface_hub"]}
+_PACKAGES = {"torch": ["torch"], "hf": ["torch", "transformers"]}
 
 
 class MissingExtraError(QpackError, ImportError):

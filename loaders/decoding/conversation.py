@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.rendering import TemplateError
 from .prompts import Prompt, PromptTooLongError, encode_prompt
 
@@ -15,7 +16,9 @@ class Conversation:
     Old turns are dropped so that a reply has room for `reply_tokens`, or a quarter of the context.
     """
 
-    def __init__(self, tokenizer: Any, context: int, reply_tokens: int, think: bool | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context: int, reply_tokens: int, think: bool | None
+    ) -> None:
         self.system: str | None = None
         self.turns: list[tuple[str, Mapping[str, Any]]] = []
         self._tokenizer, self._context, self._think = tokenizer, context, think

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 
 from qpack.format_spec.base.errors import QpackError, UsageError, bad_value, option, warn
 from qpack.loaders.core.arrays import describe
+from qpack.loaders.models.tokenizer.interface import Tokenizer
+from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from .decoder import Decoder
 from .prompts import Messages, Prompt, encode_prompt, warn_unless_switchable
 from .reasoning import Markers, ReplyText, Separator
@@ -22,7 +24,7 @@ class Reply(Iterator[str]):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         prompt: Prompt,
         tokens: Iterator[int],
         count: int,
@@ -139,11 +141,12 @@ class Generator:
         config = self._model.generation_config
         rules = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
         sampling = choose_sampling(config, do_sample, repetition_penalty, seed, **rules)
+        tokenizer = WrappedTokenizer(self._tokenizer)
         if think is not None and not (self._has_checked_switch or isinstance(prompt, str)):
             self._has_checked_switch = True
-            warn_unless_switchable(self._tokenizer, think)
+            warn_unless_switchable(tokenizer, think)
         if not isinstance(prompt, Prompt):
-            prompt = encode_prompt(self._tokenizer, prompt, self.context, think)
+            prompt = encode_prompt(tokenizer, prompt, self.context, think)
         eos = config.eos_token_id
         stop_tokens = list(eos) if isinstance(eos, Sequence) else [eos]
         with self._lock:
@@ -151,7 +154,7 @@ class Generator:
             decoder = self._current_decoder()
             decoder.sample_by(sampling)
             tokens = self._until_replaced(call, decoder.generate(prompt.ids, count, stop_tokens))
-        return Reply(self._tokenizer, prompt, tokens, count, stop_tokens, stops)
+        return Reply(tokenizer, prompt, tokens, count, stop_tokens, stops)
 
     @property
     def _replays_graph(self) -> bool:

@@ -6,7 +6,7 @@ So a temporary file keeps its last hidden states, and its output layer alone is 
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
@@ -21,14 +21,12 @@ from qpack.loaders.hf.parameters import Parameters
 from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import match_tensors
-from qpack.loaders.models.tokenizer.templates import added_bos
+from qpack.loaders.models.tokenizer.interface import Tokenizer
+from qpack.loaders.models.tokenizer.long_text import tokenize_in_pieces
 from qpack.loaders.torch.scaled import linear
 from .decoder import Decoder
 from .output_layer import OutputLayer
 
-# Tokens that start this near the end of a piece of text wait for the next piece, and this much
-# text before them is tokenized again with it.
-_OVERLAP = 1024
 _LOGITS_AT_ONCE = 1 << 23
 
 
@@ -66,27 +64,6 @@ class Scores:
     same_top_token: Mean = field(default_factory=Mean)
 
 
-def tokenize_in_pieces(tokenizer: Any, pieces: Iterable[str]) -> Iterator[list[int]]:
-    """The tokens of the joined pieces. As in llama-perplexity, a control token's name is text."""
-
-    def tokenize(text: str) -> list[tuple[int, int]]:
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        found = tokenizer(text, return_offsets_mapping=True, **options)
-        return [
-            (start, i) for (start, _), i in zip(found.offset_mapping, found.input_ids, strict=True)
-        ]
-
-    text, done = "", 0
-    for piece in pieces:
-        tokens = tokenize(text := text + piece)
-        cut = max((at for at, _ in tokens if done <= at <= len(text) - _OVERLAP), default=done)
-        yield [token for at, token in tokens if done <= at < cut]
-        kept = max((at for at, _ in tokens if at <= cut - _OVERLAP), default=0)
-        text, done = text[kept:], cut - kept
-    # llama-perplexity drops a file's last newline.
-    yield [token for at, token in tokenize(text.removesuffix("\n")) if at >= done]
-
-
 class _Spool:
     """Tensors' bytes in a temporary file, to be read back in order."""
 
@@ -114,8 +91,8 @@ class _Spool:
 class Evaluation:
     """A tokenized text, in `windows` of `context` tokens. Tokens after the last are not used."""
 
-    def __init__(self, tokenizer: Any, text: Iterable[str], context: int) -> None:
-        self._vocabulary, self._bos = len(tokenizer), added_bos(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, text: Iterable[str], context: int) -> None:
+        self._vocabulary, self._bos = len(tokenizer), tokenizer.added_bos
         self.context, self.tokens = context, 0
         self._first: tuple[OutputLayer, tuple[int, ...], torch.dtype] | None = None
         with ExitStack() as closing:

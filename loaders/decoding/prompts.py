@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from qpack.format_spec.base.errors import UsageError, Wording, warn
 from qpack.loaders.core.arrays import describe
+from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.rendering import TemplateError, render_chat
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -33,7 +34,7 @@ class Prompt:
 
 
 def encode_prompt(
-    tokenizer: Any, prompt: str | Messages, context: int, think: bool | None = None
+    tokenizer: Tokenizer, prompt: str | Messages, context: int, think: bool | None = None
 ) -> Prompt:
     """Tokenize a prompt that must leave room in `context`. `think` sets the template's switch."""
     if isinstance(prompt, str):
@@ -47,7 +48,7 @@ def encode_prompt(
     return Prompt(_encode(tokenizer, text, context, add_special_tokens=False), text)
 
 
-def warn_unless_switchable(tokenizer: Any, think: bool) -> None:
+def warn_unless_switchable(tokenizer: Tokenizer, think: bool) -> None:
     hello = [{"role": "user", "content": "Hello"}]
     with suppress(TemplateError):
         if len({render_chat(tokenizer, hello, **_switch(on)) for on in (False, True)}) == 1:
@@ -66,13 +67,13 @@ def _is_chat(prompt: object) -> bool:
     return bool(messages) and all(isinstance(one, Mapping) and "role" in one for one in messages)
 
 
-def _encode(tokenizer: Any, text: str, context: int, add_special_tokens: bool) -> list[int]:
+def _encode(tokenizer: Tokenizer, text: str, context: int, add_special_tokens: bool) -> list[int]:
     def encode(some: str) -> list[int]:
         try:
             some.encode()
         except UnicodeEncodeError:
             raise UsageError("the prompt is not UTF-8") from None
-        return list(tokenizer.encode(some, add_special_tokens=add_special_tokens, verbose=False))
+        return tokenizer.encode(some, add_special_tokens)
 
     least = 0
     for end in range(_CHARACTERS_AT_ONCE, len(text), _CHARACTERS_AT_ONCE):
@@ -81,5 +82,5 @@ def _encode(tokenizer: Any, text: str, context: int, add_special_tokens: bool) -
             raise PromptTooLongError(f"{least:,} or more", context)
     if len(ids := encode(text)) >= context:
         raise PromptTooLongError(f"{len(ids):,}", context)
-    bos = tokenizer.bos_token_id
+    bos = tokenizer.bos_id
     return [bos] if not ids and bos is not None else ids

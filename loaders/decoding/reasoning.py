@@ -5,7 +5,8 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from qpack.loaders.models.tokenizer.rendering import chat_template_of
+from qpack.loaders.models.tokenizer.interface import Tokenizer
+from qpack.loaders.models.tokenizer.rendering import REASONING_FIELDS, chat_template_of
 from .text_stream import unsure_from
 
 # The markers that open reasoning, each with the one that closes it.
@@ -38,11 +39,11 @@ class Markers:
     takes_blocks: bool
 
     @staticmethod
-    def of(tokenizer: Any) -> "Markers":
+    def of(tokenizer: Tokenizer) -> "Markers":
         template = chat_template_of(tokenizer)
 
         def is_known(marker: str) -> bool:
-            return marker in template or len(tokenizer.tokenize(marker)) == 1
+            return marker in template or tokenizer.has_token(marker)
 
         enclosures = {start: end for start, end in _ENCLOSURES.items() if is_known(end)}
         has_channels = is_known(_CHANNEL) and is_known(_MESSAGE)
@@ -51,8 +52,9 @@ class Markers:
             *enclosures.values(),
             *[_START, _CHANNEL, _MESSAGE, _END] * has_channels,
         }
-        added = tokenizer.added_tokens_decoder.items()
-        controls = {i: one.content for i, one in added if one.special and one.content in names}
+        controls = {
+            index: token for index, token in tokenizer.control_tokens().items() if token in names
+        }
         # Mistral's templates take reasoning as a block of the content.
         takes_blocks = "[THINK]" in enclosures and bool(re.search("== *.thinking.", template))
         return Markers(enclosures, has_channels, controls, takes_blocks)
@@ -62,7 +64,7 @@ class Markers:
         if reasoning and self.takes_blocks:
             blocks = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": answer}]
             return {"role": "assistant", "content": blocks}
-        fields = ("reasoning_content", "reasoning", "thinking") if reasoning else ()
+        fields = REASONING_FIELDS if reasoning else ()
         return {"role": "assistant", "content": answer} | dict.fromkeys(fields, reasoning)
 
 

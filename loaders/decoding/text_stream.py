@@ -1,11 +1,16 @@
 """Streaming detokenization and stop strings."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+
+from qpack.loaders.models.tokenizer.interface import Tokenizer
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+# A character has at most 4 bytes, so an unfinished one lies within this many tokens.
+_UNFINISHED_TOKENS = 3
 
 
 def stream_text(
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     prompt: Sequence[int],
     tokens: Iterable[int],
     kept: Mapping[int, str] | None = None,
@@ -13,23 +18,38 @@ def stream_text(
     """Pieces of the text that follows `prompt`, without special tokens other than the `kept` ones.
 
     A token decoded alone can lose its leading space, or be part of a character, so each is decoded
-    after the piece before it, and waits until its last character is whole.
+    after the piece before it, and waits until its last character is whole or never can be.
     """
+    context = list(prompt)
+    waiting: list[int] = []
 
-    def decode(ids: list[int]) -> str:
-        return str(tokenizer.decode(ids, skip_special_tokens=True))
+    def text_of(ids: list[int]) -> str:
+        return tokenizer.decode(context + ids)[len(tokenizer.decode(context)) :]
 
-    context, waiting, piece = list(prompt), list[int](), ""
+    piece = ""
     for token in tokens:
         if kept and token in kept:
             yield piece + kept[token]
-            waiting, piece = [], ""
+            waiting = []
+            piece = ""
             continue
         waiting.append(token)
-        piece = decode(context + waiting)[len(decode(context)) :]
-        if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+        piece = text_of(waiting)
+        if piece and not piece.endswith(_REPLACEMENT):
             yield piece
-            context, waiting, piece = waiting, [], ""
+            context = waiting
+            waiting = []
+            piece = ""
+        elif len(waiting) > _UNFINISHED_TOKENS:
+            early = waiting[:-_UNFINISHED_TOKENS]
+            late = waiting[-_UNFINISHED_TOKENS:]
+            settled = text_of(early)
+            # The early tokens are settled if no character lies across the cut.
+            if settled and tokenizer.decode(late) and settled + tokenizer.decode(late) == piece:
+                yield settled
+                context = early
+                waiting = late
+                piece = piece[len(settled) :]
     if piece:
         yield piece
 

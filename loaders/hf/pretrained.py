@@ -22,8 +22,6 @@ from qpack.loaders.models.config import (
 )
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import match_tensors
-from qpack.loaders.models.tokenizer.build import read_tokenizer
-from qpack.loaders.models.tokenizer.given import given_tokenizer
 from qpack.loaders.sources import locate
 from qpack.loaders.torch.modules import check_torch_reaches, float_dtype
 from qpack.loaders.torch.parallel import checked_group
@@ -35,6 +33,7 @@ from .methods import override_methods
 from .parameters import Parameters
 from .rotary import rebuild_rotary, restart_with_whole_text
 from .sharding import Split
+from .tokenizer import given_tokenizer, read_tokenizer
 
 # transformers imports its classes lazily, and sets torch's default dtype while it builds a model.
 _USING_TRANSFORMERS = threading.Lock()

@@ -8,7 +8,6 @@ from pathlib import Path
 from qpack.format_spec.artifact.container import read_container
 from qpack.format_spec.base.errors import DamageError, FormatError, QpackError, UsageError, warn
 from qpack.format_spec.base.input_file import InputFile
-from qpack.loaders.core.extras import require_extra
 from .hub_cache import CachedRepo
 from .names import SCHEME, HubName
 from .repository import Cached, Online, Repository, cause_of
@@ -22,7 +21,6 @@ class _NoSuchModelError(UsageError):
 
 def download(name: HubName, with_source: bool) -> str:
     """The model's path. `with_source` also gets the GGUF beside a weightless artifact."""
-    require_extra("hub", "a model on the Hub")
     from huggingface_hub.errors import OfflineModeIsEnabled
 
     try:

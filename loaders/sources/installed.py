@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qpack.format_spec.base.errors import QpackError, warn
-from qpack.loaders.core.extras import MissingExtraError, require_extra
 from . import ollama
 from .folders import lm_studio_folders, models_in
 from .hub_cache import CachedRepo
@@ -25,13 +24,8 @@ class Installed:
 
 
 def installed_models() -> Iterator[Installed]:
-    try:
-        require_extra("hub", "listing the Hub's cache")
-    except MissingExtraError as error:
-        warn(str(error))
-    else:
-        for repo in CachedRepo.every():
-            yield from _of_repo(repo)
+    for repo in CachedRepo.every():
+        yield from _of_repo(repo)
     for problem in ollama.unreadable_stores():
         warn(problem)
     for model in ollama.models():

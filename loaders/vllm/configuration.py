@@ -10,11 +10,11 @@ from vllm import envs
 
 from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.hf.pretrained import read_config
+from qpack.loaders.hf.tokenizer import read_tokenizer
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.architectures.facts import apply
 from qpack.loaders.models.config import read_facts, sampling_defaults
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.tokenizer.build import read_tokenizer
 from . import NAME
 from .folder import publish
 

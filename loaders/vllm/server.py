@@ -15,6 +15,7 @@ from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
 from qpack.loaders.models.tokenizer.templates import fit_template
+from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from .chat.parsers import Parsers, choose_parsers
 from .chat.samples import ChatFormat
 from .configuration import publish_tokenizer
@@ -64,7 +65,7 @@ def _choose(args: Any, header: Header, chat_template: str | None, given: Parsers
         revision=args.tokenizer_revision,
     )
     if chat_template is not None:
-        args.chat_template = fit_template(chat_template, tokenizer, config)
+        args.chat_template = fit_template(chat_template, WrappedTokenizer(tokenizer), vars(config))
     init_parser_plugin(args)
     return choose_parsers(ChatFormat(tokenizer, args.chat_template, config.eos_token_id), given)
 

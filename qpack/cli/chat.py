@@ -17,6 +17,7 @@ from qpack.loaders.models.tokenizer.rendering import (
     chat_template_of,
     prepare_to_render,
 )
+from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from .failures import EXIT_ERROR
 from .loading import LoadedModel
 from .options import PATH
@@ -60,7 +61,7 @@ def chat(
     sampling, is_terminal = take_sampling(options), sys.stdin.isatty() and sys.stdout.isatty()
 
     def least_context(opened: Any) -> int:
-        chat_template_of(opened.tokenizer)
+        chat_template_of(WrappedTokenizer(opened.tokenizer))
         most = context_for(opened, context)
         return most if context else min(most, USUAL_CONTEXT)
 
@@ -73,7 +74,7 @@ def chat(
             tell(f"context {(context := room):,} tokens, all that fits; --context sets another")
         generator = Generator(loaded.model, loaded.tokenizer, context=context)
         conversation = Conversation(
-            loaded.tokenizer, generator.context, count or sys.maxsize, think
+            WrappedTokenizer(loaded.tokenizer), generator.context, count or sys.maxsize, think
         )
         conversation.system, has_failed = system, False
         loaded.tell_device()

@@ -94,10 +94,11 @@ def eval(
     require_extra("hf", "qpack eval")
     from qpack.loaders.decoding.perplexity import Evaluation
     from qpack.loaders.hf.pretrained import read_config
-    from qpack.loaders.models.tokenizer.build import read_tokenizer
+    from qpack.loaders.hf.tokenizer import read_tokenizer
+    from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 
     tokenizer, results = read_tokenizer(first.header, read_config(first.header)), []
-    with Evaluation(tokenizer, read_text(text), context) as evaluation:
+    with Evaluation(WrappedTokenizer(tokenizer), read_text(text), context) as evaluation:
         if not evaluation.windows:
             raise UsageError(
                 f"{text} is too short: it has {counted(evaluation.tokens, 'token')}, and a window "

@@ -11,6 +11,7 @@ from qpack.loaders.core.extras import require_extra
 from qpack.loaders.decoding.conversation import opening
 from qpack.loaders.decoding.prompts import Prompt, encode_prompt
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
+from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from .loading import LoadedModel
 from .options import PATH, json_option
 from .output.display import counted, print_json, tell
@@ -82,7 +83,8 @@ def generate(
     def encode(opened: Any) -> int:
         nonlocal encoded
         most = context_for(opened, context)
-        encoded = encode_prompt(opened.tokenizer, messages if chat else prompt, most, think)
+        tokenizer = WrappedTokenizer(opened.tokenizer)
+        encoded = encode_prompt(tokenizer, messages if chat else prompt, most, think)
         # LongRoPE picks its factors by the size of the context, so that is no more than needed.
         return min(most, max(len(encoded.ids), 1) + count)
 

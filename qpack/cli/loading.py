@@ -14,6 +14,7 @@ from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.models.forecast import Forecast
 from qpack.loaders.models.tokenizer.templates import fit_template
+from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from .devices import resolve_device
 from .output.display import tell
 
@@ -48,7 +49,7 @@ class LoadedModel:
         self.tokenizer = opened.tokenizer
         if chat_template is not None:
             self.tokenizer.chat_template = fit_template(
-                chat_template, self.tokenizer, opened.config
+                chat_template, WrappedTokenizer(self.tokenizer), vars(opened.config)
             )
         self._is_auto, self._advice = options["device"] == "auto", advice
         self.device = options["device"] = resolve_device(options["device"], check_torch_reaches)

@@ -2,7 +2,6 @@
 
 import os
 import pty
-import sys
 import termios
 import time
 from pathlib import Path
@@ -396,12 +395,6 @@ def test_a_local_file_comes_first(hub):
     assert f"write hf://{NAME}" in refusal("inspect", NAME)
     Path(NAME).touch()
     assert locate(NAME) == (NAME, None) and hub.requests == []
-
-
-def test_without_the_extra(hub, monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "hub extra" in refusal("inspect", NAME)
-    run("inspect", MODEL)
 
 
 def test_a_terminal_shows_progress(hub, monkeypatch):

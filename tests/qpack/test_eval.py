@@ -20,7 +20,6 @@ from tests.support.docs import examples
 from tests.support.hub import local_hub
 from tests.support.language_models import FIXTURE, TOKENS, logits_of, write_model
 from tests.support.tiny_architectures import tiny_file
-from tests.support.vocabularies import byte_level, sentencepiece, tokenizer_of
 
 ON_CPU = ("--device", "cpu")
 TEXT = "The sea, the sky, été 12345.\nThen </s> came:\n\n  the end of the line.\n" * 2
@@ -126,23 +125,6 @@ def test_a_text_from_windows_is_the_same_text(text):
     for encoding in ("utf-16", "cp1252"):
         text.write_text(TEXT, encoding)
         assert f"{text} is not UTF-8" in refusal(*arguments)
-
-
-@pytest.mark.parametrize("vocabulary", [byte_level, sentencepiece])
-def test_a_text_in_pieces_gets_the_tokens_of_the_whole(monkeypatch, vocabulary):
-    monkeypatch.setattr(perplexity, "_OVERLAP", 16)
-    words = ["a", "ab", "bc", "he", " ", "   ", "\n", "東", "</s>", "12"]
-    whole = "".join(np.random.default_rng(0).choice(words, 2000)) + "a"
-    tokenizer, sizes = tokenizer_of(vocabulary()), []
-
-    def noting(text, **options):
-        sizes.append(len(text))
-        return tokenizer(text, **options)
-
-    pieces = (whole[at : at + 37] for at in range(0, len(whole), 37))
-    found = [token for some in perplexity.tokenize_in_pieces(noting, pieces) for token in some]
-    assert found == tokenizer.encode(whole, add_special_tokens=False, split_special_tokens=True)
-    assert max(sizes) < 100
 
 
 def test_what_cannot_be_scored_is_refused_by_name(tmp_path, text):

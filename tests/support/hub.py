@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants, hf_api
 
 _INFO = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?()")
+_TREE = re.compile(r"/api/models/([^/]+/[^/]+)/tree/([^/]+)()")
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 # Smaller files are in git itself, and are listed with git's id and no SHA-256.
 _LFS_BYTES = 100
@@ -51,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
-        if not (match := _INFO.fullmatch(path) or _FILE.fullmatch(path)):
+        if not (match := _INFO.fullmatch(path) or _TREE.fullmatch(path) or _FILE.fullmatch(path)):
             return self._answer(404)
         repo, revision, file = map(unquote, match.groups("main"))
         if repo not in hub.repos:
@@ -61,6 +62,12 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = hub.repos[repo][revision]
         if isinstance(trouble := hub.trouble(self.command, file), int):
             return self._answer(trouble)
+        if match.re is _TREE:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0" * 40}
+                for name, data in files.items()
+            ]
+            return self._answer(200, body=json.dumps(tree).encode())
         if not file:
             info = {"id": repo, "sha": commit, "siblings": [_listed(*one) for one in files.items()]}
             return self._answer(200, body=json.dumps(info).encode())

@@ -2,8 +2,9 @@
 
 from types import SimpleNamespace
 
+from qpack.loaders.hf.tokenizer import read_tokenizer
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.tokenizer.build import read_tokenizer
+from qpack.loaders.models.tokenizer.opening import open_tokenizer
 from qpack.loaders.models.tokenizer.vocabulary import stop_ids
 from .language_models import BYTE_TOKENS
 
@@ -49,6 +50,10 @@ def metadata_of(keys):
 def tokenizer_of(keys):
     sizes = SimpleNamespace(vocab_size=len(keys["ggml.tokens"]), max_position_embeddings=10**6)
     return read_tokenizer(Header("model.gguf", metadata_of(keys), {}), sizes)
+
+
+def own_tokenizer_of(keys):
+    return open_tokenizer(Header("model.gguf", metadata_of(keys), {}), len(keys["ggml.tokens"]))
 
 
 def endings_of(keys):

@@ -1,52 +1,27 @@
-"""Builds a transformers tokenizer from GGUF metadata, to tokenize as llama.cpp does."""
+"""Builds a `tokenizers` backend from GGUF metadata, to tokenize as llama.cpp does."""
 
 from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
 
 from qpack.format_spec.base.errors import warn
 from qpack.loaders.models.header import Header
 from .decoding import SPACE, byte_level_decoder, sentencepiece_decoder
 from .merges import has_contested_ties, implied_merges
-from .recipe import Bpe, Recipe, SentencePiece, read_recipe
+from .recipe import Bpe, Recipe, SentencePiece
 from .vocabulary import MATCHED_WHOLE, SPECIAL
 
 _NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
 
 
-def read_tokenizer(header: Header, config: Any) -> Any:
-    recipe = read_recipe(header, config.vocab_size)
+def build_backend(header: Header, recipe: Recipe) -> Any:
     for doubt in recipe.warnings:
         warn(f"{header.path} {doubt}")
-    vocabulary, model = recipe.vocabulary, recipe.model
+    model = recipe.model
     backend = _bpe(recipe, model) if isinstance(model, Bpe) else _scored(header, recipe, model)
     backend.add_tokens(_added_tokens(recipe))
-    # transformers treats a token with a role (BOS, EOS, ...) as special: it splits text there and
-    # can skip it in decoding. So ordinary text gets no role.
-    roles = {
-        name: vocabulary.tokens[index]
-        for name, index in recipe.roles.items()
-        if not vocabulary.is_text(index)
-    }
-    # transformers copies the backend through JSON, which takes a second with Llama 3's merges. So
-    # they are attached afterwards.
-    complete, backend.model = backend.model, models.BPE(vocabulary.ids, [])
-    tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
-        tokenizer_object=backend,
-        add_bos_token=recipe.adds_bos,
-        add_eos_token=recipe.adds_eos,
-        chat_template=recipe.chat_template,
-        model_max_length=config.max_position_embeddings,
-        model_input_names=["input_ids", "attention_mask"],
-        clean_up_tokenization_spaces=False,
-        padding_side="left",
-        **roles,
-    )
-    tokenizer.backend_tokenizer.model = complete
-    tokenizer.backend_tokenizer.post_processor = _framing(recipe)
-    return tokenizer
+    return backend
 
 
 def _bpe(recipe: Recipe, model: Bpe) -> Any:
@@ -106,7 +81,7 @@ def _added_tokens(recipe: Recipe) -> list[AddedToken]:
     ]
 
 
-def _framing(recipe: Recipe) -> Any:
+def framing(recipe: Recipe) -> Any:
     """A post-processor that adds BOS and EOS by id, as the tokenizer may not know their roles."""
 
     def framed(text: str, part: int) -> list[str]:

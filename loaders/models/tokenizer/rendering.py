@@ -17,10 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from qpack.format_spec.base.errors import QpackError, UsageError, os_errors
+from .interface import Tokenizer
 from .templates import template_advice
 
 # `characters` is how many a template may add to the messages.
 _LIMITS = {"seconds": 5, "memory": 256 << 20, "characters": 1 << 22}
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class TemplateError(QpackError):
@@ -41,13 +43,14 @@ class _Renderer:
         with self._lock, os_errors("start Python to render the chat template"):
             if self._process is None or self._process.poll() is not None:
                 self.stop()
+                script = Path(__file__).with_name("rendering_process.py")
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", Path(__file__).with_name("rendering_process.py")],
+                    # It gets this process's search path, so it can skip the slow `site` module.
+                    [sys.executable, "-P", "-S", script],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
-                    env=os.environ
-                    | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                     # A terminal's Ctrl-C is meant for a reply.
                     start_new_session=True,
                 )
@@ -88,31 +91,38 @@ def prepare_to_render() -> None:
     _RENDERER.start()
 
 
-def chat_template_of(tokenizer: Any) -> str:
+def chat_template_of(tokenizer: Tokenizer) -> str:
     templates = tokenizer.chat_template
     if not (template := templates.get("default") if isinstance(templates, dict) else templates):
         raise UsageError(f"the model has no chat template; {template_advice()}")
     return str(template)
 
 
-def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-    """The text of `apply_chat_template`, up to where the assistant's reply begins."""
+def render_chat(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **variables: Any
+) -> str:
+    """The text of transformers' `apply_chat_template`, up to where the assistant's reply begins."""
+    variables = tokenizer.special_tokens | variables | {"add_generation_prompt": True}
+    variables["messages"] = [_for_templates(message) for message in messages]
+    return render_template(chat_template_of(tokenizer), variables)
+
+
+def _for_templates(message: Mapping[str, Any]) -> dict[str, Any]:
     # OpenAI's clients write absent fields as None, which templates print or fail on.
-    plain = [{"content": ""} | {k: v for k, v in one.items() if v is not None} for one in messages]
-    arguments = {
-        **tokenizer.special_tokens_map,
-        **variables,
-        "conversations": [plain],
-        "chat_template": chat_template_of(tokenizer),
-        "add_generation_prompt": True,
-    }
-    return render_template(**arguments)
+    fields = {name: value for name, value in message.items() if value is not None}
+    fields.setdefault("content", "")
+    # Templates read a message's reasoning under either of these names.
+    if names := [name for name in REASONING_FIELDS if name in fields]:
+        fields.setdefault("thinking", fields[names[0]])
+        fields.setdefault("reasoning_content", fields[names[0]])
+    return fields
 
 
-def render_template(**arguments: Any) -> str:
-    """The text that transformers' `render_jinja_template` gives for one conversation."""
+def render_template(template: str, variables: Mapping[str, Any]) -> str:
+    """Render a chat template, whose `variables` include its "messages"."""
+    variables = {"tools": None, "documents": None, "add_generation_prompt": False, **variables}
     try:
-        request = json.dumps(_LIMITS | {"arguments": arguments}).encode()
+        request = json.dumps(_LIMITS | {"template": template, "variables": variables}).encode()
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"messages may hold only text, numbers, lists and dicts: {error}"

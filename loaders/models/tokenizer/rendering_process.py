@@ -1,30 +1,107 @@
-"""The process in which transformers renders chat templates: a line of JSON in, and one out.
+"""The process in which Jinja's sandbox renders chat templates: a line of JSON in, and one out.
 
-It is run as a script, and imports nothing of qpack's.
+It is run as a script, and imports nothing of qpack's. A template finds here what the authors of
+models expect, which is what transformers offers.
 """
 
 import json
 import resource
 import signal
 import sys
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, LoopControlExtension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 
 _LONGEST_ERROR = 1000
 # A template may hold this many copies of its messages, beside the memory that it is allowed.
 _COPIES = 16
 
 
-def main() -> None:
-    answers, sys.stdout = sys.stdout, sys.stderr
-    # transformers would spend seconds on importing torch.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    from transformers.utils.chat_template_utils import render_jinja_template
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for training. It renders as its body."""
 
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _PublicNamespace(Namespace):
+    """Python and Jinja look up private attributes themselves, so a template may set none."""
+
+    def __init__(self, /, *args: Any, **values: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot have the private attribute {name!r}")
+        super().__setitem__(name, value)
+
+
+class _DictMaker:
+    """The class `dict` itself would let a template change any dict, through its methods."""
+
+    __call__: Callable[..., Any] = staticmethod(dict)
+    fromkeys: Callable[..., Any] = staticmethod(dict.fromkeys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter writes for HTML, and sorts keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@lru_cache
+def _compiled(template: str) -> Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, LoopControlExtension]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(
+        raise_exception=_raise_exception,
+        strftime_now=_strftime_now,
+        namespace=_PublicNamespace,
+        dict=_DictMaker(),
+    )
+    return sandbox.from_string(template)
+
+
+def _address_space() -> int:
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[0]) * resource.getpagesize()
+
+
+def main() -> None:
     # The alarm's default action ends the process even inside a call to C.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    used = _address_space()
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     for line in sys.stdin:
         request: dict[str, Any] = json.loads(line)
@@ -33,7 +110,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (most, hard))
         signal.setitimer(signal.ITIMER_REAL, request["seconds"])
         try:
-            text = render_jinja_template(**request["arguments"])[0][0]
+            text = _compiled(request["template"]).render(request["variables"])
             if len(text) > request["characters"] + len(line):
                 raise ValueError(f"it wrote {len(text):,} characters")
             answer = {"text": text}
@@ -43,7 +120,7 @@ def main() -> None:
             answer = {"error": (str(error) or repr(error))[:_LONGEST_ERROR]}
         signal.setitimer(signal.ITIMER_REAL, 0)
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
-        print(json.dumps(answer), file=answers, flush=True)
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

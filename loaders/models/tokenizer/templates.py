@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from qpack.format_spec.base.errors import Wording, option
 from qpack.loaders.models.header import Header
+from .interface import Tokenizer
 
 _KEY = "tokenizer.chat_template"
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -79,24 +81,19 @@ def read_templates(
     return templates if templates.keys() - {"default"} else templates.get("default")
 
 
-def fit_template(template: str, tokenizer: Any, config: Any) -> str:
-    """A user's template, changed as a file's own is, to suit a transformers tokenizer."""
-    bos = (
-        None if (added := added_bos(tokenizer)) is None else tokenizer.convert_ids_to_tokens(added)
-    )
+def fit_template(template: str, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> str:
+    """A user's template, changed as a file's own is.
+
+    The model's `settings` have "bos_token_id" and "eos_token_id", for a tokenizer without the role.
+    """
+    bos = None if tokenizer.added_bos is None else tokenizer.token(tokenizer.added_bos)
     variables = {}
     for role in ("bos_token", "eos_token"):
-        index = getattr(config, f"{role}_id")
+        index = settings.get(f"{role}_id")
         index = index[0] if isinstance(index, list) else index
-        if getattr(tokenizer, role) is None and index is not None and index < len(tokenizer):
-            variables[role] = tokenizer.convert_ids_to_tokens(index)
+        if role not in tokenizer.special_tokens and index is not None and index < len(tokenizer):
+            variables[role] = tokenizer.token(index)
     return _setting(variables) + _starting_with(bos, template)
-
-
-def added_bos(tokenizer: Any) -> int | None:
-    """The token that a transformers tokenizer puts before every text, if any."""
-    framed, bare = (tokenizer.encode("a", add_special_tokens=adds) for adds in (True, False))
-    return framed[0] if framed[:1] != bare[:1] else None
 
 
 def template_advice() -> str:

@@ -69,9 +69,9 @@ class ChatFormat:
 
     def render(self, variables: dict[str, Any], *replies: Any, tools: Any = None) -> str:
         """The prompt for QUESTION, or the chat up to the end of `replies`."""
-        chat = {"conversations": [[QUESTION, *replies]], "add_generation_prompt": not replies}
+        chat = {"messages": [QUESTION, *replies], "add_generation_prompt": not replies}
         given = self.tokenizer.special_tokens_map | variables | chat
-        return render_template(**given | {"chat_template": self._text(tools), "tools": tools})
+        return render_template(self._text(tools), given | {"tools": tools})
 
     def call(self, variables: dict[str, Any]) -> Sample | None:
         """A reply that only calls a tool, or None if the template shows no way to."""

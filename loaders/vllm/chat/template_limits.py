@@ -6,8 +6,7 @@ vLLM renders them in a thread, where an endless loop holds up every request and 
 from functools import lru_cache
 from typing import Any
 
-from transformers import tokenization_utils_base
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils import chat_template_utils
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers import hf
@@ -15,17 +14,26 @@ from vllm.renderers.hf import resolve_chat_template
 
 from qpack.loaders.models.tokenizer.rendering import TemplateError, render_template
 
+_compile = chat_template_utils._compile_jinja_template
+
 
 def limit_chat_templates() -> None:
-    vars(tokenization_utils_base)["render_jinja_template"] = _render
+    vars(chat_template_utils)["_compile_jinja_template"] = _LimitedTemplate
     hf.resolve_chat_template = _resolve
     AnthropicServingMessages._detect_merge_inline_system = staticmethod(_needs_system_first)
 
 
-def _render(conversations: list[Any], **arguments: Any) -> Any:
-    if arguments.get("return_assistant_tokens_mask"):
-        return render_jinja_template(conversations, **arguments)
-    return [render_template(conversations=[one], **arguments) for one in conversations], []
+class _LimitedTemplate:
+    """Takes the place of a compiled template, which transformers renders and vLLM analyses."""
+
+    def __init__(self, template: str) -> None:
+        self._template = template
+
+    def render(self, /, **variables: Any) -> str:
+        return render_template(self._template, variables)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_compile(self._template), name)
 
 
 def _resolve(*args: Any, **options: Any) -> Any:
@@ -49,7 +57,7 @@ def _needs_system_first(template: str | None) -> bool:
 
 def _fault(template: str, chat: list[dict[str, str]]) -> str | None:
     try:
-        render_template(conversations=[chat], chat_template=template)
+        render_template(template, {"messages": chat})
     except TemplateError as error:
         return str(error)
     return None

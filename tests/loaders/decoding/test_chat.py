@@ -18,6 +18,7 @@ from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampling
 from qpack.loaders.decoding.text_stream import UntilStop
 from qpack.loaders.models.tokenizer import rendering
+from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from tests.support.commands import refusal, run, run_json
 from tests.support.language_models import FIXTURE, PROMPT, RECITED, TOKENS, write_model
 from .test_generate import ON_CPU, greedy
@@ -354,5 +355,5 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(tmp_path, monkeyp
         assert "or more tokens leave no room in a context of 65,536" in message
     assert sum(lengths) < 500_000
     # This one has more characters than the context has tokens, and fits.
-    tokenizer = from_pretrained(path, "cpu")[1]
+    tokenizer = WrappedTokenizer(from_pretrained(path, "cpu")[1])
     assert len(prompts.encode_prompt(tokenizer, "a" + " the" * 20_000, 20_002).ids) == 20_001

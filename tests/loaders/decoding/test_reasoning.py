@@ -10,7 +10,7 @@ from qpack.loaders.decoding.generator import Reply
 from qpack.loaders.decoding.prompts import Prompt
 from tests.support.commands import run, run_json
 from tests.support.language_models import TOKENS, write_model
-from tests.support.vocabularies import CONTROL, byte_level, sentencepiece, tokenizer_of
+from tests.support.vocabularies import CONTROL, byte_level, own_tokenizer_of, sentencepiece
 from .test_chat import piped
 from .test_generate import ON_CPU
 
@@ -28,7 +28,7 @@ def reply_of(markers, kind, prompt, said, vocabulary=byte_level, template=None):
     added = dict.fromkeys(markers, kind) if kind else {}
     template = template or "{{ 0 }}" + "".join(markers) * (kind is None)
     keys = vocabulary(added=added, add_space_prefix=False) | {"chat_template": template}
-    tokenizer = tokenizer_of(keys)
+    tokenizer = own_tokenizer_of(keys)
     ids, tokens = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, said))
     reply = Reply(tokenizer, Prompt(ids, prompt), iter(tokens), 99, [], [])
     assert "".join(reply) == reply.text

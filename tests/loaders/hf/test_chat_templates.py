@@ -1,9 +1,8 @@
-from types import SimpleNamespace
-
 import jinja2
 import pytest
 
 from qpack.loaders.models.tokenizer.templates import fit_template
+from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from tests.support.vocabularies import byte_level, tokenizer_of
 
 CHAT = [
@@ -43,8 +42,8 @@ def test_a_prompt_starts_with_one_bos_and_is_otherwise_the_same(template, messag
 @pytest.mark.parametrize("template", ["{{ bos_token }}x", "{{ messages[0].content }}"])
 def test_a_users_template_is_treated_as_the_files(template, adds_bos):
     tokenizer = tokenizer_of(byte_level(add_bos_token=adds_bos))
-    config = SimpleNamespace(bos_token_id=0, eos_token_id=[1, 2])
-    tokenizer.chat_template = fit_template(template, tokenizer, config)
+    settings = {"bos_token_id": 0, "eos_token_id": [1, 2]}
+    tokenizer.chat_template = fit_template(template, WrappedTokenizer(tokenizer), settings)
     assert tokenizer.apply_chat_template(CHAT, tokenize=False) == rendered(template, adds_bos)
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from qpack.loaders.hf.tokenizer import read_tokenizer
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.tokenizer.build import read_tokenizer
 from tests.support.inputs import VOCABULARIES, missing
 
 SEPARATOR = "\n__ggml_vocab_test__\n"

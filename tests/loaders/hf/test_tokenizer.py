@@ -6,6 +6,7 @@ import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding.text_stream import stream_text
 from qpack.loaders.models.tokenizer.splitting import SPLITTINGS
+from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from tests.support.commands import ROOT
 from tests.support.language_models import TOKENS, paths_of, write_model
 from tests.support.vocabularies import (
@@ -99,13 +100,21 @@ def test_text_comes_back_whole_or_streamed(tmp_path, keys):
     for rest in (" 東京", "京", " ,", "\n", "I'M"):
         cut = AWKWARD.index(rest)
         prompt = tokenizer.encode(AWKWARD[:cut])
-        assert "".join(stream_text(tokenizer, prompt, ids[len(prompt) :])) == AWKWARD[cut:]
+        assert (
+            "".join(stream_text(WrappedTokenizer(tokenizer), prompt, ids[len(prompt) :]))
+            == AWKWARD[cut:]
+        )
 
 
 def test_a_stream_waits_for_a_whole_character_and_shows_an_unfinished_one(tmp_path):
     _, tokenizer = load(tmp_path, byte_level())
     ids = tokenizer.encode("a東b京")
-    assert list(stream_text(tokenizer, [0], ids[:-1])) == ["a", "東", "b", "\ufffd"]
+    assert list(stream_text(WrappedTokenizer(tokenizer), [0], ids[:-1])) == [
+        "a",
+        "東",
+        "b",
+        "\ufffd",
+    ]
 
 
 def test_added_tokens_stay_whole_and_only_control_ones_are_special(tmp_path):
