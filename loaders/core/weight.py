@@ -167,3 +167,13 @@ def fuse(weights: Iterable[Weight]) -> FusedWeight:
         if weight.experts != first.experts:
             raise UsageError(f"{first.name!r} and {weight.name!r} hold different experts")
     return FusedWeight(members)
+
+
+def fuse_as(weights: Sequence[Weight], dimensions: int) -> FusedWeight:
+    """Fuse the weights, after adding or dropping leading dimensions of size one as needed."""
+    members = []
+    for weight in weights:
+        shape = ((1,) * dimensions + weight.shape)[-dimensions:]
+        is_right = weight.shape == shape
+        members.append(weight if is_right else Weight(weight._backend, weight._selection, shape))
+    return fuse(members)

@@ -2,6 +2,7 @@
 
 from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
+from qpack.loaders.operators.batch import KvLayer
 from qpack.loaders.quant.source import INCLUDE, decoder_source, read_source
 
 _NUMBERS = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
@@ -27,8 +28,8 @@ def every_format() -> list[str]:
 
 
 def driver_source() -> str:
-    """The thread pool, and the parts of a matmul that are the same for every type."""
-    return _joined("pool.h", "product.h", "experts.h")
+    """The thread pool, the replay, and the parts of a matmul that are the same for every type."""
+    return _joined("pool.h", "product.h", "replay.h")
 
 
 def signal_handler_source() -> str:
@@ -48,7 +49,16 @@ def matmul_source(format: str, activations: str) -> str:
     return f"{text}\nEXPORT const Kernel kernel = {kernel};\n"
 
 
-def attention_source(head_size: int, cache_dtype: str) -> str:
-    run = f"CachedAttention<{head_size}, {_NUMBERS[cache_dtype]}>(task).run()"
-    entry = f"EXPORT int attend(const Attention& task) {{ return {run}, true; }}"
-    return f"{_joined('attention.h')}\n{entry}\n"
+def operators_source() -> str:
+    """The engine's operators that need neither a weight's type nor a head's size."""
+    return _joined("elementwise.h", "moe.h", "recurrent.h")
+
+
+def attention_source(layer: KvLayer) -> str:
+    """The operators that write and read the KV cache of layers with these heads."""
+    shared = "true" if layer.values_are_keys else "false"
+    page = f"Page<{layer.key_size}, {layer.value_size}, {shared}, {_NUMBERS[layer.dtype]}>"
+    return f"""{_joined("attention.h")}
+EXPORT int rope_store(const RopeStore& task) {{ return rope_and_store<{page}>(task); }}
+EXPORT int attend(const Attend& task) {{ return Attention<{page}>(task).run(); }}
+"""

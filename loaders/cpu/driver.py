@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .structs import Matrix, Product, Threads
+from .structs import Lookup, Matrix, Product, Threads
 
 # A kernel takes the address of its struct, and gives 0 if it ran out of memory.
 Function: TypeAlias = Callable[[int], int]
@@ -28,7 +28,7 @@ def pointer(array: NDArray[Any] | None) -> int | None:
 
 
 def run(function: Function, task: ctypes.Structure) -> None:
-    """Other Python threads run meanwhile."""
+    """Call the kernel, with the GIL released."""
     if not function(addressof(task)):
         raise MemoryError("there is no memory for the activations of a matmul")
 
@@ -36,10 +36,9 @@ def run(function: Function, task: ctypes.Structure) -> None:
 class Driver:
     def __init__(self, library: ctypes.CDLL) -> None:
         self.multiply = function_in(library, "multiply")
-        self.choose_experts = function_in(library, "choose_experts")
-        self.add_experts = function_in(library, "add_experts")
-        self._library, self._run_on_threads = library, address_of(library, "run_on_threads")
-        library.dequantize.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_void_p]
+        self.look_up = function_in(library, "look_up")
+        self.replay = function_in(library, "replay")
+        self.library, self._run_on_threads = library, address_of(library, "run_on_threads")
         library.read_memory.argtypes = [c_void_p, c_void_p, c_int64]
         os.register_at_fork(after_in_child=library.forget_threads)
 
@@ -51,11 +50,11 @@ class Driver:
     ) -> None:
         """Write the weights of the rows `ids` to `out`. Both arrays are contiguous."""
         arguments = (out.shape[1], pointer(ids), len(ids), pointer(out))
-        self._library.dequantize(addressof(threads), addressof(matrix), *arguments)
+        run(self.look_up, Lookup(addressof(threads), addressof(matrix), *arguments))
 
     def read_memory(self, threads: Threads, memory: NDArray[Any]) -> None:
         """Only read these bytes: the limit that a benchmark compares a matmul with."""
-        self._library.read_memory(addressof(threads), pointer(memory), memory.nbytes)
+        self.library.read_memory(addressof(threads), pointer(memory), memory.nbytes)
 
 
 class FusedMatrices:

@@ -11,7 +11,7 @@ from qpack.format_spec.base.workers import on_threads
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from . import catalog, self_tests
 from .compiler import INSTALL_ADVICE, Compiler, KernelError, find_compilers
-from .driver import Driver, Function, address_of, function_in
+from .driver import Driver, address_of
 from .free_memory import available_memory
 from .instruction_sets import InstructionSet, supported_instruction_sets
 from .library_cache import CachedLibrary, Toolchain
@@ -90,14 +90,16 @@ class CpuEngine:
 
     @cached_property
     def driver(self) -> Driver:
-        source, test = self._driver_test()
-        return Driver(*self.libraries([source], {source: test}))
+        """The matmuls' self-tests cover it."""
+        return Driver(*self.libraries([catalog.driver_source()]))
 
     def prepare(self, formats: Iterable[str], activations: str) -> None:
         """Compile all that a load of these formats needs side by side, and test it."""
         tests = [self._matmul_test(format, activations) for format in sorted(set(formats))]
-        by_source = dict([self._driver_test(), *tests])
-        self.libraries([*by_source, catalog.signal_handler_source()], by_source)
+        by_source = dict(tests)
+        self.libraries(
+            [catalog.driver_source(), *by_source, catalog.signal_handler_source()], by_source
+        )
 
     def kernel(self, format: str, activations: str) -> int:
         """The address of the `Kernel` for a layout or a dtype."""
@@ -106,15 +108,6 @@ class CpuEngine:
             (library,) = self.libraries([source], {source: test})
             self._kernels[format, activations] = address_of(library, "kernel")
         return self._kernels[format, activations]
-
-    def attention(self, head_size: int, cache_dtype: str) -> Function:
-        def passes(library: ctypes.CDLL) -> bool:
-            attend = function_in(library, "attend")
-            return self_tests.attention_is_right(self.driver, attend, head_size, cache_dtype)
-
-        source = catalog.attention_source(head_size, cache_dtype)
-        (library,) = self.libraries([source], {source: SelfTest("attention", passes)})
-        return function_in(library, "attend")
 
     def libraries(
         self, sources: Sequence[str], tests: Mapping[str, SelfTest] | None = None
@@ -162,12 +155,6 @@ class CpuEngine:
         if self.instructions != earlier:
             cause = search.failures[0][1]
             warn(f"using slower {self.instructions.name} kernels, since {cause}", FallbackWarning)
-
-    def _driver_test(self) -> tuple[str, SelfTest]:
-        def passes(library: ctypes.CDLL) -> bool:
-            return self_tests.router_is_right(Driver(library))
-
-        return catalog.driver_source(), SelfTest("the MoE router", passes)
 
     def _matmul_test(self, format: str, activations: str) -> tuple[str, SelfTest]:
         activations = activations if format in LAYOUTS else "exact"

@@ -20,6 +20,8 @@ class Matrix(ctypes.Structure):
         ("bytes", c_void_p),
         ("expert_bytes", c_int64),
         ("rows", c_int64),
+        # If not null, a second scale for each expert, which multiplies its products.
+        ("scales", c_void_p),
     )
 
 
@@ -54,56 +56,24 @@ class Product(ctypes.Structure):
     )
 
 
-class Choice(ctypes.Structure):
-    """From a router's logits to the ids and weights of each token's `chosen` experts."""
+class Lookup(ctypes.Structure):
+    """out = the weights of a matrix's rows `ids`, of which there are `count`."""
 
     _fields_ = (
         ("threads", c_void_p),
-        ("logits", c_void_p),
-        ("tokens", c_int64),
-        ("experts", c_int64),
-        ("chosen", c_int64),
-        ("normalizes", c_int64),
+        ("matrix", c_void_p),
+        ("cols", c_int64),
         ("ids", c_void_p),
-        ("weights", c_void_p),
-    )
-
-
-class ExpertSum(ctypes.Structure):
-    """hidden += scale * the sum of each token's `chosen` rows of `terms`."""
-
-    _fields_ = (
-        ("threads", c_void_p),
-        ("terms", c_void_p),
-        ("tokens", c_int64),
-        ("chosen", c_int64),
-        ("width", c_int64),
-        ("scale", c_double),
-        ("hidden", c_void_p),
-    )
-
-
-class Attention(ctypes.Structure):
-    """Adds tokens to one layer's KV cache, and lets them attend to it."""
-
-    _fields_ = (
-        ("threads", c_void_p),
-        # For each token: its query heads, its key heads, and its value heads.
-        ("qkv", c_void_p),
-        ("tokens", c_int64),
-        # Points to the position of the first token.
-        ("position", c_void_p),
-        ("query_heads", c_int64),
-        ("key_heads", c_int64),
-        # Whether the two numbers that RoPE turns together are side by side, as in a Llama's GGUF.
-        ("is_interleaved", c_int64),
-        # For each position: the cosines of half a head, and then their sines.
-        ("angles", c_void_p),
-        # The weights of an RMSNorm of each head, or null.
-        ("query_norm", c_void_p),
-        ("key_norm", c_void_p),
-        ("epsilon", c_double),
-        ("scale", c_double),
-        ("cache", c_void_p),
+        ("count", c_int64),
         ("out", c_void_p),
     )
+
+
+class Launch(ctypes.Structure):
+    """The address of a kernel, and of its struct."""
+
+    _fields_ = (("kernel", c_void_p), ("task", c_void_p))
+
+
+class Replay(ctypes.Structure):
+    _fields_ = (("launches", c_void_p), ("count", c_int64))

@@ -8,14 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qpack.format_spec.base.errors import FallbackWarning, UsageError, warn
-from qpack.loaders.cpu.compiler import KernelError
+from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.hf.fusion import blocks_in, has_foreign_hooks, is_untouched
 from .capture import Capturer
-from .cpu_layers import CpuLayer, NeedsTorchError
-from .cpu_step import CpuStep
 from .fused_step import FusedStep
 from .model_step import ModelStep
 from .output_layer import OutputLayer
@@ -188,20 +185,10 @@ class Decoder:
 def _step_for(model: Any, capacity: int, gpu: Device | None) -> Step:
     """The fastest Step implementation that is correct for this model."""
     record = model.qpack_architecture
-    if not (record.plain_layers or record.scaled_layers) or _needs_forward_passes(model):
+    if not record.plain_layers or _needs_forward_passes(model):
         return ModelStep(model, capacity, gpu)
     gate = next((block.gate for block in record.blocks if block.name == "mlp"), None)
-    if gpu is None:
-        try:
-            layers = [CpuLayer(layer, model.config, gate) for layer in model.model.layers]
-            return CpuStep(model, layers, capacity)
-        except KernelError as error:
-            warn(f"attention runs in torch, which is slower, since {error}", FallbackWarning)
-        except NeedsTorchError:
-            pass
-    if record.plain_layers:
-        return FusedStep(model, capacity, gate, gpu)
-    return ModelStep(model, capacity, gpu)
+    return FusedStep(model, capacity, gate, gpu)
 
 
 def _needs_forward_passes(model: Any) -> bool:

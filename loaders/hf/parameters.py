@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qpack.loaders.core.parts import Slice
-from qpack.loaders.core.weight import FusedWeight, Weight, fuse
+from qpack.loaders.core.weight import FusedWeight, Weight, fuse_as
 from qpack.loaders.load import load_slices
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import Source, bias_of, scale_of
@@ -104,10 +104,5 @@ class Parameters:
 
 
 def _joined(members: list[Weight], dimensions: int) -> Weight | FusedWeight:
-    """Fuse the weights, after adding or dropping leading dimensions of size one as needed."""
-    shapes = [((1,) * dimensions + member.shape)[-dimensions:] for member in members]
-    members = [
-        one if one.shape == shape else Weight(one._backend, one._selection, shape)
-        for one, shape in zip(members, shapes, strict=True)
-    ]
-    return fuse(members) if members[1:] else members[0]
+    fused = fuse_as(members, dimensions)
+    return fused if members[1:] else fused.weights[0]

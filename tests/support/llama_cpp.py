@@ -35,7 +35,7 @@ class Tiny:
         return tiny_file(self._name, kind)
 
     def error(self, logits, kind="Q4_K_M"):
-        return relative_error(logits.numpy(), self._answers[kind.lower()])
+        return relative_error(np.asarray(logits), self._answers[kind.lower()])
 
     def changed(self, folder, keys=None, change=None):
         """A copy of the F32 file. `keys` are the architecture's, but for those after a "/".

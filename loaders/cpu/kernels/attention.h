@@ -1,87 +1,63 @@
-// Causal attention with grouped heads, from a layer's fused Q, K and V: rotary embedding, the KV
-// cache, and a softmax that goes through the cache a page at a time. So it needs no memory for
-// scores, and reads only the positions that are live.
+// Attend in operators/attention.py: a softmax that goes through the KV cache a page at a time. So it
+// needs no memory for scores, and reads only the positions that are live.
 
-#include "numbers.h"
-#include "threads.h"
+#include "gates.h"
+#include "kv_pages.h"
 
-// Mirrors Attention in structs.py, which explains the fields.
-struct Attention {
+// Mirrors Attend in operator_structs.py. `score_cap` is 0 for none.
+struct Attend {
   const Threads* threads;
-  float* qkv;
-  i64 tokens;
-  const i64* position;
-  i64 query_heads, key_heads, is_interleaved;
-  const float *angles, *query_norm, *key_norm;
-  double epsilon, scale;
-  void* cache;
-  float* out;
+  Batch batch;
+  KvLayer layer;
+  View queries, out;
+  double scale, score_cap;
+  const float* sinks;
 };
 
-// HEAD is the size of a head, and `Number` the KV cache's format.
-template <int HEAD, class Number>
-class CachedAttention {
-  using Stored = typename Number::Stored;
-  // A line is 16 positions of one dimension of the keys, or 16 dimensions of one position's value.
-  static constexpr int LINE = 16, VECTORS = LINE / LANES, PAGE_TOKENS = 128, PADDED = round_up(HEAD, LINE);
+constexpr int low_halves_by_turns(int lane) { return lane / 2 + lane % 2 * LANES; }
+constexpr int high_halves_by_turns(int lane) { return low_halves_by_turns(lane) + LANES / 2; }
+
+// Each round interleaves the first half of the vectors with the second, and log2(LANES) rounds transpose them.
+INLINE void transpose_square(Word (&vectors)[LANES]) {
+  UNROLL for (int round = 1; round < LANES; round *= 2) {
+    Word mixed[LANES];
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      mixed[2 * i] = shuffle<low_halves_by_turns>(vectors[i], vectors[i + LANES / 2]);
+      mixed[2 * i + 1] = shuffle<high_halves_by_turns>(vectors[i], vectors[i + LANES / 2]);
+    }
+    UNROLL for (int i = 0; i < LANES; i++) vectors[i] = mixed[i];
+  }
+}
+
+template <class Page>
+class Attention {
+  using Number = typename Page::Number;
+  using Stored = typename Page::Stored;
+  using KeyLines = typename Page::KeyLines;
+  static constexpr int VECTORS = LINE / LANES, PADDED = Page::PADDED_VALUE;
   // Queries that share a key head go through a page together, so many in one thread, and of those
   // as many at a time as leave their sums in registers.
   static constexpr int MOST_QUERIES = 48, AT_ONCE = 6;
 
-  // The cache is [position / PAGE_TOKENS][key head] of these, so that it grows at its end.
-  struct Page {
-    Stored keys[PAGE_TOKENS / LINE][PADDED][LINE];
-    Stored values[PAGE_TOKENS][PADDED];
-  };
-
-  // One query's softmax so far: its largest score, and its sums relative to that.
+  // One query's softmax so far: its largest score, and its sums relative to that. It attends to the
+  // positions from `first` to `last`.
   struct alignas(64) Query {
-    float scores[PAGE_TOKENS], sums[PADDED], values[PADDED];
+    float scores[PAGE_TOKENS], sums[PADDED], values[Page::PADDED_KEY];
     Real total;
     float largest;
+    i64 first, last;
+  };
+
+  // The page at `position`. `next` is where the one after it starts, for prefetching.
+  struct Source {
+    const KeyLines* keys;
+    const Page* page;
+    const Page* next;
     i64 position;
   };
 
-  const Attention& task;
-  const i64 start = *task.position, group = task.query_heads / task.key_heads;
-
-  float* head_of(i64 token, i64 head) const {
-    return task.qkv + (token * (task.query_heads + 2 * task.key_heads) + head) * HEAD;
-  }
-
-  Page& page_of(i64 position, i64 key_head) const {
-    return static_cast<Page*>(task.cache)[position / PAGE_TOKENS * task.key_heads + key_head];
-  }
-
-  INLINE void rotate(const float* head, const float* norm, i64 position, float* __restrict to) const {
-    constexpr int HALF = HEAD / 2;
-    float values[HEAD];
-    if (task.is_interleaved) {
-      for (int i = 0; i < HALF; i++) values[i] = head[2 * i], values[HALF + i] = head[2 * i + 1];
-    } else {
-      __builtin_memcpy(values, head, sizeof values);
-    }
-    if (norm) rms_norm(values, norm, task.epsilon, HEAD, values);
-    const float *cosines = task.angles + position * HEAD, *sines = cosines + HALF;
-    for (int i = 0; i < HALF; i++) {
-      to[i] = values[i] * cosines[i] - values[HALF + i] * sines[i];
-      to[HALF + i] = values[HALF + i] * cosines[i] + values[i] * sines[i];
-    }
-  }
-
-  void add_to_cache(i64 token, i64 key_head) const {
-    const i64 position = start + token, slot = position % PAGE_TOKENS;
-    Page& page = page_of(position, key_head);
-    float key[PADDED] = {}, value[PADDED] = {};
-    rotate(head_of(token, task.query_heads + key_head), task.key_norm, position, key);
-    __builtin_memcpy(value, head_of(token, task.query_heads + task.key_heads + key_head), HEAD * sizeof(float));
-    Stored narrow[PADDED];
-    for (int i = 0; i < PADDED; i += LANES) {
-      Number::store_vector(narrow + i, load<Real>(key + i));
-      Number::store_vector(page.values[slot] + i, load<Real>(value + i));
-    }
-    for (int i = 0; i < HEAD; i++) page.keys[slot / LINE][i][slot % LINE] = narrow[i];
-  }
+  const Attend& task;
+  const i64 group = task.queries.heads / task.layer.heads;
 
   // For N queries and LINES lines: sums += factors[step] * lines[step], over `steps` steps.
   // One query alone waits for memory, so it prefetches what lies `ahead` bytes further on.
@@ -102,20 +78,28 @@ class CachedAttention {
     }
   }
 
-  // Turns a query's scores, of which the first `live` count, into weights.
-  static INLINE void weigh(Query& query, i64 live, int count) {
-    const int padded = round_up(count, LANES);
-    for (int i = max(min<i64>(live, padded), 0ll); i < padded; i++) query.scores[i] = -INFINITE;
+  // Turns a query's scores, from slot `begin` to `end` of the page at `position`, into weights.
+  INLINE void weigh(Query& query, i64 position, int begin, int end) const {
+    end = round_up(end, LANES);
+    if (const float cap = task.score_cap) {
+      for (int i = begin; i < end; i += LANES) {
+        store(query.scores + i, cap * activate(Activation::TANH, load<Real>(query.scores + i) / cap));
+      }
+    }
+    const auto slot_of = [&](i64 other) INLINED { return int(max<i64>(min<i64>(other - position, end), begin)); };
+    for (int i = begin; i < slot_of(query.first); i++) query.scores[i] = -INFINITE;
+    for (int i = slot_of(query.last + 1); i < end; i++) query.scores[i] = -INFINITE;
     Real most = splat(query.largest);
-    for (int i = 0; i < padded; i += LANES) most = max(load<Real>(query.scores + i), most);
+    for (int i = begin; i < end; i += LANES) most = max(load<Real>(query.scores + i), most);
     const float largest = max_of_lanes(most);
     if (largest != query.largest) {
       const Real shrink = exponential(splat(query.largest - largest));
       for (int i = 0; i < PADDED; i += LANES) store(query.sums + i, load<Real>(query.sums + i) * shrink);
-      query.total *= shrink, query.largest = largest;
+      query.total *= shrink;
+      query.largest = largest;
     }
     Real total = query.total;
-    for (int i = 0; i < padded; i += LANES) {
+    for (int i = begin; i < end; i += LANES) {
       const Real weights = exponential(load<Real>(query.scores + i) - largest);
       store(query.scores + i, weights);
       total += weights;
@@ -124,27 +108,33 @@ class CachedAttention {
   }
 
   template <int N>
-  NO_INLINE void attend_to_page(Query* queries, const Page& page, i64 first) const {
-    const int count = min<i64>(queries[N - 1].position + 1 - first, PAGE_TOKENS);
+  NO_INLINE void attend_to_page(Query* queries, const Source& source) const {
     // Fewer queries take more lines, to have enough independent sums.
     constexpr int MOST_LINES = LANES == 16 ? 4 : N == 1 ? 4 : N <= 3 ? 2 : 1;
     constexpr int KEY_LINES = MOST_LINES, VALUE_LINES = min(MOST_LINES, PADDED / LINE & -(PADDED / LINE));
-    for (int line = 0; line * LINE < count; line += KEY_LINES) {
+    const i64 first_live = max(queries[0].first - source.position, 0ll);
+    const i64 end = min<i64>(queries[N - 1].last + 1 - source.position, PAGE_TOKENS);
+    if (first_live >= end) return;
+    const int begin = first_live / (KEY_LINES * LINE) * KEY_LINES * LINE;
+    const Page& page = *source.page;
+    for (int line = begin / LINE; line * LINE < end; line += KEY_LINES) {
       Real sums[N][KEY_LINES * VECTORS] = {};
       const auto values = [&](int n) INLINED { return queries[n].values; };
-      accumulate<N, KEY_LINES, LINE, PADDED * LINE>(values, page.keys[line][0], HEAD, sizeof page.keys, sums);
+      accumulate<N, KEY_LINES, LINE, Page::PADDED_KEY * LINE>(values, source.keys[line][0], Page::KEY,
+                                                              sizeof page.keys, sums);
       UNROLL for (int n = 0; n < N; n++) {
         UNROLL for (int v = 0; v < KEY_LINES * VECTORS; v++) {
           store(queries[n].scores + line * LINE + v * LANES, sums[n][v]);
         }
       }
     }
-    for (int n = 0; n < N; n++) weigh(queries[n], queries[n].position + 1 - first, count);
-    const i64 to_next_keys = task.key_heads * sizeof page - sizeof page.keys;
+    for (int n = 0; n < N; n++) weigh(queries[n], source.position, begin, end);
+    const i64 to_next_page = reinterpret_cast<i64>(source.next) - reinterpret_cast<i64>(page.rows);
     for (int at = 0; at < PADDED; at += VALUE_LINES * LINE) {
       Real sums[N][VALUE_LINES * VECTORS] = {};
-      const auto weights = [&](int n) INLINED { return queries[n].scores; };
-      accumulate<N, VALUE_LINES, PADDED, LINE>(weights, page.values[0] + at, count, to_next_keys, sums);
+      const auto weights = [&](int n) INLINED { return queries[n].scores + first_live; };
+      accumulate<N, VALUE_LINES, Page::ROW, LINE>(weights, page.rows[first_live] + at, end - first_live,
+                                                  to_next_page, sums);
       UNROLL for (int n = 0; n < N; n++) {
         UNROLL for (int v = 0; v < VALUE_LINES * VECTORS; v++) {
           float* to = queries[n].sums + at + v * LANES;
@@ -154,51 +144,76 @@ class CachedAttention {
     }
   }
 
-  // A key head's queries are numbered by token, and then by head.
+  // A page that has only rows gets its keys transposed here, once for many queries.
+  static NO_INLINE void transpose_keys(const Page& page, KeyLines* keys) {
+    for (int slot = 0; slot < PAGE_TOKENS; slot += LANES) {
+      for (int at = 0; at < Page::ROW; at += LANES) {
+        Word square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = Word(Number::load_vector(page.rows[slot + i] + at));
+        transpose_square(square);
+        UNROLL for (int i = 0; i < LANES; i++) {
+          Number::store_vector(keys[slot / LINE][at + i] + slot % LINE, Real(square[i]));
+        }
+      }
+    }
+  }
+
+  void start_query(Query& query, i64 token, i64 head) const {
+    query.last = task.batch.tokens[token].position;
+    query.first = task.layer.window ? max(query.last + 1 - task.layer.window, 0ll) : 0;
+    query.largest = task.sinks ? task.sinks[head] : -__FLT_MAX__;
+    query.total = Real{task.sinks ? 1.f : 0.f};
+    const float* values = task.queries.at(token, head);
+    for (int i = 0; i < Page::KEY; i++) query.values[i] = values[i] * float(task.scale);
+    for (float& sum : query.sums) sum = 0;
+  }
+
+  // Queries of one sequence. A key head's queries are numbered by token, and then by head.
   void attend(i64 key_head, i64 first, int count) const {
     Query queries[MOST_QUERIES];
-    for (int n = 0; n < count; n++) {
-      Query& query = queries[n];
-      const i64 token = (first + n) / group;
-      query.position = start + token, query.largest = -__FLT_MAX__, query.total = Real{};
-      rotate(head_of(token, key_head * group + (first + n) % group), task.query_norm, query.position, query.values);
-      for (int i = 0; i < HEAD; i++) query.values[i] *= float(task.scale);
-      for (float& sum : query.sums) sum = 0;
-    }
-    for (i64 position = 0; position <= queries[count - 1].position; position += PAGE_TOKENS) {
-      const Page& page = page_of(position, key_head);
+    alignas(64) KeyLines transposed[Page::VALUES_ARE_KEYS ? PAGE_TOKENS / LINE : 1];
+    for (int n = 0; n < count; n++) start_query(queries[n], (first + n) / group, key_head * group + (first + n) % group);
+    const Token& sequence = task.batch.tokens[first / group];
+    const i64 last = queries[count - 1].last;
+    for (i64 position = queries[0].first / PAGE_TOKENS * PAGE_TOKENS; position <= last; position += PAGE_TOKENS) {
+      const Page* page = &Page::of(task.layer, sequence, position, key_head);
+      const bool is_last = position + PAGE_TOKENS > last;
+      const Page* next = is_last ? page + 1 : &Page::of(task.layer, sequence, position + PAGE_TOKENS, key_head);
+      if constexpr (Page::VALUES_ARE_KEYS) transpose_keys(*page, transposed);
+      const Source source{Page::VALUES_ARE_KEYS ? transposed : page->keys, page, next, position};
       for (int n = 0; n < count;) {
         const int left = count - n, taken = left >= AT_ONCE ? AT_ONCE : min(left, 4);
         for_constants<AT_ONCE + 1>([&](auto size) INLINED {
           if constexpr (constexpr int N = decltype(size){}; N == AT_ONCE || (0 < N && N <= 4)) {
-            if (taken == N && position <= queries[n + N - 1].position) attend_to_page<N>(queries + n, page, position);
+            if (taken == N) attend_to_page<N>(queries + n, source);
           }
         });
         n += taken;
       }
     }
     for (int n = 0; n < count; n++) {
-      float* to = task.out + ((first + n) / group * task.query_heads + key_head * group + (first + n) % group) * HEAD;
+      float* to = task.out.at((first + n) / group, key_head * group + (first + n) % group);
       const float inverse = 1 / sum_of_lanes(queries[n].total);
-      for (int i = 0; i < HEAD; i++) to[i] = queries[n].sums[i] * inverse;
+      for (int i = 0; i < Page::VALUE; i++) to[i] = queries[n].sums[i] * inverse;
     }
   }
 
  public:
-  explicit CachedAttention(const Attention& task) : task(task) {}
+  explicit Attention(const Attend& task) : task(task) {}
 
-  void run() const {
-    const Threads& threads = *task.threads;
-    const i64 heads = task.key_heads, queries = task.tokens * group;
-    threads.for_each(heads, [&](i64 head) {
-      for (i64 token = 0; token < task.tokens; token++) add_to_cache(token, head);
-    });
-    const i64 share = max(heads * queries / (2 * threads.count), 1ll);
-    const i64 each = share >= AT_ONCE ? min<i64>(share / AT_ONCE * AT_ONCE, MOST_QUERIES) : share;
+  int run() const {
+    const i64 heads = task.layer.heads, queries = task.batch.size * group;
+    const i64 share = max(heads * queries / task.threads->count, 1ll);
+    const i64 each = share >= 2 * AT_ONCE ? min<i64>(share / (2 * AT_ONCE) * AT_ONCE, MOST_QUERIES) : share;
     const i64 pieces = ceil_div(queries, each);
-    threads.for_each(heads * pieces, [&](i64 item) {
-      const i64 first = item % pieces * each;
-      attend(item / pieces, first, min(each, queries - first));
+    task.threads->for_each(heads * pieces, [&](i64 item) {
+      const i64 end = min((item % pieces + 1) * each, queries);
+      for (i64 first = item % pieces * each, stop; first < end; first = stop) {
+        const Batch piece{task.batch.tokens, ceil_div(end, group)};
+        stop = min(piece.end_of_sequence(first / group) * group, end);
+        attend(item / pieces, first, stop - first);
+      }
     });
+    return true;
   }
 };

@@ -1,11 +1,23 @@
-// The activation functions of gated MLPs.
+// The activation functions of gated MLPs, and of the engine's pointwise operators.
 
 #include "numbers.h"
 
 // Mirrors GATES in structs.py.
 enum class Gate : i64 { NONE, SILU, GELU, GELU_TANH, SWIGLU_OAI };
 
+// Mirrors ACTIVATIONS in operator_structs.py.
+enum class Activation : i64 { NONE, SILU, GELU_TANH, SIGMOID, TANH };
+
 INLINE Real times_sigmoid(Real value, Real of) { return value / (1 + exponential(-of)); }
+INLINE Real sigmoid(Real x) { return times_sigmoid(splat(1.f), x); }
+
+INLINE Real activate(Activation kind, Real x) {
+  if (kind == Activation::NONE) return x;
+  if (kind == Activation::SILU) return times_sigmoid(x, x);
+  if (kind == Activation::GELU_TANH) return times_sigmoid(x, 1.59576912f * x * (1 + 0.044715f * x * x));
+  if (kind == Activation::SIGMOID) return sigmoid(x);
+  return 2 * sigmoid(2 * x) - 1;
+}
 
 // The normal distribution's integral, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
 INLINE Real normal_integral(Real x) {
@@ -18,9 +30,9 @@ INLINE Real normal_integral(Real x) {
 }
 
 INLINE Real apply_gate(Gate kind, Real gate, Real up) {
-  if (kind == Gate::SILU) return times_sigmoid(gate, gate) * up;
+  if (kind == Gate::SILU) return activate(Activation::SILU, gate) * up;
   if (kind == Gate::GELU) return gate * normal_integral(gate) * up;
-  if (kind == Gate::GELU_TANH) return times_sigmoid(gate, 1.59576912f * gate * (1 + 0.044715f * gate * gate)) * up;
+  if (kind == Gate::GELU_TANH) return activate(Activation::GELU_TANH, gate) * up;
   // gpt-oss clamps both halves. In this order of arguments, min and max keep a NaN.
   gate = min(splat(7.f), gate);
   return times_sigmoid(gate, 1.702f * gate) * (max(splat(-7.f), min(splat(7.f), up)) + 1);

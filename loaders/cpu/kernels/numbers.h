@@ -77,13 +77,27 @@ INLINE Real exponential(Real x) {
   return x < -87.f ? Real{} : x > 88.f ? splat(INFINITE) : result;
 }
 
-// RMSNorm. `to` may be `x`.
-INLINE void rms_norm(const float* x, const float* weights, float epsilon, i64 count, float* to) {
+INLINE float dot_product(const float* a, const float* b, i64 count) {
+  Real sums{};
+  for (i64 i = 0; i < count; i += LANES) sums = multiply_add(load_some(a + i, count - i), load_some(b + i, count - i), sums);
+  return sum_of_lanes(sums);
+}
+
+// One over the root mean square of x - mean.
+INLINE float inverse_rms(const float* x, float mean, float epsilon, i64 count) {
   Real squares{};
-  for (i64 i = 0; i < count; i += LANES) {
-    const Real values = load_some(x + i, count - i);
+  i64 i = 0;
+  for (; i + LANES <= count; i += LANES) {
+    const Real values = load<Real>(x + i) - mean;
     squares = multiply_add(values, values, squares);
   }
-  const float factor = 1 / __builtin_sqrtf(sum_of_lanes(squares) / count + epsilon);
+  float total = sum_of_lanes(squares);
+  for (; i < count; i++) total += (x[i] - mean) * (x[i] - mean);
+  return 1 / __builtin_sqrtf(total / count + epsilon);
+}
+
+// RMSNorm. `to` may be `x`.
+INLINE void rms_norm(const float* x, const float* weights, float epsilon, i64 count, float* to) {
+  const float factor = inverse_rms(x, 0, epsilon, count);
   for (i64 i = 0; i < count; i++) to[i] = x[i] * factor * weights[i];
 }

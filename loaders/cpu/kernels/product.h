@@ -13,6 +13,7 @@ struct Matrix {
   const Kernel* kernel;
   const u8* bytes;
   i64 expert_bytes, rows;
+  const float* scales;
 };
 
 // Mirrors Product in structs.py, which explains the fields.
@@ -155,6 +156,9 @@ class Multiplication {
                           tile_row, ceil_div(end, TILE_ROWS) - tile_row};
       float* to = sums + skipped + base + tile_row * TILE_ROWS - first;
       forms[index].method->multiply(rows, inputs, batch.count, to, STRIDE);
+      for (int t = 0; matrix.scales && t < batch.count; t++) {
+        for (i64 row = start; row < end; row++) to[t * STRIDE + row - tile_row * TILE_ROWS] *= matrix.scales[batch.expert];
+      }
     }
     return sums + skipped;
   }
@@ -205,17 +209,30 @@ class Multiplication {
 
 EXPORT int multiply(const Product& product) { return Multiplication(product).run(); }
 
+// Mirrors Lookup in structs.py.
+struct Lookup {
+  const Threads* threads;
+  const Matrix* matrix;
+  i64 cols;
+  const i64* ids;
+  i64 count;
+  float* out;
+};
+
 // Writes the weights of the rows `ids`. Neighbours that share a tile row are decoded together.
-EXPORT void dequantize(const Threads& threads, const Matrix& matrix, i64 cols, const i64* ids, i64 count, float* to) {
-  threads.for_each(ceil_div(count, TILE_ROWS), [&](i64 piece) {
+EXPORT int look_up(const Lookup& task) {
+  const Matrix& matrix = *task.matrix;
+  const i64 *ids = task.ids, count = task.count, cols = task.cols;
+  task.threads->for_each(ceil_div(count, TILE_ROWS), [&](i64 piece) {
     const i64 end = min((piece + 1) * TILE_ROWS, count);
     for (i64 first = piece * TILE_ROWS, next = first; first < end; first = next) {
       const i64 tile_row = ids[first] / TILE_ROWS;
       while (next < end && ids[next] / TILE_ROWS == tile_row) next++;
       matrix.kernel->dequantize({matrix.bytes, matrix.rows, cols, tile_row, 1}, ids + first,
-          next - first, to + first * cols);
+          next - first, task.out + first * cols);
     }
   });
+  return true;
 }
 
 // Only reads memory, as fast as the threads can: the limit that benchmarks compare a matmul with.

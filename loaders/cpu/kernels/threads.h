@@ -19,4 +19,13 @@ struct Threads {
 
   // How many pieces to cut a job of `count` parts into, given its cost in multiplications.
   i64 pieces_for(i64 parts, i64 cost) const { return max(1ll, min(min(parts, 4 * count), cost >> 13)); }
+
+  // Calls body(row) for each row, in as few items as `cost`, that of one row, makes worthwhile.
+  template <class Body>
+  void for_each_row(i64 rows, i64 cost, const Body& body) const {
+    const i64 pieces = pieces_for(rows, rows * cost);
+    for_each(pieces, [&](i64 piece) {
+      for (i64 row = rows * piece / pieces; row < rows * (piece + 1) / pieces; row++) body(row);
+    });
+  }
 };

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .facts import Count, Facts, Key, NotNegative, Rule, Size, any_layer_has, has, lacks
-from .record import ATTENTION_BLOCK, Architecture, mlp_block
+from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
 from .roles import (
     ATTENTION,
     FIRST_NORM,
@@ -150,6 +150,7 @@ DEEPSEEK = Architecture(
         "expanded": lambda f: f["heads"] * (f["qk_nope_head_dim"] + f["v_head_dim"]),
         "attended": lambda f: f["heads"] * f["v_head_dim"],
     },
+    forward=Forward(interleaves_rope=True),
     fixed={
         # Any value is accepted: it is the latent's width, or in older files a head's.
         "attention.value_length": lambda f: f.own("attention.value_length", Size),

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from .facts import Facts, Key, Length, LengthOrZero, NotNegative, Positive, Rule
-from .record import ATTENTION_BLOCK, Architecture, mlp_block
+from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
 from .roles import (
     ATTENTION,
     EMBEDDING,
@@ -56,6 +56,11 @@ GEMMA2 = Architecture(
     },
     layer=plus_one(*ATTENTION, *FEED_FORWARD),
     top=plus_one(EMBEDDING, FINAL_NORM, *OUTPUT_LAYER),
+    forward=Forward(
+        attention_scale=lambda f: f["query_pre_attn_scalar"] ** -0.5,
+        scales_embedding=True,
+        activation="gelu_tanh",
+    ),
     fixed={SLIDING_BASE.name: BASE},
     blocks=(ATTENTION_BLOCK, mlp_block(gate="gelu_tanh")),
     eager_attention=True,

@@ -181,6 +181,7 @@ GEMMA4 = Architecture(
         "all": lambda f: len(f.layers) * f[_EACH],
         "cached": lambda f: 0 if _reuses_keys(f) else 2 * f["keys"],
     },
+    forward=replace(GEMMA2.forward, attention_scale=lambda _: 1.0, normalizes_values=True),
     fixed={"attention.value_length": _FULL_HEAD},
     blocks=GEMMA2.blocks,
 )

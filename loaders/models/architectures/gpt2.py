@@ -1,7 +1,7 @@
 """GPT-2: learned position embeddings, and Q, K and V already fused into one matrix."""
 
 from .facts import Key, NotNegative, Size
-from .record import Architecture
+from .record import Architecture, Forward
 from .roles import OUTPUT_LAYER, SIZES, Role, Roles, biased, matrix
 from .settings import SHAPE
 
@@ -40,6 +40,7 @@ GPT2 = Architecture(
         "kv_heads": lambda f: f["num_attention_heads"],
         "inner": lambda f: f["n_inner"],
     },
+    forward=Forward(activation="gelu_tanh", gates_feed_forward=False),
     layers_path="transformer.h",
     fixed={"attention.key_length": lambda f: f["hidden_size"] // f["num_attention_heads"]},
     splits=False,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .facts import Key, NotNegative, Positive, Size
 from .llama import LLAMA
-from .record import ATTENTION_BLOCK, Block
+from .record import ATTENTION_BLOCK, Block, Forward
 from .roles import ATTENTION, SECOND_NORM, matrix, moe
 from .settings import DENSE, routing
 
@@ -20,10 +20,10 @@ GRANITE = replace(
     model_class="GraniteForCausalLM",
     models="Granite",
     settings={**LLAMA.settings, **_MULTIPLIERS},
+    forward=Forward(attention_scale=lambda f: f["attention_multiplier"], interleaves_rope=True),
     # For Granite, llama.cpp uses this key to switch RoPE itself on or off.
     fixed={"rope.scaling.finetuned": True},
     plain_layers=False,
-    scaled_layers=True,
 )
 MOE = replace(
     GRANITE,
@@ -54,6 +54,5 @@ SHARED = replace(
         ATTENTION_BLOCK,
         Block("shared_mlp", ("input_linear",), "input_linear", "output_linear", "width", "silu"),
     ),
-    scaled_layers=False,
 )
 RECORDS = (GRANITE, MOE, SHARED)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from .facts import Facts, any_layer_has
-from .record import ATTENTION_BLOCK, Architecture, mlp_block
+from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
 from .roles import ATTENTION, SECOND_NORM, mlp, moe
 from .rope import LOG_MULTIPLIER, ORIGINAL_CONTEXT, Rope
 from .settings import DENSE, routing
@@ -15,6 +15,7 @@ LLAMA = Architecture(
     "Llama, Mistral, SmolLM2",
     settings={**DENSE, "mlp_bias": any_layer_has("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")},
     layer=(*ATTENTION, SECOND_NORM, *mlp()),
+    forward=Forward(interleaves_rope=True),
     interleaved=("q_proj", "k_proj"),
     blocks=(ATTENTION_BLOCK, mlp_block()),
     plain_layers=True,

@@ -5,7 +5,7 @@ from typing import Any
 
 from .facts import Facts, Key, Rule, Size, has, lacks, layer_is
 from .qwen import MOE_AND_SHARED, ROUTING, SHARED_WIDTH
-from .record import ATTENTION_BLOCK, Architecture, Block, Reorder, VllmClass, mlp_block
+from .record import ATTENTION_BLOCK, Architecture, Block, Forward, Reorder, VllmClass, mlp_block
 from .roles import (
     FIRST_NORM,
     HEAD_NORMS,
@@ -147,6 +147,7 @@ QWEN3_5 = Architecture(
     layer=_layer(_INPUTS, mlp()),
     top=plus_one(*TOP),
     sizes=_SIZES,
+    forward=Forward(round_robin_value_heads=True),
     fixed={"ssm.inner_size": lambda f: f["linear_v"]},
     reorders=(
         Reorder("linear_attn.in_proj_qkv.weight", _round_robin("state", after="linear_qk")),
@@ -207,6 +208,7 @@ QWEN3_NEXT = replace(
     models="Qwen3-Next",
     settings={**QWEN3_5_MOE.settings, "rope_parameters": Rope(is_partial=True)},
     layer=_layer(_NEXT_INPUTS, MOE_AND_SHARED),
+    forward=Forward(),
     reorders=(Reorder("linear_attn.in_proj_qkvz.weight", _by_key_head),),
     blocks=(ATTENTION_BLOCK, mlp_block("mlp.shared_expert")),
 )

@@ -52,8 +52,26 @@ class VllmClass:
 
 
 @dataclass(frozen=True)
+class Forward:
+    """What the engine's forward pass does for an architecture, that no key or tensor tells."""
+
+    # The factor of the attention scores, for a layer.
+    attention_scale: Rule = lambda layer: layer["head"] ** -0.5
+    # Whether RoPE's pairs are side by side (llama.cpp's NORM), and not half a head apart (NEOX).
+    interleaves_rope: bool = False
+    # Whether values get an RMSNorm without weights.
+    normalizes_values: bool = False
+    # Whether embeddings are multiplied by the square root of their width.
+    scales_embedding: bool = False
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    gates_feed_forward: bool = True
+    # Whether a delta net's value heads take the key heads in turn, and not in groups.
+    round_robin_value_heads: bool = False
+
+
+@dataclass(frozen=True)
 class Architecture:
-    """How to run one GGUF architecture in transformers.
+    """How to run one GGUF architecture, in qpack's engine and in transformers.
 
     `name` is its `general.architecture`, `model_class` names transformers' class, and `models`
     lists well-known models for the docs.
@@ -68,6 +86,7 @@ class Architecture:
     layer: tuple[Role, ...]
     top: tuple[Role, ...] = TOP
     sizes: Mapping[str, Rule] = field(default_factory=lambda: SIZES)
+    forward: Forward = field(default_factory=Forward)
     layers_path: str = "model.layers"
     # GGUF keys that change the logits, each with a rule or constant for its one supported value.
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -78,7 +97,7 @@ class Architecture:
     reorders: tuple[Reorder, ...] = ()
     blocks: tuple[Block, ...] = ()
     # The experts' activation, as `qpack.torch.Experts` names it.
-    expert_gate: str | None = None
+    expert_gate: Literal["silu", "gelu_tanh", "swiglu_oai"] | None = None
     # Whether it needs soft-capped attention scores or attention sinks, which torch's SDPA lacks.
     eager_attention: bool = False
     # Whether the activations of its published models exceed float16's range.
@@ -86,8 +105,6 @@ class Architecture:
     # Whether its layers are Llama's, dense or MoE, perhaps with QK norms. Decoding then bypasses
     # transformers' forward pass and launches fewer kernels.
     plain_layers: bool = False
-    # The same, except for Granite's multipliers, which `CpuStep` supports and `FusedStep` does not.
-    scaled_layers: bool = False
     # Whether it supports tensor parallelism in `from_pretrained`.
     splits: bool = True
     # Whether the vLLM plugin accepts it. The tests then compare its log-probabilities there.

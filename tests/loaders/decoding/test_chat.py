@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from qpack.loaders.decoding.cpu_step import CpuStep
 from transformers import PreTrainedTokenizerBase
 
 from qpack.cli import main
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import cpu_layers, kv_cache, prompts
-from qpack.loaders.decoding.cpu_step import CpuStep
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampling
 from qpack.loaders.decoding.text_stream import UntilStop

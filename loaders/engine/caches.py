@@ -1,0 +1,151 @@
+"""Each sequence's KV cache and recurrent states, which grow with it and can be trimmed."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qpack.format_spec.base.errors import QpackError
+from qpack.format_spec.base.sizes import ceil_div, round_up
+from qpack.loaders.cpu.free_memory import require_memory
+from qpack.loaders.operators.base import CACHE_LINE, Floats, aligned_zeros
+from qpack.loaders.operators.batch import PAGE_TOKENS, CacheMemory, KvLayer, PageTable
+
+# A sliding layer keeps this many positions before its window, so that a short trim needs no
+# checkpoint.
+_SPARE_TOKENS = 64
+_STATE_ITEM_BYTES = 4
+
+
+class CacheLayout:
+    """Gives each layer its place in a sequence's pages and states, as the model is built."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self.layers: dict[int, KvLayer] = {}
+        self.full_page_bytes = 0
+        self.sliding_page_bytes = 0
+        # The widest window of the sliding layers.
+        self.window = 0
+        self.state_size = 0
+
+    def add_attention(self, index: int, layer: KvLayer) -> KvLayer:
+        """Place the keys and values of layer `index`."""
+        if layer.window is None:
+            self.layers[index] = replace(layer, offset=self.full_page_bytes)
+            self.full_page_bytes += layer.page_bytes
+        else:
+            self.layers[index] = replace(layer, offset=self.sliding_page_bytes)
+            self.sliding_page_bytes += layer.page_bytes
+            self.window = max(self.window, layer.window)
+        return self.layers[index]
+
+    def add_state(self, size: int) -> int:
+        """The offset of a new recurrent state of `size` numbers."""
+        offset = self.state_size
+        self.state_size += round_up(size, CACHE_LINE // _STATE_ITEM_BYTES)
+        return offset
+
+    def kv_bytes_read(self, position: int) -> int:
+        """The bytes of keys and values that are live for the token at this position."""
+        return sum(
+            layer.page_bytes // PAGE_TOKENS * min(position + 1, layer.window or position + 1)
+            for layer in self.layers.values()
+        )
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    length: int = 0
+    states: Floats | None = None
+
+
+class Sequence:
+    """A text that the engine continues. `tokens` are those that its caches hold.
+
+    Any method may be interrupted at any point. `trim` then makes the caches right again.
+    """
+
+    def __init__(self, layout: CacheLayout) -> None:
+        require_memory(layout.state_size * _STATE_ITEM_BYTES, "the recurrent states")
+        self.tokens: list[int] = []
+        self.memory = CacheMemory(aligned_zeros([layout.state_size]))
+        self._layout = layout
+        self._checkpoint = _Checkpoint()
+        # How many tokens the recurrent states have taken in. None while they are being changed.
+        self._states_length: int | None = 0
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        """Whether some layers forget their history, so that `trim` cannot go back to any length."""
+        return bool(self._layout.state_size or self._layout.window)
+
+    @property
+    def nbytes(self) -> int:
+        pages = [*self.memory.full.pages.values(), *self.memory.sliding.pages.values()]
+        saved = [] if self._checkpoint.states is None else [self._checkpoint.states]
+        return sum(array.nbytes for array in [*pages, *saved, self.memory.states])
+
+    def checkpoint(self) -> None:
+        """Let `trim` come back to the present length. This replaces the earlier checkpoint."""
+        self._require_settled()
+        self._checkpoint = _Checkpoint()
+        require_memory(self.memory.states.nbytes, "a checkpoint of the recurrent states")
+        self._checkpoint = _Checkpoint(len(self.tokens), self.memory.states.copy())
+
+    def trim(self, length: int) -> int:
+        """Keep at most the first `length` tokens, and return how many are kept.
+
+        Where a layer has forgotten what it held there, that is the checkpoint's length, or 0.
+        """
+        length = min(length, len(self.tokens))
+        if self._checkpoint.length > length:
+            self._checkpoint = _Checkpoint()
+        has_states = not self._layout.state_size or self._states_length == length
+        has_window = self.memory.sliding.pages.keys() >= set(self._window_pages(length))
+        if not (has_states and has_window):
+            length = self._checkpoint.length
+            self._states_length = None
+            saved = self._checkpoint.states
+            self.memory.states[...] = 0 if saved is None else saved
+        del self.tokens[length:]
+        self._states_length = length
+        return length
+
+    def begin_step(self, count: int) -> range:
+        """Make room for `count` more tokens, and return their positions."""
+        self._require_settled()
+        start = len(self.tokens)
+        written = range(start // PAGE_TOKENS, ceil_div(start + count, PAGE_TOKENS))
+        if self._layout.window:
+            kept = {*written, *self._window_pages(start, _SPARE_TOKENS)}
+            kept.update(self._window_pages(self._checkpoint.length))
+            for number in self.memory.sliding.pages.keys() - kept:
+                del self.memory.sliding.pages[number]
+        _grow(self.memory.sliding, written, self._layout.sliding_page_bytes)
+        _grow(self.memory.full, written, self._layout.full_page_bytes)
+        self._states_length = None
+        return range(start, start + count)
+
+    def end_step(self, tokens: list[int]) -> None:
+        self.tokens.extend(tokens)
+        self._states_length = len(self.tokens)
+
+    def _window_pages(self, length: int, spare: int = 0) -> range:
+        """The pages of the earlier positions that the token after `length` attends to."""
+        if not self._layout.window:
+            return range(0)
+        first = max(length + 1 - self._layout.window - spare, 0)
+        return range(first // PAGE_TOKENS, ceil_div(length, PAGE_TOKENS))
+
+    def _require_settled(self) -> None:
+        if self._layout.state_size and self._states_length != len(self.tokens):
+            raise QpackError("a step of this sequence was interrupted, so it must be trimmed")
+
+
+def _grow(table: PageTable, numbers: range, page_bytes: int) -> None:
+    """A new page moves no old one, so the cache grows without a copy."""
+    missing = [number for number in numbers if number not in table.pages]
+    if missing and page_bytes:
+        require_memory(len(missing) * page_bytes, "the KV cache")
+        for number in missing:
+            table.add(number, aligned_zeros([page_bytes], np.uint8))

@@ -1,0 +1,177 @@
+"""The forward pass of every architecture, from token ids to the last hidden states."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from qpack.loaders.models.model_config import (
+    AttentionConfig,
+    DeltaNetConfig,
+    LatentAttentionConfig,
+    MixerConfig,
+    ModelConfig,
+    RopeConfig,
+    ShortConvConfig,
+)
+from qpack.loaders.operators.base import Floats
+from qpack.loaders.operators.elementwise import KeepRows, Normalize, Pointwise
+from qpack.loaders.operators.matmul import Matmul, Rows
+from .attention import Attention, LatentAttention
+from .caches import CacheLayout
+from .feed_forward import Residual, feed_forward_of
+from .mixer import Mixer
+from .recorder import Recorder, Tokens
+from .recurrent import DeltaNet, ShortConv
+from .rope import Rope
+from .tensors import Tensors
+
+
+class Inputs:
+    """What a step reads: `count` tokens, of which the hidden states of `wanted` are needed."""
+
+    def __init__(self, count: int, wanted: int) -> None:
+        self.ids = np.zeros(count, np.int64)
+        self.positions = np.zeros(count, np.int64)
+        self.tokens = Tokens(count)
+        self.wanted_rows = np.zeros(wanted, np.int64)
+        self.wanted_tokens = self.tokens if wanted == count else Tokens(wanted)
+
+    def keep_wanted(self, step: Recorder, x: Floats) -> Floats:
+        """The wanted tokens' rows of `x`, which they overwrite."""
+        if len(self.wanted_rows) < len(x):
+            step.add(KeepRows(x.reshape(len(x), -1), self.wanted_rows))
+        return x[: len(self.wanted_rows)]
+
+
+class Layer:
+    def __init__(self, config: ModelConfig, tensors: Tensors, mixer: Mixer) -> None:
+        self.mixer = mixer
+        self.mixer_norm = tensors.norm("attn_norm")
+        self._feed_forward = feed_forward_of(config, tensors)
+        # `post_attention_norm` is applied to attention's result if the layer has `ffn_norm` too, as
+        # in Gemma. Else it is the feed-forward's own norm.
+        *after_mixer, before_feed_forward = tensors.present("post_attention_norm", "ffn_norm")
+        self._feed_forward_norm = tensors.norm(before_feed_forward)
+        mixer_norm = tensors.norm(*after_mixer) if after_mixer else None
+        self._after_mixer = Residual(mixer_norm, config.residual_scale)
+        self._after_feed_forward = replace(
+            self._after_mixer, norm=tensors.optional_norm("post_ffw_norm")
+        )
+        if config.layer_embedding_size:
+            self._embedding_gate = tensors.linear("inp_gate")
+            self._embedding_output = tensors.linear("proj")
+            self._after_embedding = Residual(tensors.norm("post_norm"))
+        scale = tensors.optional_values("layer_output_scale.weight")
+        self._output_scale = 1.0 if scale is None else float(scale[0])
+
+    def finish(
+        self, step: Recorder, hidden: Floats, mixed: Floats, embedding: Floats | None
+    ) -> None:
+        """Record all that follows the mixer. It takes each token alone."""
+        self._after_mixer.add_product(step, self.mixer.output, mixed, hidden)
+        self._feed_forward.add_to(step, hidden, self._feed_forward_norm, self._after_feed_forward)
+        if embedding is not None:
+            gate = step.project(self._embedding_gate, hidden)
+            step.add(Pointwise(gate, gate, "gelu_tanh", factor=embedding))
+            self._after_embedding.add_product(step, self._embedding_output, gate, hidden)
+        if self._output_scale != 1:
+            step.add(Pointwise(hidden, hidden, scale=self._output_scale))
+
+
+class Decoder:
+    """A model's layers. Building it gives each its place in the `layout` of the caches."""
+
+    def __init__(
+        self, config: ModelConfig, tensors: Tensors, context: int, layout: CacheLayout
+    ) -> None:
+        self._config = config
+        self._embedding = tensors.matrix("token_embd")
+        self._positions = (
+            tensors.matrix("position_embd") if tensors.present("position_embd") else None
+        )
+        if config.layer_embedding_size:
+            self._layer_embedding = tensors.matrix("per_layer_token_embd")
+            self._layer_projection = tensors.linear("per_layer_model_proj")
+            self._layer_norm = tensors.norm("per_layer_proj_norm")
+        rope_of = cache(lambda rope: Rope(rope, context))
+        self._layers = []
+        for index, mixer_config in enumerate(config.mixers):
+            layer_tensors = tensors.of_layer(index)
+            mixer = _mixer(mixer_config, index, layer_tensors, rope_of, layout)
+            self._layers.append(Layer(config, layer_tensors, mixer))
+        self._final_norm = tensors.norm(*tensors.present("output_norm", "token_embd_norm"))
+        self._last_writer = [layer for layer in self._layers if layer.mixer.writes_cache][-1]
+
+    def record(self, step: Recorder, inputs: Inputs) -> Floats:
+        """Record a step. It gives the wanted tokens' hidden states, after the final norm."""
+        tokens = inputs.tokens
+        hidden = self._embed(step, inputs)
+        embeddings = self._embed_for_layers(step, inputs, hidden)
+        for index, layer in enumerate(self._layers):
+            with step.temporaries():
+                mixed = layer.mixer.mix(step, tokens, hidden, layer.mixer_norm)
+                # No later token needs what follows the last write to a cache, so from there on
+                # only the wanted tokens are computed.
+                if layer is self._last_writer:
+                    if not len(inputs.wanted_rows):
+                        return hidden[:0]
+                    tokens = inputs.wanted_tokens
+                    hidden = inputs.keep_wanted(step, hidden)
+                    mixed = inputs.keep_wanted(step, mixed)
+                    if embeddings is not None:
+                        embeddings = inputs.keep_wanted(step, embeddings)
+                embedding = None if embeddings is None else embeddings[:, index]
+                layer.finish(step, hidden, mixed, embedding)
+        step.add(Normalize(hidden, self._final_norm, hidden))
+        return hidden
+
+    def _embed(self, step: Recorder, inputs: Inputs) -> Floats:
+        hidden = step.buffer(len(inputs.ids), self._config.width)
+        step.add(Rows(self._embedding, inputs.ids, hidden))
+        if self._config.embedding_scale != 1:
+            step.add(Pointwise(hidden, hidden, scale=self._config.embedding_scale))
+        if self._positions is not None:
+            with step.temporaries():
+                learned = step.buffer(*hidden.shape)
+                step.add(Rows(self._positions, inputs.positions, learned))
+                step.add(Pointwise(learned, hidden, residual=hidden))
+        return hidden
+
+    def _embed_for_layers(self, step: Recorder, inputs: Inputs, hidden: Floats) -> Floats | None:
+        """Gemma 4's per-layer embeddings, shaped [token, layer, size]: a lookup and a projection."""
+        size = self._config.layer_embedding_size
+        if not size:
+            return None
+        flat = step.buffer(len(hidden), len(self._layers) * size)
+        step.add(Rows(self._layer_embedding, inputs.ids, flat))
+        step.add(Pointwise(flat, flat, scale=math.sqrt(size)))
+        embeddings = flat.reshape(len(hidden), -1, size)
+        with step.temporaries():
+            projected = step.buffer(*flat.shape)
+            scale = 1 / math.sqrt(self._config.width)
+            step.add(Matmul(self._layer_projection, hidden, projected, scale=scale))
+            by_layer = projected.reshape(embeddings.shape)
+            step.add(Normalize(by_layer, self._layer_norm, embeddings, embeddings, math.sqrt(0.5)))
+        return embeddings
+
+
+def _mixer(
+    config: MixerConfig,
+    index: int,
+    tensors: Tensors,
+    rope_of: Callable[[RopeConfig], Rope],
+    layout: CacheLayout,
+) -> Mixer:
+    match config:
+        case AttentionConfig():
+            rope = None if config.rope is None else rope_of(config.rope)
+            return Attention(config, tensors, rope, layout, index)
+        case LatentAttentionConfig():
+            return LatentAttention(config, tensors, rope_of(config.rope), layout, index)
+        case ShortConvConfig():
+            return ShortConv(config, tensors, layout)
+        case DeltaNetConfig():
+            return DeltaNet(config, tensors, layout)

@@ -1,0 +1,146 @@
+"""The half of a layer that takes each token alone: an MLP, a mixture of experts, or both."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpack.loaders.core.backend import RoutingRule
+from qpack.loaders.models.model_config import ModelConfig
+from qpack.loaders.operators.base import Floats
+from qpack.loaders.operators.elementwise import Dot, Norm, Normalize, Pointwise
+from qpack.loaders.operators.matmul import Linear, Matmul, RoutedMatmul
+from qpack.loaders.operators.moe import Route, SumExperts
+from .recorder import Recorder
+from .tensors import Tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Residual:
+    """How a result joins the hidden state: hidden += norm(result) * scale, with either of them."""
+
+    norm: Norm | None = None
+    scale: float = 1.0
+
+    def add_product(self, step: Recorder, linear: Linear, x: Floats, hidden: Floats) -> None:
+        if self.norm is None:
+            step.add(Matmul(linear, x, hidden, scale=self.scale, residual=hidden))
+        else:
+            step.add(Normalize(step.project(linear, x), self.norm, hidden, residual=hidden))
+
+
+class Mlp:
+    """`suffix` ends its tensors' names: "_shexp" for a shared expert."""
+
+    def __init__(self, config: ModelConfig, tensors: Tensors, suffix: str = "") -> None:
+        self._config = config
+        self._up = tensors.linear(*tensors.present(f"ffn_gate{suffix}", f"ffn_up{suffix}"))
+        self.down = tensors.linear(f"ffn_down{suffix}")
+
+    def expand(self, step: Recorder, x: Floats, norm: Norm | None = None) -> Floats:
+        """The input of `down`."""
+        if self._config.is_gated:
+            return step.project(self._up, x, norm, self._config.activation)
+        inner = step.project(self._up, x, norm)
+        step.add(Pointwise(inner, inner, self._config.activation))
+        return inner
+
+
+class Experts:
+    def __init__(self, config: ModelConfig, rule: RoutingRule, tensors: Tensors) -> None:
+        self._rule = rule
+        self._gate = config.expert_gate
+        self._correction = tensors.optional_values("exp_probs_b.bias")
+        inputs = tensors.present("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
+        self._up = tensors.linear(*inputs, dimensions=3)
+        self._down = tensors.linear("ffn_down_exps", dimensions=3)
+
+    def terms(self, step: Recorder, x: Floats, logits: Floats) -> Floats:
+        """The weighted results of each token's experts, shaped [token, expert, width]."""
+        pairs = (len(x), self._rule.chosen)
+        ids = step.buffer(*pairs, dtype=np.int64)
+        weights = step.buffer(*pairs)
+        step.add(Route(logits, self._rule, ids, weights, self._correction))
+        inner = step.buffer(*pairs, self._up.output_size(self._gate))
+        step.add(RoutedMatmul(self._up, x, ids, inner, self._gate))
+        terms = step.buffer(*pairs, self._down.output_size())
+        step.add(RoutedMatmul(self._down, inner, ids, terms, weights=weights))
+        return terms
+
+
+class FeedForward(ABC):
+    @abstractmethod
+    def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
+        """Record the feed-forward of norm(hidden), and its addition to `hidden`."""
+
+
+class Dense(FeedForward):
+    def __init__(self, config: ModelConfig, tensors: Tensors) -> None:
+        self._mlp = Mlp(config, tensors)
+
+    def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
+        residual.add_product(step, self._mlp.down, self._mlp.expand(step, hidden, norm), hidden)
+
+
+class Moe(FeedForward):
+    """Routed experts, and perhaps a shared one, which may have a gate of its own."""
+
+    def __init__(self, config: ModelConfig, rule: RoutingRule, tensors: Tensors) -> None:
+        self._router = tensors.linear("ffn_gate_inp")
+        self._experts = Experts(config, rule, tensors)
+        self._shared = Mlp(config, tensors, "_shexp") if tensors.present("ffn_up_shexp") else None
+        self._shared_gate = tensors.optional_values("ffn_gate_inp_shexp.weight")
+
+    def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
+        x = step.normalize(hidden, norm)
+        with step.temporaries():
+            terms = self._experts.terms(step, x, step.project(self._router, x))
+            step.add(SumExperts(terms, hidden, residual.scale, residual=hidden))
+        if self._shared is None:
+            return
+        inner = self._shared.expand(step, x)
+        if self._shared_gate is None:
+            residual.add_product(step, self._shared.down, inner, hidden)
+            return
+        gate = step.buffer(len(x), 1)
+        step.add(Dot(x, self._shared_gate, gate))
+        shared = step.project(self._shared.down, inner)
+        step.add(Pointwise(gate, hidden, "sigmoid", shared, residual.scale, residual=hidden))
+
+
+class DenseBesideMoe(FeedForward):
+    """Gemma 4's: an MLP and routed experts, each between norms of its own, and then their sum."""
+
+    def __init__(self, config: ModelConfig, rule: RoutingRule, tensors: Tensors) -> None:
+        self._mlp = Mlp(config, tensors)
+        self._after_mlp = tensors.norm("post_ffw_norm_1")
+        # The router's `scale` is not a second scale, but the weights of its own norm.
+        router_weights = tensors.values("ffn_gate_inp.scale") / math.sqrt(config.width)
+        self._router_norm = Norm(router_weights, config.norm_epsilon)
+        router_bias = tensors.optional_values("ffn_gate_inp.bias")
+        router_bias = None if router_bias is None else router_bias[None]
+        self._router = Linear(tensors.matrix("ffn_gate_inp"), router_bias)
+        self._before_experts = tensors.norm("pre_ffw_norm_2")
+        self._experts = Experts(config, rule, tensors)
+        self._after_experts = tensors.norm("post_ffw_norm_2")
+
+    def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
+        assert residual.norm is not None
+        total = step.buffer(*hidden.shape)
+        with step.temporaries():
+            logits = step.project(self._router, hidden, self._router_norm)
+            terms = self._experts.terms(step, step.normalize(hidden, self._before_experts), logits)
+            step.add(SumExperts(terms, total))
+        step.add(Normalize(total, self._after_experts, total))
+        inner = self._mlp.expand(step, hidden, norm)
+        Residual(self._after_mlp).add_product(step, self._mlp.down, inner, total)
+        step.add(Normalize(total, residual.norm, hidden, residual=hidden))
+
+
+def feed_forward_of(config: ModelConfig, tensors: Tensors) -> FeedForward:
+    if config.routing is None or not tensors.present("ffn_gate_inp"):
+        return Dense(config, tensors)
+    if tensors.present("ffn_down"):
+        return DenseBesideMoe(config, config.routing, tensors)
+    return Moe(config, config.routing, tensors)

@@ -1,0 +1,57 @@
+"""From the last hidden states to logits."""
+
+import numpy as np
+
+from qpack.loaders.cpu.program import CpuOperators
+from qpack.loaders.models.model_config import ModelConfig
+from qpack.loaders.operators.base import Floats, Operator, Program, aligned_zeros
+from qpack.loaders.operators.elementwise import Pointwise
+from qpack.loaders.operators.matmul import Linear, Matmul
+from .tensors import Tensors
+
+# The most logits that one matmul gives, which bounds the memory for them.
+_LOGITS_AT_ONCE = 1 << 23
+
+
+def output_tensors(config: ModelConfig) -> list[str]:
+    """The names of the tensors that an `OutputLayer` needs."""
+    own = [name for name in config.tensors if name.startswith("output.")]
+    return own if "output.weight" in own else [*own, "token_embd.weight"]
+
+
+class OutputLayer:
+    def __init__(self, config: ModelConfig, tensors: Tensors, backend: CpuOperators) -> None:
+        self._config = config
+        if tensors.present("output"):
+            self._linear = tensors.linear("output")
+        else:
+            bias = tensors.optional_values("output.bias")
+            self._linear = Linear(
+                tensors.matrix("token_embd"), None if bias is None else bias[None]
+            )
+        self._backend = backend
+        self.rows_at_once = max(1, _LOGITS_AT_ONCE // config.vocabulary)
+        self._hidden = aligned_zeros([self.rows_at_once, config.width])
+        self._logits = aligned_zeros([self.rows_at_once, config.vocabulary])
+        self._programs: dict[int, Program] = {}
+
+    def logits(self, hidden: Floats) -> Floats:
+        """A new array, shaped [token, vocabulary]."""
+        logits = np.empty((len(hidden), self._config.vocabulary), np.float32)
+        for start in range(0, len(hidden), self.rows_at_once):
+            count = min(self.rows_at_once, len(hidden) - start)
+            self._hidden[:count] = hidden[start : start + count]
+            if count not in self._programs:
+                self._programs[count] = self._backend.prepare(self._record(count), count)
+            self._programs[count].run()
+            logits[start : start + count] = self._logits[:count]
+        return logits
+
+    def _record(self, count: int) -> list[Operator]:
+        out = self._logits[:count]
+        cap = self._config.logit_cap
+        scale = self._config.logit_scale / (cap or 1)
+        operators: list[Operator] = [Matmul(self._linear, self._hidden[:count], out, scale=scale)]
+        if cap:
+            operators.append(Pointwise(out, out, "tanh", scale=cap))
+        return operators

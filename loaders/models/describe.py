@@ -1,0 +1,158 @@
+"""Gives the engine's `ModelConfig`, from the settings that an architecture's record has read."""
+
+import math
+from typing import Any
+
+from qpack.loaders.core.backend import RoutingRule
+from .architectures import architecture_of
+from .architectures.facts import Facts
+from .architectures.roles import ROPE_FACTORS
+from .architectures.rope import SCALE
+from .inventory import match_tensors, scale_of
+from .model_config import (
+    AttentionConfig,
+    DeltaNetConfig,
+    LatentAttentionConfig,
+    MixerConfig,
+    ModelConfig,
+    RopeConfig,
+    ShortConvConfig,
+    Yarn,
+)
+
+
+def describe_model(facts: Facts) -> ModelConfig:
+    """Refuses a file whose tensors do not fit its settings."""
+    record = architecture_of(facts.header)
+    settings = facts.settings
+    sources = match_tensors(facts).values()
+    tensors = [name for source in sources for name in source.tensors]
+    tensors += [scale_of(name) for source in sources for name in source.scaled]
+    tensors += facts.header.rope_factors
+    width = settings["hidden_size"]
+    embedding_scale = settings.get("embedding_multiplier", 1.0)
+    activation = record.forward.activation
+    return ModelConfig(
+        architecture=record.name,
+        tensors=tuple(dict.fromkeys(tensors)),
+        vocabulary=settings["vocab_size"],
+        width=width,
+        context=settings["max_position_embeddings"],
+        mixers=tuple(_mixer(facts.at(layer)) for layer in facts.layers),
+        norm_epsilon=settings.get("rms_norm_eps", settings.get("layer_norm_epsilon")),
+        activation=activation,
+        is_gated=record.forward.gates_feed_forward,
+        routing=_routing(settings) if record.expert_gate else None,
+        expert_gate=record.expert_gate or activation,
+        embedding_scale=math.sqrt(width) if record.forward.scales_embedding else embedding_scale,
+        residual_scale=settings.get("residual_multiplier", 1.0),
+        logit_scale=1 / settings.get("logits_scaling", 1.0),
+        logit_cap=settings.get("final_logit_softcapping"),
+        layer_embedding_size=settings.get("hidden_size_per_layer_input", 0),
+    )
+
+
+def _routing(settings: dict[str, Any]) -> RoutingRule:
+    return RoutingRule(
+        chosen=settings.get("num_experts_per_tok") or settings["top_k_experts"],
+        is_sigmoid=settings.get("scoring_func") == "sigmoid",
+        normalizes=settings.get("norm_topk_prob", True),
+        scale=settings.get("routed_scaling_factor", 1.0),
+        groups=settings.get("n_group", 1),
+        groups_used=settings.get("topk_group", 1),
+    )
+
+
+def _mixer(layer: Facts) -> MixerConfig:
+    kind = layer.layer_type if "layer_types" in layer.settings else "full_attention"
+    if kind == "conv":
+        return ShortConvConfig(taps=layer["conv_L_cache"])
+    if kind == "linear_attention":
+        return DeltaNetConfig(
+            key_heads=layer["linear_num_key_heads"],
+            value_heads=layer["linear_num_value_heads"],
+            head_size=layer["linear_key_head_dim"],
+            taps=layer["linear_conv_kernel_dim"],
+            is_round_robin=architecture_of(layer.header).forward.round_robin_value_heads,
+        )
+    if "kv_lora_rank" in layer.settings:
+        return _latent_attention(layer)
+    return _attention(layer, kind)
+
+
+def _attention(layer: Facts, kind: str) -> AttentionConfig:
+    forward = architecture_of(layer.header).forward
+    settings = layer.settings
+    parameters = settings.get("rope_parameters", {})
+    parameters = parameters.get(kind, parameters)
+    # Despite its name, `no_rope_layers` holds 1 for a layer that uses RoPE.
+    uses_rope = settings["no_rope_layers"][layer.layer] if "no_rope_layers" in settings else True
+    return AttentionConfig(
+        heads=layer["num_attention_heads"],
+        kv_heads=layer["kv_heads"],
+        head_size=layer["head"],
+        scale=forward.attention_scale(layer),
+        rope=_rope(layer, parameters, kind) if parameters and uses_rope else None,
+        window=settings["sliding_window"] if kind == "sliding_attention" else None,
+        score_cap=settings.get("attn_logit_softcapping"),
+        temperature=parameters.get("llama_4_scaling_beta", 0.0),
+        is_gated=layer["queries"] > layer["attended"],
+        normalizes_values=forward.normalizes_values,
+        shares_cache_of=_source_of_cache(layer, kind),
+    )
+
+
+def _source_of_cache(layer: Facts, kind: str) -> int | None:
+    """The last layers may read the cache of the last layer of their kind that has one."""
+    with_caches = range(len(layer.layers) - layer.settings.get("num_kv_shared_layers", 0))
+    if layer.layer in with_caches:
+        return None
+    return max(index for index in with_caches if layer["layer_types"][index] == kind)
+
+
+def _latent_attention(layer: Facts) -> LatentAttentionConfig:
+    parameters = layer["rope_parameters"]
+    key_size = layer["qk_nope_head_dim"] + layer["qk_rope_head_dim"]
+    magnitude = _yarn_magnitude(parameters, parameters.get("mscale_all_dim", 0.0))
+    return LatentAttentionConfig(
+        heads=layer["num_attention_heads"],
+        latent_size=layer["kv_lora_rank"],
+        nope_size=layer["qk_nope_head_dim"],
+        value_size=layer["v_head_dim"],
+        scale=magnitude**2 / math.sqrt(key_size),
+        rope=_rope(layer, parameters, "full_attention"),
+    )
+
+
+def _rope(layer: Facts, parameters: dict[str, Any], kind: str) -> RopeConfig:
+    scaling = parameters["rope_type"]
+    # Gemma 4 keeps its last pairs still by their divisors, so the whole head counts.
+    part = 1.0 if scaling == "proportional" else parameters.get("partial_rotary_factor", 1.0)
+    has_two_ropes = kind in layer["rope_parameters"]
+    divisors = layer.header.rope_factors.get(ROPE_FACTORS.tensor, ())
+    if has_two_ropes and kind == "sliding_attention":
+        divisors = ()
+    magnitude = SCALE(layer)
+    yarn = None
+    if scaling == "yarn":
+        yarn = Yarn(parameters["beta_fast"], parameters["beta_slow"], parameters["truncate"])
+        magnitude *= _yarn_magnitude(parameters, parameters.get("mscale", 1.0))
+        if "mscale" in parameters:
+            magnitude /= _yarn_magnitude(parameters, parameters["mscale_all_dim"])
+    return RopeConfig(
+        dimensions=int(layer["head"] * part),
+        is_interleaved=architecture_of(layer.header).forward.interleaves_rope,
+        base=parameters["rope_theta"],
+        magnitude=magnitude,
+        original_context=parameters.get(
+            "original_max_position_embeddings", layer["max_position_embeddings"]
+        ),
+        factor=1.0 if scaling == "longrope" else parameters.get("factor", 1.0),
+        yarn=yarn,
+        divisors=tuple(parameters.get("short_factor", divisors)),
+        long_divisors=tuple(parameters.get("long_factor", ())),
+    )
+
+
+def _yarn_magnitude(parameters: dict[str, Any], multiplier: float) -> float:
+    return 1 + 0.1 * multiplier * math.log(max(parameters.get("factor", 1.0), 1.0))

@@ -1,0 +1,134 @@
+"""Attention's two operators: one writes the KV cache, and the other reads it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpack.format_spec.base.sizes import pieces_of
+from .activations import softmax
+from .base import Floats, Operator
+from .batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
+from .elementwise import Norm
+
+# The most scores that the NumPy form holds at once.
+_SCORES_AT_ONCE = 1 << 21
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """RoPE on each head's dimensions from `first` on.
+
+    `angles` is contiguous, and holds each token's cosines and then its sines. The two numbers of
+    a pair are side by side if it `is_interleaved`, and else half the rotated dimensions apart.
+    """
+
+    angles: Floats
+    is_interleaved: bool
+    first: int = 0
+
+    def apply(self, heads: Floats) -> Floats:
+        cosines, sines = np.split(self.angles[:, None], 2, -1)
+        rotated = heads.copy()
+        part = rotated[..., self.first : self.first + self.angles.shape[1]]
+        low, high = (
+            (part[..., ::2], part[..., 1::2]) if self.is_interleaved else np.split(part, 2, -1)
+        )
+        low[...], high[...] = low * cosines - high * sines, high * cosines + low * sines
+        return rotated
+
+
+@dataclass(frozen=True, eq=False)
+class RopeStore(Operator):
+    """Normalizes and rotates the queries in place, and the keys on their way into the KV cache.
+
+    Without `keys`, nothing is stored: the layer reads another's cache. `values` may be `keys`.
+    """
+
+    batch: Batch
+    cache: KvLayer
+    queries: Floats
+    keys: Floats | None
+    values: Floats | None
+    rotation: Rotation | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+
+    def run_in_numpy(self) -> None:
+        self.queries[...] = self._rotated(self.queries, self.query_norm)
+        if self.keys is None:
+            return
+        stored = self._rotated(self.keys, self.key_norm)
+        if self.values is not None:
+            values = self.values if self.value_norm is None else self.value_norm.apply(self.values)
+            stored = np.concatenate([stored, values], -1)
+        for run in self.batch.runs:
+            for position, entry in zip(
+                self.batch.positions[run.rows], stored[run.rows], strict=True
+            ):
+                number, slot = divmod(position, PAGE_TOKENS)
+                _page(run.memory, self.cache, number)[:, slot, : entry.shape[1]] = entry
+
+    def _rotated(self, heads: Floats, norm: Norm | None) -> Floats:
+        heads = heads if norm is None else norm.apply(heads)
+        return heads if self.rotation is None else self.rotation.apply(heads)
+
+
+@dataclass(frozen=True, eq=False)
+class Attend(Operator):
+    """Causal attention to each token's own sequence. Neighbouring heads share a KV head.
+
+    Scores are multiplied by `scale`, and then soft-capped at `score_cap`. `sinks` has a score for
+    each head, which takes its share of the softmax and has no value.
+    """
+
+    batch: Batch
+    cache: KvLayer
+    queries: Floats
+    out: Floats
+    scale: float
+    score_cap: float | None = None
+    sinks: Floats | None = None
+
+    def run_in_numpy(self) -> None:
+        for run in self.batch.runs:
+            positions = self.batch.positions[run.rows]
+            window = self.cache.window or int(positions[-1]) + 1
+            live = np.arange(max(positions[0] - window + 1, 0), positions[-1] + 1)
+            keys, values = self._read(run.memory, int(live[0]), len(live))
+            at_once = max(1, _SCORES_AT_ONCE // (len(live) * self.queries.shape[1]))
+            for piece in pieces_of(len(positions), at_once):
+                some = slice(piece.start, piece.stop)
+                distances = positions[some, None] - live
+                is_seen = (distances >= 0) & (distances < window)
+                weights = self._weights(self.queries[run.rows][some], keys, is_seen)
+                attended = (weights @ values[:, None]).transpose(2, 0, 1, 3)
+                self.out[run.rows][some] = attended.reshape(len(piece), *self.out.shape[1:])
+
+    def _read(self, memory: CacheMemory, first: int, count: int) -> tuple[Floats, Floats]:
+        """The keys and the values of these positions, shaped [head, position, size]."""
+        numbers = range(first // PAGE_TOKENS, (first + count - 1) // PAGE_TOKENS + 1)
+        pages = [_page(memory, self.cache, number) for number in numbers]
+        stored = np.concatenate(pages, 1, dtype=np.float32)[:, first % PAGE_TOKENS :][:, :count]
+        values = stored if self.cache.values_are_keys else stored[..., self.cache.key_size :]
+        return stored[..., : self.cache.key_size], values[..., : self.cache.value_size]
+
+    def _weights(self, queries: Floats, keys: Floats, is_seen: NDArray[np.bool]) -> Floats:
+        """Shaped [KV head, head of its group, token, position]."""
+        grouped = queries.reshape(len(queries), len(keys), -1, queries.shape[2])
+        scores = grouped.transpose(1, 2, 0, 3) @ keys[:, None].swapaxes(2, 3) * self.scale
+        if self.score_cap:
+            scores = np.tanh(scores / self.score_cap) * self.score_cap
+        scores[..., ~is_seen] = -np.inf
+        if self.sinks is None:
+            return softmax(scores)
+        sinks = np.broadcast_to(self.sinks.reshape(len(keys), -1, 1, 1), (*scores.shape[:3], 1))
+        return softmax(np.concatenate([scores, sinks], -1))[..., :-1]
+
+
+def _page(memory: CacheMemory, layer: KvLayer, number: int) -> NDArray[Any]:
+    """A layer's part of a page, as [head, position, key and value]. Kernels have other orders."""
+    page = memory.table_of(layer).pages[number][layer.offset :][: layer.page_bytes]
+    return page.view(layer.dtype).reshape(layer.heads, PAGE_TOKENS, -1)

@@ -1,0 +1,85 @@
+"""The operators that read the model's matrices. All their buffers are contiguous."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpack.loaders.core.weight import FusedWeight
+from .activations import Gate, apply_gate
+from .base import Floats, Ids, Operator
+from .elementwise import Norm
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Matrices that share their input, or stacks of experts: x @ weight.T * scales + bias.
+
+    `bias` is shaped [expert, row], and the second `scales` [matrix, expert]. An ordinary matrix
+    counts as one expert.
+    """
+
+    weight: FusedWeight
+    bias: Floats | None = None
+    scales: Floats | None = None
+
+    def output_size(self, gate: Gate | None = None) -> int:
+        rows = self.weight.shape[-2]
+        return rows if gate is None else rows // 2
+
+    def finish(self, product: Floats, experts: Ids | int) -> Floats:
+        """Apply the scales and the bias of these experts."""
+        if self.scales is not None:
+            product *= np.repeat(self.scales.T[experts], self.weight.splits, -1)
+        if self.bias is not None:
+            product += self.bias[experts]
+        return product
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Operator):
+    """An embedding lookup: out = table[ids]."""
+
+    table: FusedWeight
+    ids: Ids
+    out: Floats
+
+    def run_in_numpy(self) -> None:
+        self.out[...] = self.table.weights[0].rows(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Operator):
+    """out = gate(linear(norm(x))) * scale + residual, for an RMSNorm. `out` may be `residual`."""
+
+    linear: Linear
+    x: Floats
+    out: Floats
+    norm: Norm | None = None
+    gate: Gate | None = None
+    scale: float = 1.0
+    residual: Floats | None = None
+
+    def run_in_numpy(self) -> None:
+        x = self.x if self.norm is None else self.norm.apply(self.x)
+        y = apply_gate(self.gate, self.linear.finish(self.linear.weight.matmul(x), 0)) * self.scale
+        self.out[...] = y if self.residual is None else y + self.residual
+
+
+@dataclass(frozen=True, eq=False)
+class RoutedMatmul(Operator):
+    """out[token, i] = gate(linear[ids[token, i]](x)) * weights[token, i].
+
+    `x` has a row for each token, or for each of its experts.
+    """
+
+    linear: Linear
+    x: Floats
+    ids: Ids
+    out: Floats
+    gate: Gate | None = None
+    weights: Floats | None = None
+
+    def run_in_numpy(self) -> None:
+        product = self.linear.weight.matmul(self.x, experts=self.ids)
+        y = apply_gate(self.gate, self.linear.finish(product, self.ids))
+        self.out[...] = y if self.weights is None else y * self.weights[..., None]

@@ -1,0 +1,58 @@
+"""What comes before and after the experts' matmuls. All buffers are contiguous."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpack.loaders.core.backend import RoutingRule
+from .activations import activate, softmax
+from .base import Floats, Ids, Operator
+
+# As in llama.cpp, weights are divided by at least float16's smallest normal number.
+LEAST_SUM = 2.0**-14
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Operator):
+    """Each token's experts, best first, and their weights. It may overwrite `logits`.
+
+    `correction` is added to the scores only to rank them. A group ranks by the sum of its best
+    two. Ties go to the lowest id.
+    """
+
+    logits: Floats
+    rule: RoutingRule
+    ids: Ids
+    weights: Floats
+    correction: Floats | None = None
+
+    def run_in_numpy(self) -> None:
+        rule = self.rule
+        scores = activate("sigmoid", self.logits) if rule.is_sigmoid else softmax(self.logits)
+        ranks = scores.copy() if self.correction is None else scores + self.correction
+        # NaN outranks every number, so that it reaches the weights.
+        ranks[np.isnan(ranks)] = np.inf
+        if rule.groups_used < rule.groups:
+            grouped = ranks.reshape(len(ranks), rule.groups, -1)
+            merits = np.sort(grouped)[..., -2:].sum(-1)
+            left_out = np.argsort(-merits, stable=True)[:, rule.groups_used :]
+            np.put_along_axis(grouped, left_out[..., None], -np.inf, 1)
+        self.ids[...] = np.argsort(-ranks, stable=True)[:, : rule.chosen]
+        weights = np.take_along_axis(scores, self.ids, -1)
+        if rule.normalizes:
+            weights /= np.maximum(weights.sum(-1, keepdims=True), LEAST_SUM)
+        self.weights[...] = weights * rule.scale
+
+
+@dataclass(frozen=True, eq=False)
+class SumExperts(Operator):
+    """out = the sum of terms[token, :] * scale + residual. `out` may be `residual`."""
+
+    terms: Floats
+    out: Floats
+    scale: float = 1.0
+    residual: Floats | None = None
+
+    def run_in_numpy(self) -> None:
+        total = self.terms.sum(1) * self.scale
+        self.out[...] = total if self.residual is None else total + self.residual
