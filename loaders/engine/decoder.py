@@ -141,7 +141,7 @@ class Decoder:
         return hidden
 
     def _embed_for_layers(self, step: Recorder, inputs: Inputs, hidden: Floats) -> Floats | None:
-        """Gemma 4's per-layer embeddings, shaped [token, layer, size]: a lookup and a projection."""
+        """Gemma 4's per-layer embeddings, as [token, layer, size]: a lookup and a projection."""
         size = self._config.layer_embedding_size
         if not size:
             return None

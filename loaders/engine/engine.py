@@ -88,7 +88,7 @@ class Engine:
     def hidden_states(self, feeds: Iterable[Feed], progress: Progress | None = None) -> Floats:
         """Add the tokens to their sequences, and return what the output layer takes.
 
-        They share steps, of at most `step_tokens`. `progress` gets the tokens done, and their total.
+        They share steps of at most `step_tokens`. `progress` gets the tokens done, and the total.
         """
         feeds = list(feeds)
         self._check(feeds)

@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 
 import qpack
-from qpack.loaders.cpu import catalog, compiler, engine
+from qpack.loaders.cpu import catalog, compiler, engine, program
 from qpack.loaders.cpu.compiler import Compiler, find_compilers
 from qpack.loaders.cpu.instruction_sets import INSTRUCTION_SETS, supported_instruction_sets
+from qpack.loaders.operators.batch import KvLayer
 from tests.support.commands import run_json
 from tests.support.cpu import LIMITS, load_on_cpu, worst_error
 from tests.support.models import random_blocks
@@ -42,12 +43,20 @@ def assert_multiplies(model):
     assert worst_error(model["w"].matmul(X), true_product(X, BLOCKS.values)) < LIMITS["exact"]
 
 
+def assert_runs_the_engine_s_operators(own):
+    shapes = [KvLayer(1, 80, 80, "float16"), KvLayer(1, 40, 32, "float32", values_are_keys=True)]
+    attentions = [program.attention_test(own.driver, shape) for shape in shapes]
+    for source, test in [program.operators_test(own.driver), *attentions]:
+        assert test.passes(*own.libraries([source]))
+
+
 @pytest.mark.matrix
 @by_name(SLOWER)
 def test_the_slower_instruction_sets_of_this_cpu_pass_the_self_tests(instructions):
     own = engine.CpuEngine(find_compilers(), instructions)
     assert all(own.kernel(format, "int8") for format in VARIED)
-    assert own.kernel("q4_k/mma16", "exact") and own.attention(80, "float16")
+    assert own.kernel("q4_k/mma16", "exact")
+    assert_runs_the_engine_s_operators(own)
 
 
 @pytest.mark.matrix
@@ -71,7 +80,7 @@ def test_ziglang_stands_in_for_a_missing_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert_multiplies(load_on_cpu(tmp_path, {"w": BLOCKS}))
     assert engine.find_engine().compiler.name == "ziglang"
-    assert engine.find_engine().attention(64, "float32")
+    assert_runs_the_engine_s_operators(engine.find_engine())
 
 
 @pytest.mark.parametrize("broken", [False, True], ids=["missing", "broken"])
