@@ -39,7 +39,9 @@ def describe_model(facts: Facts) -> ModelConfig:
         width=width,
         context=settings["max_position_embeddings"],
         mixers=tuple(_mixer(facts.at(layer)) for layer in facts.layers),
-        norm_epsilon=settings.get("rms_norm_eps", settings.get("layer_norm_epsilon")),
+        norm_epsilon=settings[
+            "rms_norm_eps" if "rms_norm_eps" in settings else "layer_norm_epsilon"
+        ],
         activation=activation,
         is_gated=record.forward.gates_feed_forward,
         routing=_routing(settings) if record.expert_gate else None,
