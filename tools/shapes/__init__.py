@@ -1,0 +1,1 @@
+"""GGUFs with the shapes and types of popular models, and random weights."""
