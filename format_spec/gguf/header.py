@@ -1,16 +1,19 @@
 """Parse a GGUF header, recording where its values are without decoding them."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpack.format_spec.artifact.validation import check_shape
 from qpack.format_spec.base import limits
 from qpack.format_spec.base.errors import FormatError
 from qpack.format_spec.base.input_file import InputFile
+from .strings import Offsets, Strings, leading_ends
 
 STRING, ARRAY = 8, 9
 _SCALARS = {
@@ -19,6 +22,11 @@ _SCALARS = {
 }  # fmt: skip
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = limits.MIB
+# Strings are found in bulk in a window of this size, which fits the processor's cache.
+_WINDOW_BYTES = 1 << 17
+# For fewer strings than this, a loop is faster. A window that gives fewer is followed by one.
+_FEW_STRINGS = 256
+_STRINGS_BETWEEN_TRIES = 8192
 
 
 @dataclass(frozen=True)
@@ -90,17 +98,56 @@ class _Cursor:
             raise FormatError(f"a metadata value has the unknown type {kind}; the file is damaged")
 
     def _skip_strings(self, count: int) -> None:
+        for _ in self._string_ends(count):
+            pass
+
+    def _string_ends(self, count: int) -> Iterator[Offsets]:
+        """Skip strings, and yield where they end, many at a time."""
         self._strings += count
         limits.enforce("the number of strings", self._strings, limits.MAX_STRINGS)
-        # A vocabulary has up to a million strings, so this loop lets struct check the bounds.
+        is_regular = True
+        while count:
+            if is_regular and count >= _FEW_STRINGS:
+                ends = self._ends_in_bulk()[:count]
+                is_regular = len(ends) >= _FEW_STRINGS
+            else:
+                ends = self._ends_one_by_one(min(count, _STRINGS_BETWEEN_TRIES))
+                is_regular = True
+            if len(ends):
+                self.skip(int(ends[-1]) - self.at)
+            count -= len(ends)
+            yield ends
+
+    def _ends_in_bulk(self) -> Offsets:
+        end = min(self.at + _WINDOW_BYTES, self._size, limits.MAX_GGUF_HEADER_BYTES)
+        self.need(end - self.at)
+        return leading_ends(self.data[self.at : end]) + np.int32(self.at)
+
+    def _ends_one_by_one(self, count: int) -> Offsets:
+        # A file may have millions of such strings, so this loop lets struct check the bounds.
         at, data, length_at = self.at, self.data, _LENGTH.unpack_from
+        ends = []
         for _ in repeat(None, count):
             try:
                 at += 8 + length_at(data, at)[0]
             except (struct.error, OverflowError):
                 self.need(at + 8 - self.at)
                 at += 8 + length_at(data, at)[0]
-        self.skip(at - self.at)
+            ends.append(at)
+        self.need(at - self.at)
+        return np.array(ends, np.int32)
+
+    def array(self) -> "Strings | NDArray[Any] | list[Any]":
+        """Strings and numbers stay views of the data."""
+        assert isinstance(self.data, bytes)
+        kind, count = self.number("<I"), self.number("<Q")
+        if kind == STRING:
+            start = np.array([self.at], np.int32)
+            return Strings(self.data, np.concatenate([start, *self._string_ends(count)]))
+        if kind in _SCALARS:
+            offset = self.skip(count * struct.calcsize(_SCALARS[kind]))
+            return np.frombuffer(self.data, _SCALARS[kind], count, offset)
+        return [self.value(kind) for _ in range(count)]
 
     def value(self, kind: int) -> Any:
         if kind == STRING:
@@ -108,11 +155,8 @@ class _Cursor:
             return self.data[start : self.at].decode(errors="surrogateescape")
         if kind != ARRAY:
             return self.number(_SCALARS[kind])
-        kind, count = self.number("<I"), self.number("<Q")
-        if kind in _SCALARS:
-            start = self.skip(count * struct.calcsize(_SCALARS[kind]))
-            return np.frombuffer(self.data[start : self.at], _SCALARS[kind]).tolist()
-        return [self.value(kind) for _ in range(count)]
+        items = self.array()
+        return items if isinstance(items, list) else items.tolist()
 
 
 def walk_header(source: bytes | InputFile) -> GgufHeader:
@@ -165,6 +209,14 @@ def decode_value(value: bytes | memoryview) -> Any:
     """Decode one of `GgufHeader.values`. Strings keep bytes that are not UTF-8 as surrogates."""
     cursor = _Cursor(bytes(value))
     return cursor.value(cursor.number("<I"))
+
+
+def view_array(header: bytes, value: slice) -> Strings | NDArray[Any] | None:
+    """One of `GgufHeader.values`, without decoding it, if it is an array of strings or numbers."""
+    cursor = _Cursor(header)
+    cursor.skip(value.start)
+    items = cursor.array() if cursor.number("<I") == ARRAY else None
+    return None if isinstance(items, list) else items
 
 
 def preview_value(value: memoryview, width: int = 80) -> str:

@@ -4,13 +4,17 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from .header import decode_value, walk_header
+from numpy.typing import NDArray
+
+from .header import decode_value, view_array, walk_header
+from .strings import Strings
 
 
 class Metadata(Mapping[str, Any]):
     def __init__(self, header: bytes) -> None:
         self._header = header
         self._decoded: dict[str, Any] = {}
+        self._arrays: dict[str, Strings | NDArray[Any] | None] = {}
 
     @cached_property
     def _spans(self) -> dict[str, slice]:
@@ -20,6 +24,12 @@ class Metadata(Mapping[str, Any]):
         if key not in self._decoded:
             self._decoded[key] = decode_value(self._header[self._spans[key]])
         return self._decoded[key]
+
+    def array(self, key: str) -> Strings | NDArray[Any] | None:
+        """An array of strings or numbers, which is not decoded into a list. None for any other."""
+        if key not in self._arrays:
+            self._arrays[key] = view_array(self._header, self._spans[key])
+        return self._arrays[key]
 
     def __contains__(self, key: object) -> bool:
         return key in self._spans

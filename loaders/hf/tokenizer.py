@@ -2,20 +2,33 @@
 
 from typing import Any
 
-from tokenizers import models
+import numpy as np
+from gguf import TokenType
+from tokenizers import models, processors
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from qpack.format_spec.base.errors import warn
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.tokenizer.build import build_backend, framing
+from qpack.loaders.models.tokenizer.build import build_backend, build_model
+from qpack.loaders.models.tokenizer.decoding import silencing_unused
+from qpack.loaders.models.tokenizer.merges import (
+    Merge,
+    fitting_merges,
+    has_contested_ties,
+    implied_merges,
+)
 from qpack.loaders.models.tokenizer.opening import tokenizer_name
-from qpack.loaders.models.tokenizer.recipe import read_recipe
+from qpack.loaders.models.tokenizer.recipe import Bpe, Recipe, read_recipe, warn_of_lost_scores
 from qpack.loaders.models.tokenizer.wrapped import load_with_transformers
 
 
 def read_tokenizer(header: Header, config: Any) -> Any:
     recipe = read_recipe(header, config.vocab_size)
+    warn_of_lost_scores(header, recipe)
     vocabulary = recipe.vocabulary
-    backend = build_backend(header, recipe)
+    ids = vocabulary.ids_of(np.arange(len(vocabulary.tokens)))
+    merges = _merges(header, recipe, ids)
+    model = build_model(recipe, ids, merges, ignore_merges=recipe.prefers_whole_words)
     # transformers treats a token with a role (BOS, EOS, ...) as special: it splits text there and
     # can skip it in decoding. So ordinary text gets no role.
     roles = {
@@ -25,8 +38,8 @@ def read_tokenizer(header: Header, config: Any) -> Any:
     }
     # transformers copies the backend through JSON, which takes a second with Llama 3's merges. So
     # they are attached afterwards.
-    complete = backend.model
-    backend.model = models.BPE(vocabulary.ids, [])
+    backend = build_backend(recipe, models.BPE(ids, []))
+    backend.decoder = silencing_unused(backend.decoder, vocabulary)
     tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_object=backend,
         add_bos_token=recipe.adds_bos,
@@ -38,9 +51,39 @@ def read_tokenizer(header: Header, config: Any) -> Any:
         padding_side="left",
         **roles,
     )
-    tokenizer.backend_tokenizer.model = complete
-    tokenizer.backend_tokenizer.post_processor = framing(recipe)
+    tokenizer.backend_tokenizer.model = model
+    tokenizer.backend_tokenizer.post_processor = _framing(recipe)
     return tokenizer
+
+
+def _merges(header: Header, recipe: Recipe, ids: dict[str, int]) -> list[Merge]:
+    model = recipe.model
+    if isinstance(model, Bpe):
+        return fitting_merges(model.merges.tolist(), ids)
+    merges = implied_merges(model.scores_of(ids))
+    normal = recipe.vocabulary.of_types(TokenType.NORMAL)
+    if has_contested_ties(
+        merges, model.scores_of({token: ids[token] for token in normal.values()})
+    ):
+        warn(
+            f"{header.path} gives tokens equal scores, so in transformers their order decides how "
+            "text is tokenized"
+        )
+    return merges
+
+
+def _framing(recipe: Recipe) -> Any:
+    """A post-processor that adds BOS and EOS by id, as the tokenizer may not know their roles."""
+
+    def framed(text: str, part: int) -> list[str]:
+        names = [*["bos_token"] * recipe.adds_bos, text, *["eos_token"] * recipe.adds_eos]
+        return [f"{name}:{part}" for name in names]
+
+    known = [
+        {"id": name, "ids": [index], "tokens": [recipe.vocabulary.tokens[index]]}
+        for name, index in recipe.roles.items()
+    ]
+    return processors.TemplateProcessing(framed("$A", 0), framed("$A", 0) + framed("$B", 1), known)
 
 
 def given_tokenizer(given: object) -> Any:

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from qpack.format_spec.artifact.manifest import Tensor
 from qpack.format_spec.base.errors import FormatError, printable
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.gguf.metadata import Metadata
+from qpack.format_spec.gguf.strings import Strings
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.store import Store
-from .ollama_forms import translate
+from .ollama_forms import Form, translate
 
 
 class UnsupportedModelError(FormatError):
@@ -68,6 +71,23 @@ class Header:
             return msgspec.convert(self.metadata[key], kind)
         except msgspec.ValidationError as error:
             self.refuse(f"its {key!r} is wrong: {error}")
+
+    def strings(self, key: str, default: Any = ...) -> Strings:
+        """Like `get`, for a long list of strings, which are not decoded."""
+        stored = self._array(key)
+        if isinstance(stored, Strings):
+            return stored
+        return Strings.of(self.get(key, list[str], default))
+
+    def numbers(self, key: str, kind: Any, default: Any = ...) -> NDArray[Any]:
+        """Like `get`, for a long list whose items are of the `kind` int or float."""
+        stored = self._array(key)
+        if isinstance(stored, np.ndarray) and stored.dtype.kind == np.dtype(kind).kind:
+            return stored
+        return np.array(self.get(key, list[kind], default)).astype(kind)
+
+    def _array(self, key: str) -> object:
+        return self.metadata.array(key) if isinstance(self.metadata, Form) else None
 
     def refuse(self, reason: str) -> NoReturn:
         raise UnsupportedModelError(self.path, reason) from None

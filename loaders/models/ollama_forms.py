@@ -13,8 +13,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from qpack.format_spec.artifact.manifest import Tensor
+from qpack.format_spec.gguf.metadata import Metadata
+from qpack.format_spec.gguf.strings import Strings
 
 _ARCHITECTURE, _PRE = "general.architecture", "tokenizer.ggml.pre"
+_TOKENS = "tokenizer.ggml.tokens"
 _ENCODERS = ("v.", "a.", "mm.", "model.vision_tower.")
 
 
@@ -33,7 +36,22 @@ class Form(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         key = self._full(key)
-        return self._changed[key] if key in self._changed else self._stored[self._stored_keys[key]]
+        value = self._changed[key] if key in self._changed else self._stored[self._stored_keys[key]]
+        return value.tolist() if isinstance(value, Strings) else value
+
+    def array(self, key: str) -> object:
+        """Like `get`, but a file's array stays `Strings` or a NumPy array."""
+        if key in self._changed or key not in self:
+            return self._changed.get(key)
+        if isinstance(self._stored, Metadata):
+            return self._stored.array(self._stored_keys[key])
+        return self[key]
+
+    def tokens(self) -> Strings | None:
+        tokens = self.array(_TOKENS)
+        if isinstance(tokens, list) and all(isinstance(token, str) for token in tokens):
+            return Strings.of(tokens)
+        return tokens if isinstance(tokens, Strings) else None
 
     def __contains__(self, key: object) -> bool:
         return self._full(str(key)) in self._stored_keys
@@ -124,9 +142,8 @@ def _gemma3(form: Form) -> None:
     if has_window and layers == 26:
         form.drop(".final_logit_softcapping")
     # The vocabulary may end with tokens for images, which have no embedding.
-    tokens, rows = form.get(key := "tokenizer.ggml.tokens"), form.rows("token_embd.weight")
-    if isinstance(tokens, list):
-        form.set(key, tokens[:rows])
+    if tokens := form.tokens():
+        form.set(_TOKENS, tokens.first(form.rows("token_embd.weight")))
 
 
 def _gemma4(form: Form) -> None:
@@ -207,8 +224,8 @@ def _lfm2(form: Form) -> None:
 def _llama(form: Form) -> None:
     """The first Llama 3 files name no pre-tokenizer."""
     if _lacks_pre(form):
-        tokens = form.get("tokenizer.ggml.tokens")
-        if isinstance(tokens, list) and tokens[128009:128010] == ["<|eot_id|>"]:
+        tokens = form.tokens()
+        if tokens and tokens.find("<|eot_id|>") == 128009:
             form.set(_PRE, "llama-bpe")
 
 

@@ -7,9 +7,7 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import Regex, decoders, pre_tokenizers
 
-from .vocabulary import MATCHED_WHOLE, Vocabulary
-
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+from .vocabulary import MATCHED_WHOLE, SPACE, Vocabulary
 
 # A temporary marker made of Unicode noncharacters, which are reserved for internal use.
 _VERBATIM = "\ufdd0\ufdef\ufdd0"
@@ -22,25 +20,27 @@ def byte_level_decoder(vocabulary: Vocabulary) -> Any:
     these tokens get a marker from outside that alphabet, which is removed afterwards.
     """
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-    added = vocabulary.of_types(*MATCHED_WHOLE)
-    steps: list[Any] = [decoders.ByteLevel()]
-    if misread := [word for word in added if not word.isascii() and set(word) <= alphabet]:
-        marking = decoders.Replace(Regex(rf"\A(?={_one_of(misread)})"), _VERBATIM)
-        steps = [marking, *steps, decoders.Replace(_VERBATIM, "")]
-    steps = [*_silencing_unused(vocabulary), *steps]
-    return decoders.Sequence(steps) if steps[1:] else steps[0]
+    added = vocabulary.of_types(*MATCHED_WHOLE).values()
+    misread = [word for word in added if not word.isascii() and set(word) <= alphabet]
+    if not misread:
+        return decoders.ByteLevel()
+    marking = decoders.Replace(Regex(rf"\A(?={_one_of(misread)})"), _VERBATIM)
+    return decoders.Sequence([marking, decoders.ByteLevel(), decoders.Replace(_VERBATIM, "")])
 
 
-def sentencepiece_decoder(vocabulary: Vocabulary, adds_space: bool) -> Any:
+def sentencepiece_decoder(adds_space: bool) -> Any:
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    stripping = [decoders.Strip(" ", left=1)] * adds_space
-    return decoders.Sequence([*_silencing_unused(vocabulary), *steps, *stripping])
+    if adds_space:
+        steps.append(decoders.Strip(" ", left=1))
+    return decoders.Sequence(steps)
 
 
-def _silencing_unused(vocabulary: Vocabulary) -> list[Any]:
+def silencing_unused(decoder: Any, vocabulary: Vocabulary) -> Any:
     """Decode UNUSED tokens to nothing. Making them special would also match them in input text."""
-    unused = vocabulary.of_types(TokenType.UNUSED)
-    return [decoders.Replace(Regex(rf"\A{_one_of(unused)}"), "")] if unused else []
+    if not (unused := vocabulary.of_types(TokenType.UNUSED)):
+        return decoder
+    silencing = decoders.Replace(Regex(rf"\A{_one_of(unused.values())}"), "")
+    return decoders.Sequence([silencing, decoder])
 
 
 def _one_of(tokens: Iterable[str]) -> str:

@@ -41,9 +41,9 @@ class Tokenizer(ABC):
     def control_tokens(self) -> dict[int, str]:
         """The tokens that `skip_special_tokens` leaves out, by their ids."""
 
-    def has_token(self, text: str) -> bool:
-        """Whether this text is one token."""
-        return len(self.encode(text, add_special_tokens=False)) == 1
+    def has_token(self, marker: str) -> bool:
+        """Whether a marker such as "</think>" is one token."""
+        return len(self.encode(marker, add_special_tokens=False)) == 1
 
     @cached_property
     def added_bos(self) -> int | None:

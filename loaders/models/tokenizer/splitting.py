@@ -57,6 +57,7 @@ _YOUTU_SCRIPTS = (
 _YOUTU = ("|".join(f"{_among(one)}+" for one in _YOUTU_SCRIPTS), _GPT4O.replace("{1,3}", ""))
 _BLOOM = r" ?[^()|.,!?\s\x{2026}\x{3002}\x{FF0C}\x{3001}\x{964}\x{6D4}\x{60C}]+"
 _FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")
+_DEFAULT = (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")
 
 # DeepSeek's regex lists its letters explicitly: roughly the cased letters of an older Unicode.
 _DEEPSEEK_LETTER = _among(
@@ -110,6 +111,7 @@ SPLITTINGS = {
         "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
         "kimi-k2": Splitting((_KIMI,)),
         "youtu": Splitting(_YOUTU, prefers_whole_words=True),
+        "default": Splitting(_DEFAULT),
         "falcon": Splitting(_FALCON),
         "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
         "viking": Splitting((_BLOOM, r"\p{N}")),

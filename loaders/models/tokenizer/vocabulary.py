@@ -3,7 +3,9 @@
 import re
 from functools import cached_property
 
+import numpy as np
 from gguf import TokenType
+from numpy.typing import NDArray
 
 from qpack.loaders.models.header import Header
 from .merges import halves
@@ -37,7 +39,10 @@ _CHANNEL_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _MARKER = re.compile(r"[▁_]?(<.+>|\[.+\])")
 _BARRED = re.compile(rf"<[|{_BAR}].+>")
+# The length of a character in UTF-8, by its first byte.
+_CHARACTER_BYTES = np.digitize(np.arange(256), [0, 0xC0, 0xE0, 0xF0]).astype(np.uint8)
 
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 SPECIAL = (TokenType.UNKNOWN, TokenType.CONTROL)
 MATCHED_WHOLE = (*SPECIAL, TokenType.USER_DEFINED)
 
@@ -47,13 +52,13 @@ class Vocabulary:
 
     def __init__(self, header: Header, embedding_rows: int) -> None:
         self._header = header
-        self.tokens: list[str] = header.get("tokenizer.ggml.tokens", list[str], [])[:embedding_rows]
+        self.tokens = header.strings("tokenizer.ggml.tokens", []).first(embedding_rows)
         self._count = len(self.tokens) or embedding_rows
         self._is_sentencepiece = header.get("tokenizer.ggml.model", str, None) == "llama"
 
-    @cached_property
-    def ids(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self.tokens)}
+    def ids_of(self, indices: NDArray[np.intp]) -> dict[str, int]:
+        """Some of the tokens, with their ids. If one is listed twice, the later id counts."""
+        return dict(zip(self.tokens.take(indices), indices.tolist(), strict=True))
 
     def named(self, role: str) -> int | None:
         """The id that the file gives a role, such as "bos". One out of range is ignored."""
@@ -75,8 +80,15 @@ class Vocabulary:
         """Whether the token is ordinary text or an added token, whatever role the file gives it."""
         return index is not None and bool(self.tokens) and self.types[index] not in SPECIAL
 
-    def of_types(self, *types: int) -> list[str]:
-        return [token for token, kind in zip(self.tokens, self.types, strict=True) if kind in types]
+    def of_types(self, *types: int) -> dict[int, str]:
+        indices = np.flatnonzero(np.isin(self.types, types))
+        return dict(zip(indices.tolist(), self.tokens.take(indices), strict=True))
+
+    def are_characters(self) -> NDArray[np.bool_]:
+        """Whether each token is a single character."""
+        first_bytes = self.tokens.prefixes.astype(np.uint8)
+        is_character: NDArray[np.bool_] = self.tokens.lengths() == _CHARACTER_BYTES[first_bytes]
+        return is_character
 
     @cached_property
     def stops(self) -> list[int]:
@@ -90,9 +102,9 @@ class Vocabulary:
         return [i for i in dict.fromkeys(found) if i is not None and i != self._end_of_reasoning]
 
     @cached_property
-    def types(self) -> list[int]:
+    def types(self) -> NDArray[np.int32]:
         """Token types, corrected: converters often mark a control token USER_DEFINED or NORMAL."""
-        types = list(self._stated_types)
+        types = self._stated_types.copy()
         controls = self._markers((*_STOP_TOKENS, *_MORE_CODE_MARKERS))
         controls += [index for role in _CODE_ROLES for index in self._unnamed(role)]
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
@@ -102,34 +114,36 @@ class Vocabulary:
                 controls += self._markers((self.tokens[index],))
         for index in controls:
             types[index] = TokenType.CONTROL
-        for index in (*map(self.ids.get, _CHANNEL_MARKERS), self._end_of_reasoning):
+        for index in (*map(self.tokens.find, _CHANNEL_MARKERS), self._end_of_reasoning):
             if index is not None:
                 types[index] = TokenType.USER_DEFINED
         return types
 
     @cached_property
-    def _stated_types(self) -> list[int]:
-        types: list[int] = self._header.get("tokenizer.ggml.token_type", list[int], [])
-        return types[: len(self.tokens)] + [TokenType.NORMAL] * (len(self.tokens) - len(types))
+    def _stated_types(self) -> NDArray[np.int32]:
+        stated = self._header.numbers("tokenizer.ggml.token_type", int, [])[: len(self.tokens)]
+        types = np.full(len(self.tokens), TokenType.NORMAL, np.int32)
+        types[: len(stated)] = stated
+        return types
 
     @cached_property
     def _end_of_reasoning(self) -> int | None:
         """The id of <|end|> where it ends only the reasoning, not the reply, as in gpt-oss."""
         for others in ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"}):
-            if others <= self.ids.keys():
-                return self.ids.get("<|end|>")
+            if all(token in self.tokens for token in others):
+                return self.tokens.find("<|end|>")
         return None
 
     def _unnamed(self, role: str) -> list[int]:
         return self._markers(_CODE_ROLES.get(role, ())) if self.named(role) is None else []
 
     def _markers(self, spellings: tuple[str, ...]) -> list[int]:
-        found = sorted(self.ids[token] for token in spellings if token in self.ids)
+        found = sorted(index for index in map(self.tokens.find, spellings) if index is not None)
         return [index for index in found if self._is_marker(index)]
 
     def _is_marker(self, index: int) -> bool:
         """Whether this is a control token, not a lookalike such as the HTML tag </s>."""
-        token, kind = self.tokens[index], self._stated_types[index]
+        token, kind = self.tokens[index], int(self._stated_types[index])
         if kind == TokenType.USER_DEFINED and index == self.named("eos"):
             return True
         if kind == TokenType.BYTE or not _MARKER.fullmatch(token):
@@ -138,16 +152,17 @@ class Vocabulary:
             return True
         if token in ("<s>", *_STOP_TOKENS) and index in (self.named("bos"), self.named("eos")):
             return True
-        if token == "</s>" and "</b>" in self.ids and self._stated_types[self.ids["</b>"]] == kind:
+        html_tag = self.tokens.find("</b>")
+        if token == "</s>" and html_tag is not None and self._stated_types[html_tag] == kind:
             return False
         return kind != TokenType.NORMAL or not self._is_merged(token)
 
     def _is_merged(self, token: str) -> bool:
-        pairs = halves(token, self.ids)
+        pairs = halves(token, self.tokens)
         if self._is_sentencepiece or not pairs:
             return bool(pairs)
-        merges = self._header.get("tokenizer.ggml.merges", list[str], [])
-        return not set(map(" ".join, pairs)).isdisjoint(merges)
+        merges = self._header.strings("tokenizer.ggml.merges", [])
+        return any(" ".join(pair) in merges for pair in pairs)
 
 
 def special_id(header: Header, role: str, embedding_rows: int) -> int | None:

@@ -18,6 +18,7 @@ from tests.support.vocabularies import (
     USER_DEFINED,
     byte_level,
     metadata_of,
+    own_tokenizer_of,
     sentencepiece,
     tokenizer_of,
 )
@@ -75,7 +76,7 @@ def merges_for(text):
     return [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
 
 
-def assert_same_ids(folder, keys, text):
+def llama_cpp_ids(folder, keys, text):
     writer = gguf.GGUFWriter(path := folder / "vocabulary.gguf", "llama")
     for key, value in metadata_of(keys).items():
         kind = gguf.GGUFValueType.UINT32 if key.endswith("_id") else None
@@ -85,7 +86,13 @@ def assert_same_ids(folder, keys, text):
     writer.close()
     command = ["llama-tokenize", "-m", path, "--ids", "--stdin", "--no-escape", "--log-disable"]
     printed = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
-    assert tokenizer_of(keys).encode(text) == json.loads(printed)
+    return json.loads(printed)
+
+
+def assert_same_ids(folder, keys, text):
+    expected = llama_cpp_ids(folder, keys, text)
+    assert tokenizer_of(keys).encode(text) == expected
+    assert own_tokenizer_of(keys).encode(text) == expected
 
 
 # Build 9222 lacks these, so test_tokenizer.py spells out what they do.
@@ -93,10 +100,11 @@ NEWER = ("glm5", "minicpm5", "ufakzeka", "tekken-num3", "mellum2", "domyn-edge",
 
 
 @pytest.mark.parametrize(
-    "pre", [name for name, one in SPLITTINGS.items() if one.is_byte_level and name not in NEWER]
+    "pre",
+    [None, *(name for name in SPLITTINGS if SPLITTINGS[name].is_byte_level and name not in NEWER)],
 )
 def test_byte_level_bpe(tmp_path, pre):
-    goes_by_case = r"\p{Lu}" in SPLITTINGS[pre].patterns[-1]
+    goes_by_case = r"\p{Lu}" in SPLITTINGS[pre or "default"].patterns[-1]
     text = text_of(CASELESS + BLANKS + CASED * (not goes_by_case))
     # For these two, llama.cpp does not even know the case of A to Z.
     text = text.lower() if pre in ("kimi-k2", "youtu") else text
@@ -123,6 +131,15 @@ def spaced_vocabulary(text):
 def test_sentencepiece(tmp_path, keys):
     text = text_of(CASELESS + CASED)
     assert_same_ids(tmp_path, sentencepiece(spaced_vocabulary(text)[0], ADDED) | keys, text)
+
+
+@pytest.mark.parametrize("distinct_scores", [2, 30])
+def test_of_equal_scores_the_leftmost_pair_merges(tmp_path, distinct_scores):
+    text = text_of(CASELESS + CASED)
+    choose = random.Random(0).randrange
+    pieces = {piece: -float(choose(distinct_scores)) for piece in spaced_vocabulary(text)[0]}
+    keys = sentencepiece(pieces, ADDED)
+    assert own_tokenizer_of(keys).encode(text) == llama_cpp_ids(tmp_path, keys, text)
 
 
 @pytest.mark.parametrize(

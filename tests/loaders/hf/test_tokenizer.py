@@ -152,10 +152,9 @@ def test_chat_templates_come_from_the_file(tmp_path):
     assert tokenizer.apply_chat_template(messages, chat_template="rag", tokenize=False) == "user"
 
 
-def test_an_unnamed_pre_tokenizer_warns(tmp_path):
-    with pytest.warns(qpack.QpackWarning, match="GPT-2's is used"):
-        _, tokenizer = load(tmp_path, {"ggml.pre": None})
-    assert pieces_of(tokenizer, "a the") == "a Ġthe"
+def test_a_file_that_names_no_pre_tokenizer_has_the_default_one(tmp_path):
+    _, tokenizer = load(tmp_path, byte_level(["Ġ (", "3 4", "1 2"], pre=None))
+    assert pieces_of(tokenizer, " (1234") == "Ġ ( 12 3 4"
 
 
 @pytest.mark.parametrize("pre", ["tekken", "gpt-4o"])
@@ -166,25 +165,24 @@ def test_a_capital_starts_a_word_in_any_script(pre):
 
 def test_a_merge_without_a_token_is_skipped_and_a_repeated_one_keeps_its_rank():
     keys = byte_level(["a b", "b c"]) | {"ggml.merges": ["a b", "q z", "b c", "a b", ""]}
-    with pytest.warns(qpack.QpackWarning, match="skipped: 'q z' and 1 more"):
-        assert pieces_of(tokenizer_of(keys), "abcqz") == "ab c q z"
+    assert pieces_of(tokenizer_of(keys), "abcqz") == "ab c q z"
 
 
 def test_equal_scores_warn_only_where_they_compete():
     letters = dict.fromkeys("▁abcd", 0.0)
-    apart = sentencepiece(letters | {"ab": -1.0, "cd": -1.0})
+    apart = sentencepiece(letters | {"ab": -1.0, "cd": -1.0, "da": -2.0})
     assert pieces_of(tokenizer_of(apart), "abcd") == "<s> ▁ ab cd"
     with pytest.warns(qpack.QpackWarning, match="equal scores"):
-        tokenizer = tokenizer_of(sentencepiece(letters | {"bc": -1.0, "ab": -1.0}))
+        tokenizer = tokenizer_of(sentencepiece(letters | {"bc": -1.0, "ab": -1.0, "da": -2.0}))
     assert pieces_of(tokenizer, "abc") == "<s> ▁ a bc"
 
 
-def test_text_is_composed_if_the_file_says_so():
+def test_text_is_normalized_as_the_file_says():
     composed = tokenizer_of(byte_level(**{"normalizer.nfc": True}))
     assert pieces_of(composed, "e\u0301") == "Ã ©"
     assert pieces_of(tokenizer_of(byte_level()), "e\u0301") == "e Ì ģ"
-    with pytest.warns(qpack.QpackWarning, match="normalizer.lowercase"):
-        tokenizer_of(byte_level(**{"normalizer.lowercase": True}))
+    assert pieces_of(tokenizer_of(byte_level(**{"normalizer.lowercase": True})), "HE") == "he"
+    assert pieces_of(tokenizer_of(byte_level(**{"normalizer.strip_accents": True})), "hé") == "he"
 
 
 @pytest.mark.parametrize(
@@ -195,6 +193,7 @@ def test_text_is_composed_if_the_file_says_so():
         ({"ggml.pre": "newer"}, "pre-tokenizer 'newer' is unknown.*tokenizer="),
         ({"ggml.merges": None}, "has no 'tokenizer.ggml.merges'"),
         ({"ggml.merges": ["x y"]}, "merge 'x y'"),
+        ({"ggml.normalizer.nfkc": True}, "normalizer.nfkc.*tokenizer="),
         ({"ggml.metaspace.prepend_scheme": "first"}, "prepend_scheme"),
         ({"ggml.tokens": TOKENS * 2}, "522 tokens for 320 rows"),
         ({"ggml.tokens": [b"\xff", *map(str.encode, TOKENS[1:])]}, "UTF-8"),
