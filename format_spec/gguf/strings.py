@@ -59,8 +59,8 @@ class Strings:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> str:
-        start, end = self._bounds[index : index + 2].tolist()
-        return self._data[start + LENGTH_BYTES : end].decode(errors="surrogateescape")
+        start = self._bounds[index] + LENGTH_BYTES
+        return self._data[start : self._bounds[index + 1]].decode(errors="surrogateescape")
 
     def __contains__(self, string: object) -> bool:
         return isinstance(string, str) and self.find(string) is not None
