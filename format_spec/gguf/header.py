@@ -26,7 +26,7 @@ _READ_BYTES = limits.MIB
 _WINDOW_BYTES = 1 << 17
 # For fewer strings than this, a loop is faster. A window that gives fewer is followed by one.
 _FEW_STRINGS = 256
-_STRINGS_BETWEEN_TRIES = 8192
+_STRINGS_BETWEEN_TRIES = 1 << 15
 
 
 @dataclass(frozen=True)

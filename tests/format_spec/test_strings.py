@@ -39,9 +39,9 @@ def words(count):
 
 @pytest.mark.parametrize("awkward_count", [0, 9, 300])
 def test_every_string_is_read_and_found(tmp_path, awkward_count):
-    written = words(40_000)
+    written = words(80_000)
     for index in range(awkward_count):
-        written.insert(index * 4999 % 40_001, AWKWARD[index % len(AWKWARD)])
+        written.insert(index * 4999 % 80_001, AWKWARD[index % len(AWKWARD)])
     expected = [string.decode(errors="surrogateescape") for string in written]
     metadata = Metadata(header_with(tmp_path, written))
     assert (metadata["strings"], metadata["after"]) == (expected, "end")
