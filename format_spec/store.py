@@ -1,6 +1,7 @@
 """One way to read a model: a GGUF, an artifact, or a weightless artifact with its source."""
 
 import io
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ import zstandard
 from .artifact.checksums import LoadTimeChecksums, ManifestChecksums
 from .artifact.container import Container, read_container, rest_entry_name, tensor_entry_name
 from .artifact.manifest import Chunks, Manifest, Tensor
-from .artifact.scales import ScaleWatch
+from .artifact.scales import ALLOW_NONFINITE, ScaleWatch
 from .artifact.transforms import Tiling, trace
 from .base.digests import Bytes
 from .base.errors import DamageError, FormatError, UsageError
@@ -33,12 +34,15 @@ class Store:
     A plain GGUF looks like a weightless artifact with no transforms and no checksums.
     """
 
-    def __init__(self, path: StrPath, source: StrPath | None = None) -> None:
+    def __init__(
+        self, path: StrPath, source: StrPath | None = None, allow_nonfinite: bool = False
+    ) -> None:
         self.path = as_path(path, "the model")
         self.given_source = None if source is None else as_path(source, "source")
         self._container: Container | None = None
         self._opened: list[InputFile] = []
         self._scales: ScaleWatch | None = None
+        self._allows_nonfinite = allow_nonfinite or os.environ.get(ALLOW_NONFINITE) == "1"
         self._recorded = LoadTimeChecksums()
         self._check = self._recorded.check
         with ExitStack() as unless_opened:
@@ -70,7 +74,7 @@ class Store:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Warn of infinite or NaN scales in the chunks that are read inside this block.
+        """Refuse infinite or NaN scales in the chunks read in this block, or if allowed, warn.
 
         For a plain GGUF, also record those chunks' checksums, which every later read must match.
         """
@@ -80,7 +84,10 @@ class Store:
             yield
         finally:
             self._scales, self._recorded.is_recording = None, False
-        scales.report()
+        if self._allows_nonfinite:
+            scales.report()
+        else:
+            scales.refuse()
 
     @property
     def is_artifact(self) -> bool:
@@ -149,19 +156,32 @@ class Store:
         """A chunk in its stored layout: checked, decompressed, and in `buffer` if one is given."""
         span = tensor.chunks.span(index)
         out = np.empty(len(span), np.uint8) if buffer is None else buffer[: len(span)]
-        what = f"tensor {tensor.name!r}"
-        if self.manifest.weightless:
-            file = self._sources[tensor.file]
-            file.read_into(out.data, tensor.offset + span.start)
-            self._check(file, what, tensor.chunks, index, out)
+        if not tensor.chunks.frames:
+            self.file_of(tensor).read_into(out.data, self.offset_of(tensor) + span.start)
+            self.check_chunk(tensor, index, out)
         else:
+            what = f"tensor {tensor.name!r}"
             self._read_stored(tensor_entry_name(tensor), what, tensor.chunks, index, out)
+            self._look_at_scales(tensor, span, out)
+        return out
+
+    def offset_of(self, tensor: Tensor) -> int:
+        """Where the tensor's chunks start in `file_of` it."""
+        if self.manifest.weightless:
+            return tensor.offset
+        return self.chunk_offset(tensor_entry_name(tensor), tensor.chunks, 0)
+
+    def check_chunk(self, tensor: Tensor, index: int, chunk: Bytes) -> None:
+        """Check an uncompressed chunk that is in memory already, as `read_chunk` would."""
+        self._check(self.file_of(tensor), f"tensor {tensor.name!r}", tensor.chunks, index, chunk)
+        self._look_at_scales(tensor, tensor.chunks.span(index), chunk)
+
+    def _look_at_scales(self, tensor: Tensor, span: range, chunk: Bytes) -> None:
         if (scales := self._scales) and tensor.type.decodable:
             if tiling := self.stored_tiling(tensor):
-                scales.look_at_tiles(tensor, tiling, tiling.tile_rows_in(span), out)
+                scales.look_at_tiles(tensor, tiling, tiling.tile_rows_in(span), chunk)
             else:
-                scales.look(tensor, span.start, out)
-        return out
+                scales.look(tensor, span.start, chunk)
 
     def read_source_chunk(self, tensor: Tensor, index: int) -> Bytes:
         """Read a chunk and unpack it into the original GGUF bytes, those of `source_span`."""

@@ -16,19 +16,19 @@ from qpack.format_spec.base.errors import (
     FallbackWarning,
     QpackWarning,
     UsageError,
-    first_and_more,
     warn,
 )
 from qpack.format_spec.base.globs import as_globs, first_matches
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.base.sizes import parse_size
+from qpack.format_spec.base.workers import Progress
 from qpack.format_spec.gguf.metadata import Metadata
-from qpack.format_spec.layouts.shipped import RAW
 from qpack.format_spec.layouts.targets import parse_arch
 from qpack.format_spec.store import Store
-from .core.advice import describe_concerns, describe_pinned_dense
+from .core.advice import describe_concerns, describe_converting, describe_pinned_dense
 from .core.backend import Backend, Binder
 from .core.model import Model
+from .core.offload import bytes_at
 from .core.parts import Part, Shard, Slice
 from .core.placement import Concern, Cpu, Gpu, Home, Placement
 from .core.plan import ACTIVATIONS, Planner
@@ -38,14 +38,9 @@ from .cpu.backend import CpuBackend
 from .cpu.binder import CpuBinder
 from .cpu.compiler import KernelError
 from .cpu.engine import find_engine
+from .cpu.free_memory import available_memory, require_memory
 from .cpu.threads import thread_count
 from .gpu import discovery
-from .gpu.backend import GpuBackend, RangeExceededError
-from .gpu.catalog import MOVE_BYTES
-from .gpu.checks.listing import first_kernels
-from .gpu.checks.self_test import self_tests
-from .gpu.matmul.binder import GpuBinder
-from .gpu.runtime.device import Device
 from .sources import locate
 
 
@@ -61,6 +56,8 @@ def load(
     threads: int | None = None,
     activations: str = "exact",
     gpu_memory: int | str | None = None,
+    allow_nonfinite: bool = False,
+    progress: Progress | None = None,
 ) -> Model:
     """Load an artifact (a .qpack file) or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
 
@@ -77,9 +74,24 @@ def load(
 
     `gpu_memory`, in bytes or like "10GiB", is the most that weights may take on a GPU, with the
     expert cache. The rest stay in pinned host memory, and give the same results.
+
+    A scale that is infinite or NaN is an error, or with `allow_nonfinite` a warning. `progress` is
+    called with the bytes done and the total bytes.
     """
     choose = partial(_choose_parts, only=only, shards=shards)
-    return _load(path, device, choose, source, on_mismatch, arch, threads, activations, gpu_memory)
+    return _load(
+        path,
+        device,
+        choose,
+        source,
+        on_mismatch,
+        arch,
+        threads,
+        activations,
+        gpu_memory,
+        allow_nonfinite,
+        progress,
+    )
 
 
 def load_slices(
@@ -111,7 +123,11 @@ def _load(
     threads: int | None = None,
     activations: str = "exact",
     gpu_memory: int | str | None = None,
+    allow_nonfinite: bool = False,
+    progress: Progress | None = None,
 ) -> Model:
+    if not (progress is None or callable(progress)):
+        raise UsageError(f"progress must be a function, not {progress!r}")
     limit = None if gpu_memory is None else parse_size(gpu_memory)
     if arch not in (None, "native"):
         parse_arch(str(arch))
@@ -121,7 +137,7 @@ def _load(
     path, source = locate(path, source)
     started = time.perf_counter()
     with ExitStack() as unless_loaded:
-        store = unless_loaded.enter_context(Store(path, source))
+        store = unless_loaded.enter_context(Store(path, source, allow_nonfinite))
         parts = choose_parts(store)
         store.open_sources()
         planner = Planner(
@@ -133,7 +149,9 @@ def _load(
             gpu_memory=limit,
         )
         if gpu:
-            planner, placements = _plan_for_gpu(planner, parts, gpu, arch)
+            from . import load_on_gpu
+
+            planner, placements = load_on_gpu.plan_for_gpu(planner, parts, gpu, arch)
         else:
             planner, placements = _plan_for_cpu(planner, parts, cpu)
         for message, category in _warnings(store, planner, placements):
@@ -143,10 +161,12 @@ def _load(
         metadata = Metadata(store.read_gguf_header(0))
         backend: Backend
         if isinstance(planner.processor, Cpu):
-            backend = CpuBackend(store, placements, planner.processor)
+            backend = CpuBackend(store, placements, planner.processor, progress)
         else:
             assert gpu is not None
-            backend, planner, placements = _upload(store, planner, placements, gpu)
+            backend, planner, placements = load_on_gpu.upload(
+                store, planner, placements, gpu, progress
+            )
         weakref.finalize(backend, store.close)
         unless_loaded.pop_all()
     seconds = time.perf_counter() - started
@@ -177,8 +197,9 @@ def _choose_parts(store: Store, only: object, shards: Mapping[str, Shard] | None
 def _plan_for_cpu(
     planner: Planner, parts: Sequence[Part], cpu: Cpu
 ) -> tuple[Planner, list[Placement]]:
-    """Plan for the CPU. If any kernel fails to compile or to self-test, all tensors use NumPy."""
-    placements = [planner.place(part) for part in parts]
+    """Plan for the CPU. If no toolchain gives some kernel, all tensors use NumPy."""
+    planner = replace(planner, free_ram=available_memory())
+    placements = planner.place_all(parts)
     if not (formats := [one.format for one in placements if one.home is not Home.FILE]):
         return planner, placements
     try:
@@ -186,61 +207,15 @@ def _plan_for_cpu(
         engine.prepare(formats, cpu.activations)
     except KernelError as error:
         planner = replace(planner, processor=Cpu(cpu.threads, fault=str(error)))
-        return planner, [planner.place(part) for part in parts]
+        return planner, planner.place_all(parts)
+    try:
+        require_memory(bytes_at(Home.MEMORY, placements), f"the weights of {planner.path}")
+    except DeviceError as error:
+        if all(part.is_whole for part in parts):
+            raise DeviceError(f"{error}; {describe_converting(planner)}") from None
+        raise
     cpu = msgspec.structs.replace(cpu, instruction_set=engine.instructions.name)
     return replace(planner, processor=cpu), placements
-
-
-def _plan_for_gpu(
-    planner: Planner, parts: Sequence[Part], device: Device, arch: str | None
-) -> tuple[Planner, list[Placement]]:
-    """Plan for a GPU, dropping layout families that fail their self-tests until the rest pass."""
-    gpu = Gpu(discovery.arch_to_plan_for(device, arch))
-    while True:
-        planner = replace(planner, processor=gpu)
-        placements = planner.place_all(parts)
-        if planner.on_mismatch == "error":
-            for concern, message in describe_concerns(planner, placements).items():
-                if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
-                    raise DeviceError(f"{planner.path} does not match this GPU. {message}")
-        if not (failed := _failed_families(device, gpu.arch, placements)):
-            return planner, placements
-        gpu = Gpu(gpu.arch, gpu.failed | failed)
-
-
-def _failed_families(device: Device, arch: int, placements: Sequence[Placement]) -> frozenset[str]:
-    tests, failed = self_tests(device), set()
-    for layout, is_moved in dict.fromkeys((p.layout, p.is_moved) for p in placements if p.layout):
-        floor, decoding = first_kernels(layout, arch)
-        if layout.variant == RAW:
-            tests.require(floor)
-        elif any(map(tests.fault, [floor, *[MOVE_BYTES] * is_moved])) or all(
-            map(tests.fault, decoding)
-        ):
-            failed.add(layout.family)
-    return frozenset(failed)
-
-
-def _upload(
-    store: Store, planner: Planner, placements: list[Placement], gpu: Device
-) -> tuple[Backend, Planner, list[Placement]]:
-    """Upload the weights, and return the backend with the final plan.
-
-    A tensor that does not fit float16 is found only as it is read. In that rare case the load
-    starts again, with the tensor expanded to float32.
-    """
-    assert planner.gpu is not None
-    try:
-        return (
-            GpuBackend(store, placements, gpu, planner.gpu.arch, planner.gpu_memory),
-            planner,
-            placements,
-        )
-    except RangeExceededError as error:
-        planner = replace(planner, beyond_float16=error.names)
-        names = first_and_more(sorted(map(repr, error.names)))
-    warn(f"{store.path}: {names}: outside float16's range, so expanded to float32", FallbackWarning)
-    return _upload(store, planner, planner.place_all(p.part for p in placements), gpu)
 
 
 def _warnings(
@@ -261,4 +236,6 @@ def binder_for(processor: Gpu | Cpu, index: int | None) -> Binder:
     """The Binder for a processor. For a GPU, `index` is its CUDA device index."""
     if isinstance(processor, Cpu):
         return CpuBinder(processor)
-    return GpuBinder(discovery.open_gpu(index), processor.arch)
+    from . import load_on_gpu
+
+    return load_on_gpu.binder_for(processor, index)

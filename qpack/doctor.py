@@ -45,12 +45,38 @@ class Finding(msgspec.Struct, frozen=True):
     fix: str | None = None
 
 
+_NO_CARD = Finding("GPU", None, "no NVIDIA GPU was found")
+
+
 class Diagnosis(msgspec.Struct, frozen=True):
+    """Whether `device`, "cuda" or "cpu", is `ready`. What the other one lacks is no problem."""
+
     ready: bool
     findings: list[Finding]
+    device: str
 
 
-def diagnose(index: int | None, every_kernel: bool, announce: Callable[[str], None]) -> Diagnosis:
+def diagnose(
+    device: str, index: int | None, every_kernel: bool, announce: Callable[[str], None]
+) -> Diagnosis:
+    """`device` is "cuda", "cpu", or "auto" for the one that the other commands would take."""
+    findings = []
+    if device != "cpu":
+        findings, gpu = _check_gpu(index, every_kernel, announce)
+        if device == "auto" and _would_be_taken(gpu):
+            device = "cuda"
+        elif device == "auto":
+            device = "cpu"
+            has_card = gpu is not None or bool(install.list_cards())
+            findings = list(map(_as_advice, findings)) if has_card else [_NO_CARD]
+        findings.append(_check_server())
+    findings.append(_check_cpu(every_kernel, is_needed=device == "cpu"))
+    return Diagnosis(all(finding.ok is not False for finding in findings), findings, device)
+
+
+def _check_gpu(
+    index: int | None, every_kernel: bool, announce: Callable[[str], None]
+) -> tuple[list[Finding], Device | None]:
     cupy, gpu, cause = _check_cupy(), None, "CuPy is not ready"
     libraries = _check_libraries() if cupy.ok else Finding("NVRTC", None, "it comes with CuPy")
     if libraries.ok:
@@ -64,10 +90,23 @@ def diagnose(index: int | None, every_kernel: bool, announce: Callable[[str], No
         findings.append(_check_self_tests(gpu, every_kernel, announce))
     else:
         findings.append(Finding("known answers", None, "not checked"))
-    ready = all(finding.ok is not False for finding in findings)
-    return Diagnosis(
-        ready, [*findings, _check_server(), _check_cpu(every_kernel, is_needed=not ready)]
-    )
+    return findings, gpu
+
+
+def _would_be_taken(gpu: Device | None) -> bool:
+    """As `--device auto` decides. It also takes a GPU whose CuPy is too old to be checked here."""
+    try:
+        if gpu is None:
+            gpu = discovery.open_gpu(None)
+        discovery.arch_to_plan_for(gpu, None)
+    except DeviceError:
+        return False
+    torch = sys.modules.get("torch") if install.installed_versions("torch") else None
+    return torch is None or bool(torch.cuda.is_available())
+
+
+def _as_advice(finding: Finding) -> Finding:
+    return msgspec.structs.replace(finding, ok=None) if finding.ok is False else finding
 
 
 def _check_cpu(every_kernel: bool, is_needed: bool) -> Finding:
@@ -78,9 +117,9 @@ def _check_cpu(every_kernel: bool, is_needed: bool) -> Finding:
         for activations in ACTIVATIONS if every_kernel else ["exact"]:
             engine.prepare(every_format() if every_kernel else ["q4_k/mma16"], activations)
     except KernelError as error:
-        cause, _, fix = str(error).rpartition("; ")
-        found = f"{cpu_name()}: NumPy, about a hundred times slower, since {cause}"
-        return Finding("CPU", False if is_needed else None, found, _FIXES.get(fix, fix))
+        found = f"{cpu_name()}: NumPy, about a hundred times slower, since {error.cause}"
+        fix = _FIXES.get(error.fix, error.fix)
+        return Finding("CPU", False if is_needed else None, found, fix)
     path = f"{engine.instructions.name} kernels from {engine.compiler.name}"
     return Finding("CPU", True, f"{cpu_name()}: {path}, {threads} thread{'s' * (threads != 1)}")
 

@@ -77,7 +77,7 @@ def steps(folder: Path) -> Iterator[Step]:
     yield Step("switches_benchmark", [*qpack, *switches], 150)
     recorder = [sys.executable, "-m", "tools.instruction_answers", str(folder)]
     yield Step("instruction_answers", recorder, 20)
-    yield Step("doctor", [*qpack, "doctor"], 50)
+    yield Step("doctor", [*qpack, "doctor", "--device", "cuda"], 50)
     workers = min(8, os.cpu_count() or 1)
     parallel = ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
     wanted = "kernel and not interpreted and not real_model and not matrix"

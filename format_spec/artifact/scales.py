@@ -6,18 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.base.digests import Bytes
-from qpack.format_spec.base.errors import warn
+from qpack.format_spec.base.errors import DamageError, Wording, warn
 from qpack.format_spec.layouts import moves
-from qpack.format_spec.layouts.ggml_types import GgmlType
+from qpack.format_spec.layouts.ggml_types import GgmlType, decode
 from qpack.format_spec.layouts.types import record_of
 from .manifest import Tensor
 from .transforms import Tiling
 
 _NOT_FINITE = 0x7C
+# The environment variable that lets every load in a process, and in its children, go ahead.
+ALLOW_NONFINITE = "QPACK_ALLOW_NONFINITE"
 
 
 class ScaleWatch:
-    """Collects bad scales from any thread, in any order. `report` warns once for each tensor."""
+    """Collects bad scales from any thread, in any order, to `report` or to `refuse` them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -25,7 +27,10 @@ class ScaleWatch:
 
     def look(self, tensor: Tensor, start: int, blocks: Bytes) -> None:
         """Check `blocks`, which are the GGUF tensor's bytes from offset `start` on."""
-        if (bad := first_bad_scale(tensor.type, blocks)) is None:
+        # Such a tensor holds second scales, by which a matrix or its experts are multiplied.
+        holds_scales = tensor.name.endswith(".scale") and tensor.type.block_weights == 1
+        find = _first_bad_number if holds_scales else first_bad_scale
+        if (bad := find(tensor.type, blocks)) is None:
             return
         block = start // tensor.type.block_bytes + bad
         with self._lock:
@@ -40,10 +45,33 @@ class ScaleWatch:
             self.look(tensor, start, tiling.undo(tiles, tile_rows))
 
     def report(self) -> None:
+        for problem in self._problems():
+            warn(problem)
+
+    def refuse(self) -> None:
+        if not (problems := self._problems()):
+            return
+        others = f", as do {len(problems) - 1} more" if problems[1:] else ""
+        argument = "" if Wording.is_command_line else "pass allow_nonfinite=True or "
+        raise DamageError(
+            f"{problems[0]}{others}, so results would be wrong. Get another copy of the model; or "
+            f"to load it anyway, {argument}set {ALLOW_NONFINITE}=1"
+        )
+
+    def _problems(self) -> list[str]:
+        problems = []
         for block, tensor in sorted(self._found.values(), key=lambda f: (f[1].file, f[1].offset)):
             expert, row = divmod(block // tensor.blocks, tensor.rows)
             where = f"row {row}" + (f" of expert {expert}" if len(tensor.shape) > 2 else "")
-            warn(f"tensor {tensor.name!r} has a scale that is not finite, first in {where}")
+            problems.append(
+                f"tensor {tensor.name!r} has a scale that is not finite, first in {where}"
+            )
+        return problems
+
+
+def _first_bad_number(kind: GgmlType, data: Bytes) -> int | None:
+    bad = ~np.isfinite(decode(kind, data))
+    return int(bad.argmax()) if bad.any() else None
 
 
 def first_bad_scale(kind: GgmlType, blocks: Bytes) -> int | None:

@@ -11,7 +11,10 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 
 def digest(data: bytes | memoryview) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+    # Not every release of xxhash lets go of the GIL in its one-call functions.
+    running = running_digest()
+    running.update(data)
+    return running.hexdigest()
 
 
 def running_digest() -> xxhash.xxh3_128:

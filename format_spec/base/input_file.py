@@ -17,6 +17,12 @@ _SIGNS_OF_CHANGE = ("st_size", "st_mtime_ns", "st_ctime_ns")
 # Either mark is enough, so that an artifact with one damaged byte is still recognised.
 _ARTIFACT_MARKS = (b'{"__metadata__":{"qpack.digest":"', b'","qpack.manifest":"')
 
+# Keeps a file open while its descriptor is copied. No child may inherit it from a busy thread.
+_CLOSING = threading.RLock()
+os.register_at_fork(
+    before=_CLOSING.acquire, after_in_parent=_CLOSING.release, after_in_child=_CLOSING.release
+)
+
 
 def as_path(given: object, what: str) -> Path:
     try:
@@ -33,7 +39,7 @@ class InputFile:
 
     def __init__(self, path: StrPath, stays_open: bool = True) -> None:
         self.path = Path(path)
-        self._lock, self._closed = threading.RLock(), False
+        self._closed = False
         with os_errors(f"read {self.path}"):
             # Checked first, since opening a pipe would wait for its writer.
             if not stat.S_ISREG(mode := self.path.stat().st_mode):
@@ -50,7 +56,7 @@ class InputFile:
     def descriptor(self) -> Iterator[int]:
         """A private descriptor, so that a concurrent `close` cannot free its number for reuse."""
         with os_errors(f"read {self.path}"):
-            with self._lock:
+            with _CLOSING:
                 if self._closed:
                     raise QpackError(f"{self.path} is closed")
                 if self._reopen_at:
@@ -65,7 +71,7 @@ class InputFile:
                 os.close(fd)
 
     def close(self) -> None:
-        with self._lock:
+        with _CLOSING:
             self._closed = True
             self._file.close()
 

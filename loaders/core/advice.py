@@ -8,6 +8,7 @@ from qpack.format_spec.artifact.manifest import REQUIRES_ZSTD
 from qpack.format_spec.base.errors import Wording, first_and_more
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.gguf.shards import retargeted_name
+from qpack.format_spec.layouts.targets import DEFAULT_ARCH
 from .offload import pinned_dense
 from .placement import Concern, Placement
 from .plan import Planner
@@ -38,6 +39,16 @@ def describe_pinned_dense(planner: Planner, placements: Sequence[Placement]) -> 
     ]
 
 
+def describe_converting(planner: Planner) -> str:
+    """How to get an artifact that the CPU multiplies as it lies."""
+    command = ["qpack", "convert", str(planner.path)]
+    command += ["--source", str(planner.source)] if planner.source else []
+    if planner.manifest.target.family:
+        command += ["--arch", DEFAULT_ARCH]
+        command += ["-o", str(planner.path.with_name(retargeted_name(planner.path, "cpu")))]
+    return f"`{shlex.join(command)}` makes an artifact that needs no copy in memory"
+
+
 def _advice(planner: Planner, concern: Concern) -> str:
     if concern is Concern.UNSUPPORTED:
         return "Using these raises an error; the rest of the model loads."
@@ -47,6 +58,11 @@ def _advice(planner: Planner, concern: Concern) -> str:
         return "Until then NumPy multiplies them, about a hundred times slower."
     if concern is Concern.NO_KERNEL_FOR_TYPE:
         return "NumPy multiplies them, about a hundred times slower; use a file of another type."
+    if concern is Concern.LOW_MEMORY:
+        return (
+            "Their raw blocks are multiplied where they lie in the file, which is slower. "
+            f"{describe_converting(planner)}."
+        )
     assert planner.gpu is not None
     if planner.gpu.failed:
         return "They run on slower kernels. Please report this, with what `qpack doctor` says."

@@ -31,6 +31,7 @@ class Concern(Enum):
     UNSUPPORTED = auto()
     NO_CPU_KERNELS = auto()
     NO_KERNEL_FOR_TYPE = auto()
+    LOW_MEMORY = auto()
 
 
 class Home(StrEnum):
@@ -39,7 +40,7 @@ class Home(StrEnum):
     GPU = "gpu"
     # Pinned host memory, which the GPU's kernels read across the bus.
     PINNED = "pinned"
-    # Memory-mapped from the artifact, so processes share it through the OS page cache.
+    # Memory-mapped from the file, so processes share it through the OS page cache.
     MAPPED = "mapped"
     # A copy in this process's memory.
     MEMORY = "memory"

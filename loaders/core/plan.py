@@ -8,10 +8,12 @@ from pathlib import Path
 from qpack.format_spec.artifact.manifest import Manifest
 from qpack.format_spec.artifact.transforms import Tiling, choose_layout, no_layout_reason, trace
 from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
 from qpack.format_spec.layouts.shipped import RAW, Layout, find_layout, recognise
 from qpack.format_spec.layouts.targets import FAMILIES, families_of
-from .offload import offload
+from .offload import bytes_at, offload
 from .parts import Part
 from .placement import Concern, Cpu, Gpu, Home, Placement
 
@@ -22,6 +24,8 @@ CPU_FAMILY = "mma16"
 _REPACK_ADVICE = "; `qpack convert` or a load that repacks would pack it"
 # Kernels count rows and columns in 32 bits; the margin is for padding.
 MAX_EXTENT = 2**31 - 2**16
+# What copied weights must leave for the KV cache and the activations; a small model needs less.
+_RAM_FOR_A_RUN = 1024 * MIB
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Planner:
 
     A plain GGUF has a manifest too, with no target family. `path` and `source` are the files that
     the user named, for the command that a warning suggests. `gpu_memory` is the most that weights
-    may take on a GPU.
+    may take on a GPU, and `free_ram` is what a run on the CPU has to fit in.
     """
 
     manifest: Manifest
@@ -40,6 +44,7 @@ class Planner:
     path: Path = Path("MODEL.qpack")
     source: Path | None = None
     gpu_memory: int | None = None
+    free_ram: int | None = None
 
     def __post_init__(self) -> None:
         if str(self.on_mismatch) not in MISMATCH_POLICIES:
@@ -57,9 +62,30 @@ class Planner:
 
     def place_all(self, parts: Iterable[Part]) -> list[Placement]:
         placements = [self.place(part) for part in parts]
-        if self.gpu is None or self.gpu_memory is None:
+        if self.gpu is None:
+            return self._fit_in_ram(placements)
+        if self.gpu_memory is None:
             return placements
         return offload(placements, self.gpu_memory, self.names)
+
+    def _fit_in_ram(self, placements: list[Placement]) -> list[Placement]:
+        """If copies would not fit, map the file's raw blocks, which the system can page out."""
+        copied = bytes_at(Home.MEMORY, placements)
+        if self.free_ram is None or copied + min(copied, _RAM_FOR_A_RUN) <= self.free_ram:
+            return placements
+        reason = (
+            f"a copy of {format_size(copied)} would leave too little of the "
+            f"{format_size(self.free_ram)} of free memory"
+        )
+        return [
+            _mapped_raw(placement, reason) if self._can_map_raw(placement) else placement
+            for placement in placements
+        ]
+
+    def _can_map_raw(self, placement: Placement) -> bool:
+        source = placement.part.source
+        is_stored_raw = self.manifest.weightless or not (source.transforms or source.chunks.frames)
+        return placement.home is Home.MEMORY and placement.part.is_whole and is_stored_raw
 
     def place(self, part: Part) -> Placement:
         kind = part.tensor.type
@@ -174,6 +200,13 @@ def _shipped_layout(stored: Tiling) -> Layout | None:
 
 def _raw(part: Part, reason: str, concern: Concern | None = None) -> Placement:
     return Placement(part, "raw", reason, find_layout(part.tensor.type.name, RAW), concern=concern)
+
+
+def _mapped_raw(placement: Placement, reason: str) -> Placement:
+    """Only a tensor that would have been packed into tiles is any slower for it."""
+    if placement.tiling:
+        placement = _raw(placement.part, reason, Concern.LOW_MEMORY)
+    return replace(placement, home=Home.MAPPED)
 
 
 def _unsupported(part: Part, reason: str) -> Placement:

@@ -69,6 +69,9 @@ class Report(msgspec.Struct, frozen=True):
         if self.instruction_set:
             threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
             return f"cpu ({self.instruction_set}, {threads}, {self.activations} activations)"
+        if self.device == "cpu" and self.seconds is None:
+            # A forecast compiles nothing, so it knows no instruction set.
+            return self.device
         return f"{self.device} ({self.arch or 'NumPy'})"
 
     def __str__(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.input_file import InputFile
+from qpack.format_spec.base.workers import Progress
 from qpack.format_spec.store import Store
 from qpack.loaders.core.arrays import Array, Arrays, NumpyArrays
 from qpack.loaders.core.backend import Backend, ExpertMatrices, Matrices, Placed, Selection, Storage
@@ -17,7 +18,9 @@ from .reference import Blocks, NumpyExperts, NumpyMatrices
 
 
 class CpuBackend(Backend):
-    def __init__(self, store: Store, placements: Sequence[Placement], cpu: Cpu) -> None:
+    def __init__(
+        self, store: Store, placements: Sequence[Placement], cpu: Cpu, progress: Progress | None
+    ) -> None:
         super().__init__(store, "cpu", CpuBinder(cpu))
         checks: dict[InputFile, list[Callable[[], object]]] = defaultdict(list)
         for one in placements:
@@ -27,7 +30,7 @@ class CpuBackend(Backend):
         self._watches = {
             file: FileWatch(file, own, mapped.get(file)) for file, own in checks.items()
         }
-        self._cpu, self._bytes = cpu, hold_in_memory(store, placements, mapped)
+        self._cpu, self._bytes = cpu, hold_in_memory(store, placements, mapped, progress)
 
     def close(self) -> None:
         super().close()

@@ -28,6 +28,14 @@ INSTALL_ADVICE = "install g++ or clang++, or run `pip install 'qpack-gguf[compil
 class KernelError(QpackError):
     """A CPU kernel cannot be compiled, or fails its self-test. The message names the fix."""
 
+    @property
+    def cause(self) -> str:
+        return str(self).rpartition("; ")[0] or str(self)
+
+    @property
+    def fix(self) -> str:
+        return str(self).rpartition("; ")[2]
+
 
 @dataclass(frozen=True)
 class Compiler:

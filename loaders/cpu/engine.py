@@ -147,14 +147,21 @@ class CpuEngine:
     def _accept(self, source: str, search: _Search) -> None:
         assert search.library is not None
         self._libraries[source] = search.library
+        if not search.failures:
+            return
+        toolchain = search.candidate.toolchain
+        best, cause = search.failures[0]
+        is_slower = toolchain.instructions != best.toolchain.instructions
+        is_news = best.recent_failure() is None
         for candidate, failure in search.failures:
             candidate.remember_failure(failure)
-        earlier = self.instructions
-        toolchain = search.candidate.toolchain
-        self._last_resort = max(self._last_resort, toolchain, key=self._toolchains.index)
-        if self.instructions != earlier:
-            cause = search.failures[0][1]
+        if self._toolchains.index(toolchain) <= self._toolchains.index(self._last_resort):
+            return
+        self._last_resort = toolchain
+        if is_slower:
             warn(f"using slower {self.instructions.name} kernels, since {cause}", FallbackWarning)
+        elif is_news:
+            warn(f"using {self.compiler.name}, since {cause.cause}")
 
     def _matmul_test(self, format: str, activations: str) -> tuple[str, SelfTest]:
         activations = activations if format in LAYOUTS else "exact"

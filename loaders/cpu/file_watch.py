@@ -53,17 +53,18 @@ class FileWatch:
         the time of the last write. Given that as `since`, the second call also refuses a file that
         was written to and is whole again, which `reading` arranges.
         """
+        mapped = self._mapped
         signs = _Signs.of(self._file.status())
         if signs.size != self._file.size:
             raise self._damage(f"it had {self._file.size:,} bytes, and has {signs.size:,}")
-        if self._mapped and self._mapped.has_faulted():
+        if mapped and mapped.has_faulted():
             raise self._damage("it was cut, or its disk failed, while it was being read")
         if signs != self._trusted:
             are_lasting = signs.are_lasting()
             for _ in in_order(self._checks):
                 pass
             self._trusted = signs if are_lasting else None
-        if self._mapped and since not in (None, signs.modified):
+        if mapped and since not in (None, signs.modified):
             raise self._damage("it was written to while it was being read")
         return signs.modified
 

@@ -16,7 +16,7 @@ from .engine import CpuEngine
 from .file_watch import FileWatch, reading
 from .host_matrices import HostMatrices
 from .structs import GATES, Matrix, Threads
-from .threads import torch_threads
+from .torch_threads import torch_threads
 
 
 class BoundMatrices(FusedMatrices):

@@ -1,22 +1,24 @@
-"""Gives each tensor its bytes in host memory: the artifact's own pages, or a packed copy."""
+"""Gives each tensor its bytes in host memory: the file's own pages, or a packed copy."""
 
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 
 import numpy as np
 
-from qpack.format_spec.artifact.container import tensor_entry_name
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import os_errors
 from qpack.format_spec.base.input_file import InputFile
-from qpack.format_spec.base.workers import in_order
+from qpack.format_spec.base.workers import Progress, Tally, in_order, on_threads
 from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Home, Placement
 from .mapped_file import MappedFile, prefer_huge_pages
+from .threads import usable_cpus
 
-MappedFiles = dict[InputFile, MappedFile]
+# More threads than this only wait for memory, and for the GIL.
+_MOST_HASHING_THREADS = 32
 
 
 def chunk_checks(store: Store, part: Part) -> Iterator[Callable[[], object]]:
@@ -25,29 +27,52 @@ def chunk_checks(store: Store, part: Part) -> Iterator[Callable[[], object]]:
 
 
 def hold_in_memory(
-    store: Store, placements: Sequence[Placement], mapped: MappedFiles
+    store: Store,
+    placements: Sequence[Placement],
+    files: Mapping[InputFile, MappedFile],
+    progress: Progress | None,
 ) -> dict[str, Bytes]:
     """The bytes of the tensors whose home is not the file. Damage to any tensor raises."""
-    held = _map(store, [one for one in placements if one.home is Home.MAPPED], mapped)
-    held |= _allocate(store, [one for one in placements if one.home is Home.MEMORY])
-    jobs: list[Callable[[], object]] = []
-    for one in placements:
-        if one.home is Home.MEMORY:
-            jobs.append(partial(_fill, store, one, held[one.tensor.name]))
-        else:
-            jobs += chunk_checks(store, one.part)
+    mapped = [placement for placement in placements if placement.home is Home.MAPPED]
+    others = [placement for placement in placements if placement.home is not Home.MAPPED]
+    held = _allocate(store, [placement for placement in others if placement.home is Home.MEMORY])
+    checks = []
+    for placement in mapped:
+        tensor = placement.part.source
+        pages = files[store.file_of(tensor)].bytes[store.offset_of(tensor) :][: placement.nbytes]
+        held[placement.tensor.name] = pages
+        indices = range(tensor.chunks.count)
+        checks += [partial(_check_in_place, store, placement, index, pages) for index in indices]
+    reads = [partial(_read, store, placement, held) for placement in others]
+
+    sizes = [placement.nbytes for placement in mapped]
+    sizes += [placement.tensor.nbytes for placement in others]
+    tally = Tally(sum(sizes), progress)
+    # Checks need no buffers, so all cores can take part.
+    threads = min(usable_cpus(), _MOST_HASHING_THREADS)
     with store.loading():
-        for _ in in_order(jobs):
-            pass
+        for jobs in (on_threads(checks, threads), in_order(reads)):
+            with closing(jobs):
+                for nbytes in jobs:
+                    tally.add(nbytes)
     return held
 
 
-def _map(store: Store, placements: Sequence[Placement], mapped: MappedFiles) -> dict[str, Bytes]:
-    held = {}
-    for one in placements:
-        offset = store.chunk_offset(tensor_entry_name(one.part.source), one.tensor.chunks, 0)
-        held[one.tensor.name] = mapped[store.file_of(one.tensor)].bytes[offset:][: one.nbytes]
-    return held
+def _check_in_place(store: Store, placement: Placement, index: int, pages: Bytes) -> int:
+    """Hashing a chunk where it is mapped also faults its pages in, ahead of the first token."""
+    span = placement.part.source.chunks.span(index)
+    store.check_chunk(placement.part.source, index, pages[span.start : span.stop])
+    return len(span)
+
+
+def _read(store: Store, placement: Placement, held: Mapping[str, Bytes]) -> int:
+    """Copy a tensor into its memory, or only check one that stays in the file."""
+    if placement.home is Home.MEMORY:
+        _fill(store, placement, held[placement.tensor.name])
+    else:
+        for check in chunk_checks(store, placement.part):
+            check()
+    return placement.tensor.nbytes
 
 
 def _allocate(store: Store, placements: Sequence[Placement]) -> dict[str, Bytes]:

@@ -1,10 +1,7 @@
-"""How many threads the CPU's kernels use, and whose."""
+"""How many threads the CPU's kernels use."""
 
-import ctypes
 import os
 import re
-import sys
-from functools import cache
 
 from qpack.format_spec.base.errors import bad_value
 from qpack.format_spec.base.sizes import whole_number
@@ -12,7 +9,6 @@ from . import cgroups
 
 # MOST_THREADS in pool.h.
 _MOST_THREADS = 1024
-_FIRST_PROCESS = os.getpid()
 
 
 def thread_count(given: object = None) -> int:
@@ -38,19 +34,3 @@ def _physical_cores() -> int:
         siblings = cgroups.ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
         cores.add(cgroups.read_or_empty(siblings) or str(cpu))
     return len(cores)
-
-
-def torch_threads(count: int) -> int | None:
-    """The address of GOMP_parallel in torch's OpenMP runtime, if that has `count` threads.
-
-    Two pools that spin on the same cores slow each other several times over, so work on torch's
-    tensors runs on torch's threads. A forked child has lost those, and would wait for them forever.
-    """
-    is_usable = sys.modules["torch"].get_num_threads() == count and os.getpid() == _FIRST_PROCESS
-    return _openmp_of_torch() if is_usable else None
-
-
-@cache
-def _openmp_of_torch() -> int | None:
-    entry = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
-    return entry and ctypes.cast(entry, ctypes.c_void_p).value

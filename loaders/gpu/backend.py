@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from qpack.format_spec.base.workers import Progress
 from qpack.format_spec.store import Store
 from qpack.loaders.core.arrays import Array, Arrays
 from qpack.loaders.core.backend import Backend, ExpertMatrices, Matrices, Selection, Storage
@@ -32,6 +33,7 @@ class GpuBackend(Backend):
         gpu: Device,
         arch: int,
         limit: int | None,
+        progress: Progress | None,
     ) -> None:
         super().__init__(store, gpu.label, GpuBinder(gpu, arch))
         self._gpu, self._processor = gpu, Gpu(arch)
@@ -47,7 +49,7 @@ class GpuBackend(Backend):
             )
             rounded = {p.tensor.name for p in placements if p.dtype == "float16"}
             with store.loading():
-                self._beyond_float16 = Uploader(store, gpu, memory).upload(placements)
+                self._beyond_float16 = Uploader(store, gpu, memory).upload(placements, progress)
                 if spoiled := self._beyond_float16 & rounded:
                     raise RangeExceededError(spoiled)
             unless_loaded.pop_all()

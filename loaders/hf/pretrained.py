@@ -54,6 +54,7 @@ def from_pretrained(
     activations: str = "exact",
     torch_dtype: torch.dtype | str | None = None,
     gpu_memory: int | str | None = None,
+    allow_nonfinite: bool = False,
 ) -> tuple[Any, Any]:
     """Load an artifact or a GGUF on `device`, and return a transformers model and its tokenizer.
 
@@ -62,9 +63,9 @@ def from_pretrained(
     instead of the file's. With a process `group`, each rank loads one tensor-parallel shard.
     `torch_dtype` is transformers' older name for `dtype`.
 
-    `source`, `on_mismatch`, `arch`, `gpu_memory` (for each rank), and for the CPU `threads` and
-    `activations`, are as in `qpack.load`, whose result is `model.qpack`: print its `report`, or
-    `close` it to free the weights.
+    `source`, `on_mismatch`, `arch`, `gpu_memory` (for each rank), `allow_nonfinite`, and for the
+    CPU `threads` and `activations`, are as in `qpack.load`, whose result is `model.qpack`: print
+    its `report`, or `close` it to free the weights.
     """
     if dtype is not None and torch_dtype is not None:
         raise UsageError("torch_dtype= is another name for dtype=, so give only one")
@@ -72,7 +73,8 @@ def from_pretrained(
     opened = OpenedModel(path, source, tokenizer)
     on_gpu = {"on_mismatch": on_mismatch, "arch": arch, "gpu_memory": gpu_memory}
     on_cpu = {"threads": threads, "activations": activations}
-    return opened.load(device, dtype, group, **on_gpu, **on_cpu), opened.tokenizer
+    model = opened.load(device, dtype, group, allow_nonfinite=allow_nonfinite, **on_gpu, **on_cpu)
+    return model, opened.tokenizer
 
 
 class OpenedModel:

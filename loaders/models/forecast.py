@@ -1,4 +1,4 @@
-"""Forecasts the GPU memory of a run, and how much of a given memory is left for weights."""
+"""Forecasts the memory of a run, and how much of a given memory is left for weights."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from qpack.format_spec.gguf.dimensions import cache_bytes_a_token
 from qpack.format_spec.store import Store
 from qpack.loaders.core.offload import CachePlan, bytes_at, pinned_experts
 from qpack.loaders.core.parts import Part
-from qpack.loaders.core.placement import Gpu, Home, Placement
+from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement
 from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading.upload import RingSize
 from qpack.loaders.gpu.matmul import gemm
@@ -22,9 +22,12 @@ from .run_sizes import RunSizes
 # Allowances that no GPU has confirmed: for CUDA's context, and for the kernels and cuBLAS handles
 # that are loaded later, with what torch's allocator cannot reuse.
 CONTEXT_BYTES, RESERVE_BYTES = 256 * MIB, 256 * MIB
+# On a CPU, what Python, the kernels and a large tokenizer take.
+PROCESS_BYTES = 256 * MIB
 # Weights give way to a KV cache of this many tokens, if nobody has said how many are needed.
 USUAL_CONTEXT = 4096
 _LONGEST_CONTEXT = 1 << 48
+_CPU_ITEM_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -42,15 +45,7 @@ class Forecast:
     @staticmethod
     def of(store: Store, arch: int, item_bytes: int = 2) -> "Forecast":
         planner = Planner(store.manifest, Gpu(arch), path=store.path, source=store.given_source)
-        try:
-            header = Header.of(store, str(store.path))
-            sizes = RunSizes(read_facts(header), item_bytes)
-            # A file's vision and audio tensors are not loaded.
-            names = frozenset(header.stored_names.get(name, name) for name in header.tensors)
-        except (DamageError, FormatError, MissingSourceError):
-            sizes, names = None, planner.names
-        parts = [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in names]
-        return Forecast(planner, parts, sizes)
+        return Forecast(planner, *_parts_and_sizes(store, item_bytes))
 
     def capped(self, gpu_memory: int | None) -> "Forecast":
         return replace(self, planner=replace(self.planner, gpu_memory=gpu_memory))
@@ -104,3 +99,50 @@ class Forecast:
             for one in pinned_experts(self.placements)
         )
         return max([gemm.workspace_bytes(self.planner.gpu.arch) + expanded, *staged])
+
+
+@dataclass(frozen=True)
+class CpuForecast(Forecast):
+    """A run on the CPU, with exact activations, in which all the weights stay in RAM."""
+
+    @staticmethod
+    def within(store: Store, ram: int | None) -> "CpuForecast":
+        """`ram` decides, as at a load, whether a GGUF is copied or mapped."""
+        planner = Planner(
+            store.manifest, Cpu(), path=store.path, source=store.given_source, free_ram=ram
+        )
+        return CpuForecast(planner, *_parts_and_sizes(store, _CPU_ITEM_BYTES))
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(placement.nbytes for placement in self.placements)
+
+    @cached_property
+    def mapped_bytes(self) -> int:
+        """The weights that processes share, and that the system can page out."""
+        mapped = (placement for placement in self.placements if placement.home is Home.MAPPED)
+        return sum(placement.nbytes for placement in mapped)
+
+    def cache_bytes(self, context: int) -> int:
+        if self.sizes is None:
+            # The header's figure is for float16.
+            return super().cache_bytes(context) * _CPU_ITEM_BYTES // 2
+        return super().cache_bytes(context)
+
+    def working_bytes(self, context: int) -> int:
+        return self.sizes.cpu_activation_bytes(context) if self.sizes and context else 0
+
+    def total_bytes(self, context: int) -> int:
+        run = self.cache_bytes(context) + self.working_bytes(context)
+        return self.weight_bytes + run + PROCESS_BYTES
+
+
+def _parts_and_sizes(store: Store, item_bytes: int) -> tuple[list[Part], RunSizes | None]:
+    try:
+        header = Header.of(store, str(store.path))
+        sizes = RunSizes(read_facts(header), item_bytes)
+        # A file's vision and audio tensors are not loaded.
+        names = {header.stored_names.get(name, name) for name in header.tensors}
+    except (DamageError, FormatError, MissingSourceError):
+        sizes, names = None, set(store.tensors)
+    return [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in names], sizes

@@ -9,6 +9,7 @@ from .architectures.facts import Facts
 # Prefill runs in chunks, which bound the activations and the attention mask: larger ones for the
 # layers that qpack fuses itself.
 FUSED_PREFILL_TOKENS, PREFILL_TOKENS = 2048, 1024
+CPU_PREFILL_TOKENS = 512
 # The most float32 scores to materialize at once, where torch's fused attention cannot be used.
 SCORES_AT_ONCE = 1 << 26
 # Sampling sorts the logits, and keeps several copies of them.
@@ -41,6 +42,12 @@ class RunSizes:
         angles = context * self.facts["head_dim"] * self.item
         peak = max(self._chunk_bytes(tokens, context) + masks, growth, self._logit_bytes)
         return int(peak + angles)
+
+    def cpu_activation_bytes(self, context: int) -> int:
+        """As `activation_bytes`. The CPU's attention keeps neither masks nor scores in memory."""
+        growth = max(self._cache_of(layer, context) for layer in self._layers)
+        chunk = self._chunk_bytes(min(context, CPU_PREFILL_TOKENS), 0)
+        return chunk + max(growth, self._logit_bytes)
 
     def server_cache_bytes(self, context: int, tokens: int, sequences: int) -> int:
         """The least KV cache that vLLM starts with, for steps of `tokens` from `sequences`.

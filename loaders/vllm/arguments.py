@@ -34,7 +34,15 @@ from .options import (
 )
 from .requirements import require_platform
 
-_LOAD_OPTIONS = ("source", "on_mismatch", "arch", "threads", "activations", "gpu_memory")
+_LOAD_OPTIONS = (
+    "source",
+    "on_mismatch",
+    "arch",
+    "threads",
+    "activations",
+    "gpu_memory",
+    "allow_nonfinite",
+)
 
 
 def adopt(args: Any) -> None:

@@ -1,6 +1,6 @@
 """The `qpack` command."""
 
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
 import click
@@ -56,6 +56,8 @@ class _Commands(click.Group):
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     if not wanted:
         return
+    from importlib import metadata
+
     from qpack.format_spec.artifact.manifest import FORMAT_VERSION
 
     try:

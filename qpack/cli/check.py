@@ -17,13 +17,13 @@ from qpack.loaders.core.placement import Placement
 from qpack.loaders.core.report import Report, make_report
 from qpack.loaders.gpu.cards import card_named
 from qpack.loaders.gpu.discovery import resolve_arch
-from qpack.loaders.models.forecast import Forecast
+from qpack.loaders.models.forecast import CpuForecast, Forecast
 from qpack.loaders.models.verdict import runs_in_transformers
 from qpack.loaders.sources import locate
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option
 from .output.display import counted, format_support, print_facts, print_json, say
-from .output.fit import Fitting
+from .output.fit import CpuFitting, GpuFitting
 from .output.progress import showing_progress
 
 
@@ -55,8 +55,8 @@ def _parse_percent(_: click.Context, __: click.Parameter, text: str | None) -> F
 @click.argument("model", type=PATH)
 @click.option(
     "--arch",
-    help="The GPU to check for: a card such as 4090, an architecture such as sm_70, or native.  "
-    f"[default: the one an artifact was packed for, or {DEFAULT_ARCH}]",
+    help="What to check for: a card such as 4090, an architecture such as sm_70, native, or "
+    f"cpu.  [default: the one an artifact was packed for, or {DEFAULT_ARCH}]",
 )
 @click.option(
     "--strict",
@@ -74,12 +74,12 @@ def _parse_percent(_: click.Context, __: click.Parameter, text: str | None) -> F
     "--context",
     type=click.IntRange(1, 1 << 48),
     metavar="TOKENS",
-    help="Include the KV cache and the activations for this many tokens in the VRAM needed.",
+    help="Include the KV cache and the activations for this many tokens in the memory needed.",
 )
 @click.option(
     "--memory",
     metavar="SIZE",
-    help="Exit with 1 if the model would need more VRAM than this, such as 24GiB.  "
+    help="Exit with 1 if the model would need more VRAM (or RAM) than this, such as 24GiB.  "
     "[default: that of a card named in --arch]",
 )
 @click.option(
@@ -100,28 +100,37 @@ def check(
     source: str | None,
     as_json: bool,
 ) -> None:
-    """Show whether a model would run on a GPU, how, and the VRAM it needs.
+    """Show whether a model would run on a GPU or a CPU, how, and the memory it needs.
 
     MODEL is a GGUF or a .qpack artifact. Nothing is loaded, so this works without a GPU.
     """
     if card := card_named(arch or ""):
         arch = card.arch
-    elif arch and not arch.startswith(("sm_", "native")):
+    elif arch and arch != "cpu" and not arch.startswith(("sm_", "native")):
         raise click.UsageError(
             f"{arch!r} is not a GPU architecture, or a card that qpack knows; write it like sm_80 "
-            "and give --memory, or like 4090"
+            "and give --memory, or like 4090, or write cpu"
         )
     limit = parse_size(memory) if memory is not None else card.memory if card else None
+    if offload and arch == "cpu":
+        raise click.UsageError("--offload is for a GPU, not for --arch cpu")
     if offload and limit is None:
         raise click.UsageError("--offload needs --memory, or a card's name in --arch")
     is_gate = strict or min_packed is not None or limit is not None
     with Store(*locate(model, source)) as store:
-        arch = resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
-        fitting = Fitting(Forecast.of(store, parse_arch(arch)), context, limit, offload)
-        fit, run = fitting.figures(), fitting.offloaded or fitting.whole
+        run: Forecast
+        fitting: CpuFitting | GpuFitting
+        if arch == "cpu":
+            run = CpuForecast.within(store, limit)
+            fitting = CpuFitting(run, context, limit)
+        else:
+            arch = resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
+            fitting = GpuFitting(Forecast.of(store, parse_arch(arch)), context, limit, offload)
+            run = fitting.offloaded or fitting.whole
+        fit = fitting.figures()
         source_found, obstacle = _try_files(store, thoroughly=is_gate)
         servable = runs_in_transformers(store)
-    report = make_report(model, "cuda", run.planner, run.placements)
+    report = make_report(model, "cpu" if arch == "cpu" else "cuda", run.planner, run.placements)
     by_path = _quantized_bytes_by_path(run.placements)
     failures = [f"a load would fail here: {obstacle}"] if obstacle else []
     if min_packed is not None and 100 * by_path["packed"] < min_packed * sum(by_path.values()):
@@ -177,7 +186,9 @@ def _quantized_bytes_by_path(placements: Sequence[Placement]) -> dict[str, int]:
     return found
 
 
-def _print_check(verdict: Verdict, failures: list[str], fitting: Fitting, report: Report) -> None:
+def _print_check(
+    verdict: Verdict, failures: list[str], fitting: CpuFitting | GpuFitting, report: Report
+) -> None:
     """`failures` are those other than a lack of memory."""
     by_path = verdict.quantized_bytes
     if verdict.fallbacks:

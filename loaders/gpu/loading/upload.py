@@ -18,7 +18,7 @@ from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import round_up
-from qpack.format_spec.base.workers import in_order
+from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.layouts.ggml_types import decode_rows
 from qpack.format_spec.store import Store
 from qpack.loaders.core.dtypes import ITEM_BYTES
@@ -83,7 +83,7 @@ class Uploader:
         self._store, self._device, self._memory = store, device, memory
         self._replayer, self._range = memory.replayer, HalfRange()
 
-    def upload(self, placements: Sequence[Placement]) -> frozenset[str]:
+    def upload(self, placements: Sequence[Placement], progress: Progress | None) -> frozenset[str]:
         """Upload the tensors, and return the names of those that do not fit float16."""
         size, taken = RingSize.of(placements, os.cpu_count() or 1), self._memory.gpu_bytes
         with ExitStack() as cleanup:
@@ -101,18 +101,21 @@ class Uploader:
                 pinned = self._device.pinned(size.buffer_bytes)
                 slots.append(_Slot(stream, pinned, start, start + size.buffer_bytes))
             ahead = max(1, size.slots - _SLOTS_IN_FLIGHT)
-            with closing(in_order(self._jobs(placements, slots), ahead)) as pieces:
+            with closing(in_order(self._jobs(placements, slots, progress), ahead)) as pieces:
                 for piece in pieces:
                     self._send(piece)
         return self._range.exceeded_by
 
     def _jobs(
-        self, placements: Sequence[Placement], slots: Sequence[_Slot]
+        self, placements: Sequence[Placement], slots: Sequence[_Slot], progress: Progress | None
     ) -> Iterator[Callable[[], _Transfer]]:
-        reads = (read for placement in placements for read in self._reads(placement))
-        for read, slot in zip(reads, cycle(slots)):
-            self._device.wait(slot.stream.handle)
-            yield partial(read, slot)
+        tally = Tally(sum(placement.tensor.nbytes for placement in placements), progress)
+        ring = cycle(slots)
+        for placement in placements:
+            for read, slot in zip(self._reads(placement), ring, strict=False):
+                self._device.wait(slot.stream.handle)
+                yield partial(read, slot)
+            tally.add(placement.tensor.nbytes)
 
     def _reads(self, placement: Placement) -> Iterator[Callable[[_Slot], _Transfer]]:
         part = placement.part

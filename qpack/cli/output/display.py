@@ -6,21 +6,25 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import msgspec
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from qpack.format_spec.base.errors import QpackError, printable
+
+# rich is slow to import, so only what draws with it waits for that.
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
 
 # Only a terminal has a right edge. In a pipe, each row stays on one line, for grep.
 _PIPE_WIDTH = 1 << 20
 _CONTROLS = re.compile(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else _PIPE_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
@@ -65,6 +69,8 @@ def print_table(
     indent: int = 0,
 ) -> None:
     """Print a table. Columns in `right` are right-aligned; the others wrap to fit a terminal."""
+    from rich.table import Table
+
     cells = [[_cell(value) for value in row] for row in rows]
     table = Table(box=None, show_header=header is not None, pad_edge=False)
     for index in range(len(header) if header else max(map(len, cells), default=0)):
@@ -101,7 +107,9 @@ def format_shape(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape)) or "scalar"
 
 
-def _cell(value: object) -> Text:
+def _cell(value: object) -> "Text":
+    from rich.text import Text
+
     return Text(_encodable(printable(str(value)), sys.stdout))
 
 

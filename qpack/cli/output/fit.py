@@ -8,7 +8,14 @@ from qpack.format_spec.base.errors import UsageError, warn
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.gguf.dimensions import context_length
 from qpack.loaders.core.report import Report
-from qpack.loaders.models.forecast import CONTEXT_BYTES, RESERVE_BYTES, USUAL_CONTEXT, Forecast
+from qpack.loaders.models.forecast import (
+    CONTEXT_BYTES,
+    PROCESS_BYTES,
+    RESERVE_BYTES,
+    USUAL_CONTEXT,
+    CpuForecast,
+    Forecast,
+)
 from .display import counted
 
 
@@ -26,28 +33,37 @@ class Fit(msgspec.Struct, frozen=True):
     fits: bool | None
     largest_context: int | None
 
+    @property
+    def total_bytes(self) -> int:
+        return self.total_gpu_bytes
 
-class Fitting:
+
+class CpuFit(msgspec.Struct, frozen=True):
+    """The RAM that a model needs. Of `weight_bytes`, `mapped_bytes` are pages of the file."""
+
+    weight_bytes: int
+    mapped_bytes: int
+    context: int | None
+    cache_bytes: int
+    working_bytes: int
+    process_bytes: int
+    total_bytes: int
+    memory_bytes: int | None
+    fits: bool | None
+    largest_context: int | None
+
+
+class GpuFitting:
     """How a model fits in `memory`: whole, or else offloaded, which counts if it `may_offload`."""
 
     def __init__(
         self, whole: Forecast, context: int | None, memory: int | None, may_offload: bool
     ) -> None:
         self.whole, self._context, self._memory = whole, context, memory
-        self._may_offload, self._longest = may_offload, context_length(whole.planner.manifest)
-        self._has_cache = True
-        try:
-            whole.cache_bytes(1)
-        except UsageError:
-            if context:
-                raise
-            self._has_cache = False
-        if context and self._longest and context > self._longest:
-            warn(
-                f"the model's context length is {counted(self._longest, 'token')}, not {context:,}"
-            )
-        usual = min(USUAL_CONTEXT, self._longest or USUAL_CONTEXT) * self._has_cache
-        self._offloaded_context = context or usual
+        self._may_offload = may_offload
+        self._has_cache = _has_cache(whole, context)
+        longest = context_length(whole.planner.manifest) or USUAL_CONTEXT
+        self._offloaded_context = context or (min(USUAL_CONTEXT, longest) if self._has_cache else 0)
 
     @cached_property
     def offloaded(self) -> Forecast | None:
@@ -82,17 +98,7 @@ class Fitting:
     def needs(self) -> str:
         """What the whole model needs."""
         fit = self._figures(self.whole, self._context)
-        needed, limit = format_size(fit.total_gpu_bytes), format_size(self._memory or 0)
-        text = f"it needs {needed}, which {'fits' if fit.fits else 'does not fit'} in {limit}"
-        if not fit.largest_context:
-            return (
-                text
-                if fit.largest_context is None or self.offloaded
-                else f"{text}; no context would fit"
-            )
-        text += f"; a context of up to {counted(fit.largest_context, 'token')} would fit"
-        is_beyond = self._longest is not None and fit.largest_context > self._longest
-        return f"{text} (the model takes {self._longest:,})" if is_beyond else text
+        return _describe_needs(fit, self.whole, runs_otherwise=self.offloaded is not None)
 
     def facts(self) -> dict[str, object]:
         fit = self.figures()
@@ -123,3 +129,86 @@ class Fitting:
             if is_sized
             else None,
         )
+
+
+class CpuFitting:
+    """How a model fits in `memory` bytes of RAM."""
+
+    def __init__(self, run: CpuForecast, context: int | None, memory: int | None) -> None:
+        self._run = run
+        has_cache = _has_cache(run, context)
+        total = run.total_bytes(context or 0)
+        self._fit = CpuFit(
+            weight_bytes=run.weight_bytes,
+            mapped_bytes=run.mapped_bytes,
+            context=context,
+            cache_bytes=run.cache_bytes(context or 0),
+            working_bytes=run.working_bytes(context or 0),
+            process_bytes=PROCESS_BYTES,
+            total_bytes=total,
+            memory_bytes=memory,
+            fits=None if memory is None else total <= memory,
+            largest_context=run.largest_context(memory)
+            if has_cache and memory is not None
+            else None,
+        )
+
+    def figures(self) -> CpuFit:
+        return self._fit
+
+    def answer(self, report: Report) -> list[str]:
+        if self._fit.fits is None:
+            return []
+        if self._fit.fits:
+            return [f"FITS: {self.needs()}"]
+        lines = [f"DOES NOT FIT: {self.needs()}"]
+        if self._runs_by_paging:
+            lines.append("  it would run, slowly, reading weights from the disk at every token")
+        return lines
+
+    def needs(self) -> str:
+        return _describe_needs(self._fit, self._run, runs_otherwise=self._runs_by_paging)
+
+    def facts(self) -> dict[str, object]:
+        fit = self._fit
+        tokens = fit.context and counted(fit.context, "token")
+        mapped = format_size(fit.mapped_bytes)
+        return {
+            "weights": f"{format_size(fit.weight_bytes)}, of which {mapped} mapped from the file",
+            "KV cache": tokens and f"{format_size(fit.cache_bytes)} for {tokens}",
+            "activations": tokens and format_size(fit.working_bytes),
+            "Python and the tokenizer": format_size(fit.process_bytes),
+            "the whole": f"{format_size(fit.total_bytes)} of RAM",
+        }
+
+    @property
+    def _runs_by_paging(self) -> bool:
+        return self._fit.total_bytes - self._fit.mapped_bytes < (self._fit.memory_bytes or 0)
+
+
+def _has_cache(run: Forecast, context: int | None) -> bool:
+    """Whether the header gives the KV cache's size. If a `context` needs it, raise if not."""
+    try:
+        run.cache_bytes(1)
+    except UsageError:
+        if context:
+            raise
+        return False
+    longest = context_length(run.planner.manifest)
+    if context and longest and context > longest:
+        warn(f"the model's context length is {counted(longest, 'token')}, not {context:,}")
+    return True
+
+
+def _describe_needs(fit: Fit | CpuFit, run: Forecast, runs_otherwise: bool) -> str:
+    needed, limit = format_size(fit.total_bytes), format_size(fit.memory_bytes or 0)
+    text = f"it needs {needed}, which {'fits' if fit.fits else 'does not fit'} in {limit}"
+    if fit.largest_context is None:
+        return text
+    if fit.largest_context == 0:
+        return text if runs_otherwise else f"{text}; no context would fit"
+    text += f"; a context of up to {counted(fit.largest_context, 'token')} would fit"
+    longest = context_length(run.planner.manifest)
+    if longest is not None and fit.largest_context > longest:
+        return f"{text} (the model takes {longest:,})"
+    return text

@@ -3,9 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-import rich.progress
+from contextlib import ExitStack, contextmanager
 
 from qpack.format_spec.base.errors import printable
 from qpack.format_spec.base.sizes import format_size
@@ -13,6 +11,8 @@ from qpack.format_spec.base.workers import Progress
 from .display import console, counted, tell
 
 _SECONDS_BETWEEN_LINES = 3.0
+_SECONDS_BEFORE_A_BAR = 0.5
+_SECONDS_BETWEEN_DRAWS = 0.1
 
 
 @contextmanager
@@ -21,6 +21,26 @@ def showing_progress(action: str, unit: str | None = None) -> Iterator[Progress]
     if not sys.stderr.isatty():
         yield _log_lines(action, unit)
         return
+    with ExitStack() as cleanup:
+        draw: Progress | None = None
+        due = time.monotonic() + _SECONDS_BEFORE_A_BAR
+
+        def report(done: int, total: int) -> None:
+            nonlocal draw, due
+            if (now := time.monotonic()) >= due:
+                due = now + _SECONDS_BETWEEN_DRAWS
+                draw = draw or cleanup.enter_context(_bar(action, unit))
+                draw(done, total)
+
+        yield report
+
+
+@contextmanager
+def _bar(action: str, unit: str | None) -> Iterator[Progress]:
+    """It has no thread of its own, which the system might refuse."""
+    # rich is slow to import, and short work shows no bar.
+    import rich.progress
+
     with rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
@@ -29,11 +49,14 @@ def showing_progress(action: str, unit: str | None = None) -> Iterator[Progress]
         else rich.progress.DownloadColumn(binary_units=True),
         rich.progress.TimeRemainingColumn(),
         console=console(stderr=True),
+        auto_refresh=False,
         transient=True,
         redirect_stdout=False,
     ) as bar:
         task = bar.add_task(printable(action), total=None, visible=False)
-        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
+        yield lambda done, total: bar.update(
+            task, completed=done, total=total, visible=True, refresh=True
+        )
 
 
 def _log_lines(action: str, unit: str | None) -> Progress:

@@ -1,0 +1,81 @@
+"""The GPU's part of a load. It is apart, since the CPU should not wait for its imports."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qpack.format_spec.base.errors import DeviceError, FallbackWarning, first_and_more, warn
+from qpack.format_spec.base.workers import Progress
+from qpack.format_spec.layouts.shipped import RAW
+from qpack.format_spec.store import Store
+from .core.advice import describe_concerns
+from .core.backend import Backend, Binder
+from .core.parts import Part
+from .core.placement import Concern, Gpu, Placement
+from .core.plan import Planner
+from .gpu import discovery
+from .gpu.backend import GpuBackend, RangeExceededError
+from .gpu.catalog import MOVE_BYTES
+from .gpu.checks.listing import first_kernels
+from .gpu.checks.self_test import self_tests
+from .gpu.matmul.binder import GpuBinder
+from .gpu.runtime.device import Device
+
+
+def plan_for_gpu(
+    planner: Planner, parts: Sequence[Part], device: Device, arch: str | None
+) -> tuple[Planner, list[Placement]]:
+    """Plan for a GPU, dropping layout families that fail their self-tests until the rest pass."""
+    gpu = Gpu(discovery.arch_to_plan_for(device, arch))
+    while True:
+        planner = replace(planner, processor=gpu)
+        placements = planner.place_all(parts)
+        if planner.on_mismatch == "error":
+            for concern, message in describe_concerns(planner, placements).items():
+                if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
+                    raise DeviceError(f"{planner.path} does not match this GPU. {message}")
+        if not (failed := _failed_families(device, gpu.arch, placements)):
+            return planner, placements
+        gpu = Gpu(gpu.arch, gpu.failed | failed)
+
+
+def _failed_families(device: Device, arch: int, placements: Sequence[Placement]) -> frozenset[str]:
+    tests, failed = self_tests(device), set()
+    for layout, is_moved in dict.fromkeys((p.layout, p.is_moved) for p in placements if p.layout):
+        floor, decoding = first_kernels(layout, arch)
+        if layout.variant == RAW:
+            tests.require(floor)
+        elif any(map(tests.fault, [floor, *[MOVE_BYTES] * is_moved])) or all(
+            map(tests.fault, decoding)
+        ):
+            failed.add(layout.family)
+    return frozenset(failed)
+
+
+def upload(
+    store: Store,
+    planner: Planner,
+    placements: list[Placement],
+    gpu: Device,
+    progress: Progress | None,
+) -> tuple[Backend, Planner, list[Placement]]:
+    """Upload the weights, and return the backend with the final plan.
+
+    A tensor that does not fit float16 is found only as it is read. In that rare case the load
+    starts again, with the tensor expanded to float32.
+    """
+    assert planner.gpu is not None
+    try:
+        return (
+            GpuBackend(store, placements, gpu, planner.gpu.arch, planner.gpu_memory, progress),
+            planner,
+            placements,
+        )
+    except RangeExceededError as error:
+        planner = replace(planner, beyond_float16=error.names)
+        names = first_and_more(sorted(map(repr, error.names)))
+    warn(f"{store.path}: {names}: outside float16's range, so expanded to float32", FallbackWarning)
+    return upload(store, planner, planner.place_all(p.part for p in placements), gpu, progress)
+
+
+def binder_for(gpu: Gpu, index: int | None) -> Binder:
+    return GpuBinder(discovery.open_gpu(index), gpu.arch)
