@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 
 import msgspec
 
@@ -93,7 +94,7 @@ class Placement:
         """The name of its layout, of its dtype, or else of its ggml type."""
         return self.layout.name if self.layout else self.dtype or self.tensor.type.name
 
-    @property
+    @cached_property
     def tiling(self) -> Tiling | None:
         if self.layout is None or self.layout.variant == RAW:
             return None
@@ -109,7 +110,7 @@ class Placement:
     def is_expanded(self) -> bool:
         return self.concern is Concern.EXPANDED
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         if self.path == "unsupported":
             return 0

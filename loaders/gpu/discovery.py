@@ -1,8 +1,11 @@
 """Find a GPU by name. CuPy is imported only when one is asked for."""
 
+from __future__ import annotations
+
 import importlib
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from qpack.format_spec.base.errors import (
     DeviceError,
@@ -13,8 +16,21 @@ from qpack.format_spec.base.errors import (
     warn,
 )
 from qpack.format_spec.layouts.targets import OLDEST_ARCH, parse_arch
-from .runtime.device import Device
 from .runtime.install import install_command
+
+# A load on the CPU asks here first, and should not wait for the import of the kernels' catalog.
+if TYPE_CHECKING:
+    from .runtime.device import Device
+
+
+class _MissingCupyError(DeviceError):
+    """Its advice takes a search of all installed packages, so it is made only to be shown."""
+
+    def __str__(self) -> str:
+        return (
+            f"using a CUDA GPU needs CuPy ({super().__str__()}); run `{install_command()}`, "
+            f"or pass {option('device', 'cpu')}"
+        )
 
 
 def find_device(name: object) -> Device | None:
@@ -50,10 +66,7 @@ def open_gpu(index: int | None) -> Device:
         importlib.import_module("cupy")
     except ImportError as error:
         cause = str(error).strip().strip("=").strip().splitlines()[0]
-        raise DeviceError(
-            f"using a CUDA GPU needs CuPy ({cause}); run `{install_command()}`, "
-            f"or pass {option('device', 'cpu')}"
-        ) from error
+        raise _MissingCupyError(cause) from error
     from .runtime.cupy_device import open_device
 
     return open_device(index)

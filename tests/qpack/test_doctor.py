@@ -3,6 +3,7 @@
 import shlex
 import sys
 import tomllib
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -45,7 +46,7 @@ def machine(tmp_path, monkeypatch):
             modules["torch"] = SimpleNamespace(__version__="2.11.0", version=version, cuda=cuda)
         listed = [SimpleNamespace(name=name, version=at) for name, at in packages.items()]
         with monkeypatch.context() as patch:
-            patch.setattr(install.metadata, "distributions", lambda: listed)
+            patch.setattr(metadata, "distributions", lambda: listed)
             patch.setattr(requirements, "installed_vllm", lambda: packages.get("vllm", ""))
             for name, module in modules.items():
                 patch.setitem(sys.modules, name, module)

@@ -3,7 +3,6 @@
 import re
 import subprocess
 from dataclasses import dataclass
-from importlib import metadata
 
 # CUDA 13 has dropped V100, and needs this driver.
 OLDEST_CUDA_13_ARCH = 75
@@ -44,6 +43,9 @@ def list_cards() -> list[Card]:
 
 
 def installed_versions(pattern: str) -> dict[str, str]:
+    # It is slow to import, and `--device auto` needs only `list_cards`.
+    from importlib import metadata
+
     found = ((package.name, package.version) for package in metadata.distributions())
     return {name: version for name, version in found if re.fullmatch(pattern, name or "", re.I)}
 
