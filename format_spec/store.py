@@ -15,7 +15,7 @@ import zstandard
 from .artifact.checksums import LoadTimeChecksums, ManifestChecksums
 from .artifact.container import Container, read_container, rest_entry_name, tensor_entry_name
 from .artifact.manifest import Chunks, Manifest, Tensor
-from .artifact.scales import ALLOW_NONFINITE, ScaleWatch
+from .artifact.scales import ALLOW_NONFINITE, ScaleSearch, ScaleWatch
 from .artifact.transforms import Tiling, trace
 from .base.digests import Bytes
 from .base.errors import DamageError, FormatError, UsageError
@@ -73,12 +73,12 @@ class Store:
             file.close()
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self, search: ScaleSearch | None = None) -> Iterator[None]:
         """Refuse infinite or NaN scales in the chunks read in this block, or if allowed, warn.
 
         For a plain GGUF, also record those chunks' checksums, which every later read must match.
         """
-        self._scales = scales = ScaleWatch()
+        self._scales = scales = ScaleWatch(search)
         self._recorded.is_recording = True
         try:
             yield

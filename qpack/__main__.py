@@ -27,6 +27,8 @@ def _run() -> None:
     # A shell starts background jobs with Ctrl-C ignored. Leave it that way.
     if heeds_interrupts := signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _leave_at_once)
+    # Importing NumPy would start a spinning thread for each core, and fail if one is refused.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         from .cli import main
 

@@ -32,8 +32,9 @@ def driver_source() -> str:
     return _joined("pool.h", "product.h", "replay.h")
 
 
-def signal_handler_source() -> str:
-    return _joined("mapped_files.h")
+def loading_source() -> str:
+    """What a load itself needs: the handler of SIGBUS, and the search for bad scales."""
+    return _joined("mapped_files.h", "scales.h")
 
 
 def matmul_source(format: str, activations: str) -> str:

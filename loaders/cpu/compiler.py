@@ -6,6 +6,7 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -65,6 +66,9 @@ class Compiler:
                 )
                 if done.returncode == 0:
                     return Path(folder, "kernel.so").read_bytes()
+            if done.returncode == -signal.SIGINT:
+                # Ctrl-C reaches the compiler too, and is no reason to try the next one.
+                raise KeyboardInterrupt
             cause = _first_error(done.stderr) or f"exit status {done.returncode}"
         except OSError as error:
             cause = str(error)

@@ -9,7 +9,7 @@ from qpack.format_spec.base.errors import FallbackWarning, notify, warn
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.workers import on_threads
 from qpack.format_spec.layouts.shipped import LAYOUTS
-from . import catalog, self_tests
+from . import catalog
 from .compiler import INSTALL_ADVICE, Compiler, KernelError, find_compilers
 from .driver import Driver, address_of
 from .free_memory import available_memory
@@ -50,6 +50,14 @@ class _Search:
                 self.reject(failure)
                 self.look_in_cache()
 
+    def passes(self, test: SelfTest, trusts_cache: bool) -> bool:
+        assert self.library is not None
+        if trusts_cache and self.candidate.has_passed(test.subject):
+            return True
+        has_passed = test.passes(self.library)
+        self.candidate.remember_test(test.subject, has_passed)
+        return has_passed
+
     def reject(self, failure: KernelError) -> None:
         """Move on to the next toolchain. If there is none, raise the first one's failure."""
         self.failures.append((self.candidate, failure))
@@ -77,7 +85,7 @@ class CpuEngine:
         self._last_resort = self._toolchains[0]
         self._libraries: dict[str, ctypes.CDLL] = {}
         self._kernels: dict[tuple[str, str], int] = {}
-        self._has_said_compiling = False
+        self._has_compiled = False
 
     @property
     def instructions(self) -> InstructionSet:
@@ -97,9 +105,7 @@ class CpuEngine:
         """Compile all that a load of these formats needs side by side, and test it."""
         tests = [self._matmul_test(format, activations) for format in sorted(set(formats))]
         by_source = dict(tests)
-        self.libraries(
-            [catalog.driver_source(), *by_source, catalog.signal_handler_source()], by_source
-        )
+        self.libraries([catalog.driver_source(), *by_source, catalog.loading_source()], by_source)
 
     def kernel(self, format: str, activations: str) -> int:
         """The address of the `Kernel` for a layout or a dtype."""
@@ -115,7 +121,7 @@ class CpuEngine:
         """A library for each C++ source: from the cache, or else compiled, side by side.
 
         `tests` maps sources to their self-tests, which run in the order of `sources`. A library
-        that fails is compiled again by the next toolchain.
+        that fails is compiled again by the next toolchain, and one that passes is not tested again.
         """
         searches = {
             source: _Search(source, self._toolchains)
@@ -125,7 +131,8 @@ class CpuEngine:
         self._find(list(searches.values()))
         for source, search in searches.items():
             test = tests.get(source) if tests else None
-            while test and search.library and not test.passes(search.library):
+            # A self-test also covers the libraries that it calls, and any of those may be new.
+            while test and not search.passes(test, trusts_cache=not self._has_compiled):
                 search.reject(_wrong_result(test.subject, search.candidate.toolchain))
                 self._find([search])
             self._accept(source, search)
@@ -137,8 +144,8 @@ class CpuEngine:
         jobs = [search.compile for search in searches if search.library is None]
         if not jobs:
             return
-        if not self._has_said_compiling:
-            self._has_said_compiling = True
+        if not self._has_compiled:
+            self._has_compiled = True
             notify("compiling kernels for this CPU; later runs will reuse them")
         compilers_at_once = max(min(usable_cpus(), available_memory() // _COMPILER_BYTES), 1)
         for _ in on_threads(jobs, compilers_at_once):
@@ -167,6 +174,9 @@ class CpuEngine:
         activations = activations if format in LAYOUTS else "exact"
 
         def passes(library: ctypes.CDLL) -> bool:
+            # Most runs find each self-test passed already, and need not import them.
+            from . import self_tests
+
             kernel = address_of(library, "kernel")
             return self_tests.matmul_is_right(self.driver, kernel, format, activations)
 

@@ -1,4 +1,4 @@
-"""Compiled libraries on disk, so that a machine compiles each of them once."""
+"""Compiled libraries on disk, so that a machine compiles and tests each of them once."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.loaders.core.cache_folder import cache_folder, replace_file
 from .compiler import FLAGS, Compiler, KernelError
-from .instruction_sets import InstructionSet
+from .instruction_sets import InstructionSet, cpu_name
 
 # A failure may have had a passing cause, such as a full disk.
 _SECONDS_TO_REMEMBER_A_FAILURE = 24 * 3600
@@ -72,6 +72,21 @@ class CachedLibrary:
         except OSError as error:
             advice = "set $XDG_CACHE_HOME to a folder that programs may run from"
             raise KernelError(f"the CPU's kernels cannot be loaded ({error}); {advice}") from None
+
+    def has_passed(self, test: str) -> bool:
+        return os.path.exists(self._pass_path(test))
+
+    def remember_test(self, test: str, has_passed: bool) -> None:
+        with suppress(OSError):
+            if has_passed:
+                self._pass_path(test).touch()
+            else:
+                self._pass_path(test).unlink()
+
+    def _pass_path(self, test: str) -> Path:
+        """Another model of CPU that shares the library runs the self-test for itself."""
+        key = digest(canonical_json([self._path.stem, test, cpu_name()]))
+        return self._path.with_name(f"{key}.passed")
 
     def recent_failure(self) -> KernelError | None:
         with suppress(OSError):

@@ -64,5 +64,5 @@ class _SignalHandler:
 
 @cache
 def _signal_handler() -> _SignalHandler:
-    (library,) = find_engine().libraries([catalog.signal_handler_source()])
+    (library,) = find_engine().libraries([catalog.loading_source()])
     return _SignalHandler(library)

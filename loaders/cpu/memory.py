@@ -15,6 +15,7 @@ from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Home, Placement
 from .mapped_file import MappedFile, prefer_huge_pages
+from .scale_search import compiled_scale_search
 from .threads import usable_cpus
 
 # More threads than this only wait for memory, and for the GIL.
@@ -50,7 +51,8 @@ def hold_in_memory(
     tally = Tally(sum(sizes), progress)
     # Checks need no buffers, so all cores can take part.
     threads = min(usable_cpus(), _MOST_HASHING_THREADS)
-    with store.loading():
+    # With no weight in memory there may be no compiler.
+    with store.loading(compiled_scale_search() if held else None):
         for jobs in (on_threads(checks, threads), in_order(reads)):
             with closing(jobs):
                 for nbytes in jobs:

@@ -1,8 +1,11 @@
 """Damage, a full GPU and failures part-way: the load says so, and gives back what it took."""
 
 import gc
+import shutil
+import threading
 import warnings
 
+import gguf
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -15,9 +18,10 @@ from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Gpu
 from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading import upload
+from tests.support.commands import ROOT, run
 from tests.support.files import forge
 from tests.support.files.artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert
-from tests.support.models import random_blocks, write_gguf
+from tests.support.models import Blocks, random_blocks, write_gguf
 from tests.support.products import make_artifact, same_bits
 
 TENSORS = {"first": random_blocks("Q4_K", 64, 256), "second": random_blocks("Q4_K", 320, 256)}
@@ -154,32 +158,83 @@ def bad_scales(tmp_path):
     "shards, row", [(None, 70), ({"*": qpack.Shard("rows", 1, 2)}, 300)], ids=["whole", "shard"]
 )
 def test_a_plain_gguf_s_bad_scale_is_named_by_the_load(gpu, bad_scales, shards, row):
-    with pytest.warns(qpack.QpackWarning) as caught:
-        assert gpu.load(bad_scales, shards=shards)["second"].path == "replayed"
-    assert [str(warning.message) for warning in caught] == [
-        f"tensor 'second' has a scale that is not finite, first in row {row}"
-    ]
+    with pytest.raises(qpack.DamageError, match=f"'second' has a scale .* first in row {row},"):
+        gpu.load(bad_scales, shards=shards)
+    assert list(gpu.load(bad_scales, only="first")) == ["first"]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("kind", ["gguf", "unseen", "weightless", "compressed", *LAYOUT_OPTIONS])
-def test_every_load_names_a_bad_scale_once(gpu, bad_scales, kind, device):
+def test_every_load_refuses_a_bad_scale_unless_it_is_allowed(gpu, bad_scales, kind, device):
     path = bad_scales
     with warnings.catch_warnings(action="ignore", category=qpack.QpackWarning):
         if kind == "unseen":
             path = forge.write_unseen(path, path.with_name("future"))
         elif kind != "gguf":
             path = convert(path, chunk_bytes=5000, **(LAYOUT_OPTIONS | MODE_OPTIONS)[kind])
+    with (
+        warnings.catch_warnings(action="ignore", category=qpack.FallbackWarning),
+        pytest.raises(qpack.DamageError, match=r"'second'.* row 70.*allow_nonfinite=True"),
+    ):
+        qpack.load(path, device)
     with pytest.warns(qpack.QpackWarning) as caught:
-        qpack.load(path, device)["second"].raw_blocks()
+        qpack.load(path, device, allow_nonfinite=True)["second"].raw_blocks()
     assert [str(w.message) for w in caught if w.category is qpack.QpackWarning] == [
         "tensor 'second' has a scale that is not finite, first in row 70"
     ]
 
 
-@pytest.mark.filterwarnings("error")
+def test_a_second_scale_that_is_not_finite_is_refused_too(tmp_path):
+    scales = Blocks("F32", np.float32([1, 2, np.inf]).view(np.uint8))
+    path = write_gguf(tmp_path / "model.gguf", TENSORS | {"second.scale": scales})
+    with pytest.raises(qpack.DamageError, match=r"'second\.scale' has a scale that is not finite"):
+        qpack.load(path, "cpu")
+
+
+@pytest.fixture
+def model_with_a_bad_scale(tmp_path):
+    path = shutil.copy(ROOT / "fixtures/tiny-llama-Q4_K_M.gguf", tmp_path / "model.gguf")
+    reader = gguf.GGUFReader(path, "r+")
+    embedding = next(tensor for tensor in reader.tensors if tensor.name == "token_embd.weight")
+    embedding.data[-1] = 0xFF
+    reader.data.flush()
+    return path
+
+
+def test_from_pretrained_refuses_a_bad_scale_unless_it_is_allowed(model_with_a_bad_scale):
+    pytest.importorskip("transformers")
+    with pytest.raises(qpack.DamageError, match=r"token_embd\.weight"):
+        qpack.hf.from_pretrained(model_with_a_bad_scale, "cpu")
+    with pytest.warns(qpack.QpackWarning, match="not finite"):
+        qpack.hf.from_pretrained(model_with_a_bad_scale, "cpu", allow_nonfinite=True)
+
+
+def test_a_command_names_a_way_to_load_a_bad_scale_that_works(model_with_a_bad_scale, monkeypatch):
+    pytest.importorskip("transformers")
+    command = ("generate", model_with_a_bad_scale, "-p", "a", "-n", 1, "--device", "cpu")
+    error = run(*command, status=2).stderr.splitlines()[-1]
+    assert "'token_embd.weight'" in error and "allow_nonfinite=" not in error
+    monkeypatch.setenv(*error.split()[-1].split("="))
+    with pytest.warns(qpack.QpackWarning, match="not finite"):
+        qpack.load(model_with_a_bad_scale, "cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", ["model.gguf", "model.qpack"])
+def test_a_load_reports_its_progress_on_the_callers_thread(gpu, tmp_path, name, device):
+    make_artifact(tmp_path, TENSORS)
+    calls = []
+
+    def progress(done, total):
+        calls.append((done, total, threading.current_thread()))
+
+    qpack.load(tmp_path / name, device, progress=progress)
+    assert len(calls) > 1 and calls == sorted(calls)
+    assert calls[-1] == (WEIGHT_BYTES, WEIGHT_BYTES, threading.current_thread())
+
+
 def test_a_load_that_a_bad_scale_stops_gives_its_memory_back(interpreter, bad_scales):
     gpu = interpreter()
-    with pytest.raises(qpack.QpackWarning, match="not finite"):
+    with pytest.raises(qpack.DamageError, match="not finite"):
         gpu.load(bad_scales)
     assert gpu.device.peak > WEIGHT_BYTES and gpu.device.used == 0

@@ -222,3 +222,30 @@ def test_a_card_s_name_gives_its_architecture_and_memory(tmp_path, words, arch, 
 def test_a_limit_that_cannot_be_judged_is_an_error(tmp_path, flag, value, message):
     status, text = check(make_artifact(tmp_path, TENSORS), flag, value)
     assert status == 2 and message in text
+
+
+@pytest.mark.parametrize("name, is_mapped", [("model.qpack", True), ("model.gguf", False)])
+def test_the_cpus_forecast_is_what_a_load_does(tmp_path, name, is_mapped):
+    make_artifact(tmp_path, TENSORS)
+    status, found = check(tmp_path / name, "--arch", "cpu", "--json")
+    report = qpack.load(tmp_path / name, "cpu").report
+    assert (status, found["device"], found["fits"]) == (0, "cpu", None)
+    assert found["tensors"] == msgspec.to_builtins(report.tensors)
+    assert found["weight_bytes"] == report.nbytes
+    assert found["mapped_bytes"] == (report.tensors[0].nbytes if is_mapped else 0)
+
+
+def test_the_cpus_forecast_counts_ram(tmp_path):
+    path = write_outline(tmp_path, QWEN3_30B)
+    arguments = (path, "--arch", "cpu", "--context", 8192)
+    _, found = check(*arguments, "--json")
+    # Keys and values in float32, for 48 layers of 4 heads of 128.
+    assert found["cache_bytes"] == 8192 * 2 * 4 * 48 * 4 * 128
+    parts = ("weight_bytes", "cache_bytes", "working_bytes", "process_bytes")
+    assert found["total_bytes"] == sum(found[part] for part in parts)
+    status, exactly = check(*arguments, "--memory", found["total_bytes"], "--json")
+    assert (status, exactly["fits"], exactly["largest_context"]) == (0, True, 8192)
+    status, text = check(*arguments, "--memory", "8GiB")
+    assert status == 1 and text.startswith("DOES NOT FIT")
+    assert "from the disk" in text and "qpack convert" in text and "CUDA" not in text
+    assert check(*arguments, "--memory", "8GiB", "--offload")[0] == 2

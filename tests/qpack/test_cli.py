@@ -10,7 +10,7 @@ import pytest
 
 import qpack
 from qpack.cli.output import progress
-from tests.support.commands import ROOT, finish, refusal, run, run_json, start
+from tests.support.commands import NO_THREADS, ROOT, finish, refusal, run, run_json, start
 from tests.support.files import raw_gguf
 from tests.support.files.artifacts import convert, convert_mixed, unpacked
 
@@ -24,10 +24,12 @@ def named(path, name, seed=0):
     return raw_gguf.write(path, [raw_gguf.tensor(name, "Q4_K", 1, 256, seed=seed)], metadata)
 
 
-def on_terminal(*args, stream="stdout"):
+def on_terminal(*args, stream="stdout", prelude=""):
     """What an 80-column terminal receives."""
     ours, theirs = pty.openpty()
-    process = start(*args, env={"COLUMNS": "80", "TERM": "xterm"}, **{stream: theirs})
+    process = start(
+        *args, prelude=prelude, env={"COLUMNS": "80", "TERM": "xterm"}, **{stream: theirs}
+    )
     os.close(theirs)
     received = b""
     with suppress(OSError), open(ours, "rb", buffering=0) as screen:
@@ -111,9 +113,13 @@ def test_a_long_name_folds_on_a_terminal_and_loses_nothing(tmp_path):
     assert "".join(line.split()[0] for line in lines[lines.index("Q4_K") + 1 :]) == LONG_NAME
 
 
-def test_a_terminal_gets_a_progress_bar_on_stderr(tmp_path):
+@pytest.mark.parametrize("delay, is_shown", [(0, True), (3600, False)])
+def test_a_terminal_gets_a_progress_bar_on_stderr_for_long_work(tmp_path, delay, is_shown):
     model, _ = convert_mixed(tmp_path)
-    assert "Converting" in on_terminal("convert", model, "-o", tmp_path / "out", stream="stderr")
+    prelude = f"from qpack.cli.output import progress; progress._SECONDS_BEFORE_A_BAR = {delay}"
+    command = ("convert", model, "-o", tmp_path / "out")
+    shown = on_terminal(*command, stream="stderr", prelude=f"{NO_THREADS}\n{prelude}")
+    assert ("Converting" in shown) == is_shown
 
 
 def test_long_work_logs_progress_apart_from_the_json(tmp_path, monkeypatch):

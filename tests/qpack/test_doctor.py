@@ -1,5 +1,6 @@
 """`qpack doctor` on machines that lack something. The stand-in's tests have a ready one."""
 
+import os
 import shlex
 import sys
 import tomllib
@@ -24,11 +25,11 @@ H100, V100 = "NVIDIA H100 80GB HBM3, 9.0, 580.95.05", "Tesla V100-SXM2-16GB, 7.0
 def machine(tmp_path, monkeypatch):
     """Sets up what nvidia-smi lists and what is installed, and gives the findings by subject."""
 
-    def diagnose(card, cupy=None, torch=None, status=1, **packages):
+    def diagnose(card, cupy=None, torch=None, status=1, device="cuda", **packages):
         tool = tmp_path / "nvidia-smi"
         tool.write_text(f"#!/bin/sh\necho '{card}'\n")
         tool.chmod(0o755)
-        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
         modules = {"cupy": None}
         if cupy:
             packages[f"cupy-cuda{cupy}x"] = "14.2.0"
@@ -40,7 +41,7 @@ def machine(tmp_path, monkeypatch):
         if torch:
             packages["torch"] = "2.11.0"
             cuda = SimpleNamespace(
-                is_available=lambda: True, get_arch_list=lambda: ["sm_75", "sm_90a"]
+                is_available=lambda: torch != "cpu", get_arch_list=lambda: ["sm_75", "sm_90a"]
             )
             version = SimpleNamespace(cuda=None if torch == "cpu" else torch)
             modules["torch"] = SimpleNamespace(__version__="2.11.0", version=version, cuda=cuda)
@@ -50,7 +51,9 @@ def machine(tmp_path, monkeypatch):
             patch.setattr(requirements, "installed_vllm", lambda: packages.get("vllm", ""))
             for name, module in modules.items():
                 patch.setitem(sys.modules, name, module)
-            found, text = run_json("doctor", status=status), run("doctor", status=status).stdout
+            command = ("doctor", "--device", device)
+            found, text = run_json(*command, status=status), run(*command, status=status).stdout
+        diagnose.device, diagnose.text = found["device"], text
         problems = {f["subject"]: f for f in found["findings"] if f["ok"] is False}
         assert found["ready"] == (not problems) and len(text.splitlines()) <= 24
         assert all(problem["fix"] in text for problem in problems.values())
@@ -76,6 +79,31 @@ def working(toolkit, interpreter, tmp_path, monkeypatch):
 
 def test_with_no_gpu(machine):
     assert list(machine("NVIDIA-SMI has failed")) == ["GPU", "driver", "CuPy"]
+
+
+def test_with_no_gpu_auto_judges_the_cpu(machine):
+    assert not machine("NVIDIA-SMI has failed", torch="cpu", status=0, device="auto")
+    assert machine.device == "cpu" and "READY on the CPU" in machine.text
+    assert not any(advice in machine.text for advice in ("NOT READY", "reboot", "cupy"))
+
+
+def test_a_gpu_that_auto_would_not_take_only_gets_advice(machine):
+    assert not machine(H100, status=0, device="auto")
+    assert machine.device == "cpu" and f"pip install {install.PACKAGES[13]}" in machine.text
+
+
+@pytest.mark.parametrize(
+    "torch, device, status", [(None, "cuda", 0), ("12.8", "cuda", 1), ("cpu", "cpu", 0)]
+)
+def test_auto_judges_a_gpu_that_it_would_take(machine, working, torch, device, status):
+    working()
+    machine(H100, 13, torch, status=status, device="auto")
+    assert machine.device == device
+
+
+def test_naming_a_gpu_asks_for_it(no_gpu):
+    assert run_json("doctor", "--gpu", 0, status=1)["device"] == "cuda"
+    assert "--device cpu" in run("doctor", "--gpu", 0, "--device", "cpu", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from click.testing import CliRunner
 from qpack.cli import main
 
 ROOT = Path(__file__).parents[2]
+# A prelude after which no thread can start, since none can get its stack.
+NO_THREADS = "import threading; threading.stack_size(1 << 47)"
 
 
 def run(*args, status=0):

@@ -1,17 +1,23 @@
 """Instruction sets, compilers, the cache of libraries, and the fallback to NumPy."""
 
+import os
 import platform
+import shlex
 import sys
+import threading
+import time
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import pytest
 
 import qpack
-from qpack.loaders.cpu import catalog, compiler, engine, program
+from qpack.loaders.cpu import catalog, engine, program
 from qpack.loaders.cpu.compiler import Compiler, find_compilers
 from qpack.loaders.cpu.instruction_sets import INSTRUCTION_SETS, supported_instruction_sets
 from qpack.loaders.operators.batch import KvLayer
-from tests.support.commands import run_json
+from tests.support.commands import run, run_json
 from tests.support.cpu import LIMITS, load_on_cpu, worst_error
 from tests.support.models import random_blocks
 from tests.support.products import activations, true_product
@@ -21,6 +27,8 @@ BLOCKS, X = random_blocks("Q8_0", 20, 64), activations(3, 64, dtype="float32")
 VARIED = ["q4_k/mma16", "q6_k/mma16", "q8_0/mma16", "iq4_nl/mma16", "iq2_xxs/raw", "float16"]
 NATIVE, *SLOWER = supported_instruction_sets()
 NOT_HERE = [one for one in INSTRUCTION_SETS if one not in (NATIVE, *SLOWER)]
+SYSTEM = find_compilers()[0]
+SEVEN = 'extern "C" __attribute__((visibility("default"))) int f() { return 7; }'
 
 
 def by_name(instruction_sets):
@@ -83,23 +91,98 @@ def test_ziglang_stands_in_for_a_missing_compiler(tmp_path, monkeypatch):
     assert_runs_the_engine_s_operators(engine.find_engine())
 
 
+def fake_compiler(folder, refusal):
+    """The system's compiler, which fails as an assembler does if the shell's `refusal` holds."""
+    script = folder / "fake-c++"
+    script.write_text(
+        f'#!/bin/sh\necho >> "$0.calls"\nif {refusal}; then\n'
+        "  printf 'a.s: Assembler messages:\\na.s:1: Error: no such instruction\\n' >&2; exit 1\n"
+        f'fi\nPATH={shlex.quote(os.environ["PATH"])} exec {shlex.join(SYSTEM.command)} "$@"\n'
+    )
+    script.chmod(0o755)
+    return Compiler("fake-c++", (str(script),), str(script))
+
+
+def calls_of(fake):
+    return Path(f"{fake.program}.calls").read_text().count("\n")
+
+
+def seven_from(own, tests=None):
+    (library,) = own.libraries([SEVEN], tests)
+    return library.f()
+
+
 @pytest.mark.parametrize("broken", [False, True], ids=["missing", "broken"])
 def test_with_no_compiler_numpy_takes_over_with_one_warning(fresh, tmp_path, monkeypatch, broken):
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    monkeypatch.setenv(*(("CXX", "false") if broken else ("PATH", str(tmp_path))))
+    monkeypatch.setenv("CXX", fake_compiler(tmp_path, "true").program if broken else "")
+    monkeypatch.setenv("PATH", str(tmp_path))
     tensors = {"w": BLOCKS, "other": random_blocks("Q4_K", 16, 256)}
     with pytest.warns(qpack.FallbackWarning, match=r"install g\+\+.*\[compiler\].*NumPy") as caught:
         model = load_on_cpu(tmp_path, tensors)
     assert len(caught) == 1 and model.report.instruction_set is None
+    assert ("Error: no such instruction" in str(caught[0].message)) == broken
     assert [(t.path, t.fallback) for t in model.report.tensors] == [("raw", True)] * 2
     assert_multiplies(model)
-    cpu = run_json("doctor", status=1)["findings"][-1]
+    cpu = run_json("doctor", "--device", "cpu", status=1)["findings"][-1]
     assert (cpu["ok"], "NumPy" in cpu["found"], "[compiler]" in cpu["fix"]) == (False, True, True)
+
+
+def test_the_next_compiler_comes_before_the_next_instruction_set(fresh, tmp_path):
+    fake = fake_compiler(tmp_path, "true")
+    own = engine.CpuEngine([fake, SYSTEM], NATIVE, *SLOWER)
+    with pytest.warns(qpack.QpackWarning, match="since fake-c.*Error: no such instruction"):
+        assert seven_from(own) == 7
+    assert (own.compiler, own.instructions) == (SYSTEM, NATIVE)
+    # A later run neither waits for the failure again, nor complains.
+    assert seven_from(engine.CpuEngine([fake, SYSTEM], NATIVE, *SLOWER)) == 7
+    assert calls_of(fake) == 1
+
+
+def test_an_instruction_that_is_refused_leads_to_the_next_set(fresh, tmp_path, monkeypatch):
+    newest = replace(NATIVE, name="newest", flags=(*NATIVE.flags, "-DNEWEST"))
+    fake = fake_compiler(tmp_path, 'echo "$@" | grep -q NEWEST && grep -q q8_0 -i kernel.cpp')
+    monkeypatch.setattr(engine, "find_compilers", lambda: [fake])
+    monkeypatch.setattr(engine, "supported_instruction_sets", lambda: [newest, NATIVE])
+    monkeypatch.setattr(engine, "_engine_of", cache(engine.CpuEngine))
+    with pytest.warns(qpack.FallbackWarning, match=f"slower {NATIVE.name}.*no such instruction"):
+        model = load_on_cpu(tmp_path, {"w": BLOCKS})
+    assert (model.report.instruction_set, model["w"].path) == (NATIVE.name, "packed")
+    assert_multiplies(model)
+
+
+@pytest.mark.filterwarnings("ignore::qpack.QpackWarning")
+def test_a_failure_is_forgotten_after_a_day(fresh, tmp_path):
+    fake = fake_compiler(tmp_path, '[ ! -e "$0.mended" ]')
+    seven_from(engine.CpuEngine([fake, SYSTEM], NATIVE))
+    Path(f"{fake.program}.mended").touch()
+    (failure,) = (tmp_path / "cache").rglob("*.failed")
+    os.utime(failure, (0, time.time() - 25 * 3600))
+    seven_from(own := engine.CpuEngine([fake, SYSTEM], NATIVE))
+    assert own.compiler == fake
+
+
+def test_a_library_that_fails_its_self_test_comes_from_the_next_compiler(fresh):
+    wrong = replace(SYSTEM, command=(*SYSTEM.command, "-Dreturn=return-"))
+    tested = []
+    test = engine.SelfTest("seven", lambda library: tested.append(library) or library.f() == 7)
+    with pytest.warns(qpack.QpackWarning, match="kernel for seven.*failed its self-test"):
+        assert seven_from(engine.CpuEngine([wrong, SYSTEM], NATIVE), {SEVEN: test}) == 7
+    assert seven_from(engine.CpuEngine([wrong, SYSTEM], NATIVE), {SEVEN: test}) == 7
+    assert len(tested) == 2
+
+
+def test_an_interrupted_compiler_is_no_reason_to_try_the_next(fresh, tmp_path):
+    script = tmp_path / "interrupted.py"
+    script.write_text("raise KeyboardInterrupt")
+    interrupted = Compiler("interrupted", (sys.executable, str(script)), str(script))
+    with pytest.raises(KeyboardInterrupt):
+        seven_from(engine.CpuEngine([interrupted, SYSTEM], NATIVE))
 
 
 def test_a_kernel_that_is_wrong_is_never_used(tmp_path, monkeypatch):
     source = catalog.matmul_source
-    monkeypatch.setattr(engine, "_engine_of", engine.CpuEngine)
+    monkeypatch.setattr(engine, "_engine_of", lambda *_: engine.CpuEngine([SYSTEM], NATIVE))
     monkeypatch.setattr(
         catalog, "matmul_source", lambda *key: source(*key).replace("step /= 254", "step /= 2540")
     )
@@ -110,18 +193,11 @@ def test_a_kernel_that_is_wrong_is_never_used(tmp_path, monkeypatch):
 def test_a_library_is_built_once_for_each_cpu_and_again_if_it_is_damaged(
     fresh, tmp_path, monkeypatch
 ):
-    built, build, own = [], Compiler.build, find_compilers()[0]
-    monkeypatch.setattr(Compiler, "build", lambda *given: built.append(given) or build(*given))
+    fake = fake_compiler(tmp_path, "false")
 
     def builds(instructions):
-        assert (
-            own.load(
-                'extern "C" __attribute__((visibility("default"))) int f() { return 7; }',
-                instructions,
-            ).f()
-            == 7
-        )
-        return len(built)
+        assert seven_from(engine.CpuEngine([fake], instructions)) == 7
+        return calls_of(fake)
 
     assert [builds(NATIVE), builds(NATIVE)] == [1, 1]
     (path,) = (tmp_path / "cache").rglob("*.so")
@@ -130,10 +206,48 @@ def test_a_library_is_built_once_for_each_cpu_and_again_if_it_is_damaged(
     path.write_bytes(damaged)
     assert builds(NATIVE) == 2
     assert builds(replace(NATIVE, features=("another",))) == 3
-    monkeypatch.setattr(compiler, "cache_folder", lambda: path / "not a folder")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path / "not a folder"))
     assert builds(NATIVE) == 4
 
 
+def test_a_cached_file_that_cannot_be_replaced_leaves_no_litter(fresh, tmp_path):
+    seven_from(engine.CpuEngine([SYSTEM], NATIVE))
+    (path,) = (tmp_path / "cache").rglob("*.so")
+    path.unlink()
+    path.mkdir()
+    assert seven_from(engine.CpuEngine([SYSTEM], NATIVE)) == 7
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_libraries_are_compiled_side_by_side(fresh, monkeypatch):
+    meeting, build = threading.Barrier(3, timeout=60), Compiler.build
+
+    def build_with_the_others(*arguments):
+        meeting.wait()
+        return build(*arguments)
+
+    monkeypatch.setattr(Compiler, "build", build_with_the_others)
+    monkeypatch.setattr(engine, "usable_cpus", lambda: 3)
+    monkeypatch.setattr(engine, "available_memory", lambda: 1 << 40)
+    sources = [SEVEN.replace("7", digit) for digit in "123"]
+    libraries = engine.CpuEngine([SYSTEM], NATIVE).libraries(sources)
+    assert [library.f() for library in libraries] == [1, 2, 3]
+
+
+def test_only_a_first_run_says_that_it_is_compiling(fresh):
+    first, second = (run("doctor", "--device", "cpu") for _ in range(2))
+    assert first.stderr.count("compiling") == 1 and "compiling" not in first.stdout
+    assert second.stderr == ""
+
+
+def test_a_cxx_that_is_no_command_is_ignored(monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    usual = find_compilers()
+    monkeypatch.setenv("CXX", "g++ '")
+    with pytest.warns(qpack.QpackWarning, match=r"ignoring \$CXX.*no closing quotation"):
+        assert find_compilers() == usual
+
+
 def test_doctor_reports_the_cpus_path():
-    cpu = run_json("doctor", status=1)["findings"][-1]
+    (cpu,) = run_json("doctor", "--device", "cpu")["findings"]
     assert (cpu["subject"], cpu["ok"]) == ("CPU", True) and NATIVE.name in cpu["found"]

@@ -2,15 +2,19 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from resource import RLIM_INFINITY, RLIMIT_STACK, getrlimit, setrlimit
 
 import pytest
 
 from qpack.loaders.cpu import cgroups, threads
+from tests.support.commands import NO_THREADS, ROOT, finish, start
 from tests.support.cpu import load_on_cpu
 from tests.support.models import random_blocks
-from tests.support.products import activations, same_bits
+from tests.support.products import activations, make_artifact, same_bits
 
 INPUTS = [activations(batch, 1024, dtype="float32") for batch in (1, 3, 40, 2)]
 
@@ -41,6 +45,46 @@ def test_a_forked_child_multiplies_after_its_parent_has(weight, library, request
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+_FORK = """
+import os, signal, sys, torch, qpack
+torch.set_num_threads(2)
+weight = qpack.load(sys.argv[1], "cpu", threads=2)["w"]
+x = torch.tensor([[1.0] * 1024] * 64, dtype=torch.float16)
+{parent}
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(not weight.matmul(x).isfinite().all())
+assert weight.matmul(x).isfinite().all()
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.parametrize("parent", ["weight.matmul(x)", "torch.ones(1 << 20).exp()"])
+def test_a_forked_child_does_not_wait_for_its_parents_torch_threads(tmp_path, parent):
+    pytest.importorskip("torch")
+    path = make_artifact(tmp_path, {"w": random_blocks("Q4_K", 512, 1024)})
+    subprocess.run([sys.executable, "-c", _FORK.format(parent=parent), path], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("prelude", [NO_THREADS, ""], ids=["Python's", "any"])
+def test_commands_work_where_no_thread_can_start(tmp_path, prelude):
+    artifact = make_artifact(tmp_path, {"w": random_blocks("Q4_K", 512, 1024)})
+    # Native threads take their stack's size from this limit.
+    huge_stacks = None if prelude else partial(setrlimit, RLIMIT_STACK, (1 << 46, RLIM_INFINITY))
+    if huge_stacks and getrlimit(RLIMIT_STACK)[1] != RLIM_INFINITY:
+        pytest.skip("the stack has a hard limit")
+    for command in (("verify", artifact), ("doctor", "--device", "cpu")):
+        done = finish(start(*command, prelude=prelude, preexec_fn=huge_stacks))
+        assert done.returncode == 0, done.stderr
+
+
+def test_a_load_works_where_no_thread_can_start(tmp_path):
+    make_artifact(tmp_path, {"w": random_blocks("Q4_K", 512, 1024)})
+    code = f"{NO_THREADS}\nimport sys, qpack\nfor path in sys.argv[1:]: qpack.load(path, 'cpu')"
+    paths = [tmp_path / "model.qpack", tmp_path / "model.gguf"]
+    subprocess.run([sys.executable, "-c", code, *paths], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize(

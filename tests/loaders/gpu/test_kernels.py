@@ -262,7 +262,8 @@ def test_results_repeat_bit_for_bit(gpu, tmp_path, name, batch):
     assert all(same_bits(first, other) for other in others)
 
 
-def test_a_nan_scale_spoils_only_its_own_row(gpu, tmp_path):
+def test_a_nan_scale_spoils_only_its_own_row(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("QPACK_ALLOW_NONFINITE", "1")
     data = random_blocks("Q4_K", 20, 512).data
     data[3, 144:146] = np.array([np.nan], np.float16).view(np.uint8)
     with warnings.catch_warnings(action="ignore"):
