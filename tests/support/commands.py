@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +14,14 @@ from qpack.cli import main
 ROOT = Path(__file__).parents[2]
 # A prelude after which no thread can start, since none can get its stack.
 NO_THREADS = "import threading; threading.stack_size(1 << 47)"
+# Whether a command compiles depends on which tests ran before it, so its notice is left out.
+_COMPILING = r"(?m)^compiling kernels for this CPU.*\n"
 
 
 def run(*args, status=0):
     result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
     assert result.exit_code == status, result.output
+    result.stderr_bytes = re.sub(_COMPILING.encode(), b"", result.stderr_bytes or b"")
     return result
 
 
@@ -51,6 +55,8 @@ def start(*args, prelude="", env=None, **popen):
 
 def finish(process):
     stdout, stderr = process.communicate(timeout=120)
+    if isinstance(stderr, str):
+        stderr = re.sub(_COMPILING, "", stderr)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

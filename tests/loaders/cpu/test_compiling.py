@@ -11,13 +11,15 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import qpack
+from qpack.cli import main
 from qpack.loaders.cpu import catalog, engine, program
 from qpack.loaders.cpu.compiler import Compiler, find_compilers
 from qpack.loaders.cpu.instruction_sets import INSTRUCTION_SETS, supported_instruction_sets
 from qpack.loaders.operators.batch import KvLayer
-from tests.support.commands import run, run_json
+from tests.support.commands import run_json
 from tests.support.cpu import LIMITS, load_on_cpu, worst_error
 from tests.support.models import random_blocks
 from tests.support.products import activations, true_product
@@ -235,7 +237,7 @@ def test_libraries_are_compiled_side_by_side(fresh, monkeypatch):
 
 
 def test_only_a_first_run_says_that_it_is_compiling(fresh):
-    first, second = (run("doctor", "--device", "cpu") for _ in range(2))
+    first, second = (CliRunner().invoke(main, ["doctor", "--device", "cpu"]) for _ in range(2))
     assert first.stderr.count("compiling") == 1 and "compiling" not in first.stdout
     assert second.stderr == ""
 
