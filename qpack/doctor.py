@@ -15,7 +15,7 @@ from .loaders.core.plan import ACTIVATIONS
 from .loaders.cpu.catalog import every_format
 from .loaders.cpu.compiler import INSTALL_ADVICE, KernelError
 from .loaders.cpu.engine import find_engine
-from .loaders.cpu.instruction_sets import cpu_name
+from .loaders.cpu.machine.instruction_sets import cpu_name
 from .loaders.cpu.threads import thread_count
 from .loaders.gpu import catalog, discovery
 from .loaders.gpu.checks import listing
@@ -60,7 +60,7 @@ def diagnose(
     device: str, index: int | None, every_kernel: bool, announce: Callable[[str], None]
 ) -> Diagnosis:
     """`device` is "cuda", "cpu", or "auto" for the one that the other commands would take."""
-    findings = []
+    findings: list[Finding] = []
     if device != "cpu":
         findings, gpu = _check_gpu(index, every_kernel, announce)
         if device == "auto" and _would_be_taken(gpu):

@@ -12,8 +12,8 @@ from qpack.loaders.core.backend import Backend, ExpertMatrices, Matrices, Placed
 from qpack.loaders.core.placement import Cpu, Home, Placement
 from .binder import CpuBinder
 from .file_watch import FileWatch
-from .mapped_file import MappedFile
-from .memory import chunk_checks, hold_in_memory
+from .loading.mapped_file import MappedFile
+from .loading.memory import chunk_checks, hold_in_memory
 from .reference import Blocks, NumpyExperts, NumpyMatrices
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qpack.format_spec.base.errors import QpackError, warn
-from .instruction_sets import InstructionSet
+from .machine.instruction_sets import InstructionSet
 
 # The kernels fuse multiplications and additions themselves, so that every loop rounds alike.
 FLAGS = (

@@ -13,8 +13,8 @@ from . import catalog
 from .compiler import INSTALL_ADVICE, Compiler, KernelError, find_compilers
 from .driver import Driver, address_of
 from .free_memory import available_memory
-from .instruction_sets import InstructionSet, supported_instruction_sets
 from .library_cache import CachedLibrary, Toolchain
+from .machine.instruction_sets import InstructionSet, supported_instruction_sets
 from .threads import usable_cpus
 
 # About the most that a compiler takes for one library.

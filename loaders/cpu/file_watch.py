@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from qpack.format_spec.base.errors import DamageError
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.base.workers import in_order
-from .mapped_file import MappedFile
+from .loading.mapped_file import MappedFile
 
 _SECOND = 10**9
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.loaders.core.cache_folder import cache_folder, replace_file
 from .compiler import FLAGS, Compiler, KernelError
-from .instruction_sets import InstructionSet, cpu_name
+from .machine.instruction_sets import InstructionSet, cpu_name
 
 # A failure may have had a passing cause, such as a full disk.
 _SECONDS_TO_REMEMBER_A_FAILURE = 24 * 3600

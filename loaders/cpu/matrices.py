@@ -15,8 +15,8 @@ from .driver import FusedMatrices, pointer, run
 from .engine import CpuEngine
 from .file_watch import FileWatch, reading
 from .host_matrices import HostMatrices
+from .machine.torch_threads import torch_threads
 from .structs import GATES, Matrix, Threads
-from .torch_threads import torch_threads
 
 
 class BoundMatrices(FusedMatrices):

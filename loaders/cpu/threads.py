@@ -5,7 +5,7 @@ import re
 
 from qpack.format_spec.base.errors import bad_value
 from qpack.format_spec.base.sizes import whole_number
-from . import cgroups
+from .machine import cgroups
 
 # MOST_THREADS in pool.h.
 _MOST_THREADS = 1024

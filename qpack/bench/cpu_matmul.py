@@ -14,7 +14,7 @@ from qpack.loaders.core.placement import Cpu
 from qpack.loaders.core.plan import CPU_FAMILY
 from qpack.loaders.cpu.driver import FusedMatrices, pointer, run
 from qpack.loaders.cpu.engine import CpuEngine
-from qpack.loaders.cpu.memory import weight_memory
+from qpack.loaders.cpu.loading.memory import weight_memory
 from qpack.loaders.cpu.self_tests import TOLERANCES
 from qpack.loaders.cpu.structs import Matrix
 from qpack.loaders.quant.samples import random_blocks

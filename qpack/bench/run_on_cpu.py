@@ -7,7 +7,7 @@ from qpack.format_spec.base.errors import QpackError
 from qpack.loaders.core.placement import Cpu
 from qpack.loaders.cpu.compiler import KernelError
 from qpack.loaders.cpu.engine import find_engine
-from qpack.loaders.cpu.instruction_sets import cpu_name
+from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from .cpu_matmul import CpuRig, every_layout
 from .headline import measure_tokens_on_cpu
 from .results import Processor, Result

@@ -10,7 +10,7 @@ from qpack.format_spec.base.errors import DeviceError, UsageError
 from qpack.format_spec.base.workers import in_order
 from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
-from qpack.loaders.cpu.memory import chunk_checks
+from qpack.loaders.cpu.loading.memory import chunk_checks
 from qpack.loaders.models.header import Header
 from qpack.loaders.sources import locate
 from qpack.loaders.sources.names import HubName

@@ -12,7 +12,7 @@ import numpy as np
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.sizes import format_size
-from qpack.loaders.cpu.memory import weight_memory
+from qpack.loaders.cpu.loading.memory import weight_memory
 from qpack.loaders.gpu.runtime.device import Allocation, Device
 
 MEMINFO, CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")

@@ -17,7 +17,7 @@ import qpack
 from qpack.cli import main
 from qpack.loaders.cpu import catalog, engine, program
 from qpack.loaders.cpu.compiler import Compiler, find_compilers
-from qpack.loaders.cpu.instruction_sets import INSTRUCTION_SETS, supported_instruction_sets
+from qpack.loaders.cpu.machine.instruction_sets import INSTRUCTION_SETS, supported_instruction_sets
 from qpack.loaders.operators.batch import KvLayer
 from tests.support.commands import run_json
 from tests.support.cpu import LIMITS, load_on_cpu, worst_error

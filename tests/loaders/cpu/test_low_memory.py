@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 import qpack
-from qpack.loaders.cpu import cgroups
 from qpack.loaders.cpu.free_memory import available_memory, require_memory
+from qpack.loaders.cpu.machine import cgroups
 from tests.support.commands import run
 from tests.support.cpu import LIMITS, worst_error
 from tests.support.models import random_blocks, write_gguf

@@ -11,7 +11,7 @@ from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
 from qpack.loaders.cpu.catalog import every_format
-from qpack.loaders.cpu.scale_search import compiled_scale_search
+from qpack.loaders.cpu.loading.scale_search import compiled_scale_search
 from tests.support.commands import ROOT
 from tests.support.cpu import load_on_cpu
 from tests.support.models import random_blocks

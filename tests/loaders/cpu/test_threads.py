@@ -10,7 +10,8 @@ from resource import RLIM_INFINITY, RLIMIT_STACK, getrlimit, setrlimit
 
 import pytest
 
-from qpack.loaders.cpu import cgroups, threads
+from qpack.loaders.cpu import threads
+from qpack.loaders.cpu.machine import cgroups
 from tests.support.commands import NO_THREADS, ROOT, finish, start
 from tests.support.cpu import load_on_cpu
 from tests.support.models import random_blocks

@@ -12,8 +12,8 @@ import numpy as np
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DamageError, os_errors
 from qpack.format_spec.base.input_file import InputFile
-from . import catalog
-from .engine import find_engine
+from qpack.loaders.cpu import catalog
+from qpack.loaders.cpu.engine import find_engine
 
 # Linux's value, which the mmap module has only from Python 3.13 on.
 _MAP_NORESERVE = 0x4000

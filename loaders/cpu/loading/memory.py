@@ -14,9 +14,9 @@ from qpack.format_spec.base.workers import Progress, Tally, in_order, on_threads
 from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Home, Placement
+from qpack.loaders.cpu.threads import usable_cpus
 from .mapped_file import MappedFile, prefer_huge_pages
 from .scale_search import compiled_scale_search
-from .threads import usable_cpus
 
 # More threads than this only wait for memory, and for the GIL.
 _MOST_HASHING_THREADS = 32

@@ -4,8 +4,8 @@ from ctypes import CFUNCTYPE, c_int, c_int64, c_void_p
 
 from qpack.format_spec.artifact.scales import ScaleBytes, ScaleSearch
 from qpack.format_spec.base.digests import Bytes
-from . import catalog
-from .engine import find_engine
+from qpack.loaders.cpu import catalog
+from qpack.loaders.cpu.engine import find_engine
 
 _SIGNATURE = CFUNCTYPE(c_int, c_void_p, c_int64, c_int64, c_void_p)
 # STEP in scales.h. No quantization block is shorter.

@@ -1,0 +1,1 @@
+"""Brings weights into host memory, and checks them on the way."""

@@ -1,0 +1,1 @@
+"""What the machine and the process give the kernels: instructions, limits and threads."""
