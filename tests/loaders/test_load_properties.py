@@ -42,7 +42,7 @@ def bytes_of(weight):
 def test_any_gguf_loads_with_its_own_bytes(gpu, content, converted, loaded):
     with model_file(content) as path, Store(path) as store:
         for file in (path, convert(path, **converted)):
-            with qpack.load(file, **loaded) as model:
+            with qpack.load(file, allow_nonfinite=True, **loaded) as model:
                 for name, tensor in store.tensors.items():
                     assert bytes_of(model[name]) == content[tensor.offset :][: tensor.nbytes]
                     if tensor.type.known:
