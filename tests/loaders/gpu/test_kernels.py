@@ -82,7 +82,10 @@ def test_scales_at_the_edges_of_fp16_dequantize_bit_for_bit(gpu, tmp_path, layou
 
 
 @layouts(["mxfp4/mma16", "mxfp4/raw", "nvfp4/raw", "iq1_m/raw"], core=LAYOUTS)
-def test_scales_of_other_kinds_dequantize_bit_for_bit_whatever_their_bytes(gpu, tmp_path, layout):
+def test_scales_of_other_kinds_dequantize_bit_for_bit_whatever_their_bytes(
+    gpu, tmp_path, monkeypatch, layout
+):
+    monkeypatch.setenv("QPACK_ALLOW_NONFINITE", "1")
     kind = layout.contract.type
     blocks = random_blocks(kind, 256, layout.contract.cols)
     # An exponent of 31 would make IQ1_M's weights NaN, whose bits are the GPU's to choose.
