@@ -12,11 +12,7 @@ from .hub_cache import CachedRepo
 from .names import SCHEME, HubName
 from .repository import Cached, Online, Repository, cause_of
 from .side_files import kind_of_file
-from .tags import matching, models_among, offer, shards_of
-
-
-class _NoSuchModelError(UsageError):
-    pass
+from .tags import NoSuchModelError, matching, models_among, offer, refuse_safetensors, shards_of
 
 
 def download(name: HubName, with_source: bool) -> str:
@@ -36,7 +32,7 @@ def download(name: HubName, with_source: bool) -> str:
         return str(path)
     try:
         path = _fetch(name, online, with_source)
-    except _NoSuchModelError as absence:
+    except NoSuchModelError as absence:
         try:
             path = _fetch(name, Cached(name, name.repo), with_source)
         except UsageError:
@@ -65,10 +61,11 @@ def _fetch(name: HubName, repository: Repository, with_source: bool) -> Path:
 
 def _choose(name: HubName, repository: Repository) -> tuple[str, Path]:
     """The file that a tag or a folder means, and its local path."""
+    refuse_safetensors(repository.place, repository.files)
     place, models = repository.place, models_among(repository.files)
     if name.file:
         if not (within := [file for file in models if file.startswith(f"{name.file}/")]):
-            raise _NoSuchModelError(f"{place} has no file {name.file}; {offer(models)}")
+            raise NoSuchModelError(f"{place} has no file {name.file}; {offer(models)}")
         models = within
     tag = "" if name.tag == "latest" else name.tag
     wanted, mistaken = f"{tag} model".lstrip(), None
@@ -84,7 +81,7 @@ def _choose(name: HubName, repository: Repository) -> tuple[str, Path]:
             f"{place} has {len(found)} {wanted}s, so name one by a word of its name, or as "
             f"{SCHEME}{name.repo}/FILE: {', '.join(found)}; {offer(models)}"
         )
-    raise _NoSuchModelError(f"{mistaken or f'{place} has no {wanted}'}; {offer(models)}")
+    raise NoSuchModelError(f"{mistaken or f'{place} has no {wanted}'}; {offer(models)}")
 
 
 def _fetch_if_complete(file: str, repository: Repository) -> Path:

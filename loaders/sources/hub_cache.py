@@ -6,8 +6,11 @@ filled. huggingface_hub itself looks only in the one that a branch points to.
 
 import hashlib
 import os
+import re
+import tempfile
+import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qpack.format_spec.base.errors import os_errors
@@ -16,6 +19,7 @@ from .folders import files_in
 from .tags import shards_of
 
 _PREFIX = "models--"
+COMMIT = re.compile(r"[0-9A-Za-z]{1,64}")
 
 
 class CachedRepo:
@@ -31,19 +35,47 @@ class CachedRepo:
         return self._folder / "snapshots" / commit / file
 
     def refs(self) -> dict[str, str]:
-        """The commit that each branch or tag was at when it was last used."""
+        """The commit that each branch or tag was last used at. Damaged refs are left out."""
         found = {}
         for name in files_in(self._folder / "refs"):
             with suppress(OSError, ValueError):
-                found[name] = (self._folder / "refs" / name).read_text().strip()
+                commit = (self._folder / "refs" / name).read_text().strip()
+                if COMMIT.fullmatch(commit):
+                    found[name] = commit
         return found
 
     def remember(self, revision: str | None, commit: str) -> None:
         """Point a branch or tag at a commit, which a download by commit does not do."""
-        if (name := revision or "main") != commit and self.refs().get(name) != commit:
-            with suppress(OSError):
-                (ref := self._folder / "refs" / name).parent.mkdir(parents=True, exist_ok=True)
-                ref.write_text(commit)
+        name = revision or "main"
+        if name == commit or self.refs().get(name) == commit:
+            return
+        ref = self._folder / "refs" / name
+        with suppress(OSError), self._temporary_folder() as folder:
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            written = Path(folder, "ref")
+            written.write_text(commit)
+            written.replace(ref)
+
+    @contextmanager
+    def staging(self) -> Iterator[str]:
+        """A temporary folder to download a replacement into. One process has it at a time."""
+        from filelock import FileLock
+
+        lock = FileLock(_root() / ".locks" / self._folder.name / "qpack.lock")
+        with os_errors(f"write to {self._folder}"), lock, self._temporary_folder() as folder:
+            yield folder
+
+    def replace(self, path: Path, replacement: Path) -> Path:
+        """Put `replacement` behind a snapshot's `path`. Returns where the earlier file is kept."""
+        blob = _links_in_cache(path)[-1]
+        kept = self._folder / "set-aside" / uuid.uuid4().hex[:8] / path.name
+        kept.parent.mkdir(parents=True)
+        blob.rename(kept)
+        replacement.rename(blob)
+        return kept
+
+    def _temporary_folder(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix=".qpack-", dir=self._folder)
 
     def files(self, revision: str | None) -> dict[str, Path]:
         """Where the latest copy of each file is. A split model's all come from one commit."""
@@ -79,8 +111,12 @@ class CachedRepo:
 
 
 def has_checksum(path: Path, sha256: str | None, git_id: str | None) -> bool:
-    """Whether a file has the Hub's SHA-256, or git's id if it has none. A match is remembered."""
-    if not (wanted := sha256 or git_id):
+    """Whether a file has the Hub's SHA-256, or git's id if it has none. A match is remembered.
+
+    Any file passes if the Hub withholds the checksum, as it does with asterisks in a gated model.
+    """
+    wanted = (sha256 or git_id or "").lower()
+    if not re.fullmatch("[0-9a-f]{64}" if sha256 else "[0-9a-f]{40}", wanted):
         return True
     with os_errors(f"read {path}"):
         status = path.stat()
@@ -98,14 +134,22 @@ def has_checksum(path: Path, sha256: str | None, git_id: str | None) -> bool:
     return True
 
 
-def discard(path: Path) -> None:
-    """Remove a snapshot's file, and what its links lead to inside the cache."""
-    root = os.path.realpath(_root())
+def discard_download(path: Path) -> None:
+    """Remove a snapshot's file and its blob, which this process must just have downloaded."""
     with os_errors(f"remove the damaged {path}"):
-        while os.path.lexists(path) and path.parent.resolve().is_relative_to(root):
-            following = path.parent / os.readlink(path) if path.is_symlink() else path
-            path.unlink()
-            path = following
+        for link in _links_in_cache(path):
+            link.unlink()
+
+
+def _links_in_cache(path: Path) -> list[Path]:
+    """A snapshot's file, and each that its links lead to inside the cache. The last is its blob."""
+    links = [path]
+    while links[-1].is_symlink():
+        target = links[-1].parent / links[-1].readlink()
+        if not target.parent.resolve().is_relative_to(_root().resolve()):
+            break
+        links.append(target)
+    return links
 
 
 def _root() -> Path:

@@ -1,14 +1,14 @@
 """A repository's files: at one commit on the Hub, or as far as they are cached."""
 
 import os
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 from qpack.format_spec.base.errors import QpackError, warn
 from qpack.format_spec.base.limits import MIB
-from .hub_cache import CachedRepo, discard, has_checksum
+from .hub_cache import COMMIT, CachedRepo, discard_download, has_checksum
 from .names import HubName
 from .side_files import kind_of_file, kind_of_start
 
@@ -51,7 +51,7 @@ class Online:
         info = model_info(
             name.repo, revision=name.revision, timeout=self._timeout, files_metadata=True
         )
-        if not (info.sha and info.sha.isalnum()):
+        if not (info.sha and COMMIT.fullmatch(info.sha)):
             raise ValueError(f"{constants.ENDPOINT} names no commit")
         self._listed = {one.rfilename: one for one in info.siblings or ()}
         self._repo, self._cache, self.commit = name.repo, CachedRepo(name.repo), info.sha
@@ -78,23 +78,64 @@ class Online:
 
     def fetch(self, file: str) -> Path:
         """The file, downloaded if need be, once it has the checksum that the Hub lists."""
-        listed, path = self._listed[file], self._cache.path(self.commit, file)
-        checksums = (listed.lfs.sha256 if listed.lfs else None, listed.blob_id)
-        if os.path.exists(path):
-            if has_checksum(path, *checksums):
-                return path
-            warn(f"the cached {file} does not have the Hub's checksum, so it is downloaded again")
-            discard(path)
-        if not has_checksum(path := self._download(file), *checksums):
-            discard(path)
+        from huggingface_hub import hf_hub_download
+
+        path, is_new = self._cache.path(self.commit, file), False
+        if not os.path.exists(path):
+            with self._downloading(file):
+                # A download only links to a blob that another commit or repository has brought.
+                plan = hf_hub_download(self._repo, file, revision=self.commit, dry_run=True)
+                is_new = not plan.is_cached
+                path = Path(hf_hub_download(self._repo, file, revision=self.commit))
+        if self._has_checksum(file, path):
+            return path
+        if is_new:
+            discard_download(path)
+            raise self._damaged_download(file)
+        try:
+            self._replace(file, path)
+        except QpackError as error:
             raise QpackError(
-                f"{file} from {self._repo} does not have the checksum that the Hub lists, so it "
-                "was removed; try again"
-            )
+                f"{path} does not have the Hub's checksum, and is left as it is: {error}"
+            ) from error
         return path
 
-    def _download(self, file: str) -> Path:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_download
+    def _replace(self, file: str, path: Path) -> None:
+        """Download a cached file again. The cached one is kept, since it may have been edited."""
+        from huggingface_hub import hf_hub_download
+
+        with self._cache.staging() as folder:
+            # Another process may have replaced it while this one waited for its turn.
+            if self._has_checksum(file, path):
+                return
+            with self._downloading(file):
+                link = hf_hub_download(self._repo, file, revision=self.commit, cache_dir=folder)
+            fresh = Path(link).resolve()
+            if not self._has_checksum(file, fresh):
+                raise self._damaged_download(file)
+            kept = self._cache.replace(path, fresh)
+        warn(
+            f"the cached {file} did not have the Hub's checksum, so it was downloaded again; "
+            f"the earlier file is now {kept}"
+        )
+
+    def _has_checksum(self, file: str, path: Path) -> bool:
+        listed = self._listed[file]
+        if listed.lfs:
+            # Its id in git is that of the LFS pointer.
+            return has_checksum(path, listed.lfs.sha256, None)
+        return has_checksum(path, None, listed.blob_id)
+
+    def _damaged_download(self, file: str) -> QpackError:
+        return QpackError(
+            f"the download of {file} from {self._repo} does not have the checksum that the Hub "
+            "lists, so it was removed; try again"
+        )
+
+    @contextmanager
+    def _downloading(self, file: str) -> Iterator[None]:
+        """Check that the Hub gives this file out, and name the cause if its download fails."""
+        from huggingface_hub import get_hf_file_metadata
 
         try:
             try:
@@ -104,13 +145,12 @@ class Online:
             except Exception as error:
                 if _status(error) not in (429, 500, 502, 503, 504):
                     raise
-            return Path(hf_hub_download(self._repo, file, revision=self.commit))
+            yield
         except Exception as error:
-            is_cached = file in self._cache.files(None)
-            advice = "; HF_HUB_OFFLINE=1 uses the earlier copy in the cache" * is_cached
-            raise QpackError(
-                f"cannot download {file} from {self._repo}: {cause_of(error)}{advice}"
-            ) from error
+            message = f"cannot download {file} from {self._repo}: {cause_of(error)}"
+            if file in self._cache.files(None):
+                message += "; HF_HUB_OFFLINE=1 uses the earlier copy in the cache"
+            raise QpackError(message) from error
 
     def _url(self, file: str) -> str:
         from huggingface_hub import hf_hub_url

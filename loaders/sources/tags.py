@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from posixpath import basename
 
+from qpack.format_spec.base.errors import UsageError
 from .side_files import is_named_as_side_file, may_be_side_file
 
 # What a name with no tag means, in llama.cpp's order.
@@ -17,6 +18,10 @@ _QUANTIZATION = (
 _QUANTIZATIONS = re.compile(rf"(?<![A-Z0-9])(?:UD-)?{_QUANTIZATION}")
 # A quantization is one word, so that Q4_K is no word of a Q4_K_M file.
 _WORDS = re.compile(rf"{_QUANTIZATION}|[^\W_]+")
+
+
+class NoSuchModelError(UsageError):
+    """A repository or a folder does not hold the model that was named."""
 
 
 def shards_of(file: str) -> list[str]:
@@ -62,6 +67,15 @@ def offer(models: Collection[str]) -> str:
     likely = [file for file in models if not may_be_side_file(file)] or models
     names = sorted({quantization_in(file) or file for file in likely})
     return f"it has {', '.join(names)}" if names else "it has no GGUF or artifact of a model"
+
+
+def refuse_safetensors(place: str, files: Collection[str]) -> None:
+    """Raise if a repository or a folder holds a model only in transformers' format."""
+    if any(file.lower().endswith(".safetensors") for file in files) and not models_among(files):
+        raise NoSuchModelError(
+            f"{place} holds safetensors, and qpack reads GGUF; name a GGUF of this model (on the "
+            "Hub, see its Quantizations), or make one with llama.cpp's convert_hf_to_gguf.py"
+        )
 
 
 def _by_fit(models: Collection[str], tag: str) -> Iterator[list[str]]:

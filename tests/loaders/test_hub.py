@@ -320,10 +320,86 @@ def test_wrong_bytes_are_neither_used_nor_kept(hub, monkeypatch, data):
     with monkeypatch.context() as patch:
         patch.setattr("hashlib.file_digest", lambda *_: pytest.fail("it reads the file again"))
         locate("org/new:Q8_0")
-    path.write_bytes(data.upper())
+
+
+ORIGINAL, EDITED = b"original" * 99, b"my edits" * 99
+
+
+def copies_of(data, folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+    return [path for path in files if path.read_bytes() == data]
+
+
+@pytest.fixture(params=["same commit", "later commit", "shared blob", "own file", "no links"])
+def edited(request, hub, monkeypatch, tmp_path):
+    """The path of a cached file that was then edited, in each way that a cache can hold one."""
+    if request.param == "no links":
+        monkeypatch.setattr("huggingface_hub.file_download.are_symlinks_supported", lambda _: False)
+    hub.publish("org/new", {"m-Q8_0.gguf": ORIGINAL})
+    path = Path(locate("org/new:Q8_0")[0])
+    moved = {"shared blob": tmp_path / "home/hub/shared", "own file": tmp_path / "mine.gguf"}
+    if request.param in moved:
+        blob = path.resolve()
+        blob.symlink_to(blob.rename(moved[request.param]))
+    elif request.param == "later commit":
+        hub.publish("org/new", {"m-Q8_0.gguf": ORIGINAL, "README.md": b"new"})
+    path.write_bytes(EDITED)
     os.utime(path, (0, 0))
-    with pytest.warns(qpack.QpackWarning, match="downloaded again"):
-        assert text_of("org/new:Q8_0") == data.decode()
+    return path
+
+
+def test_an_edited_file_is_set_aside_once_it_has_a_replacement(hub, edited, tmp_path):
+    with pytest.warns(qpack.QpackWarning, match="downloaded again") as caught:
+        assert text_of("org/new:Q8_0") == ORIGINAL.decode()
+    kept = Path(str(caught[0].message).rpartition(" is now ")[2])
+    assert kept.read_bytes() == EDITED
+    assert len(copies_of(EDITED, tmp_path)) == len(copies_of(ORIGINAL, tmp_path)) == 1
+    hub.downloads.clear()
+    assert text_of("org/new:Q8_0") == ORIGINAL.decode() and hub.downloads == []
+
+
+@pytest.mark.parametrize("answer", [403, ORIGINAL.upper()], ids=["refused", "damaged"])
+def test_an_edited_file_stays_if_it_gets_no_replacement(hub, edited, tmp_path, answer):
+    hub.trouble = lambda method, file: answer if file and method == "GET" else None
+    assert "does not have the Hub's checksum, and is left" in refusal("inspect", "org/new:Q8_0")
+    assert edited.read_bytes() == EDITED
+    assert not copies_of(ORIGINAL.upper(), tmp_path)
+
+
+@pytest.mark.parametrize("checksum", ["*" * 64, "", "abc123"])
+def test_a_withheld_checksum_condemns_no_file(hub, checksum):
+    hub.listed_sha256 = checksum
+    path, _ = locate(NAME)
+    hub.gated.add("org/tiny")
+    assert locate(NAME)[0] == path and hub.downloads == [MODEL.name]
+
+
+@pytest.mark.parametrize("damage", [bytes(40), b"", b"\xff" * 40, b"a" * 5000, b"/", b"../refs"])
+def test_a_damaged_ref_hides_no_model(hub, monkeypatch, damage):
+    paths = {name: locate(name)[0] for name in (NAME, "org/many:Q2_K")}
+    ref = Path(constants.HF_HUB_CACHE, "models--org--tiny/refs/main")
+    commit = ref.read_text()
+    for damaged in (ref, ref.with_name("other")):
+        damaged.write_bytes(damage)
+    listed = {model["file"] for model in run_json("list")["models"] if model["origin"] == "hub"}
+    assert listed == set(paths.values())
+    with monkeypatch.context() as patch:
+        go_offline(patch)
+        assert locate(NAME)[0] == paths[NAME]
+    assert locate(NAME)[0] == paths[NAME] and ref.read_text() == commit
+
+
+@pytest.mark.parametrize("name", ["hf://org/original", "org/original:Q4_K_M", "original"])
+def test_safetensors_are_named_as_such(hub, name):
+    files = {"config.json": b"{}", "model-00001-of-00002.safetensors": b""}
+    hub.publish("org/original", files)
+    os.mkdir("original")
+    for file in files:
+        Path("original", file).touch()
+    assert "original holds safetensors, and qpack reads GGUF" in refusal("inspect", name)
+    assert hub.downloads == []
+    hub.publish("org/original", files | {"m-Q8_0.gguf": b""})
+    assert "it has Q8_0" in refusal("inspect", "org/original:Q4_K_M")
 
 
 def test_the_cache_has_the_latest_whole_copy_of_each_model(hub, monkeypatch):

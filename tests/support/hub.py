@@ -25,6 +25,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.gated, self.requests, self.downloads = {}, set(), [], []
         self.trouble, self.stopping = lambda *_: None, threading.Event()
+        # What listings give in place of each SHA-256, if anything.
+        self.listed_sha256 = None
 
     def publish(self, repo, files, revision="main"):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -40,11 +42,13 @@ class Hub(ThreadingHTTPServer):
         """A client may hang up."""
 
 
-def _listed(name, data):
+def _listed(name, data, sha256):
     if len(data) < _LFS_BYTES:
         git_id = hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
         return {"rfilename": name, "size": len(data), "blobId": git_id}
-    lfs = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    if sha256 is None:
+        sha256 = hashlib.sha256(data).hexdigest()
+    lfs = {"sha256": sha256, "size": len(data), "pointerSize": 130}
     return {"rfilename": name, "size": len(data), "blobId": "0" * 40, "lfs": lfs}
 
 
@@ -69,7 +73,8 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self._answer(200, body=json.dumps(tree).encode())
         if not file:
-            info = {"id": repo, "sha": commit, "siblings": [_listed(*one) for one in files.items()]}
+            siblings = [_listed(name, data, hub.listed_sha256) for name, data in files.items()]
+            info = {"id": repo, "sha": commit, "siblings": siblings}
             return self._answer(200, body=json.dumps(info).encode())
         if repo in hub.gated:
             return self._answer(403, {"X-Error-Code": "GatedRepo"})
