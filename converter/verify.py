@@ -11,19 +11,13 @@ import msgspec
 import safetensors
 
 from qpack.format_spec.base.digests import running_digest
-from qpack.format_spec.base.errors import (
-    DamageError,
-    FormatError,
-    MissingSourceError,
-    UsageError,
-    warn,
-)
+from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError, UsageError
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.gguf.restored import disagreements, source_manifest
 from qpack.format_spec.store import Store
 from .unpack import source_bytes, wrong_digest
-from .verify_gguf import bad_scales, sha256_of, starts_as_gguf
+from .verify_gguf import sha256_of, starts_as_gguf, tensors_not_finite
 
 
 class Verification(msgspec.Struct, frozen=True):
@@ -47,7 +41,7 @@ def verify(
     try:
         with Store(model, source) as store:
             if is_gguf:
-                problems = bad_scales(store, progress)
+                problems = tensors_not_finite(store, progress)
                 result = Verification(not problems, problems, False)
             else:
                 if sha256:
@@ -85,8 +79,7 @@ def _verify(store: Store, source_given: bool, progress: Progress | None) -> Veri
     except MissingSourceError as error:
         if source_given:
             raise
-        warn(f"only the manifest was checked: {error}")
-        return Verification(not problems, problems, False)
+        return Verification(False, [*problems, f"its weights cannot be checked: {error}"], False)
     source_checked = source_given or store.manifest.weightless
     if store.manifest.weightless or not source_given:
         found = damaged_chunks(store, progress)

@@ -1,4 +1,4 @@
-"""Check a GGUF, which has no checksums: that it is whole, and that its scales are finite."""
+"""Check a GGUF, which has no checksums: that it is whole, and that its numbers are finite."""
 
 import hashlib
 from contextlib import closing
@@ -9,7 +9,6 @@ import numpy as np
 
 from qpack.format_spec.artifact.manifest import Tensor
 from qpack.format_spec.artifact.scales import first_bad_scale
-from qpack.format_spec.base.errors import warn
 from qpack.format_spec.base.input_file import InputFile, StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode
@@ -24,8 +23,8 @@ def starts_as_gguf(path: StrPath) -> bool:
         return file.head[:8] in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0")
 
 
-def bad_scales(store: Store, progress: Progress | None) -> list[str]:
-    """A message for each tensor with a bad scale. One of floats that holds a NaN gets a warning."""
+def tensors_not_finite(store: Store, progress: Progress | None) -> list[str]:
+    """A message for each tensor with a scale, or an unquantized value, that is not finite."""
     tensors, problems = [t for t in store.manifest.tensors if t.type.decodable], []
     jobs = (partial(_first_bad_row, store, t, i) for t in tensors for i in range(t.chunks.count))
     tally = Tally(sum(tensor.nbytes for tensor in tensors), progress)
@@ -38,10 +37,8 @@ def bad_scales(store: Store, progress: Progress | None) -> list[str]:
             expert, row = divmod(rows[0], tensor.rows)
             where = f"row {row}" + f" of expert {expert}" * (len(tensor.shape) > 2)
             what = f"{store.file_of(tensor).path}: tensor {tensor.name!r}"
-            if tensor.type.name in FLOAT_DTYPES:
-                warn(f"{what} has a value that is not finite, first in {where}")
-            else:
-                problems.append(f"{what} has a scale that is not finite, first in {where}")
+            number = "value" if tensor.type.name in FLOAT_DTYPES else "scale"
+            problems.append(f"{what} has a {number} that is not finite, first in {where}")
     return problems
 
 

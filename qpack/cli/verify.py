@@ -30,7 +30,8 @@ from .output.progress import showing_progress
 def verify(model: str, source: str | None, sha256: bool, as_json: bool) -> None:
     """Check a .qpack artifact against its checksums, or that a GGUF is whole, with finite scales.
 
-    Exits with 1 if it is corrupt, or if an artifact differs from its source GGUF.
+    Exits with 1 if it is corrupt, if an artifact differs from its source GGUF, or if a weightless
+    one's GGUF is missing.
     """
     path, source = locate(model, source)
     with showing_progress("Verifying") as progress:

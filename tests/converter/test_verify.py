@@ -110,11 +110,13 @@ def test_a_source_proves_the_packing_and_not_only_the_digests(tmp_path):
     assert "tensor 'w'" in run("verify", artifact, "--source", model, status=1).stdout
 
 
-def test_a_weightless_artifact_alone_says_that_only_its_manifest_was_checked(tmp_path):
+def test_a_weightless_artifact_fails_without_its_gguf(tmp_path):
     model, artifact = convert_mixed(tmp_path, weightless=True)
     model.unlink()
-    assert "warning: only the manifest was checked" in run("verify", artifact).stderr
-    assert not run_json("verify", artifact)["source_checked"]
+    assert run("verify", artifact, status=1).stdout.endswith("FAILED: 1 problem\n")
+    result = run_json("verify", artifact, status=1)
+    assert not result["ok"] and not result["source_checked"]
+    assert model.name in result["problems"][0]
     assert "is missing" in refusal("verify", artifact, "--source", model)
 
 
@@ -139,10 +141,10 @@ def test_a_ggufs_bad_scales_are_named(tmp_path):
     ]
     with chunks_of(1000):
         result = run("verify", raw_gguf.write(tmp_path / "m.gguf", tensors), status=1)
-    assert result.stdout.endswith(
-        "'experts' has a scale that is not finite, first in row 7 of expert 2\nFAILED: 1 problem\n"
-    )
-    assert "'norm' has a value that is not finite" in result.stderr
+    experts, norm, verdict = result.stdout.splitlines()
+    assert experts.endswith("'experts' has a scale that is not finite, first in row 7 of expert 2")
+    assert "'norm' has a value that is not finite" in norm
+    assert verdict == "FAILED: 2 problems"
 
 
 @pytest.mark.parametrize("mode", MODE_OPTIONS)
