@@ -33,8 +33,9 @@ def claim(partial: Path, mode: int) -> int:
                     return fd
 
 
-def clear_companions(partial: Path, inputs: Sequence[InputFile]) -> None:
-    for name in glob.glob(f"{partial.name}.*", root_dir=partial.parent):
+def clear_companions(partial: Path, inputs: Sequence[InputFile], age: str = "new") -> None:
+    """Remove the shards that a run wrote, or with the age "old", those that it moved aside."""
+    for name in glob.glob(f"{partial.name}.{age}-*", root_dir=partial.parent):
         if not is_input(companion := partial.with_name(name), inputs):
             companion.unlink()
 

@@ -13,10 +13,6 @@ from .claim import clear_companions
 from .output import Output, check_destination, claiming, sync_folder
 
 
-class _StrandedError(QpackError):
-    """A rollback failed: the old shards remain under hidden names, and must not be deleted."""
-
-
 def write_shards(
     paths: Sequence[Path],
     inputs: Sequence[InputFile],
@@ -49,9 +45,7 @@ def write_shards(
             with _interrupts_deferred():
                 away = [move for move in zip(paths, old, strict=True) if os.path.lexists(move[0])]
                 _rename_all_or_none([away, list(zip(new, paths, strict=True))], paths[0].parent)
-                clear_companions(lock.partial, inputs)
-        except _StrandedError:
-            raise
+                clear_companions(lock.partial, inputs, "old")
         except BaseException:
             with _interrupts_deferred(), suppress(OSError):
                 clear_companions(lock.partial, inputs)
@@ -76,7 +70,7 @@ def _rename_all_or_none(stages: Sequence[Sequence[tuple[Path, Path]]], folder: P
                 if os.path.lexists(target):
                     target.replace(source)
         except OSError as error:
-            raise _StrandedError(
+            raise QpackError(
                 f"cannot write {folder}, nor put its old shards back: {error.strerror}; "
                 "they are its files .qpack-*.old-NUMBER"
             ) from error

@@ -97,6 +97,9 @@ os.replace = lambda *a: (replace(*a), next(count) == {number} and os.kill(os.get
     for name, _ in left:
         with pytest.raises(qpack.QpackError, match="is missing"):
             qpack.load(Path("out", name), "cpu")
+    run("convert", "new/model.qpack", "-o", "out/another.qpack")
+    Path("out/another.qpack").unlink()
+    assert {path.read_bytes() for path in Path("out").iterdir()} >= set(old.values())
     run(*UNPACK)
     assert contents("out") == contents("new")
     assert names_in(Path("out")) == sorted(old)
