@@ -34,7 +34,7 @@ def convert(
     `model` can also be an artifact, with `source` for a weightless one's GGUF if that is elsewhere.
     Either can be a folder, Ollama's name:tag, or on the Hugging Face Hub, as org/repo:Q4_K_M.
 
-    `arch` is the GPU to pack for, such as "sm_90" or "native". `weightless` writes only the
+    `arch` is the GPU to pack for, such as "sm_90", "4090" or "native". `weightless` writes only the
     manifest, so that loads read the weights from the GGUF. `compress` uses zstd. `only` is a glob
     of the tensors to pack, or a list of them. `scales` is "compact" or "wide", and `budget`, such
     as "64MB", limits the VRAM that wide scales may add. `dry_run` writes nothing, and `force`

@@ -16,6 +16,7 @@ from qpack.format_spec.base.errors import (
     warn,
 )
 from qpack.format_spec.layouts.targets import OLDEST_ARCH, parse_arch
+from .cards import card_named
 from .runtime.install import install_command
 
 # A load on the CPU asks here first, and should not wait for the import of the kernels' catalog.
@@ -73,8 +74,17 @@ def open_gpu(index: int | None) -> Device:
 
 
 def resolve_arch(arch: str) -> str:
-    """Turns "native" into this machine's architecture."""
-    return f"sm_{open_gpu(None).arch}" if arch == "native" else arch
+    """The architecture that "native", a card such as 4090, or a name such as sm_80 means."""
+    if arch == "native":
+        return f"sm_{open_gpu(None).arch}"
+    if card := card_named(arch):
+        return card.arch
+    if not arch.startswith("sm_"):
+        raise UsageError(
+            f"{arch!r} is not a GPU architecture, or a card that qpack knows; write it like sm_80, "
+            "4090 or native"
+        )
+    return arch
 
 
 def arch_to_plan_for(device: Device, arch: str | None) -> int:

@@ -31,8 +31,8 @@ _SOURCE_IS_ELSEWHERE = " (put it beside its source, or name that with --source)"
     default=DEFAULT_ARCH,
     show_default=True,
     metavar="ARCH",
-    help="The GPU architecture to pack for, or native for the local GPU. The file also "
-    "runs on CPUs.",
+    help="The GPU to pack for: a card such as 4090, an architecture such as sm_70, or native. "
+    "The file also runs on CPUs.",
 )
 @click.option(
     "--weightless",

@@ -101,6 +101,12 @@ def test_tensors_that_are_no_matrices_are_carried_with_the_reason(tmp_path):
     assert unpacked(artifact) == model.read_bytes()
 
 
+@pytest.mark.parametrize("card", ["4090", "Tesla V100", "RTX 4070 Ti", "a100-80gb"])
+def test_a_card_is_the_target_that_check_takes_it_for(model, card):
+    checked = run_json("check", model, "--arch", card)["arch"]
+    assert run_json("convert", model, "--arch", card)["target"]["arch"] == checked
+
+
 @pytest.mark.parametrize("arch", [70, 72, 75, 80, 86, 89, 90, "90a", 100, 120])
 def test_each_architecture_gets_its_fastest_family(model, arch):
     family = "row32" if arch in (70, 72) else "mma16"
@@ -112,7 +118,7 @@ def test_each_architecture_gets_its_fastest_family(model, arch):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--arch", "h100"], "write it like sm_80"),
+        (["--arch", "hopper"], "write it like sm_80"),
         (["--arch", "sm_61"], "too old"),
         (["--weightless", "--compress"], "no weights to --compress"),
         (["--scales", "compact", "--budget", "1M"], "--budget limits --scales wide"),
