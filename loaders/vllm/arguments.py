@@ -19,6 +19,7 @@ from . import (
     NAME,
     registration,  # noqa: F401
 )
+from .access import guard_routes
 from .chat.template_limits import limit_chat_templates
 from .configuration import publish_config, publish_tokenizer
 from .fingerprint import FINGERPRINT, unchanged
@@ -82,6 +83,7 @@ def adopt(args: Any) -> None:
     fail_requests_with_nan(args)
     if isinstance(args, AsyncEngineArgs):
         limit_chat_templates()
+        guard_routes()
 
 
 def _override(ours: dict[str, Any], theirs: Any, config: Any) -> Any:

@@ -16,6 +16,7 @@ from qpack.loaders.models.header import Header
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
 from qpack.loaders.models.tokenizer.templates import fit_template
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
+from .access import require_guarded_frontend
 from .chat.parsers import Parsers, choose_parsers
 from .chat.samples import ChatFormat
 from .configuration import publish_tokenizer
@@ -28,6 +29,7 @@ _BACKLOG = 2048
 
 def prepare_server(args: Any, header: Header, chat_template: str | None) -> None:
     """Complete the parsed arguments of `vllm serve`. `chat_template` is the text of a user's."""
+    require_guarded_frontend(args)
     launcher.create_server_socket = _listen
     given = args.reasoning_parser
     given = (args.structured_outputs_config.reasoning_parser or None) if given is None else given

@@ -22,15 +22,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def get(port, path):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        f"http://127.0.0.1:{port}{path}", timeout=5
-    ) as answer:
+def get(port, path, headers=None):
+    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=headers or {})
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(request, timeout=5) as answer:
         return answer.read().decode()
 
 
 def metric(port, name):
-    return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", get(port, "/metrics"), re.M)))
+    metrics = get(port, "/metrics", {"Authorization": f"Bearer {KEY}"})
+    return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", metrics, re.M)))
 
 
 @contextmanager

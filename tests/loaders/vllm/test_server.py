@@ -9,6 +9,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from urllib.error import HTTPError
 
 import gguf
 import psutil
@@ -23,7 +24,7 @@ from tests.support.docs import examples
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from tests.support.vllm_runs import HAS_VLLM, needs_vllm
 from .models import MODELS, write
-from .servers import KEY, client_of, forked, free_port, metric, running
+from .servers import KEY, client_of, forked, free_port, get, metric, running
 
 # The client has deprecated completions, which vLLM still serves.
 pytestmark = [*needs_vllm, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -73,6 +74,14 @@ def addresses_of(process):
     return {one.laddr.ip for one in sockets if one.status == "LISTEN"}
 
 
+def assert_guarded(port):
+    for path in ("/invocations", "/tokenize", "/metrics"):
+        with pytest.raises(HTTPError, match="401"):
+            get(port, path)
+    with pytest.raises(HTTPError, match="403"):
+        get(port, "/health", {"Host": "example.com"})
+
+
 @pytest.mark.xdist_group("servers")
 class TestOneServer:
     def test_the_model_has_the_name_that_it_was_given_and_its_files(self, server, chat):
@@ -88,6 +97,9 @@ class TestOneServer:
     def test_the_key_is_passed_on(self, server):
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="another").models.list()
+
+    def test_it_is_guarded(self, server):
+        assert_guarded(server.port)
 
     def test_it_listens_on_loopback_alone(self, server):
         assert addresses_of(server) == {"127.0.0.1"}
@@ -215,7 +227,7 @@ def test_a_pipeline_over_two_machines(tmp_path):
     common += ["--master-addr", "127.0.0.1", "--master-port", store.port]
     common += ["--kv-cache-memory-bytes", 64 << 20]
     nodes = {
-        "vllm": ["--node-rank", 0, "--host", "127.0.0.1", "--port", port],
+        "vllm": ["--node-rank", 0, "--host", "127.0.0.1", "--port", port, "--api-key", KEY],
         "qpack": ["--node-rank", 1, "--headless"],
     }
     with ExitStack() as stack:
@@ -224,6 +236,7 @@ def test_a_pipeline_over_two_machines(tmp_path):
             for program, own in nodes.items()
         ]
         complete = client_of(port, *processes).completions.create
+        assert_guarded(port)
         ended = complete(model=artifact.name, prompt=prompt, temperature=0).choices[0]
         assert (ended.finish_reason, ended.stop_reason) == ("stop", ending)
         answer = complete(
