@@ -55,7 +55,7 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
-        # A web page can reach loopback by pointing its own name there, but its Host stays that name.
+        # A web page can point its own name at loopback, but its Host is still that name.
         if self._loopback_name and not _is_local(headers.get("host", ""), self._loopback_name):
             message = "this server listens on loopback, so a request's Host must be local"
             return JSONResponse({"error": message}, status_code=403)
