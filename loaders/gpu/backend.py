@@ -96,8 +96,8 @@ class GpuBackend(Backend):
         is_held &= placement.home is Home.GPU or placement.tiling is not None
         if not is_held or (placement.tiling and not self_tests(self._gpu).trusts(MOVE_BYTES)):
             return super().raw_blocks(selection, arrays)
-        with Call(self._gpu, arrays, self.check_open) as call:
-            address, width = self._addresses[placement.tensor.name], placement.tensor.row_bytes
+        address, width = self._addresses[placement.tensor.name], placement.tensor.row_bytes
+        with Call(self._gpu, arrays, self.check_open, [address]) as call:
             blocks, table = call.result(len(rows), width, "uint8")
             if tiling := placement.tiling:
                 held = range(tiling.tile_rows)

@@ -1,7 +1,8 @@
 """The CUDA driver's functions: contexts, modules and launches."""
 
 import functools
-from ctypes import POINTER, c_char_p, c_int, c_uint
+import weakref
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint
 
 from tests import ptx
 from .errors import Refusal, Status
@@ -11,6 +12,7 @@ from .runtime import SHARED_BYTES, Handle, OutHandle, OutInt
 
 _FIRST_CONTEXT = 0x100
 _MAX_DYNAMIC_SHARED = 8
+_NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
 _allowed_shared_bytes = {}
 _ERROR_NAMES = {status: status.name.encode() for status in Status}
 
@@ -104,3 +106,35 @@ def cuLaunchKernel(
     stream.enqueue(
         lambda: kernel.launch(gpu.kernel_memory, grid, block, arguments, shared_bytes=shared_bytes)
     )
+
+
+@api
+def cuStreamGetCaptureInfo_v2(
+    handle: Handle, status: OutInt, identity: OutHandle, graph: OutHandle
+):
+    capture = machine.stream(handle).capture
+    status[0] = 1 + capture.is_spoiled if capture else 0
+    if status[0] == 1:
+        identity[0] = graph[0] = capture.handle
+
+
+class _UserObject:
+    """Its destructor runs when the last reference goes."""
+
+
+@api
+def cuUserObjectCreate(
+    handle: OutHandle, pointer: Handle, destructor: Handle, references: c_uint, flags: c_uint
+):
+    if (references, flags) != (1, _NO_DESTRUCTOR_SYNC):
+        raise Refusal(Status.INVALID_VALUE, "a user object with other references or flags")
+    user_object = _UserObject()
+    weakref.finalize(user_object, CFUNCTYPE(None, Handle)(destructor), pointer).atexit = False
+    handle[0] = machine.register(user_object)
+
+
+@api
+def cuGraphRetainUserObject(graph: Handle, user_object: Handle, count: c_uint, flags: c_uint):
+    machine.lookup(graph).user_objects.append(machine.lookup(user_object))
+    if flags & _MOVE_REFERENCE:
+        machine.forget(user_object)

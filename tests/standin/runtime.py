@@ -14,7 +14,7 @@ import numpy as np
 from .errors import Refusal, Status
 from .hooks import Api
 from .machine import ARCH, CAPACITY, NAME, host_bytes, machine
-from .streams import Capture, CaptureMode, Event, Stream
+from .streams import Capture, CaptureMode, Event, Graph, Stream
 
 # The two that spell out an error stay NVIDIA's.
 NAMES = r"cuda(?!GetErrorName|GetErrorString)[A-Z]"
@@ -297,7 +297,8 @@ def cudaStreamBeginCapture(handle: Handle, mode: c_int):
     stream = machine.stream(handle)
     if stream is stream.gpu.legacy_stream or stream.capture:
         raise Refusal(Status.CAPTURE_UNSUPPORTED, "a capture of a legacy or captured stream")
-    stream.capture = Capture(CaptureMode(mode), machine.thread)
+    graph = Graph()
+    stream.capture = Capture(CaptureMode(mode), machine.thread, graph, machine.register(graph))
 
 
 @_with_context
@@ -305,9 +306,11 @@ def cudaStreamEndCapture(handle: Handle, graph: OutHandle):
     capture = machine.stream(handle).capture
     for stream in (s for gpu in machine.gpus for s in gpu.streams if s.capture is capture):
         stream.capture = None
+    capture.nodes = None
     if capture.is_spoiled:
+        machine.forget(capture.handle)
         return Status.CAPTURE_INVALIDATED
-    graph[0] = machine.register(capture.nodes)
+    graph[0] = capture.handle
 
 
 @_with_context
@@ -320,8 +323,8 @@ def cudaStreamIsCapturing(handle: Handle, status: OutInt):
 
 @_with_context
 def cudaStreamGetCaptureInfo(handle: Handle, status: OutInt, identity: OutHandle):
-    if identity:
-        identity[0] = id(machine.stream(handle).capture)
+    if identity and (capture := machine.stream(handle).capture):
+        identity[0] = capture.handle
     return cudaStreamIsCapturing(handle, status)
 
 
@@ -337,8 +340,10 @@ def cudaGraphInstantiate(executable: OutHandle, graph: Handle):
 
 @_with_context
 def cudaGraphLaunch(executable: Handle, stream: Handle):
-    for node in machine.lookup(executable):
+    graph = machine.lookup(executable)
+    for node in graph:
         machine.stream(stream).enqueue(node)
+    machine.stream(stream).enqueue(lambda: graph)
 
 
 # These differ only in arguments that do not matter here. Asking whether work is done does it.

@@ -1,7 +1,7 @@
 """Lazy streams, and the events and captures that tie them together."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 
@@ -14,13 +14,22 @@ class CaptureMode(IntEnum):
     RELAXED = 2
 
 
+class Graph(list):
+    """A graph's nodes. Its handles and its queued launches keep it, and it its user objects."""
+
+    def __init__(self):
+        self.user_objects = []
+
+
 @dataclass(eq=False)
 class Capture:
     """A graph being recorded. Its nodes replay in the order in which they came."""
 
     mode: CaptureMode
     thread: object
-    nodes: list = field(default_factory=list)
+    nodes: Graph
+    # The graph's handle, which no other capture has had.
+    handle: int
     is_spoiled: bool = False
 
     def spoil(self, what, status=Status.CAPTURE_UNSUPPORTED):

@@ -23,6 +23,7 @@ class WeightMemory:
         self._gpu, self.replayer = gpu, Replayer(gpu)
         self.addresses: dict[str, int] = {}
         self.on_host: dict[str, Bytes] = {}
+        self._spans: list[range] = []
         self.cache: ExpertCache | None = None
         plan, resident = CachePlan.of(placements, limit), bytes_at(Home.GPU, placements)
         self.gpu_bytes = resident + plan.nbytes
@@ -53,11 +54,16 @@ class WeightMemory:
             self._held = held.pop_all()
 
     def free(self) -> None:
-        """Give everything back, once all work that reads it is done."""
+        """Give everything back, once all work that reads it is done and no graph can repeat it."""
+        self._gpu.free_after_graphs(self._spans, self._free_now)
+
+    def _free_now(self) -> None:
         with self._held:
             self._gpu.wait_for_uses()
 
     def _lay_out(self, placements: Sequence[Placement], address: int) -> None:
+        nbytes = sum(placement.aligned_bytes for placement in placements)
+        self._spans.append(range(address, address + nbytes))
         for one in placements:
             self.addresses[one.tensor.name], address = address, address + one.aligned_bytes
 

@@ -1,7 +1,7 @@
 """The context of one operation on the caller's stream, including its temporary arrays."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from qpack.format_spec.base.errors import UsageError
@@ -15,10 +15,20 @@ _ACTIVATION_ALIGNMENT = 16
 
 
 class Call:
-    """A context manager that selects the GPU, locks it, and checks that the model is open."""
+    """A context manager that selects the GPU, locks it, and checks that the model is open.
 
-    def __init__(self, device: Device, arrays: Arrays, check_open: Callable[[], object]) -> None:
+    A graph that captures the call keeps the weights at `weight_addresses` from being freed.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        arrays: Arrays,
+        check_open: Callable[[], object],
+        weight_addresses: Sequence[int] = (),
+    ) -> None:
         self._device, self._arrays, self._check_open = device, arrays, check_open
+        self._weight_addresses = weight_addresses
         self.stream = Stream(device, arrays.stream())
         # Kept alive until all launches are queued; after that, stream ordering protects them.
         self._temporaries: list[Array] = []
@@ -31,6 +41,11 @@ class Call:
             self._earlier = self._device.enter()
         except BaseException:
             self._device.lock.release()
+            raise
+        try:
+            self._device.note_reads(self.stream.handle, self._weight_addresses)
+        except BaseException as error:
+            self.__exit__(None, error, None)
             raise
         return self
 

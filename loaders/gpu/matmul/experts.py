@@ -25,6 +25,7 @@ class GpuExperts(ExpertMatrices):
     ) -> None:
         super().__init__(arrays_for)
         self._placed, self._tuning, self._check_open = placed, tuning, check_open
+        self._addresses = [address for address, _ in placed]
         self._arch, self._experts = arch, placed[0][1].stacked or 0
         firsts = (matrix_at(*place) for place in placed)
         matrices = [m if isinstance(m, Matrix) else Matrix.of_numbers(m) for m in firsts]
@@ -35,7 +36,7 @@ class GpuExperts(ExpertMatrices):
         self.takes_gate = self._product.takes_gate
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
-        with Call(self._tuning.device, arrays, self._check_open) as call:
+        with Call(self._tuning.device, arrays, self._check_open, self._addresses) as call:
             given, ids = call.activations(x, self._arch), call.readable(routing.ids)
             added, factors = call.any_readable(bias, routing.factors)
             y, temporary_like = call.in_place(out), None

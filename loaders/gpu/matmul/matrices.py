@@ -33,9 +33,13 @@ class GpuMatrices(Matrices):
         self._gpu, self._arch, self._check_open = tuning.device, arch, check_open
         self._self_tests = self_tests(self._gpu)
         self._product = Product([matrix_at(*place) for place in placed], self._arch, tuning)
+        self._addresses = [address for address, _ in placed]
+
+    def _call(self, arrays: Arrays) -> Call:
+        return Call(self._gpu, arrays, self._check_open, self._addresses)
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
-        with Call(self._gpu, arrays, self._check_open) as call:
+        with self._call(arrays) as call:
             given, y, temporary_like = call.activations(x, self._arch), call.in_place(out), None
             added = None if bias is None else call.readable(bias)
             if y is None or y.overlaps(given) or (added and y.overlaps(added)):
@@ -57,7 +61,7 @@ class GpuMatrices(Matrices):
         return {name for name, is_taken in found.items() if is_taken} - off
 
     def fused_matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, fused: Fused) -> None:
-        with Call(self._gpu, arrays, self._check_open) as call:
+        with self._call(arrays) as call:
             given, y = call.activations(x, self._arch), call.in_place(out)
             added, weights, kept = (
                 None if array is None else call.readable(array, 16)
@@ -79,7 +83,7 @@ class GpuMatrices(Matrices):
         if not (is_suited and self._routes_with(catalog.ROUTER_LOGITS)):
             return None
         assert isinstance(weights, Array2D)
-        with Call(self._gpu, arrays, self._check_open) as call:
+        with self._call(arrays) as call:
             given, (added, norm) = call.readable(x), call.any_readable(bias, fused.norm)
             normed, target = call.result(given.rows, given.cols, given.dtype) if norm else (x, None)
             logits, table = call.result(given.rows, weights.rows, "float32")
@@ -93,7 +97,7 @@ class GpuMatrices(Matrices):
         tokens, experts = logits.shape
         if not (router.can_choose(choice, experts) and self._routes_with(catalog.CHOOSE_EXPERTS)):
             return None
-        with Call(self._gpu, arrays, self._check_open) as call:
+        with self._call(arrays) as call:
             scores, score_table = call.result(tokens, experts, "float32")
             weights, weight_table = call.result(tokens, choice.chosen, "float32")
             ids, id_table = call.result(tokens, choice.chosen, "int64")
@@ -106,7 +110,7 @@ class GpuMatrices(Matrices):
         return "router" not in self._gpu.switched_off and self._self_tests.trusts(kernel)
 
     def argmax(self, arrays: Arrays, x: Array) -> Array:
-        with Call(self._gpu, arrays, self._check_open) as call:
+        with self._call(arrays) as call:
             given = call.activations(x, self._arch)
             ids, id_table = call.result(given.rows, 1, "int64")
             steps = self._product.steps(given.dtype, given.rows, ranking=True)
@@ -117,7 +121,7 @@ class GpuMatrices(Matrices):
             return ids
 
     def topk(self, arrays: Arrays, x: Array, k: int) -> tuple[Array, Array]:
-        with Call(self._gpu, arrays, self._check_open) as call:
+        with self._call(arrays) as call:
             given = call.activations(x, self._arch)
             values, value_table = call.result(given.rows, k, "float32")
             ids, id_table = call.result(given.rows, k, "int64")
@@ -125,7 +129,7 @@ class GpuMatrices(Matrices):
             return values, ids
 
     def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
-        with Call(self._gpu, arrays, self._check_open) as call:
+        with self._call(arrays) as call:
             matrix = self._product.matrices[0]
             values, table = call.result(math.prod(ids.shape), matrix.cols, dtype)
             self._dequantize(call, matrix, table, call.readable(ids))
@@ -139,7 +143,7 @@ class GpuMatrices(Matrices):
                 tile_rows = matrix.layout.contract.rows if isinstance(matrix, Matrix) else 1
                 pieces.append(matrix.some_rows(range(own.start - own.start % tile_rows, own.stop)))
             base += matrix.rows
-        with Call(self._gpu, arrays, self._check_open) as call:
+        with self._call(arrays) as call:
             values, table = call.result(sum(piece.rows for piece in pieces), pieces[0].cols, dtype)
             for piece in pieces:
                 self._dequantize(call, piece, table.some_rows(range(piece.rows)))

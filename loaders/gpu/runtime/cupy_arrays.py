@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 
 from qpack.loaders.core.arrays import Array, Arrays, numpy_dtype
 from .device import Device
+from .graphs import Graphs
+from .libraries import relaxed_capture
 
 
 class CupyArrays(Arrays):
-    """CuPy arrays. Temporaries of a CUDA graph are kept alive, or CuPy's pool would reuse them."""
+    """CuPy arrays. A CUDA graph keeps its own temporaries, or CuPy's pool would reuse them."""
 
-    def __init__(self, device: Device, index: int) -> None:
+    def __init__(self, device: Device, index: int, graphs: Graphs) -> None:
         self._device, self._index = device, index
+        self._graphs = graphs
         self.description = f"a CuPy array or a torch tensor on cuda:{index}"
-        self._captured: list[Array] = []
-        self._captured_scratch: dict[int, Array] = {}
 
     def holds(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray) and value.data.device_id == self._index
@@ -52,15 +53,21 @@ class CupyArrays(Arrays):
         return int(cupy.cuda.get_current_stream(self._index).ptr)
 
     def temporary(self, shape: tuple[int, ...], dtype: str) -> Array:
-        array = self.empty(shape, dtype)
-        if runtime.streamIsCapturing(self.stream()):
-            self._captured.append(array)
+        stream = self.stream()
+        if not runtime.streamIsCapturing(stream):
+            return self.empty(shape, dtype)
+        graph = self._graphs.captured_on(stream)
+        # Earlier graphs may hold all that the pool had, so that it must allocate.
+        with relaxed_capture():
+            array = self.empty(shape, dtype)
+        graph.kept.append(array)
         return array
 
     def scratch(self, nbytes: int) -> Array:
         stream = self.stream()
         if not runtime.streamIsCapturing(stream):
             return self.empty((nbytes,), "uint8")
-        if stream not in self._captured_scratch or self._captured_scratch[stream].size < nbytes:
-            self._captured_scratch[stream] = self.temporary((nbytes,), "uint8")
-        return self._captured_scratch[stream]
+        buffers = self._graphs.captured_on(stream).scratch_by_stream
+        if stream not in buffers or buffers[stream].size < nbytes:
+            buffers[stream] = self.temporary((nbytes,), "uint8")
+        return buffers[stream]

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from qpack.loaders.gpu.catalog import Kernel
 from .cublas import Cublas
 from .cupy_arrays import CupyArrays
 from .device import Allocation, Array2D, CompileError, Device, Shape
+from .graphs import Graphs
 from .libraries import relaxed_capture, require_compiler
 
 _OUT_OF_MEMORY = 2
@@ -97,6 +98,7 @@ class CupyDevice(Device):
         self._allowed: dict[str, int] = {}
         new_event = partial(runtime.eventCreateWithFlags, runtime.eventDisableTiming)
         self._last_uses: dict[int, int] = defaultdict(new_event)
+        self._graphs = Graphs()
 
     @cached_property
     def versions(self) -> dict[str, str]:
@@ -159,9 +161,10 @@ class CupyDevice(Device):
             yield
 
     def arrays(self, torch: bool) -> Arrays:
-        return TorchArrays(self.label) if torch else CupyArrays(self, self._index)
+        return TorchArrays(self.label) if torch else CupyArrays(self, self._index, self._graphs)
 
     def try_allocate(self, nbytes: int) -> Allocation | None:
+        self._graphs.forget_destroyed()
         with self.beside_captures():
             if torch := _torch_with_cuda():
                 return self._allocate_from_torch(torch, nbytes)
@@ -232,6 +235,13 @@ class CupyDevice(Device):
         with self.beside_captures():
             for event in list(self._last_uses.values()):
                 runtime.eventSynchronize(event)
+
+    def note_reads(self, stream: int, weight_addresses: Sequence[int]) -> None:
+        if runtime.streamIsCapturing(stream):
+            self._graphs.captured_on(stream).weight_addresses.update(weight_addresses)
+
+    def free_after_graphs(self, weights: Sequence[range], free: Callable[[], None]) -> None:
+        self._graphs.free_after_readers(weights, free)
 
     def zero(self, stream: int, address: int, nbytes: int) -> None:
         runtime.memsetAsync(address, 0, nbytes, stream)

@@ -160,7 +160,14 @@ class Device(ABC):
 
     @abstractmethod
     def wait_for_uses(self) -> None:
-        """Wait for the work of every call so far. After this, weights may be freed."""
+        """Wait for the work of every call so far, except for the replays of graphs."""
+
+    def note_reads(self, stream: int, weight_addresses: Sequence[int]) -> None:  # noqa: B027
+        """Record that any graph which `stream` is capturing reads these weights."""
+
+    def free_after_graphs(self, weights: Sequence[range], free: Callable[[], None]) -> None:
+        """Call `free` once no graph can read the weights at these addresses, which may be later."""
+        free()
 
     @abstractmethod
     def zero(self, stream: int, address: int, nbytes: int) -> None: ...

@@ -22,6 +22,12 @@ def library(name: str) -> ctypes.CDLL:
         raise _missing(_TITLES[name]) from error
 
 
+@cache
+def driver_library() -> ctypes.CDLL:
+    """The driver, whose functions take the same arguments under CUDA 12 and 13."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
 def require_compiler() -> None:
     """Check for NVRTC, CUDA's runtime and its headers. CuPy imports even without them."""
     from cuda.pathfinder import find_nvidia_header_directory

@@ -3,8 +3,12 @@
 import gc
 import subprocess
 import sys
+import threading
+import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +18,8 @@ import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.gpu.checks.self_test import self_tests
+from qpack.loaders.gpu.loading.weight_memory import WeightMemory
+from qpack.torch import Linear
 from tests import standin
 from tests.support.commands import ROOT
 from tests.support.language_models import FIXTURE
@@ -82,6 +88,107 @@ def test_weights_outlast_the_work_on_a_side_stream(gpu, path, tmp_path, ending, 
     assert not any(map(torch.any, zeros)) and other["w"].path == "packed"
     torch.cuda.synchronize()
     assert is_right(y) and (blocks is None or same_bits(blocks.get(), BLOCKS.data))
+
+
+def captured(library, cupy, call, stream=None):
+    """A graph of `call(x)`, a function that replays it, and its result."""
+    if library == "torch":
+        x, graph = torch.from_numpy(X).cuda(), torch.cuda.CUDAGraph()
+        call(x)
+        with torch.cuda.graph(graph):
+            y = call(x)
+        return SimpleNamespace(replay=graph.replay, x=x, y=y)
+    with stream or cupy.cuda.Stream() as stream:
+        x = cupy.asarray(X)
+        call(x)
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        y = call(x)
+        return SimpleNamespace(replay=stream.end_capture().launch, x=x, y=y)
+
+
+@pytest.fixture
+def frees(monkeypatch):
+    """An event for each load, which is set once its weights have been freed."""
+    events, start = [], WeightMemory.__init__
+
+    def watched(memory, *arguments):
+        start(memory, *arguments)
+        events.append(threading.Event())
+        memory._held.callback(events[-1].set)
+
+    monkeypatch.setattr(WeightMemory, "__init__", watched)
+    return events
+
+
+@pytest.mark.usefixtures("allocator")
+@pytest.mark.parametrize("ending", ["dropped", "closed", "offloaded"])
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_weights_last_as_long_as_a_graph_that_reads_them(gpu, path, frees, ending, library):
+    with warnings.catch_warnings(action="ignore", category=qpack.FallbackWarning):
+        models = [gpu.load(path, gpu_memory=1 if ending == "offloaded" else None), gpu.load(path)]
+    graph = captured(library, gpu.xp, lambda x: models[0]["w"].matmul(x, dtype="float32"))
+    if ending != "dropped":
+        models[0].close()
+    models.clear()
+    gc.collect()
+    assert [freed.is_set() for freed in frees] == [False, True]
+    zeros = [torch.zeros(BLOCKS.data.nbytes, dtype=torch.uint8, device="cuda") for _ in range(8)]
+    assert not any(map(torch.any, zeros))
+    graph.replay()
+    del graph.replay
+    assert not frees[0].is_set(), "the replay is still queued"
+    torch.cuda.synchronize()
+    assert is_right(graph.y) and frees[0].wait(60)
+
+
+def test_a_graph_of_modules_or_experts_keeps_its_weights_too(gpu, tmp_path, frees):
+    path = make_artifact(tmp_path, {"w": BLOCKS, "experts": random_blocks("Q4_K", 2, 32, 256)})
+    models, ids = [gpu.load(path), gpu.load(path)], torch.tensor([[1], [0]], device="cuda")
+    graphs = [
+        captured("torch", None, Linear(models[0]["w"])),
+        captured("torch", None, lambda x: models[1]["experts"].matmul(x, experts=ids)),
+    ]
+    for model, graph, freed in zip(models, graphs, frees, strict=True):
+        graph.replay()
+        expected = graph.y.tolist()
+        model.close()
+        graph.y.zero_()
+        graph.replay()
+        assert graph.y.tolist() == expected and not freed.is_set()
+
+
+def test_closing_after_the_last_graph_frees_at_once(gpu, path, frees):
+    with gpu.load(path) as model:
+        captured("torch", None, model["w"].matmul)
+    assert frees[0].is_set()
+
+
+def test_each_cupy_graph_has_one_scratch_buffer_of_its_own_while_it_lives(gpu, path, monkeypatch):
+    from qpack.loaders.gpu.runtime.cupy_arrays import CupyArrays
+
+    weight, stream = gpu.load(path)["w"], gpu.xp.cuda.Stream()
+    buffers, scratch = [], CupyArrays.scratch
+
+    def watched(arrays, nbytes):
+        buffer = scratch(arrays, nbytes)
+        if stream.is_capturing():
+            buffers.append((buffer.data.ptr, weakref.ref(buffer)))
+        return buffer
+
+    def two_products(x):
+        return [weight.matmul(wide) for _ in range(2)]
+
+    monkeypatch.setattr(CupyArrays, "scratch", watched)
+    wide = gpu.put(np.tile(X, (40, 1)).astype(np.float32))
+    graphs = [captured("cupy", gpu.xp, two_products, stream) for _ in range(2)]
+    first, again, second, _ = (address for address, _ in buffers)
+    assert first == again != second
+    del graphs[0]
+    graphs.append(captured("cupy", gpu.xp, two_products, stream))
+    assert [buffer() is not None for _, buffer in buffers[::2]] == [False, True, True]
+    for graph in graphs:
+        graph.replay()
+        assert is_right(graph.y[1][-2:])
 
 
 @contextmanager

@@ -1,0 +1,113 @@
+"""Keeps the memory that a CUDA graph uses for as long as the graph can be replayed."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_int, c_uint64, c_void_p
+
+from qpack.format_spec.base.errors import DeviceError
+from qpack.loaders.core.arrays import Array
+from .device import Allocation
+from .libraries import driver_library
+
+# Room for a sem_t on any processor.
+_SEMAPHORE_BYTES = 64
+_NO_DESTRUCTOR_SYNC = 1
+_MOVE_REFERENCE = 1
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype = c_void_p
+
+
+class Graph:
+    """A graph that has captured calls of qpack's.
+
+    It owns a CUDA user object, whose destructor runs once the graph and its executables are
+    destroyed and their launches have ended. That destructor is libc's sem_post: a Python function
+    would make CUDA's own thread wait for the GIL.
+    """
+
+    def __init__(self, handle: c_void_p) -> None:
+        self.weight_addresses: set[int] = set()
+        self.scratch_by_stream: dict[int, Array] = {}
+        self.kept: list[object] = []
+        # Not Python's memory, since CUDA may post to it while the interpreter shuts down.
+        self._semaphore = c_void_p(_libc.malloc(_SEMAPHORE_BYTES))
+        _libc.sem_init(self._semaphore, 0, 0)
+        user_object, destructor = c_void_p(), _libc.sem_post
+        _call(
+            "cuUserObjectCreate",
+            byref(user_object),
+            self._semaphore,
+            destructor,
+            1,
+            _NO_DESTRUCTOR_SYNC,
+        )
+        _call("cuGraphRetainUserObject", handle, user_object, 1, _MOVE_REFERENCE)
+        weakref.finalize(self, _libc.free, self._semaphore).atexit = False
+
+    @property
+    def is_destroyed(self) -> bool:
+        posts = c_int()
+        _libc.sem_getvalue(self._semaphore, byref(posts))
+        return posts.value > 0
+
+    def wait_until_destroyed(self) -> None:
+        while _libc.sem_wait(self._semaphore):
+            pass  # A signal ended the wait.
+        _libc.sem_post(self._semaphore)
+
+    def release_memory(self) -> None:
+        self.scratch_by_stream.clear()
+        self.kept.clear()
+
+
+class Graphs:
+    """One GPU's graphs. Finalizers call this from any thread, so it takes no lock."""
+
+    def __init__(self) -> None:
+        self._by_capture_id: dict[int, Graph] = {}
+
+    def captured_on(self, stream: int) -> Graph:
+        """The graph that this stream is capturing."""
+        status, capture_id, handle = c_int(), c_uint64(), c_void_p()
+        results = (byref(status), byref(capture_id), byref(handle))
+        _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), *results, None, None)
+        if capture_id.value not in self._by_capture_id:
+            self.forget_destroyed()
+            self._by_capture_id[capture_id.value] = Graph(handle)
+        return self._by_capture_id[capture_id.value]
+
+    def forget_destroyed(self) -> None:
+        for capture_id, graph in self._by_capture_id.copy().items():
+            if graph.is_destroyed:
+                graph.release_memory()
+                self._by_capture_id.pop(capture_id, None)
+
+    def free_after_readers(self, weights: Sequence[range], free: Callable[[], None]) -> None:
+        """Call `free` once no graph reads these addresses: at once, or from another thread."""
+        self.forget_destroyed()
+        readers = [
+            graph
+            for graph in self._by_capture_id.copy().values()
+            if any(address in span for address in graph.weight_addresses.copy() for span in weights)
+        ]
+        if not readers:
+            return free()
+        # It is freed when the last of the readers lets go of it.
+        memory = Allocation(0, free)
+        for graph in readers:
+            graph.kept.append(memory)
+        threading.Thread(target=_release_when_destroyed, args=[readers], daemon=True).start()
+
+
+def _release_when_destroyed(graphs: Sequence[Graph]) -> None:
+    for graph in graphs:
+        graph.wait_until_destroyed()
+        graph.release_memory()
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(driver_library(), function)(*arguments):
+        raise DeviceError(f"CUDA's {function} failed with status {status} during a graph's capture")
