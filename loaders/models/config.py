@@ -11,7 +11,7 @@ from .architectures.rope import LOG_MULTIPLIER, SCALE
 from .header import Header
 from .purpose import require_language_model
 from .tokenizer.vocabulary import special_id, stop_ids
-from .unread import doubts, layer_count
+from .unread import doubts, layer_count, refuse_unread_rope_keys
 
 # llama.cpp reads these keys for every architecture. qpack supports only the value given here,
 # unless the architecture's record says otherwise.
@@ -77,6 +77,7 @@ def read_facts(header: Header) -> Facts:
         if (heads := settings["num_attention_heads"]) % (kv_heads := layer["kv_heads"]):
             header.refuse(f"its {heads} heads cannot share {kv_heads} key and value heads equally")
     _refuse_what_is_not_followed(facts)
+    refuse_unread_rope_keys(facts)
     return facts
 
 
@@ -132,7 +133,7 @@ def _refuse_what_is_not_followed(facts: Facts) -> None:
 
 def warn_of_ignored_keys(facts: Facts) -> None:
     header = facts.header
-    for doubt in doubts(facts, reported=_IGNORED):
+    for doubt in doubts(facts):
         warn(f"{header.path}: {doubt}")
     for key, idle in _IGNORED.items():
         value = header.metadata.get(name := header.own_name(key), idle)

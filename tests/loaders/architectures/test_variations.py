@@ -158,14 +158,15 @@ def test_an_mtp_layer_that_is_counted_may_have_been_removed(tmp_path):
     [
         ("other/llama", {"rope.freq_base_swa": 100.0}),
         ("other/llama", {"rope.dimension_sections": [4, 4, 4, 4]}),
-        ("other/ministral3", {"rope.scaling.mscale": 0.5}),
-        ("other/gemma4_text", {"rope.local.freq_base": 100.0}),
+        ("other/llama", {"rope.dimension_count_swa": 16}),
+        ("qwen3", {"rope.scaling.factor": 2.0, "rope.scaling.yarn_beta_fast": 4.0}),
     ],
 )
-def test_a_rope_key_that_is_not_read_is_named(tmp_path, name, keys):
-    with pytest.warns(qpack.QpackWarning, match=f"{next(iter(keys))}' is not read") as caught:
-        from_pretrained(Tiny(name).changed(tmp_path, keys), "cpu")
-    assert len(caught) == 1
+def test_a_rope_key_of_other_models_is_ignored_as_llama_cpp_does(tmp_path, name, keys):
+    tiny = Tiny(name)
+    path = tiny.changed(tmp_path, keys)
+    found = last_logits(tiny, path).numpy()
+    assert relative_error(found, tiny.ask_llama_cpp(path)) < tiny.tolerance
 
 
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
@@ -246,6 +247,9 @@ def test_a_context_can_choose_the_long_factors_for_a_short_prompt(tmp_path):
         ("gemma4_text", {"attention.sliding_window_pattern": [True] * 4}, "last layer that slides"),
         ("gemma4_text", {"rope.dimension_count_swa": 32}, "dimension_count_swa' is not 64"),
         ("phi3", {"rope.scaling.factor": 2.0}, "'linear', not longrope"),
+        ("other/ministral3", {"rope.scaling.mscale": 0.5}, "mscale' is a RoPE setting that"),
+        ("other/gemma4_text", {"rope.local.freq_base": 100.0}, "freq_base' is a RoPE setting that"),
+        ("qwen3", {"rope.of_a_later_release": 1}, "release' is a RoPE setting that"),
         ("mixtral", {"expert_group_count": 2}, "expert_group_count' puts the experts in groups"),
         ("mixtral", {"expert_used_count": 5}, "expert_used_count' is 5, of only 4"),
         ("mixtral", {"expert_used_count": [1, 2]}, "expert_used_count' is wrong: it differs"),
