@@ -1,5 +1,6 @@
 """`from_pretrained`, which builds a transformers model whose matrices stay quantized."""
 
+import os
 import threading
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -28,10 +29,12 @@ from qpack.loaders.torch.parallel import checked_group
 from .adapters import prepare_for_adapters
 from .arguments import answering_transformers_arguments
 from .filling import fill, undo_reorders
+from .finite_logits import check_logits_in_generate
 from .fusion import fuse_layers
+from .long_rope_cache import guard_long_rope_cache
 from .methods import override_methods
 from .parameters import Parameters
-from .rotary import rebuild_rotary, restart_with_whole_text
+from .rotary import rebuild_rotary
 from .sharding import Split
 from .tokenizer import given_tokenizer, read_tokenizer
 
@@ -160,8 +163,10 @@ def build_model(
     model.qpack, model.qpack_architecture = weights, architecture
     override_methods(model)
     prepare_for_adapters(model, sources)
-    restart_with_whole_text(model)
-    model.config.name_or_path = model.name_or_path = header.path
+    guard_long_rope_cache(model)
+    check_logits_in_generate(model)
+    # PEFT would take a relative path for a repository's name, and ask the Hub about it.
+    model.config.name_or_path = model.name_or_path = _as_explicit_path(header.path)
     _set_padding(model.generation_config)
     return model.eval()
 
@@ -172,6 +177,11 @@ def default_dtype(header: Header, gpu: Device | None, arch: str | None) -> torch
     if not architecture_of(header).overflows_float16:
         return torch.float16
     return torch.bfloat16 if discovery.arch_to_plan_for(gpu, arch) >= 80 else torch.float32
+
+
+def _as_explicit_path(path: str) -> str:
+    """Unlike an absolute path, ./model.gguf puts no user's name into a saved adapter."""
+    return os.path.join(os.curdir, path)
 
 
 def _set_padding(generation_config: Any) -> None:

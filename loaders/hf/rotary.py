@@ -1,7 +1,6 @@
 """Builds a model's RoPE module, with the GGUF's factors that a configuration cannot express."""
 
 import copy
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,6 @@ from qpack.loaders.models.architectures.facts import Facts
 from qpack.loaders.models.architectures.roles import ROPE_FACTORS
 from qpack.loaders.models.architectures.rope import SCALE
 from qpack.loaders.models.header import Header
-from qpack.loaders.torch.overrides import Override
 
 
 class LongRope(nn.Module):
@@ -29,10 +27,13 @@ class LongRope(nn.Module):
         self.original: int = rope["original_max_position_embeddings"]
         self.context: int | None = None
 
+    def is_long(self, position_ids: Tensor) -> Tensor:
+        return position_ids.max() >= self.original
+
     def forward(self, x: Tensor, position_ids: Tensor) -> Any:
         if self.context is not None:
             return (self.long if self.context > self.original else self.short)(x, position_ids)
-        is_long = position_ids.max() >= self.original
+        is_long = self.is_long(position_ids)
         tables = zip(self.long(x, position_ids), self.short(x, position_ids), strict=True)
         return tuple(torch.where(is_long, long, short) for long, short in tables)
 
@@ -49,25 +50,6 @@ def fixed_context(model: Any, tokens: int) -> Iterator[None]:
         yield
     finally:
         rotary.context = earlier
-
-
-def restart_with_whole_text(model: Any) -> None:
-    """Make `generate` prefill the whole text again when LongRoPE switches to its long factors.
-
-    It drops its KV cache there, and transformers 5.17 would pass only the newest token.
-    """
-    if isinstance(getattr(model.base_model, "rotary_emb", None), LongRope):
-        override: Any = Override(model, _prepare_inputs)
-        # `generate` reads the signature.
-        override.__signature__ = inspect.signature(model.prepare_inputs_for_generation)
-        model.prepare_inputs_for_generation = override
-
-
-def _prepare_inputs(model: Any, input_ids: Tensor, **options: Any) -> Any:
-    cache, original = options.get("past_key_values"), model.base_model.rotary_emb.original
-    if cache is not None and cache.get_seq_length() <= original < input_ids.shape[1]:
-        options["next_sequence_length"] = None
-    return type(model).prepare_inputs_for_generation(model, input_ids, **options)
 
 
 def rebuild_rotary(body: Any, header: Header, device: torch.device | str) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from functools import partialmethod
 
 import huggingface_hub
@@ -16,6 +17,7 @@ from qpack.hf import Generator, from_pretrained
 from qpack.loaders.torch.modules import Linear
 from tests.loaders.decoding.test_generate import greedy
 from tests.support.docs import examples
+from tests.support.hub import local_hub
 from tests.support.language_models import FIXTURE, IDS, logits_of, write_model
 from tests.support.tiny_architectures import tiny_file
 
@@ -366,3 +368,15 @@ def test_the_lora_example(beside_a_model):
     assert layer.self_attn.q_proj.lora_B["default"].weight.grad.abs().sum() > 0
     assert len(load_file("adapter/adapter_model.safetensors")) == 2 * 7 * 2
     assert isinstance(names["tuned"], peft.PeftModel)
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "private/model.gguf", "private"])
+def test_saving_an_adapter_tells_the_hub_nothing(beside_a_model, monkeypatch, tmp_path, name):
+    (tmp_path / "private").mkdir()
+    shutil.copy("model.gguf", "private")
+    with local_hub(monkeypatch, tmp_path / "home") as hub:
+        model, _ = from_pretrained(name, "cpu")
+        config = peft.LoraConfig(target_modules=["q_proj"])
+        peft.get_peft_model(model, config).save_pretrained("adapter")
+    assert hub.requests == []
+    assert str(tmp_path) not in (tmp_path / "adapter/adapter_config.json").read_text()
