@@ -34,6 +34,7 @@ from .options import (
     needs_tokenizer,
 )
 from .requirements import require_platform
+from .stop_tokens import heed_every_stop_token
 
 _LOAD_OPTIONS = (
     "source",
@@ -81,6 +82,7 @@ def adopt(args: Any) -> None:
     if args.max_num_seqs is None and not current_platform.is_cpu():
         limit_sequences(args, header)
     fail_requests_with_nan(args)
+    heed_every_stop_token()
     if isinstance(args, AsyncEngineArgs):
         limit_chat_templates()
         guard_routes()

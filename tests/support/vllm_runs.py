@@ -61,8 +61,8 @@ def run_cases(folder, cases, runner=(__name__,)):
     """`cases` maps names to the arguments of `vllm.LLM`. Gives the results by name.
 
     A case may also name an `adapter`, give a `prompt` in place of the first, have the kernels
-    `interpreted` on a GPU of some `capacity`, get its `hf_overrides` `as_function`, or run on
-    vLLM's `stock` MoE class.
+    `interpreted` on a GPU of some `capacity`, get its `hf_overrides` `as_function`, run on
+    vLLM's `stock` MoE class, or name a token that a further request is `forced` to write.
     """
     (folder / "cases.json").write_text(json.dumps(cases, default=str))
     with (log := folder / "log").open("w") as output:
@@ -125,6 +125,14 @@ def _draft_counts(llm):
     return [counters[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
 
 
+def _finish_reason(llm, token):
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(max_tokens=NEW_TOKENS, allowed_token_ids=[token])
+    (answer,) = llm.generate({"prompt_token_ids": PROMPTS[1]}, sampling, use_tqdm=False)
+    return answer.outputs[0].finish_reason
+
+
 def _override(settings, config):
     config.update(settings)
     return config
@@ -136,6 +144,7 @@ def _run(options, patch, stack):
     from vllm.lora.request import LoRARequest
 
     pieces, adapter = compilation_counter.num_piecewise_graphs_seen, options.pop("adapter", None)
+    forced = options.pop("forced", None)
     capacity = options.pop("capacity", 1 << 40)
     launched = _interpret(patch, capacity) if options.pop("interpreted", False) else []
     prompts = [options.pop("prompt", PROMPTS[0]), *PROMPTS[1:]]
@@ -163,6 +172,7 @@ def _run(options, patch, stack):
         ],
         "compiled pieces": compilation_counter.num_piecewise_graphs_seen - pieces,
         "drafts": _draft_counts(llm) if "speculative_config" in options else None,
+        "finish reason": None if forced is None else _finish_reason(llm, forced),
         "launched": sorted(set(launched)),
         "context": llm.model_config.max_model_len,
         "sampling": llm.model_config.get_diff_sampling_param(),

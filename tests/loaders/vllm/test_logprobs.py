@@ -123,7 +123,7 @@ def one_rank(cases, ordinary, tmp_path_factory):
         "ordinary, after": unquantized,
         "on the hub": {"model": HUB_NAME, "quantization": "qpack"},
         "long rope": cases["phi3"] | {"max_model_len": CONTEXT},
-        "bfloat16": cases["llama"] | {"dtype": "bfloat16"},
+        "bfloat16": cases["llama"] | {"dtype": "bfloat16", "forced": 1},
         "compiled": cases["mixtral"] | COMPILED,
         "compiled again": cases["mixtral"] | COMPILED | {"model": other_type},
         "interpreted": INTERPRETED | {"model": packed},
@@ -242,6 +242,10 @@ class TestOneRank:
     @pytest.mark.parametrize("name", [*MODELS, *CHANGED, *ADAPTED, "weightless", "long rope"])
     def test_logprobs(self, one_rank, name):
         assert distance(one_rank, name) < 1e-3
+
+    def test_an_engine_in_the_caller_s_process_stops_at_a_second_stop_token(self, one_rank):
+        """Token 1 is the file's `eot`, and not its `eos`."""
+        assert result_of(one_rank, "bfloat16")["finish reason"] == "stop"
 
     @pytest.mark.parametrize("name", CONVERTED)
     def test_each_architecture_stays_quantized_and_agrees_with_llama_cpp(self, one_rank, name):
