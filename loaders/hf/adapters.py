@@ -59,10 +59,31 @@ def _on_registration(parent: Any, name: str, child: Any) -> nn.Module | None:
             _prepare_layer(parent, child)
         elif name == "modules_to_save" and is_stored_otherwise(parent):
             return DenseCopies()
+        elif hasattr(child, "qpack_architecture") and hasattr(type(parent), "inject_adapter"):
+            parent.inject_adapter = Override(parent, _inject_adapter)
     elif type(child).__module__.startswith("peft.") and _repeats_a_projection(parent, child):
         fused: nn.Module = child.base_layer
         return fused
     return None
+
+
+def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any) -> None:
+    """Add an adapter, and refuse to train one that PEFT would train otherwise than it was asked."""
+    type(tuner).inject_adapter(tuner, model, adapter_name, *args, **options)
+    config = tuner.peft_config[adapter_name]
+    if config.inference_mode:
+        return
+    if getattr(config, "ensure_weight_tying", False) and model.config.tie_word_embeddings:
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        if any(type(module).__module__.startswith("peft.") for module in ends):
+            raise QpackError("PEFT cannot tie quantized weights; leave out ensure_weight_tying")
+    if getattr(config, "bias", "none").endswith("_only"):
+        adapted = (module._modules.get("base_layer") for module in model.modules())
+        if any(isinstance(base, Projection) and base.bias is not None for base in adapted):
+            raise QpackError(
+                f"bias={config.bias!r} cannot train one projection's part of a fused bias; "
+                "use bias='all' or 'none'"
+            )
 
 
 def _prepare_layer(layer: Any, base: nn.Module) -> None:

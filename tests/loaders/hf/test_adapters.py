@@ -156,6 +156,20 @@ def test_what_cannot_work_is_refused_by_name(config, name):
         peft.get_peft_model(from_pretrained(FIXTURE, "cpu")[0], config)
 
 
+@pytest.mark.parametrize(
+    ("options", "target", "cause"),
+    [
+        ({"bias": "lora_only"}, "q_proj", "bias='lora_only' cannot train"),
+        ({"ensure_weight_tying": True}, "embed_tokens", "leave out ensure_weight_tying"),
+    ],
+)
+def test_what_would_go_untrained_is_refused(tmp_path, options, target, cause):
+    path = write_model(tmp_path, num_hidden_layers=1, tie_word_embeddings=True, **BIASED).path
+    with pytest.raises(qpack.QpackError, match=cause):
+        adapt(from_pretrained(path, "cpu")[0], [target], **options)
+    adapt(from_pretrained(path, "cpu")[0], ["o_proj"], **options)
+
+
 def test_a_saved_module_starts_with_its_second_scale(tmp_path):
     half = torch.full((1,), 0.5).numpy()
     path = write_model(tmp_path, tensors={"output.scale": half, "blk.0.attn_k.scale": half}).path
