@@ -128,7 +128,7 @@ def _draft_counts(llm):
 def _finish_reason(llm, token):
     from vllm import SamplingParams
 
-    sampling = SamplingParams(max_tokens=NEW_TOKENS, allowed_token_ids=[token])
+    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logit_bias={token: 100})
     (answer,) = llm.generate({"prompt_token_ids": PROMPTS[1]}, sampling, use_tqdm=False)
     return answer.outputs[0].finish_reason
 
