@@ -110,6 +110,7 @@ def one_rank(cases, ordinary, tmp_path_factory):
     peft.get_peft_model(routed, lora).save_pretrained(folder / "experts")
     keys = {"context_length": 4096, "rope.scaling.factor": 4.0}
     stretched = write(folder / "linear.gguf", **MODELS["llama"], keys=keys)
+    two_endings = write(folder / "endings.gguf", **MODELS["llama"], ending=70)
     barring = write(folder / "barring.gguf", **MODELS["gemma2"], general=BARRING)
     if TINY.is_dir():
         cases = cases | {
@@ -123,7 +124,8 @@ def one_rank(cases, ordinary, tmp_path_factory):
         "ordinary, after": unquantized,
         "on the hub": {"model": HUB_NAME, "quantization": "qpack"},
         "long rope": cases["phi3"] | {"max_model_len": CONTEXT},
-        "bfloat16": cases["llama"] | {"dtype": "bfloat16", "forced": 1},
+        "bfloat16": cases["llama"] | {"dtype": "bfloat16"},
+        "two endings": cases["llama"] | {"model": two_endings, "forced": 70},
         "compiled": cases["mixtral"] | COMPILED,
         "compiled again": cases["mixtral"] | COMPILED | {"model": other_type},
         "interpreted": INTERPRETED | {"model": packed},
@@ -244,8 +246,7 @@ class TestOneRank:
         assert distance(one_rank, name) < 1e-3
 
     def test_an_engine_in_the_caller_s_process_stops_at_a_second_stop_token(self, one_rank):
-        """Token 1 is the file's `eot`, and not its `eos`."""
-        assert result_of(one_rank, "bfloat16")["finish reason"] == "stop"
+        assert result_of(one_rank, "two endings")["finish reason"] == "stop"
 
     @pytest.mark.parametrize("name", CONVERTED)
     def test_each_architecture_stays_quantized_and_agrees_with_llama_cpp(self, one_rank, name):
