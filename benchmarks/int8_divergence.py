@@ -2,30 +2,22 @@
 
     python -m benchmarks.int8_divergence MODEL TEXT_FILE [--tokens 512]
 
-The text goes through the step of `qpack generate`, so its float16 KV cache counts too.
+The text goes through `qpack.LLM`, so its float16 KV cache counts too.
 """
 
 import argparse
 from pathlib import Path
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
-from qpack.hf import from_pretrained
-from qpack.loaders.decoding.decoder import Decoder
+import qpack
+from qpack.loaders.decoding.perplexity import log_softmax
 
 
-@torch.inference_mode()
-def log_probabilities(path: str, text: str, tokens: int, activations: str) -> torch.Tensor:
-    model, tokenizer = from_pretrained(path, "cpu", activations=activations)
-    with model.qpack:
-        ids, decoder = torch.tensor(tokenizer.encode(text)[:tokens]), Decoder(model, tokens)
-        decoder._step.reserve(len(ids))
-        hidden = decoder._step.run(ids, every_position=True)
-        return (
-            decoder._output_layer.adjust(decoder._output_layer.linear(hidden))
-            .double()
-            .log_softmax(-1)
-        )
+def log_probabilities(path: str, text: str, tokens: int, activations: str) -> NDArray[np.float32]:
+    with qpack.LLM(path, "cpu", tokens, activations=activations) as llm:
+        return log_softmax(llm.logits(llm.tokenize(text)[: llm.context]))
 
 
 def main() -> None:
@@ -38,9 +30,9 @@ def main() -> None:
     exact, rounded = (
         log_probabilities(args.model, text, args.tokens, a) for a in ("exact", "int8")
     )
-    divergences = (exact.exp() * (exact - rounded)).sum(-1)
-    error = divergences.std() / len(divergences) ** 0.5
-    same = (exact.argmax(-1) == rounded.argmax(-1)).double().mean()
+    divergences = (np.exp(exact) * (exact - rounded)).sum(-1, dtype=np.float64)
+    error = divergences.std(ddof=1) / len(divergences) ** 0.5
+    same = (exact.argmax(-1) == rounded.argmax(-1)).mean()
     print(f"{len(exact)} tokens: KL divergence {divergences.mean():.5f} ± {error:.5f}")
     print(f"the same top token at {same:.1%}")
 

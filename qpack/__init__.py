@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .loaders.core.parts import Shard
     from .loaders.core.report import Report
     from .loaders.core.weight import FusedWeight, Weight, fuse
+    from .loaders.decoding.llm import LLM
     from .loaders.load import load
 else:
     # Names are imported on first use: the file tools need no loader, and few names need torch.
@@ -31,6 +32,7 @@ else:
         "Shard": "loaders.core.parts",
         "Model": "loaders.core.model",
         "load": "loaders.load",
+        "LLM": "loaders.decoding.llm",
         **dict.fromkeys(["FusedWeight", "Weight", "fuse"], "loaders.core.weight"),
         **dict.fromkeys(["DamageError", "DeviceError", "QpackError"], "format_spec.base.errors"),
         **dict.fromkeys(["FallbackWarning", "QpackWarning"], "format_spec.base.errors"),
@@ -49,6 +51,7 @@ else:
 
 
 __all__ = [
+    "LLM",
     "Conversion",
     "DamageError",
     "DeviceError",

@@ -3,8 +3,9 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Generic, TypeAlias, TypeVar
 
@@ -40,6 +41,16 @@ def on_threads(
     finally:
         for future in pending:
             future.cancel()
+        pool.close()
+
+
+@contextmanager
+def in_background(job: Callable[[], T]) -> Iterator[Future[T]]:
+    """Run the job beside the `with` block, or before it if the system grants no thread."""
+    pool: _Pool[T] = _Pool(1)
+    try:
+        yield pool.submit(job)
+    finally:
         pool.close()
 
 

@@ -1,194 +1,187 @@
-"""`qpack.hf.Generator`: text from a Decoder, as a stream."""
+"""`qpack.hf.Generator`: text from a transformers model's own forward pass."""
 
-import sys
+import copy
+import inspect
 import threading
-import time
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from qpack.format_spec.base.errors import QpackError, UsageError, bad_value, option, warn
+import torch
+from qpack.loaders.hf.finite_logits import not_finite
+from transformers import DynamicCache, DynamicLayer
+
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.workers import Progress
 from qpack.loaders.core.arrays import describe
-from qpack.loaders.models.tokenizer.interface import Tokenizer
+from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
-from .decoder import Decoder
-from .prompts import Messages, Prompt, encode_prompt, warn_unless_switchable
-from .reasoning import Markers, ReplyText, Separator
-from .sampling import choose_sampling, is_count
-from .text_stream import UntilStop, stream_text
+from qpack.loaders.operators.base import Floats
+from .model_state import ModelState
+from .prompts import UNSETTLED_TOKENS, shared_length
+from .sampling import Sampler
+from .text_generator import (
+    GenerationSettings,
+    LatestStream,
+    Request,
+    TextGenerator,
+    context_for,
+    stop_tokens_of,
+)
 
-StopReason = Literal["end of text", "stop text", "token limit", "context length"]
-
-
-class Reply(Iterator[str]):
-    """The answer's text, piece by piece. Its attributes describe what has been generated so far."""
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: Prompt,
-        tokens: Iterator[int],
-        count: int,
-        stop_tokens: Collection[int],
-        stops: Sequence[str],
-    ) -> None:
-        self.tokens: list[int] = []
-        self.seconds: list[float] = []
-        self._said: list[ReplyText] = []
-        self._count, self._stop_tokens = count, stop_tokens
-        self._markers = None if prompt.chat is None else Markers.of(tokenizer)
-        controls = self._markers.controls if self._markers else {}
-        texts = stream_text(tokenizer, prompt.ids, self._timed(tokens), controls)
-        self._texts = UntilStop(texts, stops)
-        self._pieces: Iterator[ReplyText] = map(ReplyText, self._texts)
-        if self._markers:
-            self._pieces = Separator(self._markers, prompt.chat or "").separate(self._texts)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        return next(piece.text for piece in self.pieces() if not piece.is_reasoning)
-
-    def pieces(self) -> Iterator[ReplyText]:
-        """The reasoning too, as pairs of a text and whether it is reasoning."""
-        for piece in self._pieces:
-            self._said.append(piece)
-            yield piece
-
-    @property
-    def text(self) -> str:
-        return "".join(piece.text for piece in self._said if not piece.is_reasoning)
-
-    @property
-    def reasoning(self) -> str:
-        return "".join(piece.text for piece in self._said if piece.is_reasoning).rstrip()
-
-    @property
-    def message(self) -> dict[str, Any]:
-        """The reply as a message for the next turn, with reasoning where the template wants it."""
-        if self._markers is None:
-            return {"role": "assistant", "content": self.text}
-        return self._markers.message(self.reasoning, self.text)
-
-    @property
-    def stopped_by(self) -> StopReason:
-        """Why a finished reply ended."""
-        if self._texts.has_stopped:
-            return "stop text"
-        if self.tokens and self.tokens[-1] in self._stop_tokens:
-            return "end of text"
-        return "token limit" if len(self.tokens) == self._count else "context length"
-
-    @property
-    def tokens_per_second(self) -> float | None:
-        """Without the first token, which is prefill's, and the time that the caller takes."""
-        return len(later) / sum(later) if (later := self.seconds[1:]) else None
-
-    def _timed(self, tokens: Iterator[int]) -> Iterator[int]:
-        asked = time.perf_counter()
-        for token in tokens:
-            self.seconds.append(time.perf_counter() - asked)
-            self.tokens.append(token)
-            if token not in self._stop_tokens:
-                yield token
-            asked = time.perf_counter()
+# Prefill runs in chunks, which bound the activations and eager attention's scores.
+_PREFILL_TOKENS = 512
+# A step sets its model's RoPE factors, so Generators that share a model take turns.
+_MODEL_LOCKS: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
 
 
-class Generator:
-    """Generates text from a model of `from_pretrained`, with the decoder of `qpack generate`.
+class Generator(TextGenerator):
+    """Generates text from a model of `from_pretrained`, with all its hooks and adapters.
 
     `context` is the most tokens that a prompt and its reply may have: by default, the model's
-    limit. The KV cache grows as needed. With `keep_cache`, a call prefills only what its prompt
-    does not share with the previous prompt and reply.
+    limit. With `keep_cache`, a call prefills only what its prompt does not share with the previous
+    prompt and reply, unless the model may have changed. A new call ends the previous call's stream.
     """
 
     def __init__(
         self, model: Any, tokenizer: Any, *, context: int | None = None, keep_cache: bool = True
     ) -> None:
-        self._model, self._tokenizer, self._keeps_cache = _unwrapped(model), tokenizer, keep_cache
-        self.context = context_for(self._model, context)
-        self._decoder: Decoder | None = None
-        self._built_for: object = None
-        self._lock, self._latest = threading.Lock(), object()
-        self._has_checked_switch = False
+        self._model = _unwrapped(model)
+        super().__init__(context_for(self._model.config.max_position_embeddings, context))
+        self._tokenizer = tokenizer
+        self._keeps_cache = keep_cache
+        self._kept: _CachedText | None = None
+        self._streams = LatestStream()
+        self._model_lock = _MODEL_LOCKS.setdefault(self._model, threading.RLock())
 
-    def stream(
-        self,
-        prompt: str | Messages | Prompt,
-        max_new_tokens: int | None = None,
-        *,
-        stop: str | Sequence[str] = (),
-        think: bool | None = None,
-        do_sample: bool | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        repetition_penalty: float | None = None,
-        seed: int | None = None,
-    ) -> Reply:
-        """Continue a text, or answer a list of chat messages. Returns an iterator of text.
-
-        It ends at a stop token, before a `stop` string, after `max_new_tokens` or when the context
-        is full. `think` sets the chat template's switch for reasoning. Sampling options default to
-        the model's `generation_config`. A new call ends the previous call's stream.
-        """
-        stops = [stop] if isinstance(stop, str) else stop
-        if not (isinstance(stops, Sequence) and all(one and isinstance(one, str) for one in stops)):
-            raise bad_value("stop", stop, "a string that is not empty, or a list of them")
-        if not is_count(count := sys.maxsize if max_new_tokens is None else max_new_tokens):
-            raise bad_value("max_new_tokens", max_new_tokens, "a whole number from 0")
+    def _settings(self) -> GenerationSettings:
         config = self._model.generation_config
-        rules = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-        sampling = choose_sampling(config, do_sample, repetition_penalty, seed, **rules)
-        tokenizer = WrappedTokenizer(self._tokenizer)
-        if think is not None and not (self._has_checked_switch or isinstance(prompt, str)):
-            self._has_checked_switch = True
-            warn_unless_switchable(tokenizer, think)
-        if not isinstance(prompt, Prompt):
-            prompt = encode_prompt(tokenizer, prompt, self.context, think)
-        eos = config.eos_token_id
-        stop_tokens = list(eos) if isinstance(eos, Sequence) else [eos]
-        with self._lock:
-            self._latest = call = object()
-            decoder = self._current_decoder()
-            decoder.sample_by(sampling)
-            tokens = self._until_replaced(call, decoder.generate(prompt.ids, count, stop_tokens))
-        return Reply(tokenizer, prompt, tokens, count, stop_tokens, stops)
+        return GenerationSettings(
+            tokenizer=WrappedTokenizer(self._tokenizer),
+            vocabulary=self._model.config.vocab_size,
+            sampling=vars(config),
+            stop_tokens=stop_tokens_of(config.eos_token_id),
+            suppressed=config.suppress_tokens or (),
+        )
 
-    @property
-    def _replays_graph(self) -> bool:
-        return self._decoder is not None and self._decoder.replays_graph
+    def _tokens(self, request: Request) -> Iterator[int]:
+        return self._streams.begin(self._generate(request))
 
-    def _current_decoder(self) -> Decoder:
-        """The decoder, made again if its steps or its KV cache no longer fit the model."""
-        if self._built_for != (state := _state_of(self._model)):
-            self._decoder = None
-        if self._decoder is None:
-            self._decoder = Decoder(self._model, self.context, remembers=self._keeps_cache)
-            self._built_for = state
-        return self._decoder
-
-    def _until_replaced(self, call: object, tokens: Iterator[int]) -> Iterator[int]:
-        while True:
-            with self._lock:
-                if call is not self._latest:
-                    raise QpackError("a later call has ended this stream; use a Generator for each")
-                token = next(tokens, None)
-            if token is None:
-                return
+    def _generate(self, request: Request) -> Iterator[int]:
+        sampler = Sampler(request.sampling, request.prompt, request.suppressed)
+        token: int | None = None
+        for _ in range(request.count):
+            with self._model_lock:
+                # A step that is interrupted leaves the cache partly written, and so not kept.
+                kept = self._kept
+                self._kept = None
+                if token is None:
+                    text = self._start(kept, request.prompt)
+                    logits = text.prefill(request.prompt, request.progress)
+                else:
+                    logits = text.decode(token)
+                if text.state:
+                    self._kept = text
+            token = sampler.choose(logits)
             yield token
+            if token in request.stop_tokens:
+                return
+
+    def _start(self, kept: "_CachedText | None", prompt: list[int]) -> "_CachedText":
+        state = ModelState.of(self._model) if self._keeps_cache else None
+        # The last token always runs, since its logits are needed.
+        if kept and kept.state == state and kept.trim(shared_length(kept.tokens, prompt[:-1])):
+            return kept
+        return _CachedText(self._model, self.context, state)
 
 
-def context_for(model: Any, asked: int | None) -> int:
-    most: int = model.config.max_position_embeddings
-    if asked is None:
-        return most
-    if not is_count(asked) or asked < 2:
-        raise bad_value("context", asked, "a whole number from 2")
-    if asked > most:
-        warn(f"{option('context', asked)} is more than the model has, so the context is {most:,}")
-    return min(asked, most)
+class _CachedText:
+    """The `tokens` in one of transformers' caches.
+
+    `state` is that of the model which computed all of them, or None if that is not known.
+    """
+
+    def __init__(self, model: Any, context: int, state: ModelState | None) -> None:
+        self.tokens: list[int] = []
+        self.state = state
+        self._model = model
+        self._context = context
+        self._cache: Any = DynamicCache(config=model.config)
+        # transformers is renaming this argument, and warns about the old name.
+        is_renamed = "cache" in inspect.signature(type(model).forward).parameters
+        self._cache_argument = "cache" if is_renamed else "past_key_values"
+        # Sliding windows and recurrent states forget their history, so they need a checkpoint.
+        layers = enumerate(self._cache.layers)
+        self._forgetful = [index for index, layer in layers if type(layer) is not DynamicLayer]
+        self._saved_length = 0
+        self._saved_layers: dict[int, Any] = {}
+
+    @torch.inference_mode()
+    def trim(self, length: int) -> int:
+        """Keep at most the first `length` tokens, and return how many. After 0, it is unusable."""
+        if length == len(self.tokens):
+            return length
+        if self._forgetful:
+            length = self._saved_length if self._saved_length <= length else 0
+        if not length:
+            return 0
+        surplus = len(self.tokens) - length
+        for index, layer in enumerate(self._cache.layers):
+            if index in self._forgetful:
+                self._cache.layers[index] = copy.deepcopy(self._saved_layers[index])
+            elif surplus and layer.is_initialized:
+                layer.crop(-surplus)
+        del self.tokens[length:]
+        return length
+
+    @torch.inference_mode()
+    def prefill(self, prompt: list[int], progress: Progress | None) -> Floats:
+        """Add the rest of a prompt that starts with `tokens`, and return its last logits."""
+        kept = len(self.tokens)
+        settled = len(prompt)
+        if self.state and self._forgetful:
+            settled = max(len(prompt) - UNSETTLED_TOKENS, kept)
+        while len(self.tokens) < len(prompt):
+            start = len(self.tokens)
+            if progress:
+                progress(start - kept, len(prompt) - kept)
+            if start == settled:
+                self._checkpoint()
+            end = min(start + _PREFILL_TOKENS, settled) if start < settled else len(prompt)
+            logits = self._forward(prompt[start:end])
+        if progress:
+            progress(len(prompt) - kept, len(prompt) - kept)
+        return logits
+
+    @torch.inference_mode()
+    def decode(self, token: int) -> Floats:
+        if self.state and not self.state.has_same_modules(self._model):
+            self.state = None
+        return self._forward([token])
+
+    def _checkpoint(self) -> None:
+        layers = self._cache.layers
+        self._saved_layers = {index: copy.deepcopy(layers[index]) for index in self._forgetful}
+        self._saved_length = len(self.tokens)
+
+    def _forward(self, tokens: list[int]) -> Floats:
+        device = self._model.device
+        start = len(self.tokens)
+        with fixed_context(self._model, self._context):
+            outputs = self._model(
+                input_ids=torch.tensor([tokens], device=device),
+                position_ids=torch.arange(start, start + len(tokens), device=device)[None],
+                use_cache=True,
+                logits_to_keep=1,
+                **{self._cache_argument: self._cache},
+            )
+        self.tokens += tokens
+        logits = outputs.logits[0, -1].to("cpu", torch.float32, copy=True)
+        # NaN wins a maximum. Minus infinity is how a hook bars a token.
+        if not logits.max().isfinite():
+            raise not_finite(self._model)
+        scores: Floats = logits.numpy()
+        return scores
 
 
 def _unwrapped(model: Any) -> Any:
@@ -200,14 +193,3 @@ def _unwrapped(model: Any) -> Any:
     if model.active_peft_config.is_prompt_learning:
         raise UsageError("a Generator cannot add an adapter's virtual tokens; use model.generate")
     return model.get_base_model()
-
-
-def _state_of(model: Any) -> object:
-    """A value that changes with the model's dtype, hooks and adapters, and as they are trained."""
-    settings = ("_active_adapter", "_disable_adapters", "scaling")
-    modules = [
-        (type(one), *one._forward_hooks, *one._forward_pre_hooks, *map(vars(one).get, settings))
-        for one in model.modules()
-    ]
-    values = [(id(one), one.is_inference() or one._version) for one in model.parameters()]
-    return repr((model.dtype, model.generation_config.suppress_tokens, modules, values))

@@ -6,26 +6,22 @@ So a temporary file keeps its last hidden states, and its output layer alone is 
 
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
-from qpack.format_spec.base.errors import QpackError, os_errors
+from qpack.format_spec.base.errors import os_errors
 from qpack.format_spec.base.workers import Progress
-from qpack.loaders.hf.parameters import Parameters
-from qpack.loaders.models.config import read_facts
-from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import match_tensors
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.long_text import tokenize_in_pieces
-from qpack.loaders.torch.scaled import linear
-from .decoder import Decoder
-from .output_layer import OutputLayer
+from qpack.loaders.operators.base import Floats
+from .failures import NotFiniteError
+from .runner import Runner
 
 _LOGITS_AT_ONCE = 1 << 23
 
@@ -36,11 +32,11 @@ class Mean:
     total: float = 0.0
     squares: float = 0.0
 
-    def add(self, values: Tensor) -> None:
-        values = values.double()
+    def add(self, values: NDArray[Any]) -> None:
+        values = values.astype(np.float64)
         self.count += len(values)
         self.total += float(values.sum())
-        self.squares += float(values.square().sum())
+        self.squares += float(np.square(values).sum())
 
     @property
     def value(self) -> float | None:
@@ -65,15 +61,15 @@ class Scores:
 
 
 class _Spool:
-    """Tensors' bytes in a temporary file, to be read back in order."""
+    """Arrays' bytes in a temporary file, to be read back in order."""
 
     def __init__(self, closing: ExitStack) -> None:
         self._action = f"keep a temporary file in {tempfile.gettempdir()} (TMPDIR moves it)"
         with os_errors(self._action):
             self._file = closing.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
 
-    def write(self, values: Tensor) -> None:
-        data = values.cpu().contiguous().view(torch.uint8).flatten().numpy().data
+    def write(self, values: NDArray[Any]) -> None:
+        data = values.ravel().view(np.uint8).data
         with os_errors(self._action):
             while data:
                 data = data[self._file.write(data) :]
@@ -81,10 +77,10 @@ class _Spool:
     def rewind(self) -> None:
         self._file.seek(0)
 
-    def read(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        values = torch.empty(shape, dtype=dtype, device="cpu")
+    def read(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        values = np.empty(shape, dtype)
         with os_errors(self._action):
-            self._file.readinto(values.view(torch.uint8).numpy().data)
+            self._file.readinto(values.ravel().view(np.uint8).data)
         return values
 
 
@@ -94,12 +90,13 @@ class Evaluation:
     def __init__(self, tokenizer: Tokenizer, text: Iterable[str], context: int) -> None:
         self._vocabulary, self._bos = len(tokenizer), tokenizer.added_bos
         self.context, self.tokens = context, 0
-        self._first: tuple[OutputLayer, tuple[int, ...], torch.dtype] | None = None
+        self._first_logits: Callable[[Floats], Floats] | None = None
+        self._first_width = 0
         with ExitStack() as closing:
             self._ids, self._hidden = _Spool(closing), _Spool(closing)
             start = [] if self._bos is None else [self._bos]
             for ids in filter(None, chain([start], tokenize_in_pieces(tokenizer, text))):
-                self._ids.write(torch.tensor(ids, dtype=torch.int64))
+                self._ids.write(np.array(ids, np.int64))
                 self.tokens += len(ids)
             self._closing = closing.pop_all()
         self.windows = self.tokens // context
@@ -110,49 +107,53 @@ class Evaluation:
     def __exit__(self, *_: object) -> None:
         self._closing.close()
 
-    @torch.inference_mode()
-    def score(self, model: Any, is_compared: bool, progress: Progress) -> Scores:
+    def score(self, model: Runner, is_compared: bool, progress: Progress) -> Scores:
         """Score a model. The first keeps its hidden states if `is_compared` with later ones."""
-        decoder, head, scores = Decoder(model, self.context), OutputLayer(model), Scores()
-        half, first = self.context // 2, self._first
+        scores = Scores()
+        rows = max(1, _LOGITS_AT_ONCE // self._vocabulary)
         self._ids.rewind()
         self._hidden.rewind()
         for window in range(self.windows):
             progress(window, self.windows)
-            ids = self._ids.read((self.context,), torch.int64).to(model.device)
+            ids = self._ids.read((self.context,), np.int64)
             if self._bos is not None:
                 ids[0] = self._bos
-            hidden, targets = decoder.hidden_states(ids)[half:-1], ids[half + 1 :]
-            if first is None and is_compared:
+            targets = ids[self.context // 2 + 1 :]
+            hidden = model.hidden_states(ids[:-1].tolist(), len(targets))
+            if is_compared and self._first_logits is None:
                 self._hidden.write(hidden)
-                self._first = head, hidden.shape[1:], hidden.dtype
-            rows = max(1, _LOGITS_AT_ONCE // self._vocabulary)
-            for states, wanted in zip(
-                *(torch.split(x, rows) for x in (hidden, targets)), strict=True
-            ):
-                found = self._log_probabilities(head, states)
-                if not found.isfinite().all():
-                    raise QpackError(f"{model.name_or_path}: {head.not_finite()}")
-                scores.loss.add(-found.gather(-1, wanted[:, None]))
-                if first:
-                    first_head, width, dtype = first
-                    states = self._hidden.read((len(states), *width), dtype).to(model.device)
-                    expected = self._log_probabilities(first_head, states)
-                    scores.divergence.add((expected.exp() * (expected - found)).sum(-1))
-                    scores.same_top_token.add(expected.argmax(-1) == found.argmax(-1))
+                self._first_width = hidden.shape[1]
+            for start in range(0, len(targets), rows):
+                self._add(
+                    scores, model, hidden[start : start + rows], targets[start : start + rows]
+                )
         progress(self.windows, self.windows)
         return scores
 
-    def load_first_output_layer(self, header: Header, device: str, **load_options: Any) -> None:
+    def compare_with(self, first: Runner) -> None:
         """Call this once the first model has been scored and closed."""
-        assert self._first is not None
-        head, _, dtype = self._first
-        sources = match_tensors(read_facts(header))
-        own = {name: one for name, one in sources.items() if name.startswith("lm_head.")}
-        parameters = Parameters(header, own, device, **load_options)
-        self._closing.callback(parameters.loaded.close)
-        head.linear = linear(parameters.take_matrix(["lm_head.weight"], dtype))
+        self._first_logits = first.load_output_layer(self._closing)
 
-    def _log_probabilities(self, head: OutputLayer, hidden: Tensor) -> Tensor:
+    def _add(
+        self, scores: Scores, model: Runner, hidden: Floats, targets: NDArray[np.int64]
+    ) -> None:
+        try:
+            found = self._log_probabilities(model.logits(hidden))
+        except NotFiniteError as error:
+            raise NotFiniteError(f"{model.weights.report.file}: {error}") from None
+        scores.loss.add(-found[np.arange(len(targets)), targets])
+        if self._first_logits:
+            first_hidden = self._hidden.read((len(hidden), self._first_width), np.float32)
+            expected = self._log_probabilities(self._first_logits(first_hidden))
+            scores.same_top_token.add(expected.argmax(-1) == found.argmax(-1))
+            scores.divergence.add((np.exp(expected) * (expected - found)).sum(-1))
+
+    def _log_probabilities(self, logits: Floats) -> Floats:
         """The output layer may have padding rows, which stand for no token."""
-        return head.adjust(head.linear(hidden))[:, : self._vocabulary].log_softmax(-1)
+        return log_softmax(logits[:, : self._vocabulary])
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max(-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return shifted

@@ -1,19 +1,18 @@
-"""Samples a token from logits on their own device, without synchronizing with the host."""
+"""Chooses each token from its logits, by transformers' rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-import torch
-import transformers
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from qpack.format_spec.base.errors import bad_value
+from qpack.format_spec.base.errors import QpackError, bad_value
+from qpack.loaders.operators.base import Floats
 
-# Probabilities are summed as integers, so the result is exact in any order and reproducible.
-_PROBABILITY_UNITS = 2.0**40
+_SMALLEST_WEIGHT = float(np.finfo(np.float32).tiny)
 # Logits that are scaled by more than this could leave float32's range.
 _LARGEST_FACTOR = 1e30
 # The options that make decoding sample, each with its largest value.
@@ -40,18 +39,22 @@ def is_count(value: Any) -> bool:
 
 
 def choose_sampling(
-    config: Any, do_sample: bool | None, penalty: Any, seed: Any, **given: Any
+    defaults: Mapping[str, Any], do_sample: bool | None, penalty: Any, seed: Any, **given: Any
 ) -> Sampling | None:
-    """The `given` RULES, over those of a GenerationConfig. None means plain greedy decoding."""
+    """The `given` RULES, over `defaults` in transformers' names. None is plain greedy decoding."""
     if do_sample is None:
-        do_sample = config.do_sample or any(value is not None for value in given.values())
-    rules = {name: getattr(config, name) if given[name] is None else given[name] for name in RULES}
+        do_sample = defaults.get("do_sample") or any(value is not None for value in given.values())
+    rules = {name: defaults.get(name) if given[name] is None else given[name] for name in RULES}
     for name, value in rules.items():
         if name == "top_k" and not (value is None or is_count(value)):
             raise bad_value(name, value, "a whole number from 0")
         if value is not None and not (isinstance(value, Real) and 0 <= float(value) <= RULES[name]):
-            raise bad_value(name, value, "a number from 0" + " to 1" * (RULES[name] == 1))
-    penalty = next(one for one in (penalty, config.repetition_penalty, 1.0) if one is not None)
+            allowed = "a number from 0 to 1" if RULES[name] == 1 else "a number from 0"
+            raise bad_value(name, value, allowed)
+    if penalty is None:
+        penalty = defaults.get("repetition_penalty")
+    if penalty is None:
+        penalty = 1.0
     if not (isinstance(penalty, Real) and float(penalty) > 0):
         raise bad_value("repetition_penalty", penalty, "a number above 0")
     if not (seed is None or (is_count(seed) and seed < 2**64)):
@@ -61,69 +64,86 @@ def choose_sampling(
     if not do_sample or temperature < 1 / _LARGEST_FACTOR:
         return None if penalty == 1 else Sampling(0.0, repetition_penalty=penalty)
     return Sampling(
-        temperature=min(temperature, _LARGEST_FACTOR),
+        temperature=float(min(temperature, _LARGEST_FACTOR)),
         top_k=int(rules["top_k"] or 0) or None,
-        top_p=None if rules["top_p"] == 1 else rules["top_p"],
-        min_p=rules["min_p"] or None,
+        top_p=None if rules["top_p"] in (None, 1) else float(rules["top_p"]),
+        min_p=float(rules["min_p"] or 0) or None,
         seed=None if seed is None else int(seed),
         repetition_penalty=penalty,
     )
 
 
 class Sampler:
-    """Draws each position's random number in advance on the CPU, the same for every device."""
+    """Chooses the tokens of one reply. With no `sampling`, that is the likeliest each time."""
 
     def __init__(
-        self, sampling: Sampling, positions: int, device: torch.device, vocabulary: int = 0
+        self, sampling: Sampling | None, prompt: Sequence[int], suppressed: Sequence[int] = ()
     ) -> None:
-        rules: list[tuple[Any, float | None]] = [
-            (transformers.TemperatureLogitsWarper, float(sampling.temperature) or None),
-            (transformers.TopKLogitsWarper, sampling.top_k),
-            (transformers.TopPLogitsWarper, sampling.top_p),
-            (transformers.MinPLogitsWarper, sampling.min_p),
-        ]
-        self._rules = [rule(value) for rule, value in rules if value is not None]
-        self._given_seed, self._seed = sampling.seed, 0
-        self._draws = torch.zeros(positions, dtype=torch.float64, device=device)
-        self._is_greedy, self._penalty = not sampling.temperature, sampling.repetition_penalty
-        # transformers' penalty takes a list of ids, whose growth a CUDA graph cannot follow.
-        self._seen = torch.zeros((1, vocabulary), dtype=torch.bool, device=device)
+        self._sampling = sampling or Sampling(temperature=0.0)
+        self._suppressed = np.array(suppressed, np.intp)
+        self._seen = set(prompt)
+        if self._sampling.temperature:
+            self._random = np.random.default_rng(self._sampling.seed)
+            # A seed fixes a random number for each position, whatever the device.
+            self._random.random(len(prompt))
 
-    def start(self, prompt: Sequence[int] = ()) -> None:
-        if self._penalty != 1:
-            ids = torch.tensor(list(prompt), dtype=torch.int64, device=self._seen.device)
-            self._seen.zero_().index_fill_(-1, ids, True)
-        self._seed = torch.Generator().seed() if self._given_seed is None else self._given_seed
-        self._draw()
-
-    def reserve(self, positions: int) -> None:
-        """Resize the buffer of random numbers. Each position keeps its value."""
-        if positions != len(self._draws):
-            self._draws = self._draws.new_empty(positions)
-            self._draw()
-
-    def choose(self, logits: Tensor, position: Tensor) -> Tensor:
-        """Sample one token from logits of shape (1, vocabulary)."""
-        scores = logits.float()
-        if self._penalty == 1:
-            return self._pick(scores, position)
-        lowered = torch.where(scores < 0, scores * self._penalty, scores / self._penalty)
-        token = self._pick(torch.where(self._seen, lowered, scores), position)
-        self._seen.index_fill_(-1, token, True)
+    def choose(self, scores: Floats) -> int:
+        """The token for these logits, which it overwrites."""
+        with np.errstate(over="ignore", under="ignore"):
+            if self._sampling.repetition_penalty != 1:
+                self._penalize(scores)
+            scores[self._suppressed] = -np.inf
+            token = int(scores.argmax())
+            if scores[token] == -np.inf:
+                raise QpackError("every token is suppressed, so none can be generated")
+            if self._sampling.temperature:
+                token = self._draw(*candidates(scores, self._sampling))
+        self._seen.add(token)
         return token
 
-    def _pick(self, scores: Tensor, position: Tensor) -> Tensor:
-        if self._is_greedy:
-            return scores.argmax(-1)
-        # With the largest logit at 0, even a tiny temperature cannot overflow to +inf.
-        scores = scores - scores.amax(-1, keepdim=True)
-        for rule in self._rules:
-            scores = rule(None, scores)
-        totals = (scores[0].softmax(-1) * _PROBABILITY_UNITS).long().cumsum(0)
-        drawn = (self._draws[position] * totals[-1:]).long()
-        return torch.searchsorted(totals, drawn, right=True).clamp_(max=len(totals) - 1)
+    def _penalize(self, scores: Floats) -> None:
+        seen = np.fromiter(self._seen, np.intp, len(self._seen))
+        logits = scores[seen]
+        penalty = self._sampling.repetition_penalty
+        lowered = np.where(logits < 0, logits * penalty, logits / penalty)
+        scores[seen] = np.minimum(lowered, np.finfo(np.float32).max)
 
-    def _draw(self) -> None:
-        generator = torch.Generator().manual_seed(self._seed)
-        draws = torch.empty_like(self._draws, device="cpu").uniform_(generator=generator)
-        self._draws.copy_(draws)
+    def _draw(self, ids: NDArray[np.intp], weights: Floats) -> int:
+        totals = weights.cumsum(dtype=np.float64)
+        drawn = self._random.random() * totals[-1]
+        return int(ids[totals[:-1].searchsorted(drawn, side="right")])
+
+
+def candidates(scores: Floats, sampling: Sampling) -> tuple[NDArray[np.intp], Floats]:
+    """The tokens that the rules leave, and their probabilities relative to the likeliest one's."""
+    top_ids = None
+    if sampling.top_k and sampling.top_k < len(scores):
+        least = np.partition(scores, -sampling.top_k)[-sampling.top_k]
+        top_ids = np.flatnonzero(scores >= least)
+        scores = scores[top_ids]
+    # With the largest logit at 0, even a tiny temperature cannot overflow to +inf.
+    weights = scores - scores.max()
+    weights /= sampling.temperature
+    np.exp(weights, out=weights)
+    least_weight = max(sampling.min_p or 0.0, _SMALLEST_WEIGHT)
+    if sampling.top_p is None:
+        kept = np.flatnonzero(weights >= least_weight)
+    else:
+        kept = _nucleus(weights, sampling.top_p, least_weight)
+    return kept if top_ids is None else top_ids[kept], weights[kept]
+
+
+def _nucleus(weights: Floats, top_p: float, least_weight: float) -> NDArray[np.intp]:
+    """The fewest tokens that have `top_p` of the whole weight, less those under `least_weight`."""
+    total = float(weights.sum(dtype=np.float64))
+    # Tokens that are lighter than this cannot add up to what is left out, so they need no sorting.
+    negligible = (1 - top_p) * total / len(weights)
+    ids = np.flatnonzero(weights >= max(negligible, least_weight))
+    weights = weights[ids]
+    descending = np.sort(weights)[::-1]
+    count = 1 + int(descending[:-1].cumsum(dtype=np.float64).searchsorted(top_p * total))
+    lightest = descending[count - 1]
+    is_kept = weights > lightest
+    ties = np.flatnonzero(weights == lightest)
+    is_kept[ties[: count - np.count_nonzero(is_kept)]] = True
+    return ids[is_kept]

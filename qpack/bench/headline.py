@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,16 @@ from qpack.format_spec.base.errors import DeviceError, UsageError
 from qpack.format_spec.store import Store
 from qpack.loaders.core.extras import require_extra
 from qpack.loaders.core.placement import Cpu
+from qpack.loaders.decoding.engine_runner import EngineRunner
+from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.gpu.runtime.device import SWITCHES, Device
+from . import engine_rates
 from .llama_bench import placing_within, run_llama_bench
 from .random_model import Shape
 from .results import TokenRate, WholeTokens
 
 POSITIONS, PROMPTS, TOKENS = (128, 4096, 32768), (128, 512, 2048), 64
-# The length of the one prompt that is timed on the CPU. Decoding is timed after it.
+# The usual length of the one prompt that is timed on the CPU. Decoding is timed after it.
 CPU_PROMPT = 512
 
 
@@ -92,19 +95,22 @@ def measure_tokens_on_cpu(
     path: Path,
     cpu: Cpu,
     bandwidth: float,
+    prompt_tokens: int,
     llama_bench: Path | None,
     announce: Callable[[str], None],
 ) -> WholeTokens:
-    require_extra("hf", "timing whole tokens")
-    from . import whole_model
-
-    with whole_model.opened_on_cpu(path, cpu) as model:
-        length = min(CPU_PROMPT, model.config.max_position_embeddings - TOKENS - 2)
-        if length < 1:
-            raise UsageError(f"the model's context is too short for {TOKENS} tokens")
-        prompt_rate, decode_rate, runs = whole_model.cpu_rates(model, length, TOKENS)
-        prefill, decoding = {length: prompt_rate}, {length: decode_rate}
-        shares = {length: whole_model.bytes_for_a_token(model, length) / bandwidth}
+    file = ModelFile(path)
+    length = min(prompt_tokens, file.config.context - TOKENS - 2)
+    if length < 1:
+        raise UsageError(f"the model's context is too short for {TOKENS} tokens")
+    options: dict[str, Any] = {"threads": cpu.threads, "activations": cpu.activations}
+    with closing(EngineRunner(file, length + TOKENS + 1, keep_cache=False, **options)) as runner:
+        prompt_rate, decode_rate, runs = engine_rates.measure(
+            runner, file.config.vocabulary, length, TOKENS
+        )
+        shares = {length: engine_rates.bytes_for_a_token(runner.engine, length) / bandwidth}
+    prefill = {length: prompt_rate}
+    decoding = {length: decode_rate}
     peer: Any = ({}, {}, None)
     if llama_bench:
         announce("Running llama-bench")

@@ -57,8 +57,8 @@ def run_llama_bench(
 ) -> tuple[dict[int, float], dict[int, float], str]:
     """Decode tokens a second by position, prefill tokens a second by length, and the backends.
 
-    `placing` has its options for where to run. Flash attention can slow decoding down on a CPU, so
-    given threads, the decode rate is the better of the runs with and without it.
+    `placing` has its options for where to run. Flash attention can be the slower kind on a CPU, so
+    given threads, each rate is the better of the runs with and without it.
     """
 
     def run(*options: object) -> list[_Test]:
@@ -76,10 +76,9 @@ def run_llama_bench(
             cause = f"its output is not llama-bench's ({error})"
         raise QpackError(f"{program} failed: {cause}")
 
-    decoding = run(
-        "-fa", "0,1" if "-t" in placing else 1, "-p", 0, "-n", tokens, "-d", _listed(positions)
-    )
-    prefill = run("-fa", 1, "-n", 0, "-p", _listed(prompts))
+    flash = "0,1" if "-t" in placing else "1"
+    decoding = run("-fa", flash, "-p", 0, "-n", tokens, "-d", _listed(positions))
+    prefill = run("-fa", flash, "-n", 0, "-p", _listed(prompts))
     backends = ", ".join(sorted({test.backends for test in decoding}))
     return (
         {t.n_depth: t.avg_ts for t in decoding},

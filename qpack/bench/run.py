@@ -24,7 +24,7 @@ from .gpu.experts import measure_experts
 from .gpu.rig import Rig
 from .gpu.timer import time_graph
 from .gpu.tune import tune
-from .headline import measure_tokens, switched_off
+from .headline import CPU_PROMPT, measure_tokens, switched_off
 from .packing import measure_cpu
 from .results import Result, TimedGpu
 from .tokens import measure_generation
@@ -55,6 +55,7 @@ class BenchOptions:
     threads: int | None = None
     activations: str = "exact"
     gpu_memory: int | None = None
+    prompt_tokens: int = CPU_PROMPT
 
 
 def run_benchmark(
@@ -87,7 +88,9 @@ def run_benchmark(
             types = {shape.kind.name for shape in workload.quantized_shapes} if store else None
             run_on_cpu.measure_kernels(result, cpu, types, announce)
             if not options.brief or options.llama_bench:
-                run_on_cpu.measure_tokens(result, model, cpu, options.llama_bench, announce)
+                run_on_cpu.measure_tokens(
+                    result, model, cpu, options.prompt_tokens, options.llama_bench, announce
+                )
         if options.brief:
             notes.append("This was a brief run.")
             return result

@@ -37,6 +37,7 @@ def measure_tokens(
     result: Result,
     model: Path | None,
     cpu: Cpu,
+    prompt_tokens: int,
     llama_bench: Path | None,
     announce: Callable[[str], None],
 ) -> None:
@@ -47,10 +48,10 @@ def measure_tokens(
         bandwidth = result.processor.read_gb_per_second * 1e9
         try:
             result.whole_tokens = measure_tokens_on_cpu(
-                model, cpu, bandwidth, llama_bench, announce
+                model, cpu, bandwidth, prompt_tokens, llama_bench, announce
             )
             return
-        except (OSError, QpackError) as error:
+        except (OSError, MemoryError, QpackError) as error:
             cause = error
     result.ok &= llama_bench is None
     result.notes.append(f"Whole tokens were not timed: {cause}")

@@ -78,7 +78,7 @@ def measure_generation(
 
 def _decode(model: Any, tokens: int) -> tuple[float, list[int], bool]:
     """Tokens a second, the tokens, and whether they came from a CUDA graph."""
-    from qpack.loaders.decoding.decoder import Decoder
+    from qpack.loaders.decoding.torch_steps.decoder import Decoder
 
     decoder = Decoder(model, len(_PROMPT) + 1 + tokens)
     seconds = []

@@ -1,4 +1,4 @@
-"""End-to-end tokens a second, from the decoder that `qpack generate` runs."""
+"""A GPU's end-to-end tokens a second, from the decoder that `qpack generate` runs."""
 
 import copy
 import statistics
@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from qpack.loaders.core.placement import Cpu
-from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.hf.pretrained import build_model, read_config
 from qpack.loaders.models.header import Header
@@ -22,8 +21,6 @@ from qpack.loaders.torch.modules import Embedding, Quantized
 from . import random_model
 
 _RUNS = 3
-# On the CPU, a prompt that takes longer than this is timed only once.
-_LONG_SECONDS = 8
 # The layers of the random model come in two mixes of types.
 _DISTINCT_LAYERS = 2
 
@@ -51,20 +48,6 @@ def opened(
         yield model
 
 
-@contextmanager
-def opened_on_cpu(path: Path, cpu: Cpu) -> Iterator[Any]:
-    """Load the model on the CPU, with torch's thread count set as `qpack generate` sets it."""
-    header, earlier = Header.read(path, None), torch.get_num_threads()
-    options = {"threads": cpu.threads, "activations": cpu.activations}
-    model = build_model(header, read_config(header), "cpu", None, None, **options)
-    torch.set_num_threads(cpu.threads)
-    try:
-        with model.qpack:
-            yield model
-    finally:
-        torch.set_num_threads(earlier)
-
-
 def write_seed_model(folder: Path, shape: random_model.Shape, whole: bool) -> Path:
     layers = shape.layers if whole else min(shape.layers, _DISTINCT_LAYERS)
     random_model.write_model(
@@ -80,8 +63,7 @@ def bytes_for_a_token(model: Any, position: int) -> int:
     config, layers = model.config, sum(name.endswith("attn") for name, _ in model.named_modules())
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    number = torch.float32 if model.qpack.report.activations == "exact" else torch.float16
-    cache = 2 * layers * heads * head_size * position * number.itemsize
+    cache = 2 * layers * heads * head_size * position * torch.float16.itemsize
     return int(sum(one.qpack.nbytes * _share_used(one, config) for one in linears) + cache)
 
 
@@ -112,20 +94,6 @@ def prompt_rate(model: Any, length: int) -> float:
         next(steps)
         seconds.append(time.perf_counter() - started)
     return length / statistics.median(seconds[1:])
-
-
-def cpu_rates(model: Any, length: int, tokens: int) -> tuple[float, float, int]:
-    """Prefill and decode tokens a second, and the number of runs that they are the medians of."""
-    decoder, prompts, replies = Decoder(model, length + tokens + 1), list[float](), list[float]()
-    # This starts the threads, and touches the weights' pages.
-    list(decoder.generate(_prompt(model, min(length, 32)), 2))
-    while not prompts or (len(prompts) < _RUNS and prompts[0] < _LONG_SECONDS):
-        steps, started = decoder.generate(_prompt(model, length), tokens + 1), time.perf_counter()
-        next(steps)
-        prompts.append(time.perf_counter() - started)
-        list(steps)
-        replies.append(time.perf_counter() - started - prompts[-1])
-    return length / statistics.median(prompts), tokens / statistics.median(replies), len(prompts)
 
 
 def _prompt(model: Any, length: int) -> Sequence[int]:

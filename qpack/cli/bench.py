@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from qpack.bench import plot
+from qpack.bench.headline import CPU_PROMPT
 from qpack.bench.run import DEFAULT_BATCHES, BenchOptions, run_benchmark
 from qpack.loaders.gpu.runtime.device import SWITCHES
 from qpack.loaders.sources import locate
@@ -33,6 +34,15 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
     show_default=True,
     callback=_parse_batches,
     help="Batch sizes to time on the GPU, separated by commas.",
+)
+@click.option(
+    "--prompt",
+    "prompt_tokens",
+    type=click.IntRange(1),
+    default=CPU_PROMPT,
+    show_default=True,
+    metavar="TOKENS",
+    help="On the CPU, time a prompt of this length, and decoding after it.",
 )
 @device_options
 @click.option(

@@ -2,28 +2,25 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import click
 
 from qpack.format_spec.base.errors import UsageError
-from qpack.loaders.core.extras import require_extra
 from qpack.loaders.decoding.conversation import Conversation
-from qpack.loaders.models.forecast import USUAL_CONTEXT
-from qpack.loaders.models.tokenizer.rendering import (
-    TemplateError,
-    chat_template_of,
-    prepare_to_render,
-)
-from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
+from qpack.loaders.decoding.llm import LLM
+from qpack.loaders.decoding.sampling import RULES
+from qpack.loaders.decoding.text_generator import context_for
+from qpack.loaders.models.tokenizer.rendering import TemplateError, prepare_to_render
 from .failures import EXIT_ERROR
-from .loading import LoadedModel
+from .loading import Loader
 from .options import PATH
 from .output.display import counted, say_piece, tell
-from .output.replies import say_reply
-from .text_options import decode_input, take_sampling, text_options
+from .output.replies import say_reply, showing_prefill
+from .text_input import read_lines
+from .text_options import take_sampling, text_options
 
 _HELP = """\
 /clear        forget the conversation, but not the system message
@@ -55,56 +52,49 @@ def chat(
     and Ctrl-D ends the chat.
     """
     prepare_to_render()
-    require_extra("hf", "qpack chat")
-    from qpack.loaders.decoding.generator import Generator, context_for
-
-    sampling, is_terminal = take_sampling(options), sys.stdin.isatty() and sys.stdout.isatty()
-
-    def least_context(opened: Any) -> int:
-        chat_template_of(WrappedTokenizer(opened.tokenizer))
-        most = context_for(opened, context)
-        return most if context else min(most, USUAL_CONTEXT)
-
-    with LoadedModel(
-        file, options, "lower --context", least_context, chat_template, True
-    ) as loaded:
-        if context:
-            context = loaded.context
-        elif (room := loaded.largest_context) and room < context_for(loaded.model, None):
-            tell(f"context {(context := room):,} tokens, all that fits; --context sets another")
-        generator = Generator(loaded.model, loaded.tokenizer, context=context)
-        conversation = Conversation(
-            WrappedTokenizer(loaded.tokenizer), generator.context, count or sys.maxsize, think
-        )
-        conversation.system, has_failed = system, False
-        loaded.tell_device()
-        _tell_sampling(loaded.model.generation_config, sampling)
-        lines = _typed(conversation) if is_terminal else map(decode_input, sys.stdin.buffer)
+    sampling = take_sampling(options)
+    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    loader = Loader(options, keep_cache=True)
+    model = loader.open(file, chat_template, is_chat=True)
+    most = context_for(model.config.context, context)
+    with loader.loaded(model, most, "lower --context", may_shorten=context is None) as llm:
+        if llm.context < most:
+            tell(f"context {llm.context:,} tokens, all that fits; --context sets another")
+        conversation = Conversation(llm.tokenizer, llm.context, count or sys.maxsize, think)
+        conversation.system = system
+        loader.tell_device(llm)
+        _tell_sampling(llm._settings().sampling, sampling)
+        lines = _typed(conversation) if is_terminal else read_lines(model, llm.context)
         asked = {"max_new_tokens": count, "stop": stops, "think": think, **sampling}
-        for text in filter(str.strip, chain([prompt or ""], lines)):
-            has_failed = not _answer(text, conversation, generator, asked, is_terminal)
+        has_failed = False
+        for line in chain([prompt or ""], lines):
+            if isinstance(line, UsageError):
+                tell(f"error: {line}")
+                has_failed = True
+            elif line.strip():
+                has_failed = not _answer(line, conversation, llm, asked, is_terminal)
     # As with a shell, a script's status is that of its last line.
     if has_failed and not is_terminal:
         sys.exit(EXIT_ERROR)
 
 
 def _answer(
-    text: str, conversation: Conversation, generator: Any, asked: dict[str, Any], tells_speed: bool
+    text: str, conversation: Conversation, llm: LLM, asked: dict[str, Any], tells_speed: bool
 ) -> bool:
     """Print the reply to one message, or return False after saying why the message is skipped."""
     reply = None
     try:
-        try:
-            prompt, dropped = conversation.prompt_for(text)
-            if dropped:
-                kept = ", and kept the system message" * (conversation.system is not None)
-                tell(f"(the context is full: dropped the oldest {counted(dropped, 'turn')}{kept})")
-            reply = generator.stream(prompt, **asked)
-        except (UsageError, TemplateError) as error:
-            tell(f"error: {error}")
-            return False
-        say_reply(reply.pieces())
-        stopped_by = reply.stopped_by
+        with showing_prefill() as progress:
+            try:
+                prompt, dropped = conversation.prompt_for(text)
+                if dropped:
+                    _tell_dropped(dropped, conversation)
+                reply = llm.stream(prompt, progress=progress, **asked)
+            except (UsageError, TemplateError) as error:
+                tell(f"error: {error}")
+                return False
+            say_reply(reply.pieces())
+        stopped_by: str = reply.stopped_by
     except KeyboardInterrupt:
         say_piece("\n")
         stopped_by = "Ctrl-C"
@@ -116,21 +106,24 @@ def _answer(
             speed = reply.tokens_per_second or 1 / reply.seconds[0]
             tell(
                 f"({counted(len(reply.tokens), 'token')}, {speed:.1f} tokens/s; "
-                f"{len(prompt.ids) + len(reply.tokens):,} of {generator.context:,} in the context)"
+                f"{len(prompt.ids) + len(reply.tokens):,} of {llm.context:,} in the context)"
             )
     return True
 
 
-def _tell_sampling(config: Any, given: dict[str, Any]) -> None:
-    """Say which settings come from the file."""
-    from qpack.loaders.decoding.sampling import RULES
+def _tell_dropped(turns: int, conversation: Conversation) -> None:
+    kept = "" if conversation.system is None else ", and kept the system message"
+    tell(f"(the context is full: dropped the oldest {counted(turns, 'turn')}{kept})")
 
+
+def _tell_sampling(defaults: Mapping[str, Any], given: dict[str, Any]) -> None:
+    """Say which settings come from the file."""
     is_greedy = given["temperature"] == 0
     names = ["repetition_penalty"] if is_greedy else [*RULES, "repetition_penalty"]
     if stated := [
         f"{name.replace('_', '-')} {value:g}"
         for name in names
-        if given[name] is None and (value := getattr(config, name)) is not None
+        if given[name] is None and (value := defaults.get(name)) is not None
     ]:
         tell(f"sampling  {', '.join(stated)}, from the file's general.sampling.*")
 

@@ -1,15 +1,11 @@
 """`--device`, and the options that go with it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-from qpack.format_spec.base.errors import DeviceError, FallbackWarning, warn
 from qpack.format_spec.base.sizes import parse_size
 from qpack.loaders.core.plan import ACTIVATIONS
-from qpack.loaders.gpu import discovery
-from qpack.loaders.gpu.runtime.install import list_cards
 
 _OPTIONS = (
     click.option(
@@ -47,16 +43,3 @@ def device_options(command: Any) -> Any:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
-
-
-def resolve_device(name: str, check: Callable[[str], None]) -> str:
-    """Turns "auto" into a device. It warns only if the machine has a GPU that cannot be used."""
-    if name != "auto":
-        return name
-    try:
-        discovery.ready_gpu(check)
-    except DeviceError as error:
-        if list_cards():
-            warn(f"using the CPU, since {error}", FallbackWarning)
-        return "cpu"
-    return "cuda"

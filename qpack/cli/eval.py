@@ -14,13 +14,10 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.base.text_file import read_text
 from qpack.format_spec.store import Store
-from qpack.loaders.core.extras import require_extra
-from qpack.loaders.models.config import read_facts
-from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import match_tensors
-from qpack.loaders.sources import locate
+from qpack.loaders.decoding.model_file import ModelFile
+from qpack.loaders.decoding.perplexity import Evaluation, Scores
 from .devices import device_options
-from .loading import LoadedModel
+from .loading import Loader
 from .options import PATH, json_option
 from .output.display import counted, print_json, print_table, say
 from .output.progress import showing_progress
@@ -54,17 +51,17 @@ class Comparison(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class _Candidate:
     size: Size
-    header: Header
-    source: str | None
-    context: int
+    file: ModelFile
 
     @staticmethod
     def read(name: str) -> "_Candidate":
-        path, source = locate(name)
-        with Store(path, source) as store:
-            size, header = size_of(store, name), Header.of(store, path)
-        match_tensors(facts := read_facts(header))
-        return _Candidate(size, header, source, facts["max_position_embeddings"])
+        file = ModelFile(name)
+        with Store(file.header.path, file.source) as store:
+            return _Candidate(size_of(store, name), file)
+
+    @property
+    def context(self) -> int:
+        return self.file.config.context
 
 
 @click.command()
@@ -90,39 +87,33 @@ def eval(
     first, *others = models = list(map(_Candidate.read, files))
     for other in others:
         _require_same_vocabulary(first, other)
-    context = window = _window_for(models, context)
-    require_extra("hf", "qpack eval")
-    from qpack.loaders.decoding.perplexity import Evaluation
-    from qpack.loaders.hf.pretrained import read_config
-    from qpack.loaders.hf.tokenizer import read_tokenizer
-    from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
-
-    tokenizer, results = read_tokenizer(first.header, read_config(first.header)), []
-    with Evaluation(WrappedTokenizer(tokenizer), read_text(text), context) as evaluation:
+    context = _window_for(models, context)
+    loader = Loader(options)
+    results = []
+    with Evaluation(first.file.tokenizer, read_text(text), context) as evaluation:
         if not evaluation.windows:
             raise UsageError(
                 f"{text} is too short: it has {counted(evaluation.tokens, 'token')}, and a window "
                 f"takes {context:,}; give a longer text, or lower --context"
             )
         for model in models:
-            own = options | {"source": model.source, "tokenizer": tokenizer}
-            with LoadedModel(model.header.path, own, "lower --context", lambda _: window) as loaded:
-                loaded.tell_device()
+            # The models have one vocabulary, so the others' tokenizers need not be opened.
+            model.file.tokenizer = first.file.tokenizer
+            with loader.loaded(model.file, context, "lower --context") as llm:
+                if model is first:
+                    loader.tell_device(llm)
                 with showing_progress(f"Scoring {model.size.file}", "window") as progress:
-                    scores = evaluation.score(loaded.model, bool(others), progress)
+                    scores = evaluation.score(llm._runner, bool(others), progress)
             results.append(_quality(model.size, scores))
-            options["device"] = loaded.device
             if model is first and others:
-                load_options = {name: one for name, one in options.items() if name != "dtype"}
-                evaluation.load_first_output_layer(
-                    first.header, source=first.source, **load_options
-                )
+                evaluation.compare_with(llm._runner)
+            del llm
     result = Comparison(text, context, evaluation.windows, scores.loss.count, results)
     print_json(result) if as_json else _print_comparison(result)
 
 
 def _require_same_vocabulary(first: _Candidate, other: _Candidate) -> None:
-    a, b = (one.header.get("tokenizer.ggml.tokens", list[str]) for one in (first, other))
+    a, b = (model.file.header.get("tokenizer.ggml.tokens", list[str]) for model in (first, other))
     if a == b:
         return
     how = f"{len(b):,} tokens, not {len(a):,}"
@@ -145,8 +136,9 @@ def _window_for(models: Sequence[_Candidate], asked: int | None) -> int:
     return asked or min(_USUAL_CONTEXT, shortest.context)
 
 
-def _quality(size: Size, scores: Any) -> Quality:
+def _quality(size: Size, scores: Scores) -> Quality:
     loss, divergence, same = scores.loss, scores.divergence, scores.same_top_token
+    assert loss.value is not None
     perplexity = math.exp(loss.value) if loss.value < math.log(sys.float_info.max) else math.inf
     return Quality(
         **msgspec.structs.asdict(size),

@@ -1,22 +1,22 @@
 """`qpack generate`."""
 
-import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import click
 import msgspec
 
-from qpack.loaders.core.extras import require_extra
 from qpack.loaders.decoding.conversation import opening
 from qpack.loaders.decoding.prompts import Prompt, encode_prompt
+from qpack.loaders.decoding.text_generator import context_for
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
-from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
-from .loading import LoadedModel
+from .loading import Loader
 from .options import PATH, json_option
 from .output.display import counted, print_json, tell
-from .output.replies import say_reply
-from .text_options import decode_input, take_sampling, text_options
+from .output.replies import say_reply, showing_prefill
+from .text_input import read_prompt
+from .text_options import take_sampling, text_options
 
 # The values at which each option has no effect. They replace the file's.
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -71,69 +71,60 @@ def generate(
     """
     if chat := chat or (system, think, chat_template) != (None, None, None):
         prepare_to_render()
-    require_extra("hf", "qpack generate")
-    from qpack.loaders.decoding.generator import Generator, context_for
-
     given = {name: value for name, value in take_sampling(options).items() if value is not None}
     is_sampled = not given.keys().isdisjoint(_NEUTRAL)
     sampling: Any = _NEUTRAL | {"do_sample": is_sampled, "repetition_penalty": 1.0} | given
-    prompt = _read_prompt() if prompt is None else prompt
-    messages, encoded = [*opening(system), {"role": "user", "content": prompt}], Prompt([])
+    loader = Loader(options)
+    model = loader.open(file, chat_template, is_chat=chat)
+    context = most = context_for(model.config.context, context)
+    text = read_prompt(model, most) if prompt is None else prompt
+    messages = [*opening(system), {"role": "user", "content": text}]
 
-    def encode(opened: Any) -> int:
-        nonlocal encoded
-        most = context_for(opened, context)
-        tokenizer = WrappedTokenizer(opened.tokenizer)
-        encoded = encode_prompt(tokenizer, messages if chat else prompt, most, think)
-        # LongRoPE picks its factors by the size of the context, so that is no more than needed.
-        return min(most, max(len(encoded.ids), 1) + count)
+    @cache
+    def encoded() -> Prompt:
+        return encode_prompt(model.tokenizer, messages if chat else text, most, think)
 
-    with LoadedModel(
-        file, options, "shorten the prompt, lower -n", encode, chat_template
-    ) as loaded:
-        generator = Generator(
-            loaded.model, loaded.tokenizer, context=loaded.context, keep_cache=False
-        )
-        reply = generator.stream(encoded, count, stop=stops, think=think, **sampling)
-        if as_json:
-            list(reply)
-        else:
-            say_reply(reply.pieces(), "" if chat else prompt)
+    # A GPU keeps room for the context, and LongRoPE picks its factors by it, so they get no more
+    # than is needed. A prompt that may be too long should not wait for the load either.
+    if loader.device != "cpu" or model.has_long_rope or len(text) >= most:
+        context = min(most, max(len(encoded().ids), 1) + count)
+    with loader.loaded(model, context, "shorten the prompt, lower -n") as llm:
+        with showing_prefill() as progress:
+            asked = {"stop": stops, "think": think, "progress": progress, **sampling}
+            if as_json:
+                reply = llm.generate(encoded(), count, **asked)
+            else:
+                reply = llm.stream(encoded(), count, **asked)
+                say_reply(reply.pieces(), "" if chat else text)
+        weights = llm._runner.weights
         result = Generation(
-            file=loaded.model.qpack.report.file,
-            device=loaded.model.qpack.device,
-            dtype=str(loaded.model.dtype).removeprefix("torch."),
-            prompt_tokens=encoded.ids,
+            file=llm.report.file,
+            device=weights.device,
+            dtype=llm._runner.dtype,
+            prompt_tokens=encoded().ids,
             tokens=reply.tokens,
             text=reply.text,
             stopped_by=reply.stopped_by,
-            load_seconds=loaded.load_seconds,
+            load_seconds=loader.seconds,
             prompt_seconds=reply.seconds[0],
             tokens_per_second=reply.tokens_per_second,
-            cuda_graph=generator._replays_graph,
-            paths=sorted({weight.path for weight in loaded.model.qpack.values()}),
-            host_bytes=loaded.model.qpack.report.host_bytes,
-            hit_rate=loaded.model.qpack._backend.hit_rate(),
+            cuda_graph=llm._runner.replays_graph,
+            paths=sorted({weight.path for weight in weights.values()}),
+            host_bytes=llm.report.host_bytes,
+            hit_rate=weights._backend.hit_rate(),
             reasoning=reply.reasoning or msgspec.UNSET,
         )
-    loaded.tell_device()
+    loader.tell_device(llm)
     if as_json:
         print_json(result)
     else:
         _tell_timings(result)
 
 
-def _read_prompt() -> str:
-    """Read the prompt from stdin, without its final newline."""
-    if sys.stdin.isatty():
-        tell("type the prompt, and end it with Ctrl-D")
-    return decode_input(sys.stdin.buffer.read())
-
-
 def _tell_timings(result: Generation) -> None:
     how = f"{result.dtype}; {', '.join(result.paths)}"
     speed = "" if result.tokens_per_second is None else f", {result.tokens_per_second:.1f} tokens/s"
-    graph = " as a CUDA graph" * result.cuda_graph
+    graph = " as a CUDA graph" if result.cuda_graph else ""
     tell(f"load    {result.load_seconds:.2f} s on {result.device} ({how})")
     tell(f"prompt  {counted(len(result.prompt_tokens), 'token')} in {result.prompt_seconds:.2f} s")
     tell(f"output  {counted(len(result.tokens), 'token')}{speed}{graph} ({result.stopped_by})")

@@ -1,7 +1,6 @@
 """The options of `qpack generate` and `qpack chat`."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -51,8 +50,8 @@ chat_template_option = click.option(
 dtype_option = click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "float32"]),
-    help="The dtype of the activations. By default, float32 on the CPU, and on a GPU float16, or "
-    "bfloat16 for a model that overflows float16.",
+    help="The dtype of a GPU's activations. By default float16, or bfloat16 for a model that "
+    "overflows float16. The CPU computes in float32.",
 )
 
 
@@ -135,11 +134,6 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
 
 
 def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
-    """Pop the sampling options, which are arguments of `Generator.stream`."""
+    """Pop the sampling options, which are arguments of `LLM.stream`."""
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
     return {name: options.pop(name) for name in names}
-
-
-def decode_input(data: bytes) -> str:
-    """Decode input and drop its final newline. Invalid UTF-8 is refused later, as in arguments."""
-    return re.sub(r"\r?\n\Z", "", data.decode("utf-8-sig", "surrogateescape"))

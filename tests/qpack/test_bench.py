@@ -19,7 +19,7 @@ from qpack.bench.llama_bench import placing_within, run_llama_bench
 from qpack.bench.workload import model_workload, synthetic_workload
 from qpack.cli import main
 from qpack.format_spec.store import Store
-from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.catalog import FETCH_EXPERTS, MOVE_BYTES
 from qpack.loaders.gpu.checks.self_test import self_tests

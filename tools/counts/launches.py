@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from qpack.bench import random_model, whole_model
 from qpack.loaders.core.multiplier import Multiplier
-from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.gpu import discovery
 from tests.support import outlines
 from .cards import recording

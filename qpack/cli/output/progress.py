@@ -70,3 +70,14 @@ def _log_lines(action: str, unit: str | None) -> Progress:
             tell(f"{action}: {f'{done:,} of {counted(total, unit)}' if unit else sizes}")
 
     return report
+
+
+@contextmanager
+def showing_wait(action: str, unit: str | None = None) -> Iterator[Progress | None]:
+    """Like `showing_progress`, but only on a terminal, and the bar goes once the work is done."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    with ExitStack() as until_done:
+        report = until_done.enter_context(showing_progress(action, unit))
+        yield lambda done, total: report(done, total) if done < total else until_done.close()

@@ -1,9 +1,16 @@
 """Prints a model's reply as it streams."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from itertools import chain
 
+from qpack.format_spec.base.workers import Progress
 from .display import say_piece
+from .progress import showing_wait
+
+
+def showing_prefill() -> AbstractContextManager[Progress | None]:
+    return showing_wait("Reading the prompt", "token")
 
 
 def say_reply(pieces: Iterable[tuple[str, bool]], echo: str = "") -> None:
@@ -30,4 +37,5 @@ def say_reply(pieces: Iterable[tuple[str, bool]], echo: str = "") -> None:
 
 
 def _end_reasoning(last: str, gap: str) -> None:
-    say_piece("\n" * (not last.endswith("\n")) + "</think>" + gap, dim=True)
+    newline = "" if last.endswith("\n") else "\n"
+    say_piece(f"{newline}</think>{gap}", dim=True)

@@ -5,10 +5,10 @@ import torch
 
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import cpu_step, kv_cache, model_step
-from qpack.loaders.decoding.capture import THROUGH_THE_HOST
-from qpack.loaders.decoding.decoder import Decoder
-from qpack.loaders.decoding.fused_step import FusedStep
 from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.decoding.torch_steps.capture import THROUGH_THE_HOST
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.fused_step import FusedStep
 from qpack.loaders.hf.rotary import fixed_context
 from tests.support.commands import finish, run, start
 from tests.support.gpus import cuda_device

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import fused_step, model_step
-from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.gpu.checks import self_test
 from qpack.loaders.hf import attention
 from qpack.loaders.torch.decode_attention import LivePositions, attend_to_live

@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerBase
 from qpack.cli import main
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import cpu_layers, kv_cache, prompts
-from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampling
 from qpack.loaders.decoding.text_stream import UntilStop
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.models.tokenizer import rendering
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from tests.support.commands import refusal, run, run_json

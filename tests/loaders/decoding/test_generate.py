@@ -17,8 +17,8 @@ from qpack.cli import loading
 from qpack.cli.output import replies
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import fused_step, generator, model_step
-from qpack.loaders.decoding.capture import THROUGH_THE_HOST
-from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.capture import THROUGH_THE_HOST
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, TOP_K
 from tests.support.commands import finish, refusal, run, run_json, start
 from tests.support.language_models import (

@@ -6,8 +6,8 @@ import torch
 
 import qpack
 from qpack.hf import Generator, from_pretrained
-from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from tests.support.gpus import cuda_device
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from .test_chat import prefills, talker  # noqa: F401

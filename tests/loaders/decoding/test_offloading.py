@@ -9,7 +9,7 @@ import torch
 from qpack.bench.whole_model import opened
 from qpack.format_spec.store import Store
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.hf import attention
 from qpack.loaders.models import forecast
 from qpack.loaders.models.config import read_facts

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.generator import Reply
 from qpack.loaders.decoding.prompts import Prompt
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from tests.support.commands import run, run_json
 from tests.support.language_models import TOKENS, write_model
 from tests.support.vocabularies import CONTROL, byte_level, own_tokenizer_of, sentencepiece

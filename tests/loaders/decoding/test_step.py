@@ -8,8 +8,8 @@ import transformers
 
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import kv_cache
-from qpack.loaders.decoding.decoder import Decoder
 from qpack.loaders.decoding.sampling import Sampler, Sampling
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.hf import attention
 from tests.support.commands import run, run_json
 from tests.support.language_models import FIXTURE, IDS, logits_of, mean_divergence, write_model

@@ -16,7 +16,7 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.loading.weight_memory import WeightMemory
 from qpack.torch import Linear

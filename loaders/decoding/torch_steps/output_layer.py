@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qpack.format_spec.base.errors import QpackError
 from qpack.loaders.torch.modules import Embedding, Linear
-from .sampling import Sampler
+from .sampler import Sampler
 
 
 class OutputLayer:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qpack.format_spec.base.errors import UsageError
+from qpack.loaders.decoding.prompts import UNSETTLED_TOKENS, check_prompt, shared_length
+from qpack.loaders.decoding.sampling import Sampling
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.hf.fusion import blocks_in, has_foreign_hooks, is_untouched
@@ -16,13 +17,8 @@ from .capture import Capturer
 from .fused_step import FusedStep
 from .model_step import ModelStep
 from .output_layer import OutputLayer
-from .prompts import PromptTooLongError
-from .sampling import Sampler, Sampling
+from .sampler import Sampler
 from .step import Step
-
-# A chat template may rewrite this many of a prompt's last tokens on the next turn, so the
-# checkpoint is taken before them.
-_UNSETTLED_TOKENS = 16
 
 
 class Decoder:
@@ -83,8 +79,8 @@ class Decoder:
 
         On a GPU it compiles and captures the step before it returns, unless it reuses the KV cache.
         """
-        self._check(prompt)
-        kept = self._step.rewind(_shared(self._text, prompt[:-1]) if self._remembers else 0)
+        check_prompt(prompt, self.capacity, self._vocabulary)
+        kept = self._step.rewind(shared_length(self._text, prompt[:-1]) if self._remembers else 0)
         self._text = list(prompt[:kept])
         self._reserve(len(prompt) + 1)
         if self._is_cuda and not kept and (not self._is_tried or (self._graph and self._is_stale)):
@@ -121,14 +117,6 @@ class Decoder:
         self._reserve(len(ids))
         return self._step.run(ids, every_position=True)
 
-    def _check(self, prompt: Sequence[int]) -> None:
-        if not prompt:
-            raise UsageError("the prompt has no tokens")
-        if len(prompt) >= self.capacity:
-            raise PromptTooLongError(f"{len(prompt):,}", self.capacity)
-        if outside := [token for token in prompt if not 0 <= token < self._vocabulary]:
-            raise UsageError(f"the model has {self._vocabulary:,} tokens, so no token {outside[0]}")
-
     @torch.inference_mode()
     def _start(self, prompt: Sequence[int]) -> None:
         if self._sampler:
@@ -136,7 +124,7 @@ class Decoder:
         ids = torch.tensor(list(prompt[len(self._text) :]), device=self._device)
         self._text = list(prompt)
         if self._remembers and self._step.needs_checkpoint:
-            settled, ids = ids[:-_UNSETTLED_TOKENS], ids[-_UNSETTLED_TOKENS:]
+            settled, ids = ids[:-UNSETTLED_TOKENS], ids[-UNSETTLED_TOKENS:]
             if len(settled):
                 self._step.run(settled)
             self._step.checkpoint()
@@ -198,9 +186,3 @@ def _needs_forward_passes(model: Any) -> bool:
     if any("modules_to_save" in one._modules for one in model.model.modules()):
         return True
     return has_foreign_hooks(model.model.layers) or not all(is_untouched(*one) for one in blocks)
-
-
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the two sequences' common prefix."""
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,155 @@
+"""`qpack.LLM`: text from a model's file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.workers import Progress, in_background
+from qpack.loaders.core.arrays import describe
+from qpack.loaders.core.report import Report
+from qpack.loaders.models.config import sampling_defaults, suppressed_ids
+from qpack.loaders.operators.base import Floats
+from .failures import explaining_memory_errors
+from .model_file import ModelFile
+from .prompts import Messages, Prompt, as_token_ids, check_ids, encode_text
+from .reply import Reply
+from .runner import load_runner
+from .text_generator import (
+    GenerationSettings,
+    Request,
+    TextGenerator,
+    context_for,
+    stop_tokens_of,
+)
+
+
+class LLM(TextGenerator):
+    """Loads an artifact or a GGUF on `device`, and generates text from it.
+
+    `context` is the most tokens that a prompt and its reply may have: by default, the model's
+    limit. The KV cache grows as needed. With `keep_cache`, a call prefills only what its prompt
+    does not share with the previous prompt and reply.
+
+    `tokenizer` is a tokenizer, name or folder to use instead of the file's. `dtype` is that of a
+    GPU's activations. The other arguments are those of `qpack.load`.
+    """
+
+    def __init__(
+        self,
+        path: StrPath | ModelFile,
+        device: object = "auto",
+        context: int | None = None,
+        *,
+        tokenizer: object = None,
+        keep_cache: bool = True,
+        dtype: object = None,
+        source: StrPath | None = None,
+        on_mismatch: str = "raw",
+        arch: str | None = None,
+        threads: int | None = None,
+        activations: str = "exact",
+        gpu_memory: int | str | None = None,
+        allow_nonfinite: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        if not (progress is None or callable(progress)):
+            raise UsageError(f"progress must be a function, not {progress!r}")
+        file = path if isinstance(path, ModelFile) else ModelFile(path, source, tokenizer)
+        super().__init__(context_for(file.config.context, context))
+        with in_background(lambda: file.tokenizer) as opening, ExitStack() as unless_built:
+
+            def report(done: int, total: int) -> None:
+                # If the tokenizer is refused, the rest of the load would be wasted.
+                if opening.done():
+                    opening.result()
+                if progress:
+                    progress(done, total)
+
+            self._runner = load_runner(
+                file,
+                device,
+                self.context,
+                keep_cache,
+                dtype,
+                on_mismatch=on_mismatch,
+                arch=arch,
+                threads=threads,
+                activations=activations,
+                gpu_memory=gpu_memory,
+                allow_nonfinite=allow_nonfinite,
+                progress=report,
+            )
+            unless_built.callback(self._runner.close)
+            self.tokenizer = opening.result()
+            self._generation = _read_settings(file)
+            unless_built.pop_all()
+
+    @property
+    def report(self) -> Report:
+        """How the weights were loaded, and on which device."""
+        return self._runner.weights.report
+
+    def generate(
+        self,
+        prompt: str | Messages | Sequence[int] | Prompt,
+        max_new_tokens: int | None = None,
+        **options: Any,
+    ) -> Reply:
+        """Like `stream`, but the reply is finished: read its `text`."""
+        with self._lock:
+            reply = self.stream(prompt, max_new_tokens, **options)
+            for _ in reply.pieces():
+                pass
+        return reply
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The text's token ids. With `add_special_tokens`, also any BOS that the model wants."""
+        if not isinstance(text, str):
+            raise UsageError(f"text is {describe(text)}; it must be a string")
+        return encode_text(self.tokenizer, text, add_special_tokens)
+
+    def logits(self, ids: Sequence[int]) -> Floats:
+        """The logits after each of these tokens, as NumPy float32, [positions, vocabulary]."""
+        tokens = as_token_ids(ids)
+        if tokens is None:
+            raise UsageError(f"ids is {describe(ids)}; it must be a list of token ids")
+        check_ids(tokens, self._generation.vocabulary)
+        if len(tokens) > self.context:
+            raise UsageError(f"{len(tokens):,} tokens do not fit a context of {self.context:,}")
+        with self._lock, explaining_memory_errors():
+            return self._runner.logits(self._runner.hidden_states(tokens, len(tokens)))
+
+    def close(self) -> None:
+        """Free the weights and the KV cache. Later calls raise."""
+        with self._lock:
+            self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<qpack.LLM {self.report.file!r} on {self.report.device}>"
+
+    def _settings(self) -> GenerationSettings:
+        return self._generation
+
+    def _tokens(self, request: Request) -> Iterator[int]:
+        return self._runner.generate(request)
+
+
+def _read_settings(file: ModelFile) -> GenerationSettings:
+    tokenizer = file.tokenizer
+    vocabulary = file.config.vocabulary
+    eos = file.facts.settings["eos_token_id"]
+    return GenerationSettings(
+        tokenizer=tokenizer,
+        vocabulary=vocabulary,
+        sampling=sampling_defaults(file.header),
+        stop_tokens=stop_tokens_of(tokenizer.eos_id if eos is None else eos),
+        suppressed=suppressed_ids(file.header, len(tokenizer), vocabulary),
+    )

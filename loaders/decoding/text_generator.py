@@ -1,0 +1,155 @@
+"""What `LLM` and `qpack.hf.Generator` share: from a call's arguments to its `Reply`."""
+
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qpack.format_spec.base.errors import QpackError, bad_value, option, warn
+from qpack.format_spec.base.workers import Progress
+from qpack.loaders.models.tokenizer.interface import Tokenizer
+from .failures import explaining_memory_errors
+from .prompts import Messages, Prompt, check_prompt, encode_prompt, warn_unless_switchable
+from .reply import Reply
+from .sampling import Sampling, choose_sampling, is_count
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """What a model says about generating. `sampling` has its defaults, in transformers' names."""
+
+    tokenizer: Tokenizer
+    vocabulary: int
+    sampling: Mapping[str, Any]
+    stop_tokens: Collection[int]
+    suppressed: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for `count` tokens, or fewer if the last is in `stop_tokens`. They fit the context."""
+
+    prompt: list[int]
+    count: int
+    sampling: Sampling | None = None
+    stop_tokens: Collection[int] = ()
+    suppressed: Sequence[int] = ()
+    progress: Progress | None = None
+
+
+class TextGenerator(ABC):
+    """Threads that share one take turns, a token at a time."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self._lock = threading.RLock()
+        self._has_checked_switch = False
+
+    @abstractmethod
+    def _settings(self) -> GenerationSettings: ...
+
+    @abstractmethod
+    def _tokens(self, request: Request) -> Iterator[int]: ...
+
+    def stream(
+        self,
+        prompt: str | Messages | Sequence[int] | Prompt,
+        max_new_tokens: int | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        think: bool | None = None,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        progress: Progress | None = None,
+    ) -> Reply:
+        """Continue a text or a list of token ids, or answer chat messages, as an iterator of text.
+
+        It ends at a stop token, before a `stop` string, after `max_new_tokens` or when the context
+        is full. `think` sets the chat template's switch for reasoning. Sampling options default to
+        the model's. `progress` is called during prefill, with the tokens done and their total.
+        """
+        stops = _stop_texts(stop)
+        count = sys.maxsize if max_new_tokens is None else max_new_tokens
+        if not is_count(count):
+            raise bad_value("max_new_tokens", max_new_tokens, "a whole number from 0")
+        if not (progress is None or callable(progress)):
+            raise bad_value("progress", progress, "a function")
+        settings = self._settings()
+        rules = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        sampling = choose_sampling(settings.sampling, do_sample, repetition_penalty, seed, **rules)
+        if not isinstance(prompt, Prompt):
+            prompt = encode_prompt(settings.tokenizer, prompt, self.context, think)
+        if think is not None and prompt.chat is not None and not self._has_checked_switch:
+            self._has_checked_switch = True
+            warn_unless_switchable(settings.tokenizer, think)
+        check_prompt(prompt.ids, self.context, settings.vocabulary)
+        request = Request(
+            prompt=list(prompt.ids),
+            count=min(int(count), self.context - len(prompt.ids)),
+            sampling=sampling,
+            stop_tokens=settings.stop_tokens,
+            suppressed=settings.suppressed,
+            progress=progress,
+        )
+        with self._lock, explaining_memory_errors():
+            tokens = self._in_turn(self._tokens(request))
+        return Reply(settings.tokenizer, prompt, tokens, count, settings.stop_tokens, stops)
+
+    def _in_turn(self, tokens: Iterator[int]) -> Iterator[int]:
+        while True:
+            with self._lock, explaining_memory_errors():
+                token = next(tokens, None)
+            if token is None:
+                return
+            yield token
+
+
+class LatestStream:
+    """For a model with a single KV cache, in which each new stream ends the one before it."""
+
+    def __init__(self) -> None:
+        self._latest = object()
+
+    def begin(self, tokens: Iterator[int]) -> Iterator[int]:
+        self._latest = object()
+        return self._until_replaced(self._latest, tokens)
+
+    def _until_replaced(self, call: object, tokens: Iterator[int]) -> Iterator[int]:
+        while call is self._latest:
+            token = next(tokens, None)
+            if token is None:
+                return
+            yield token
+        raise QpackError("a later call has ended this stream; read each before starting the next")
+
+
+def context_for(most: int, asked: int | None) -> int:
+    """The context of a model that allows `most` tokens."""
+    if asked is None:
+        return most
+    if not is_count(asked) or asked < 2:
+        raise bad_value("context", asked, "a whole number from 2")
+    if asked > most:
+        warn(f"{option('context', asked)} is more than the model has, so the context is {most:,}")
+    return min(int(asked), most)
+
+
+def stop_tokens_of(eos: int | Sequence[int] | None) -> Collection[int]:
+    """transformers' `eos_token_id`, in any of its forms."""
+    if eos is None:
+        return ()
+    return tuple(eos) if isinstance(eos, Sequence) else (eos,)
+
+
+def _stop_texts(stop: str | Sequence[str]) -> Sequence[str]:
+    texts = [stop] if isinstance(stop, str) else stop
+    if not (isinstance(texts, Sequence) and all(isinstance(text, str) and text for text in texts)):
+        raise bad_value("stop", stop, "a string that is not empty, or a list of them")
+    return texts
