@@ -64,17 +64,6 @@ def cache_of_this_run(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
-def torch_steps(monkeypatch):
-    """Makes a decoder on the CPU take the step that a GPU would, which is all torch operators."""
-    from qpack.loaders.decoding import cpu_layers, decoder
-
-    def refuse(*_):
-        raise cpu_layers.NeedsTorchError
-
-    monkeypatch.setattr(decoder, "CpuLayer", refuse)
-
-
-@pytest.fixture
 def no_gpu(monkeypatch):
     def refuse(index):
         raise DeviceError("none here")

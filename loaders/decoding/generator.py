@@ -28,6 +28,7 @@ from .text_generator import (
     context_for,
     stop_tokens_of,
 )
+from .torch_steps.output_layer import OutputLayer
 
 # Prefill runs in chunks, which bound the activations and eager attention's scores.
 _PREFILL_TOKENS = 512

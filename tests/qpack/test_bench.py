@@ -13,13 +13,14 @@ from click.testing import CliRunner
 from torch._subclasses import FakeTensorMode
 
 import qpack
-from qpack.bench import cpu_matmul, headline, random_model, run, whole_model
+from qpack.bench import cpu_matmul, engine_rates, headline, random_model, run, whole_model
 from qpack.bench.gpu import torch_int4
 from qpack.bench.llama_bench import placing_within, run_llama_bench
 from qpack.bench.workload import model_workload, synthetic_workload
 from qpack.cli import main
 from qpack.format_spec.store import Store
 from qpack.loaders.decoding.torch_steps.decoder import Decoder
+from qpack.loaders.engine.engine import Engine
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.catalog import FETCH_EXPERTS, MOVE_BYTES
 from qpack.loaders.gpu.checks.self_test import self_tests
@@ -27,10 +28,12 @@ from qpack.loaders.gpu.launch.arguments import PRODUCT
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import SWITCHES
 from qpack.loaders.models.header import Header
+from tests.support.engines import open_engine
 from tests.support.language_models import write_model
 from tests.support.models import random_blocks, write_gguf
 from tests.support.outlines import QWEN3_30B, shrunk, write_outline
 from tests.support.products import EXACT, activations, make_artifact, relative_error, true_product
+from tests.support.tiny_architectures import tiny_file
 
 TENSORS = {
     "token_embd.weight": random_blocks("Q6_K", 50, 256),
@@ -388,6 +391,35 @@ def test_the_cpu_is_timed_beside_a_plain_read_and_llama_bench(tmp_path, monkeypa
     for rates in (found["whole_tokens"]["decoding"], found["whole_tokens"]["prompts"]):
         assert rates["61"]["speedup"] == pytest.approx(rates["61"]["tokens_per_second"] / 4)
     assert "-ngl 0 -t 2" in (tmp_path / "words").read_text()
+    assert "-fa 0,1 -n 0 -p 61" in (tmp_path / "words").read_text()
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "qwen3_5_moe_text", "deepseek_v3"])
+def test_any_architecture_is_timed_after_a_prompt_of_any_length(name, monkeypatch):
+    now, step = [0.0], Engine._step
+
+    def ticking(engine, feeds):
+        now[0] += 0.5 if len(feeds[0].tokens) > 1 else 0.25
+        return step(engine, feeds)
+
+    monkeypatch.setattr(Engine, "_step", ticking)
+    monkeypatch.setattr(engine_rates, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    found = bench(tiny_file(name), "--device", "cpu", "--prompt", 40, "--json")["whole_tokens"]
+    assert found["prompts"]["40"]["tokens_per_second"] == 80
+    assert found["decoding"]["40"]["tokens_per_second"] == 4
+
+
+def test_a_token_reads_its_experts_and_its_live_cache_but_not_the_embedding():
+    path = tiny_file("qwen3_moe")
+    engine = open_engine(path)
+    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) > 1]
+    experts = sum(tensor.n_bytes for tensor in tensors if len(tensor.shape) == 3)
+    looked_up = tensors[[tensor.name for tensor in tensors].index("token_embd.weight")]
+    dense = sum(tensor.n_bytes for tensor in tensors) - experts - looked_up.n_bytes
+    share = engine.config.routing.chosen / engine.weights["blk.0.ffn_up_exps.weight"].shape[0]
+    cache = sum(2 * 4 * mixer.kv_heads * mixer.head_size for mixer in engine.config.mixers)
+    expected = dense + share * experts + 10 * cache
+    assert engine_rates.bytes_for_a_token(engine, 9) == pytest.approx(expected, rel=0.01)
 
 
 def test_a_wrong_matmul_on_the_cpu_fails_the_run(tmp_path, monkeypatch):

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import qpack
-from qpack.cli import loading
 from qpack.cli.output import progress
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import perplexity
@@ -98,16 +97,16 @@ def test_a_gpu_gives_the_cpus_figures(gpu, tmp_path, text):
 
 
 def test_the_table_the_progress_and_one_model_at_a_time(text, monkeypatch):
-    opened, start = [], loading.LoadedModel.__enter__
+    opened, start = [], qpack.LLM.__enter__
 
     def noting(loaded):
         for earlier in opened:
             with pytest.raises(qpack.QpackError, match="is closed"):
                 earlier["token_embd.weight"].dequantize()
-        opened.append(loaded.model.qpack)
+        opened.append(loaded._runner.weights)
         return start(loaded)
 
-    monkeypatch.setattr(loading.LoadedModel, "__enter__", noting)
+    monkeypatch.setattr(qpack.LLM, "__enter__", noting)
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     result = run("eval", FIXTURE, FIXTURE, "--text", text, "--context", 40, *ON_CPU)
     header, first, second, _, last = (" ".join(x.split()) for x in result.stdout.splitlines())
@@ -147,8 +146,9 @@ def test_what_cannot_be_scored_is_refused_by_name(tmp_path, text):
 
 @pytest.mark.real_model
 def test_the_perplexity_is_llama_cpps(real_gguf, text):
-    if "smollm2-135m-Q4_K_M" not in real_gguf.name or not shutil.which("llama-perplexity"):
-        pytest.skip("needs SmolLM2 and llama.cpp: run `make test-real`")
+    names = [f"{model}-Q4_K_M" for model in ("smollm2-135m", "gpt2", "granite-1b-moe")]
+    if real_gguf.stem not in names or not shutil.which("llama-perplexity"):
+        pytest.skip("needs SmolLM2, GPT-2 or Granite, and llama.cpp: run `make test-real`")
     text.write_text(topics["objects"][:2500], "utf-8")
     command = ["llama-perplexity", "-m", real_gguf, "-f", text, "-c", "128", "-b", "128", "-t", "1"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -1,16 +1,18 @@
-"""Each architecture's decode step, against the plain model with no cache."""
+"""Each architecture's decode step for a GPU, against the plain model with no cache."""
+
+import logging
 
 import pytest
 import torch
 
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import cpu_step, kv_cache, model_step
 from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.decoding.torch_steps import kv_cache, model_step
 from qpack.loaders.decoding.torch_steps.capture import THROUGH_THE_HOST
 from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.decoding.torch_steps.fused_step import FusedStep
 from qpack.loaders.hf.rotary import fixed_context
-from tests.support.commands import finish, run, start
+from tests.support.commands import run
 from tests.support.gpus import cuda_device
 from tests.support.language_models import IDS, logits_of, mean_divergence, write_model
 from tests.support.llama_cpp import Tiny
@@ -60,7 +62,7 @@ def assert_decodes(model, decoder, logits, prompt, count):
 
 
 @pytest.mark.parametrize("name", DENSE_AND_MOE + HYBRIDS)
-def test_steps_and_their_replays_give_the_plain_logits_past_the_window(torch_steps, name):
+def test_steps_and_their_replays_give_the_plain_logits_past_the_window(name):
     model, _ = from_pretrained(tiny_file(name), "cpu")
     decoder, logits = watched(model, 64)
     assert_decodes(model, decoder, logits, TEXT[:29], 6)
@@ -95,11 +97,7 @@ def test_a_kept_cache_gives_the_logits_of_a_new_one(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-@pytest.mark.parametrize("in_torch", [False, True])
-def test_every_kind_of_step_can_give_every_position(tmp_path, monkeypatch, request, name, in_torch):
-    monkeypatch.setattr(cpu_step, "_PROMPT_TOKENS_AT_ONCE", 8)
-    if in_torch:
-        request.getfixturevalue("torch_steps")
+def test_every_kind_of_step_can_give_every_position(tmp_path, name):
     written, ids = write_model(tmp_path, name), torch.tensor(TEXT[:21])
     model, _ = from_pretrained(written.path, "cpu")
     step = Decoder(model, 64)._step
@@ -141,17 +139,11 @@ def test_sampling_sees_the_logits_that_the_model_gives(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mixtral", "qwen2_moe", "qwen3_moe"])
-def test_plain_layers_take_the_fused_step_unless_it_would_skip_a_hook(torch_steps, name):
+def test_plain_layers_take_the_fused_step_unless_it_would_skip_a_hook(name):
     model, _ = from_pretrained(tiny_file(name), "cpu")
     assert isinstance(Decoder(model, 16)._step, FusedStep)
     model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, y: -y)
     assert list(Decoder(model, 16).generate(SOME, 3)) == greedy(model, SOME, 3)
-
-
-def test_transformers_advice_stays_out_of_a_hybrids_text():
-    arguments = ("generate", tiny_file("lfm2"), "-p", "a", "-n", 2, "--device", "cpu")
-    lines = finish(start(*arguments)).stderr.splitlines()
-    assert [line.split()[0] for line in lines] == ["load", "prompt", "output"]
 
 
 def test_rows_that_stand_for_no_token_are_never_chosen(tmp_path):
@@ -206,3 +198,11 @@ def test_a_step_that_needs_the_host_says_so_and_runs_without_a_graph(tmp_path, m
     result = run(*arguments)
     assert result.stdout == expected and "as a CUDA graph" not in result.stderr
     assert "warning: LlamaForCausalLM runs without a CUDA graph" in result.stderr
+
+
+def test_transformers_advice_stays_out_of_a_hybrids_text(gpu):
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.setLevel(logging.NOTSET)
+    result = run("generate", tiny_file("lfm2"), "-p", "a", "-n", 1, "--device", "cuda")
+    assert [line.split()[0] for line in result.stderr.splitlines()] == ["load", "prompt", "output"]
+    assert not logger.isEnabledFor(logging.WARNING)

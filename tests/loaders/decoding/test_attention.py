@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import fused_step, model_step
+from qpack.loaders.decoding.torch_steps import fused_step, model_step
 from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.gpu.checks import self_test
 from qpack.loaders.hf import attention
@@ -109,9 +109,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt_oss", "gemma2"])
-def test_a_second_prompts_memory_grows_with_the_context_not_its_square(
-    torch_steps, monkeypatch, name
-):
+def test_a_second_prompts_memory_grows_with_the_context_not_its_square(monkeypatch, name):
     monkeypatch.setattr(fused_step, "FUSED_PREFILL_TOKENS", 128)
     monkeypatch.setattr(model_step, "PREFILL_TOKENS", 128)
     # What torch makes of this bias on a CPU, since the bias itself cannot be traced.

@@ -1,24 +1,23 @@
 """`qpack chat`, and the prompts, stop texts and errors that it shares with `qpack generate`."""
 
+import io
 import json
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from click.testing import CliRunner
-from qpack.loaders.decoding.cpu_step import CpuStep
-from transformers import PreTrainedTokenizerBase
 
+import qpack
 from qpack.cli import main
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import cpu_layers, kv_cache, prompts
-from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.decoding import prompts
 from qpack.loaders.decoding.text_stream import UntilStop
-from qpack.loaders.decoding.torch_steps.decoder import Decoder
+from qpack.loaders.decoding.token_loop import TokenLoop
+from qpack.loaders.engine import caches
 from qpack.loaders.models.tokenizer import rendering
-from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
+from qpack.loaders.models.tokenizer.file_tokenizer import FileTokenizer
 from tests.support.commands import refusal, run, run_json
 from tests.support.language_models import FIXTURE, PROMPT, RECITED, TOKENS, write_model
 from .test_generate import ON_CPU, greedy
@@ -55,16 +54,15 @@ def continuation(path, text, count):
 def prefills(monkeypatch):
     """The length of each."""
     lengths = []
-    start = Decoder._start
+    prefill = TokenLoop._prefill
 
-    def noting(decoder, prompt):
-        run = decoder._step.run
-        with mock.patch.object(
-            decoder._step, "run", lambda ids: lengths.append(len(ids)) or run(ids)
-        ):
-            start(decoder, prompt)
+    def noting(loop, sequence, prompt, _):
+        totals = []
+        logits = prefill(loop, sequence, prompt, lambda _, total: totals.append(total))
+        lengths.append(totals[-1])
+        return logits
 
-    monkeypatch.setattr(Decoder, "_start", noting)
+    monkeypatch.setattr(TokenLoop, "_prefill", noting)
     return lengths
 
 
@@ -90,16 +88,15 @@ def test_a_template_may_rewrite_the_past(tmp_path, prefills):
 
 
 def test_ctrl_c_within_a_step_ends_the_reply_and_keeps_what_was_said(tmp_path, monkeypatch):
-    path, mlp, calls = talker(tmp_path), cpu_layers.run, []
+    path, end_step, calls = talker(tmp_path), caches.Sequence.end_step, []
 
     def interrupted(*args):
         calls.append(None)
-        if len(calls) == 5 * 2 * 3 + 4:
+        if len(calls) == 4:
             raise KeyboardInterrupt
-        return mlp(*args)
+        return end_step(*args)
 
-    # A step is five calls for each of two layers.
-    monkeypatch.setattr(cpu_layers, "run", interrupted)
+    monkeypatch.setattr(caches.Sequence, "end_step", interrupted)
     result = piped("a\nb\n", "chat", path, "-n", 6, *ON_CPU)
     first, second = result.stdout.splitlines()
     assert first == continuation(path, "u:a;a:", 3) and "Ctrl-C" in result.stderr
@@ -107,14 +104,14 @@ def test_ctrl_c_within_a_step_ends_the_reply_and_keeps_what_was_said(tmp_path, m
 
 
 def prompts_of(monkeypatch):
-    """The text of each prompt that reaches a decoder."""
-    texts, generate = [], Decoder.generate
+    """The text of each prompt that reaches the token loop."""
+    texts, generate = [], TokenLoop.generate
 
-    def noting(decoder, prompt, *others):
-        texts.append("".join(TOKENS[token] for token in prompt))
-        return generate(decoder, prompt, *others)
+    def noting(loop, request):
+        texts.append("".join(TOKENS[token] for token in request.prompt))
+        return generate(loop, request)
 
-    monkeypatch.setattr(Decoder, "generate", noting)
+    monkeypatch.setattr(TokenLoop, "generate", noting)
     return texts
 
 
@@ -281,48 +278,44 @@ def with_nan(*shape):
 
 @pytest.mark.parametrize("options", [[], ["--top-p", 0.9]], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(
-    "tensors, dtype, cause",
+    "tensors, activations, cause",
     [
-        ({"blk.0.ffn_norm.weight": with_nan(128)}, "float16", "'blk.0.ffn_norm.weight' holds NaN"),
-        ({"output.weight": with_nan(len(TOKENS), 128)}, "float32", "may be damaged"),
-        ({"blk.0.ffn_norm.weight": np.full(128, 1e3, np.float32)}, "float16", "--dtype bfloat16"),
+        ({"blk.0.ffn_norm.weight": with_nan(128)}, "exact", "'blk.0.ffn_norm.weight' holds NaN"),
+        ({"blk.0.ffn_norm.weight": with_nan(128)}, "int8", "'blk.0.ffn_norm.weight' holds NaN"),
+        ({"output.weight": with_nan(len(TOKENS), 128)}, "exact", "may be damaged"),
+        ({"blk.0.attn_norm.weight": np.full(128, 1e5, np.float32)}, "int8", "--activations exact"),
     ],
 )
-def test_logits_that_are_not_finite_are_an_error(tmp_path, tensors, dtype, cause, options):
+def test_logits_that_are_not_finite_are_an_error(tmp_path, tensors, activations, cause, options):
     path = write_model(
         tmp_path, tensors=tensors, metadata={"tokenizer.chat_template": TEMPLATE}
     ).path
-    arguments = (path, "-p", "a", "-n", 2, *options, *ON_CPU, "--dtype")
+    arguments = (path, "-p", "a", "-n", 2, *options, *ON_CPU, "--activations")
     for command in ("generate", "chat"):
-        message = refusal(command, *arguments, dtype)
+        message = refusal(command, *arguments, activations)
         assert "not finite" in message and cause in message
-    if "bfloat16" in cause:
-        run("generate", *arguments, "bfloat16")
+    if "exact" in cause:
+        run("generate", *arguments, "exact")
 
 
-def test_the_kernels_logits_are_watched_too(gpu, tmp_path):
-    tensors = {"output_norm.weight": with_nan(128)}
+@pytest.mark.parametrize(
+    "tensors, cause",
+    [
+        ({"output_norm.weight": with_nan(128)}, "'output_norm.weight' holds NaN"),
+        ({"blk.0.ffn_norm.weight": np.full(128, 1e3, np.float32)}, "--dtype bfloat16"),
+    ],
+)
+def test_a_gpus_logits_are_watched_too(gpu, tmp_path, tensors, cause):
     path = write_model(tmp_path, tensors=tensors, num_hidden_layers=1).path
-    assert "not finite" in refusal("generate", path, "-p", "a")
+    message = refusal("generate", path, "-p", "a")
+    assert "not finite" in message and cause in message
 
 
-@pytest.mark.parametrize("command", ["generate", "chat"])
-def test_no_memory_for_the_cache_is_an_error(monkeypatch, request, command):
-    if command == "chat":
-        request.getfixturevalue("torch_steps")
-    monkeypatch.setattr(CpuStep, "_empty_cache", lambda _, slots: np.zeros(slots << 50, np.uint8))
-    monkeypatch.setattr(kv_cache, "pad", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    assert "not enough memory for the KV cache" in refusal(command, FIXTURE, "-p", "a", *ON_CPU)
-
-
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_large_limit_costs_no_memory(tmp_path, name):
-    model, _ = from_pretrained(write_model(tmp_path, name).path, "cpu")
-    model.config.max_position_embeddings = 1 << 50
-    decoder = Decoder(model, 1 << 50, Sampling(seed=1))
-    assert next(decoder.generate([2], 1 << 50)) == next(
-        Decoder(model, 2, Sampling(seed=1)).generate([2], 1)
-    )
+@pytest.mark.parametrize("command, advice", [("generate", "lower -n"), ("chat", "lower --context")])
+def test_no_memory_for_the_cache_is_an_error(monkeypatch, command, advice):
+    monkeypatch.setattr(caches, "_grow", lambda *_: np.zeros(1 << 60, np.uint8))
+    message = refusal(command, FIXTURE, "-p", "a", *ON_CPU)
+    assert "not enough memory for the KV cache" in message and advice in message
 
 
 @pytest.mark.parametrize(
@@ -343,17 +336,45 @@ def test_a_template_that_runs_away_is_an_error(tmp_path, monkeypatch, template, 
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(tmp_path, monkeypatch):
     path, lengths = talker(tmp_path, max_position_embeddings=1 << 16), []
-    encode = PreTrainedTokenizerBase.encode
+    encode = FileTokenizer.encode
 
-    def noting(tokenizer, text, **options):
+    def noting(tokenizer, text, *options):
         lengths.append(len(text))
-        return encode(tokenizer, text, **options)
+        return encode(tokenizer, text, *options)
 
-    monkeypatch.setattr(PreTrainedTokenizerBase, "encode", noting)
+    monkeypatch.setattr(FileTokenizer, "encode", noting)
     for command in ("generate", "chat"):
         message = piped("ab " * 3_000_000, command, path, *ON_CPU, status=2).stderr
         assert "or more tokens leave no room in a context of 65,536" in message
     assert sum(lengths) < 500_000
     # This one has more characters than the context has tokens, and fits.
-    tokenizer = WrappedTokenizer(from_pretrained(path, "cpu")[1])
+    tokenizer = qpack.LLM(path, "cpu").tokenizer
     assert len(prompts.encode_prompt(tokenizer, "a" + " the" * 20_000, 20_002).ids) == 20_001
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_huge_input_is_refused_without_being_held(tmp_path, command):
+    path, size = talker(tmp_path), 40_000_000
+    huge = io.BytesIO(b"a" * size + b"\nb\n")
+
+    def run_on(stream, status):
+        tracemalloc.start()
+        try:
+            result = piped(stream, command, path, "-n", 2, *ON_CPU, status=status)
+            return result, tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    small, usual_peak = run_on(b"b\n", 0)
+    result, peak = run_on(huge, 2 if command == "generate" else 0)
+    assert "or more tokens leave no room" in result.stderr and peak < usual_peak + size // 4
+    assert result.stdout == (small.stdout if command == "chat" else "")
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_input_that_is_read_in_pieces_is_the_same_text(tmp_path, monkeypatch, command):
+    monkeypatch.setattr("qpack.cli.text_input.CHARACTERS_AT_ONCE", 2)
+    path, asked, text = talker(tmp_path), prompts_of(monkeypatch), "a é€ the"
+    piped(f"{text}\r\n".encode("utf-8-sig"), command, path, "-n", 1, *ON_CPU)
+    run(command, path, "-p", text, "-n", 1, *ON_CPU)
+    assert len(asked) == 2 and asked[0] == asked[1]

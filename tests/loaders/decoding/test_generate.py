@@ -2,7 +2,9 @@
 
 import itertools
 import sys
+from subprocess import DEVNULL
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,9 +18,13 @@ from qpack.bench.tokens import measure_generation
 from qpack.cli import loading
 from qpack.cli.output import replies
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import fused_step, generator, model_step
+from qpack.loaders.decoding import reply, runner
+from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.decoding.token_loop import TokenLoop
+from qpack.loaders.decoding.torch_steps import fused_step, model_step
 from qpack.loaders.decoding.torch_steps.capture import THROUGH_THE_HOST
 from qpack.loaders.decoding.torch_steps.decoder import Decoder
+from qpack.loaders.engine.engine import Engine
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, TOP_K
 from tests.support.commands import finish, refusal, run, run_json, start
 from tests.support.language_models import (
@@ -30,6 +36,7 @@ from tests.support.language_models import (
     paths_of,
     write_model,
 )
+from tests.support.tiny_architectures import tiny_file
 
 ON_CPU = ("--device", "cpu")
 SOME = IDS[0, :7].tolist()
@@ -50,9 +57,7 @@ def greedy(model, prompt, count):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
-def test_the_decoder_gives_greedy_tokens_for_one_text_after_another(
-    torch_steps, tmp_path, monkeypatch, name
-):
+def test_the_decoder_gives_greedy_tokens_for_one_text_after_another(tmp_path, monkeypatch, name):
     monkeypatch.setattr(model_step, "PREFILL_TOKENS", 3)
     monkeypatch.setattr(fused_step, "FUSED_PREFILL_TOKENS", 3)
     written = write_model(tmp_path, name)
@@ -99,7 +104,7 @@ class Recording(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
-def test_a_recorded_step_replays_without_the_host(torch_steps, tmp_path, name):
+def test_a_recorded_step_replays_without_the_host(tmp_path, name):
     written = write_model(tmp_path, name)
     decoder = Decoder(on_cpu(written.path)[0], 40)
     next(decoder.generate(SOME, 1))
@@ -110,6 +115,17 @@ def test_a_recorded_step_replays_without_the_host(torch_steps, tmp_path, name):
     assert sum(name.endswith("matmul") for name in recording.names) == 2 * 4
     decoder.step = recording.replay
     assert list(decoder.generate(SOME, 12)) == greedy(written.reference, SOME, 12)
+
+
+def test_a_recorded_step_keeps_the_penalty_up_to_date(tmp_path):
+    decoder = Decoder(
+        on_cpu(write_model(tmp_path).path)[0], 40, Sampling(0.0, repetition_penalty=2.0)
+    )
+    expected = list(decoder.generate(SOME, 12))
+    with Recording() as recording:
+        decoder.step()
+    decoder.step = recording.replay
+    assert list(decoder.generate(SOME, 12)) == expected
 
 
 def test_the_decoder_runs_the_kernels_with_a_fused_argmax(gpu):
@@ -131,15 +147,15 @@ def test_generate_prints_the_text_and_its_timings():
 
 
 def test_generate_shows_each_piece_before_making_the_next(monkeypatch):
-    events, step = [], Decoder.step
+    events, step = [], Engine.logits
     monkeypatch.setattr(replies, "say_piece", lambda text, dim=False: events.append(text))
-    monkeypatch.setattr(Decoder, "step", lambda self: (events.append(None), step(self)))
+    monkeypatch.setattr(Engine, "logits", lambda *args: events.append(None) or step(*args))
     run("generate", FIXTURE, "-p", PROMPT, "-n", 2, *ON_CPU)
-    assert events == [PROMPT, ",", None, " and", "\n"]
+    assert events == [None, PROMPT, ",", None, " and", "\n"]
 
 
 def test_generate_reports_in_json(monkeypatch):
-    for module in (loading, generator):
+    for module in (loading, reply):
         monkeypatch.setattr(
             module, "time", SimpleNamespace(perf_counter=itertools.count().__next__)
         )
@@ -153,7 +169,7 @@ def test_generate_reports_in_json(monkeypatch):
         "tokens": tokenizer.encode(", and", add_special_tokens=False),
         "text": ", and",
         "stopped_by": "token limit",
-        "load_seconds": 1,
+        "load_seconds": 2,
         "prompt_seconds": 1,
         "tokens_per_second": 1,
         "cuda_graph": False,
@@ -178,7 +194,8 @@ def test_generate_takes_a_source_a_tokenizer_a_dtype_and_a_chat(tmp_path):
     tokenizer.save_pretrained(tmp_path / "words")
     options = ["--source", FIXTURE, "--tokenizer", tmp_path / "words", "--dtype", "bfloat16"]
     result = run("generate", path, "-p", PROMPT.removeprefix("My "), "--chat", *options, *ON_CPU)
-    assert result.stdout == f"{RECITED}\n" and "bfloat16" in result.stderr
+    assert result.stdout == f"{RECITED}\n" and "(float32; " in result.stderr
+    assert "--dtype bfloat16 changes nothing on the CPU, where qpack computes in" in result.stderr
 
 
 def test_generate_starts_an_empty_prompt_at_bos_and_ends_with_the_context(tmp_path):
@@ -191,7 +208,7 @@ def test_generate_starts_an_empty_prompt_at_bos_and_ends_with_the_context(tmp_pa
 def test_generated_text_cannot_drive_a_terminal(monkeypatch):
     text = "\x1b[2J\r\x9b\x07\tnaïve\n"
     tokens = on_cpu(FIXTURE)[1].encode(text, add_special_tokens=False)
-    monkeypatch.setattr(Decoder, "generate", lambda *_: iter(tokens))
+    monkeypatch.setattr(TokenLoop, "generate", lambda *_: iter(tokens))
     arguments = ("generate", FIXTURE, "-p", "\x08", *ON_CPU)
     assert run(*arguments).stdout == "\\x08\\x1b[2J\\r\\x9b\\x07\tnaïve\n\n"
     assert run_json(*arguments)["text"] == text
@@ -214,19 +231,66 @@ def test_generate_refuses_in_one_line(tmp_path, metadata, options, message):
     assert message in refusal("generate", path, *ON_CPU, *options)
 
 
-def test_generate_reports_a_full_gpu(monkeypatch):
+def test_generate_reports_a_full_gpu(gpu, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(Decoder, "generate", full)
-    assert "lower -n" in refusal("generate", FIXTURE, "-p", "a", *ON_CPU)
+    assert "lower -n" in refusal("generate", FIXTURE, "-p", "a", "--device", "cuda")
 
 
-def test_without_torch_generate_names_the_extra_and_help_still_works():
-    prelude = "import sys; sys.modules['torch'] = None"
-    result = finish(start("generate", FIXTURE, "-p", "a", prelude=prelude))
-    assert result.returncode == 2 and "qpack generate needs torch" in result.stderr
-    assert finish(start("generate", "--help", prelude=prelude)).returncode == 0
+_LIST_IMPORTS = """
+import atexit, sys
+atexit.register(lambda: print(*sys.modules, file=sys.stderr))
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("generate", "-p", PROMPT),
+        ("chat", "-p", "Every morning"),
+        ("eval", FIXTURE, "--text", __file__, "--context", 256),
+    ],
+    ids=lambda words: words[0],
+)
+def test_the_cpu_imports_only_what_it_needs(words):
+    process = start(words[0], FIXTURE, *words[1:], *ON_CPU, prelude=_LIST_IMPORTS, stdin=DEVNULL)
+    result = finish(process)
+    modules = set(result.stderr.splitlines()[-1].split())
+    assert result.returncode == 0 and "qpack.loaders.engine.engine" in modules
+    assert not modules & {"torch", "transformers", "huggingface_hub", "prompt_toolkit"}
+
+
+def test_without_torch_a_gpu_names_the_extra_and_auto_takes_the_cpu(gpu, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        patch.setattr(runner, "list_cards", lambda: ["a card"])
+        message = refusal("generate", FIXTURE, "-p", "a", "--device", "cuda")
+        said = run("generate", FIXTURE, "-p", "a", "-n", 1).stderr
+    assert "on a GPU needs transformers" in message and "hf extra" in message
+    assert "warning: using the CPU, since generating text on a GPU needs" in said
+
+
+def test_generate_needs_no_thread():
+    prelude = "import threading; threading.stack_size(1 << 46)"
+    result = finish(
+        start("generate", FIXTURE, "-p", PROMPT, "--threads", 1, *ON_CPU, prelude=prelude)
+    )
+    assert result.stdout == f"{PROMPT}{RECITED}\n"
+
+
+def test_generate_takes_long_ropes_factors_for_the_tokens_that_it_needs():
+    path = tiny_file("phi3")
+
+    def room_for_a_reply(count):
+        words = ("generate", path, "-p", "Some words", "-n", count, *ON_CPU)
+        with mock.patch.object(TokenLoop, "generate", autospec=True) as generate:
+            generate.return_value = iter([2])
+            prompt = run_json(*words)["prompt_tokens"]
+        return generate.call_args.args[0]._engine.context - len(prompt)
+
+    assert (room_for_a_reply(3), room_for_a_reply(600)) == (3, 600)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

@@ -1,18 +1,25 @@
 """`qpack.hf.Generator`."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
 import peft
 import pytest
 import torch
+from peft.utils.hotswap import hotswap_adapter
 
 import qpack
 from qpack.hf import Generator, from_pretrained
-from qpack.loaders.decoding.sampling import Sampling
-from qpack.loaders.decoding.torch_steps.decoder import Decoder
-from tests.support.gpus import cuda_device
-from tests.support.language_models import FIXTURE, PROMPT, RECITED
-from .test_chat import prefills, talker  # noqa: F401
-from .test_generate import SOME, Recording
+from qpack.loaders.decoding import generator as generator_module
+from qpack.loaders.hf.rotary import fixed_context
+from tests.support.interrupts import interrupt_everywhere
+from tests.support.language_models import FIXTURE, IDS, PROMPT, RECITED, logits_of
+from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
+from .test_chat import talker
+from .test_generate import greedy
 
+TEXT = IDS.flatten().tolist()
 HELLO = [{"role": "user", "content": "b"}]
 
 
@@ -32,6 +39,31 @@ def by_transformers(model, tokenizer, text, count, **options):
     return tokenizer.decode(output[0, ids.shape[1] :])
 
 
+def tokens_of(generator, prompt=TEXT[:20], count=8, **options):
+    reply = generator.stream(prompt, count, **options)
+    list(reply)
+    return reply.tokens
+
+
+def prefilled(generator, prompt, count=3):
+    """The reply's tokens, and how many of the prompt's had to run."""
+    totals = []
+    tokens = tokens_of(generator, prompt, count, progress=lambda _, total: totals.append(total))
+    return tokens, totals[-1]
+
+
+def never_stopping(name):
+    model, tokenizer = from_pretrained(tiny_file(name), "cpu")
+    model.generation_config.update(eos_token_id=None, suppress_tokens=None)
+    return model, tokenizer
+
+
+def with_lora(model, seed=0):
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
+    return peft.get_peft_model(model, config).eval()
+
+
 def test_it_streams_a_continuation():
     generator = Generator(*from_pretrained(FIXTURE, "cpu"))
     reply = generator.stream(PROMPT)
@@ -41,12 +73,17 @@ def test_it_streams_a_continuation():
     assert list(generator.stream(PROMPT, max_new_tokens=0)) == []
 
 
-def test_a_call_prefills_only_what_is_new(loaded, prefills):  # noqa: F811
-    generator = Generator(*loaded)
-    first = generator.stream(HELLO, max_new_tokens=4)
+def test_a_call_prefills_only_what_is_new(loaded):
+    generator, prefills = Generator(*loaded), []
+
+    def note(done, total):
+        if done == total:
+            prefills.append(total)
+
+    first = generator.stream(HELLO, max_new_tokens=4, progress=note)
     assert "".join(first) == by_transformers(*loaded, "u:b;a:", 4)
     messages = [*HELLO, first.message, *HELLO]
-    second = "".join(generator.stream(messages, 4, repetition_penalty=2))
+    second = "".join(generator.stream(messages, 4, repetition_penalty=2, progress=note))
     assert second == by_transformers(
         *loaded, f"u:b;a:{first.text};u:b;a:", 4, repetition_penalty=2.0
     )
@@ -60,15 +97,6 @@ def test_the_repetition_penalty_is_transformers(loaded, penalty):
         found = "".join(generator.stream(text, 20, repetition_penalty=penalty))
         assert found == by_transformers(*loaded, text, 20, repetition_penalty=penalty)
     assert found != "".join(generator.stream("zz", 20))
-
-
-def test_a_recorded_step_keeps_the_penalty_up_to_date(torch_steps, loaded):
-    decoder = Decoder(loaded[0], 40, Sampling(0.0, repetition_penalty=2.0))
-    expected = list(decoder.generate(SOME, 12))
-    with Recording() as recording:
-        decoder.step()
-    decoder.step = recording.replay
-    assert list(decoder.generate(SOME, 12)) == expected
 
 
 def test_sampling_defaults_to_the_generation_config(loaded):
@@ -143,13 +171,153 @@ def test_bad_arguments_are_named(loaded):
         assert Generator(*loaded, context=65).context == 64
 
 
-@pytest.mark.skipif(not cuda_device(), reason="needs a GPU or the stand-in runtime")
-@pytest.mark.kernel
-def test_the_graph_follows_a_change_of_sampling(tmp_path):
+@pytest.mark.parametrize("name", DENSE_AND_MOE + HYBRIDS)
+def test_a_kept_cache_gives_the_tokens_of_no_cache(name, monkeypatch):
+    monkeypatch.setattr(generator_module, "_PREFILL_TOKENS", 7)
+    model, tokenizer = never_stopping(name)
+    generator = Generator(model, tokenizer, context=80)
+
+    def turn(prompt):
+        tokens, count = prefilled(generator, prompt)
+        assert tokens == greedy(model, prompt, 3)
+        return prompt + tokens, count
+
+    text, _ = turn(TEXT[:20])
+    text, count = turn(text + TEXT[20:38])
+    assert count == 1 + 18
+    # The reply is rewritten, which a window or a recurrent state follows from its checkpoint.
+    text, count = turn([*text[:40], 2, 2])
+    assert count == (42 - 25 if generator._kept._forgetful else 2)
+    assert turn([2, *text])[1] == 1 + len(text)
+
+
+def hotswap(model, path, folder):
+    with_lora(from_pretrained(path, "cpu")[0], 1).save_pretrained(
+        folder, save_embedding_layers=False
+    )
+    hotswap_adapter(model, str(folder), "default", torch_device="cpu")
+
+
+def fused_step(model, *_):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model(IDS, labels=IDS).loss.backward()
+    torch.optim.AdamW(trained, lr=0.1, fused=True).step()
+
+
+def first_layer(model):
+    return model.get_base_model().model.layers[0]
+
+
+def replace_forward(model, *_):
+    first_layer(model).mlp.forward = torch.neg
+
+
+CHANGES = {
+    "hotswap": hotswap,
+    "fused optimizer": fused_step,
+    "data": lambda model, *_: first_layer(model).input_layernorm.weight.data.mul_(-2),
+    "buffer": lambda model, *_: model.get_base_model().model.rotary_emb.inv_freq.data.mul_(5),
+    "attribute": lambda model, *_: setattr(first_layer(model).self_attn, "scaling", -1.0),
+    "scale": lambda model, *_: first_layer(model).self_attn.v_proj.set_scale("default", -1),
+    "hook": lambda model, *_: first_layer(model).mlp.register_forward_hook(lambda *args: -args[2]),
+    "forward": replace_forward,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_kept_cache_follows_any_change_to_the_model(loaded, path, tmp_path, change):
+    model = with_lora(loaded[0])
+    generator = Generator(model, loaded[1])
+    before, _ = prefilled(generator, TEXT[:20], 8)
+    assert prefilled(generator, TEXT[:20], 8) == (before, 1)
+    CHANGES[change](model, path, tmp_path)
+    expected = greedy(model, TEXT[:20], 8)
+    assert prefilled(generator, TEXT[:20], 8) == (expected, 20) and expected != before
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_may_have_a_state_of_its_own(loaded, is_global):
+    model, factor = loaded[0], 1
+    mlp = model.model.layers[0].mlp
+
+    def steer(module, _, output):
+        return factor * output if module is mlp else None
+
+    everywhere = torch.nn.modules.module.register_module_forward_hook
+    with (everywhere if is_global else mlp.register_forward_hook)(steer):
+        generator = Generator(*loaded)
+        before, factor = tokens_of(generator), -3
+        assert tokens_of(generator) == greedy(model, TEXT[:20], 8) != before
+
+
+def test_a_change_that_lasts_for_part_of_a_stream_leaves_no_trace(loaded):
+    model = with_lora(loaded[0])
+    generator = Generator(model, loaded[1])
+    next(reply := generator.stream(TEXT[:4], 12))
+    with model.disable_adapter():
+        list(reply)
+    text = TEXT[:4] + reply.tokens
+    assert prefilled(generator, text) == (greedy(model, text, 3), len(text))
+
+
+def test_hooks_on_the_body_and_on_the_logits_count(loaded):
+    def negate(_, __, outputs):
+        outputs.last_hidden_state = -outputs.last_hidden_state
+
+    model, plain = loaded[0], tokens_of(Generator(*loaded))
+
+    def bar(_, __, logits):
+        return logits.index_fill(-1, torch.tensor(plain[0]), -torch.inf)
+
+    for module, hook in [(model.model, negate), (model.lm_head, bar)]:
+        with module.register_forward_hook(hook):
+            assert tokens_of(Generator(*loaded)) == greedy(model, TEXT[:20], 8) != plain
+    with (
+        model.lm_head.register_forward_hook(lambda *args: args[2] * torch.nan),
+        pytest.raises(qpack.QpackError, match="not finite"),
+    ):
+        tokens_of(Generator(*loaded))
+
+
+def test_threads_may_share_a_model_with_long_rope():
+    model, tokenizer = never_stopping("phi3")
+    contexts, before = [64, 1024], logits_of(model)
+    expected = []
+    for context in contexts:
+        with fixed_context(model, context):
+            expected.append(greedy(model, TEXT, 3))
+    assert expected[0] != expected[1]
+    # Steps that could overlap would meet here.
+    meeting, met = threading.Barrier(2), []
+
+    def meet(*_):
+        with suppress(threading.BrokenBarrierError):
+            met.append(meeting.wait(0.5))
+
+    def answer(context):
+        return tokens_of(Generator(model, tokenizer, context=context), TEXT, 3)
+
+    with model.model.embed_tokens.register_forward_pre_hook(meet), ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(answer, contexts)) == expected and not met
+    assert logits_of(model).equal(before)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "lfm2"])
+def test_ctrl_c_at_any_call_leaves_it_right(name):
+    model, tokenizer = never_stopping(name)
+    generator = Generator(model, tokenizer, context=80)
+    first, second = TEXT[:24], TEXT[:20] + TEXT[28:]
+    expected = greedy(model, second, 2)
+    for interrupting in interrupt_everywhere("qpack.loaders.decoding.generator"):
+        tokens_of(generator, first, 1)
+        with interrupting:
+            tokens_of(generator, second, 2)
+        assert tokens_of(generator, second, 2) == expected
+
+
+def test_a_gpu_gives_the_cpus_text(gpu, tmp_path):
     path = talker(tmp_path, num_hidden_layers=1)
-    on_gpu, on_cpu = (Generator(*from_pretrained(path, one)) for one in ("cuda", "cpu"))
-    texts = set()
-    for options in ({}, {"repetition_penalty": 0.01}):
-        texts.add(text := "".join(on_gpu.stream("abc", 3, **options)))
-        assert text == "".join(on_cpu.stream("abc", 3, **options)) and on_gpu._replays_graph
-    assert len(texts) == 2
+    on_gpu, on_cpu = (Generator(*from_pretrained(path, device)) for device in ("cuda", "cpu"))
+    first = tokens_of(on_cpu, TEXT[:3], 2)
+    assert tokens_of(on_gpu, TEXT[:3], 2) == first
+    assert prefilled(on_gpu, TEXT[:4], 1) == prefilled(on_cpu, TEXT[:4], 1)

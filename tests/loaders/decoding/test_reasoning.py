@@ -5,9 +5,9 @@ import json
 import pytest
 
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.generator import Reply
 from qpack.loaders.decoding.prompts import Prompt
-from qpack.loaders.decoding.torch_steps.decoder import Decoder
+from qpack.loaders.decoding.reply import Reply
+from qpack.loaders.decoding.token_loop import TokenLoop
 from tests.support.commands import run, run_json
 from tests.support.language_models import TOKENS, write_model
 from tests.support.vocabularies import CONTROL, byte_level, own_tokenizer_of, sentencepiece
@@ -82,11 +82,11 @@ def test_the_commands_mark_reasoning_and_give_it_back_apart(tmp_path, monkeypatc
     ).path
     tokenizer = from_pretrained(path, "cpu")[1]
 
-    def recite(_, prompt, *__):
-        asked.append(json.loads(tokenizer.decode(prompt)))
+    def recite(_, request):
+        asked.append(json.loads(tokenizer.decode(request.prompt)))
         return iter(tokenizer.encode(f"{TWO_CHANNELS}<|return|>"))
 
-    monkeypatch.setattr(Decoder, "generate", recite)
+    monkeypatch.setattr(TokenLoop, "generate", recite)
     shown = "<think>\na b\n</think>\n\nc\n"
     assert piped("1\n2\n", "chat", path, *ON_CPU).stdout == shown * 2
     fields = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], "a b")

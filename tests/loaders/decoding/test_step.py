@@ -1,18 +1,17 @@
-"""The fused decode step, its cache, and sampling."""
+"""A GPU's fused decode step, its cache, and its sampler."""
 
-from collections import Counter
 
 import pytest
 import torch
-import transformers
 
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import kv_cache
-from qpack.loaders.decoding.sampling import Sampler, Sampling
+from qpack.loaders.decoding import sampling
+from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.decoding.torch_steps import kv_cache
 from qpack.loaders.decoding.torch_steps.decoder import Decoder
+from qpack.loaders.decoding.torch_steps.sampler import Sampler
 from qpack.loaders.hf import attention
-from tests.support.commands import run, run_json
-from tests.support.language_models import FIXTURE, IDS, logits_of, mean_divergence, write_model
+from tests.support.language_models import IDS, logits_of, mean_divergence, write_model
 from .test_generate import SOME, greedy
 
 LOGITS = torch.tensor([[0.3, 2.0, -1.0, 1.5, 0.9, -torch.inf, 1.1]])
@@ -40,7 +39,7 @@ def test_attention_reads_at_most_twice_the_live_length():
         assert live <= kv_cache.cache_length(live) <= max(2 * live, 256)
 
 
-def test_the_cache_grows_with_the_text_whatever_the_limit(torch_steps, tmp_path, monkeypatch):
+def test_the_cache_grows_with_the_text_whatever_the_limit(tmp_path, monkeypatch):
     written = write_model(tmp_path, max_position_embeddings=100_000, num_hidden_layers=1)
     attend, calls = attention.scaled_dot_product_attention, []
 
@@ -59,41 +58,12 @@ def test_the_cache_grows_with_the_text_whatever_the_limit(torch_steps, tmp_path,
 @pytest.mark.parametrize(
     "options",
     [{"temperature": 0.7}, {"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.3},
-     {"temperature": 2.0, "top_k": 5, "top_p": 0.8, "min_p": 0.1}],
+     {"temperature": 2.0, "top_k": 5, "top_p": 0.8, "min_p": 0.1, "repetition_penalty": 1.5}],
 )  # fmt: skip
-def test_tokens_are_drawn_as_transformers_would(options):
-    config = transformers.GPT2Config(n_layer=0, n_embd=4, n_head=1, vocab_size=LOGITS.shape[1])
-    model = transformers.GPT2LMHeadModel(config)
-    model.lm_head.register_forward_hook(lambda *_: LOGITS[None])
-    asked = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True, "top_k": 0}
-    output = model.generate(
-        torch.tensor([[0]]), max_new_tokens=1, use_cache=False, pad_token_id=1, **asked | options
-    )
-    expected, draws = output.scores[0][0].softmax(-1), 2000
-    sampler = Sampler(Sampling(**options, seed=1), draws, torch.device("cpu"))
-    sampler.start()
-    found = Counter(int(sampler.choose(LOGITS, torch.tensor([at]))) for at in range(draws))
-    assert set(found) == set(expected.nonzero().flatten().tolist())
-    assert [found[i] / draws for i in range(len(expected))] == pytest.approx(expected, abs=0.035)
-
-
-def test_a_seed_repeats_a_text_and_no_seed_does_not(tmp_path):
-    path = write_model(tmp_path, metadata={"tokenizer.ggml.eos_token_id": None}).path
-
-    def tokens(*options):
-        return run_json("generate", path, "-p", "a", "-n", 12, "--device", "cpu", *options)[
-            "tokens"
-        ]
-
-    hot = ("--temperature", 2)
-    assert tokens(*hot, "--seed", 1) == tokens(*hot, "--seed", 1) != tokens(*hot, "--seed", 2)
-    assert tokens(*hot) != tokens(*hot)
-    assert tokens() == tokens("--top-k", 1) == tokens("--temperature", 0) == tokens("--min-p", 1)
-
-
-@pytest.mark.parametrize(
-    "option, value",
-    [("--temperature", -1), ("--temperature", "nan"), ("--top-p", 2), ("--top-k", -1)],
-)
-def test_bad_sampling_is_refused(option, value):
-    assert option in run("generate", FIXTURE, "-p", "a", option, value, status=2).stderr
+def test_a_seed_gives_the_tokens_of_the_cpus_sampler(options):
+    settings, prompt = Sampling(**options, seed=1), [1, 1, 4]
+    on_cpu = sampling.Sampler(settings, prompt)
+    sampler = Sampler(settings, 200, torch.device("cpu"), LOGITS.shape[1])
+    sampler.start(prompt)
+    found = [int(sampler.choose(LOGITS, torch.tensor([at]))) for at in range(len(prompt), 200)]
+    assert found == [on_cpu.choose(LOGITS[0].numpy().copy()) for _ in found] and len(set(found)) > 1

@@ -1,20 +1,22 @@
-"""`qpack chat` on a pseudo-terminal."""
+"""`qpack chat` and `qpack generate` on a pseudo-terminal."""
 
 import os
 import pty
 import select
 import signal
+from contextlib import suppress
 
 from tests.support.commands import start
+from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from .test_chat import talker
 from .test_generate import ON_CPU
 
 # It shows each prompt, and scripts each reply but that to "forever".
 PRELUDE = """
 import signal
-from qpack.loaders.decoding import generator
+from qpack.loaders.decoding import llm, reasoning
 signal.signal(signal.SIGINT, signal.default_int_handler)
-stream = generator.Generator.stream
+stream = llm.LLM.stream
 
 def showing(self, prompt, **options):
     print(f"PROMPT{prompt.chat!r}", flush=True)
@@ -22,10 +24,10 @@ def showing(self, prompt, **options):
         return stream(self, prompt, **options)
     reply = stream(self, prompt, **options | {"max_new_tokens": 2})
     list(reply._pieces)
-    reply._pieces = iter([generator.ReplyText("hm", True), generator.ReplyText("OK")])
+    reply._pieces = iter([reasoning.ReplyText("hm", True), reasoning.ReplyText("OK")])
     return reply
 
-generator.Generator.stream = showing
+llm.LLM.stream = showing
 """
 PASTE_ON, LEFT = "\x1b[?2004h", "\x1b[D"
 
@@ -72,3 +74,21 @@ def test_a_session(tmp_path):
     finally:
         process.kill()
         os.close(ours)
+
+
+def test_a_long_load_and_a_long_prefill_show_bars_that_go_before_the_text():
+    prelude = "from qpack.cli.output import progress; progress._SECONDS_BEFORE_A_BAR = 0"
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    words = ("generate", FIXTURE, "-p", PROMPT, *ON_CPU)
+    process = start(*words, prelude=prelude, env={"TERM": "xterm", "COLUMNS": "200"}, **streams)
+    os.close(theirs)
+    shown = b""
+    # Linux reports the end of a pseudo-terminal as an error.
+    with suppress(OSError), open(ours, "rb", buffering=0) as screen:
+        while chunk := screen.read(4096):
+            shown += chunk
+    assert process.wait(120) == 0
+    before, after = shown.decode().split(PROMPT + RECITED)
+    assert f"Loading {FIXTURE}" in before and "Reading the prompt" in before
+    assert "\x1b" not in after

@@ -6,8 +6,8 @@ import torch
 import qpack
 from qpack.bench.whole_model import opened, write_seed_model
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import kv_cache
 from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.decoding.torch_steps import kv_cache
 from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.torch import Embedding, Linear
 from tests.standin.machine import machine
