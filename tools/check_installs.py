@@ -1,9 +1,11 @@
-"""Resolve each documented install with pip, and fail unless it comes to a single CUDA.
+"""Check the documented installs. It needs the package index.
 
-It installs nothing, but needs the package index.
+Each one for a GPU must resolve to a single CUDA. The plain one is made in a fresh environment,
+from a wheel and from a git URL of the last commit. It must be small, and chat without torch.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +16,10 @@ ROOT = Path(__file__).parents[1]
 INSTALLS = {"cuda12": 12, "cuda12,hf": 12, "cuda13": 13, "cuda13,hf": 13}
 # Where the development environment's torch is on offer, it would hide the one that users get.
 _CONSTRAINT = "torch!=2.13.0+cpu"
+MOST_PLAIN_BYTES = 250_000_000
+_MODEL = ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"
+_QUESTION = "Every morning"
+_ANSWER = " the baker opens the shop"
 
 
 def resolve(extras: str) -> list[dict[str, object]]:
@@ -32,8 +38,8 @@ def cuda_versions(packages: list[dict[str, object]]) -> set[int]:
     return set(map(int, re.findall(pattern, labels)))
 
 
-def main() -> bool:
-    failed = False
+def check_gpu_installs() -> bool:
+    are_right = True
     for extras, wanted in INSTALLS.items():
         packages = resolve(extras)
         found, names = cuda_versions(packages), {str(package["name"]) for package in packages}
@@ -42,8 +48,63 @@ def main() -> bool:
         print(
             f"{'ok' if is_right else 'WRONG':<6}.[{extras}]: CUDA {sorted(found)}", *torch, sep=""
         )
-        failed |= not is_right
-    return failed
+        are_right &= is_right
+    return are_right
+
+
+def check_plain_install(origin: str) -> bool:
+    """`origin` is "wheel" or "git"."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        programs = _install_plain(origin, folder)
+        size = sum(path.lstat().st_size for path in programs.parent.rglob("*") if path.is_file())
+        chat = [programs / "qpack", "chat", "model.qpack", "--device", "cpu", "-p", _QUESTION]
+        _run([programs / "qpack", "convert", _MODEL, "-o", "model.qpack"], folder)
+        done = _run(chat, folder, PYTHONPROFILEIMPORTTIME="1")
+    imported = set(re.findall(r"(?m)^import time:.*\| +(\w+)", done.stderr))
+    faults = [f"it imports {name}" for name in sorted(imported & {"torch", "transformers"})]
+    if "qpack" not in imported:
+        faults.append("its imports were not listed")
+    if size >= MOST_PLAIN_BYTES:
+        faults.append(f"it must be under {MOST_PLAIN_BYTES / 1e6:.0f} MB")
+    if not done.stdout.startswith(_ANSWER):
+        faults.append(f"it answers {done.stdout!r}")
+    verdict = "WRONG" if faults else "ok"
+    print(f"{verdict:<6}plain, from {origin}: {size / 1e6:.0f} MB", *faults, sep="; ")
+    return not faults
+
+
+def _install_plain(origin: str, folder: Path) -> Path:
+    """Install into a new environment, and return the folder of its programs."""
+    programs = folder / "venv" / "bin"
+    _run([sys.executable, "-m", "venv", programs.parent], folder)
+    source: object = f"git+{ROOT.as_uri()}"
+    if origin == "wheel":
+        # A build in the checkout itself would leave files there, and reuse stale ones.
+        _run(["git", "clone", "-q", ROOT, "clone"], folder)
+        _run([programs / "pip", "wheel", "-q", "--no-deps", "./clone"], folder)
+        (source,) = folder.glob("*.whl")
+    _run([programs / "pip", "install", "-q", source], folder)
+    return programs
+
+
+def _run(
+    command: list[object], folder: Path, **settings: str
+) -> "subprocess.CompletedProcess[str]":
+    """Run a command that cannot see the checkout's modules."""
+    words = [str(word) for word in command]
+    environment = os.environ | {"PYTHONPATH": ""} | settings
+    done = subprocess.run(
+        words, cwd=folder, env=environment, input="", capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(words)} failed: {done.stderr[-2000:]}")
+    return done
+
+
+def main() -> bool:
+    """Whether any install is wrong."""
+    return not all([check_plain_install("wheel"), check_plain_install("git"), check_gpu_installs()])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 # The code of these packages keeps its state in modules' attributes and tensors.
-_KNOWN_PACKAGES = {"torch", "transformers", "peft", "qpack"}
+_KNOWN_PACKAGES = {"torch", "transformers", "kernels", "peft", "qpack"}
 # The attributes of every module that have no bearing on a forward pass, or are seen otherwise.
 _SKIPPED = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"} | {
     "generation_config"

@@ -23,6 +23,8 @@ assert all(kernel.name in kernel.source for kernel in listing.all_kernels())
 qpack.convert(sys.argv[2], "m.qpack")
 weight = qpack.load("m.qpack", "cpu")["blk.0.ffn_up.weight"]
 assert weight.path == "packed" and weight.matmul(numpy.ones(weight.shape[1], "float32")).any()
+reply = qpack.LLM("m.qpack", "cpu").generate([{"role": "user", "content": "Every morning"}])
+assert reply.text.startswith(" the baker opens the shop")
 """
 
 

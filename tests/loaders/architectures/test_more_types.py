@@ -18,6 +18,15 @@ pytestmark = pytest.mark.torch
 PROMPT = [40, 7, 99, 12, 3]
 
 
+def assert_runs_as(expected, tiny, model, path):
+    """In transformers, in a GPU's decode step, and in the engine."""
+    llm = qpack.LLM(path, "cpu", context=256)
+    for logits in (logits_of(model, tiny.ids)[0].numpy(), llm.logits(tiny.ids[0].tolist())):
+        assert relative_error(logits[-1], expected) < tiny.tolerance
+    tokens = assert_decodes(model, *watched(model, 16), PROMPT, 3)
+    assert llm.generate(PROMPT, 3).tokens == tokens
+
+
 @pytest.mark.parametrize(
     ("name", "pattern"),
     [*IN_NVFP4.values(), ("other/gemma4_text", LAYERS)],
@@ -27,9 +36,7 @@ def test_second_scales_in_the_model_and_in_decoding(tmp_path, name, pattern):
     tiny = Tiny(name)
     path, expanded = in_nvfp4(tiny, tmp_path, pattern)
     model, _ = from_pretrained(path, "cpu")
-    found = logits_of(model, tiny.ids)[0, -1].numpy()
-    assert relative_error(found, tiny.ask_llama_cpp(expanded)) < tiny.tolerance
-    assert_decodes(model, *watched(model, 16), PROMPT, 3)
+    assert_runs_as(tiny.ask_llama_cpp(expanded), tiny, model, path)
 
 
 def test_second_scales_do_not_overflow_float16_on_a_gpu(tmp_path, gpu):
@@ -78,6 +85,4 @@ def test_q1_0_is_decoded_as_by_llama_cpp(tmp_path):
     assert (weight.type, weight.path) == ("Q1_0", "raw")
     assert np.array_equal(weight.dequantize(), theirs)
     assert np.array_equal(Blocks("Q1_0", weight.raw_blocks()).values, theirs)
-    found = logits_of(model, tiny.ids)[0, -1].numpy()
-    assert relative_error(found, tiny.ask_llama_cpp(expanded)) < tiny.tolerance
-    assert_decodes(model, *watched(model, 16), PROMPT, 3)
+    assert_runs_as(tiny.ask_llama_cpp(expanded), tiny, model, path)

@@ -134,6 +134,9 @@ def test_a_form_has_the_logits_of_the_usual_file(tmp_path, case):
     model, _ = from_pretrained(path, "cpu")
     assert tiny.error(logits_of(model, tiny.ids)[0, -1], "F32") < tiny.tolerance
     assert not set(ENCODERS) & set(model.qpack)
+    llm = qpack.LLM(path, "cpu", context=256)
+    assert tiny.error(llm.logits(tiny.ids[0].tolist())[-1], "F32") < tiny.tolerance
+    assert not set(ENCODERS) & {tensor.name for tensor in llm.report.tensors}
     assert run_json("inspect", path)["servable"] is True
 
 
@@ -149,8 +152,10 @@ def test_a_form_has_the_logits_of_the_usual_file(tmp_path, case):
 def test_a_form_that_differs_otherwise_is_refused(
     tmp_path, name, architecture, keys, change, cause
 ):
-    with pytest.raises(qpack.QpackError, match=f"a form of Ollama's .*{cause}"):
-        from_pretrained(changed(Tiny(name), tmp_path, architecture, keys, change), "cpu")
+    path = changed(Tiny(name), tmp_path, architecture, keys, change)
+    for load in (from_pretrained, qpack.LLM):
+        with pytest.raises(qpack.QpackError, match=f"a form of Ollama's .*{cause}"):
+            load(path, "cpu")
 
 
 def translated(architecture, keys, tensors=None):

@@ -17,8 +17,19 @@ from tests.support.products import relative_error
 MXFP4 = gguf.GGMLQuantizationType.MXFP4
 
 
-def last_logits(tiny, path):
-    return logits_of(from_pretrained(path, "cpu")[0], tiny.ids)[0, -1]
+def by_transformers(tiny, path):
+    return logits_of(from_pretrained(path, "cpu")[0], tiny.ids)[0, -1].numpy()
+
+
+def by_the_engine(tiny, path):
+    """llama.cpp gave its answers in a context of 256."""
+    with qpack.LLM(path, "cpu", context=256) as llm:
+        return llm.logits(tiny.ids[0].tolist())[-1]
+
+
+@pytest.fixture(params=[by_transformers, by_the_engine], ids=["transformers", "engine"])
+def last_logits(request):
+    return request.param
 
 
 def layers_with(tensors, name):
@@ -113,7 +124,7 @@ SAME_MODEL = {
 
 
 @pytest.mark.parametrize("case", SAME_MODEL)
-def test_another_layout_of_the_same_model_has_its_logits(tmp_path, case):
+def test_another_layout_of_the_same_model_has_its_logits(tmp_path, last_logits, case):
     name, keys, change = SAME_MODEL[case]
     tiny = Tiny(name)
     path = tiny.changed(tmp_path, keys, change)
@@ -135,10 +146,13 @@ def test_layers_that_predict_further_tokens_are_not_loaded(tmp_path, name):
     model, _ = from_pretrained(path, "cpu")
     assert tiny.error(logits_of(model, tiny.ids)[0, -1], "F32") < tiny.tolerance
     assert not [key for key in model.qpack if key.startswith(f"blk.{layers}.")]
+    assert tiny.error(by_the_engine(tiny, path), "F32") < tiny.tolerance
 
 
 @pytest.mark.parametrize("holds_it", [False, True])
-def test_an_mtp_layer_that_is_declared_but_not_counted_costs_no_real_one(tmp_path, holds_it):
+def test_an_mtp_layer_that_is_declared_but_not_counted_costs_no_real_one(
+    tmp_path, last_logits, holds_it
+):
     tiny = Tiny("other/glm4_moe")
     names = ["blk.2.nextn.eh_proj.weight", "blk.2.attn_norm.weight"] * holds_it
     added = dict.fromkeys(names, np.ones(64, np.float32))
@@ -147,7 +161,7 @@ def test_an_mtp_layer_that_is_declared_but_not_counted_costs_no_real_one(tmp_pat
         assert tiny.error(last_logits(tiny, path), "F32") < tiny.tolerance
 
 
-def test_an_mtp_layer_that_is_counted_may_have_been_removed(tmp_path):
+def test_an_mtp_layer_that_is_counted_may_have_been_removed(tmp_path, last_logits):
     tiny = Tiny("other/glm4_moe")
     path = tiny.changed(tmp_path, {"block_count": 3, "nextn_predict_layers": 1})
     assert tiny.error(last_logits(tiny, path), "F32") < tiny.tolerance
@@ -194,12 +208,12 @@ OTHER_MODEL = {
 
 
 @pytest.mark.parametrize("case", OTHER_MODEL)
-def test_a_change_to_the_model_is_followed_as_llama_cpp_does(tmp_path, case):
+def test_a_change_to_the_model_is_followed_as_llama_cpp_does(tmp_path, last_logits, case):
     name, keys, change = OTHER_MODEL[case]
     tiny = Tiny(name)
     path = tiny.changed(tmp_path, keys, change)
     expected, found = tiny.ask_llama_cpp(path), last_logits(tiny, path)
-    assert relative_error(found.numpy(), expected) < tiny.tolerance < tiny.error(found, "F32")
+    assert relative_error(found, expected) < tiny.tolerance < tiny.error(found, "F32")
 
 
 def test_mxfp4_experts_stay_quantized(tmp_path, gpu):
@@ -216,8 +230,9 @@ def test_mxfp4_experts_stay_quantized(tmp_path, gpu):
     model, _ = from_pretrained(path, "cpu")
     assert model.model.layers[0].mlp.experts.down.qpack.type == "MXFP4"
     assert paths_of(model) == {"replayed"}
-    found = logits_of(model, tiny.ids)[0, -1].numpy()
-    assert relative_error(found, tiny.ask_llama_cpp(expanded)) < tiny.tolerance
+    expected = tiny.ask_llama_cpp(expanded)
+    for found in (logits_of(model, tiny.ids)[0, -1].numpy(), by_the_engine(tiny, path)):
+        assert relative_error(found, expected) < tiny.tolerance
     on_gpu, ids = from_pretrained(path, "cuda", dtype="float16")[0], tiny.ids[:, :2]
     assert mean_divergence(logits_of(model, ids), logits_of(on_gpu, ids)) < 1e-4
     assert [name for name in gpu.launched if "mxfp4" in name and "routed" in name]
@@ -234,6 +249,9 @@ def test_a_context_can_choose_the_long_factors_for_a_short_prompt(tmp_path):
         short = logits_of(model, tiny.ids)
     assert tiny.error(short[0, -1], "F32") > 0.01
     assert short.equal(logits_of(model, tiny.ids))
+    assert tiny.error(by_the_engine(tiny, path), "F32") < tiny.tolerance
+    found = qpack.LLM(path, "cpu", context=128).logits(tiny.ids[0].tolist())
+    assert relative_error(found, short[0].numpy()) < tiny.tolerance
 
 
 @pytest.mark.parametrize(
@@ -278,13 +296,15 @@ def test_a_key_that_cannot_be_followed_is_refused_by_name(tmp_path, name, keys, 
     path = Tiny(name).changed(tmp_path, keys)
     with pytest.raises(qpack.QpackError, match=message) as caught:
         from_pretrained(path, "cpu")
+    with pytest.raises(qpack.QpackError, match=message):
+        qpack.LLM(path, "cpu")
     assert str(caught.value).endswith(run_json("inspect", path)["why_not_servable"] or "nothing")
 
 
 @pytest.mark.parametrize(
     "key", ["rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor", "attention.scale"]
 )
-def test_arithmetic_that_llama_cpp_ignores_is_ignored_with_a_warning(tmp_path, key):
+def test_arithmetic_that_llama_cpp_ignores_is_ignored_with_a_warning(tmp_path, last_logits, key):
     tiny = Tiny("other/llama")
     with pytest.warns(qpack.QpackWarning, match=f"'llama.{key}' is ignored") as caught:
         found = last_logits(tiny, tiny.changed(tmp_path, {key: 0.5}))
@@ -293,8 +313,9 @@ def test_arithmetic_that_llama_cpp_ignores_is_ignored_with_a_warning(tmp_path, k
 
 def test_barred_tokens_are_never_generated(tmp_path):
     tiny = Tiny("other/llama")
-    best = int(last_logits(tiny, tiny.path("F32")).argmax())
+    best = int(by_transformers(tiny, tiny.path("F32")).argmax())
     path = tiny.changed(tmp_path, {"/tokenizer.ggml.suppress_tokens": [best, 9999]})
     model, _ = from_pretrained(path, "cpu")
     assert model.generation_config.suppress_tokens == [best]
     assert model.generate(tiny.ids, max_new_tokens=1)[0, -1] != best
+    assert qpack.LLM(path, "cpu").generate(tiny.ids[0].tolist(), 1).tokens != [best]

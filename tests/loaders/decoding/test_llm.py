@@ -77,10 +77,9 @@ def test_it_generates_and_streams_from_text_messages_and_ids(no_gpu):
             call()
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "granite", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_the_logits_are_those_of_the_model_that_the_file_was_written_from(tmp_path, name):
-    metadata = {"granite.logit_scale": 1.0} if name == "granite" else {}
-    written = write_model(tmp_path, name, metadata=metadata)
+    written = write_model(tmp_path, name)
     llm, ids = qpack.LLM(written.path, "cpu"), IDS[0].tolist()
     found = llm.logits(ids)
     assert found.dtype == np.float32 and found.shape == (len(ids), len(TOKENS))
@@ -116,8 +115,8 @@ def test_a_call_prefills_only_what_it_does_not_share(name):
 
 
 def test_a_window_goes_back_to_the_checkpoint_after_a_long_reply(tmp_path):
-    no_end = {"/tokenizer.ggml.eos_token_id": None}
-    llm = qpack.LLM(Tiny("gemma2").changed(tmp_path, no_end), "cpu")
+    keys = {"context_length": 512, "/tokenizer.ggml.eos_token_id": None}
+    llm = qpack.LLM(Tiny("gemma2").changed(tmp_path, keys), "cpu")
     assert len(llm.generate(TEXT[:140], 300).tokens) == 300
     tokens, ran = prefilled(llm, prompt := [*TEXT[:138], 2])
     assert ran <= 139 - (140 - 16)

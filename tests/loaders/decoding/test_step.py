@@ -1,6 +1,5 @@
 """A GPU's fused decode step, its cache, and its sampler."""
 
-
 import pytest
 import torch
 

@@ -17,8 +17,9 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.parametrize("in_engine", [False, True], ids=["transformers", "engine"])
 @pytest.mark.parametrize("name", model_cases.CASES)
-def test_the_case_holds(folder, name):
+def test_the_case_holds(folder, name, in_engine):
     listing = json.loads((folder / "expected.json").read_text())
-    case = Trial(folder / f"{name}.gguf", listing["prompt_ids"], listing["cases"][name])
+    case = Trial(folder / f"{name}.gguf", listing["prompt_ids"], listing["cases"][name], in_engine)
     assert case.fault() is None
