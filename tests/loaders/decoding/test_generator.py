@@ -217,7 +217,7 @@ CHANGES = {
     "fused optimizer": fused_step,
     "data": lambda model, *_: first_layer(model).input_layernorm.weight.data.mul_(-2),
     "buffer": lambda model, *_: model.get_base_model().model.rotary_emb.inv_freq.data.mul_(5),
-    "attribute": lambda model, *_: setattr(first_layer(model).self_attn, "scaling", -1.0),
+    "attribute": lambda model, *_: setattr(first_layer(model).self_attn, "scaling", 2.0),
     "scale": lambda model, *_: first_layer(model).self_attn.v_proj.set_scale("default", -1),
     "hook": lambda model, *_: first_layer(model).mlp.register_forward_hook(lambda *args: -args[2]),
     "forward": replace_forward,
