@@ -8,12 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from qpack.loaders.hf.finite_logits import not_finite
 from transformers import DynamicCache, DynamicLayer
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import Progress
 from qpack.loaders.core.arrays import describe
+from qpack.loaders.hf.finite_logits import not_finite
 from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from qpack.loaders.operators.base import Floats
@@ -28,7 +28,6 @@ from .text_generator import (
     context_for,
     stop_tokens_of,
 )
-from .torch_steps.output_layer import OutputLayer
 
 # Prefill runs in chunks, which bound the activations and eager attention's scores.
 _PREFILL_TOKENS = 512

@@ -18,8 +18,8 @@ NO_THREADS = "import threading; threading.stack_size(1 << 47)"
 _COMPILING = r"(?m)^compiling kernels for this CPU.*\n"
 
 
-def run(*args, status=0):
-    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+def run(*args, status=0, stdin=None):
+    result = CliRunner().invoke(main, list(map(str, args)), stdin, catch_exceptions=False)
     assert result.exit_code == status, result.output
     result.stderr_bytes = re.sub(_COMPILING.encode(), b"", result.stderr_bytes or b"")
     return result

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qpack.format_spec.base.errors import QpackError
+from qpack.loaders.hf.finite_logits import not_finite
 from qpack.loaders.torch.modules import Embedding, Linear
 from .sampler import Sampler
 
@@ -44,11 +45,4 @@ class OutputLayer:
         return (logits / self._cap).tanh() * self._cap if self._cap else logits
 
     def not_finite(self) -> QpackError:
-        vectors = (weight for weight in self._model.qpack.values() if len(weight.shape) == 1)
-        if bad := [w.name for w in vectors if not w.dequantize(torch.float32).isfinite().all()]:
-            cause = f"tensor {bad[0]!r} holds NaN or infinity"
-        elif self._model.dtype == torch.float16:
-            cause = "the activations may overflow float16, so try --dtype bfloat16"
-        else:
-            cause = "the file's weights may be damaged"
-        return QpackError(f"the model's logits are not finite: {cause}")
+        return not_finite(self._model)

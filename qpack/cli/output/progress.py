@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -16,8 +17,13 @@ _SECONDS_BETWEEN_DRAWS = 0.1
 
 
 @contextmanager
-def showing_progress(action: str, unit: str | None = None) -> Iterator[Progress]:
-    """Show progress, through a callback that takes the bytes, or `unit`s, done and their total."""
+def showing_progress(
+    action: str, unit: str | None = None, long_total: float = math.inf
+) -> Iterator[Progress]:
+    """Show progress, through a callback that takes the bytes, or `unit`s, done and their total.
+
+    Work with a total of `long_total` or more gets its bar at once.
+    """
     if not sys.stderr.isatty():
         yield _log_lines(action, unit)
         return
@@ -27,7 +33,8 @@ def showing_progress(action: str, unit: str | None = None) -> Iterator[Progress]
 
         def report(done: int, total: int) -> None:
             nonlocal draw, due
-            if (now := time.monotonic()) >= due:
+            now = time.monotonic()
+            if now >= due or (draw is None and total >= long_total):
                 due = now + _SECONDS_BETWEEN_DRAWS
                 draw = draw or cleanup.enter_context(_bar(action, unit))
                 draw(done, total)
@@ -73,11 +80,13 @@ def _log_lines(action: str, unit: str | None) -> Progress:
 
 
 @contextmanager
-def showing_wait(action: str, unit: str | None = None) -> Iterator[Progress | None]:
+def showing_wait(
+    action: str, unit: str | None = None, long_total: float = math.inf
+) -> Iterator[Progress | None]:
     """Like `showing_progress`, but only on a terminal, and the bar goes once the work is done."""
     if not sys.stderr.isatty():
         yield None
         return
     with ExitStack() as until_done:
-        report = until_done.enter_context(showing_progress(action, unit))
+        report = until_done.enter_context(showing_progress(action, unit, long_total))
         yield lambda done, total: report(done, total) if done < total else until_done.close()

@@ -8,9 +8,12 @@ from qpack.format_spec.base.workers import Progress
 from .display import say_piece
 from .progress import showing_wait
 
+# Prefill reports only between its chunks, and a large model takes seconds for this many tokens.
+_LONG_PROMPT = 128
+
 
 def showing_prefill() -> AbstractContextManager[Progress | None]:
-    return showing_wait("Reading the prompt", "token")
+    return showing_wait("Reading the prompt", "token", _LONG_PROMPT)
 
 
 def say_reply(pieces: Iterable[tuple[str, bool]], echo: str = "") -> None:

@@ -18,11 +18,11 @@ from tests.support.models import random_blocks
 
 _LOAD = """
 import sys, qpack, qpack.cli
-from qpack.cli.devices import resolve_device
 from qpack.cli.output.progress import showing_progress
+from qpack.loaders.decoding.runner import resolve_device
 sys.modules["cupy"] = None
 with showing_progress("Loading") as progress:
-    qpack.load(sys.argv[1], resolve_device("auto", print), progress=progress)
+    qpack.load(sys.argv[1], resolve_device("auto"), progress=progress)
 print(*sys.modules)
 """
 # Each has one byte that says whether a scale is finite.

@@ -7,10 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import qpack
-from qpack.cli import main
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import prompts
 from qpack.loaders.decoding.text_stream import UntilStop
@@ -40,9 +38,7 @@ def talker(folder, name="llama", template=TEMPLATE, **settings):
 
 
 def piped(text, *args, status=0):
-    result = CliRunner().invoke(main, list(map(str, args)), text, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return run(*args, status=status, stdin=text)
 
 
 def continuation(path, text, count):

@@ -26,7 +26,7 @@ from qpack.loaders.decoding.torch_steps.capture import THROUGH_THE_HOST
 from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.engine.engine import Engine
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, TOP_K
-from tests.support.commands import finish, refusal, run, run_json, start
+from tests.support.commands import NO_THREADS, finish, refusal, run, run_json, start
 from tests.support.language_models import (
     FIXTURE,
     IDS,
@@ -260,6 +260,8 @@ def test_the_cpu_imports_only_what_it_needs(words):
     modules = set(result.stderr.splitlines()[-1].split())
     assert result.returncode == 0 and "qpack.loaders.engine.engine" in modules
     assert not modules & {"torch", "transformers", "huggingface_hub", "prompt_toolkit"}
+    assert "qpack.loaders.gpu.catalog" not in modules
+    assert ("rich" in modules) == (words[0] == "eval")
 
 
 def test_without_torch_a_gpu_names_the_extra_and_auto_takes_the_cpu(gpu, monkeypatch):
@@ -273,9 +275,8 @@ def test_without_torch_a_gpu_names_the_extra_and_auto_takes_the_cpu(gpu, monkeyp
 
 
 def test_generate_needs_no_thread():
-    prelude = "import threading; threading.stack_size(1 << 46)"
     result = finish(
-        start("generate", FIXTURE, "-p", PROMPT, "--threads", 1, *ON_CPU, prelude=prelude)
+        start("generate", FIXTURE, "-p", PROMPT, "--threads", 1, *ON_CPU, prelude=NO_THREADS)
     )
     assert result.stdout == f"{PROMPT}{RECITED}\n"
 
