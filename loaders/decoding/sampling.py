@@ -146,4 +146,4 @@ def _nucleus(weights: Floats, top_p: float, least_weight: float) -> NDArray[np.i
     is_kept = weights > lightest
     ties = np.flatnonzero(weights == lightest)
     is_kept[ties[: count - np.count_nonzero(is_kept)]] = True
-    return ids[is_kept]
+    return ids.compress(is_kept)

@@ -40,7 +40,7 @@ class Loader:
         On a GPU, weights are offloaded to leave room for the `context`. If it `may_shorten`, that
         gives way first.
         """
-        options = self._options | {"device": self.device}
+        options: dict[str, Any] = self._options | {"device": self.device}
         with self._timing(), showing_wait(f"Loading {file.header.path}") as progress:
             if gpu := find_gpu(self.device):
                 from .gpu_budget import fit_on_gpu

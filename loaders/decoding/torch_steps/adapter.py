@@ -36,7 +36,7 @@ class TorchRunner:
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         self._file = file
         self._device = device
-        self._options = options | {"source": file.source}
+        self._options: dict[str, Any] = options | {"source": file.source}
         config = read_config(file.header)
         self._model = build_model(file.header, config, device, dtype, **self._options)
         self.weights: Model = self._model.qpack
