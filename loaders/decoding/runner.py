@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from qpack.format_spec.base.errors import (
     DeviceError,
     FallbackWarning,
+    notify,
     option,
     warn,
 )
@@ -63,7 +64,7 @@ def load_runner(
         return TorchRunner(file, device, context, keep_cache, dtype, **options)
     if dtype not in (None, "auto") and float_name(dtype) != "float32":
         ignored = option("dtype", float_name(dtype))
-        warn(f"{ignored} changes nothing on the CPU, where qpack computes in float32")
+        notify(f"{ignored} changes nothing on the CPU, where qpack computes in float32")
     return EngineRunner(file, context, keep_cache, **options)
 
 

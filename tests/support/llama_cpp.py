@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+import qpack
+from qpack.loaders.decoding.model_file import ModelFile
 from .commands import ROOT
 from .inputs import missing
 from .products import relative_error
@@ -74,6 +76,12 @@ class Tiny:
         saving = ["--tensor-filter", "^none$", "--save-logits", "--logits-output-dir", path.parent]
         run_llama_cpp("debug", "-m", path, "-p", prompt, "-t", 1, *EXACTLY, *saving)
         return np.fromfile(path.parent / f"llamacpp-{path.stem}.bin", np.float32)
+
+
+def open_llm(path):
+    """In the context in which llama.cpp gives its answers, since LongRoPE depends on that."""
+    file = ModelFile(path)
+    return qpack.LLM(file, "cpu", min(256, file.config.context))
 
 
 def run_llama_cpp(tool, *arguments):

@@ -9,7 +9,7 @@ import qpack
 from qpack.hf import from_pretrained
 from tests.loaders.decoding.test_architectures import assert_decodes, watched
 from tests.support.language_models import logits_of
-from tests.support.llama_cpp import Tiny, run_llama_cpp
+from tests.support.llama_cpp import Tiny, open_llm, run_llama_cpp
 from tests.support.models import Blocks
 from tests.support.nvfp4 import IN_NVFP4, LAYERS, in_nvfp4
 from tests.support.products import relative_error
@@ -20,7 +20,7 @@ PROMPT = [40, 7, 99, 12, 3]
 
 def assert_runs_as(expected, tiny, model, path):
     """In transformers, in a GPU's decode step, and in the engine."""
-    llm = qpack.LLM(path, "cpu", context=256)
+    llm = open_llm(path)
     for logits in (logits_of(model, tiny.ids)[0].numpy(), llm.logits(tiny.ids[0].tolist())):
         assert relative_error(logits[-1], expected) < tiny.tolerance
     tokens = assert_decodes(model, *watched(model, 16), PROMPT, 3)

@@ -12,7 +12,7 @@ from qpack.loaders.models.header import Header
 from qpack.loaders.models.ollama_forms import translate
 from tests.support.commands import run_json
 from tests.support.language_models import logits_of
-from tests.support.llama_cpp import Tiny
+from tests.support.llama_cpp import Tiny, open_llm
 from tests.support.vocabularies import (
     NORMAL,
     byte_level,
@@ -134,7 +134,7 @@ def test_a_form_has_the_logits_of_the_usual_file(tmp_path, case):
     model, _ = from_pretrained(path, "cpu")
     assert tiny.error(logits_of(model, tiny.ids)[0, -1], "F32") < tiny.tolerance
     assert not set(ENCODERS) & set(model.qpack)
-    llm = qpack.LLM(path, "cpu", context=256)
+    llm = open_llm(path)
     assert tiny.error(llm.logits(tiny.ids[0].tolist())[-1], "F32") < tiny.tolerance
     assert not set(ENCODERS) & {tensor.name for tensor in llm.report.tensors}
     assert run_json("inspect", path)["servable"] is True

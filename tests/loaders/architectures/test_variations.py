@@ -11,7 +11,7 @@ from qpack.hf import from_pretrained
 from qpack.loaders.hf.rotary import fixed_context
 from tests.support.commands import run_json
 from tests.support.language_models import logits_of, mean_divergence, paths_of
-from tests.support.llama_cpp import Tiny
+from tests.support.llama_cpp import Tiny, open_llm
 from tests.support.products import relative_error
 
 MXFP4 = gguf.GGMLQuantizationType.MXFP4
@@ -22,8 +22,7 @@ def by_transformers(tiny, path):
 
 
 def by_the_engine(tiny, path):
-    """llama.cpp gave its answers in a context of 256."""
-    with qpack.LLM(path, "cpu", context=256) as llm:
+    with open_llm(path) as llm:
         return llm.logits(tiny.ids[0].tolist())[-1]
 
 
@@ -176,10 +175,10 @@ def test_an_mtp_layer_that_is_counted_may_have_been_removed(tmp_path, last_logit
         ("qwen3", {"rope.scaling.factor": 2.0, "rope.scaling.yarn_beta_fast": 4.0}),
     ],
 )
-def test_a_rope_key_of_other_models_is_ignored_as_llama_cpp_does(tmp_path, name, keys):
+def test_a_rope_key_of_other_models_is_ignored_as_llama_cpp_does(tmp_path, last_logits, name, keys):
     tiny = Tiny(name)
     path = tiny.changed(tmp_path, keys)
-    found = last_logits(tiny, path).numpy()
+    found = last_logits(tiny, path)
     assert relative_error(found, tiny.ask_llama_cpp(path)) < tiny.tolerance
 
 

@@ -22,7 +22,7 @@ from tests.support.language_models import (
     logits_of,
     write_model,
 )
-from tests.support.llama_cpp import NAMES, Tiny
+from tests.support.llama_cpp import NAMES, Tiny, open_llm
 from tests.support.products import relative_error
 from tests.support.tiny_architectures import tiny_file
 from .test_chat import talker
@@ -90,7 +90,7 @@ def test_the_logits_are_those_of_the_model_that_the_file_was_written_from(tmp_pa
 @pytest.mark.parametrize("name", NAMES)
 def test_each_architecture_has_llama_cpps_logits_and_decodes_by_them(name):
     tiny = Tiny(name)
-    llm, ids = qpack.LLM(tiny.path(), "cpu", 256), tiny.ids[0].tolist()
+    llm, ids = open_llm(tiny.path()), tiny.ids[0].tolist()
     assert tiny.error(llm.logits(ids)[-1]) < tiny.tolerance
     assert_greedy(llm, ids, llm.generate(ids, 5).tokens)
 
