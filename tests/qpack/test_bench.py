@@ -404,7 +404,8 @@ def test_any_architecture_is_timed_after_a_prompt_of_any_length(name, monkeypatc
 
     monkeypatch.setattr(Engine, "_step", ticking)
     monkeypatch.setattr(engine_rates, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    found = bench(tiny_file(name), "--device", "cpu", "--prompt", 40, "--json")["whole_tokens"]
+    path = tiny_file(name, "Q4_K_M")
+    found = bench(path, "--device", "cpu", "--prompt", 40, "--json")["whole_tokens"]
     assert found["prompts"]["40"]["tokens_per_second"] == 80
     assert found["decoding"]["40"]["tokens_per_second"] == 4
 
