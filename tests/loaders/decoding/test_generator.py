@@ -13,9 +13,9 @@ import qpack
 from qpack.hf import Generator, from_pretrained
 from qpack.loaders.decoding import generator as generator_module
 from qpack.loaders.hf.rotary import fixed_context
-from tests.support.interrupts import interrupt_everywhere
 from tests.support.language_models import FIXTURE, IDS, PROMPT, RECITED, logits_of
 from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
+from .interrupts import interrupt_everywhere
 from .test_chat import talker
 from .test_generate import greedy
 

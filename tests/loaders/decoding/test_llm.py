@@ -12,7 +12,6 @@ from qpack.loaders.decoding import llm as llm_module
 from qpack.loaders.decoding import model_file
 from qpack.loaders.engine import caches
 from tests.support.gpus import cuda_device
-from tests.support.interrupts import interrupt_everywhere
 from tests.support.language_models import (
     FIXTURE,
     IDS,
@@ -25,6 +24,7 @@ from tests.support.language_models import (
 from tests.support.llama_cpp import NAMES, Tiny, open_llm
 from tests.support.products import relative_error
 from tests.support.tiny_architectures import tiny_file
+from .interrupts import interrupt_everywhere
 from .test_chat import talker
 from .test_generator import by_transformers
 
