@@ -43,7 +43,7 @@ class Loader:
         options: dict[str, Any] = self._options | {"device": self.device}
         with self._timing(), showing_wait(f"Loading {file.header.path}") as progress:
             if gpu := find_gpu(self.device):
-                from .gpu_budget import fit_on_gpu
+                from qpack.loaders.decoding.gpu_budget import fit_on_gpu
 
                 options["gpu_memory"], context = fit_on_gpu(
                     file, gpu, options, context, may_shorten, self._keeps_cache

@@ -82,7 +82,7 @@ def test_gpu_memory_overrides_what_is_free(gpu):
 
 
 def test_chat_shortens_its_context_before_it_offloads(free_memory, tmp_path, monkeypatch):
-    monkeypatch.setattr("qpack.cli.gpu_budget.USUAL_CONTEXT", 16)
+    monkeypatch.setattr("qpack.loaders.decoding.gpu_budget.USUAL_CONTEXT", 16)
     # The load's buffers would hide so small a KV cache.
     monkeypatch.setattr(forecast.Forecast, "loading_bytes", 0)
     (template := tmp_path / "template").write_text("{{ messages[-1].content }}")

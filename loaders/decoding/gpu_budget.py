@@ -7,11 +7,11 @@ import torch
 
 from qpack.format_spec.store import Store
 from qpack.loaders.core.dtypes import ITEM_BYTES
-from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.hf.pretrained import default_dtype
 from qpack.loaders.models.forecast import USUAL_CONTEXT, Forecast
+from .model_file import ModelFile
 
 
 def fit_on_gpu(
