@@ -75,7 +75,11 @@ struct IntegerMethod {
       const auto add_part = [&](int part) INLINED {
         const Tile tile(Tile::place_of(matrix, tile_row, block.index, part));
         Real sums[PLANES][1] = {};
-        tile.for_strips([&](int index, const Strip& strip) INLINED { add_strip<false>(&strip, planes, index, sums); });
+        tile.for_strips([&](int index, const Strip& strip) INLINED {
+          add_strip<false>(&strip, planes, index, sums);
+          // Or the compiler issues all of a block's prefetches at once, and they stall on a full queue.
+          UNROLL for (int p = 0; p < PLANES; p++) compute_here(sums[p][0]);
+        });
         Real sum = sums[PLANES - 1][0] * planes[PLANES - 1]->step;
         UNROLL for (int p = PLANES - 2; p >= 0; p--) sum = multiply_add(sums[p][0], splat(planes[p]->step), sum);
         totals[part] += sum;
@@ -83,7 +87,11 @@ struct IntegerMethod {
       if constexpr (Tile::GROUPS == 1) {
         UNROLL for (int part = 0; part < PARTS; part++) add_part(part);
       } else {
-        NO_UNROLL for (int part = 0; part < PARTS; part++) add_part(part);
+        NO_UNROLL for (int part = 0; part < PARTS; part++) {
+          // Or the compiler broadcasts a block's activations once for all parts, and spills them.
+          UNROLL for (int p = 0; p < PLANES; p++) asm volatile("" : "+r"(planes[p]));
+          add_part(part);
+        }
       }
     }
     __builtin_memcpy(out, totals, sizeof totals);

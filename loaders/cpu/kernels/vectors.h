@@ -114,6 +114,15 @@ INLINE float max_of_lanes(Real values) {
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 
+// Keeps the compiler from moving the work for `values` past this point. It costs no instruction.
+INLINE void compute_here(Real& values) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(values));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(values));
+#endif
+}
+
 // A loop counter that is a constant in the loop's body, and so can be a template argument.
 template <int N>
 struct Constant {
