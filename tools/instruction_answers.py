@@ -15,7 +15,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from qpack.loaders.gpu.catalog import BFLOAT16_ARCH, WARP, Kernel
+from qpack.format_spec.layouts.targets import BFLOAT16_ARCH
+from qpack.loaders.gpu.catalog import WARP, Kernel
 from qpack.loaders.gpu.runtime.device import Device, Stream
 from tests.support.gpus import real_gpu
 

@@ -4,6 +4,7 @@ import re
 
 from qpack.format_spec.base.errors import UsageError
 
+BFLOAT16_ARCH = 80
 OLDEST_ARCH = 70
 DEFAULT_ARCH = "sm_80"
 

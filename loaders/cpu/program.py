@@ -1,23 +1,29 @@
 """Prepares the engine's operators for the CPU, as a list of launches to replay."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import addressof
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from typing import Any
+
+from numpy.typing import NDArray
 
 from qpack.format_spec.base.errors import FallbackWarning, warn
 from qpack.loaders.core.model import Model
 from qpack.loaders.operators import samples
 from qpack.loaders.operators.attention import Attend, RopeStore
-from qpack.loaders.operators.base import NumpyProgram, Operator, Program
+from qpack.loaders.operators.backend import OperatorBackend
+from qpack.loaders.operators.base import NumpyProgram, Operator, Program, unfused
 from qpack.loaders.operators.batch import KvLayer
+from qpack.loaders.operators.elementwise import Argmax
+from qpack.loaders.operators.memory import Block, HostMemory
 from . import catalog, structs
 from .compiler import KernelError
 from .driver import Driver, address_of, function_in, run
 from .engine import SelfTest, find_engine
 from .file_watch import reading
+from .free_memory import require_memory
 from .launches import Launch, attention_launch, matmul_launch, other_launch, weight_of
 from .matrices import BoundMatrices, CpuExperts, CpuMatrices
 
@@ -57,13 +63,20 @@ class _CpuProgram:
                 part.run()
 
 
-class CpuOperators:
+class _CheckedMemory(HostMemory):
+    def block(self, nbytes: int, purpose: str) -> Block:
+        require_memory(nbytes, purpose)
+        return super().block(nbytes, purpose)
+
+
+class CpuOperators(OperatorBackend):
     """The kernels for a model's operators. An operator that has none runs in NumPy.
 
     `caches` are the model's KV caches, for whose heads attention is compiled.
     """
 
     def __init__(self, model: Model, caches: Iterable[KvLayer] = ()) -> None:
+        self.memory = _CheckedMemory()
         self._driver: Driver | None = None
         self._libraries: dict[KvLayer | None, ctypes.CDLL] = {}
         # Without kernels for its matrices, the load has already warned.
@@ -74,8 +87,10 @@ class CpuOperators:
         except KernelError as error:
             warn(f"all but the matmuls run in NumPy, which is slow, since {error}", FallbackWarning)
 
-    def prepare(self, operators: Sequence[Operator], tokens: int) -> Program:
-        """`tokens` is the size of their batch."""
+    def prepare(
+        self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[Any]] = ()
+    ) -> Program:
+        operators = list(unfused(operators))
         parts: list[Program] = []
         calls: list[tuple[int, Launch, Operator]] = []
 
@@ -115,7 +130,7 @@ class CpuOperators:
 
     def _launch(self, operator: Operator) -> tuple[ctypes.CDLL, Launch] | None:
         """The operator's launch and the library of its kernel, or None if it has no kernel."""
-        if self._driver is None:
+        if self._driver is None or isinstance(operator, Argmax):
             return None
         if weight_of(operator) is not None:
             if (matrices := _bound_matrices(operator)) is None:
@@ -127,43 +142,32 @@ class CpuOperators:
         return self._libraries[heads], _launch_without_weights(operator, self._threads)
 
 
-def cache_dtype(model: Model) -> str:
-    """float16 halves the KV cache's traffic, and its error is small beside int8 activations'."""
-    return "float32" if model.report.activations == "exact" else "float16"
-
-
 def operators_test(driver: Driver) -> tuple[str, SelfTest]:
     """The source of the operators that every model has, and its self-test."""
-
-    def all_samples() -> Iterator[samples.Sample]:
-        return chain(
-            samples.elementwise_samples(), samples.moe_samples(), samples.recurrent_samples()
-        )
-
-    passes = partial(_agrees, driver, all_samples, "float32")
+    passes = partial(_agrees, driver, samples.samples_without_attention, "float32")
     return catalog.operators_source(), SelfTest("the engine's operators", passes)
 
 
 def attention_test(driver: Driver, shape: KvLayer) -> tuple[str, SelfTest]:
     """The source of attention for such heads, and its self-test."""
-    passes = partial(_agrees, driver, partial(samples.attention_samples, shape), shape.dtype)
+    passes = partial(_agrees, driver, partial(samples.attention_samples, shape=shape), shape.dtype)
     return catalog.attention_source(shape), SelfTest("attention", passes)
 
 
 def _agrees(
     driver: Driver,
-    problems: Callable[[], Iterator[samples.Sample]],
+    problems: samples.Samples,
     dtype: str,
     library: ctypes.CDLL,
 ) -> bool:
     threads = driver.threads(1)
 
     def run_kernels(operators: list[Operator]) -> None:
-        for operator in operators:
+        for operator in unfused(operators):
             launch = _launch_without_weights(operator, threads)
             run(function_in(library, launch.kernel), launch.task)
 
-    return samples.agree(problems, run_kernels, dtype)
+    return samples.agree(problems, HostMemory(), run_kernels, dtype)
 
 
 def _launch_without_weights(operator: Operator, threads: structs.Threads) -> Launch:

@@ -2,18 +2,21 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.sizes import ceil_div, round_up
-from qpack.loaders.cpu.free_memory import require_memory
-from qpack.loaders.operators.base import CACHE_LINE, Floats, aligned_zeros
-from qpack.loaders.operators.batch import PAGE_TOKENS, CacheMemory, KvLayer, PageTable
+from qpack.loaders.operators.base import CACHE_LINE
+from qpack.loaders.operators.batch import (
+    PAGE_TOKENS,
+    STATE_ITEM_BYTES,
+    CacheMemory,
+    KvLayer,
+    PageTable,
+)
+from qpack.loaders.operators.memory import Block, Memory
 
 # A sliding layer keeps this many positions before its window, so that a short trim needs no
 # checkpoint.
 _SPARE_TOKENS = 64
-_STATE_ITEM_BYTES = 4
 
 
 class CacheLayout:
@@ -42,7 +45,7 @@ class CacheLayout:
     def add_state(self, size: int) -> int:
         """The offset of a new recurrent state of `size` numbers."""
         offset = self.state_size
-        self.state_size += round_up(size, CACHE_LINE // _STATE_ITEM_BYTES)
+        self.state_size += round_up(size, CACHE_LINE // STATE_ITEM_BYTES)
         return offset
 
     def kv_bytes_read(self, position: int) -> int:
@@ -56,7 +59,7 @@ class CacheLayout:
 @dataclass(frozen=True)
 class _Checkpoint:
     length: int = 0
-    states: Floats | None = None
+    states: Block | None = None
 
 
 class Sequence:
@@ -65,10 +68,10 @@ class Sequence:
     Any method may be interrupted at any point. `trim` then makes the caches right again.
     """
 
-    def __init__(self, layout: CacheLayout) -> None:
-        require_memory(layout.state_size * _STATE_ITEM_BYTES, "the recurrent states")
+    def __init__(self, layout: CacheLayout, memory: Memory) -> None:
         self.tokens: list[int] = []
-        self.memory = CacheMemory(aligned_zeros([layout.state_size]))
+        self.memory = CacheMemory(memory, layout.state_size)
+        self._new_block = memory.block
         self._layout = layout
         self._checkpoint = _Checkpoint()
         # How many tokens the recurrent states have taken in. None while they are being changed.
@@ -83,14 +86,15 @@ class Sequence:
     def nbytes(self) -> int:
         pages = [*self.memory.full.pages.values(), *self.memory.sliding.pages.values()]
         saved = [] if self._checkpoint.states is None else [self._checkpoint.states]
-        return sum(array.nbytes for array in [*pages, *saved, self.memory.states])
+        return sum(block.nbytes for block in [*pages, *saved, self.memory.states])
 
     def checkpoint(self) -> None:
         """Let `trim` come back to the present length. This replaces the earlier checkpoint."""
         self._require_settled()
         self._checkpoint = _Checkpoint()
-        require_memory(self.memory.states.nbytes, "a checkpoint of the recurrent states")
-        self._checkpoint = _Checkpoint(len(self.tokens), self.memory.states.copy())
+        saved = self._new_block(self.memory.states.nbytes, "a checkpoint of the recurrent states")
+        saved.copy_from(self.memory.states)
+        self._checkpoint = _Checkpoint(len(self.tokens), saved)
 
     def trim(self, length: int) -> int:
         """Keep at most the first `length` tokens, and return how many are kept.
@@ -105,8 +109,10 @@ class Sequence:
         if not (has_states and has_window):
             length = self._checkpoint.length
             self._states_length = None
-            saved = self._checkpoint.states
-            self.memory.states[...] = 0 if saved is None else saved
+            if self._checkpoint.states is None:
+                self.memory.states.clear()
+            else:
+                self.memory.states.copy_from(self._checkpoint.states)
         del self.tokens[length:]
         self._states_length = length
         return length
@@ -143,9 +149,6 @@ class Sequence:
 
 
 def _grow(table: PageTable, numbers: range, page_bytes: int) -> None:
-    """A new page moves no old one, so the cache grows without a copy."""
-    missing = [number for number in numbers if number not in table.pages]
-    if missing and page_bytes:
-        require_memory(len(missing) * page_bytes, "the KV cache")
-        for number in missing:
-            table.add(number, aligned_zeros([page_bytes], np.uint8))
+    for number in numbers:
+        if page_bytes and number not in table.pages:
+            table.add(number, page_bytes)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpack.loaders.models.model_config import (
     AttentionConfig,
@@ -16,7 +18,7 @@ from qpack.loaders.models.model_config import (
     RopeConfig,
     ShortConvConfig,
 )
-from qpack.loaders.operators.base import Floats
+from qpack.loaders.operators.base import Floats, Ids
 from qpack.loaders.operators.elementwise import KeepRows, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Matmul, Rows
 from .attention import Attention, LatentAttention
@@ -30,14 +32,24 @@ from .tensors import Tensors
 
 
 class Inputs:
-    """What a step reads: `count` tokens, of which the hidden states of `wanted` are needed."""
+    """What a step reads: `count` tokens, of which the hidden states of `wanted` are needed.
 
-    def __init__(self, count: int, wanted: int) -> None:
-        self.ids = np.zeros(count, np.int64)
+    Given `chosen`, it reads the ids from that buffer of the backend's, where a step has left them.
+    """
+
+    def __init__(self, count: int, wanted: int, chosen: Ids | None = None) -> None:
+        self.host_ids = np.zeros(count, np.int64)
+        self.ids = self.host_ids if chosen is None else chosen
         self.positions = np.zeros(count, np.int64)
         self.tokens = Tokens(count)
         self.wanted_rows = np.zeros(wanted, np.int64)
         self.wanted_tokens = self.tokens if wanted == count else Tokens(wanted)
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        """Those that the host fills before each step. Recording the step adds to them."""
+        arrays = [self.host_ids, self.positions, self.wanted_rows, *self.tokens.arrays]
+        return arrays if self.wanted_tokens is self.tokens else arrays + self.wanted_tokens.arrays
 
     def keep_wanted(self, step: Recorder, x: Floats) -> Floats:
         """The wanted tokens' rows of `x`, which they overwrite."""
@@ -60,12 +72,15 @@ class Layer:
         self._after_feed_forward = replace(
             self._after_mixer, norm=tensors.optional_norm("post_ffw_norm")
         )
+        # Only Gemma 4 has this scale, and its layers end with a norm.
+        scale = tensors.optional_values("layer_output_scale.weight")
+        output_scale = 1.0 if scale is None else float(scale[0])
         if config.layer_embedding_size:
             self._embedding_gate = tensors.linear("inp_gate")
             self._embedding_output = tensors.linear("proj")
-            self._after_embedding = Residual(tensors.norm("post_norm"))
-        scale = tensors.optional_values("layer_output_scale.weight")
-        self._output_scale = 1.0 if scale is None else float(scale[0])
+            self._after_embedding = Residual(tensors.norm("post_norm"), output_scale=output_scale)
+        else:
+            self._after_feed_forward = replace(self._after_feed_forward, output_scale=output_scale)
 
     def finish(
         self, step: Recorder, hidden: Floats, mixed: Floats, embedding: Floats | None
@@ -77,8 +92,6 @@ class Layer:
             gate = step.project(self._embedding_gate, hidden)
             step.add(Pointwise(gate, gate, "gelu_tanh", factor=embedding))
             self._after_embedding.add_product(step, self._embedding_output, gate, hidden)
-        if self._output_scale != 1:
-            step.add(Pointwise(hidden, hidden, scale=self._output_scale))
 
 
 class Decoder:

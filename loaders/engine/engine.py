@@ -1,32 +1,31 @@
 """`Engine`: a loaded model, which runs steps on batches of sequences."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import Progress
-from qpack.loaders.cpu.program import CpuOperators, cache_dtype
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.model_config import ModelConfig
-from qpack.loaders.operators.base import Floats, Program, aligned_zeros
+from qpack.loaders.operators.base import Floats, Program
+from qpack.loaders.operators.elementwise import Argmax
 from .caches import CacheLayout, Sequence
 from .decoder import Decoder, Inputs
+from .dry_run import largest_step
 from .output_layer import OutputLayer
+from .processors import backend_for, settings_for
 from .recorder import Recorder
 from .tensors import Tensors
 
-# A longer prompt runs in chunks, so that the memory for activations does not grow with it.
-MOST_STEP_TOKENS = 512
-# Chunks are shorter if their activations would take more than this, or than that share of the
-# weights if it is more.
-_ACTIVATION_BYTES = 64 << 20
-_ACTIVATION_SHARE = 0.01
 # Steps of this many shapes stay recorded.
 _KEPT_STEPS = 8
+# Where a step ends. One that ends with a token also starts from the token that the last one chose.
+_Result: TypeAlias = Literal["hidden states", "logits", "token"]
 
 
 @dataclass(frozen=True)
@@ -38,34 +37,60 @@ class Feed:
     wanted: int = 1
 
 
+class Choice(NamedTuple):
+    """The likeliest token, and its logit. That is NaN if any logit is."""
+
+    token: int
+    logit: float
+
+
 @dataclass(frozen=True)
 class _RecordedStep:
     inputs: Inputs
     program: Program
-    hidden: Floats
+    result: Floats
 
 
 class Engine:
     """Runs in one thread at a time. No sequence may be longer than `context`.
 
-    `options` are those of `qpack.load`, whose result is `weights`.
+    `device` and `options` are those of `qpack.load`, whose result is `weights`. `dtype` is that of
+    the activations and the KV cache on a GPU.
     """
 
-    def __init__(self, header: Header, config: ModelConfig, context: int, **options: Any) -> None:
+    def __init__(
+        self,
+        header: Header,
+        config: ModelConfig,
+        context: int,
+        device: object = "cpu",
+        dtype: object = None,
+        **options: Any,
+    ) -> None:
         self.config = config
         self.context = context
-        self.tensors = Tensors.load(header, config.tensors, config.norm_epsilon, **options)
+        self.tensors = Tensors.load(header, config.tensors, config.norm_epsilon, device, **options)
         self.weights = self.tensors.model
-        with ExitStack() as unless_built:
-            unless_built.callback(self.weights.close)
-            self.cache_layout = CacheLayout(cache_dtype(self.weights))
+        with ExitStack() as opened:
+            opened.callback(self.weights.close)
+            settings = settings_for(header, self.weights, dtype, context)
+            self.dtype = settings.dtype
+            self.cache_layout = CacheLayout(settings.cache_dtype)
             self._decoder = Decoder(config, self.tensors, context, self.cache_layout)
-            self._backend = CpuOperators(self.weights, self.cache_layout.layers.values())
-            self.output_layer = OutputLayer(config, self.tensors, self._backend)
-            self.step_tokens, scratch_bytes = self._plan_steps()
-            self._scratch = aligned_zeros([scratch_bytes], np.uint8)
-            unless_built.pop_all()
-        self._steps: dict[tuple[int, int], _RecordedStep] = {}
+            caches = self.cache_layout.layers.values()
+            self.backend = backend_for(self.weights, self.dtype, caches, context)
+            opened.callback(self.backend.close)
+            self.output_layer = OutputLayer(config, self.tensors, self.backend)
+            weight_bytes = sum(weight.nbytes for weight in self.weights.values())
+            largest = largest_step(self._decoder, settings, weight_bytes)
+            self.step_tokens = largest.tokens
+            self._memory = self.backend.memory
+            scratch_bytes = largest.recorder.peak_bytes
+            self._scratch = self._memory.array([scratch_bytes], np.uint8, "the activations")
+            # A token's id and then its logit, side by side so that one copy fetches both.
+            self._choice = self._memory.array([2], np.int64, "the chosen token")
+            self._opened = opened.pop_all()
+        self._steps: dict[tuple[int, int, _Result], _RecordedStep] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -74,36 +99,77 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        """Free the weights. Later steps raise."""
-        self.weights.close()
+        """Free the weights, and on a GPU all sequences' caches. Later steps raise."""
+        self._opened.close()
         self._steps = {}
 
     def new_sequence(self) -> Sequence:
-        return Sequence(self.cache_layout)
+        return Sequence(self.cache_layout, self._memory)
 
     def logits(self, feeds: Iterable[Feed], progress: Progress | None = None) -> Floats:
         """The wanted tokens' logits, in the order of the feeds. They are not checked for NaN."""
-        return self.output_layer.logits(self.hidden_states(feeds, progress))
+        feeds = list(feeds)
+        if sum(feed.wanted for feed in feeds) > self.output_layer.rows_at_once:
+            return self.output_layer.logits(self.hidden_states(feeds, progress))
+        return self._results(feeds, "logits", self.config.vocabulary, progress)
 
     def hidden_states(self, feeds: Iterable[Feed], progress: Progress | None = None) -> Floats:
         """Add the tokens to their sequences, and return what the output layer takes.
 
         They share steps of at most `step_tokens`. `progress` gets the tokens done, and the total.
         """
-        feeds = list(feeds)
+        return self._results(list(feeds), "hidden states", self.config.width, progress)
+
+    def greedy_choices(self, sequence: Sequence, token: int, count: int) -> Iterator[Choice]:
+        """Add `token` and then each choice but the last to the sequence, for `count` choices.
+
+        A GPU starts on the next step before the host has this one's choice, so the sequence may
+        hold a choice as soon as it is yielded. Only one such iterator may be in use at a time.
+        """
+        self._check([Feed(sequence, [token] * count, 0)])
+        if not count:
+            return
+        self._memory.write(self._choice[:1], np.array([token]))
+        read = self._choose_later(sequence)
+        sequence.end_step([token])
+        for _ in range(count - 1):
+            if self.backend.looks_ahead:
+                read_next = self._choose_later(sequence)
+                choice = _as_choice(read())
+                sequence.end_step([choice.token])
+                yield choice
+            else:
+                choice = _as_choice(read())
+                yield choice
+                read_next = self._choose_later(sequence)
+                sequence.end_step([choice.token])
+            read = read_next
+        yield _as_choice(read())
+
+    def _choose_later(self, sequence: Sequence) -> Callable[[], NDArray[np.int64]]:
+        """Begin a step on the token that was chosen last, whose id the host need not know yet."""
+        self._begin_step([Feed(sequence, [0])], "token")
+        return self._memory.read_later(self._choice)
+
+    def _results(
+        self, feeds: list[Feed], result: _Result, size: int, progress: Progress | None
+    ) -> Floats:
         self._check(feeds)
         total = sum(len(feed.tokens) for feed in feeds)
-        hidden = np.empty((sum(feed.wanted for feed in feeds), self.config.width), np.float32)
+        results = np.empty((sum(feed.wanted for feed in feeds), size), np.float32)
         rows = 0
         for index, batch in enumerate(_cut_into_steps(feeds, self.step_tokens)):
             if progress:
                 progress(index * self.step_tokens, total)
-            found = self._step(batch)
-            hidden[rows : rows + len(found)] = found
-            rows += len(found)
+            buffer = self._begin_step(batch, result)
+            for feed in batch:
+                feed.sequence.end_step(feed.tokens)
+            if len(buffer):
+                results[rows : rows + len(buffer)] = self._memory.read(buffer)
+                rows += len(buffer)
         if progress:
             progress(total, total)
-        return hidden
+        return results
 
     def _check(self, feeds: list[Feed]) -> None:
         """The kernels trust their ids and positions."""
@@ -120,10 +186,10 @@ class Engine:
                     vocabulary = self.config.vocabulary
                     raise UsageError(f"the model has {vocabulary:,} tokens, so no token {token}")
 
-    def _step(self, feeds: list[Feed]) -> Floats:
-        """Run one step. Its result lasts until the next."""
+    def _begin_step(self, feeds: list[Feed], result: _Result) -> Floats:
+        """Run or queue one step, and return its result's buffer. The caller ends the step."""
         count = sum(len(feed.tokens) for feed in feeds)
-        step = self._recorded(count, sum(feed.wanted for feed in feeds))
+        step = self._recorded(count, sum(feed.wanted for feed in feeds), result)
         runs = []
         wanted_runs = []
         wanted_rows: list[int] = []
@@ -135,41 +201,43 @@ class Engine:
             end += len(feed.tokens)
             wanted_rows += range(end - feed.wanted, end)
         inputs = step.inputs
-        inputs.ids[:] = [token for feed in feeds for token in feed.tokens]
+        inputs.host_ids[:] = [token for feed in feeds for token in feed.tokens]
         inputs.wanted_rows[:] = wanted_rows
         inputs.tokens.fill(runs)
         inputs.positions[:] = inputs.tokens.batch.positions
         if inputs.wanted_tokens is not inputs.tokens:
             inputs.wanted_tokens.fill(wanted_runs)
         step.program.run()
-        for feed in feeds:
-            feed.sequence.end_step(feed.tokens)
-        return step.hidden
+        return step.result
 
-    def _recorded(self, count: int, wanted: int) -> _RecordedStep:
-        step = self._steps.pop((count, wanted), None)
-        if step is None:
-            recorder = Recorder(self._scratch)
-            inputs = Inputs(count, wanted)
-            hidden = self._decoder.record(recorder, inputs)
-            step = _RecordedStep(inputs, self._backend.prepare(recorder.operators, count), hidden)
+    def _recorded(self, count: int, wanted: int, result: _Result) -> _RecordedStep:
+        key = (count, wanted, result)
+        step = self._steps.pop(key, None) or self._record(*key)
         if len(self._steps) == _KEPT_STEPS:
             least_recent = next(iter(self._steps))
             del self._steps[least_recent]
-        self._steps[count, wanted] = step
+        self._steps[key] = step
         return step
 
-    def _plan_steps(self) -> tuple[int, int]:
-        """The most tokens in a step, and the bytes of their activations, by dry runs."""
-        weight_bytes = sum(weight.nbytes for weight in self.weights.values())
-        budget = max(_ACTIVATION_BYTES, _ACTIVATION_SHARE * weight_bytes)
-        count = MOST_STEP_TOKENS
-        while True:
-            dry_run = Recorder(None)
-            self._decoder.record(dry_run, Inputs(count, count))
-            if dry_run.peak_bytes <= budget or count == 1:
-                return count, dry_run.peak_bytes
-            count //= 2
+    def _record(self, count: int, wanted: int, result: _Result) -> _RecordedStep:
+        recorder = Recorder(self._scratch, self.dtype)
+        inputs = Inputs(count, wanted, self._choice[:1] if result == "token" else None)
+        buffer = self._decoder.record(recorder, inputs)
+        operators = recorder.operators
+        if wanted and result != "hidden states":
+            output, buffer = self.output_layer.record(buffer)
+            operators += output
+        if result == "token":
+            operators.append(Argmax(buffer, self._choice[:1], _logit_in(self._choice)))
+        return _RecordedStep(inputs, self.backend.prepare(operators, count, inputs.arrays), buffer)
+
+
+def _logit_in(choice: NDArray[np.int64]) -> Floats:
+    return choice[1:].view(np.float32)[:1]
+
+
+def _as_choice(numbers: NDArray[np.int64]) -> Choice:
+    return Choice(int(numbers[0]), float(_logit_in(numbers)[0]))
 
 
 def _cut_into_steps(feeds: list[Feed], most: int) -> Iterator[list[Feed]]:

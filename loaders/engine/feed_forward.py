@@ -11,23 +11,31 @@ from qpack.loaders.models.model_config import ModelConfig
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.elementwise import Dot, Norm, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Linear, Matmul, RoutedMatmul
-from qpack.loaders.operators.moe import Route, SumExperts
+from qpack.loaders.operators.moe import Route, Router, SumExperts, SumWithShared
 from .recorder import Recorder
 from .tensors import Tensors
 
 
 @dataclass(frozen=True, eq=False)
 class Residual:
-    """How a result joins the hidden state: hidden += norm(result) * scale, with either of them."""
+    """How a result joins the hidden state: hidden += norm(result) * scale, with either of them.
+
+    The sum is then multiplied by `output_scale`, which needs a norm.
+    """
 
     norm: Norm | None = None
     scale: float = 1.0
+    output_scale: float = 1.0
 
     def add_product(self, step: Recorder, linear: Linear, x: Floats, hidden: Floats) -> None:
         if self.norm is None:
             step.add(Matmul(linear, x, hidden, scale=self.scale, residual=hidden))
         else:
-            step.add(Normalize(step.project(linear, x), self.norm, hidden, residual=hidden))
+            self.add_normalized(step, step.project(linear, x), hidden)
+
+    def add_normalized(self, step: Recorder, result: Floats, hidden: Floats) -> None:
+        assert self.norm is not None
+        step.add(Normalize(result, self.norm, hidden, hidden, self.output_scale))
 
 
 class Mlp:
@@ -48,20 +56,38 @@ class Mlp:
 
 
 class Experts:
-    def __init__(self, config: ModelConfig, rule: RoutingRule, tensors: Tensors) -> None:
+    """A `router` with a norm of its own reads the hidden states, and not the experts' input."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        rule: RoutingRule,
+        tensors: Tensors,
+        router: Linear,
+        router_norm: Norm | None = None,
+    ) -> None:
         self._rule = rule
+        self._router = router
+        self._router_norm = router_norm
         self._gate = config.expert_gate
         self._correction = tensors.optional_values("exp_probs_b.bias")
         inputs = tensors.present("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
         self._up = tensors.linear(*inputs, dimensions=3)
         self._down = tensors.linear("ffn_down_exps", dimensions=3)
 
-    def terms(self, step: Recorder, x: Floats, logits: Floats) -> Floats:
-        """The weighted results of each token's experts, shaped [token, expert, width]."""
+    def terms(self, step: Recorder, hidden: Floats, norm: Norm, x: Floats) -> Floats:
+        """The weighted results of each token's experts, shaped [token, expert, width].
+
+        `x` gets their input, which is norm(hidden).
+        """
         pairs = (len(x), self._rule.chosen)
+        logits = step.buffer(len(x), self._router.output_size(), dtype=np.float32)
         ids = step.buffer(*pairs, dtype=np.int64)
-        weights = step.buffer(*pairs)
-        step.add(Route(logits, self._rule, ids, weights, self._correction))
+        weights = step.buffer(*pairs, dtype=np.float32)
+        scored = x if self._router_norm is None else hidden
+        scoring = Matmul(self._router, scored, logits, self._router_norm)
+        route = Route(logits, self._rule, ids, weights, self._correction)
+        step.add(Router(Normalize(hidden, norm, x), scoring, route))
         inner = step.buffer(*pairs, self._up.output_size(self._gate))
         step.add(RoutedMatmul(self._up, x, ids, inner, self._gate))
         terms = step.buffer(*pairs, self._down.output_size())
@@ -87,26 +113,23 @@ class Moe(FeedForward):
     """Routed experts, and perhaps a shared one, which may have a gate of its own."""
 
     def __init__(self, config: ModelConfig, rule: RoutingRule, tensors: Tensors) -> None:
-        self._router = tensors.linear("ffn_gate_inp")
-        self._experts = Experts(config, rule, tensors)
+        self._experts = Experts(config, rule, tensors, tensors.linear("ffn_gate_inp"))
         self._shared = Mlp(config, tensors, "_shexp") if tensors.present("ffn_up_shexp") else None
         self._shared_gate = tensors.optional_values("ffn_gate_inp_shexp.weight")
 
     def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
-        x = step.normalize(hidden, norm)
-        with step.temporaries():
-            terms = self._experts.terms(step, x, step.project(self._router, x))
-            step.add(SumExperts(terms, hidden, residual.scale, residual=hidden))
+        x = step.buffer(*hidden.shape)
+        terms = self._experts.terms(step, hidden, norm, x)
+        routed = SumExperts(terms, hidden, residual.scale, residual=hidden)
         if self._shared is None:
-            return
-        inner = self._shared.expand(step, x)
-        if self._shared_gate is None:
-            residual.add_product(step, self._shared.down, inner, hidden)
-            return
-        gate = step.buffer(len(x), 1)
-        step.add(Dot(x, self._shared_gate, gate))
-        shared = step.project(self._shared.down, inner)
-        step.add(Pointwise(gate, hidden, "sigmoid", shared, residual.scale, residual=hidden))
+            step.add(routed)
+        elif self._shared_gate is None:
+            step.add(routed)
+            residual.add_product(step, self._shared.down, self._shared.expand(step, x), hidden)
+        else:
+            shared = step.project(self._shared.down, self._shared.expand(step, x))
+            gate = Dot(x, self._shared_gate, step.buffer(len(x), 1))
+            step.add(SumWithShared(routed, gate, shared))
 
 
 class DenseBesideMoe(FeedForward):
@@ -117,25 +140,23 @@ class DenseBesideMoe(FeedForward):
         self._after_mlp = tensors.norm("post_ffw_norm_1")
         # The router's `scale` is not a second scale, but the weights of its own norm.
         router_weights = tensors.values("ffn_gate_inp.scale") / math.sqrt(config.width)
-        self._router_norm = Norm(router_weights, config.norm_epsilon)
+        router_norm = Norm(router_weights, config.norm_epsilon)
         router_bias = tensors.optional_values("ffn_gate_inp.bias")
         router_bias = None if router_bias is None else router_bias[None]
-        self._router = Linear(tensors.matrix("ffn_gate_inp"), router_bias)
+        router = Linear(tensors.matrix("ffn_gate_inp"), router_bias)
         self._before_experts = tensors.norm("pre_ffw_norm_2")
-        self._experts = Experts(config, rule, tensors)
+        self._experts = Experts(config, rule, tensors, router, router_norm)
         self._after_experts = tensors.norm("post_ffw_norm_2")
 
     def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
-        assert residual.norm is not None
         total = step.buffer(*hidden.shape)
         with step.temporaries():
-            logits = step.project(self._router, hidden, self._router_norm)
-            terms = self._experts.terms(step, step.normalize(hidden, self._before_experts), logits)
+            terms = self._experts.terms(step, hidden, self._before_experts, total)
             step.add(SumExperts(terms, total))
         step.add(Normalize(total, self._after_experts, total))
         inner = self._mlp.expand(step, hidden, norm)
         Residual(self._after_mlp).add_product(step, self._mlp.down, inner, total)
-        step.add(Normalize(total, residual.norm, hidden, residual=hidden))
+        residual.add_normalized(step, total, hidden)
 
 
 def feed_forward_of(config: ModelConfig, tensors: Tensors) -> FeedForward:

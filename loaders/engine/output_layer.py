@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from qpack.loaders.cpu.program import CpuOperators
 from qpack.loaders.models.model_config import ModelConfig
-from qpack.loaders.operators.base import Floats, Operator, Program, aligned_zeros
+from qpack.loaders.operators.backend import OperatorBackend
+from qpack.loaders.operators.base import Floats, Operator, Program
 from qpack.loaders.operators.elementwise import Pointwise
 from qpack.loaders.operators.matmul import Linear, Matmul
+from qpack.loaders.operators.memory import buffer_dtype
 from .tensors import Tensors
 
 # The most logits that one matmul gives, which bounds the memory for them.
@@ -19,8 +20,12 @@ def output_tensors(config: ModelConfig) -> list[str]:
     return own if "output.weight" in own else [*own, "token_embd.weight"]
 
 
+def rows_at_once(config: ModelConfig) -> int:
+    return max(1, _LOGITS_AT_ONCE // config.vocabulary)
+
+
 class OutputLayer:
-    def __init__(self, config: ModelConfig, tensors: Tensors, backend: CpuOperators) -> None:
+    def __init__(self, config: ModelConfig, tensors: Tensors, backend: OperatorBackend) -> None:
         self._config = config
         if tensors.present("output"):
             self._linear = tensors.linear("output")
@@ -30,9 +35,13 @@ class OutputLayer:
                 tensors.matrix("token_embd"), None if bias is None else bias[None]
             )
         self._backend = backend
-        self.rows_at_once = max(1, _LOGITS_AT_ONCE // config.vocabulary)
-        self._hidden = aligned_zeros([self.rows_at_once, config.width])
-        self._logits = aligned_zeros([self.rows_at_once, config.vocabulary])
+        self.rows_at_once = rows_at_once(config)
+        self._logits = backend.memory.array(
+            [self.rows_at_once, config.vocabulary], np.float32, "the logits"
+        )
+        self._hidden = backend.memory.array(
+            [self.rows_at_once, config.width], buffer_dtype(backend.dtype), "the logits"
+        )
         self._programs: dict[int, Program] = {}
 
     def logits(self, hidden: Floats) -> Floats:
@@ -40,18 +49,20 @@ class OutputLayer:
         logits = np.empty((len(hidden), self._config.vocabulary), np.float32)
         for start in range(0, len(hidden), self.rows_at_once):
             count = min(self.rows_at_once, len(hidden) - start)
-            self._hidden[:count] = hidden[start : start + count]
+            self._backend.memory.write(self._hidden[:count], hidden[start : start + count])
             if count not in self._programs:
-                self._programs[count] = self._backend.prepare(self._record(count), count)
+                operators, _ = self.record(self._hidden[:count])
+                self._programs[count] = self._backend.prepare(operators, count)
             self._programs[count].run()
-            logits[start : start + count] = self._logits[:count]
+            logits[start : start + count] = self._backend.memory.read(self._logits[:count])
         return logits
 
-    def _record(self, count: int) -> list[Operator]:
-        out = self._logits[:count]
+    def record(self, hidden: Floats) -> tuple[list[Operator], Floats]:
+        """The operators for a buffer of at most `rows_at_once`, and the buffer of their logits."""
+        out = self._logits[: len(hidden)]
         cap = self._config.logit_cap
         scale = self._config.logit_scale / (cap or 1)
-        operators: list[Operator] = [Matmul(self._linear, self._hidden[:count], out, scale=scale)]
+        operators: list[Operator] = [Matmul(self._linear, hidden, out, scale=scale)]
         if cap:
             operators.append(Pointwise(out, out, "tanh", scale=cap))
-        return operators
+        return operators, out

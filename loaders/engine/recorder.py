@@ -14,12 +14,17 @@ from qpack.loaders.operators.base import CACHE_LINE, Floats, Ids, Operator
 from qpack.loaders.operators.batch import Batch, CacheMemory
 from qpack.loaders.operators.elementwise import Norm, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Linear, Matmul
+from qpack.loaders.operators.memory import buffer_dtype
 
 
 class Recorder:
-    """Buffers come from `scratch`, as from a stack. With none, a dry run finds `peak_bytes`."""
+    """Buffers come from `scratch`, as from a stack. With none, a dry run finds `peak_bytes`.
 
-    def __init__(self, scratch: NDArray[np.uint8] | None) -> None:
+    `dtype` is that of the activations.
+    """
+
+    def __init__(self, scratch: NDArray[np.uint8] | None, dtype: str) -> None:
+        self._dtype = buffer_dtype(dtype)
         self.operators: list[Operator] = []
         self.peak_bytes = 0
         self._scratch = scratch
@@ -28,8 +33,9 @@ class Recorder:
     def add(self, operator: Operator) -> None:
         self.operators.append(operator)
 
-    def buffer(self, *shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    def buffer(self, *shape: int, dtype: DTypeLike | None = None) -> NDArray[Any]:
         """A contiguous buffer, which lasts until the end of the innermost `temporaries`."""
+        dtype = self._dtype if dtype is None else dtype
         start = self._used_bytes
         self._used_bytes += round_up(math.prod(shape) * np.dtype(dtype).itemsize, CACHE_LINE)
         self.peak_bytes = max(self.peak_bytes, self._used_bytes)
@@ -81,6 +87,11 @@ class Tokens:
         if function not in self._tables:
             self._tables[function] = np.zeros((self.batch.size, size), np.float32)
         return self._tables[function]
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        """Those that `fill` writes."""
+        return [self.batch.records, *self._tables.values()]
 
     def fill(self, sequences: Sequence[tuple[CacheMemory, range]]) -> None:
         """Take these positions of these sequences."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from qpack.loaders.models.model_config import DeltaNetConfig, ShortConvConfig
 from qpack.loaders.operators.base import Floats
-from qpack.loaders.operators.elementwise import Norm, Normalize, Pointwise
+from qpack.loaders.operators.elementwise import GatedNormalize, Norm, Pointwise
 from qpack.loaders.operators.recurrent import Conv, DeltaRule
 from .caches import CacheLayout
 from .mixer import Mixer
@@ -89,10 +89,8 @@ class DeltaNet(Mixer):
                 out,
             )
         )
-        step.add(Normalize(out, self._norm, out))
-        flat = out.reshape(count, value_size)
-        step.add(Pointwise(gate, flat, "silu", factor=flat))
-        return flat
+        step.add(GatedNormalize(out, self._norm, gate.reshape(out.shape)))
+        return out.reshape(count, value_size)
 
     def _ungroup(self, step: Recorder, grouped: Floats, sizes: list[int]) -> Floats:
         """From each key head's share of every part in turn, to one whole part after another."""

@@ -30,11 +30,16 @@ class Tensors:
 
     @classmethod
     def load(
-        cls, header: Header, names: Iterable[str], norm_epsilon: float, **options: Any
+        cls,
+        header: Header,
+        names: Iterable[str],
+        norm_epsilon: float,
+        device: object = "cpu",
+        **options: Any,
     ) -> Self:
-        """Load these tensors on the CPU. `options` are those of `qpack.load`."""
+        """Load these tensors. `device` and `options` are those of `qpack.load`."""
         slices = {name: Slice(header.stored_names.get(name, name)) for name in names}
-        model, loaded = load_slices(header.path, "cpu", slices.values(), **options)
+        model, loaded = load_slices(header.path, device, slices.values(), **options)
         return cls(model, {name: loaded[stored] for name, stored in slices.items()}, norm_epsilon)
 
     def of_layer(self, index: int) -> Self:
@@ -48,9 +53,9 @@ class Tensors:
         return [name for name in matrices if self.has(f"{name}.weight")]
 
     def values(self, name: str) -> Floats:
-        """A small tensor, flat and in float32."""
-        values: Floats = self.weights[self.prefix + name].dequantize().ravel()
-        return values
+        """A small tensor, flat, in float32 and in the host's memory."""
+        weight = self.weights[self.prefix + name]
+        return weight._backend.arrays_for(None).to_float32(weight.dequantize()).ravel()
 
     def optional_values(self, name: str) -> Floats | None:
         return self.values(name) if self.has(name) else None

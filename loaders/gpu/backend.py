@@ -36,7 +36,9 @@ class GpuBackend(Backend):
         progress: Progress | None,
     ) -> None:
         super().__init__(store, gpu.label, GpuBinder(gpu, arch))
-        self._gpu, self._processor = gpu, Gpu(arch)
+        self.gpu = gpu
+        self.arch = arch
+        self._processor = Gpu(arch)
         with gpu.beside_captures(), ExitStack() as unless_loaded:
             memory = WeightMemory(gpu, placements, limit, f"loading {store.path}")
             # torch tensors that view the weights also hold this, so the memory outlives them all.
@@ -55,13 +57,13 @@ class GpuBackend(Backend):
             unless_loaded.pop_all()
 
     def close(self) -> None:
-        with self._gpu.lock:
+        with self.gpu.lock:
             super().close()
         self._memory = None
 
     def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
         address, storage = self._place(selection.placement, selection.experts)
-        with self._gpu.beside_captures():
+        with self.gpu.beside_captures():
             return arrays.view(address, storage.nbytes, self._memory), storage
 
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
@@ -94,15 +96,15 @@ class GpuBackend(Backend):
         placement, rows = selection.placement, selection.all_rows
         is_held = not (placement.is_expanded or placement.path == "unsupported")
         is_held &= placement.home is Home.GPU or placement.tiling is not None
-        if not is_held or (placement.tiling and not self_tests(self._gpu).trusts(MOVE_BYTES)):
+        if not is_held or (placement.tiling and not self_tests(self.gpu).trusts(MOVE_BYTES)):
             return super().raw_blocks(selection, arrays)
         address, width = self._addresses[placement.tensor.name], placement.tensor.row_bytes
-        with Call(self._gpu, arrays, self.check_open, [address]) as call:
+        with Call(self.gpu, arrays, self.check_open, [address]) as call:
             blocks, table = call.result(len(rows), width, "uint8")
             if tiling := placement.tiling:
                 held = range(tiling.tile_rows)
                 self._replayer.undo(call.stream, tiling, address, held, table.address, rows)
             else:
                 start = address + rows.start * width
-                self._gpu.copy(call.stream.handle, table.address, start, len(rows) * width)
+                self.gpu.copy(call.stream.handle, table.address, start, len(rows) * width)
             return blocks

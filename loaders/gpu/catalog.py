@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
 from qpack.format_spec.layouts.plain import PLAIN_LAYOUTS
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, WIDE, Layout
-from qpack.format_spec.layouts.targets import OLDEST_ARCH
+from qpack.format_spec.layouts.targets import BFLOAT16_ARCH, OLDEST_ARCH
 from qpack.loaders.quant.source import decoder_source, read_source
 from .engines import (
     ASYNC_ARCH,
@@ -19,8 +20,11 @@ from .engines import (
 )
 
 WARP = 32
-ATTENTION_THREADS = 4 * WARP
-BFLOAT16_ARCH = 80
+ATTENTION_THREADS = DELTA_RULE_THREADS = 4 * WARP
+# The rows of queries that a thread block of tiled attention takes, 16 for each warp.
+ATTENTION_ROWS = 64
+# The widest value whose sums fit in one warp's registers.
+_VALUE_SLICE = 256
 ACTIVATION_DTYPES = ("float16", "bfloat16")
 CUDA_TYPES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
 
@@ -89,6 +93,44 @@ class AttentionKernel(Kernel):
     queries: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class HeadsKernel(Kernel):
+    """Attention for keys and values of these sizes, which are multiples of 16."""
+
+    dtype: str
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitAttentionKernel(HeadsKernel):
+    kind = "split_attention"
+    # The most query heads that share one read of the KV cache.
+    queries: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledAttentionKernel(HeadsKernel):
+    kind = "tiled_attention"
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRuleKernel(Kernel):
+    kind = "delta_rule"
+    size: int
+
+
+NORMALIZE = Kernel("normalize", ("views", "elementwise"))
+POINTWISE = Kernel("pointwise", ("views", "elementwise"))
+KEEP_ROWS = Kernel("keep_rows", ("views", "elementwise"))
+SUM_EXPERTS = Kernel("sum_experts", ("views", "elementwise"))
+EPILOGUE = Kernel("epilogue", ("readers", "product", "views", "epilogue"))
+ROPE_STORE = Kernel("rope_store", ("views", "batch", "rope_store"))
+MERGE_SPLITS = Kernel("merge_splits", ("views", "batch", "attend"))
+CONV = Kernel("conv", ("views", "batch", "conv"))
+ROUTE_TOKENS = Kernel("route_tokens", ("ranking", "router"))
 MERGE_ATTENTION = Kernel("merge_attention", ("attention",))
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
 COPY_ROWS = Kernel("copy_rows", ("dense",))
@@ -107,6 +149,15 @@ CACHE_KERNELS = PLAN_EXPERTS, FETCH_EXPERTS, RELEASE_EXPERTS = tuple(
     Kernel(f"{step}_experts", _CACHE_PARTS) for step in ("plan", "fetch", "release")
 )
 UNTYPED_KERNELS = (
+    NORMALIZE,
+    POINTWISE,
+    KEEP_ROWS,
+    SUM_EXPERTS,
+    EPILOGUE,
+    ROPE_STORE,
+    MERGE_SPLITS,
+    CONV,
+    ROUTE_TOKENS,
     *CACHE_KERNELS,
     ADD_PARTS,
     ROUTER_LOGITS,
@@ -217,6 +268,63 @@ def dequantize_kernel(layout_name: str, dtype: str) -> Kernel:
     )
     return DequantizeKernel(
         name, ("dequantize",), entry, layouts=(layout,), layout=layout, dtype=dtype
+    )
+
+
+@cache
+def split_attention_kernel(
+    dtype: str, key_size: int, value_size: int, queries: int
+) -> SplitAttentionKernel:
+    name = f"split_attention_{dtype}_k{key_size}_v{value_size}_q{queries}"
+    part = f"SplitAttention<{CUDA_TYPES[dtype]}, {key_size}, {value_size}, {queries}>"
+    return SplitAttentionKernel(
+        name,
+        ("views", "batch", "attend", "split_attention"),
+        _entry(name, ATTENTION_THREADS, "Attend", part),
+        dtype=dtype,
+        key_size=key_size,
+        value_size=value_size,
+        queries=queries,
+    )
+
+
+@cache
+def tiled_attention_kernel(
+    dtype: str, key_size: int, value_size: int
+) -> TiledAttentionKernel | None:
+    """None if there is none for such heads. Wider ones get shorter tiles, to fit the registers."""
+    slices = ceil_div(value_size, _VALUE_SLICE)
+    if dtype not in ACTIVATION_DTYPES or slices > 2 or value_size % (16 * slices):
+        return None
+    widest = max(key_size, value_size)
+    tile = 64 if widest <= 128 else 32 if widest <= 256 else 16
+    name = f"tiled_attention_{dtype}_k{key_size}_v{value_size}"
+    part = f"TiledAttention<{CUDA_TYPES[dtype]}, {key_size}, {value_size}, {tile}, {slices}>"
+    threads = ATTENTION_ROWS // 16 * slices * WARP
+    return TiledAttentionKernel(
+        name,
+        ("views", "batch", "attend", "tiled_attention"),
+        _entry(name, threads, "Attend", part),
+        BFLOAT16_ARCH if dtype == "bfloat16" else TENSOR_CORE.oldest_arch,
+        dtype=dtype,
+        key_size=key_size,
+        value_size=value_size,
+        threads=threads,
+        shared_bytes=2 * (ATTENTION_ROWS * (key_size + 8) + tile * (widest + 8)),
+    )
+
+
+@cache
+def delta_rule_kernel(size: int) -> DeltaRuleKernel:
+    name = f"delta_rule_{size}"
+    entry = _entry(name, DELTA_RULE_THREADS, "DeltaRule", f"DeltaSlice<{size}>")
+    return DeltaRuleKernel(name, ("views", "batch", "delta_rule"), entry, size=size)
+
+
+def _entry(name: str, threads: int, task: str, part: str) -> str:
+    return (
+        f'extern "C" __global__ __launch_bounds__({threads}, 1) void {name}'
+        f"(const {task} task) {{ {part}::run(task); }}"
     )
 
 

@@ -11,6 +11,7 @@ from .activations import softmax
 from .base import Floats, Operator
 from .batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
 from .elementwise import Norm
+from .memory import host_bytes
 
 # The most scores that the NumPy form holds at once.
 _SCORES_AT_ONCE = 1 << 21
@@ -130,5 +131,5 @@ class Attend(Operator):
 
 def _page(memory: CacheMemory, layer: KvLayer, number: int) -> NDArray[Any]:
     """A layer's part of a page, as [head, position, key and value]. Kernels have other orders."""
-    page = memory.table_of(layer).pages[number][layer.offset :][: layer.page_bytes]
+    page = host_bytes(memory.table_of(layer).pages[number])[layer.offset :][: layer.page_bytes]
     return page.view(layer.dtype).reshape(layer.heads, PAGE_TOKENS, -1)

@@ -2,14 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 # Activations, shaped [token, size] or [token, head, size]. An operator takes any strides between
-# tokens and heads, unless it says that a buffer is contiguous.
+# tokens and heads, unless it says that a buffer is contiguous. On a GPU they may have 16 bits.
 Floats: TypeAlias = NDArray[np.float32]
 Ids: TypeAlias = NDArray[np.int64]
 
@@ -26,6 +26,22 @@ class Operator(ABC):
     @abstractmethod
     def run_in_numpy(self) -> None:
         """What the operator means: the reference for the kernels, and the last fallback."""
+
+
+class FusedOperator(Operator):
+    """Operators that a backend may run in one launch. One that cannot runs the `parts`."""
+
+    @abstractmethod
+    def parts(self) -> list[Operator]: ...
+
+    def run_in_numpy(self) -> None:
+        for part in self.parts():
+            part.run_in_numpy()
+
+
+def unfused(operators: Iterable[Operator]) -> Iterator[Operator]:
+    for operator in operators:
+        yield from operator.parts() if isinstance(operator, FusedOperator) else [operator]
 
 
 class Program(Protocol):

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qpack.format_spec.base.sizes import round_up
-from .base import Floats, Ids
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from .base import Ids
+from .memory import Block, Memory
 
 # A page of the KV cache holds this many positions, of all layers of one kind.
 PAGE_TOKENS = 128
 # Keys and values are padded to a multiple of this many numbers, which is the widest vector.
 HEAD_MULTIPLE = 16
+STATE_ITEM_BYTES = 4
+_FIRST_TABLE_PAGES = 16
 
 
 @dataclass(frozen=True)
@@ -39,31 +42,39 @@ class KvLayer:
 
     @property
     def page_bytes(self) -> int:
-        return self.heads * PAGE_TOKENS * self.stored_size * np.dtype(self.dtype).itemsize
+        return self.heads * PAGE_TOKENS * self.stored_size * ITEM_BYTES[self.dtype]
 
 
 class PageTable:
-    """The pages that a sequence has, by number. `addresses` lists them for the kernels."""
+    """The pages that a sequence has, by number. `listing` has their addresses, for the kernels."""
 
-    def __init__(self) -> None:
-        self.pages: dict[int, NDArray[np.uint8]] = {}
-        self.addresses: Ids = np.zeros(16, np.int64)
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.pages: dict[int, Block] = {}
+        self._addresses: Ids = np.zeros(_FIRST_TABLE_PAGES, np.int64)
+        self.listing = memory.block(self._addresses.nbytes, "the KV cache")
 
-    def add(self, number: int, page: NDArray[np.uint8]) -> None:
-        """The page is listed last, so that an interrupted call can simply be made again."""
-        if number >= len(self.addresses):
-            self.addresses = np.pad(self.addresses, (0, number))
-        self.addresses[number] = page.ctypes.data
+    def add(self, number: int, page_bytes: int) -> None:
+        """A new page moves no old one. An interrupted call can simply be made again."""
+        page = self._memory.block(page_bytes, "the KV cache")
+        if number >= len(self._addresses):
+            self._addresses = np.pad(self._addresses, (0, number))
+        self._addresses[number] = page.address
+        listing = self.listing
+        if listing.nbytes < self._addresses.nbytes:
+            listing = self._memory.block(self._addresses.nbytes, "the KV cache")
+        listing.write(self._addresses)
+        self.listing = listing
         self.pages[number] = page
 
 
 class CacheMemory:
-    """One sequence's pages for full and for sliding attention, and all its recurrent states."""
+    """One sequence's pages for full and for sliding attention, and its `state_size` of states."""
 
-    def __init__(self, states: Floats) -> None:
-        self.full = PageTable()
-        self.sliding = PageTable()
-        self.states = states
+    def __init__(self, memory: Memory, state_size: int = 0) -> None:
+        self.states = memory.block(state_size * STATE_ITEM_BYTES, "the recurrent states")
+        self.full = PageTable(memory)
+        self.sliding = PageTable(memory)
 
     def table_of(self, layer: KvLayer) -> PageTable:
         return self.full if layer.window is None else self.sliding
@@ -83,7 +94,7 @@ class Batch:
     def __init__(self, size: int) -> None:
         self.size = size
         self.runs: list[Run] = []
-        # Mirrors Token in cpu/kernels/batch.h: a position, two page tables, and the states.
+        # Mirrors both processors' Token: a position, two page tables, and the states.
         self.records: Ids = np.zeros((size, 4), np.int64)
         self.positions: Ids = self.records[:, 0]
 
@@ -93,9 +104,9 @@ class Batch:
         first = 0
         for memory, positions in sequences:
             rows = slice(first, first + len(positions))
-            arrays = (memory.full.addresses, memory.sliding.addresses, memory.states)
+            blocks = (memory.full.listing, memory.sliding.listing, memory.states)
             self.records[rows, 0] = positions
-            self.records[rows, 1:] = [array.ctypes.data for array in arrays]
+            self.records[rows, 1:] = [block.address for block in blocks]
             if positions:
                 self.runs.append(Run(rows, memory))
             first = rows.stop

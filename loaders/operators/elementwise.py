@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .activations import Activation, activate
-from .base import Floats, Ids, Operator
+from .base import Floats, FusedOperator, Ids, Operator
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +62,19 @@ class Pointwise(Operator):
 
 
 @dataclass(frozen=True, eq=False)
+class GatedNormalize(FusedOperator):
+    """x = norm(x) * silu(gate), along the last axis."""
+
+    x: Floats
+    norm: Norm
+    gate: Floats
+
+    def parts(self) -> list[Operator]:
+        gating = Pointwise(self.gate, self.x, "silu", factor=self.x)
+        return [Normalize(self.x, self.norm, self.x), gating]
+
+
+@dataclass(frozen=True, eq=False)
 class Dot(Operator):
     """out[token, 0] = x[token] @ vector: a matmul of one row. The buffers are contiguous."""
 
@@ -82,3 +95,16 @@ class KeepRows(Operator):
 
     def run_in_numpy(self) -> None:
         self.x[: len(self.ids)] = self.x[self.ids]
+
+
+@dataclass(frozen=True, eq=False)
+class Argmax(Operator):
+    """Each token's largest logit, and its lowest id. NaN counts as the largest."""
+
+    logits: Floats
+    ids: Ids
+    largest: Floats
+
+    def run_in_numpy(self) -> None:
+        self.ids[...] = self.logits.argmax(-1)
+        self.largest[...] = self.logits[np.arange(len(self.ids)), self.ids]

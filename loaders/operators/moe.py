@@ -6,7 +6,9 @@ import numpy as np
 
 from qpack.loaders.core.backend import RoutingRule
 from .activations import activate, softmax
-from .base import Floats, Ids, Operator
+from .base import Floats, FusedOperator, Ids, Operator
+from .elementwise import Dot, Normalize, Pointwise
+from .matmul import Matmul
 
 # As in llama.cpp, weights are divided by at least float16's smallest normal number.
 LEAST_SUM = 2.0**-14
@@ -45,6 +47,21 @@ class Route(Operator):
 
 
 @dataclass(frozen=True, eq=False)
+class Router(FusedOperator):
+    """From the hidden states to the experts' input, and to the choice of experts.
+
+    `logits` reads that input, or else the hidden states through a norm of its own.
+    """
+
+    normalize: Normalize
+    logits: Matmul
+    route: Route
+
+    def parts(self) -> list[Operator]:
+        return [self.normalize, self.logits, self.route]
+
+
+@dataclass(frozen=True, eq=False)
 class SumExperts(Operator):
     """out = the sum of terms[token, :] * scale + residual. `out` may be `residual`."""
 
@@ -56,3 +73,17 @@ class SumExperts(Operator):
     def run_in_numpy(self) -> None:
         total = self.terms.sum(1) * self.scale
         self.out[...] = total if self.residual is None else total + self.residual
+
+
+@dataclass(frozen=True, eq=False)
+class SumWithShared(FusedOperator):
+    """`routed`, and then one more term: a shared expert's result, weighed by sigmoid of `gate`."""
+
+    routed: SumExperts
+    gate: Dot
+    shared: Floats
+
+    def parts(self) -> list[Operator]:
+        out = self.routed.out
+        weighing = Pointwise(self.gate.out, out, "sigmoid", self.shared, self.routed.scale, out)
+        return [self.routed, self.gate, weighing]

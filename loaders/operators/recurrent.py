@@ -8,7 +8,8 @@ import numpy as np
 from qpack.format_spec.base.sizes import round_up
 from .activations import Activation, activate
 from .base import Floats, Ids, Operator
-from .batch import Batch
+from .batch import Batch, Run
+from .memory import host_bytes
 
 # The delta rule's kernels take a state's columns in slices of up to this many.
 STATE_COLUMNS = 32
@@ -35,7 +36,7 @@ class Conv(Operator):
     def run_in_numpy(self) -> None:
         taps, channels = self.weights.shape
         for run in self.batch.runs:
-            state = run.memory.states[self.offset :][: self.state_size(taps, channels)]
+            state = _states_of(run)[self.offset :][: self.state_size(taps, channels)]
             x = self.x[run.rows]
             inputs = np.concatenate([state.reshape(-1, channels), x])
             terms = [inputs[tap : tap + len(x)] * self.weights[tap] for tap in range(taps)]
@@ -76,7 +77,7 @@ class DeltaRule(Operator):
         decays = np.exp(self.a * np.logaddexp(0, self.alpha + self.dt_bias))
         shares = activate("sigmoid", self.beta)
         for run in self.batch.runs:
-            state = run.memory.states[self.offset :][: heads * size * size]
+            state = _states_of(run)[self.offset :][: heads * size * size]
             state = state.reshape(heads, size, size)
             for token in range(run.rows.start, run.rows.stop):
                 state *= decays[token, :, None, None]
@@ -88,3 +89,7 @@ class DeltaRule(Operator):
     def _unit(self, heads: Floats) -> Floats:
         unit: Floats = heads / np.sqrt((heads * heads).sum(-1, keepdims=True) + self.epsilon)
         return unit[:, self.key_heads]
+
+
+def _states_of(run: Run) -> Floats:
+    return host_bytes(run.memory.states).view(np.float32)

@@ -11,14 +11,16 @@ import numpy as np
 
 from qpack.loaders.core.backend import RoutingRule
 from .attention import Attend, RopeStore, Rotation
-from .base import Floats, Ids, NumpyProgram, Operator, aligned_zeros
+from .base import Floats, Ids, NumpyProgram, Operator
 from .batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
-from .elementwise import Dot, KeepRows, Norm, Normalize, Pointwise
-from .moe import Route, SumExperts
+from .elementwise import Dot, GatedNormalize, KeepRows, Norm, Normalize, Pointwise
+from .memory import HostMemory, Memory
+from .moe import Route, SumExperts, SumWithShared
 from .recurrent import Conv, DeltaRule
 
-_TOLERANCES = {"float32": 2e-5, "float16": 3e-3}
+_TOLERANCES = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 _WIDTH = 43
+_STATE_OFFSET = 16
 
 
 class Sample(NamedTuple):
@@ -28,16 +30,18 @@ class Sample(NamedTuple):
     result: Floats | Ids
 
 
+# Makes problems whose caches are in the given memory.
+Samples = Callable[[Memory], Iterator[Sample]]
+
+
 def agree(
-    samples: Callable[[], Iterator[Sample]],
-    run: Callable[[list[Operator]], None],
-    dtype: str = "float32",
+    samples: Samples, memory: Memory, run: Callable[[list[Operator]], None], dtype: str = "float32"
 ) -> bool:
     """Whether `run` gives what NumPy does. `dtype` is that of any KV cache."""
-    for sample, reference in zip(samples(), samples(), strict=True):
+    for sample, reference in zip(samples(memory), samples(HostMemory()), strict=True):
         run(sample.operators)
         NumpyProgram(reference.operators).run()
-        error = np.abs(sample.result - reference.result).max()
+        error = np.abs(memory.read(sample.result) - reference.result).max()
         if not error <= _TOLERANCES[dtype] * np.abs(reference.result).max():
             return False
     return True
@@ -61,22 +65,34 @@ def _batch(memories: list[CacheMemory], *positions: range) -> Batch:
     return batch
 
 
-def elementwise_samples() -> Iterator[Sample]:
+def normalize_samples(_: Memory) -> Iterator[Sample]:
     numbers = _Numbers()
     x = numbers(3, 4, _WIDTH)[:, ::2]
     for bias in (None, numbers(_WIDTH)):
         out = numbers(*x.shape)
         yield Sample([Normalize(x, Norm(numbers(_WIDTH), 0.01, bias), out, out, 0.5)], out)
+    wide = numbers(1, 2, 4 * _WIDTH)
+    yield Sample(
+        [GatedNormalize(wide, Norm(numbers(4 * _WIDTH), 0.01), numbers(*wide.shape))], wide
+    )
+
+
+def pointwise_samples(_: Memory) -> Iterator[Sample]:
+    numbers = _Numbers()
+    x = numbers(3, 4, _WIDTH)[:, ::2]
     for activation in (None, "silu", "gelu_tanh", "sigmoid", "tanh"):
         out = numbers(*x.shape)
         yield Sample([Pointwise(x, out, activation, numbers(*x.shape), 0.5, out)], out)
     rows = numbers(5, _WIDTH)
-    dots = numbers(5, 1)
-    scaling = [Dot(rows, numbers(_WIDTH), dots), Pointwise(rows, rows, factor=dots)]
-    yield Sample([*scaling, KeepRows(rows, np.array([0, 3, 4]))], rows)
+    yield Sample([Pointwise(rows, rows, factor=numbers(5, 1))], rows)
 
 
-def moe_samples() -> Iterator[Sample]:
+def keep_rows_samples(_: Memory) -> Iterator[Sample]:
+    rows = _Numbers()(5, _WIDTH)
+    yield Sample([KeepRows(rows, np.array([0, 3, 4]))], rows)
+
+
+def route_samples(_: Memory) -> Iterator[Sample]:
     numbers = _Numbers()
     for rule in (RoutingRule(3), RoutingRule(3, True, False, 2.5, groups=3, groups_used=2)):
         correction = numbers(21) / 4 if rule.is_sigmoid else None
@@ -84,56 +100,93 @@ def moe_samples() -> Iterator[Sample]:
         ids = np.zeros((5, 3), np.int64)
         yield Sample([Route(numbers(5, 21), rule, ids, weights, correction)], weights)
         yield Sample([], ids)
-    out = numbers(2, _WIDTH)
-    yield Sample([SumExperts(numbers(2, 3, _WIDTH), out, 0.5, out)], out)
 
 
-def recurrent_samples() -> Iterator[Sample]:
-    """Each takes two steps, since a state's layout is the kernel's own."""
+def sum_experts_samples(_: Memory) -> Iterator[Sample]:
     numbers = _Numbers()
-    conv_size = Conv.state_size(4, _WIDTH)
-    size = conv_size + DeltaRule.state_size(2, _WIDTH)
-    batch = _batch([CacheMemory(aligned_zeros([size])) for _ in range(2)], range(4), range(1))
+    out = numbers(2, _WIDTH)
+    routed = SumExperts(numbers(2, 3, _WIDTH), out, 0.5, out)
+    yield Sample([routed], out)
+    gate = Dot(numbers(2, _WIDTH), numbers(_WIDTH) / 4, numbers(2, 1))
+    yield Sample([SumWithShared(routed, gate, numbers(2, _WIDTH))], out)
+
+
+def _recurrent_batch(memory: Memory, state_size: int, tokens: int) -> Batch:
+    """Samples take two steps on it, since a state's layout is the kernel's own."""
+    memories = [CacheMemory(memory, _STATE_OFFSET + state_size) for _ in range(2)]
+    return _batch(memories, range(tokens - 1), range(1))
+
+
+def conv_samples(memory: Memory) -> Iterator[Sample]:
+    numbers = _Numbers()
+    batch = _recurrent_batch(memory, Conv.state_size(4, _WIDTH), 5)
     out = numbers(5, _WIDTH)
-    conv = Conv(batch, 0, numbers(5, _WIDTH), numbers(4, _WIDTH), out, "silu")
+    conv = Conv(batch, _STATE_OFFSET, numbers(5, _WIDTH), numbers(4, _WIDTH), out, "silu")
     yield Sample([conv, replace(conv, x=numbers(5, _WIDTH))], out)
+
+
+def delta_rule_samples(memory: Memory, size: int = _WIDTH, tokens: int = 5) -> Iterator[Sample]:
+    numbers = _Numbers()
+    heads = (tokens, 2, size)
     rule = DeltaRule(
-        batch,
-        offset=conv_size,
-        queries=numbers(5, 2, _WIDTH),
-        keys=numbers(5, 2, _WIDTH),
-        values=numbers(5, 2, _WIDTH),
-        beta=numbers(5, 2),
-        alpha=numbers(5, 2),
+        _recurrent_batch(memory, DeltaRule.state_size(2, size), tokens),
+        offset=_STATE_OFFSET,
+        queries=numbers(*heads),
+        keys=numbers(*heads),
+        values=numbers(*heads),
+        beta=numbers(tokens, 2),
+        alpha=numbers(tokens, 2),
         a=-np.abs(numbers(2)) / 4,
         dt_bias=numbers(2),
         key_heads=np.array([1, 0]),
         epsilon=0.01,
-        out=numbers(5, 2, _WIDTH),
+        out=numbers(*heads),
     )
-    yield Sample([rule, replace(rule, values=numbers(5, 2, _WIDTH))], rule.out)
+    yield Sample([rule, replace(rule, values=numbers(*heads))], rule.out)
 
 
-def attention_samples(shape: KvLayer) -> Iterator[Sample]:
-    """For heads like those of `shape`. A sequence crosses a page's end, and is zero before."""
+def attention_samples(
+    memory: Memory, shape: KvLayer, tokens: int = 8, heads: int = 2
+) -> Iterator[Sample]:
+    """For `heads` that share one like those of `shape`.
+
+    A sequence crosses a page's end, and is zero before.
+    """
     numbers = _Numbers()
     size = shape.key_size
+    # NumPy has no bfloat16, so its cache is not rounded.
+    is_exact = shape.dtype == "bfloat16" and isinstance(memory, HostMemory)
+    dtype = "float32" if is_exact else shape.dtype
     for window in (None, 5):
-        layer = replace(shape, heads=1, offset=0, window=window)
-        memories = [CacheMemory(aligned_zeros([0])) for _ in range(2)]
-        for memory, pages in zip(memories, (2, 1), strict=True):
+        layer = replace(shape, heads=1, dtype=dtype, offset=0, window=window)
+        memories = [CacheMemory(memory) for _ in range(2)]
+        for caches, pages in zip(memories, (2, 1), strict=True):
             for number in range(pages):
-                memory.table_of(layer).add(number, aligned_zeros([layer.page_bytes], np.uint8))
-        batch = _batch(memories, range(PAGE_TOKENS - 4, PAGE_TOKENS + 3), range(1))
-        queries = numbers(8, 2, size)
-        values = None if layer.values_are_keys else numbers(8, 1, layer.value_size)
+                caches.table_of(layer).add(number, layer.page_bytes)
+        batch = _batch(memories, range(PAGE_TOKENS + 4 - tokens, PAGE_TOKENS + 3), range(1))
+        queries = numbers(tokens, heads, size)
+        values = None if layer.values_are_keys else numbers(tokens, 1, layer.value_size)
         rotated = size // 4 * 2
-        rotation = Rotation(numbers(8, rotated), window is None, size - rotated)
-        store = RopeStore(batch, layer, queries, numbers(8, 1, size), values, rotation)
-        attend = Attend(batch, layer, queries, numbers(8, 2, layer.value_size), size**-0.5)
+        rotation = Rotation(numbers(tokens, rotated), window is None, size - rotated)
+        store = RopeStore(batch, layer, queries, numbers(tokens, 1, size), values, rotation)
+        out = numbers(tokens, heads, layer.value_size)
+        attend = Attend(batch, layer, queries, out, size**-0.5)
         if window:
             sizes = (size, size, layer.value_size)
             query_norm, key_norm, value_norm = (Norm(numbers(count), 0.01) for count in sizes)
             store = replace(store, query_norm=query_norm, key_norm=key_norm, value_norm=value_norm)
-            attend = replace(attend, score_cap=2.0, sinks=numbers(2))
-        yield Sample([store, attend], attend.out)
+            attend = replace(attend, score_cap=2.0, sinks=numbers(heads))
+        yield Sample([store, attend], out)
+
+
+def samples_without_attention(memory: Memory) -> Iterator[Sample]:
+    for samples in (
+        normalize_samples,
+        pointwise_samples,
+        keep_rows_samples,
+        route_samples,
+        sum_experts_samples,
+        conv_samples,
+        delta_rule_samples,
+    ):
+        yield from samples(memory)

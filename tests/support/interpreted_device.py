@@ -91,7 +91,8 @@ class InterpretedDevice(Device):
         self.name = f"the PTX interpreter as sm_{arch}"
         self.arch, self.multiprocessors, self.capacity = arch, multiprocessors, capacity
         self.memory, self.shared_bytes = ptx.Memory(), SHARED_KIB.get(arch, 99) << 10
-        self.launches, self.gemms = [], 0
+        self.launches, self.gemms, self.replays = [], 0, 0
+        self._capturing, self._used_streams = None, {0}
         self.used = self.peak = self.pinned_bytes = self.uploaded = self.mapped = 0
         self.count_traffic, self.poisons_new_arrays = False, True
         self.truncate_mma_bits, self.runs_backward = None, False
@@ -103,7 +104,7 @@ class InterpretedDevice(Device):
         return None
 
     def leave(self, earlier, error, used):
-        assert used in (None, 0)
+        self._used_streams.add(used or 0)
 
     def beside_captures(self):
         return self.active()
@@ -161,11 +162,13 @@ class InterpretedDevice(Device):
             self.wait(stream)
 
     def wait(self, stream):
+        assert stream != self._capturing
         for work in self._pending.pop(stream, []):
             work()
 
     def wait_for_uses(self):
-        self.wait(0)
+        for stream in self._used_streams - {self._capturing}:
+            self.wait(stream)
 
     def _queue(self, stream, work, *args, **options):
         self._pending[stream].append(functools.partial(work, *args, **options))
@@ -176,7 +179,7 @@ class InterpretedDevice(Device):
         self._queue(stream, self.memory.write, address, np.zeros(nbytes, np.uint8))
 
     def upload(self, stream, address, data):
-        assert data.flags.c_contiguous
+        assert data.flags.c_contiguous and stream != self._capturing
         self.uploaded += data.size
         is_pinned = any(
             ref() is (data if data.base is None else data.base)
@@ -188,6 +191,32 @@ class InterpretedDevice(Device):
     def download(self, stream, address, nbytes):
         self.wait(stream)
         return self.memory.read(address, nbytes)
+
+    def download_later(self, stream, address, nbytes):
+        received = []
+        self._queue(stream, lambda: received.append(self.memory.read(address, nbytes)))
+
+        def wait():
+            while not received:
+                self._pending[stream].pop(0)()
+            return received[0]
+
+        return wait
+
+    def capture(self, stream, queue_work):
+        """Its launches are noted in `launches` once, and each replay in `replays`."""
+        earlier, self._pending[stream] = self._pending[stream], []
+        self._capturing = stream
+        try:
+            queue_work()
+        finally:
+            nodes, self._pending[stream], self._capturing = self._pending[stream], earlier, None
+
+        def launch():
+            self.replays += 1
+            self._pending[stream] += nodes
+
+        return launch
 
     def copy(self, stream, target, source, nbytes):
         self._queue(stream, lambda: self.memory.write(target, self.memory.read(source, nbytes)))

@@ -22,6 +22,7 @@ _USUAL_HEADS = (
     (576, 512, 8),
     (512, 512, 8),
 )
+_USUAL_STATE = 128
 
 
 def first_kernels(layout: Layout, arch: int) -> tuple[Kernel, list[Kernel]]:
@@ -62,10 +63,15 @@ def mixed_kernels() -> Iterator[Kernel]:
                 yield matmul_kernel(names, engine, "float16", tokens, pipeline)
 
 
-def attention_kernels() -> Iterator[Kernel]:
+def mixer_kernels() -> Iterator[Kernel]:
     """For the commonest shapes of heads, and DeepSeek's latent one. Others are made alike."""
     for dtype, shape in zip(cycle(catalog.CUDA_TYPES), _USUAL_HEADS):
         yield catalog.attention_kernel(dtype, *shape)
+        yield catalog.split_attention_kernel(dtype, *shape)
+    for dtype, (key_size, value_size, _) in zip(cycle(catalog.ACTIVATION_DTYPES), _USUAL_HEADS):
+        if tiled := catalog.tiled_attention_kernel(dtype, key_size, value_size):
+            yield tiled
+    yield catalog.delta_rule_kernel(_USUAL_STATE)
 
 
 def all_kernels() -> Iterator[Kernel]:
@@ -73,4 +79,4 @@ def all_kernels() -> Iterator[Kernel]:
     for layout in catalog.KERNEL_LAYOUTS.values():
         yield from kernels_of(layout)
     yield from mixed_kernels()
-    yield from attention_kernels()
+    yield from mixer_kernels()

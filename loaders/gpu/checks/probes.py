@@ -13,7 +13,7 @@ from qpack.loaders.gpu.launch import dense, quantized, rotary
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import CompileError, Device
-from . import attention_probe, cache_probe, product_probes, router_probes
+from . import attention_probe, cache_probe, operator_probes, product_probes, router_probes
 from .test_data import ROWS, TestData, is_close, rounded
 
 
@@ -121,6 +121,14 @@ def _copy_bytes(bench: TestData, kernel: Kernel) -> Iterator[bool]:
 _PROBES: dict[str, Callable[[TestData, Any], Iterator[bool]]] = {
     "attention": attention_probe.partial,
     "merge_attention": attention_probe.merge,
+    **dict.fromkeys(operator_probes.SAMPLES, operator_probes.simple),
+    "epilogue": operator_probes.epilogue,
+    "rope_store": operator_probes.around_attention,
+    "merge_splits": operator_probes.around_attention,
+    "split_attention": operator_probes.split_attention,
+    "tiled_attention": operator_probes.tiled_attention,
+    "delta_rule": operator_probes.delta_rule,
+    "route_tokens": router_probes.route_tokens,
     "matmul": product_probes.matmul,
     "routed_fp32": product_probes.routed_fp32,
     "sort_pairs": product_probes.sort_pairs,

@@ -80,7 +80,9 @@ def _routed(
     yield is_close(found := bench.get(y), products * is_held, rounding)
     factors, held = bench.numbers(len(ids), 1, dtype)
     runs = np.pad(_runs_of(ids, launch.tokens), ((1, 0), (0, 0)))
-    routes = replace(routes, factors=held, runs=bench.put(runs, "int32"))
+    scales, scaling = bench.numbers(len(_HELD), 1, "float32")
+    factors *= scales[ids - 1]
+    routes = replace(routes, factors=held, runs=bench.put(runs, "int32"), scales=scaling.address)
     routes.multiply(bench.stream, launch, given, added, y, "silu")
     yield is_close(bench.get(y), found / (1 + np.exp(-found)) * (found + bias[ids - 1]) * factors)
 

@@ -14,6 +14,7 @@ from qpack.format_spec.layouts.shipped import RAW, Layout
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D, Device, Stream
+from qpack.loaders.gpu.runtime.number_formats import decoded, encoded
 from qpack.loaders.quant.samples import random_blocks
 
 # The documented relative errors of a matmul: exact, or with weights or results rounded to 16 bits.
@@ -50,14 +51,14 @@ class TestData:
 
     def put(self, array: NDArray[Any], dtype: str) -> Array2D:
         table = self.empty(array.size // array.shape[-1], array.shape[-1], dtype)
-        data = _encoded(array, dtype).reshape(-1).view(np.uint8)
+        data = encoded(array, dtype).reshape(-1).view(np.uint8)
         self.stream.device.upload(self.stream.handle, table.address, data)
         return table
 
     def get(self, table: Array2D) -> NDArray[Any]:
         nbytes = table.rows * table.cols * ITEM_BYTES[table.dtype]
         data = self.stream.device.download(self.stream.handle, table.address, nbytes)
-        return _decoded(data, table.dtype).reshape(table.rows, -1)
+        return decoded(data, table.dtype).reshape(table.rows, -1)
 
     def numbers(self, rows: int, cols: int, dtype: str) -> tuple[NDArray[np.float64], Array2D]:
         values = rounded(self.random.standard_normal((rows, cols)), dtype)
@@ -71,7 +72,7 @@ class TestData:
         kind, rows = type_by_name(layout.contract.type), experts * ROWS
         if layout.is_plain:
             values = rounded(self.random.normal(0, 0.02, (rows, cols)), FLOAT_DTYPES[kind.name])
-            data = _encoded(values, FLOAT_DTYPES[kind.name]).view(np.uint8)
+            data = encoded(values, FLOAT_DTYPES[kind.name]).view(np.uint8)
         else:
             data = random_blocks(kind, rows, cols, self.random)
             values = decode(kind, data).reshape(rows, cols)
@@ -81,21 +82,8 @@ class TestData:
         return values, Matrix.at(self.put(data, "uint8").address, layout, ROWS, cols, 0, experts)
 
 
-def _encoded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
-    if dtype != "bfloat16":
-        return np.ascontiguousarray(array, dtype)
-    bits = array.astype(np.float32).view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
-
-
-def _decoded(data: NDArray[Any], dtype: str) -> NDArray[Any]:
-    if dtype != "bfloat16":
-        return data.view(dtype)
-    return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-
-
 def rounded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
-    return _decoded(_encoded(array, dtype), dtype)
+    return decoded(encoded(array, dtype), dtype)
 
 
 def is_close(found: NDArray[Any], expected: NDArray[Any], dtype: str = "float32") -> bool:

@@ -50,6 +50,7 @@ struct Pass {
     if (routes.gate_of_y != Gate::NONE) {
       value = gated(routes.gate_of_y, load_number(product.y, product.y_dtype, index), value);
     }
+    if (routes.scales) value *= routes.scales[run.expert];
     return routes.factors ? value * load_number(routes.factors, routes.factor_dtype, output(slot)) : value;
   }
 

@@ -12,6 +12,7 @@ struct Routes {
   RowIds ids;
   const int* runs;      // The output of sort_pairs. If null, thread blocks search the ids.
   const void* factors;  // If set, the router's weight for each pair, which scales its result.
+  const float* scales;  // If set, a second scale for each held expert's result.
   // If set, [tensor][expert]: how many bytes from an expert's own address its cached copy lies.
   const i64* moves;
   int first_expert;     // This GPU holds `experts` of `all_experts`, starting with this one.

@@ -25,30 +25,44 @@ DEVICE float rounded_to(Dtype dtype, float value) {
                                  : BFloat16::widen(BFloat16::narrow(value, 0), 0);
 }
 
-// A thread block computes one expert's logit for one token. With a `norm` it applies RMSNorm first,
-// and the first expert's block also writes that result, in x's dtype, for the experts to read.
-extern "C" __global__ __launch_bounds__(LOGIT_WARPS * WARP) void router_logits(
-    Numbers weights, Numbers x, Numbers bias, Numbers norm, void* normed, float* logits, int cols, float epsilon) {
+// Mirrors ROUTER_INPUT in arguments.py. With a `norm`, the router reads RMSNorm(x). If `normed` is set,
+// it gets x for the experts to read, in x's dtype, after an RMSNorm whose weights are `experts_norm`.
+struct RouterInput {
+  Numbers weights, x, bias, norm, experts_norm;
+  void* normed;
+  float* logits;
+  int cols;
+  float epsilon;
+};
+
+// A thread block computes one expert's logit for one token. The first expert's also writes `normed`.
+DEVICE void write_logit(const RouterInput& input) {
   __shared__ float squares[LOGIT_WARPS], products[LOGIT_WARPS];
+  const Numbers x = input.x;
+  const int cols = input.cols;
   const i64 row = i64(blockIdx.x) * cols, token = i64(blockIdx.y) * cols;
   float factor = 0, sum = 0;
-  if (norm.data) {
+  if (input.norm.data) {
     for (int col = threadIdx.x; col < cols; col += blockDim.x) factor = fmaf(x[token + col], x[token + col], factor);
-    factor = rsqrtf(sum_in_block(factor, squares) / cols + epsilon);
+    factor = rsqrtf(sum_in_block(factor, squares) / cols + input.epsilon);
   }
   for (int col = threadIdx.x; col < cols; col += blockDim.x) {
-    const float value = norm.data ? rounded_to(x.dtype, x[token + col] * factor * norm[col]) : x[token + col];
-    if (norm.data && blockIdx.x == 0) store_number(normed, x.dtype, token + col, value);
-    sum = fmaf(weights[row + col], value, sum);
+    const float value = x[token + col];
+    if (input.normed && blockIdx.x == 0) store_number(input.normed, x.dtype, token + col, value * factor * input.experts_norm[col]);
+    sum = fmaf(input.weights[row + col], input.norm.data ? rounded_to(x.dtype, value * factor * input.norm[col]) : value, sum);
   }
   sum = sum_in_block(sum, products);
-  if (threadIdx.x == 0) logits[blockIdx.y * gridDim.x + blockIdx.x] = bias.data ? sum + bias[blockIdx.x] : sum;
+  if (threadIdx.x == 0) input.logits[blockIdx.y * gridDim.x + blockIdx.x] = input.bias.data ? sum + input.bias[blockIdx.x] : sum;
+}
+
+extern "C" __global__ __launch_bounds__(LOGIT_WARPS * WARP) void router_logits(const RouterInput input) {
+  write_logit(input);
 }
 
 // Mirrors CHOICE in arguments.py. `RoutingRule` in core/backend.py explains the rule.
 struct Choice {
   Numbers logits, correction, expert_scales;
-  float *scores, *weights;
+  float *scores, *weights;  // `scores` may be null.
   i64* ids;
   int experts, chosen, groups, groups_used, is_sigmoid, normalizes;
   float scale;
@@ -60,7 +74,7 @@ struct Scores {
   i64 first;
   float largest = 0, total = 0;
 
-  DEVICE Scores(const Choice& choice) : choice(choice), first(i64(blockIdx.x) * choice.experts) {
+  DEVICE Scores(const Choice& choice, i64 token) : choice(choice), first(token * choice.experts) {
     if (choice.is_sigmoid) return;
     u64 best = 0;
     for (int expert = threadIdx.x; expert < choice.experts; expert += WARP) best = max(best, rank_key(logit(expert), expert));
@@ -101,11 +115,13 @@ struct Scores {
 };
 
 // A warp takes a token, and its lane i ends up with the i-th best expert.
-extern "C" __global__ __launch_bounds__(WARP) void choose_experts(const Choice choice) {
-  const Scores scores(choice);
+DEVICE void choose(const Choice& choice, i64 token) {
+  const Scores scores(choice, token);
   const u32 groups = scores.best_groups();
   const int lane = threadIdx.x, size = choice.experts / choice.groups;
-  for (int expert = lane; expert < choice.experts; expert += WARP) choice.scores[scores.first + expert] = scores.score(expert);
+  if (choice.scores) {
+    for (int expert = lane; expert < choice.experts; expert += WARP) choice.scores[scores.first + expert] = scores.score(expert);
+  }
   u64 taken = 0;
   int own = 0;
   for (int place = 0; place < choice.chosen; place++) {
@@ -122,6 +138,23 @@ extern "C" __global__ __launch_bounds__(WARP) void choose_experts(const Choice c
   if (lane >= choice.chosen) return;
   if (choice.normalizes) weight /= sum < LEAST_SUM ? LEAST_SUM : sum;
   if (choice.expert_scales.data) weight *= choice.expert_scales[own];
-  choice.weights[i64(blockIdx.x) * choice.chosen + lane] = weight * choice.scale;
-  choice.ids[i64(blockIdx.x) * choice.chosen + lane] = own;
+  choice.weights[token * choice.chosen + lane] = weight * choice.scale;
+  choice.ids[token * choice.chosen + lane] = own;
+}
+
+extern "C" __global__ __launch_bounds__(WARP) void choose_experts(const Choice choice) { choose(choice, blockIdx.x); }
+
+// Both of the above in one launch: the last of a token's thread blocks to finish chooses its experts.
+// `finished` counts them for each token, from zero and back to zero.
+extern "C" __global__ __launch_bounds__(LOGIT_WARPS * WARP, 1) void route_tokens(const RouterInput input, const Choice choice, u32* finished) {
+  write_logit(input);
+  if (threadIdx.x >= WARP) return;
+  u32 earlier = 0;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    earlier = atomicInc(finished + blockIdx.y, gridDim.x - 1);
+    __threadfence();
+  }
+  __syncwarp();
+  if (__shfl_sync(WHOLE_WARP, earlier, 0) == gridDim.x - 1) choose(choice, blockIdx.y);
 }

@@ -8,7 +8,7 @@ template <class Activation>
 struct Operands;
 
 template <>
-struct Operands<Float16> {
+struct Operands<Float16> : Float16 {
   static constexpr u32 ONES = 0x3c003c00;
   // A byte b, read as fp16, is the subnormal b * 2^-24, so there is no bias to subtract.
   static constexpr float BYTE_UNIT = 1.0f / (1 << 24);
@@ -29,28 +29,12 @@ struct Operands<Float16> {
         : "r"(__byte_perm(codes, 0x64, select)), "r"((0x6400 + ZERO) * 0x10001));
     return centred;
   }
-
-  static DEVICE void mma(float (&sum)[4], const u32 (&a)[4], const u32* b) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#else
-    UNROLL for (int half = 0; half < 2; half++) {
-      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-          "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-          : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
-    }
-#endif
-  }
 };
 
 // bf16 subnormals would underflow fp32, so a code goes into the mantissa of 128 (0x4300), and 128
 // is then subtracted.
 template <>
-struct Operands<BFloat16> {
+struct Operands<BFloat16> : BFloat16 {
   static constexpr u32 ONES = 0x3f803f80;
 
   template <int BITS, int ZERO>
@@ -68,13 +52,6 @@ struct Operands<BFloat16> {
     u32 centred;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(centred) : "r"(biased), "r"(ONES), "r"(bias));
     return centred;
-  }
-
-  static DEVICE void mma(float (&sum)[4], const u32 (&a)[4], const u32* b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
   }
 };
 

@@ -28,7 +28,7 @@ ROW_IDS = np.dtype(_fields("u8", "ids") + _fields("i8", "id_bytes"), align=True)
 ROUTES = np.dtype(
     [
         ("ids", ROW_IDS),
-        *_fields("u8", "runs factors moves"),
+        *_fields("u8", "runs factors scales moves"),
         *_fields("i4", "first_expert experts all_experts first_wanted wanted pairs_in_input"),
         *_fields("i4", "bias_stride factor_dtype gate_of_y"),
     ],
@@ -51,6 +51,15 @@ SUM = np.dtype(
     align=True,
 )
 NUMBERS = np.dtype([("data", "u8"), ("dtype", "i4")], align=True)
+ROUTER_INPUT = np.dtype(
+    [
+        *((name, NUMBERS) for name in ("weights", "x", "bias", "norm", "experts_norm")),
+        *_fields("u8", "normed logits"),
+        ("cols", "i4"),
+        ("epsilon", "f4"),
+    ],
+    align=True,
+)
 CHOICE = np.dtype(
     [
         *((name, NUMBERS) for name in ("logits", "correction", "expert_scales")),

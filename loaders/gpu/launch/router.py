@@ -1,69 +1,85 @@
 """Launch an MoE router's kernels. router.cu explains the arguments."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from qpack.loaders.core.backend import RoutingRule
-from qpack.loaders.gpu.catalog import CHOOSE_EXPERTS, ROUTER_LOGITS, WARP
+from qpack.loaders.gpu.catalog import CHOOSE_EXPERTS, ROUTE_TOKENS, ROUTER_LOGITS, WARP
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
-from .arguments import CHOICE, NUMBERS, by_value, number_fields, struct
+from .arguments import CHOICE, ROUTER_INPUT, number_fields, struct
 
-_LOGIT_THREADS = 8 * WARP
-
-
-def router_logits(
-    stream: Stream,
-    weights: Array2D,
-    x: Array2D,
-    bias: Array2D | None,
-    norm: Array2D | None,
-    epsilon: float,
-    normed: Array2D | None,
-    logits: Array2D,
-) -> None:
-    stream.launch(
-        ROUTER_LOGITS,
-        (weights.rows, x.rows, 1),
-        (_LOGIT_THREADS, 1, 1),
-        *(by_value(NUMBERS, number_fields(one)) for one in (weights, x, bias, norm)),
-        np.uint64(normed.address if normed else 0),
-        np.uint64(logits.address),
-        np.int32(x.cols),
-        np.float32(epsilon),
-    )
+_LOGIT_BLOCK = (8 * WARP, 1, 1)
 
 
-def can_choose(choice: RoutingRule, experts: int) -> bool:
+@dataclass(frozen=True)
+class RouterInput:
+    weights: Array2D
+    x: Array2D
+    logits: Array2D
+    bias: Array2D | None = None
+    norm: Array2D | None = None
+    epsilon: float = 0.0
+    experts_norm: Array2D | None = None
+    normed: Array2D | None = None
+
+    def as_struct(self) -> NDArray[Any]:
+        return struct(
+            ROUTER_INPUT,
+            weights=number_fields(self.weights),
+            x=number_fields(self.x),
+            bias=number_fields(self.bias),
+            norm=number_fields(self.norm),
+            experts_norm=number_fields(self.experts_norm),
+            normed=self.normed.address if self.normed else 0,
+            logits=self.logits.address,
+            cols=self.x.cols,
+            epsilon=self.epsilon,
+        )
+
+
+@dataclass(frozen=True)
+class Choice:
+    rule: RoutingRule
+    logits: Array2D
+    weights: Array2D
+    ids: Array2D
+    correction: Array2D | None = None
+    expert_scales: Array2D | None = None
+    scores: Array2D | None = None
+
+    def as_struct(self) -> NDArray[Any]:
+        return struct(
+            CHOICE,
+            logits=number_fields(self.logits),
+            correction=number_fields(self.correction),
+            expert_scales=number_fields(self.expert_scales),
+            scores=self.scores.address if self.scores else 0,
+            weights=self.weights.address,
+            ids=self.ids.address,
+            experts=self.logits.cols,
+            **self.rule._asdict(),
+        )
+
+
+def can_choose(rule: RoutingRule, experts: int) -> bool:
     """The kernel has a lane for each chosen expert, and one for each group."""
-    size, rest = divmod(experts, choice.groups)
-    return (
-        choice.chosen <= min(WARP, size * choice.groups_used) and choice.groups <= WARP and not rest
-    )
+    size, rest = divmod(experts, rule.groups)
+    return rule.chosen <= min(WARP, size * rule.groups_used) and rule.groups <= WARP and not rest
 
 
-def choose_experts(
-    stream: Stream,
-    choice: RoutingRule,
-    logits: Array2D,
-    correction: Array2D | None,
-    expert_scales: Array2D | None,
-    scores: Array2D,
-    weights: Array2D,
-    ids: Array2D,
-) -> None:
-    task = struct(
-        CHOICE,
-        logits=number_fields(logits),
-        correction=number_fields(correction),
-        expert_scales=number_fields(expert_scales),
-        scores=scores.address,
-        weights=weights.address,
-        ids=ids.address,
-        experts=logits.cols,
-        chosen=choice.chosen,
-        groups=choice.groups,
-        groups_used=choice.groups_used,
-        is_sigmoid=choice.is_sigmoid,
-        normalizes=choice.normalizes,
-        scale=choice.scale,
-    )
-    stream.launch(CHOOSE_EXPERTS, (logits.rows, 1, 1), (WARP, 1, 1), task)
+def router_logits(stream: Stream, router: RouterInput) -> None:
+    grid = (router.weights.rows, router.x.rows, 1)
+    stream.launch(ROUTER_LOGITS, grid, _LOGIT_BLOCK, router.as_struct())
+
+
+def choose_experts(stream: Stream, choice: Choice) -> None:
+    stream.launch(CHOOSE_EXPERTS, (choice.logits.rows, 1, 1), (WARP, 1, 1), choice.as_struct())
+
+
+def route_tokens(stream: Stream, router: RouterInput, choice: Choice, counters: int) -> None:
+    """Both of the above. `counters` is the address of a 32-bit zero for each token."""
+    arguments = (router.as_struct(), choice.as_struct(), np.uint64(counters))
+    stream.launch(ROUTE_TOKENS, (router.weights.rows, router.x.rows, 1), _LOGIT_BLOCK, *arguments)

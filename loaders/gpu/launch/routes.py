@@ -29,6 +29,8 @@ class Routes:
     moves: int = 0
     # Indices among the held experts. By default, all of them.
     wanted: range | None = None
+    # The address of a float32 for each held expert, which scales its result.
+    scales: int = 0
 
     @property
     def tokens(self) -> int:
@@ -72,6 +74,7 @@ class Routes:
             ids=id_fields(self.ids),
             runs=self.runs.address if self.runs else 0,
             factors=self.factors.address if self.factors else 0,
+            scales=self.scales,
             moves=self.moves,
             first_wanted=wanted.start,
             wanted=len(wanted),

@@ -13,7 +13,7 @@ from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.offload.expert_cache import ExpertCache
 from . import gemm
-from .call import Call
+from .call import Temporaries
 
 
 class CachedProduct:
@@ -21,7 +21,11 @@ class CachedProduct:
         self._cache, self._tensors = cache, [*filter(None, map(cache.tensor_of, matrices))]
 
     def multiply(
-        self, call: Call, routes: Routes, pass_tokens: int, multiply: Callable[[Routes], None]
+        self,
+        call: Temporaries,
+        routes: Routes,
+        pass_tokens: int,
+        multiply: Callable[[Routes], None],
     ) -> None:
         """Call `multiply` until it has covered all experts. A pass takes `pass_tokens`.
 

@@ -2,16 +2,30 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.layouts.targets import BFLOAT16_ARCH
 from qpack.loaders.core.arrays import Array, Arrays, name_of
 from qpack.loaders.core.dtypes import ITEM_BYTES
-from qpack.loaders.gpu.catalog import BFLOAT16_ARCH
 from qpack.loaders.gpu.runtime.device import Array2D, Device, Stream
 
 # Kernels read activations 16 bytes at a time.
 _ACTIVATION_ALIGNMENT = 16
+
+
+class Temporaries(Protocol):
+    """A stream, and memory that lasts for one operation on it."""
+
+    stream: Stream
+
+    def scratch(self, nbytes: int) -> int:
+        """The address of a large buffer, which may be the one that the last call gave."""
+
+    def small_scratch(self, nbytes: int) -> int:
+        """Unlike `scratch`, this gives new memory each time."""
+
+    def temporary(self, rows: int, cols: int, dtype: str) -> Array2D: ...
 
 
 class Call:
@@ -92,7 +106,6 @@ class Call:
         return self._allocate(self._arrays.temporary, (rows, cols), dtype)[1]
 
     def small_scratch(self, nbytes: int) -> int:
-        """Unlike `scratch`, this gives new memory each time."""
         return self.temporary(1, nbytes, "uint8").address
 
     def scratch(self, nbytes: int) -> int:

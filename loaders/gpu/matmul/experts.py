@@ -10,9 +10,10 @@ from qpack.loaders.gpu.launch.arguments import MAX_SEGMENTS
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.offload.expert_cache import ExpertCache
+from qpack.loaders.gpu.runtime.device import Array2D
 from .autotuning import Tuning
 from .cached_product import CachedProduct
-from .call import Call
+from .call import Call, Temporaries
 from .matrices import GpuMatrices, matrix_at
 from .routed_product import RoutedProduct
 
@@ -44,19 +45,27 @@ class GpuExperts(ExpertMatrices):
                 temporary_like, y = call.temporary_like(out)
             held = range(routing.first, routing.first + self._experts)
             routes = Routes(ids, held, routing.total, factors)
-
-            def multiply(own: Routes) -> None:
-                self._product.multiply(
-                    call.stream, own, given, added, y, call.small_scratch, routing.gate
-                )
-
-            if self._cached:
-                tokens = self._product.pass_tokens(routes, given.dtype, routing.gate)
-                self._cached.multiply(call, routes, tokens, multiply)
-            else:
-                multiply(routes)
+            self.multiply(call, routes, given, added, y, routing.gate)
             if temporary_like is not None:
                 arrays.assign(out, temporary_like)
+
+    def multiply(
+        self,
+        call: Temporaries,
+        routes: Routes,
+        x: Array2D,
+        bias: Array2D | None,
+        y: Array2D,
+        gate: str | None,
+    ) -> None:
+        def multiply(own: Routes) -> None:
+            self._product.multiply(call.stream, own, x, bias, y, call.small_scratch, gate)
+
+        if self._cached:
+            tokens = self._product.pass_tokens(routes, x.dtype, gate)
+            self._cached.multiply(call, routes, tokens, multiply)
+        else:
+            multiply(routes)
 
     def expert(self, index: int) -> GpuMatrices:
         placed = [

@@ -5,6 +5,7 @@ import math
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.format_spec.layouts.shipped import LAYOUTS
+from qpack.format_spec.layouts.targets import BFLOAT16_ARCH
 from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
 from qpack.loaders.core.backend import Fused, Hold, Matrices, Placed, RoutingRule, Storage
 from qpack.loaders.core.dtypes import ITEM_BYTES
@@ -15,9 +16,9 @@ from qpack.loaders.gpu.launch import quantized, router
 from qpack.loaders.gpu.launch.dense import top_k
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.runtime.device import Array2D
+from qpack.loaders.gpu.runtime.device import Array2D, Device
 from .autotuning import Tuning
-from .call import Call
+from .call import Call, Temporaries
 from .product import Product
 
 _LOGIT_BYTES = 64 * MIB
@@ -32,7 +33,7 @@ class GpuMatrices(Matrices):
         super().__init__(arrays_for)
         self._gpu, self._arch, self._check_open = tuning.device, arch, check_open
         self._self_tests = self_tests(self._gpu)
-        self._product = Product([matrix_at(*place) for place in placed], self._arch, tuning)
+        self.product = Product([matrix_at(*place) for place in placed], self._arch, tuning)
         self._addresses = [address for address, _ in placed]
 
     def _call(self, arrays: Arrays) -> Call:
@@ -44,16 +45,16 @@ class GpuMatrices(Matrices):
             added = None if bias is None else call.readable(bias)
             if y is None or y.overlaps(given) or (added and y.overlaps(added)):
                 temporary_like, y = call.temporary_like(out)
-            self._product.multiply(call.stream, given, added, y, call.scratch)
+            self.product.multiply(call.stream, given, added, y, call.scratch)
             if temporary_like is not None:
                 arrays.assign(out, temporary_like)
 
     def fusable(self, dtype: str, batch: int, normed: bool, gate: str | None) -> set[str]:
         off = self._gpu.switched_off
-        if dtype == "bfloat16" and self._arch < catalog.BFLOAT16_ARCH:
+        if dtype == "bfloat16" and self._arch < BFLOAT16_ARCH:
             return set()
         asked = (normed and "norm" not in off, None if "gate" in off else gate)
-        steps = self._product.steps(dtype, batch, False, *asked)
+        steps = self.product.steps(dtype, batch, False, *asked)
         if steps.gemms or not steps.launches:
             return set()
         problem = steps.launches[0].problem
@@ -69,7 +70,7 @@ class GpuMatrices(Matrices):
             )
             assert y is not None
             addresses = (kept.address if kept else 0, weights.address if weights else 0)
-            steps = self._product.steps(given.dtype, given.rows, False, bool(weights), fused.gate)
+            steps = self.product.steps(given.dtype, given.rows, False, bool(weights), fused.gate)
             for launch in steps.launches:
                 launch.multiply(
                     call.stream, given, added, y, 0, *addresses, fused.epsilon, call.scratch
@@ -78,7 +79,7 @@ class GpuMatrices(Matrices):
     def router_logits(
         self, arrays: Arrays, x: Array, bias: Array, fused: Fused
     ) -> tuple[Array, Array] | None:
-        weights, *others = self._product.matrices
+        weights, *others = self.product.matrices
         is_suited = isinstance(weights, Array2D) and not others and len(x) <= EXACT_TOKENS
         if not (is_suited and self._routes_with(catalog.ROUTER_LOGITS)):
             return None
@@ -87,8 +88,10 @@ class GpuMatrices(Matrices):
             given, (added, norm) = call.readable(x), call.any_readable(bias, fused.norm)
             normed, target = call.result(given.rows, given.cols, given.dtype) if norm else (x, None)
             logits, table = call.result(given.rows, weights.rows, "float32")
-            inputs = (weights, given, added, norm, fused.epsilon)
-            router.router_logits(call.stream, *inputs, target, table)
+            task = router.RouterInput(
+                weights, given, table, added, norm, fused.epsilon, norm, target
+            )
+            router.router_logits(call.stream, task)
             return normed, logits
 
     def choose_experts(
@@ -102,8 +105,8 @@ class GpuMatrices(Matrices):
             weights, weight_table = call.result(tokens, choice.chosen, "float32")
             ids, id_table = call.result(tokens, choice.chosen, "int64")
             given, (added, factors) = call.readable(logits), call.any_readable(correction, scales)
-            results = (score_table, weight_table, id_table)
-            router.choose_experts(call.stream, choice, given, added, factors, *results)
+            task = router.Choice(choice, given, weight_table, id_table, added, factors, score_table)
+            router.choose_experts(call.stream, task)
             return scores, weights, ids
 
     def _routes_with(self, kernel: catalog.Kernel) -> bool:
@@ -113,7 +116,7 @@ class GpuMatrices(Matrices):
         with self._call(arrays) as call:
             given = call.activations(x, self._arch)
             ids, id_table = call.result(given.rows, 1, "int64")
-            steps = self._product.steps(given.dtype, given.rows, ranking=True)
+            steps = self.product.steps(given.dtype, given.rows, ranking=True)
             if not steps.gemms and self._self_tests.trusts(catalog.KEYS_TO_IDS):
                 quantized.argmax(call.stream, steps.launches, given, id_table)
             else:
@@ -130,14 +133,14 @@ class GpuMatrices(Matrices):
 
     def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
         with self._call(arrays) as call:
-            matrix = self._product.matrices[0]
+            matrix = self.product.matrices[0]
             values, table = call.result(math.prod(ids.shape), matrix.cols, dtype)
-            self._dequantize(call, matrix, table, call.readable(ids))
+            self.dequantize_into(call, matrix, table, call.readable(ids))
             return values
 
     def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array:
         pieces, base = [], 0
-        for matrix in self._product.matrices:
+        for matrix in self.product.matrices:
             if own := range(matrix.rows)[max(rows.start - base, 0) : max(rows.stop - base, 0)]:
                 # The kernel must start at a tile boundary.
                 tile_rows = matrix.layout.contract.rows if isinstance(matrix, Matrix) else 1
@@ -146,12 +149,12 @@ class GpuMatrices(Matrices):
         with self._call(arrays) as call:
             values, table = call.result(sum(piece.rows for piece in pieces), pieces[0].cols, dtype)
             for piece in pieces:
-                self._dequantize(call, piece, table.some_rows(range(piece.rows)))
+                self.dequantize_into(call, piece, table.some_rows(range(piece.rows)))
                 table = table.some_rows(range(piece.rows, table.rows))
             return values[-len(rows) :]
 
-    def _dequantize(
-        self, call: Call, source: Matrix | Array2D, out: Array2D, ids: Array2D | None = None
+    def dequantize_into(
+        self, call: Temporaries, source: Matrix | Array2D, out: Array2D, ids: Array2D | None = None
     ) -> None:
         """Dequantize into `out`, by way of float32 if the 16-bit kernel fails its self-test."""
         if isinstance(source, Matrix) and not self._self_tests.trusts(
@@ -165,15 +168,20 @@ class GpuMatrices(Matrices):
         dequantize(call.stream, source, out, ids)
 
     def _rank_logits(self, call: Call, x: Array2D, values: Array2D | None, ids: Array2D) -> None:
-        kernel = catalog.TOP_K if self._self_tests.trusts(catalog.TOP_K) else catalog.PLAIN_TOP_K
-        self._self_tests.require(kernel)
-        rows = self._product.rows
+        kernel = top_k_kernel(self._gpu)
+        rows = self.product.rows
         step = min(x.rows, max(1, _LOGIT_BYTES // (rows * ITEM_BYTES["float32"])))
         buffer = call.temporary(step, rows, "float32")
         for tokens in pieces_of(x.rows, step):
             logits, best = buffer.some_rows(range(len(tokens))), values and values.some_rows(tokens)
-            self._product.multiply(call.stream, x.some_rows(tokens), None, logits, call.scratch)
+            self.product.multiply(call.stream, x.some_rows(tokens), None, logits, call.scratch)
             top_k(call.stream, kernel, logits, best, ids.some_rows(tokens))
+
+
+def top_k_kernel(gpu: Device) -> catalog.Kernel:
+    kernel = catalog.TOP_K if self_tests(gpu).trusts(catalog.TOP_K) else catalog.PLAIN_TOP_K
+    self_tests(gpu).require(kernel)
+    return kernel
 
 
 def matrix_at(address: int, storage: Storage) -> Matrix | Array2D:

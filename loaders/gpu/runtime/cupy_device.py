@@ -1,6 +1,7 @@
 """A real GPU, through CuPy."""
 
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -82,6 +83,40 @@ def _torch_with_cuda() -> Any:
     """
     torch = sys.modules.get("torch")
     return torch if torch and torch.cuda.is_available() else None
+
+
+class _Download:
+    """A queued copy into pinned `data`, which must not go back to the pool before it has ended."""
+
+    def __init__(self, device: Device, stream: int, data: Bytes) -> None:
+        event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        runtime.eventRecord(event, stream)
+        self._finish = weakref.finalize(self, _finish_download, device, event, data)
+        self._finish.atexit = False
+
+    def wait(self) -> Bytes:
+        data = self._finish()
+        assert data is not None
+        return data
+
+
+def _finish_download(device: Device, event: int, data: Bytes) -> Bytes:
+    with device.beside_captures():
+        runtime.eventSynchronize(event)
+        runtime.eventDestroy(event)
+    return data.copy()
+
+
+class _Executable:
+    """An instantiated graph. CUDA lets its queued launches finish when it is destroyed."""
+
+    def __init__(self, handle: int, stream: int) -> None:
+        self._handle = handle
+        self._stream = stream
+        weakref.finalize(self, runtime.graphExecDestroy, handle).atexit = False
+
+    def launch(self) -> None:
+        runtime.graphLaunch(self._handle, self._stream)
 
 
 class CupyDevice(Device):
@@ -256,6 +291,26 @@ class CupyDevice(Device):
         runtime.memcpyAsync(data.ctypes.data, address, nbytes, runtime.memcpyDeviceToHost, stream)
         self.wait(stream)
         return data
+
+    def download_later(self, stream: int, address: int, nbytes: int) -> Callable[[], Bytes]:
+        data = self.pinned(nbytes)
+        runtime.memcpyAsync(data.ctypes.data, address, nbytes, runtime.memcpyDeviceToHost, stream)
+        return _Download(self, stream, data).wait
+
+    def capture(self, stream: int, queue_work: Callable[[], None]) -> Callable[[], None]:
+        # Relaxed, so that other threads, and this one's finalizers, may go on using the GPU.
+        runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
+        try:
+            queue_work()
+        except BaseException:
+            with suppress(*_CUDA_ERRORS):
+                runtime.graphDestroy(runtime.streamEndCapture(stream))
+            raise
+        graph = runtime.streamEndCapture(stream)
+        try:
+            return _Executable(runtime.graphInstantiate(graph), stream).launch
+        finally:
+            runtime.graphDestroy(graph)
 
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDeviceToDevice, stream)

@@ -180,6 +180,14 @@ class Device(ABC):
     def download(self, stream: int, address: int, nbytes: int) -> Bytes: ...
 
     @abstractmethod
+    def download_later(self, stream: int, address: int, nbytes: int) -> Callable[[], Bytes]:
+        """Queue a copy to the host. The returned function waits for it, and for nothing later."""
+
+    @abstractmethod
+    def capture(self, stream: int, queue_work: Callable[[], None]) -> Callable[[], None]:
+        """Record the stream's work as a CUDA graph, and return the function that launches it."""
+
+    @abstractmethod
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None: ...
 
     @abstractmethod

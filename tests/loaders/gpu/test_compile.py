@@ -28,7 +28,7 @@ def kind_of(kernel):
 def cases():
     """Each layout gets the kinds of kernel, and the GPUs, that have been compiled least so far."""
     groups = [*map(listing.kernels_of, catalog.KERNEL_LAYOUTS.values()), listing.mixed_kernels()]
-    alone = [*catalog.UNTYPED_KERNELS, *listing.attention_kernels()]
+    alone = [*catalog.UNTYPED_KERNELS, *listing.mixer_kernels()]
     kinds, archs = Counter(), Counter()
     for kernels in [*map(list, groups), *([one] for one in alone)]:
         if IS_EXHAUSTIVE or kernels[0] in catalog.UNTYPED_KERNELS:

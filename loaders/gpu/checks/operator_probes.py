@@ -1,0 +1,114 @@
+"""The self-tests of the engine's kernels, on the problems that the CPU's are given too."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from qpack.loaders.core.dtypes import FLOATS
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.catalog import (
+    DeltaRuleKernel,
+    HeadsKernel,
+    Kernel,
+    SplitAttentionKernel,
+    TiledAttentionKernel,
+)
+from qpack.loaders.gpu.launch import paged_attention
+from qpack.loaders.gpu.launch.operators import Epilogue, Launch, launch_of
+from qpack.loaders.gpu.runtime.memory import GpuMemory
+from qpack.loaders.operators import samples
+from qpack.loaders.operators.activations import apply_gate
+from qpack.loaders.operators.attention import Attend
+from qpack.loaders.operators.base import Operator
+from qpack.loaders.operators.batch import KvLayer
+from .test_data import TestData, is_close
+
+SAMPLES: dict[str, samples.Samples] = {
+    catalog.NORMALIZE.name: samples.normalize_samples,
+    catalog.POINTWISE.name: samples.pointwise_samples,
+    catalog.KEEP_ROWS.name: samples.keep_rows_samples,
+    catalog.SUM_EXPERTS.name: samples.sum_experts_samples,
+    catalog.CONV.name: samples.conv_samples,
+}
+_Attention = Callable[[GpuMemory, Attend], list[Launch]]
+
+
+def _split(splits: int, memory: GpuMemory, attend: Attend) -> list[Launch]:
+    scratch = memory.block(paged_attention.partial_bytes(attend, splits), "a self-test")
+    return paged_attention.split_launches(memory, attend, splits, scratch.address)
+
+
+def _agrees(
+    data: TestData,
+    problems: samples.Samples,
+    dtype: str = "float32",
+    attention: _Attention | None = None,
+) -> bool:
+    with closing(GpuMemory(data.stream.device)) as memory:
+
+        def run(operators: list[Operator]) -> None:
+            for operator in operators:
+                if attention and isinstance(operator, Attend):
+                    launches = attention(memory, operator)
+                else:
+                    launches = [launch_of(memory, operator)]
+                with memory.using() as stream:
+                    for launch in launches:
+                        launch.queue(stream)
+
+        with np.errstate(all="ignore"):
+            return samples.agree(problems, memory, run, dtype)
+
+
+def simple(data: TestData, kernel: Kernel) -> Iterator[bool]:
+    yield _agrees(data, SAMPLES[kernel.name])
+
+
+def delta_rule(data: TestData, kernel: DeltaRuleKernel) -> Iterator[bool]:
+    """A run has more tokens than are staged at once."""
+    yield _agrees(data, partial(samples.delta_rule_samples, size=kernel.size, tokens=19))
+
+
+def _attention_samples(kernel: HeadsKernel, tokens: int, heads: int) -> samples.Samples:
+    shape = KvLayer(1, kernel.key_size, kernel.value_size, kernel.dtype)
+    return partial(samples.attention_samples, shape=shape, tokens=tokens, heads=heads)
+
+
+def split_attention(data: TestData, kernel: SplitAttentionKernel) -> Iterator[bool]:
+    """Each of two splits takes more than one tile."""
+    problems = _attention_samples(kernel, 6, kernel.queries)
+    yield _agrees(data, problems, kernel.dtype, partial(_split, 2))
+
+
+def tiled_attention(data: TestData, kernel: TiledAttentionKernel) -> Iterator[bool]:
+    """Its rows fill one thread block, and part of another."""
+
+    def tiled(memory: GpuMemory, attend: Attend) -> list[Launch]:
+        return [paged_attention.tiled_launch(memory, attend, kernel)]
+
+    yield _agrees(data, _attention_samples(kernel, 24, 3), kernel.dtype, tiled)
+
+
+def around_attention(data: TestData, kernel: Kernel) -> Iterator[bool]:
+    """The write to the KV cache and the merge show only through attention, so the smallest runs."""
+    problems = partial(samples.attention_samples, shape=KvLayer(1, 12, 10, "float32"))
+    splits = 2 if kernel is catalog.MERGE_SPLITS else 1
+    yield _agrees(data, problems, attention=partial(_split, splits))
+
+
+def epilogue(data: TestData, kernel: Kernel) -> Iterator[bool]:
+    ids = np.array([1, 0, 1])
+    for dtype in FLOATS:
+        product, given = data.numbers(3, 600, "float32")
+        bias, added = data.numbers(2, 600, "float32")
+        scales, held = data.numbers(2, 2, "float32")
+        factors, weighed = data.numbers(3, 1, "float32")
+        residual, kept = data.numbers(3, 300, dtype)
+        out, experts = data.empty(3, 300, dtype), data.put(ids, "int64")
+        task = Epilogue(given, out, (300, 300), added, held, "silu", 0.5, kept, experts, weighed)
+        task.launch().queue(data.stream)
+        linear = product * np.repeat(scales.T[ids], 300, 1) + bias[ids]
+        expected = apply_gate("silu", linear.astype(np.float32)) * factors * 0.5 + residual
+        yield is_close(data.get(out), expected, dtype)

@@ -1,0 +1,117 @@
+"""Picks the kernels for each of the engine's operators, and queues them."""
+
+from qpack.format_spec.base.errors import UsageError
+from qpack.loaders.operators.attention import Attend
+from qpack.loaders.operators.base import Operator
+from qpack.loaders.operators.elementwise import Argmax
+from qpack.loaders.operators.matmul import Matmul, RoutedMatmul, Rows
+from qpack.loaders.operators.moe import Route, Router
+from . import catalog
+from .checks.self_test import self_tests
+from .engines import EXACT_TOKENS
+from .launch import paged_attention, router
+from .launch.dense import top_k
+from .launch.operators import launch_of
+from .matmul.matrices import top_k_kernel
+from .matmul.operators import Products, matrices_of, queue_checked
+from .matmul.workspace import Workspace
+from .runtime.device import Array2D
+from .runtime.memory import GpuMemory
+
+_COUNTER_BYTES = 4
+
+
+class Dispatcher:
+    """`arch` is what the load planned for, and no sequence is longer than `context`."""
+
+    def __init__(self, memory: GpuMemory, arch: int, context: int) -> None:
+        self._memory = memory
+        self._arch = arch
+        self._context = context
+        self._stream = memory.stream
+        self._device = memory.stream.device
+        self._tests = self_tests(self._device)
+        self.workspace = Workspace(memory)
+        self._products = Products(memory, self.workspace)
+        self._router_counters = memory.block(EXACT_TOKENS * _COUNTER_BYTES, "the routers")
+
+    def queue(self, operator: Operator) -> None:
+        self.workspace.begin_operator()
+        match operator:
+            case Rows():
+                self._products.rows(operator)
+            case Matmul():
+                self._products.matmul(operator)
+            case RoutedMatmul():
+                self._products.routed_matmul(operator)
+            case Attend():
+                self._attend(operator)
+            case Router():
+                self._router(operator)
+            case Route():
+                self._tests.require(catalog.CHOOSE_EXPERTS)
+                router.choose_experts(self._stream, self._choice(operator))
+            case Argmax(logits=logits, ids=ids, largest=largest):
+                tables = map(self._memory.table, (logits, largest[:, None], ids[:, None]))
+                top_k(self._stream, top_k_kernel(self._device), *tables)
+            case _:
+                queue_checked(self.workspace, launch_of(self._memory, operator))
+
+    def _attend(self, attend: Attend) -> None:
+        """A few tokens cannot fill a tile, nor the GPU, so their positions are split instead."""
+        tiled = paged_attention.tiled_kernel(attend)
+        if (
+            attend.batch.size > EXACT_TOKENS
+            and tiled is not None
+            and tiled.oldest_arch <= self._arch
+            and tiled.shared_bytes <= self._device.shared_bytes
+            and self._tests.trusts(tiled)
+        ):
+            paged_attention.tiled_launch(self._memory, attend, tiled).queue(self._stream)
+            return
+        splits = paged_attention.splits_for(attend, self._device.multiprocessors, self._context)
+        nbytes = paged_attention.partial_bytes(attend, splits)
+        partial = self.workspace.small_scratch(nbytes) if splits > 1 else 0
+        for launch in paged_attention.split_launches(self._memory, attend, splits, partial):
+            queue_checked(self.workspace, launch)
+
+    def _router(self, fused: Router) -> None:
+        memory = self._memory
+        normalize, matmul = fused.normalize, fused.logits
+        weights, *others = matrices_of(matmul.linear.weight).product.matrices
+        router_norm = matmul.norm or normalize.norm
+        is_fusable = (
+            isinstance(weights, Array2D)
+            and not others
+            and matmul.linear.scales is None
+            and normalize.norm.bias is None
+            and router_norm.epsilon == normalize.norm.epsilon
+            and len(matmul.x) <= EXACT_TOKENS
+            and "router" not in self._device.switched_off
+        )
+        if not (is_fusable and self._tests.trusts(catalog.ROUTE_TOKENS)):
+            for part in fused.parts():
+                self.queue(part)
+            return
+        assert isinstance(weights, Array2D)
+        task = router.RouterInput(
+            weights,
+            x=memory.table(normalize.x),
+            logits=memory.table(matmul.out),
+            bias=memory.optional_table(matmul.linear.bias),
+            norm=memory.table(router_norm.weights),
+            epsilon=router_norm.epsilon,
+            experts_norm=memory.table(normalize.norm.weights),
+            normed=memory.table(normalize.out),
+        )
+        choice = self._choice(fused.route)
+        router.route_tokens(self._stream, task, choice, self._router_counters.address)
+
+    def _choice(self, route: Route) -> router.Choice:
+        if not router.can_choose(route.rule, route.logits.shape[1]):
+            raise UsageError(
+                f"on a GPU, a token can have at most {catalog.WARP} experts, from as many groups"
+            )
+        logits, weights, ids = map(self._memory.table, (route.logits, route.weights, route.ids))
+        correction = self._memory.optional_table(route.correction)
+        return router.Choice(route.rule, logits, weights, ids, correction)

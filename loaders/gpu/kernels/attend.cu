@@ -1,0 +1,44 @@
+// What the attention kernels share, and the merge of a softmax that was split among thread blocks.
+
+// Mirrors ATTEND in operator_structs.py.
+struct Attend {
+  Batch batch;
+  KvLayer cache;
+  View queries, out;
+  const float* sinks;  // If set, a score for each head that joins the softmax, and has no value.
+  // [token][head][split][value size + 2]: the weighted sum of values, the largest score, and the sum
+  // of weights. It is not used with a single split.
+  float* partial;
+  int group;  // The query heads of each KV head.
+  int splits;
+  float scale, cap;
+
+  DEVICE float score(float dot) const { return cap ? cap * tanhf(__fdividef(dot * scale, cap)) : dot * scale; }
+
+  // What a head's weighted sum is divided by, if its weights are relative to the score `largest`.
+  DEVICE float divisor(int head, float largest, float total) const {
+    return sinks ? total + __expf(sinks[head] - largest) : total;
+  }
+
+  DEVICE float* partial_of(int token, int head, int split) const {
+    return partial + ((i64(token) * queries.heads + head) * splits + split) * (out.size + 2);
+  }
+};
+
+// Not minus infinity, since that less itself is NaN.
+constexpr float LOWEST_SCORE = -3e38f;
+
+// The grid's x is the token and y the head. A thread takes one number, through the splits in order.
+extern "C" __global__ __launch_bounds__(1024) void merge_splits(const Attend task) {
+  const int token = blockIdx.x, head = blockIdx.y, size = task.out.size;
+  const float* parts = task.partial_of(token, head, 0);
+  float largest = LOWEST_SCORE;
+  for (int split = 0; split < task.splits; split++) largest = fmaxf(largest, parts[split * (size + 2) + size]);
+  float sum = 0, total = 0;
+  for (int split = 0; split < task.splits; split++, parts += size + 2) {
+    const float weight = __expf(parts[size] - largest);
+    sum = fmaf(weight, parts[threadIdx.x], sum);
+    total = fmaf(weight, parts[size + 1], total);
+  }
+  task.out.at(token, head).set(threadIdx.x, __fdividef(sum, task.divisor(head, largest, total)));
+}

@@ -1,0 +1,38 @@
+// A causal convolution of each channel. A thread takes one channel of one token. Only the thread of a
+// run's first token touches the state, so it also computes the other outputs that depend on it.
+
+// Mirrors CONV in operator_structs.py.
+struct Conv {
+  Batch batch;
+  i64 offset;
+  View x, out;
+  const float* weights;  // [tap][channel]
+  int taps;
+  Activation activation;
+};
+
+// The grid's x is the token, and y a part of the channels.
+extern "C" __global__ void conv(const Conv task) {
+  const int token = blockIdx.x, channel = blockIdx.y * blockDim.x + threadIdx.x;
+  const int channels = task.x.size, history = task.taps - 1;
+  if (channel >= channels) return;
+  const auto follows = [&](int distance) { return token >= distance && task.batch.share_sequence(token - distance, token); };
+  const bool starts_run = !follows(1);
+  float* state = task.batch.tokens[token].states + task.offset + channel;
+  // The input that is `step` tokens after this one.
+  const auto input = [&](int step) {
+    return starts_run && step < 0 ? state[(history + step) * channels] : task.x.at(token + step)[channel];
+  };
+  const auto convolve = [&](int step) {
+    float sum = 0;
+    for (int tap = 0; tap < task.taps; tap++) sum = fmaf(input(step + tap - history), task.weights[tap * channels + channel], sum);
+    task.out.at(token + step).set(channel, activate(task.activation, sum));
+  };
+  if (!starts_run) {
+    if (follows(history)) convolve(0);
+    return;
+  }
+  const int count = task.batch.end_of_run(token) - token;
+  for (int step = 0; step < min(count, max(history, 1)); step++) convolve(step);
+  for (int tap = 0; tap < history; tap++) state[tap * channels] = input(count - history + tap);
+}

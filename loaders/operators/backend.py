@@ -1,0 +1,33 @@
+"""`OperatorBackend`: what the engine needs of a processor."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .base import Operator, Program
+from .memory import Memory
+
+
+class OperatorBackend(ABC):
+    memory: Memory
+    # The dtype of activations.
+    dtype = "float32"
+    # Whether `Program.run` only queues its work, so that it pays to queue the next step early.
+    looks_ahead = False
+    # Whether some program has been replayed as a CUDA graph.
+    has_graph = False
+
+    @abstractmethod
+    def prepare(
+        self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[Any]] = ()
+    ) -> Program:
+        """`tokens` is the size of their batch.
+
+        An array that is not from `memory` must not change, unless it is one of the `inputs`. Those
+        own their numbers, and the host fills them anew before each run.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Free the memory, once the queued work is done."""
