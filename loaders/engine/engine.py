@@ -1,8 +1,9 @@
 """`Engine`: a loaded model, which runs steps on batches of sequences."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from qpack.format_spec.base.workers import Progress
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.model_config import ModelConfig
 from qpack.loaders.operators.base import Floats, Program
-from qpack.loaders.operators.elementwise import Argmax
+from qpack.loaders.operators.elementwise import Argmax, Pointwise
 from .caches import CacheLayout, Sequence
 from .decoder import Decoder, Inputs
 from .dry_run import largest_step
@@ -89,7 +90,10 @@ class Engine:
             self._scratch = self._memory.array([scratch_bytes], np.uint8, "the activations")
             # A token's id and then its logit, side by side so that one copy fetches both.
             self._choice = self._memory.array([2], np.int64, "the chosen token")
+            self._penalties = self._memory.array([1, config.vocabulary], np.float32, "the logits")
             self._opened = opened.pop_all()
+        # The call of `greedy_choices` that those two buffers now belong to.
+        self._chooser: object = None
         self._steps: dict[tuple[int, int, _Result], _RecordedStep] = {}
 
     def __enter__(self) -> Self:
@@ -120,36 +124,50 @@ class Engine:
         """
         return self._results(list(feeds), "hidden states", self.config.width, progress)
 
-    def greedy_choices(self, sequence: Sequence, token: int, count: int) -> Iterator[Choice]:
-        """Add `token` and then each choice but the last to the sequence, for `count` choices.
+    def greedy_choices(
+        self, sequence: Sequence, token: int, count: int, suppressed: Collection[int] = ()
+    ) -> Iterator[Choice]:
+        """Add `token` to the sequence, and then each of `count` choices but the last.
 
-        A GPU starts on the next step before the host has this one's choice, so the sequence may
-        hold a choice as soon as it is yielded. Only one such iterator may be in use at a time.
+        No token in `suppressed` is chosen. A GPU starts on the next step before the host has this
+        one's choice, so the sequence may hold a choice as soon as it is yielded.
         """
         self._check([Feed(sequence, [token] * count, 0)])
         if not count:
             return
-        self._memory.write(self._choice[:1], np.array([token]))
+        chooser = object()
+
+        def continue_from(token: int) -> None:
+            self._chooser = None
+            self._memory.write(self._choice[:1], np.array([token]))
+            self._suppress(suppressed)
+            self._chooser = chooser
+
+        continue_from(token)
         read = self._choose_later(sequence)
         sequence.end_step([token])
         for _ in range(count - 1):
+            if not self.backend.looks_ahead:
+                yield read()
+            if self._chooser is not chooser:
+                continue_from(read().token)
+            read_next = self._choose_later(sequence)
+            sequence.end_step([read().token])
             if self.backend.looks_ahead:
-                read_next = self._choose_later(sequence)
-                choice = _as_choice(read())
-                sequence.end_step([choice.token])
-                yield choice
-            else:
-                choice = _as_choice(read())
-                yield choice
-                read_next = self._choose_later(sequence)
-                sequence.end_step([choice.token])
+                yield read()
             read = read_next
-        yield _as_choice(read())
+        yield read()
 
-    def _choose_later(self, sequence: Sequence) -> Callable[[], NDArray[np.int64]]:
+    def _suppress(self, tokens: Collection[int]) -> None:
+        penalties = np.zeros(self._penalties.shape, np.float32)
+        penalties[0, list(tokens)] = -np.inf
+        self._memory.write(self._penalties, penalties)
+
+    def _choose_later(self, sequence: Sequence) -> Callable[[], Choice]:
         """Begin a step on the token that was chosen last, whose id the host need not know yet."""
         self._begin_step([Feed(sequence, [0])], "token")
-        return self._memory.read_later(self._choice)
+        read = self._memory.read_later(self._choice)
+        return cache(lambda: _as_choice(read()))
 
     def _results(
         self, feeds: list[Feed], result: _Result, size: int, progress: Progress | None
@@ -228,6 +246,7 @@ class Engine:
             output, buffer = self.output_layer.record(buffer)
             operators += output
         if result == "token":
+            operators.append(Pointwise(buffer, buffer, residual=self._penalties))
             operators.append(Argmax(buffer, self._choice[:1], _logit_in(self._choice)))
         return _RecordedStep(inputs, self.backend.prepare(operators, count, inputs.arrays), buffer)
 

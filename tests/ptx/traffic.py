@@ -12,7 +12,7 @@ BANK_BYTES = 4
 # padded to whole warps.
 ACCESS = np.dtype(
     [(name, "i8") for name in ("request", "thread", "address")]
-    + [(name, "i4") for name in ("pc", "width", "is_shared")],
+    + [(name, "i4") for name in ("pc", "width", "is_shared", "is_store")],
     align=True,
 )
 
@@ -25,7 +25,13 @@ class Traffic:
 
     def record(self, accesses: np.ndarray, loop_pcs: set[int]) -> None:
         is_shared, self._loop_pcs = accesses["is_shared"] != 0, loop_pcs
-        self.loads, self.shared_accesses = accesses[~is_shared], accesses[is_shared]
+        self.shared_accesses, self._global = accesses[is_shared], accesses[~is_shared]
+        self.loads = self._global[self._global["is_store"] == 0]
+
+    def bytes_moved(self) -> int:
+        """All that it read and wrote of global memory. A request's lanes that meet count once."""
+        distinct, _ = _distinct_pairs(self._global["request"], self._global["address"])
+        return int(self._global["width"][distinct].sum())
 
     def read_counts(self, address: int, nbytes: int) -> np.ndarray:
         """For each byte of a range, how many warp-level requests read it."""

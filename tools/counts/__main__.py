@@ -1,7 +1,6 @@
 """`make counts`: print the counts, write them to counts.json, and fail past a budget."""
 
 import json
-import logging
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from typing import Any
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu.engines import TENSOR_CORE
-from . import attention, bus, kernels, launches, memory, occupancy
+from . import attention, bus, kernels, launches, memory, occupancy, states
 from .cards import CARDS
 from .kernels import BUDGETS, Count
 
@@ -50,6 +49,8 @@ def summarize(counts: Sequence[Count]) -> dict[str, Any]:
         "activation_traffic": round(traffic["Q4_K", 16][0], 3),
         "attention_blocks": {card: attention.thread_blocks(card) for card in CARDS},
         "attention_traffic": max(map(attention.traffic, attention.HEADS)),
+        "prefill_kv_reads": max(map(attention.prefill_reads, attention.HEADS)),
+        "state_traffic": round(states.traffic(), 3),
         "resident_warps": {card: occupancy.resident_warps(card) for card in CARDS},
         "useful_columns": {card: round(occupancy.useful_columns(card), 3) for card in CARDS},
         "busy_multiprocessors": {
@@ -77,6 +78,8 @@ def failures(summary: dict[str, Any], counts: Sequence[Count]) -> Iterator[str]:
         "launches_per_routed_layer",
         "activation_traffic",
         "attention_traffic",
+        "prefill_kv_reads",
+        "state_traffic",
     ):
         if summary[key] > BUDGETS[key]:
             yield f"{key} is {summary[key]}, over {BUDGETS[key]}"
@@ -101,8 +104,6 @@ def failures(summary: dict[str, Any], counts: Sequence[Count]) -> Iterator[str]:
 
 
 def main() -> int:
-    # transformers advises optional kernels for recurrent layers.
-    logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     with ThreadPoolExecutor(2) as pool:
         counts = list(pool.map(lambda case: kernels.count(*case), kernels.all_cases()))
     show_kernels(counts)

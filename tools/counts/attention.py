@@ -1,10 +1,20 @@
-"""How decode attention fills each card, and how often it reads the KV cache."""
+"""How attention fills each card, and how often it reads the KV cache."""
 
 import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+from unittest import mock
 
-import torch
+import numpy as np
 
-from qpack.loaders.torch.decode_attention import LivePositions, attend_to_live
+from qpack.format_spec.base.sizes import ceil_div
+from qpack.loaders.gpu.checks.self_test import SelfTests
+from qpack.loaders.gpu.dispatch import Dispatcher
+from qpack.loaders.gpu.runtime.memory import GpuMemory
+from qpack.loaders.operators.attention import Attend
+from qpack.loaders.operators.batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
+from qpack.loaders.operators.memory import Block
 from tests.support.interpreted_device import InterpretedDevice
 from .cards import recording
 
@@ -16,31 +26,67 @@ HEADS = {
     "Gemma 4 26B-A4B": (16, 2, 512),
     "Qwen3.6-35B-A3B": (16, 2, 256),
 }
-POSITIONS = 8192
+POSITIONS, PROMPT = 8192, 2048
 
 
-def _attend(device: InterpretedDevice, model: str, slots: int, live: int) -> torch.Tensor:
-    """Gives the KV cache."""
+@contextmanager
+def _attending(device: Any, model: str, positions: range) -> Iterator[tuple[KvLayer, list[Block]]]:
+    """Runs the attention of these tokens as the engine would. Gives the layer and its pages."""
     heads, kv_heads, size = HEADS[model]
-    queries, cache = torch.zeros(heads, size).half(), torch.zeros(2, kv_heads, slots, size).half()
-    positions = LivePositions(device, torch.tensor([live - 1]), None)
-    assert attend_to_live(queries, cache[0], cache[1], positions, 1.0) is not None
-    return cache
+    layer = KvLayer(kv_heads, size, size, "float16")
+    with (
+        closing(GpuMemory(device)) as memory,
+        mock.patch.object(SelfTests, "fault", return_value=None),
+    ):
+        caches = CacheMemory(memory)
+        for number in range(ceil_div(positions.stop, PAGE_TOKENS)):
+            caches.full.add(number, layer.page_bytes)
+        batch = Batch(len(positions))
+        batch.fill([(caches, positions)])
+        queries = memory.array([batch.size, heads, size], np.float16, "queries")
+        out = memory.array(queries.shape, np.float16, "results")
+        Dispatcher(memory, device.arch, POSITIONS).queue(Attend(batch, layer, queries, out, 1.0))
+        device.wait(memory.stream.handle)
+        yield layer, list(caches.full.pages.values())
 
 
 def thread_blocks(card: str) -> int:
     """The fewest that any of the models launches, at POSITIONS. No kernel runs."""
-    with recording(card) as device:
-        for model in HEADS:
-            _attend(device, model, POSITIONS, POSITIONS)
-        launches = [call.args for call in device.launch.call_args_list]
-    return min(math.prod(grid) for _, kernel, grid, *_ in launches if kernel.kind == "attention")
+    counts = []
+    for model in HEADS:
+        with recording(card) as device, _attending(device, model, range(POSITIONS - 1, POSITIONS)):
+            counts.append(math.prod(device.launch.call_args_list[0].args[2]))
+    return min(counts)
 
 
-def traffic(model: str, slots: int = 256, live: int = 150) -> float:
-    """The bytes that the interpreter reads from a KV cache, over those that are live."""
+def _counting_device() -> Any:
     device = InterpretedDevice()
     device.count_traffic = True
-    cache = _attend(device, model, slots, live)
-    reads = device.launches[-2].traffic.read_counts(cache.data_ptr(), cache.nbytes)
-    return float(reads.sum() / (cache.nbytes * live / slots))
+    return device
+
+
+def traffic(model: str, live: int = 150) -> float:
+    """The bytes that the interpreter reads from a KV cache in a decode step, over the live ones."""
+    device = _counting_device()
+    with _attending(device, model, range(live - 1, live)) as (layer, pages):
+        found = device.launches[0].traffic
+        read = sum(found.read_counts(page.address, page.nbytes).sum() for page in pages)
+    return float(read / (layer.page_bytes * live / PAGE_TOKENS))
+
+
+def prefill_reads(model: str) -> float:
+    """How often a prompt reads the key that it reads most, for each query head that shares it.
+
+    That is the first key. Interpreting the whole launch would take an hour, so this counts its
+    thread blocks, and interprets a shorter prompt to see how often one of them reads a key.
+    """
+    heads, kv_heads, _ = HEADS[model]
+    group = heads // kv_heads
+    with recording("H100") as device, _attending(device, model, range(PROMPT)):
+        (launch,) = device.launch.call_args_list
+    device = _counting_device()
+    with _attending(device, model, range(20)) as (_, pages):
+        (short,) = device.launches
+        assert short.name == launch.args[1].name
+        most = short.traffic.read_counts(pages[0].address, pages[0].nbytes).max()
+    return float(most * math.prod(launch.args[2]) / math.prod(short.grid) / group)

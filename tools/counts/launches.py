@@ -1,21 +1,21 @@
 """The launches of a decode step: what a layer adds to it, and all of a model's. No kernel runs."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+import numpy as np
 
-from qpack.bench import random_model, whole_model
-from qpack.loaders.core.multiplier import Multiplier
-from qpack.loaders.decoding.torch_steps.decoder import Decoder
+from qpack.bench import random_model
+from qpack.loaders.engine.engine import Engine
+from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.gpu import discovery
 from tests.support import outlines
+from tests.support.engines import open_engine
 from .cards import recording
 
 MODELS = {
@@ -24,71 +24,73 @@ MODELS = {
     "Gemma 4 26B-A4B": outlines.GEMMA4_26B,
     "Qwen3.6-35B-A3B": outlines.QWEN3_6_35B,
 }
+CONTEXT = 8192
 
 
-class TorchLaunches(TorchDispatchMode):
-    """Notes each of torch's operators that writes memory, those inside qpack's own too."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.names: list[str] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "qpack":
-            with self:
-                return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
-        result = op(*args, **kwargs or {})
-        is_new = _storages(result) - _storages((args, kwargs)) and "empty" not in op.name()
-        if is_new or op._schema.is_mutable:
-            self.names.append(op.name())
-        return result
-
-
-def _storages(values: Any) -> set[int]:
-    tensors = (one for one in tree_leaves(values) if isinstance(one, torch.Tensor))
-    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
-
-
-def small_llama(layers: int) -> random_model.Shape:
+def write_small_llama(folder: Path, layers: int) -> Path:
     """Its second layer has a Q6_K V."""
-    return random_model.Shape(layers, width=256, key_width=128, hidden=512, embedding_rows=64)
+    shape = random_model.Shape(layers, width=256, key_width=128, hidden=512, embedding_rows=64)
+    random_model.write_model(path := folder / "llama.gguf", shape, served=True)
+    return path
+
+
+def writer_of(model: str, **changes: object) -> Callable[[Path], Path]:
+    """With the model's own layers and heads. Its widths, which change no launch, are shrunk."""
+    return partial(outlines.write_outline, outline=outlines.shrunk(MODELS[model], **changes))
+
+
+def _halves(tensors: Tensors, name: str) -> Any:
+    """No kernel runs to read the small tensors. These are not 1, so that no scale is left out."""
+    return np.full(tensors.weights[tensors.prefix + name].shape, 0.5, np.float32).ravel()
+
+
+@contextmanager
+def engine_on(device: Any, write: Callable[[Path], Path]) -> Iterator[Engine]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(discovery, "open_gpu", lambda index: device),
+        mock.patch.object(Tensors, "values", _halves),
+        open_engine(write(Path(folder)), CONTEXT, device="cuda") as engine,
+    ):
+        yield engine
+
+
+def decode_a_token(engine: Engine, device: Any) -> list[str]:
+    """The nodes of the graph that greedy decoding replays."""
+    nodes: list[str] = []
+
+    def capture(stream: int, queue_work: Callable[[], None]) -> Callable[[], None]:
+        device.launch.reset_mock()
+        device.gemm.reset_mock()
+        with mock.patch.multiple(device, zero=mock.DEFAULT, copy=mock.DEFAULT) as others:
+            queue_work()
+        nodes.extend(call.args[1].name for call in device.launch.call_args_list)
+        for name, function in {"gemm": device.gemm, **others}.items():
+            nodes.extend([name] * function.call_count)
+        return lambda: None
+
+    with mock.patch.object(device, "capture", capture):
+        list(engine.greedy_choices(engine.new_sequence(), 1, 2))
+    return nodes
 
 
 def of_a_step(
     write: Callable[[Path], Path], switched_off: frozenset[str] = frozenset()
 ) -> list[str]:
-    with (
-        recording("RTX 4090") as device,
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(discovery, "open_gpu", lambda index: device),
-        # The routers do not run either, so the experts' ids are whatever was in memory.
-        mock.patch.object(Multiplier, "_check_ids", lambda self, ids, *_: ids),
-        whole_model.opened(write(Path(folder)), device) as model,
-    ):
+    with recording("RTX 4090") as device, engine_on(device, write) as engine:
         device.switched_off = switched_off
-        decoder = Decoder(model, 16)
-        # A recurrent layer takes another code path once it has a state.
-        decoder.hidden_states(torch.tensor([1]))
-        device.launch.reset_mock()
-        device.gemm.reset_mock()
-        with TorchLaunches() as traced:
-            decoder.step()
-        own = [call.args[1].name for call in device.launch.call_args_list]
-        return [*traced.names, *own, *["gemm"] * device.gemm.call_count]
+        return decode_a_token(engine, device)
 
 
 def per_layer(switched_off: frozenset[str] = frozenset()) -> tuple[int, int]:
     """A Llama's: all launches, and qpack's matmuls among them."""
-    write = partial(whole_model.write_seed_model, whole=True)
-    one, two = (of_a_step(partial(write, shape=small_llama(n)), switched_off) for n in (1, 2))
+    one, two = (of_a_step(partial(write_small_llama, layers=n), switched_off) for n in (1, 2))
     fewer, more = (sum(name.startswith("matmul_") for name in names) for names in (one, two))
     return len(two) - len(one), more - fewer
 
 
 def per_token(model: str, switched_off: frozenset[str] = frozenset(), **changes: object) -> int:
-    """With the model's own layers and heads. Its widths, which change no launch, are shrunk."""
-    outline = outlines.shrunk(MODELS[model], **changes)
-    return len(of_a_step(partial(outlines.write_outline, outline=outline), switched_off))
+    return len(of_a_step(writer_of(model, **changes), switched_off))
 
 
 def per_routed_layer(switched_off: frozenset[str] = frozenset()) -> int:

@@ -13,7 +13,7 @@ WITHIN = {
     "launches_per_layer": 10,
     "matmul_launches_per_layer": 4,
     "launches_per_routed_layer": 10,
-    "launches_per_token": {"Qwen3-30B-A3B": 500},
+    "launches_per_token": {"Qwen3-30B-A3B": 450},
     "mmas_per_tile": {"RTX 3090": 44},
     "bus_traffic": {"decoding": 1.049},
     "busy_multiprocessors": {"H100": 0.85},
@@ -23,6 +23,8 @@ WITHIN = {
     "resident_warps": {"H100": 8},
     "useful_columns": {"H100": 0.4},
     "attention_traffic": 1.05,
+    "prefill_kv_reads": 32,
+    "state_traffic": 1.1,
     "attention_blocks": {"H100": 132},
 }
 
@@ -69,7 +71,7 @@ def test_shapes_chosen_by_cost_alone_leave_a_geforce_with_few_warps(monkeypatch)
 def test_what_is_not_fused_shows_as_launches():
     assert launches.per_layer() == (7, 4)
     assert launches.per_layer(frozenset({"mixed_types", "norm"})) == (10, 5)
-    assert launches.per_routed_layer(frozenset({"router"})) > launches.per_routed_layer() == 10
+    assert launches.per_routed_layer(frozenset({"router"})) > launches.per_routed_layer() == 9
 
 
 def test_without_slices_of_columns_small_matrices_leave_multiprocessors_idle(monkeypatch):

@@ -40,13 +40,25 @@ FAULTS = {
     "keys_to_ids": ("index_of_key(keys[index])", "u32(keys[index])"),
     "sort_pairs": ("1)] = pair + 1", "1)] = pair + 2"),
     "add_parts": ("int part = 0;", "int part = 1;"),
-    "router_logits": ("/ cols + epsilon", "/ cols"),
+    "router_logits": ("/ cols + input.epsilon", "/ cols"),
     "choose_experts": ("rank_key(best + second", "rank_key(-best"),
     "plan_experts": ("return max(priority, now) +", "return now - priority / 2 +"),
     "fetch_experts": ("{held[i][0], held[i][1],", "{held[i][1], held[i][0],"),
     "release_experts": ("atomicExch(&state->visitor, 0)", "atomicExch(&state->visitor, 1)"),
     "merge_attention": ("__expf(sink - largest)", "__expf(largest - sink)"),
     "attention": ("total[own] *= shrink", "total[own] *= 1"),
+    "normalize": ("value += own(task.residual)[i]", "value -= own(task.residual)[i]"),
+    "pointwise": ("size == 1 ? start : start + index", "size == 1 ? 0 : start + index"),
+    "keep_rows": ("task.x.at(task.ids[row])", "task.x.at(row)"),
+    "sum_experts": ("share = sigmoid(sum_in_block(share))", "share = sigmoid(share)"),
+    "epilogue": ("matrix * task.expert_count + expert", "expert"),
+    "rope_store": ("first * cosine - second", "first * cosine + second"),
+    "merge_splits": ("__expf(parts[size] - largest)", "1"),
+    "split_attention": ("total[own] *= shrink", "total[own] *= 1"),
+    "tiled_attention": ("total[half] *= shrink", "total[half] *= 1"),
+    "conv": ("input(count - history + tap)", "input(count - 1)"),
+    "delta_rule": ("state[i] * staged.decay", "state[i]"),
+    "route_tokens": ("blockIdx.y, gridDim.x - 1)", "blockIdx.y, gridDim.x)"),
     "routed_fp32": ("fmaf(w.y, x.y,", "fmaf(w.y, x.x,"),
     "top_k": ("u64(ordered) << 32 | ~index", "u64(~ordered) << 32 | ~index"),
 }
@@ -113,7 +125,13 @@ def test_every_kernel_passes_its_self_test(gpu, kernel):
 
 @pytest.mark.parametrize(
     "kernel",
-    [*catalog.UNTYPED_KERNELS, catalog.attention_kernel("float16", 64, 64, 8)],
+    [
+        *catalog.UNTYPED_KERNELS,
+        catalog.attention_kernel("float16", 64, 64, 8),
+        catalog.split_attention_kernel("float16", 64, 64, 2),
+        catalog.tiled_attention_kernel("float16", 64, 64),
+        catalog.delta_rule_kernel(32),
+    ],
     ids=lambda kernel: kernel.name,
 )
 def test_each_check_can_fail(faulty, kernel):

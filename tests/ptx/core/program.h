@@ -85,7 +85,7 @@ struct Region {
 // What one lane did in a warp's request to global or shared memory.
 struct Access {
   i64 request, thread, address;
-  i32 pc, width, is_shared;
+  i32 pc, width, is_shared, is_store;
 };
 
 struct Launch {

@@ -40,8 +40,8 @@ class Spaces {
     if (address & (width - 1)) fail("misaligned", width, address);
     if (is_store && space >= PARAM) throw Fault{"store to a read-only space"};
     const int own = thread.warp * WARP + thread.lane;
-    if (launch.take_accesses && (space == SHARED || (space == GLOBAL && !is_store))) {
-      accesses.push_back({request, first_thread + own, i64(address), pc, width, space == SHARED});
+    if (launch.take_accesses && (space == SHARED || space == GLOBAL)) {
+      accesses.push_back({request, first_thread + own, i64(address), pc, width, space == SHARED, is_store});
     }
     if (space == GLOBAL || space == CONST) return in_global(address, width, is_store);
 
