@@ -48,6 +48,18 @@ class CacheLayout:
         self.state_size += round_up(size, CACHE_LINE // STATE_ITEM_BYTES)
         return offset
 
+    def most_bytes(self, context: int, step_tokens: int, has_checkpoint: bool) -> int:
+        """The peak of a sequence of `context` tokens, which runs in steps of `step_tokens`."""
+        pages = ceil_div(context, PAGE_TOKENS)
+        # A span of positions may start and end inside a page.
+        sliding_pages = ceil_div(self.window + _SPARE_TOKENS + step_tokens, PAGE_TOKENS) + 1
+        state_bytes = self.state_size * STATE_ITEM_BYTES
+        if has_checkpoint:
+            sliding_pages += ceil_div(self.window, PAGE_TOKENS) + 1
+            state_bytes *= 2
+        sliding_bytes = min(sliding_pages, pages) * self.sliding_page_bytes
+        return pages * self.full_page_bytes + sliding_bytes + state_bytes
+
     def kv_bytes_read(self, position: int) -> int:
         """The bytes of keys and values that are live for the token at this position."""
         return sum(

@@ -51,6 +51,11 @@ class Inputs:
         arrays = [self.host_ids, self.positions, self.wanted_rows, *self.tokens.arrays]
         return arrays if self.wanted_tokens is self.tokens else arrays + self.wanted_tokens.arrays
 
+    def forget_sequences(self) -> None:
+        """A recorded step outlasts the sequences that it ran on, and must not keep their caches."""
+        self.tokens.batch.runs = []
+        self.wanted_tokens.batch.runs = []
+
     def keep_wanted(self, step: Recorder, x: Floats) -> Floats:
         """The wanted tokens' rows of `x`, which they overwrite."""
         if len(self.wanted_rows) < len(x):

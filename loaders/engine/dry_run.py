@@ -19,12 +19,17 @@ class DryRun(NamedTuple):
         return len(self.inputs.ids)
 
 
-def largest_step(decoder: Decoder, settings: StepSettings, weight_bytes: int) -> DryRun:
+def largest_step(
+    decoder: Decoder, settings: StepSettings, weight_bytes: int, context: int
+) -> DryRun:
     budget = max(settings.activation_bytes, _ACTIVATION_SHARE * weight_bytes)
-    count = settings.most_tokens
-    while True:
-        dry_run = DryRun(Inputs(count, count), Recorder(None, settings.dtype))
-        decoder.record(dry_run.recorder, dry_run.inputs)
-        if dry_run.recorder.peak_bytes <= budget or count == 1:
-            return dry_run
-        count //= 2
+    step = _dry_run(decoder, settings.dtype, settings.most_tokens)
+    while step.recorder.peak_bytes > budget and step.tokens > 1:
+        step = _dry_run(decoder, settings.dtype, step.tokens // 2)
+    return step if step.tokens <= context else _dry_run(decoder, settings.dtype, context)
+
+
+def _dry_run(decoder: Decoder, dtype: str, tokens: int) -> DryRun:
+    step = DryRun(Inputs(tokens, tokens), Recorder(None, dtype))
+    decoder.record(step.recorder, step.inputs)
+    return step

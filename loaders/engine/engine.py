@@ -70,11 +70,12 @@ class Engine:
     ) -> None:
         self.config = config
         self.context = context
-        self.tensors = Tensors.load(header, config.tensors, config.norm_epsilon, device, **options)
-        self.weights = self.tensors.model
+        self.weights, self.tensors = Tensors.load(
+            header, config.tensors, config.norm_epsilon, device, **options
+        )
         with ExitStack() as opened:
             opened.callback(self.weights.close)
-            settings = settings_for(header, self.weights, dtype, context)
+            settings = settings_for(header, self.weights, dtype)
             self.dtype = settings.dtype
             self.cache_layout = CacheLayout(settings.cache_dtype)
             self._decoder = Decoder(config, self.tensors, context, self.cache_layout)
@@ -83,7 +84,7 @@ class Engine:
             opened.callback(self.backend.close)
             self.output_layer = OutputLayer(config, self.tensors, self.backend)
             weight_bytes = sum(weight.nbytes for weight in self.weights.values())
-            largest = largest_step(self._decoder, settings, weight_bytes)
+            largest = largest_step(self._decoder, settings, weight_bytes, context)
             self.step_tokens = largest.tokens
             self._memory = self.backend.memory
             scratch_bytes = largest.recorder.peak_bytes
@@ -225,7 +226,10 @@ class Engine:
         inputs.positions[:] = inputs.tokens.batch.positions
         if inputs.wanted_tokens is not inputs.tokens:
             inputs.wanted_tokens.fill(wanted_runs)
-        step.program.run()
+        try:
+            step.program.run()
+        finally:
+            inputs.forget_sequences()
         return step.result
 
     def _recorded(self, count: int, wanted: int, result: _Result) -> _RecordedStep:

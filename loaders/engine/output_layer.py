@@ -10,8 +10,9 @@ from qpack.loaders.operators.matmul import Linear, Matmul
 from qpack.loaders.operators.memory import buffer_dtype
 from .tensors import Tensors
 
-# The most logits that one matmul gives, which bounds the memory for them.
+# The most logits and rows that one matmul gives, which bound the memory for them.
 _LOGITS_AT_ONCE = 1 << 23
+_MOST_ROWS = 512
 
 
 def output_tensors(config: ModelConfig) -> list[str]:
@@ -20,20 +21,21 @@ def output_tensors(config: ModelConfig) -> list[str]:
     return own if "output.weight" in own else [*own, "token_embd.weight"]
 
 
+def output_linear(tensors: Tensors) -> Linear:
+    if tensors.present("output"):
+        return tensors.linear("output")
+    bias = tensors.optional_values("output.bias")
+    return Linear(tensors.matrix("token_embd"), None if bias is None else bias[None])
+
+
 def rows_at_once(config: ModelConfig) -> int:
-    return max(1, _LOGITS_AT_ONCE // config.vocabulary)
+    return min(max(1, _LOGITS_AT_ONCE // config.vocabulary), _MOST_ROWS)
 
 
 class OutputLayer:
     def __init__(self, config: ModelConfig, tensors: Tensors, backend: OperatorBackend) -> None:
         self._config = config
-        if tensors.present("output"):
-            self._linear = tensors.linear("output")
-        else:
-            bias = tensors.optional_values("output.bias")
-            self._linear = Linear(
-                tensors.matrix("token_embd"), None if bias is None else bias[None]
-            )
+        self._linear = output_linear(tensors)
         self._backend = backend
         self.rows_at_once = rows_at_once(config)
         self._logits = backend.memory.array(

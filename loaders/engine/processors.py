@@ -35,12 +35,12 @@ def cpu_settings(activations: str | None) -> StepSettings:
     return StepSettings("float32", cache_dtype, 512, 64 * MIB)
 
 
-def gpu_settings(header: Header, arch: int, dtype: object, context: int) -> StepSettings:
+def gpu_settings(header: Header, arch: int, dtype: object) -> StepSettings:
     """Chunks are long, since each dequantizes the matrices for cuBLAS, and fetches any experts."""
     name = default_dtype(header, arch) if dtype in (None, "auto") else float_name(dtype)
     if name == "bfloat16" and arch < BFLOAT16_ARCH:
         raise UsageError(f"bfloat16 needs sm_{BFLOAT16_ARCH}, not sm_{arch}; use float16")
-    return StepSettings(name, name, min(context, 2048), 256 * MIB)
+    return StepSettings(name, name, 2048, 256 * MIB)
 
 
 def default_dtype(header: Header, arch: int) -> str:
@@ -50,10 +50,10 @@ def default_dtype(header: Header, arch: int) -> str:
     return "bfloat16" if arch >= BFLOAT16_ARCH else "float32"
 
 
-def settings_for(header: Header, weights: Model, dtype: object, context: int) -> StepSettings:
+def settings_for(header: Header, weights: Model, dtype: object) -> StepSettings:
     if weights.report.arch is None:
         return cpu_settings(weights.report.activations)
-    return gpu_settings(header, parse_arch(weights.report.arch), dtype, context)
+    return gpu_settings(header, parse_arch(weights.report.arch), dtype)
 
 
 def backend_for(

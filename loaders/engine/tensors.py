@@ -23,7 +23,6 @@ class Tensors:
     Those of matrices and norms also lack `.weight`, since they may have a `.bias` and a `.scale`.
     """
 
-    model: Model
     weights: dict[str, Weight]
     norm_epsilon: float
     prefix: str = ""
@@ -36,11 +35,11 @@ class Tensors:
         norm_epsilon: float,
         device: object = "cpu",
         **options: Any,
-    ) -> Self:
+    ) -> tuple[Model, Self]:
         """Load these tensors. `device` and `options` are those of `qpack.load`."""
         slices = {name: Slice(header.stored_names.get(name, name)) for name in names}
         model, loaded = load_slices(header.path, device, slices.values(), **options)
-        return cls(model, {name: loaded[stored] for name, stored in slices.items()}, norm_epsilon)
+        return model, cls({name: loaded[stored] for name, stored in slices.items()}, norm_epsilon)
 
     def of_layer(self, index: int) -> Self:
         return replace(self, prefix=f"blk.{index}.")

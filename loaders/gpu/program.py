@@ -49,7 +49,8 @@ class _GpuProgram:
         self._operators = operators
         self._inputs = inputs
         self._may_capture = tokens <= _MOST_GRAPH_TOKENS
-        self._has_run = False
+        # The benchmark's switches at the last run that was not captured.
+        self._ran_without: frozenset[str] | None = None
         self._launch_graph: Callable[[], None] | None = None
         self._workspace_moves = 0
 
@@ -59,11 +60,12 @@ class _GpuProgram:
             backend.weights.check_open()
             try:
                 self._inputs.send()
-                if self._has_run and self._may_capture:
+                if self._may_capture and self._ran_without == stream.device.switched_off:
                     self._current_graph()()
                 else:
+                    self._launch_graph = None
                     self._queue_operators()
-                    self._has_run = True
+                    self._ran_without = stream.device.switched_off
             finally:
                 # Closing the weights then waits for this work.
                 stream.device.leave(None, None, stream.handle)
@@ -92,9 +94,12 @@ class GpuOperators(OperatorBackend):
         assert isinstance(model._backend, GpuBackend)
         self.weights = model._backend
         self.dtype = dtype
-        self.looks_ahead = "lookahead" not in self.weights.gpu.switched_off
         self.memory = GpuMemory(self.weights.gpu)
         self.dispatcher = Dispatcher(self.memory, self.weights.arch, context)
+
+    @property
+    def looks_ahead(self) -> bool:
+        return "lookahead" not in self.weights.gpu.switched_off
 
     def prepare(
         self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[Any]] = ()

@@ -14,10 +14,13 @@ class OperatorBackend(ABC):
     memory: Memory
     # The dtype of activations.
     dtype = "float32"
-    # Whether `Program.run` only queues its work, so that it pays to queue the next step early.
-    looks_ahead = False
     # Whether some program has been replayed as a CUDA graph.
     has_graph = False
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether `Program.run` only queues work, so that it pays to queue the next step early."""
+        return False
 
     @abstractmethod
     def prepare(

@@ -77,9 +77,9 @@ def _attention_samples(kernel: HeadsKernel, tokens: int, heads: int) -> samples.
 
 
 def split_attention(data: TestData, kernel: SplitAttentionKernel) -> Iterator[bool]:
-    """Each of two splits takes more than one tile."""
     problems = _attention_samples(kernel, 6, kernel.queries)
-    yield _agrees(data, problems, kernel.dtype, partial(_split, 2))
+    for splits in (1, 2):
+        yield _agrees(data, problems, kernel.dtype, partial(_split, splits))
 
 
 def tiled_attention(data: TestData, kernel: TiledAttentionKernel) -> Iterator[bool]:

@@ -9,10 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from qpack.format_spec.base.digests import Bytes
-from qpack.format_spec.base.errors import QpackError
+from qpack.format_spec.base.errors import DeviceError, QpackError
 from qpack.loaders.operators.memory import Block, Memory
 from .device import Allocation, Array2D, Device, Stream
 from .number_formats import decoded, encoded
+
+
+class NoRoomError(DeviceError, MemoryError):
+    """Also a MemoryError, so that a caller gives the same advice on either processor."""
 
 
 def dtype_of(buffer: NDArray[Any]) -> str:
@@ -43,9 +47,11 @@ class _Pool:
             self.stream.device.wait(self.stream.handle)
             self._allocations.discard(allocation)
             allocation.release()
-        allocation = self.stream.device.allocate(nbytes, purpose)
-        self._allocations.add(allocation)
-        return allocation
+        new = self.stream.device.try_allocate(nbytes)
+        if new is None:
+            raise NoRoomError(*self.stream.device.out_of_memory(nbytes, purpose).args)
+        self._allocations.add(new)
+        return new
 
     def close(self) -> None:
         device = self.stream.device

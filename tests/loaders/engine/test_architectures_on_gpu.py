@@ -6,20 +6,23 @@ from tests.support.engines import logits_in_chunks, open_engine
 from tests.support.llama_cpp import NAMES, OTHERS, Tiny
 from tests.support.matrix import IS_EXHAUSTIVE
 
-# About twenty roundings of the dtype.
-TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}
+# About twenty roundings to float16.
+HALF_TOLERANCE = 1e-2
 # The others' settings change nothing that only a GPU does.
 SOME_OTHERS = OTHERS if IS_EXHAUSTIVE else ["other/deepseek_v3", "other/gemma4_text"]
 
 
 @pytest.mark.parametrize("name", [*NAMES, *SOME_OTHERS])
 def test_a_prompt_and_then_a_graph_give_llama_cpp_s_logits(gpu, name):
-    """The interpreter takes float32, which shows the least slip, and CUDA the default dtype."""
+    """The interpreter takes float32, which shows the least slip, and CUDA float16.
+
+    bfloat16 would tip some of these random routers' choices.
+    """
     tiny = Tiny(name)
-    dtype = None if gpu.is_cuda else "float32"
+    dtype = "float16" if gpu.is_cuda else "float32"
     with open_engine(tiny.path(), device="cuda", dtype=dtype) as engine:
         logits = logits_in_chunks(engine, tiny.ids[0].tolist(), [-2, -1])
     assert engine.backend.has_graph
-    assert tiny.error(logits[-1]) < TOLERANCES.get(engine.dtype, tiny.tolerance)
+    assert tiny.error(logits[-1]) < (HALF_TOLERANCE if gpu.is_cuda else tiny.tolerance)
     is_tiled = any(name.startswith("tiled_attention") for name in gpu.launched)
-    assert is_tiled == (engine.dtype != "float32")
+    assert is_tiled == gpu.is_cuda

@@ -7,12 +7,15 @@ import pytest
 
 import qpack
 from qpack.loaders.engine.engine import Feed
+from qpack.loaders.engine.processors import default_dtype
 from qpack.loaders.gpu.checks import self_test
+from qpack.loaders.models.header import Header
 from qpack.loaders.operators.batch import PAGE_TOKENS
 from tests.support.cpu import worst_error
 from tests.support.engines import all_logits, logits_in_chunks, open_engine
 from tests.support.language_models import FIXTURE, write_model
 from tests.support.llama_cpp import Tiny
+from tests.support.nvfp4 import IN_NVFP4, in_nvfp4
 from .test_batches import continue_with, text
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
@@ -78,6 +81,22 @@ def test_a_trimmed_sequence_goes_on_as_a_fresh_one(gpu, name):
         logits, kept = continue_with(engine, sequence, ids)
         assert least_kept <= kept <= length
         assert worst_error(logits, all_logits(reference, ids)[-1:]) < TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("name", ["granite", "some experts", "gpt_oss"])
+def test_second_scales_come_before_any_bias_and_gate(gpu, tmp_path, name):
+    model, pattern = IN_NVFP4[name]
+    path, expanded = in_nvfp4(Tiny(model), tmp_path, pattern)
+    found = all_logits(open_engine(path, device="cuda", dtype="float32"), PROMPT[:3])
+    assert worst_error(found, all_logits(open_engine(expanded), PROMPT[:3])) < TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize(
+    "name, arch, dtype",
+    [("llama", 90, "float16"), ("gemma3_text", 80, "bfloat16"), ("gemma3_text", 75, "float32")],
+)
+def test_a_model_that_overflows_float16_gets_a_wider_dtype(name, arch, dtype):
+    assert default_dtype(Header.read(Tiny(name).path(), None), arch) == dtype
 
 
 def test_a_decode_step_stays_one_graph_while_the_cache_grows(gpu, tmp_path):

@@ -1,0 +1,113 @@
+"""The memory that a run takes beside the weights, from a dry run that loads nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NoReturn
+
+import numpy as np
+
+from qpack.format_spec.store import Store
+from qpack.loaders.core.backend import Backend, Selection
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.core.parts import Part
+from qpack.loaders.core.placement import Placement
+from qpack.loaders.core.weight import Weight
+from qpack.loaders.gpu.matmul.workspace_size import WorkspaceSize, workspace_size
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.model_config import ModelConfig
+from qpack.loaders.operators.base import Floats
+from qpack.loaders.operators.matmul import Matmul
+from .caches import CacheLayout
+from .decoder import Decoder
+from .dry_run import DryRun, largest_step
+from .output_layer import output_linear, rows_at_once
+from .processors import StepSettings
+from .tensors import Tensors
+
+_FLOAT_BYTES = ITEM_BYTES["float32"]
+# Sampling keeps several copies of a token's logits.
+_SAMPLING_COPIES = 12
+
+
+class _NothingLoaded(Backend):
+    """Its weights have shapes, and no numbers."""
+
+    def __init__(self) -> None:
+        self.closed = False
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("a dry run multiplies nothing")
+
+    _as_tensor = matrices = experts = _refuse
+
+
+class _UnreadTensors(Tensors):
+    def values(self, name: str) -> Floats:
+        return np.ones(math.prod(self.weights[self.prefix + name].shape), np.float32)
+
+
+class RunSizes:
+    def __init__(
+        self, store: Store, header: Header, config: ModelConfig, settings: StepSettings
+    ) -> None:
+        self._config = config
+        self._settings = settings
+        backend = _NothingLoaded()
+        weights = {}
+        for name in config.tensors:
+            tensor = store.tensor(header.stored_names.get(name, name))
+            selection = Selection(Placement(Part.of(tensor), "raw", ""), range(tensor.experts))
+            weights[name] = Weight(backend, selection, tensor.shape)
+        self._weight_bytes = sum(header.tensors[name].nbytes for name in weights)
+        self._small_bytes = _small_tensor_bytes(list(weights.values()))
+        tensors = _UnreadTensors(weights, config.norm_epsilon)
+        self._layout = CacheLayout(settings.cache_dtype)
+        self._decoder = Decoder(config, tensors, config.context, self._layout)
+        self._output = output_linear(tensors)
+        self._steps = cache(self._largest_step)
+
+    def cache_bytes(self, context: int, has_checkpoint: bool) -> int:
+        """The KV cache and the recurrent states."""
+        return self._layout.most_bytes(context, self._step(context).tokens, has_checkpoint)
+
+    def cpu_working_bytes(self, context: int) -> int:
+        logit_bytes = _SAMPLING_COPIES * self._config.vocabulary * _FLOAT_BYTES
+        return self._step_bytes(context) + logit_bytes
+
+    def gpu_working_bytes(self, context: int) -> int:
+        """All but the workspace."""
+        config = self._config
+        row_bytes = (
+            config.vocabulary * _FLOAT_BYTES + config.width * ITEM_BYTES[self._settings.dtype]
+        )
+        # One more row suppresses tokens.
+        return self._step_bytes(context) + (rows_at_once(config) + 1) * row_bytes
+
+    def gpu_workspace(self, context: int, arch: int) -> WorkspaceSize:
+        dtype = self._settings.dtype
+        operators = self._step(context).recorder.operators
+        # Only in float32 does so short a batch as the output layer's go through cuBLAS.
+        if dtype == "float32":
+            row = np.zeros((1, 1), np.float32)
+            operators = [*operators, Matmul(replace(self._output, bias=None), row, row)]
+        return workspace_size(operators, dtype, arch)
+
+    def _step_bytes(self, context: int) -> int:
+        step = self._step(context)
+        # A prompt's last chunk has inputs of its own.
+        input_bytes = 2 * sum(array.nbytes for array in step.inputs.arrays)
+        return step.recorder.peak_bytes + input_bytes + self._small_bytes
+
+    def _step(self, context: int) -> DryRun:
+        return self._steps(min(context, self._settings.most_tokens))
+
+    def _largest_step(self, context: int) -> DryRun:
+        return largest_step(self._decoder, self._settings, self._weight_bytes, context)
+
+
+def _small_tensor_bytes(weights: Sequence[Weight]) -> int:
+    """Operators take norms and biases as copies in float32."""
+    small = (weight for weight in weights if len(weight.shape) == 1 or weight.name.endswith("bias"))
+    return sum(math.prod(weight.shape) * _FLOAT_BYTES for weight in small)
