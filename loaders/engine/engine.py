@@ -133,7 +133,8 @@ class Engine:
         No token in `suppressed` is chosen. A GPU starts on the next step before the host has this
         one's choice, so the sequence may hold a choice as soon as it is yielded.
         """
-        self._check([Feed(sequence, [token] * count, 0)])
+        self._check_length(len(sequence.tokens) + count)
+        self._check_ids([token])
         if not count:
             return
         chooser = object()
@@ -197,13 +198,18 @@ class Engine:
         for feed in feeds:
             if not 0 <= feed.wanted <= len(feed.tokens):
                 raise UsageError(f"{len(feed.tokens)} tokens have no {feed.wanted} results")
-            length = len(feed.sequence.tokens) + len(feed.tokens)
-            if length > self.context:
-                raise UsageError(f"{length:,} tokens do not fit a context of {self.context:,}")
-            for token in feed.tokens:
-                if not 0 <= token < self.config.vocabulary:
-                    vocabulary = self.config.vocabulary
-                    raise UsageError(f"the model has {vocabulary:,} tokens, so no token {token}")
+            self._check_length(len(feed.sequence.tokens) + len(feed.tokens))
+            self._check_ids(feed.tokens)
+
+    def _check_length(self, length: int) -> None:
+        if length > self.context:
+            raise UsageError(f"{length:,} tokens do not fit a context of {self.context:,}")
+
+    def _check_ids(self, tokens: list[int]) -> None:
+        vocabulary = self.config.vocabulary
+        for token in tokens:
+            if not 0 <= token < vocabulary:
+                raise UsageError(f"the model has {vocabulary:,} tokens, so no token {token}")
 
     def _begin_step(self, feeds: list[Feed], result: _Result) -> Floats:
         """Run or queue one step, and return its result's buffer. The caller ends the step."""

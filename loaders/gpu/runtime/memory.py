@@ -54,8 +54,7 @@ class _Pool:
         return new
 
     def close(self) -> None:
-        device = self.stream.device
-        with device.lock, device.beside_captures():
+        with self.stream.device.beside_captures():
             self.is_closed = True
             self._opened.close()
             while self._allocations:
@@ -95,8 +94,14 @@ class GpuMemory(Memory):
         self.stream = self._pool.stream
         # By the id of the array that owns the numbers: the block that it lies in, and its address.
         self._places: dict[int, tuple[Block, int]] = {}
-        self.close = weakref.finalize(self, self._pool.close)
-        self.close.atexit = False
+        # A finalizer may run in any thread, so it must not wait for the device's lock.
+        self._free = weakref.finalize(self, self._pool.close)
+        self._free.atexit = False
+
+    def close(self) -> None:
+        """Free everything, once the queued work is done. Later calls raise."""
+        with self.stream.device.lock:
+            self._free()
 
     @contextmanager
     def using(self) -> Iterator[Stream]:
