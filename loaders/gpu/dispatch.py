@@ -52,7 +52,8 @@ class Dispatcher:
                 self._tests.require(catalog.CHOOSE_EXPERTS)
                 router.choose_experts(self._stream, self._choice(operator))
             case Argmax(logits=logits, ids=ids, largest=largest):
-                tables = map(self._memory.table, (logits, largest[:, None], ids[:, None]))
+                table = self._memory.table
+                tables = (table(logits), table(largest[:, None]), table(ids[:, None]))
                 top_k(self._stream, top_k_kernel(self._device), *tables)
             case _:
                 queue_checked(self.workspace, launch_of(self._memory, operator))
@@ -112,6 +113,7 @@ class Dispatcher:
             raise UsageError(
                 f"on a GPU, a token can have at most {catalog.WARP} experts, from as many groups"
             )
-        logits, weights, ids = map(self._memory.table, (route.logits, route.weights, route.ids))
+        table = self._memory.table
+        logits, weights, ids = table(route.logits), table(route.weights), table(route.ids)
         correction = self._memory.optional_table(route.correction)
         return router.Choice(route.rule, logits, weights, ids, correction)

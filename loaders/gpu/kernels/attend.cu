@@ -13,7 +13,16 @@ struct Attend {
   int splits;
   float scale, cap;
 
-  DEVICE float score(float dot) const { return cap ? cap * tanhf(__fdividef(dot * scale, cap)) : dot * scale; }
+  // Turns dot products into scores, with one branch for them all.
+  template <int ROWS, int COLS>
+  DEVICE void score(float (&dots)[ROWS][COLS]) const {
+    UNROLL for (int i = 0; i < ROWS * COLS; i++) dots[i / COLS][i % COLS] *= scale;
+    if (!cap) return;
+    UNROLL for (int i = 0; i < ROWS * COLS; i++) {
+      float& score = dots[i / COLS][i % COLS];
+      score = cap * tanhf(__fdividef(score, cap));
+    }
+  }
 
   // What a head's weighted sum is divided by, if its weights are relative to the score `largest`.
   DEVICE float divisor(int head, float largest, float total) const {

@@ -103,9 +103,11 @@ class SplitAttention {
     UNROLL for (int own = 0; own < QUERIES_OF_WARP; own++) {
       const int q = own * WARPS + warp;
       if (q >= QUERIES) break;
-      float scores[TILE / WARP], most = largest[own];
+      float dots[1][TILE / WARP], most = largest[own];
+      auto& scores = dots[0];
+      UNROLL for (int i = 0; i < TILE / WARP; i++) scores[i] = shared.tile[q].scores[i * WARP + lane];
+      task.score(dots);
       UNROLL for (int i = 0; i < TILE / WARP; i++) {
-        scores[i] = task.score(shared.tile[q].scores[i * WARP + lane]);
         if (i * WARP + lane < count) most = fmaxf(most, scores[i]);
       }
       UNROLL for (int distance = WARP / 2; distance; distance /= 2) {

@@ -72,7 +72,7 @@ class TiledAttention {
     }
   }
 
-  // Turns the dot products of one of the lane's rows into weights, and shrinks its earlier sums.
+  // Turns the scores of one of the lane's rows into weights, and shrinks its earlier sums.
   DEVICE void weigh(int half, int tile_start, float (&dots)[TILE / 8][4], u32 (&weights)[TILE / 16][4]) {
     const int lane_start = tile_start + 2 * in_quad;
     const int first = task.cache.first_seen(positions[half]) - lane_start, last = positions[half] - lane_start;
@@ -80,7 +80,7 @@ class TiledAttention {
     UNROLL for (int i = 0; i < TILE / 4; i++) {
       const int index = i / 2 * 8 + i % 2;
       float& dot = dots[i / 2][2 * half + i % 2];
-      dot = index >= first && index <= last ? task.score(dot) : -__int_as_float(0x7f800000);
+      if (index < first || index > last) dot = -__int_as_float(0x7f800000);
       most = fmaxf(most, dot);
     }
     UNROLL for (int distance = 1; distance < 4; distance *= 2) {
@@ -146,6 +146,7 @@ class TiledAttention {
       u32 weights[TILE / 16][4];
       load_tile<KEY_SIZE>(entries, begin - start, end - start);
       multiply_keys(dots);
+      task.score(dots);
       UNROLL for (int half = 0; half < 2; half++) weigh(half, start, dots, weights);
       load_tile<VALUE_SIZE>(entries + task.cache.value_offset, begin - start, end - start);
       add_values(weights);

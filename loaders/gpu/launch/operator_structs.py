@@ -91,7 +91,7 @@ DELTA_RULE = _struct(
     key_heads=_ADDRESS,
     epsilon=_FLOAT,
 )
-_NO_VIEW = (0,) * len(VIEW)
+_NO_VIEW = (0, 0, 0, 0, 0, 0)
 
 
 def view_fields(memory: GpuMemory, buffer: NDArray[Any] | None) -> tuple[int, ...]:

@@ -46,7 +46,7 @@ def splits_for(attend: Attend, multiprocessors: int, context: int) -> int:
 
 def partial_bytes(attend: Attend, splits: int) -> int:
     """The memory in which the splits leave their results."""
-    tokens, heads, size = attend.out.shape
+    tokens, heads, size = map(int, attend.out.shape)
     return 4 * tokens * heads * splits * (size + 2)
 
 
@@ -88,7 +88,7 @@ def _padded_sizes(layer: KvLayer) -> tuple[int, int]:
 
 
 def _group(attend: Attend) -> int:
-    return attend.queries.shape[1] // attend.cache.heads
+    return int(attend.queries.shape[1]) // attend.cache.heads
 
 
 def _blocks_for_heads(attend: Attend) -> int:

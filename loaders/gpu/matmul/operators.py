@@ -70,7 +70,7 @@ class Products:
         linear, gate = matmul.linear, matmul.gate
         experts = linear.weight._expert_matrices
         assert isinstance(experts, GpuExperts)
-        x, out, ids = map(memory.table, (matmul.x, matmul.out, matmul.ids))
+        x, out, ids = memory.table(matmul.x), memory.table(matmul.out), memory.table(matmul.ids)
         bias, scales, factors = map(
             memory.optional_table, (linear.bias, linear.scales, matmul.weights)
         )

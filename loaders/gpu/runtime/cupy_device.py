@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cupy
 import numpy as np
@@ -95,9 +95,7 @@ class _Download:
         self._finish.atexit = False
 
     def wait(self) -> Bytes:
-        data = self._finish()
-        assert data is not None
-        return data
+        return cast(Bytes, self._finish())
 
 
 def _finish_download(device: Device, event: int, data: Bytes) -> Bytes:
