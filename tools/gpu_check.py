@@ -27,9 +27,21 @@ SANITIZED_TESTS = [
     "tests/loaders/gpu/test_kernels.py::test_dequantize_rows_and_raw_blocks_match_bit_for_bit",
     "tests/loaders/gpu/test_kernels.py::test_results_repeat_bit_for_bit",
     "tests/loaders/test_experts.py::test_prompts",
+    "tests/loaders/gpu/test_operators.py",
+    "tests/loaders/gpu/test_expert_cache.py::test_ids_out_of_range_and_a_shard_s_absent_experts",
+]
+SANITIZED_TORCH_TESTS = [
     "tests/loaders/test_weights.py::test_topk_of_many_rows_in_several_passes",
     "tests/loaders/test_weights.py::test_argmax_writes_no_logits",
-    "tests/loaders/gpu/test_expert_cache.py::test_ids_out_of_range_and_a_shard_s_absent_experts",
+]
+# The kernel tests that are run if torch is not installed.
+TESTS_WITHOUT_TORCH = [
+    "tests/loaders/gpu/test_expert_cache.py",
+    "tests/loaders/gpu/test_kernels.py",
+    "tests/loaders/gpu/test_offload.py",
+    "tests/loaders/gpu/test_operators.py",
+    "tests/loaders/gpu/test_self_tests.py",
+    "tests/loaders/test_experts.py",
 ]
 # A cache hands out parts of large blocks, inside which an overrun is no error to the sanitizer.
 NO_MEMORY_CACHES = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "QPACK_TEST_NO_CUPY_POOL": "1"}
@@ -81,13 +93,16 @@ def steps(folder: Path) -> Iterator[Step]:
     workers = min(8, os.cpu_count() or 1)
     parallel = ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
     wanted = "kernel and not interpreted and not real_model and not matrix"
-    yield Step("kernel_tests", [*PYTEST, *parallel, "-m", wanted], 170)
+    has_torch = importlib.util.find_spec("torch") is not None
+    files = [] if has_torch else TESTS_WITHOUT_TORCH
+    sanitized = [*SANITIZED_TESTS, *SANITIZED_TORCH_TESTS] if has_torch else SANITIZED_TESTS
+    yield Step("kernel_tests", [*PYTEST, *parallel, "-m", wanted, *files], 170)
     toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer") or str(toolkit / "compute-sanitizer")
     for tool in ("memcheck", "racecheck"):
         # Libraries probe the driver with calls that may fail; qpack's own failures raise.
         options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        command = [sanitizer, *options, *PYTEST, "-m", "not matrix", *SANITIZED_TESTS]
+        command = [sanitizer, *options, *PYTEST, "-m", "not matrix", *sanitized]
         yield Step(tool, command, 45, NO_MEMORY_CACHES)
     yield Step("benchmark", [*qpack, "bench", "--json"], TOTAL_SECONDS)
 

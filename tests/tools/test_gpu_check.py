@@ -68,9 +68,16 @@ def test_a_step_gets_its_environment(output):
     assert gpu_check.run(step, 60)[1] == "1\n"
 
 
-def test_the_tests_that_it_names_exist():
-    collect = Step(
-        "collect", [*gpu_check.PYTEST, "--collect-only", *gpu_check.SANITIZED_TESTS], 300
-    )
-    outcome, _ = gpu_check.run(collect, collect.seconds)
+@pytest.mark.parametrize(
+    "prelude, tests",
+    [
+        ("pass", gpu_check.SANITIZED_TORCH_TESTS),
+        ("sys.modules['torch'] = None", gpu_check.SANITIZED_TESTS),
+        ("sys.modules['torch'] = None", gpu_check.TESTS_WITHOUT_TORCH),
+    ],
+)
+def test_the_tests_that_it_names_exist_and_most_need_no_torch(prelude, tests):
+    arguments = ["-q", "--collect-only", "-p", "no:cacheprovider", *tests]
+    code = f"import sys, pytest; {prelude}; sys.exit(pytest.main({arguments}))"
+    outcome, _ = gpu_check.run(python("collect", code), 300)
     assert outcome["outcome"] == "passed", outcome["output"]
