@@ -165,7 +165,7 @@ def _conv_launch(conv: Conv, pool: int) -> Launch:
 
 def _delta_rule_launch(rule: DeltaRule, pool: int) -> Launch:
     views = map(_view, (rule.queries, rule.keys, rule.values, rule.beta, rule.alpha, rule.out))
-    by_head = map(pointer, (rule.a, rule.dt_bias, rule.key_heads))
+    by_head = (pointer(rule.a), pointer(rule.dt_bias), pointer(rule.key_heads))
     task = structs.DeltaRule(pool, _batch(rule.batch), rule.offset, *views, *by_head, rule.epsilon)
     return Launch("delta_rule", task)
 

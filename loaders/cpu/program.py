@@ -40,7 +40,7 @@ class _Replay:
         self._driver = driver
         self._calls = calls
         self._launches = (structs.Launch * len(calls))(
-            *((kernel, addressof(launch.task)) for kernel, launch, _ in calls)
+            *(structs.Launch(kernel, addressof(launch.task)) for kernel, launch, _ in calls)
         )
         self._task = structs.Replay(addressof(self._launches), len(calls))
 

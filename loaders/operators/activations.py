@@ -23,7 +23,8 @@ def activate(activation: Activation | None, x: Floats) -> Floats:
         case "gelu_tanh":
             return x * activate("sigmoid", math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
         case "sigmoid":
-            return 1 / (1 + np.exp(-x))
+            shares: Floats = 1 / (1 + np.exp(-x))
+            return shares
         case "tanh":
             return np.tanh(x)
     return x

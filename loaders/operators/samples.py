@@ -95,7 +95,7 @@ def keep_rows_samples(_: Memory) -> Iterator[Sample]:
 def route_samples(_: Memory) -> Iterator[Sample]:
     numbers = _Numbers()
     for rule in (RoutingRule(3), RoutingRule(3, True, False, 2.5, groups=3, groups_used=2)):
-        correction = numbers(21) / 4 if rule.is_sigmoid else None
+        correction = numbers(21) / np.float32(4) if rule.is_sigmoid else None
         weights = numbers(5, 3)
         ids = np.zeros((5, 3), np.int64)
         yield Sample([Route(numbers(5, 21), rule, ids, weights, correction)], weights)
@@ -136,7 +136,7 @@ def delta_rule_samples(memory: Memory, size: int = _WIDTH, tokens: int = 5) -> I
         values=numbers(*heads),
         beta=numbers(tokens, 2),
         alpha=numbers(tokens, 2),
-        a=-np.abs(numbers(2)) / 4,
+        a=np.array([-0.1, -0.35], np.float32),
         dt_bias=numbers(2),
         key_heads=np.array([1, 0]),
         epsilon=0.01,
