@@ -101,8 +101,7 @@ def _would_be_taken(gpu: Device | None) -> bool:
         discovery.arch_to_plan_for(gpu, None)
     except DeviceError:
         return False
-    torch = sys.modules.get("torch") if install.installed_versions("torch") else None
-    return torch is None or bool(torch.cuda.is_available())
+    return True
 
 
 def _as_advice(finding: Finding) -> Finding:
@@ -207,7 +206,9 @@ def _check_arch(found: str, arch: int) -> Finding:
 
 def _check_torch(gpu: Device | None) -> Finding:
     if not install.installed_versions("torch"):
-        return Finding("torch", None, "not installed; only whole models need it (the hf extra)")
+        return Finding(
+            "torch", None, "not installed; only qpack.torch, qpack.hf and the server need it"
+        )
     cuda = install.suitable_cuda()
     fix = f"pip uninstall -y torch && pip install {_TORCH[cuda]} {install.PACKAGES[cuda]}"
     if cuda == 13 and requirements.installed_vllm():

@@ -108,10 +108,8 @@ class Matrices(ABC):
         """A matmul with the prologue and epilogue that `fusable` allows. `out` is a new array."""
         raise NotImplementedError
 
-    def router_logits(
-        self, arrays: Arrays, x: Array, bias: Array, fused: Fused
-    ) -> tuple[Array, Array] | None:
-        """`x` after any norm, and the product in float32. None if no one kernel gives both."""
+    def router_logits(self, arrays: Arrays, x: Array, bias: Array) -> Array:
+        """The product in float32, or None if no one kernel gives it."""
         return None
 
     def choose_experts(

@@ -7,6 +7,7 @@ import numpy as np
 
 from qpack.format_spec.base.errors import DeviceError, QpackError, option, printable
 from qpack.loaders.core.model import Model
+from qpack.loaders.engine.tensors import host_values
 
 
 class NotFiniteError(QpackError):
@@ -35,12 +36,14 @@ def explaining_memory_errors(advice: str = "shorten the text") -> Iterator[None]
         raise NoMemoryError(advice, str(error)) from None
 
 
-def not_finite(weights: Model) -> NotFiniteError:
+def not_finite(weights: Model, dtype: str) -> NotFiniteError:
     """The error for the engine's logits that are not finite, with its likeliest cause."""
     vectors = (weight for weight in weights.values() if len(weight.shape) == 1)
-    damaged = [vector.name for vector in vectors if not np.isfinite(vector.dequantize()).all()]
+    damaged = [vector.name for vector in vectors if not np.isfinite(host_values(vector)).all()]
     if damaged:
         cause = f"tensor {damaged[0]!r} holds NaN or infinity"
+    elif dtype == "float16":
+        cause = f"the activations may overflow float16, so try {option('dtype', 'bfloat16')}"
     elif weights.report.activations == "int8":
         cause = f"the KV cache may overflow float16, so try {option('activations', 'exact')}"
     else:

@@ -3,14 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from qpack.format_spec.store import Store
-from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.engine.forecast import USUAL_CONTEXT, Forecast
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
-from qpack.loaders.hf.pretrained import default_dtype
-from qpack.loaders.models.forecast import USUAL_CONTEXT, Forecast
 from .model_file import ModelFile
 
 
@@ -23,12 +19,9 @@ def fit_on_gpu(
     is_chat: bool,
 ) -> tuple[int | None, int]:
     """The cap on weights, and the context that then fits."""
-    dtype = options["dtype"] or str(default_dtype(file.header, gpu, None)).removeprefix("torch.")
     with Store(file.header.path, file.source) as store:
-        forecast = Forecast.of(store, discovery.arch_to_plan_for(gpu, None), ITEM_BYTES[dtype])
+        forecast = Forecast.of(store, discovery.arch_to_plan_for(gpu, None), options["dtype"])
     forecast = replace(forecast, is_chat=is_chat)
-    # An earlier model's memory may be idle in torch's allocator.
-    torch.cuda.empty_cache()
     with gpu.active():
         free = gpu.free_bytes()
     least = min(context, USUAL_CONTEXT) if may_shorten else context

@@ -15,7 +15,7 @@ from .failures import explaining_memory_errors
 from .model_file import ModelFile
 from .prompts import Messages, Prompt, as_token_ids, check_ids, encode_text
 from .reply import Reply
-from .runner import load_runner
+from .runner import Runner
 from .text_generator import (
     GenerationSettings,
     Request,
@@ -67,7 +67,7 @@ class LLM(TextGenerator):
                 if progress:
                     progress(done, total)
 
-            self._runner = load_runner(
+            self._runner = Runner(
                 file,
                 device,
                 self.context,

@@ -2,70 +2,87 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
-from qpack.format_spec.base.errors import (
-    DeviceError,
-    FallbackWarning,
-    notify,
-    option,
-    warn,
-)
-from qpack.loaders.core.extras import MissingExtraError, require_extra
+import numpy as np
+
+from qpack.format_spec.base.errors import DeviceError, FallbackWarning, notify, option, warn
 from qpack.loaders.core.model import Model
 from qpack.loaders.core.multiplier import float_name
+from qpack.loaders.engine.engine import Engine, Feed
+from qpack.loaders.engine.output_layer import OutputLayer, output_tensors
+from qpack.loaders.engine.processors import backend_for
+from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.install import list_cards
+from qpack.loaders.models.config import warn_of_ignored_keys
 from qpack.loaders.operators.base import Floats
-from .engine_runner import EngineRunner
+from .failures import not_finite
 from .model_file import ModelFile
 from .text_generator import Request
-
-if TYPE_CHECKING:
-    from qpack.loaders.gpu.runtime.device import Device
+from .token_loop import TokenLoop
 
 
-class Runner(Protocol):
-    """One thread may use it at a time. `dtype` is that of its activations."""
+class Runner:
+    """One thread may use it at a time. `options` are those of `qpack.load`.
 
-    weights: Model
-    dtype: str
+    `dtype` is that of its activations.
+    """
+
+    def __init__(
+        self,
+        file: ModelFile,
+        device: object,
+        context: int,
+        keep_cache: bool = False,
+        dtype: object = None,
+        **options: Any,
+    ) -> None:
+        device = resolve_device(device)
+        asked = None if dtype in (None, "auto") else float_name(dtype)
+        if device == "cpu" and asked not in (None, "float32"):
+            ignored = option("dtype", asked)
+            notify(f"{ignored} changes nothing on the CPU, where qpack computes in float32")
+        warn_of_ignored_keys(file.facts)
+        self._file = file
+        self._options = options | {"device": device, "source": file.source}
+        self.engine = Engine(file.header, file.config, context, dtype=asked, **self._options)
+        self.weights: Model = self.engine.weights
+        self.dtype = self.engine.dtype
+        self._loop = TokenLoop(self.engine, keep_cache)
 
     @property
-    def replays_graph(self) -> bool: ...
+    def replays_graph(self) -> bool:
+        return self.engine.backend.has_graph
 
-    def generate(self, request: Request) -> Iterator[int]: ...
+    def generate(self, request: Request) -> Iterator[int]:
+        return self._loop.generate(request)
 
     def hidden_states(self, ids: list[int], wanted: int) -> Floats:
         """What the output layer takes, for the last `wanted` tokens of a new text."""
+        return self.engine.hidden_states([Feed(self.engine.new_sequence(), ids, wanted)])
 
     def logits(self, hidden: Floats) -> Floats:
         """Raises unless they are finite."""
+        logits = self.engine.output_layer.logits(hidden)
+        if not np.isfinite(logits).all():
+            raise not_finite(self.weights, self.dtype)
+        return logits
 
     def load_output_layer(self, cleanup: ExitStack) -> Callable[[Floats], Floats]:
         """A function like `logits` that outlasts `close`, with only the tensors that it needs."""
+        config = self._file.config
+        options = self._options | {"progress": None}
+        names = output_tensors(config)
+        weights, tensors = Tensors.load(self._file.header, names, config.norm_epsilon, **options)
+        cleanup.callback(weights.close)
+        backend = backend_for(weights, self.dtype, (), self.engine.context)
+        cleanup.callback(backend.close)
+        return OutputLayer(config, tensors, backend).logits
 
-    def close(self) -> None: ...
-
-
-def load_runner(
-    file: ModelFile,
-    device: object,
-    context: int,
-    keep_cache: bool,
-    dtype: object = None,
-    **options: Any,
-) -> Runner:
-    """`options` are those of `qpack.load`."""
-    device = resolve_device(device)
-    if find_gpu(device):
-        from .torch_steps.adapter import TorchRunner
-
-        return TorchRunner(file, device, context, keep_cache, dtype, **options)
-    if dtype not in (None, "auto") and float_name(dtype) != "float32":
-        ignored = option("dtype", float_name(dtype))
-        notify(f"{ignored} changes nothing on the CPU, where qpack computes in float32")
-    return EngineRunner(file, context, keep_cache, **options)
+    def close(self) -> None:
+        self.engine.close()
+        self._loop.forget()
 
 
 def resolve_device(device: object) -> str:
@@ -73,23 +90,9 @@ def resolve_device(device: object) -> str:
     if str(device) != "auto":
         return str(device)
     try:
-        discovery.ready_gpu(_require_torch)
-    except (DeviceError, MissingExtraError) as error:
+        discovery.ready_gpu()
+    except DeviceError as error:
         if list_cards():
             warn(f"using the CPU, since {error}", FallbackWarning)
         return "cpu"
     return "cuda"
-
-
-def find_gpu(device: str) -> "Device | None":
-    """The GPU of this name, or None for the CPU."""
-    if gpu := discovery.find_device(device):
-        _require_torch(gpu.label)
-    return gpu
-
-
-def _require_torch(gpu: str) -> None:
-    require_extra("hf", "generating text on a GPU")
-    from qpack.loaders.torch.modules import check_torch_reaches
-
-    check_torch_reaches(gpu)

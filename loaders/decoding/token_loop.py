@@ -1,6 +1,8 @@
 """`TokenLoop`: prefills a prompt in the engine, and then decodes a token at a time."""
 
+import math
 from collections.abc import Iterator
+from typing import NoReturn
 
 import numpy as np
 
@@ -27,22 +29,19 @@ class TokenLoop:
         self._owner: Request | None = None
 
     def generate(self, request: Request) -> Iterator[int]:
+        if not request.count:
+            return
         sampler = Sampler(request.sampling, request.prompt, request.suppressed)
         text = list(request.prompt)
-        sequence: Sequence | None = None
-        for _ in range(request.count):
-            if sequence is None:
-                sequence = self._take_sequence(request)
-                logits = self._prefill(sequence, text, request.progress)
-            elif sequence is self._kept and self._owner is not request:
+        sequence = self._take_sequence(request)
+        logits = self._prefill(sequence, text, request.progress)
+        tokens = self._continue(request, sampler, sequence, logits, request.count)
+        for done in range(request.count):
+            if sequence is self._kept and self._owner is not request:
                 sequence = self._engine.new_sequence()
                 logits = self._engine.logits([Feed(sequence, text)])
-            else:
-                logits = self._engine.logits([Feed(sequence, text[-1:])])
-            if not np.isfinite(logits).all():
-                sequence.trim(0)
-                raise not_finite(self._engine.weights)
-            text.append(sampler.choose(logits[0]))
+                tokens = self._continue(request, sampler, sequence, logits, request.count - done)
+            text.append(next(tokens))
             yield text[-1]
             if text[-1] in request.stop_tokens:
                 return
@@ -50,6 +49,29 @@ class TokenLoop:
     def forget(self) -> None:
         """Free the kept sequence."""
         self._kept = None
+
+    def _continue(
+        self, request: Request, sampler: Sampler, sequence: Sequence, logits: Floats, count: int
+    ) -> Iterator[int]:
+        """Up to `count` tokens, the first of which is chosen from these logits."""
+        engine = self._engine
+        while True:
+            if not np.isfinite(logits).all():
+                self._refuse(sequence)
+            token = sampler.choose(logits[0])
+            yield token
+            # A GPU finds the likeliest token itself, and so need not wait for the host.
+            if request.sampling is None and engine.weights.report.arch:
+                break
+            logits = engine.logits([Feed(sequence, [token])])
+        for choice in engine.greedy_choices(sequence, token, count - 1, request.suppressed):
+            if not math.isfinite(choice.logit):
+                self._refuse(sequence)
+            yield choice.token
+
+    def _refuse(self, sequence: Sequence) -> NoReturn:
+        sequence.trim(0)
+        raise not_finite(self._engine.weights, self._engine.dtype)
 
     def _take_sequence(self, request: Request) -> Sequence:
         if not self._keeps_cache:

@@ -67,6 +67,7 @@ class RunSizes:
         self._decoder = Decoder(config, tensors, config.context, self._layout)
         self._output = output_linear(tensors)
         self._steps = cache(self._largest_step)
+        self._workspaces = cache(self._workspace)
 
     def cache_bytes(self, context: int, has_checkpoint: bool) -> int:
         """The KV cache and the recurrent states."""
@@ -86,6 +87,9 @@ class RunSizes:
         return self._step_bytes(context) + (rows_at_once(config) + 1) * row_bytes
 
     def gpu_workspace(self, context: int, arch: int) -> WorkspaceSize:
+        return self._workspaces(self._step(context).tokens, arch)
+
+    def _workspace(self, context: int, arch: int) -> WorkspaceSize:
         dtype = self._settings.dtype
         operators = self._step(context).recorder.operators
         # Only in float32 does so short a batch as the output layer's go through cuBLAS.

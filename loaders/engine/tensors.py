@@ -16,6 +16,11 @@ from qpack.loaders.operators.elementwise import Norm
 from qpack.loaders.operators.matmul import Linear
 
 
+def host_values(weight: Weight) -> Floats:
+    """A tensor's numbers in the host's memory, whichever device holds it."""
+    return weight._backend.arrays_for(None).to_float32(weight.dequantize())
+
+
 @dataclass(frozen=True)
 class Tensors:
     """Names are given without `prefix`, which is a layer's `blk.N.`.
@@ -53,8 +58,7 @@ class Tensors:
 
     def values(self, name: str) -> Floats:
         """A small tensor, flat, in float32 and in the host's memory."""
-        weight = self.weights[self.prefix + name]
-        return weight._backend.arrays_for(None).to_float32(weight.dequantize()).ravel()
+        return host_values(self.weights[self.prefix + name]).ravel()
 
     def optional_values(self, name: str) -> Floats | None:
         return self.values(name) if self.has(name) else None

@@ -84,16 +84,6 @@ class RoutedFp32Kernel(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionKernel(Kernel):
-    kind = "attention"
-    dtype: str
-    key_size: int
-    value_size: int
-    # The most query heads that share one read of the KV cache.
-    queries: int
-
-
-@dataclass(frozen=True, kw_only=True)
 class HeadsKernel(Kernel):
     """Attention for keys and values of these sizes, which are multiples of 16."""
 
@@ -131,7 +121,6 @@ ROPE_STORE = Kernel("rope_store", ("views", "batch", "rope_store"))
 MERGE_SPLITS = Kernel("merge_splits", ("views", "batch", "attend"))
 CONV = Kernel("conv", ("views", "batch", "conv"))
 ROUTE_TOKENS = Kernel("route_tokens", ("ranking", "router"))
-MERGE_ATTENTION = Kernel("merge_attention", ("attention",))
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
 COPY_ROWS = Kernel("copy_rows", ("dense",))
 COPY_BYTES = Kernel("copy_bytes", ("dense",))
@@ -139,7 +128,6 @@ MIXED_MATMUL = Kernel("mixed_matmul", ("dense",))
 KEYS_TO_IDS = Kernel("keys_to_ids", ("ranking", "select"))
 TOP_K = Kernel("top_k", ("ranking", "select"))
 PLAIN_TOP_K = Kernel("plain_top_k", ("ranking", "select"))
-ROTATE_AND_CACHE = Kernel("rotate_and_cache", ("rotary",))
 SORT_PAIRS = Kernel("sort_pairs", ("readers", "product", "pairs", "sort_pairs"))
 ADD_PARTS = Kernel("add_parts", ("readers", "product", "add_parts"))
 ROUTER_LOGITS = Kernel("router_logits", ("ranking", "router"))
@@ -163,8 +151,6 @@ UNTYPED_KERNELS = (
     ROUTER_LOGITS,
     CHOOSE_EXPERTS,
     SORT_PAIRS,
-    MERGE_ATTENTION,
-    ROTATE_AND_CACHE,
     MOVE_BYTES,
     COPY_ROWS,
     COPY_BYTES,
@@ -326,16 +312,3 @@ def _entry(name: str, threads: int, task: str, part: str) -> str:
         f'extern "C" __global__ __launch_bounds__({threads}, 1) void {name}'
         f"(const {task} task) {{ {part}::run(task); }}"
     )
-
-
-@cache
-def attention_kernel(dtype: str, key_size: int, value_size: int, queries: int) -> AttentionKernel:
-    name = f"attention_{dtype}_k{key_size}_v{value_size}_q{queries}"
-    part = f"PartialAttention<{CUDA_TYPES[dtype]}, {key_size}, {value_size}, {queries}>"
-    entry = (
-        f'extern "C" __global__ __launch_bounds__({ATTENTION_THREADS}) void {name}'
-        f"(const Attention task) {{ {part}::run(task); }}"
-    )
-    sizes = {"key_size": key_size, "value_size": value_size, "queries": queries}
-    parts = ("attention", "partial_attention")
-    return AttentionKernel(name, parts, entry, OLDEST_ARCH, (), dtype=dtype, **sizes)

@@ -53,7 +53,7 @@ def usable_gpu(check: Callable[[str], None] = lambda label: None) -> Device | No
         return None
 
 
-def ready_gpu(check: Callable[[str], None]) -> Device:
+def ready_gpu(check: Callable[[str], None] = lambda label: None) -> Device:
     """The current GPU. Raises a DeviceError if there is none that qpack can use."""
     gpu = open_gpu(None)
     arch_to_plan_for(gpu, None)

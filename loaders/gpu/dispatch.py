@@ -9,7 +9,7 @@ from qpack.loaders.operators.moe import Route, Router
 from . import catalog
 from .checks.self_test import self_tests
 from .engines import EXACT_TOKENS
-from .launch import paged_attention, router
+from .launch import attention, router
 from .launch.dense import top_k
 from .launch.operators import launch_of
 from .matmul.matrices import top_k_kernel
@@ -60,7 +60,7 @@ class Dispatcher:
 
     def _attend(self, attend: Attend) -> None:
         """A few tokens cannot fill a tile, nor the GPU, so their positions are split instead."""
-        tiled = paged_attention.tiled_kernel(attend)
+        tiled = attention.tiled_kernel(attend)
         if (
             attend.batch.size > EXACT_TOKENS
             and tiled is not None
@@ -68,12 +68,12 @@ class Dispatcher:
             and tiled.shared_bytes <= self._device.shared_bytes
             and self._tests.trusts(tiled)
         ):
-            paged_attention.tiled_launch(self._memory, attend, tiled).queue(self._stream)
+            attention.tiled_launch(self._memory, attend, tiled).queue(self._stream)
             return
-        splits = paged_attention.splits_for(attend, self._device.multiprocessors, self._context)
-        nbytes = paged_attention.partial_bytes(attend, splits)
+        splits = attention.splits_for(attend, self._device.multiprocessors, self._context)
+        nbytes = attention.partial_bytes(attend, splits)
         partial = self.workspace.small_scratch(nbytes) if splits > 1 else 0
-        for launch in paged_attention.split_launches(self._memory, attend, splits, partial):
+        for launch in attention.split_launches(self._memory, attend, splits, partial):
             queue_checked(self.workspace, launch)
 
     def _router(self, fused: Router) -> None:

@@ -48,16 +48,6 @@ def is_untouched(parent: Any, block: Block) -> bool:
     )
 
 
-def has_foreign_hooks(root: nn.Module) -> bool:
-    """Whether any module in `root` has a hook other than the one that fuses Q, K and V."""
-    hooks = (
-        hook
-        for module in root.modules()
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
-    return any(getattr(hook, "func", None) is not _project for hook in hooks)
-
-
 def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
     """Replace the input projections by slices of one Linear, which the file may have provided."""
     members = {name: getattr(parent, name) for name in _inputs_of(parent, block)}

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.torch.experts import RoutedLinear
-from .attention import attend_for_transformers
 from .placeholders import ZeroLinear
 
 _IMPLEMENTATION = "qpack_latent"
@@ -38,14 +38,19 @@ def attend_in_latent_space(attention: Any, keys: Weight, values: Weight) -> nn.M
 @cache
 def _unexpanded(original: type) -> type:
     def expand_kv(_: object, latent: Tensor, turned: Tensor) -> tuple[Tensor, Tensor]:
-        # qpack's KV cache keeps the two side by side, which spares a copy of it at every step.
-        joined = getattr(latent, "qpack_joined", None)
-        return torch.cat([latent, turned], -1) if joined is None else joined, latent
+        return torch.cat([latent, turned], -1), latent
 
     return type(original.__name__, (original,), {"expand_kv": expand_kv})
 
 
-def _attend(module: Any, query: Tensor, *others: Any, **options: Any) -> tuple[Tensor, None]:
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    latent: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
     by_token, size = query.transpose(1, 2), module.qk_nope_head_dim
     heads = torch.arange(query.shape[1], device=query.device).expand(by_token.shape[:-1])
     heads = heads.contiguous()
@@ -56,12 +61,30 @@ def _attend(module: Any, query: Tensor, *others: Any, **options: Any) -> tuple[T
             "bthd,lhd->bthl", by_token[..., :size], change[0][..., :size]
         )
     query = torch.cat([absorbed, by_token[..., size:]], -1).transpose(1, 2)
-    attended, _ = attend_for_transformers(module, query, *others, **options)
+    attended = _attend_to_one_head(query, key, latent, attention_mask, options["scaling"])
     values = module.v_b_proj(attended, heads)
     if change is not None:
         matrix, bias = (one[..., size:] for one in change)
         values = values + torch.einsum("bthl,lhd->bthd", attended, matrix) + bias
     return values, None
+
+
+def _attend_to_one_head(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """From [batch, head, token, size] to [batch, token, head, size]. Unmasked, it is causal."""
+    _, heads, tokens, _ = queries.shape
+    if tokens == 1:
+        # The heads are passed as tokens, so the KV cache is read once.
+        return scaled_dot_product_attention(
+            queries.transpose(1, 2), keys, values, mask, scale=scale
+        )
+    # With enable_gqa, older GPUs would fall back to a kernel that materializes all the scores.
+    keys, values = (states.expand(-1, heads, -1, -1) for states in (keys, values))
+    found = scaled_dot_product_attention(
+        queries, keys, values, mask, is_causal=mask is None, scale=scale
+    )
+    return found.transpose(1, 2).contiguous()
 
 
 def _change_of(projection: Any, query: Tensor) -> tuple[Tensor, Tensor] | None:

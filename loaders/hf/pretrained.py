@@ -12,6 +12,7 @@ import transformers
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.base.sizes import round_up
+from qpack.loaders.engine import processors
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.models.architectures import architecture_of
@@ -174,9 +175,7 @@ def build_model(
 def default_dtype(header: Header, gpu: Device | None, arch: str | None) -> torch.dtype:
     if gpu is None:
         return torch.float32
-    if not architecture_of(header).overflows_float16:
-        return torch.float16
-    return torch.bfloat16 if discovery.arch_to_plan_for(gpu, arch) >= 80 else torch.float32
+    return float_dtype(processors.default_dtype(header, discovery.arch_to_plan_for(gpu, arch)))
 
 
 def _as_explicit_path(path: str) -> str:

@@ -42,16 +42,11 @@ class Router(Placeholders, Quantized):
         if wants_gradient(x, self.bias):
             logits = ops.matmul(*self._stored(), x.float(), self.bias)
         else:
-            _, logits = router_logits(*self._stored(), x, self.bias, None, 0.0)
+            logits = router_logits(*self._stored(), x, self.bias)
         if change is not None:
             logits = logits + x.float() @ change.float().T
         weights, ids = self._choose(logits)
         return (ids, weights, logits) if self.gives_ids_first else (logits, weights, ids)
-
-    def after_norm(self, x: Tensor, norm: nn.RMSNorm) -> tuple[Tensor, Tensor, Tensor]:
-        """`norm(x)`, and its experts' weights and ids. It has no gradient, and skips adapters."""
-        normed, logits = router_logits(*self._stored(), x, self.bias, norm.weight, norm.eps)
-        return normed, *self._choose(logits)
 
     @property
     def is_plain_softmax(self) -> bool:

@@ -174,19 +174,6 @@ class Embedding(Quantized, nn.Embedding):
         return f"{self.num_embeddings}, {self.embedding_dim}, {paths_of(self.qpack)}"
 
 
-def project(
-    linear: Any,
-    x: Tensor,
-    norm: nn.RMSNorm | None = None,
-    gate: str | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """`Linear.fused`, for any linear module."""
-    if isinstance(linear, Linear):
-        return linear.fused(x, norm=norm, gate=gate, residual=residual)
-    return fused_ops.epilogue(linear(x if norm is None else norm(x)), gate, residual)
-
-
 def autocast(x: Tensor) -> Tensor:
     kind = x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qpack.loaders.core.backend import Fused, RoutingRule
-from . import fused_ops
+from qpack.loaders.core.backend import RoutingRule
 from .modules import wants_gradient
 from .ops import define
 from .stored import StoredWeight
@@ -71,30 +70,19 @@ def _in_best_groups(choice: RoutingRule, ranks: Tensor) -> Tensor:
     return (grouped + penalties[..., None]).flatten(-2)
 
 
-def _logits(
-    weight: StoredWeight, x: Tensor, bias: Tensor | None, norm: Tensor | None, epsilon: float
-) -> tuple[Tensor, Tensor]:
-    """`x` after the RMSNorm, or with none an empty tensor; and the logits, in float32."""
+def _logits(weight: StoredWeight, x: Tensor, bias: Tensor | None) -> Tensor:
+    """In float32."""
     arrays, _ = weight._check_input(x)
-    found = len(x) and weight._matrices.router_logits(arrays, x, bias, Fused(norm, epsilon))
-    if not found:
-        normed = fused_ops.prologue(x, norm, epsilon)
-        found = normed, weight.matmul(normed.float(), bias)
-    return x.new_empty(0) if norm is None else found[0], found[1]
+    found = weight._matrices.router_logits(arrays, x, bias) if len(x) else None
+    logits: Tensor = weight.matmul(x.float(), bias) if found is None else found
+    return logits
 
 
-def _fake_logits(shape: Any, x: Tensor, _: Any, norm: Tensor | None, __: float) -> Any:
-    logits = x.new_empty((x.shape[0], shape[0]), dtype=torch.float32)
-    return x.new_empty(0 if norm is None else x.shape), logits
+def _fake_logits(shape: Any, x: Tensor, _: Any) -> Tensor:
+    return x.new_empty((x.shape[0], shape[0]), dtype=torch.float32)
 
 
-router_logits = define(
-    "router_logits",
-    "Tensor x, Tensor? bias, Tensor? norm, float epsilon",
-    "(Tensor, Tensor)",
-    _logits,
-    _fake_logits,
-)
+router_logits = define("router_logits", "Tensor x, Tensor? bias", "Tensor", _logits, _fake_logits)
 _choose_experts = define(
     "choose_experts",
     "Tensor logits, Tensor? correction, Tensor? scales, "

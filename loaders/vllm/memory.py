@@ -9,12 +9,12 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from qpack.format_spec.base.limits import MIB
+from qpack.loaders.engine.forecast import CONTEXT_BYTES, RESERVE_BYTES, USUAL_CONTEXT
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.engines import EXACT_TOKENS
 from qpack.loaders.models.config import read_facts
-from qpack.loaders.models.forecast import CONTEXT_BYTES, RESERVE_BYTES, USUAL_CONTEXT
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.run_sizes import RunSizes
+from qpack.loaders.models.server_sizes import ServerSizes
 
 _logger = init_logger("vllm.qpack")
 # An allowance that no GPU has confirmed: for vLLM's CUDA graphs and attention workspace, and for
@@ -29,15 +29,15 @@ def limit_sequences(args: Any, header: Header) -> None:
     tensor_ranks, stages = args.tensor_parallel_size, args.pipeline_parallel_size
     usage = UsageContext["OPENAI_API_SERVER" if isinstance(args, AsyncEngineArgs) else "LLM_CLASS"]
     tokens, usual = (by_usage[usage] for by_usage in args.get_batch_defaults(tensor_ranks * stages))
-    sizes, share = RunSizes(read_facts(header)), 1 / (tensor_ranks * stages)
+    sizes, share = ServerSizes(read_facts(header)), 1 / (tensor_ranks * stages)
     weights = sum(tensor.nbytes for tensor in header.tensors.values()) * share
     total = current_platform.get_device_total_memory() * (args.gpu_memory_utilization or 1)
     room = total - CONTEXT_BYTES - _RESERVE_BYTES - weights
     tokens, sequences = args.max_num_batched_tokens or tokens, usual
 
     def needed(sequences: int) -> float:
-        cache = sizes.server_cache_bytes(_context(args.max_model_len), tokens, sequences) * share
-        step = sizes.server_step_bytes(tokens, sequences)
+        cache = sizes.cache_bytes(_context(args.max_model_len), tokens, sequences) * share
+        step = sizes.step_bytes(tokens, sequences)
         return float(args.kv_cache_memory_bytes or cache) + step
 
     while sequences > _FEWEST_SEQUENCES and needed(sequences) > room:
@@ -60,14 +60,14 @@ def room_for_quantized(header: Header, model: Any, config: Any, limit: int | Non
     torch.cuda.empty_cache()
     with gpu.active():
         free = gpu.free_bytes()
-    sizes = RunSizes(read_facts(header), config.model_config.dtype.itemsize)
+    sizes = ServerSizes(read_facts(header), config.model_config.dtype.itemsize)
     batch = config.scheduler_config.max_num_batched_tokens, config.scheduler_config.max_num_seqs
     if not (cache := config.cache_config.kv_cache_memory_bytes):
         context = _context(config.model_config.original_max_model_len)
-        cache = sizes.server_cache_bytes(context, *batch) * _share_of_cache(config)
+        cache = sizes.cache_bytes(context, *batch) * _share_of_cache(config)
         allowed = config.cache_config.resolved_gpu_memory_utilization
         free = min(free, allowed * current_platform.get_device_total_memory() - dense)
-    return int(max(free - cache - sizes.server_step_bytes(*batch) - _RESERVE_BYTES, 0))
+    return int(max(free - cache - sizes.step_bytes(*batch) - _RESERVE_BYTES, 0))
 
 
 def _context(max_model_len: int | None) -> int:

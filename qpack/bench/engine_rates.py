@@ -7,19 +7,21 @@ from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
 from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.decoding.text_generator import Request
 from qpack.loaders.engine.engine import Engine
+from qpack.loaders.operators.batch import STATE_ITEM_BYTES
 
 _RUNS = 3
 # A prompt that takes longer than this is timed only once.
 _LONG_SECONDS = 8
 _WARM_UP_TOKENS = 32
-_STATE_ITEM_BYTES = 4
 
 
 def measure(runner: Runner, vocabulary: int, length: int, tokens: int) -> tuple[float, float, int]:
     """The rates of a prompt and of the `tokens` after it, and how many runs they are medians of."""
     prompt = [index % vocabulary for index in range(length)]
-    # This starts the threads, and touches the weights' pages.
-    list(runner.generate(Request(prompt[:_WARM_UP_TOKENS], 2)))
+    # This starts a CPU's threads, and touches the weights' pages. A GPU has other kernels to
+    # compile for each length, and captures its graph.
+    warm_up = prompt if runner.weights.report.arch else prompt[:_WARM_UP_TOKENS]
+    list(runner.generate(Request(warm_up, 1 + min(tokens, 2))))
     prefills: list[float] = []
     replies: list[float] = []
     while not prefills or (len(prefills) < _RUNS and prefills[0] < _LONG_SECONDS):
@@ -30,7 +32,8 @@ def measure(runner: Runner, vocabulary: int, length: int, tokens: int) -> tuple[
         list(steps)
         prefills.append(prefilled - started)
         replies.append(time.perf_counter() - prefilled)
-    return length / statistics.median(prefills), tokens / statistics.median(replies), len(prefills)
+    decode_rate = tokens and tokens / statistics.median(replies)
+    return length / statistics.median(prefills), decode_rate, len(prefills)
 
 
 def bytes_for_a_token(engine: Engine, position: int) -> int:
@@ -38,7 +41,7 @@ def bytes_for_a_token(engine: Engine, position: int) -> int:
     weights = engine.tensors.weights
     routing = engine.config.routing
     layout = engine.cache_layout
-    total = layout.kv_bytes_read(position) + layout.state_size * _STATE_ITEM_BYTES
+    total = layout.kv_bytes_read(position) + layout.state_size * STATE_ITEM_BYTES
     for name, weight in weights.items():
         if len(weight.shape) == 1 or is_only_looked_up(name, weights):
             continue

@@ -3,20 +3,20 @@
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qpack.converter.unpack import unpack
-from qpack.format_spec.base.errors import DeviceError, UsageError
+from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.store import Store
-from qpack.loaders.core.extras import require_extra
 from qpack.loaders.core.placement import Cpu
-from qpack.loaders.decoding.engine_runner import EngineRunner
 from qpack.loaders.decoding.model_file import ModelFile
+from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.gpu.runtime.device import SWITCHES, Device
 from . import engine_rates
 from .llama_bench import placing_within, run_llama_bench
-from .random_model import Shape
+from .random_model import Shape, write_model
 from .results import TokenRate, WholeTokens
 
 POSITIONS, PROMPTS, TOKENS = (128, 4096, 32768), (128, 512, 2048), 64
@@ -42,43 +42,32 @@ def measure_tokens(
     announce: Callable[[str], None],
     gpu_memory: int | None = None,
 ) -> WholeTokens:
-    require_extra("hf", "timing whole tokens")
-    import torch
-
-    from . import whole_model
-
     with tempfile.TemporaryDirectory(prefix="qpack-bench-") as folder:
         if isinstance(source, Shape):
-            path = whole_model.write_seed_model(Path(folder), source, whole=llama_bench is not None)
+            write_model(path := Path(folder, "random.gguf"), source, served=True)
         else:
             path = source
-        try:
-            with whole_model.opened(
-                path, gpu, getattr(source, "layers", None), gpu_memory
-            ) as model:
-                room = model.config.max_position_embeddings
-                positions = [n for n in POSITIONS if n + TOKENS + 2 <= room]
-                if not positions:
-                    raise UsageError(
-                        f"a context of {room} is too short for {POSITIONS[0]} positions"
-                    )
-                decoding = {n: whole_model.decode_rate(model, n, TOKENS) for n in positions}
-                prefill = {n: whole_model.prompt_rate(model, n) for n in PROMPTS if n < room}
-                shares = {n: whole_model.bytes_for_a_token(model, n) / bandwidth for n in positions}
-                host_bytes, hit_rate = (
-                    model.qpack.report.host_bytes,
-                    model.qpack._backend.hit_rate(),
-                )
-                without = {}
-                for name in SWITCHES if each_off else ():
-                    announce(f"Timing whole tokens without {name}")
-                    with switched_off(gpu, name):
-                        without[name] = whole_model.decode_rate(model, positions[0], TOKENS)
-        except torch.OutOfMemoryError as error:
-            raise DeviceError(f"{gpu.name} has no room for the model") from error
-        # Free the VRAM for llama-bench.
-        del model
-        torch.cuda.empty_cache()
+        file = ModelFile(path)
+        room = file.config.context
+        positions = [n for n in POSITIONS if n + TOKENS + 2 <= room]
+        if not positions:
+            raise UsageError(f"a context of {room} is too short for {POSITIONS[0]} positions")
+        # The tests' interpreted GPU calls itself "cpu", since its arrays are in the host's memory.
+        device = "cuda" if gpu.label == "cpu" else gpu.label
+        with closing(Runner(file, device, room, gpu_memory=gpu_memory)) as runner:
+            measure = partial(engine_rates.measure, runner, file.config.vocabulary)
+            decoding = {n: measure(n, TOKENS)[1] for n in positions}
+            prefill = {n: measure(n, 0)[0] for n in PROMPTS if n < room}
+            shares = {
+                n: engine_rates.bytes_for_a_token(runner.engine, n) / bandwidth for n in positions
+            }
+            host_bytes = runner.weights.report.host_bytes
+            hit_rate = runner.weights._backend.hit_rate()
+            without = {}
+            for name in SWITCHES if each_off else ():
+                announce(f"Timing whole tokens without {name}")
+                with switched_off(gpu, name):
+                    without[name] = measure(positions[0], TOKENS)[1]
         peer: Any = ({}, {}, None)
         flags = None
         if llama_bench:
@@ -104,7 +93,7 @@ def measure_tokens_on_cpu(
     if length < 1:
         raise UsageError(f"the model's context is too short for {TOKENS} tokens")
     options: dict[str, Any] = {"threads": cpu.threads, "activations": cpu.activations}
-    with closing(EngineRunner(file, length + TOKENS + 1, keep_cache=False, **options)) as runner:
+    with closing(Runner(file, "cpu", length + TOKENS + 1, **options)) as runner:
         prompt_rate, decode_rate, runs = engine_rates.measure(
             runner, file.config.vocabulary, length, TOKENS
         )

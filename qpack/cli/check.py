@@ -15,9 +15,9 @@ from qpack.format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from qpack.format_spec.store import Store
 from qpack.loaders.core.placement import Placement
 from qpack.loaders.core.report import Report, make_report
+from qpack.loaders.engine.forecast import CpuForecast, Forecast
 from qpack.loaders.gpu.cards import card_named
 from qpack.loaders.gpu.discovery import resolve_arch
-from qpack.loaders.models.forecast import CpuForecast, Forecast
 from qpack.loaders.models.verdict import runs_in_transformers
 from qpack.loaders.sources import locate
 from .failures import EXIT_NO

@@ -9,7 +9,8 @@ from typing import Any
 from qpack.loaders.decoding.failures import explaining_memory_errors
 from qpack.loaders.decoding.llm import LLM
 from qpack.loaders.decoding.model_file import ModelFile
-from qpack.loaders.decoding.runner import find_gpu, resolve_device
+from qpack.loaders.decoding.runner import resolve_device
+from qpack.loaders.gpu import discovery
 from .output.display import tell
 from .output.progress import showing_wait
 
@@ -42,7 +43,7 @@ class Loader:
         """
         options: dict[str, Any] = self._options | {"device": self.device}
         with self._timing(), showing_wait(f"Loading {file.header.path}") as progress:
-            if gpu := find_gpu(self.device):
+            if gpu := discovery.find_device(self.device):
                 from qpack.loaders.decoding.gpu_budget import fit_on_gpu
 
                 options["gpu_memory"], context = fit_on_gpu(

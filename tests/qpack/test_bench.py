@@ -13,13 +13,12 @@ from click.testing import CliRunner
 from torch._subclasses import FakeTensorMode
 
 import qpack
-from qpack.bench import cpu_matmul, engine_rates, headline, random_model, run, whole_model
+from qpack.bench import cpu_matmul, engine_rates, headline, random_model, run
 from qpack.bench.gpu import torch_int4
 from qpack.bench.llama_bench import placing_within, run_llama_bench
 from qpack.bench.workload import model_workload, synthetic_workload
 from qpack.cli import main
 from qpack.format_spec.store import Store
-from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.engine.engine import Engine
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.catalog import FETCH_EXPERTS, MOVE_BYTES
@@ -75,7 +74,7 @@ def clocked(interpreter, monkeypatch):
     monkeypatch.setattr(run, "time_graph", clock)
     for name, value in {"POSITIONS": (2, 90_000), "PROMPTS": (3,), "TOKENS": 1}.items():
         monkeypatch.setattr(headline, name, value)
-    monkeypatch.setattr(whole_model, "_RUNS", 1)
+    monkeypatch.setattr(engine_rates, "_RUNS", 1)
     moe = random_model.Shape(1, 256, hidden=256, experts=4, experts_used=2)
     monkeypatch.setattr(random_model, "QWEN3_30B_A3B", moe)
     monkeypatch.setattr(discovery, "find_device", lambda name: gpu.device)
@@ -288,18 +287,15 @@ def test_tuning_picks_the_ring_and_where_cublas_takes_over(clocked, tmp_path, mo
 @pytest.fixture
 def small_model(clocked, monkeypatch):
     """A step takes a second, or two without the ring; a prompt takes half a second."""
-    now, step, start = [0.0], Decoder.step, Decoder._start
+    now, step = [0.0], Engine._begin_step
 
-    def ticking(work, seconds):
-        def timed(*arguments):
-            now[0] += seconds * (1 + ("ring" in clocked.device.switched_off))
-            work(*arguments)
+    def ticking(engine, feeds, result):
+        seconds = 1 if result == "token" else 0.5
+        now[0] += seconds * (1 + ("ring" in clocked.device.switched_off))
+        return step(engine, feeds, result)
 
-        return timed
-
-    monkeypatch.setattr(Decoder, "step", ticking(step, 1))
-    monkeypatch.setattr(Decoder, "_start", ticking(start, 0.5))
-    monkeypatch.setattr(whole_model, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(Engine, "_begin_step", ticking)
+    monkeypatch.setattr(engine_rates, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(run, "SYNTHETIC_SHAPE", random_model.Shape(1, 256, 128, 256, 32))
 
 
@@ -314,7 +310,7 @@ def test_whole_tokens_are_set_beside_llama_bench(clocked, small_model, tmp_path)
     peer = fake_peer(tmp_path, f"test -s \"$2\" && echo '{rows}'")
     found = bench("--brief", "--batch", "1", "--llama-bench", peer, "--json")
     tokens, bandwidth = found["whole_tokens"], found["gpu"]["copy_gb_per_second"] * 1e9
-    nbytes = (2 * 128 + 5 * 256) * 144 + 32 * 210 + 2 * 2 * 128 * 2
+    nbytes = (2 * 128 + 5 * 256) * 144 + 32 * 210 + 3 * 2 * 128 * 2
     assert list(tokens["decoding"]["2"].values()) == pytest.approx([1, nbytes / bandwidth, 4, 0.25])
     assert list(tokens["decoding"]) == ["2"]
     assert list(tokens["prompts"]["3"].values()) == [6, None, 4, 1.5]
@@ -396,13 +392,13 @@ def test_the_cpu_is_timed_beside_a_plain_read_and_llama_bench(tmp_path, monkeypa
 
 @pytest.mark.parametrize("name", ["gemma4_text", "qwen3_5_moe_text", "deepseek_v3"])
 def test_any_architecture_is_timed_after_a_prompt_of_any_length(name, monkeypatch):
-    now, step = [0.0], Engine._step
+    now, step = [0.0], Engine._begin_step
 
-    def ticking(engine, feeds):
+    def ticking(engine, feeds, result):
         now[0] += 0.5 if len(feeds[0].tokens) > 1 else 0.25
-        return step(engine, feeds)
+        return step(engine, feeds, result)
 
-    monkeypatch.setattr(Engine, "_step", ticking)
+    monkeypatch.setattr(Engine, "_begin_step", ticking)
     monkeypatch.setattr(engine_rates, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     path = tiny_file(name, "Q4_K_M")
     found = bench(path, "--device", "cpu", "--prompt", 40, "--json")["whole_tokens"]

@@ -11,12 +11,15 @@ from click.testing import CliRunner
 
 import qpack
 from qpack.cli import main
+from qpack.loaders.engine.engine import Feed
 from tests.loaders.gpu.test_compile import ARCHS
 from tests.support.commands import ROOT
+from tests.support.engines import open_engine
 from tests.support.files import forge
 from tests.support.models import forget_kernels, random_blocks, write_gguf
 from tests.support.outlines import GEMMA3_27B, QWEN3_6_35B, QWEN3_30B, write_outline
 from tests.support.products import make_artifact
+from tests.support.tiny_architectures import tiny_file
 
 TENSORS = {"w": random_blocks("Q4_K", 20, 256), "norm": random_blocks("F32", 8)}
 
@@ -160,11 +163,12 @@ def test_the_context_that_is_named_is_the_largest_that_fits():
 
 def test_sliding_and_recurrent_layers_count_by_their_own_size(tmp_path):
     found = check(write_outline(tmp_path, GEMMA3_27B), "--context", 32768, "--json")[1]
-    assert found["cache_bytes"] == (10 * 32768 + 52 * 2048) * 2 * 16 * 128 * 2
-    assert 19 < found["total_gpu_bytes"] / 2**30 < 20
+    # A sliding layer has its window, a chunk of the prompt, and a page at either end.
+    assert found["cache_bytes"] == (10 * 32768 + 52 * (1024 + 2048 + 256)) * 2 * 16 * 128 * 2
+    assert 19.5 < found["total_gpu_bytes"] / 2**30 < 20.5
     found = check(write_outline(tmp_path, QWEN3_6_35B), "--context", 1000, "--json")[1]
-    assert found["cache_bytes"] == 10 * 1000 * 2 * 2 * 256 * 2 + 30 * (
-        4 * 32 * 128**2 + 2 * 8192 * 4
+    assert found["cache_bytes"] == 10 * 1024 * 2 * 2 * 256 * 2 + 30 * (
+        4 * 32 * 128**2 + 4 * 8192 * 3
     )
 
 
@@ -249,3 +253,14 @@ def test_the_cpus_forecast_counts_ram(tmp_path):
     assert status == 1 and text.startswith("DOES NOT FIT")
     assert "from the disk" in text and "qpack convert" in text and "CUDA" not in text
     assert check(*arguments, "--memory", "8GiB", "--offload")[0] == 2
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "other/deepseek_v3", "other/qwen3_5_text"])
+@pytest.mark.parametrize("context", [3, 1024])
+def test_it_sizes_the_largest_cache_that_a_sequence_has(name, context):
+    path = tiny_file(name)
+    engine = open_engine(path, context)
+    sequence, sizes = engine.new_sequence(), []
+    engine.logits([Feed(sequence, [1] * context)], lambda *_: sizes.append(sequence.nbytes))
+    said = check(path, "--arch", "cpu", "--context", context, "--json")[1]["cache_bytes"]
+    assert 0 <= said - max(sizes) <= engine.cache_layout.sliding_page_bytes

@@ -93,7 +93,7 @@ def test_a_gpu_that_auto_would_not_take_only_gets_advice(machine):
 
 
 @pytest.mark.parametrize(
-    "torch, device, status", [(None, "cuda", 0), ("12.8", "cuda", 1), ("cpu", "cpu", 0)]
+    "torch, device, status", [(None, "cuda", 0), ("12.8", "cuda", 1), ("cpu", "cuda", 1)]
 )
 def test_auto_judges_a_gpu_that_it_would_take(machine, working, torch, device, status):
     working()

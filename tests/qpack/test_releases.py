@@ -12,6 +12,8 @@ RECORDS = sorted(FIXTURES.glob("releases/*.txt"))
 # Where a released default gave a result, its successor gives the same: auto takes any usable GPU.
 _DEVICE = "qpack {} --device: a value, by default {}"
 WIDENED = {_DEVICE.format(c, "cuda"): _DEVICE.format(c, "auto") for c in ("chat", "generate")}
+# These switched between torch's steps and qpack's, and no step is torch's any more.
+WITHDRAWN = {"qpack bench --without rotary", "qpack bench --without short_attention"}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,7 @@ def today():
 def test_every_released_fact_still_holds(today, record):
     facts = record.read_text().splitlines()
     assert "qpack.load(device='cuda')" in facts
-    assert [fact for fact in facts if WIDENED.get(fact, fact) not in today] == []
+    assert [fact for fact in facts if WIDENED.get(fact, fact) not in today | WITHDRAWN] == []
 
 
 @pytest.mark.parametrize("module", [qpack, qpack.torch, qpack.hf], ids=lambda m: m.__name__)

@@ -34,6 +34,7 @@ class Heap:
 
     def __init__(self):
         self._blocks = {}
+        self.peak = 0
         # The device's addresses of registered host memory, by the host's.
         self.mapped = {}
 
@@ -45,6 +46,7 @@ class Heap:
         block = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
         block[:_POISONED_BYTES] = 0xFF
         self._blocks[block.ctypes.data] = block
+        self.peak = max(self.peak, self.used)
         return block.ctypes.data
 
     def map(self, address, memory):

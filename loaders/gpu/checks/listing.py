@@ -66,7 +66,6 @@ def mixed_kernels() -> Iterator[Kernel]:
 def mixer_kernels() -> Iterator[Kernel]:
     """For the commonest shapes of heads, and DeepSeek's latent one. Others are made alike."""
     for dtype, shape in zip(cycle(catalog.CUDA_TYPES), _USUAL_HEADS):
-        yield catalog.attention_kernel(dtype, *shape)
         yield catalog.split_attention_kernel(dtype, *shape)
     for dtype, (key_size, value_size, _) in zip(cycle(catalog.ACTIVATION_DTYPES), _USUAL_HEADS):
         if tiled := catalog.tiled_attention_kernel(dtype, key_size, value_size):

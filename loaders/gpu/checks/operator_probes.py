@@ -15,7 +15,7 @@ from qpack.loaders.gpu.catalog import (
     SplitAttentionKernel,
     TiledAttentionKernel,
 )
-from qpack.loaders.gpu.launch import paged_attention
+from qpack.loaders.gpu.launch import attention
 from qpack.loaders.gpu.launch.operators import Epilogue, Launch, launch_of
 from qpack.loaders.gpu.runtime.memory import GpuMemory
 from qpack.loaders.operators import samples
@@ -36,22 +36,22 @@ _Attention = Callable[[GpuMemory, Attend], list[Launch]]
 
 
 def _split(splits: int, memory: GpuMemory, attend: Attend) -> list[Launch]:
-    scratch = memory.block(paged_attention.partial_bytes(attend, splits), "a self-test")
-    return paged_attention.split_launches(memory, attend, splits, scratch.address)
+    scratch = memory.block(attention.partial_bytes(attend, splits), "a self-test")
+    return attention.split_launches(memory, attend, splits, scratch.address)
 
 
 def _agrees(
     data: TestData,
     problems: samples.Samples,
     dtype: str = "float32",
-    attention: _Attention | None = None,
+    attending: _Attention | None = None,
 ) -> bool:
     with closing(GpuMemory(data.stream.device)) as memory:
 
         def run(operators: list[Operator]) -> None:
             for operator in operators:
-                if attention and isinstance(operator, Attend):
-                    launches = attention(memory, operator)
+                if attending and isinstance(operator, Attend):
+                    launches = attending(memory, operator)
                 else:
                     launches = [launch_of(memory, operator)]
                 with memory.using() as stream:
@@ -86,7 +86,7 @@ def tiled_attention(data: TestData, kernel: TiledAttentionKernel) -> Iterator[bo
     """Its rows fill one thread block, and part of another."""
 
     def tiled(memory: GpuMemory, attend: Attend) -> list[Launch]:
-        return [paged_attention.tiled_launch(memory, attend, kernel)]
+        return [attention.tiled_launch(memory, attend, kernel)]
 
     yield _agrees(data, _attention_samples(kernel, 24, 3), kernel.dtype, tiled)
 
@@ -95,7 +95,7 @@ def around_attention(data: TestData, kernel: Kernel) -> Iterator[bool]:
     """The write to the KV cache and the merge show only through attention, so the smallest runs."""
     problems = partial(samples.attention_samples, shape=KvLayer(1, 12, 10, "float32"))
     splits = 2 if kernel is catalog.MERGE_SPLITS else 1
-    yield _agrees(data, problems, attention=partial(_split, splits))
+    yield _agrees(data, problems, attending=partial(_split, splits))
 
 
 def epilogue(data: TestData, kernel: Kernel) -> Iterator[bool]:

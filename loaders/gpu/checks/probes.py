@@ -9,11 +9,11 @@ from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
 from qpack.loaders.core.dtypes import FLOATS
 from qpack.loaders.gpu.catalog import CACHE_KERNELS, DequantizeKernel, Kernel
-from qpack.loaders.gpu.launch import dense, quantized, rotary
+from qpack.loaders.gpu.launch import dense, quantized
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import CompileError, Device
-from . import attention_probe, cache_probe, operator_probes, product_probes, router_probes
+from . import cache_probe, operator_probes, product_probes, router_probes
 from .test_data import ROWS, TestData, is_close, rounded
 
 
@@ -32,25 +32,6 @@ def cublas_is_right(device: Device) -> bool:
         y, space = bench.empty(20, ROWS, "float32"), bench.empty(1, 1 << 16, "uint8")
         device.gemm(bench.stream.handle, given, held, y, False, range(space.address, space.end))
         return is_close(bench.get(y), x @ weights.T)
-
-
-def _rotate_and_cache(bench: TestData, kernel: Kernel) -> Iterator[bool]:
-    for dtype, interleaved in zip(FLOATS, (True, False, True), strict=True):
-        heads = rotary.Heads(2, 1, 80, interleaved, 0.5)
-        (qkv, given), (angles, table) = bench.numbers(2, 4 * 80, dtype), bench.numbers(4, 80, dtype)
-        norm, held = bench.numbers(1, 80, dtype)
-        queries, cache = bench.empty(2 * 2, 80, dtype), bench.empty(2 * 4, 80, dtype)
-        position, norms = bench.put(np.array([1]), "int64"), (0, held.address)
-        rotary.rotate_and_cache(bench.stream, heads, norms, given, table, position, queries, cache)
-        by_head = qkv.reshape(2, 4, 80).swapaxes(0, 1)
-        if interleaved:
-            by_head[:3] = np.concatenate([by_head[:3, :, ::2], by_head[:3, :, 1::2]], -1)
-        by_head[2] *= norm / np.sqrt(np.mean(by_head[2] ** 2, 1, keepdims=True) + heads.epsilon)
-        turns = angles[1:3, :40] + 1j * angles[1:3, 40:]
-        turned = (by_head[:3, :, :40] + 1j * by_head[:3, :, 40:]) * turns
-        by_head[:3] = np.concatenate([turned.real, turned.imag], -1)
-        yield is_close(bench.get(queries).reshape(2, 2, 80), by_head[:2], dtype)
-        yield is_close(bench.get(cache).reshape(2, 4, 80)[:, 1:3], by_head[2:], dtype)
 
 
 def _dequantize(bench: TestData, kernel: DequantizeKernel) -> Iterator[bool]:
@@ -119,8 +100,6 @@ def _copy_bytes(bench: TestData, kernel: Kernel) -> Iterator[bool]:
 
 
 _PROBES: dict[str, Callable[[TestData, Any], Iterator[bool]]] = {
-    "attention": attention_probe.partial,
-    "merge_attention": attention_probe.merge,
     **dict.fromkeys(operator_probes.SAMPLES, operator_probes.simple),
     "epilogue": operator_probes.epilogue,
     "rope_store": operator_probes.around_attention,
@@ -136,7 +115,6 @@ _PROBES: dict[str, Callable[[TestData, Any], Iterator[bool]]] = {
     "router_logits": router_probes.logits,
     "choose_experts": router_probes.choose,
     "add_parts": router_probes.add_parts,
-    "rotate_and_cache": _rotate_and_cache,
     "dequantize": _dequantize,
     "move_bytes": _move_bytes,
     "copy_rows": _copy_rows,

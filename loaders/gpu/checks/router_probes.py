@@ -1,4 +1,4 @@
-"""The self-tests of an MoE router's kernels, and of the one that adds its experts' outputs."""
+"""The self-tests of an MoE router's kernels, and of the one that adds a matmul's slices."""
 
 from collections.abc import Iterator
 

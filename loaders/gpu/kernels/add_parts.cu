@@ -1,5 +1,5 @@
 // Adds each token's partial results in a fixed order, and then applies a matmul's epilogue. The
-// parts are a matmul's slices of columns, or the outputs of a token's experts.
+// parts are a matmul's slices of columns.
 
 // Mirrors SUM in arguments.py. Strides are in numbers. The other fields are as in `Product`.
 struct Sum {

@@ -84,23 +84,6 @@ VISIT = np.dtype(
     ],
     align=True,
 )
-ROTARY = np.dtype(
-    [
-        *_fields("u8", "qkv angles"),
-        ("norms", "u8", 2),
-        *_fields("u8", "first_position queries cache"),
-        *_fields("i4", "heads kv_heads size capacity interleaved dtype"),
-        ("epsilon", "f4"),
-    ],
-    align=True,
-)
-ATTENTION = np.dtype(
-    _fields("u8", "queries keys values sinks position partial out")
-    + _fields("i8", "query_stride key_head_stride key_stride value_head_stride value_stride")
-    + _fields("i4", "group window slots splits dtype sinks_dtype")
-    + _fields("f4", "scale cap"),
-    align=True,
-)
 PLANE = np.dtype(
     _fields("i8", "start tile_row_stride block_stride strip_stride")
     + _fields("u4", "tile_offset strip_bytes"),

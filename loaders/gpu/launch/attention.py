@@ -1,17 +1,19 @@
-"""Launch decode attention: partial softmaxes over splits of the KV cache, and then their merge."""
+"""Launch attention over the paged KV cache: split among thread blocks, or in tiles."""
 
-from dataclasses import dataclass
+from typing import Any
 
-from qpack.format_spec.base.sizes import ceil_div
-from qpack.loaders.core.dtypes import ITEM_BYTES
-from qpack.loaders.gpu.catalog import (
-    ATTENTION_THREADS,
-    MERGE_ATTENTION,
-    AttentionKernel,
-    attention_kernel,
-)
-from qpack.loaders.gpu.runtime.device import Array2D, Shape, Stream
-from .arguments import ATTENTION, DTYPE_CODES, struct
+from numpy.typing import NDArray
+
+from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.sizes import ceil_div, round_up
+from qpack.loaders.gpu import catalog
+from qpack.loaders.gpu.catalog import SplitAttentionKernel, TiledAttentionKernel
+from qpack.loaders.gpu.runtime.memory import GpuMemory
+from qpack.loaders.operators.attention import Attend
+from qpack.loaders.operators.batch import HEAD_MULTIPLE, KvLayer
+from . import operator_structs as structs
+from .arguments import struct
+from .operators import Launch
 
 # More queries would not leave their sums in registers.
 _MOST_QUERIES = 8
@@ -19,94 +21,75 @@ _MOST_QUERIES = 8
 _BLOCKS_FOR_EACH_MULTIPROCESSOR = 2
 # With fewer positions, a split would write more than it reads.
 _LEAST_POSITIONS = 32
-_MOST_HEAD_SIZE, _LOAD_BYTES = 1024, 16
+_LARGEST_HEAD = 1024
 
 
-@dataclass(frozen=True)
-class KeysOrValues:
-    """Part of a KV cache. `first` has the slots of one KV head; heads are `head_stride` apart."""
+def split_kernel(attend: Attend) -> SplitAttentionKernel:
+    sizes = _padded_sizes(attend.cache)
+    if max(sizes) > _LARGEST_HEAD:
+        raise UsageError(f"on a GPU, attention's heads can be at most {_LARGEST_HEAD:,} wide")
+    group = _group(attend)
+    queries = ceil_div(group, ceil_div(group, _MOST_QUERIES))
+    return catalog.split_attention_kernel(attend.cache.dtype, *sizes, queries)
 
-    first: Array2D
-    heads: int
-    head_stride: int
+
+def tiled_kernel(attend: Attend) -> TiledAttentionKernel | None:
+    return catalog.tiled_attention_kernel(attend.cache.dtype, *_padded_sizes(attend.cache))
 
 
-@dataclass(frozen=True)
-class DecodeAttention:
-    """One token's attention. The fields are those of `Attention` in attention.cu."""
+def splits_for(attend: Attend, multiprocessors: int, context: int) -> int:
+    """How many thread blocks share a token's positions. It does not depend on their number."""
+    blocks = attend.batch.size * _blocks_for_heads(attend)
+    wanted = ceil_div(_BLOCKS_FOR_EACH_MULTIPROCESSOR * multiprocessors, blocks)
+    return min(wanted, ceil_div(min(attend.cache.window or context, context), _LEAST_POSITIONS))
 
-    queries: Array2D
-    keys: KeysOrValues
-    values: KeysOrValues
-    position: Array2D
-    scale: float
-    window: int | None = None
-    cap: float | None = None
-    sinks: Array2D | None = None
 
-    @property
-    def is_supported(self) -> bool:
-        """The kernel loads 8 numbers at a time, from aligned addresses."""
-        arrays = (self.queries, self.keys.first, self.values.first)
-        strides = [self.keys.head_stride, self.values.head_stride, *(a.stride for a in arrays)]
-        return not any(stride % 8 for stride in strides) and all(
-            one.dtype == self.queries.dtype
-            and one.cols <= _MOST_HEAD_SIZE
-            and not (one.cols % 8 or one.address % _LOAD_BYTES)
-            for one in arrays
-        )
+def partial_bytes(attend: Attend, splits: int) -> int:
+    """The memory in which the splits leave their results."""
+    tokens, heads, size = map(int, attend.out.shape)
+    return 4 * tokens * heads * splits * (size + 2)
 
-    @property
-    def kernel(self) -> AttentionKernel:
-        queries = ceil_div(self._group, ceil_div(self._group, _MOST_QUERIES))
-        sizes = (self.queries.cols, self.values.first.cols)
-        return attention_kernel(self.queries.dtype, *sizes, queries)
 
-    def grid(self, multiprocessors: int) -> Shape:
-        """Its x splits the positions."""
-        groups = ceil_div(self._group, self.kernel.queries)
-        wanted = ceil_div(
-            _BLOCKS_FOR_EACH_MULTIPROCESSOR * multiprocessors, groups * self.keys.heads
-        )
-        return min(wanted, ceil_div(self._most_live, _LEAST_POSITIONS)), groups, self.keys.heads
+def split_launches(memory: GpuMemory, attend: Attend, splits: int, partial: int) -> list[Launch]:
+    """`partial` is the address of `partial_bytes`, unless there is only one split."""
+    tokens, heads, size = attend.out.shape
+    task = _task(memory, attend, splits, partial)
+    grid = (splits, tokens, _blocks_for_heads(attend))
+    first = Launch(split_kernel(attend), grid, catalog.ATTENTION_THREADS, task)
+    if splits == 1:
+        return [first]
+    return [first, Launch(catalog.MERGE_SPLITS, (tokens, heads, 1), size, task)]
 
-    def partial_shape(self, multiprocessors: int) -> tuple[int, int]:
-        """The rows and columns of the float32 array that `launch` needs."""
-        return self.queries.rows * self.grid(multiprocessors)[0], self.values.first.cols + 2
 
-    def launch(self, stream: Stream, partial: Array2D, out: Array2D) -> None:
-        grid = (partial.rows // self.queries.rows, *self.grid(1)[1:])
-        item, keys, values = ITEM_BYTES[self.queries.dtype], self.keys.first, self.values.first
-        task = struct(
-            ATTENTION,
-            queries=self.queries.address,
-            keys=keys.address,
-            values=values.address,
-            sinks=self.sinks.address if self.sinks else 0,
-            position=self.position.address,
-            partial=partial.address,
-            out=out.address,
-            query_stride=self.queries.stride * item,
-            key_head_stride=self.keys.head_stride * item,
-            key_stride=keys.stride * item,
-            value_head_stride=self.values.head_stride * item,
-            value_stride=values.stride * item,
-            group=self._group,
-            window=self._most_live,
-            slots=keys.rows,
-            splits=grid[0],
-            dtype=DTYPE_CODES[out.dtype],
-            sinks_dtype=DTYPE_CODES[self.sinks.dtype] if self.sinks else 0,
-            scale=self.scale,
-            cap=self.cap or 0,
-        )
-        stream.launch(self.kernel, grid, (ATTENTION_THREADS, 1, 1), task)
-        stream.launch(MERGE_ATTENTION, (self.queries.rows, 1, 1), (values.cols, 1, 1), task)
+def tiled_launch(memory: GpuMemory, attend: Attend, kernel: TiledAttentionKernel) -> Launch:
+    blocks = ceil_div(attend.batch.size * _group(attend), catalog.ATTENTION_ROWS)
+    grid = (blocks, attend.cache.heads, 1)
+    return Launch(kernel, grid, kernel.threads, _task(memory, attend, 1, 0), kernel.shared_bytes)
 
-    @property
-    def _group(self) -> int:
-        return self.queries.rows // self.keys.heads
 
-    @property
-    def _most_live(self) -> int:
-        return min(self.window or self.keys.first.rows, self.keys.first.rows)
+def _task(memory: GpuMemory, attend: Attend, splits: int, partial: int) -> NDArray[Any]:
+    return struct(
+        structs.ATTEND,
+        batch=structs.batch_fields(memory, attend.batch),
+        cache=structs.layer_fields(attend.cache),
+        queries=structs.view_fields(memory, attend.queries),
+        out=structs.view_fields(memory, attend.out),
+        sinks=memory.address(attend.sinks),
+        partial=partial,
+        group=_group(attend),
+        splits=splits,
+        scale=attend.scale,
+        cap=attend.score_cap or 0,
+    )
+
+
+def _padded_sizes(layer: KvLayer) -> tuple[int, int]:
+    return round_up(layer.key_size, HEAD_MULTIPLE), round_up(layer.value_size, HEAD_MULTIPLE)
+
+
+def _group(attend: Attend) -> int:
+    return int(attend.queries.shape[1]) // attend.cache.heads
+
+
+def _blocks_for_heads(attend: Attend) -> int:
+    return attend.cache.heads * ceil_div(_group(attend), _MOST_QUERIES)

@@ -76,23 +76,17 @@ class GpuMatrices(Matrices):
                     call.stream, given, added, y, 0, *addresses, fused.epsilon, call.scratch
                 )
 
-    def router_logits(
-        self, arrays: Arrays, x: Array, bias: Array, fused: Fused
-    ) -> tuple[Array, Array] | None:
+    def router_logits(self, arrays: Arrays, x: Array, bias: Array) -> Array:
         weights, *others = self.product.matrices
         is_suited = isinstance(weights, Array2D) and not others and len(x) <= EXACT_TOKENS
         if not (is_suited and self._routes_with(catalog.ROUTER_LOGITS)):
             return None
         assert isinstance(weights, Array2D)
         with self._call(arrays) as call:
-            given, (added, norm) = call.readable(x), call.any_readable(bias, fused.norm)
-            normed, target = call.result(given.rows, given.cols, given.dtype) if norm else (x, None)
+            given, (added,) = call.readable(x), call.any_readable(bias)
             logits, table = call.result(given.rows, weights.rows, "float32")
-            task = router.RouterInput(
-                weights, given, table, added, norm, fused.epsilon, norm, target
-            )
-            router.router_logits(call.stream, task)
-            return normed, logits
+            router.router_logits(call.stream, router.RouterInput(weights, given, table, added))
+            return logits
 
     def choose_experts(
         self, arrays: Arrays, choice: RoutingRule, logits: Array, correction: Array, scales: Array

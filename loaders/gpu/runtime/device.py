@@ -24,10 +24,7 @@ SWITCHES = (
     "norm",
     "gate",
     "residual",
-    "rotary",
     "router",
-    "attention",
-    "short_attention",
     "lookahead",
 )
 

@@ -23,7 +23,6 @@ GRANITE = replace(
     forward=Forward(attention_scale=lambda f: f["attention_multiplier"], interleaves_rope=True),
     # For Granite, llama.cpp uses this key to switch RoPE itself on or off.
     fixed={"rope.scaling.finetuned": True},
-    plain_layers=False,
 )
 MOE = replace(
     GRANITE,

@@ -18,7 +18,6 @@ LLAMA = Architecture(
     forward=Forward(interleaves_rope=True),
     interleaved=("q_proj", "k_proj"),
     blocks=(ATTENTION_BLOCK, mlp_block()),
-    plain_layers=True,
 )
 MIXTRAL = replace(
     LLAMA,
@@ -48,7 +47,6 @@ MINISTRAL = replace(
     model_class="Ministral3ForCausalLM",
     models="Ministral 3",
     settings={**DENSE, "rope_parameters": _rope_with_temperature},
-    plain_layers=False,
 )
 
 

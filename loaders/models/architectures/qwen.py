@@ -26,7 +26,6 @@ QWEN2 = Architecture(
     settings=DENSE,
     layer=(*ATTENTION, SECOND_NORM, *mlp()),
     blocks=(ATTENTION_BLOCK, mlp_block()),
-    plain_layers=True,
 )
 QWEN2_MOE = replace(
     QWEN2,

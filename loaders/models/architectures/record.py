@@ -102,9 +102,6 @@ class Architecture:
     eager_attention: bool = False
     # Whether the activations of its published models exceed float16's range.
     overflows_float16: bool = False
-    # Whether its layers are Llama's, dense or MoE, perhaps with QK norms. Decoding then bypasses
-    # transformers' forward pass and launches fewer kernels.
-    plain_layers: bool = False
     # Whether it supports tensor parallelism in `from_pretrained`.
     splits: bool = True
     # Whether the vLLM plugin accepts it. The tests then compare its log-probabilities there.

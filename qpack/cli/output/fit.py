@@ -8,7 +8,7 @@ from qpack.format_spec.base.errors import UsageError, warn
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.gguf.dimensions import context_length
 from qpack.loaders.core.report import Report
-from qpack.loaders.models.forecast import (
+from qpack.loaders.engine.forecast import (
     CONTEXT_BYTES,
     PROCESS_BYTES,
     RESERVE_BYTES,

@@ -7,7 +7,7 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from tests.loaders.decoding.test_architectures import assert_decodes, watched
+from tests.loaders.decoding.test_generate import greedy
 from tests.support.language_models import logits_of
 from tests.support.llama_cpp import Tiny, open_llm, run_llama_cpp
 from tests.support.models import Blocks
@@ -19,12 +19,11 @@ PROMPT = [40, 7, 99, 12, 3]
 
 
 def assert_runs_as(expected, tiny, model, path):
-    """In transformers, in a GPU's decode step, and in the engine."""
+    """In transformers, and in the engine."""
     llm = open_llm(path)
     for logits in (logits_of(model, tiny.ids)[0].numpy(), llm.logits(tiny.ids[0].tolist())):
         assert relative_error(logits[-1], expected) < tiny.tolerance
-    tokens = assert_decodes(model, *watched(model, 16), PROMPT, 3)
-    assert llm.generate(PROMPT, 3).tokens == tokens
+    assert llm.generate(PROMPT, 3).tokens == greedy(model, PROMPT, 3)
 
 
 @pytest.mark.parametrize(

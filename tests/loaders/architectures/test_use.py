@@ -7,7 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from qpack.hf import from_pretrained
-from tests.support.commands import run_json
+from qpack.loaders.models.config import read_facts
+from qpack.loaders.models.header import Header
+from qpack.loaders.models.server_sizes import ServerSizes
 from tests.support.language_models import logits_of
 from tests.support.llama_cpp import NAMES, OTHERS, Tiny
 
@@ -68,7 +70,7 @@ def test_the_routers_logits_can_be_recorded():
 
 
 @pytest.mark.parametrize("name", ["gemma4_text", *(n for n in OTHERS if "gemma3" not in n)])
-def test_check_sizes_the_cache_that_the_model_fills(name):
+def test_the_server_s_forecast_sizes_the_cache_that_the_model_fills(name):
     tiny = Tiny(name)
     model, _ = from_pretrained(tiny.path("F32"), "cpu")
     layers = model(tiny.ids[:, :3], use_cache=True).past_key_values.layers
@@ -81,4 +83,5 @@ def test_check_sizes_the_cache_that_the_model_fills(name):
         for part in tree_leaves(getattr(layer, name, None))
         if part is not None
     )
-    assert run_json("check", tiny.path(), "--context", 3)["cache_bytes"] == expected
+    forecast = ServerSizes(read_facts(Header.read(tiny.path(), None)))
+    assert forecast.cache_bytes(3, tokens=3, sequences=0) == expected

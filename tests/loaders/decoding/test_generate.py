@@ -1,4 +1,4 @@
-"""The decoder, `qpack generate`, and the generation benchmark."""
+"""`qpack generate`, and the generation benchmark."""
 
 import itertools
 import sys
@@ -8,24 +8,17 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import qpack
-from qpack.bench import tokens as bench_tokens
-from qpack.bench.dense_model import expand_in_place
+from qpack.bench import engine_rates
 from qpack.bench.tokens import measure_generation
 from qpack.cli import loading
 from qpack.cli.output import replies
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import reply, runner
-from qpack.loaders.decoding.sampling import Sampling
+from qpack.loaders.decoding import reply
 from qpack.loaders.decoding.token_loop import TokenLoop
-from qpack.loaders.decoding.torch_steps import fused_step, model_step
-from qpack.loaders.decoding.torch_steps.capture import THROUGH_THE_HOST
-from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.engine.engine import Engine
-from qpack.loaders.gpu.catalog import KEYS_TO_IDS, TOP_K
+from qpack.loaders.gpu.catalog import TOP_K
 from tests.support.commands import NO_THREADS, finish, refusal, run, run_json, start
 from tests.support.language_models import (
     FIXTURE,
@@ -54,88 +47,6 @@ def greedy(model, prompt, count):
     for _ in range(count):
         ids.append(logits_of(model, torch.tensor([ids]))[0, -1].argmax().item())
     return ids[len(prompt) :]
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
-def test_the_decoder_gives_greedy_tokens_for_one_text_after_another(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(model_step, "PREFILL_TOKENS", 3)
-    monkeypatch.setattr(fused_step, "FUSED_PREFILL_TOKENS", 3)
-    written = write_model(tmp_path, name)
-    decoder = Decoder(on_cpu(written.path)[0], 40)
-    for prompt in (SOME, SOME[3:4], SOME[1:]):
-        assert list(decoder.generate(prompt, 12)) == greedy(written.reference, prompt, 12)
-
-
-def test_the_decoder_stops_at_a_token_a_count_or_the_context(tmp_path):
-    model, _ = on_cpu(write_model(tmp_path, max_position_embeddings=16).path)
-    decoder = Decoder(model, 1000)
-    tokens = list(decoder.generate(SOME, 1000))
-    assert len(tokens) == 16 - len(SOME)
-    assert list(decoder.generate(SOME, 2)) == tokens[:2]
-    assert list(decoder.generate(SOME, 9, {tokens[3]})) == tokens[: tokens.index(tokens[3]) + 1]
-    for prompt, message in [([], "no tokens"), ([2] * 16, "no room"), ([261], "no token 261")]:
-        with pytest.raises(qpack.QpackError, match=message):
-            decoder.generate(prompt, 1)
-
-
-class Recording(TorchDispatchMode):
-    """Stands in for a CUDA graph: `replay` repeats the operators, and none of the Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    @property
-    def names(self):
-        return [operator.name() for operator, *_ in self.calls]
-
-    @torch.inference_mode()
-    def replay(self):
-        for operator, args, kwargs, recorded in self.calls:
-            results = tree_leaves(operator(*args, **kwargs))
-            for result, old in zip(results, tree_leaves(recorded), strict=True):
-                if isinstance(result, torch.Tensor) and result.data_ptr() != old.data_ptr():
-                    old.copy_(result)
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
-def test_a_recorded_step_replays_without_the_host(tmp_path, name):
-    written = write_model(tmp_path, name)
-    decoder = Decoder(on_cpu(written.path)[0], 40)
-    next(decoder.generate(SOME, 1))
-    with Recording() as recording:
-        decoder.step()
-    assert not {op._opname for op, *_ in recording.calls} & THROUGH_THE_HOST
-    assert recording.names.count("qpack::argmax") == 1
-    assert sum(name.endswith("matmul") for name in recording.names) == 2 * 4
-    decoder.step = recording.replay
-    assert list(decoder.generate(SOME, 12)) == greedy(written.reference, SOME, 12)
-
-
-def test_a_recorded_step_keeps_the_penalty_up_to_date(tmp_path):
-    decoder = Decoder(
-        on_cpu(write_model(tmp_path).path)[0], 40, Sampling(0.0, repetition_penalty=2.0)
-    )
-    expected = list(decoder.generate(SOME, 12))
-    with Recording() as recording:
-        decoder.step()
-    decoder.step = recording.replay
-    assert list(decoder.generate(SOME, 12)) == expected
-
-
-def test_the_decoder_runs_the_kernels_with_a_fused_argmax(gpu):
-    model, tokenizer = from_pretrained(FIXTURE, "cuda")
-    prompt = tokenizer.encode("Rain fell")
-    gpu.launched.clear()
-    tokens = list(Decoder(model, 32).generate(prompt, 4))
-    assert paths_of(model) == {"replayed"}
-    assert tokens == greedy(on_cpu(FIXTURE)[0], prompt, 4)
-    assert KEYS_TO_IDS.name in gpu.launched and TOP_K.name not in gpu.launched
 
 
 def test_generate_prints_the_text_and_its_timings():
@@ -181,10 +92,12 @@ def test_generate_reports_in_json(monkeypatch):
 
 def test_generate_uses_the_gpu_by_default(gpu, tmp_path):
     qpack.convert(FIXTURE, path := tmp_path / "m.qpack", arch=f"sm_{gpu.device.arch}")
-    found = run_json("generate", path, "-p", "Rain fell on", "-n", 2)
+    found = run_json("generate", path, "-p", "Rain fell on", "-n", 3)
     assert (found["dtype"], found["paths"]) == ("float16", ["dense", "packed"])
-    assert " the garden".startswith(found["text"]) and len(found["tokens"]) == 2
-    assert found["cuda_graph"] == gpu.is_cuda
+    assert (
+        found["text"] == run_json("generate", path, "-p", "Rain fell on", "-n", 3, *ON_CPU)["text"]
+    )
+    assert found["cuda_graph"] and TOP_K.name in gpu.launched
 
 
 def test_generate_takes_a_source_a_tokenizer_a_dtype_and_a_chat(tmp_path):
@@ -231,12 +144,30 @@ def test_generate_refuses_in_one_line(tmp_path, metadata, options, message):
     assert message in refusal("generate", path, *ON_CPU, *options)
 
 
-def test_generate_reports_a_full_gpu(gpu, monkeypatch):
-    def full(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def test_generate_reports_a_full_gpu(interpreter):
+    interpreter(capacity=4 << 20)
+    words = ("generate", FIXTURE, "-p", "a" * 99, "--dtype", "float32", "--gpu-memory", "1GiB")
+    assert "lower -n" in refusal(*words)
 
-    monkeypatch.setattr(Decoder, "generate", full)
-    assert "lower -n" in refusal("generate", FIXTURE, "-p", "a", "--device", "cuda")
+
+_ON_THE_STAND_IN = """
+import sys
+from tests import standin
+standin.install(with_torch=False)
+sys.modules.update(torch=None, transformers=None)
+"""
+
+
+@pytest.mark.standin
+def test_a_gpu_needs_neither_torch_nor_transformers():
+    def output(*words):
+        result = finish(start(*words, "--device", "cuda", prelude=_ON_THE_STAND_IN, stdin=DEVNULL))
+        assert result.returncode == 0, result.stderr
+        return result.stdout + result.stderr
+
+    generated = output("generate", FIXTURE, "-p", PROMPT, "-n", 3)
+    assert generated.startswith(f"{PROMPT}, and") and "as a CUDA graph" in generated
+    assert " the" in output("chat", FIXTURE, "-p", "Every morning", "-n", 2)
 
 
 _LIST_IMPORTS = """
@@ -262,16 +193,6 @@ def test_the_cpu_imports_only_what_it_needs(words):
     assert not modules & {"torch", "transformers", "huggingface_hub", "prompt_toolkit"}
     assert "qpack.loaders.gpu.catalog" not in modules
     assert ("rich" in modules) == (words[0] == "eval")
-
-
-def test_without_torch_a_gpu_names_the_extra_and_auto_takes_the_cpu(gpu, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "transformers", None)
-        patch.setattr(runner, "list_cards", lambda: ["a card"])
-        message = refusal("generate", FIXTURE, "-p", "a", "--device", "cuda")
-        said = run("generate", FIXTURE, "-p", "a", "-n", 1).stderr
-    assert "on a GPU needs transformers" in message and "hf extra" in message
-    assert "warning: using the CPU, since generating text on a GPU needs" in said
 
 
 def test_generate_needs_no_thread():
@@ -302,26 +223,15 @@ def test_generate_reports_a_failed_write():
     assert result.stderr == "error: cannot write to standard output: No space left on device\n"
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
-def test_the_expanded_model_computes_the_same_without_qpack(tmp_path, name):
-    written = write_model(tmp_path, name, tie_word_embeddings=True)
-    model, _ = on_cpu(written.path)
-    expand_in_place(model)
-    torch.testing.assert_close(logits_of(model), logits_of(written.reference), atol=2e-4, rtol=0)
-    assert model.num_parameters() == written.reference.num_parameters()
-    with pytest.raises(qpack.QpackError, match="is closed"):
-        model.qpack["token_embd.weight"].dequantize()
-
-
 def test_the_benchmark_times_only_the_steps_of_each_model(monkeypatch):
-    clock, step = [0.0], Decoder.step
+    clock, step = [0.0], Engine.logits
 
-    def ticking(self):
-        clock[0] += 0.25 if isinstance(self._output_layer.linear, qpack.torch.Linear) else 1
-        step(self)
+    def ticking(engine, *arguments):
+        clock[0] += 0.25 if engine.weights["token_embd.weight"].path == "replayed" else 1
+        return step(engine, *arguments)
 
-    monkeypatch.setattr(Decoder, "step", ticking)
-    monkeypatch.setattr(bench_tokens, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(Engine, "logits", ticking)
+    monkeypatch.setattr(engine_rates, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     result = measure_generation(FIXTURE, "cpu", 5)
     assert (result.qpack.tokens_per_second, result.fp16.tokens_per_second) == (4, 1)
     assert (result.speedup, result.tokens, result.matching_tokens) == (4, 5, 5)
@@ -332,7 +242,7 @@ def test_the_benchmark_times_only_the_steps_of_each_model(monkeypatch):
 def test_the_benchmark_runs_on_the_kernels(gpu, tmp_path):
     path = write_model(tmp_path, num_hidden_layers=1, metadata={"tokenizer.ggml.model": None}).path
     result = measure_generation(path, "cuda", 2)
-    assert (result.paths, result.cuda_graph) == (["dense", "replayed"], gpu.is_cuda)
+    assert (result.paths, result.cuda_graph) == (["dense", "replayed"], True)
     assert result.matching_tokens == 2
 
 

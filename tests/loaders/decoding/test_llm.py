@@ -10,8 +10,8 @@ import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import llm as llm_module
 from qpack.loaders.decoding import model_file
+from qpack.loaders.decoding.text_generator import Request
 from qpack.loaders.engine import caches
-from tests.support.gpus import cuda_device
 from tests.support.language_models import (
     FIXTURE,
     IDS,
@@ -150,12 +150,12 @@ def copy_of_cache(llm):
 
     def copy():
         sequence = llm._runner.engine.new_sequence()
-        sequence.memory.states[...] = kept.memory.states
+        sequence.memory.states.copy_from(kept.memory.states)
         for kind in ("full", "sliding"):
             for number, page in getattr(kept.memory, kind).pages.items():
-                own = caches.aligned_zeros(page.shape, np.uint8)
-                own[...] = page
-                getattr(sequence.memory, kind).add(number, own)
+                table = getattr(sequence.memory, kind)
+                table.add(number, page.nbytes)
+                table.pages[number].copy_from(page)
         sequence.end_step(kept.tokens)
         sequence._checkpoint = kept._checkpoint
         return sequence
@@ -249,7 +249,7 @@ def test_the_tokenizer_opens_while_the_weights_load(path, monkeypatch):
         return lambda *args, **options: (meeting.wait(), function(*args, **options))[1]
 
     monkeypatch.setattr(model_file, "open_tokenizer", after_meeting(model_file.open_tokenizer))
-    monkeypatch.setattr(llm_module, "load_runner", after_meeting(llm_module.load_runner))
+    monkeypatch.setattr(llm_module, "Runner", after_meeting(llm_module.Runner))
     assert qpack.LLM(path, "cpu").tokenize("he") == [TOKENS.index("he")]
 
 
@@ -316,6 +316,17 @@ def test_a_gpu_gives_the_cpus_logits_and_text(gpu, tmp_path):
     for options in ({}, {"repetition_penalty": 0.01}):
         texts.add(text := on_gpu.generate("abc", 3, **options).text)
         assert text == on_cpu.generate("abc", 3, **options).text
-        assert on_gpu._runner.replays_graph == bool(cuda_device())
+        assert on_gpu._runner.replays_graph
     assert len(texts) == 2 and gpu.launched
     assert relative_error(on_gpu.logits(TEXT[:3]), on_cpu.logits(TEXT[:3])) < 0.01
+
+
+def test_a_gpus_greedy_streams_may_be_read_in_turns_and_skip_padding_rows(gpu, tmp_path):
+    no_end = {"tokenizer.ggml.eos_token_id": None}
+    path = write_model(tmp_path, num_hidden_layers=1, vocab_size=1000, metadata=no_end).path
+    on_gpu, on_cpu = qpack.LLM(path, dtype="float32"), qpack.LLM(path, "cpu")
+    requests = [Request(TEXT[:n], 4, suppressed=on_gpu._settings().suppressed) for n in (3, 5)]
+    found = zip(*map(on_gpu._tokens, requests), strict=True)
+    expected = [on_cpu.generate(request.prompt, 4).tokens for request in requests]
+    assert list(found) == list(zip(*expected, strict=True))
+    assert on_gpu.generate(TEXT[:5], 4).tokens == expected[1]

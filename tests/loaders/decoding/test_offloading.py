@@ -4,42 +4,20 @@ import gc
 import re
 
 import pytest
-import torch
 
-from qpack.bench.whole_model import opened
 from qpack.format_spec.store import Store
-from qpack.hf import from_pretrained
-from qpack.loaders.decoding.torch_steps.decoder import Decoder
-from qpack.loaders.hf import attention
-from qpack.loaders.models import forecast
+from qpack.loaders.engine import forecast
+from qpack.loaders.engine.engine import Feed
+from qpack.loaders.gpu.checks.self_test import SelfTests
 from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.run_sizes import RunSizes
+from qpack.loaders.models.server_sizes import ServerSizes
+from tests import standin
 from tests.support import outlines
 from tests.support.commands import run, run_json
+from tests.support.engines import open_engine
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from tests.support.tiny_architectures import tiny_file
-
-
-def dense_bytes(report):
-    return sum(one.nbytes + 255 for one in report.tensors if "_exps.weight" not in one.name)
-
-
-@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "qwen3_moe"])
-def test_a_model_decodes_the_same_bits_through_the_cache(gpu, name):
-    def decode(limit):
-        model, _ = from_pretrained(tiny_file(name, "Q4_K_M"), "cuda", gpu_memory=limit)
-        with model.qpack as weights:
-            decoder = Decoder(model, 64)
-            tokens = list(decoder.generate(range(3, 23), 6))
-            hidden = decoder.hidden_states(torch.tensor(tokens, device=model.device)).cpu()
-            assert decoder.replays_graph == gpu.is_cuda
-            return tokens, hidden, weights.report, weights._backend.hit_rate()
-
-    tokens, hidden, report, _ = decode(None)
-    found = decode((dense_bytes(report) + report.nbytes) // 2)
-    assert found[0] == tokens and torch.equal(found[1], hidden)
-    assert 0 < found[2].cached_share < 1 and 0 < found[3] < 1
 
 
 @pytest.fixture
@@ -95,28 +73,30 @@ def test_chat_shortens_its_context_before_it_offloads(free_memory, tmp_path, mon
 
 def test_a_server_s_cache_has_a_block_of_recurrent_states_for_each_sequence(tmp_path):
     path = outlines.write_outline(tmp_path, outlines.QWEN3_6_35B)
-    sizes = RunSizes(read_facts(Header.read(str(path), None)))
+    sizes = ServerSizes(read_facts(Header.read(str(path), None)))
     state = 4 * 32 * 128**2 + 2 * 8192 * 4
-    assert sizes.server_cache_bytes(4096, 2048, 256) == 256 * 10 * state
-    assert sizes.server_cache_bytes(4096, 2048, 1) == sizes.cache_bytes(4096)
+    assert sizes.cache_bytes(4096, 2048, 256) == 256 * 10 * state
+    assert sizes.cache_bytes(4096, 2048, 1) == 30 * state + 10 * 4096 * 2 * 2 * 256 * 2
 
 
 @pytest.mark.standin
 @pytest.mark.parametrize("name", ["GPT_OSS_20B", "GEMMA3_27B", "QWEN3_6_35B", "QWEN3_30B"])
 def test_the_forecast_is_just_over_the_measured_peak(gpu, tmp_path, monkeypatch, name):
-    def fused_attention(*tensors, **options):
-        """A GPU's keeps no scores in memory, and the stand-in's would."""
-        on_cpu = (one.cpu() if type(one) is torch.Tensor else one for one in tensors)
-        return torch.nn.functional.scaled_dot_product_attention(*on_cpu, **options).cuda()
-
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", fused_attention)
     layers, context = {"block_count": 4 if name == "QWEN3_6_35B" else 2}, 400
     path = outlines.write_outline(tmp_path, outlines.shrunk(getattr(outlines, name), **layers))
     said = run_json("check", path, "--arch", "sm_90", "--context", context)
+    # Memory then comes straight from CUDA, as it does for the commands.
+    monkeypatch.setattr("qpack.loaders.gpu.runtime.cupy_device._torch_with_cuda", lambda: None)
+    # What the kernels compute has no bearing on memory, and would take minutes.
+    monkeypatch.setattr(gpu.device, "launch", lambda *_: None)
+    monkeypatch.setattr(gpu.device, "gemm", lambda *_: None)
+    monkeypatch.setattr(SelfTests, "fault", lambda *_: None)
     gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    with opened(path, gpu.device) as model:
-        list(Decoder(model, context).generate([1] * (context - 3), 3))
-    peak = torch.cuda.max_memory_allocated() - before
+    heap = standin.machine.gpus[0].heap
+    before = heap.peak = heap.used
+    with open_engine(path, context, device="cuda") as engine:
+        sequence = engine.new_sequence()
+        engine.logits([Feed(sequence, [1] * (context - 3))])
+        list(engine.greedy_choices(sequence, 1, 3))
+    peak = heap.peak - before
     assert peak <= said["total_gpu_bytes"] - said["cuda_bytes"] <= 1.5 * peak

@@ -1,6 +1,7 @@
 """Batches, chunks, trimming and greedy decoding on a GPU, against fresh runs on the CPU."""
 
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ from qpack.loaders.engine.processors import default_dtype
 from qpack.loaders.gpu.checks import self_test
 from qpack.loaders.models.header import Header
 from qpack.loaders.operators.batch import PAGE_TOKENS
+from tests import standin
 from tests.support.cpu import worst_error
 from tests.support.engines import all_logits, logits_in_chunks, open_engine
 from tests.support.language_models import FIXTURE, write_model
 from tests.support.llama_cpp import Tiny
 from tests.support.nvfp4 import IN_NVFP4, in_nvfp4
+from tools.counts import launches
 from .test_batches import continue_with, text
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
@@ -212,3 +215,19 @@ def test_all_memory_is_freed_with_a_step_still_queued(interpreter, is_closed):
         del engine, sequence
         gc.collect()
     assert device.used == 0
+
+
+@pytest.mark.standin
+def test_the_counted_launches_are_the_nodes_of_cuda_s_graph(gpu, tmp_path, monkeypatch):
+    write = partial(launches.write_small_llama, layers=2)
+    engine = open_engine(write(tmp_path), device="cuda")
+    runtime, nodes = gpu.xp.cuda.runtime, []
+    instantiate = runtime.graphInstantiate
+
+    def noting(graph):
+        nodes.append(len(standin.machine.lookup(graph)))
+        return instantiate(graph)
+
+    monkeypatch.setattr(runtime, "graphInstantiate", noting)
+    list(engine.greedy_choices(engine.new_sequence(), 1, 3))
+    assert nodes == [len(launches.of_a_step(write))]

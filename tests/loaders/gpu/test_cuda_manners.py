@@ -16,7 +16,6 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.torch_steps.decoder import Decoder
 from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.loading.weight_memory import WeightMemory
 from qpack.torch import Linear
@@ -264,9 +263,8 @@ def test_nothing_waits_for_the_program_s_other_streams(gpu, path):
     waits = device.full_waits
     with gpu.load(path) as weights:
         weights["w"].raw_blocks().get()
-    model, _ = from_pretrained(FIXTURE)
-    assert len(list(Decoder(model, 8).generate([1, 2], 2))) == 2
-    model.qpack.close()
+    with qpack.LLM(FIXTURE, "cuda") as llm:
+        assert len(llm.generate([1, 2], 3).tokens) == 3
     assert device.full_waits == waits
     assert standin.machine.stream(side.cuda_stream).pending and busy.numel()
 
@@ -349,12 +347,3 @@ def test_a_kernel_that_nvrtc_refuses_is_a_fault_and_no_crash(gpu):
     gpu.device._functions.pop("top_k", None)
     fault = self_tests.__wrapped__(gpu.device).check(replace(TOP_K, entry="nonsense"))
     assert fault.startswith("cannot compile top_k for sm_90")
-
-
-def test_a_capture_on_a_full_gpu_first_frees_what_torch_holds_idle(gpu, monkeypatch):
-    model, _ = from_pretrained(FIXTURE)
-    torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
-    reserved = torch.cuda.memory_reserved()
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 1 << 30))
-    Decoder(model, 8).generate([1, 2], 2)
-    assert torch.cuda.memory_reserved() < reserved

@@ -56,16 +56,11 @@ def test_ties_go_to_the_lowest_id_and_nan_stays_in_range(gpu, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "tokens"), [("Q8_0", 2), ("F32", 17), ("BF16", 16), ("F32", 1)])
-def test_the_norm_and_the_logits(gpu, tmp_path, kind, tokens):
+def test_the_logits(gpu, tmp_path, kind, tokens):
     weight, values = stored(gpu, tmp_path, kind)
     random = torch.Generator().manual_seed(0)
-    x, norm, bias = (torch.randn(s, generator=random).half() for s in [(tokens, 512), 512, 20])
-    given = (one.to(gpu.torch_device) for one in (100 * x, bias, norm))
-    normed, logits = (one.cpu() for one in router_ops.router_logits(*weight, *given, 1e-5))
-    torch.testing.assert_close(
-        normed, torch.rms_norm((100 * x).double(), [512], norm.double(), 1e-5).half()
-    )
-    torch.testing.assert_close(
-        logits, (normed.double() @ values.T + bias).float(), atol=1e-4, rtol=1e-4
-    )
+    x, bias = (torch.randn(shape, generator=random).half() for shape in [(tokens, 512), 20])
+    logits = router_ops.router_logits(*weight, x.to(gpu.torch_device), bias.to(gpu.torch_device))
+    expected = (x.double() @ values.T + bias).float()
+    torch.testing.assert_close(logits.cpu(), expected, atol=1e-4, rtol=1e-4)
     assert (gpu.launched == ["router_logits"]) == (kind != "Q8_0" and tokens <= 16)

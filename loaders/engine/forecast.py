@@ -1,9 +1,9 @@
 """Forecasts the memory of a run, and how much of a given memory is left for weights."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.base.limits import MIB
@@ -15,12 +15,14 @@ from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement
 from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading.upload import RingSize
 from qpack.loaders.gpu.matmul import gemm
-from .config import read_facts
-from .header import Header
+from qpack.loaders.models.config import read_facts
+from qpack.loaders.models.describe import describe_model
+from qpack.loaders.models.header import Header
+from .processors import StepSettings, cpu_settings, gpu_settings
 from .run_sizes import RunSizes
 
 # Allowances that no GPU has confirmed: for CUDA's context, and for the kernels and cuBLAS handles
-# that are loaded later, with what torch's allocator cannot reuse.
+# that are loaded later, with the rounding of allocations.
 CONTEXT_BYTES, RESERVE_BYTES = 256 * MIB, 256 * MIB
 # On a CPU, what Python, the kernels and a large tokenizer take.
 PROCESS_BYTES = 256 * MIB
@@ -43,9 +45,11 @@ class Forecast:
     is_chat: bool = False
 
     @staticmethod
-    def of(store: Store, arch: int, item_bytes: int = 2) -> "Forecast":
+    def of(store: Store, arch: int, dtype: object = None) -> "Forecast":
+        """`dtype` is that of the activations, if it is not to be the default."""
         planner = Planner(store.manifest, Gpu(arch), path=store.path, source=store.given_source)
-        return Forecast(planner, *_parts_and_sizes(store, item_bytes))
+        settings = partial(gpu_settings, arch=arch, dtype=dtype)
+        return Forecast(planner, *_parts_and_sizes(store, settings))
 
     def capped(self, gpu_memory: int | None) -> "Forecast":
         return replace(self, planner=replace(self.planner, gpu_memory=gpu_memory))
@@ -67,13 +71,19 @@ class Forecast:
     def cache_bytes(self, context: int) -> int:
         if self.sizes is None:
             return context and context * cache_bytes_a_token(self.planner.manifest)
-        return self.sizes.cache_bytes(context) + self.is_chat * self.sizes.checkpoint_bytes(context)
+        return context and self.sizes.cache_bytes(context, has_checkpoint=self.is_chat)
 
     def working_bytes(self, context: int) -> int:
         """Scratch memory and activations."""
-        return context and self._scratch_bytes + (
-            self.sizes.activation_bytes(context) if self.sizes else 0
-        )
+        assert self.planner.gpu is not None
+        arch = self.planner.gpu.arch
+        if not context:
+            return 0
+        if self.sizes is None:
+            return max(gemm.workspace_bytes(arch), self._staged_bytes)
+        workspace = self.sizes.gpu_workspace(context, arch)
+        scratch_bytes = max(workspace.scratch, self._staged_bytes) + workspace.temporaries
+        return scratch_bytes + self.sizes.gpu_working_bytes(context)
 
     def total_bytes(self, context: int) -> int:
         """The peak, but for CUDA's context. The load's buffers are freed before a run starts."""
@@ -88,17 +98,13 @@ class Forecast:
         return free - self.capped(0).total_bytes(context)
 
     @cached_property
-    def _scratch_bytes(self) -> int:
-        """cuBLAS's workspace and a dequantized matrix, or a layer's experts that are not cached."""
-        assert self.planner.gpu is not None
-        matrices = (one.tensor for one in self.placements if len(one.tensor.shape) == 2)
-        largest = max((t.rows * t.cols for t in matrices if t.name.startswith("blk.")), default=0)
-        expanded = min(largest * (self.sizes.item if self.sizes else 2), gemm.SLICE_BYTES)
+    def _staged_bytes(self) -> int:
+        """A layer's experts that are not cached, which a prompt stages in scratch memory."""
         staged = (
             max(min(2 * one.nbytes, gemm.SLICE_BYTES), 2 * one.nbytes // one.tensor.experts)
             for one in pinned_experts(self.placements)
         )
-        return max([gemm.workspace_bytes(self.planner.gpu.arch) + expanded, *staged])
+        return max(staged, default=0)
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,7 @@ class CpuForecast(Forecast):
         planner = Planner(
             store.manifest, Cpu(), path=store.path, source=store.given_source, free_ram=ram
         )
-        return CpuForecast(planner, *_parts_and_sizes(store, _CPU_ITEM_BYTES))
+        return CpuForecast(planner, *_parts_and_sizes(store, lambda _: cpu_settings("exact")))
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -130,19 +136,22 @@ class CpuForecast(Forecast):
         return super().cache_bytes(context)
 
     def working_bytes(self, context: int) -> int:
-        return self.sizes.cpu_activation_bytes(context) if self.sizes and context else 0
+        return self.sizes.cpu_working_bytes(context) if self.sizes and context else 0
 
     def total_bytes(self, context: int) -> int:
         run = self.cache_bytes(context) + self.working_bytes(context)
         return self.weight_bytes + run + PROCESS_BYTES
 
 
-def _parts_and_sizes(store: Store, item_bytes: int) -> tuple[list[Part], RunSizes | None]:
+def _parts_and_sizes(
+    store: Store, settings_of: Callable[[Header], StepSettings]
+) -> tuple[list[Part], RunSizes | None]:
     try:
         header = Header.of(store, str(store.path))
-        sizes = RunSizes(read_facts(header), item_bytes)
+        config = describe_model(read_facts(header))
+        sizes = RunSizes(store, header, config, settings_of(header))
         # A file's vision and audio tensors are not loaded.
-        names = {header.stored_names.get(name, name) for name in header.tensors}
+        names = {header.stored_names.get(name, name) for name in config.tensors}
     except (DamageError, FormatError, MissingSourceError):
         sizes, names = None, set(store.tensors)
     return [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in names], sizes

@@ -1,55 +1,22 @@
-"""The memory that generating text takes beside the weights, from a model's sizes alone."""
+"""The memory that vLLM takes beside the weights, from a model's sizes alone."""
 
 from collections import Counter
 from dataclasses import dataclass
 
-from .architectures import architecture_of
 from .architectures.facts import Facts
 
-# Prefill runs in chunks, which bound the activations and the attention mask: larger ones for the
-# layers that qpack fuses itself.
-FUSED_PREFILL_TOKENS, PREFILL_TOKENS = 2048, 1024
-CPU_PREFILL_TOKENS = 512
-# The most float32 scores to materialize at once, where torch's fused attention cannot be used.
-SCORES_AT_ONCE = 1 << 26
 # Sampling sorts the logits, and keeps several copies of them.
 _BYTES_FOR_A_LOGIT = 48
 
 
 @dataclass(frozen=True)
-class RunSizes:
+class ServerSizes:
     """`item` is the bytes of a number in the activations and the KV cache."""
 
     facts: Facts
     item: int = 2
 
-    def cache_bytes(self, context: int) -> int:
-        """The KV cache and the recurrent states."""
-        return sum(self._cache_of(layer, context) for layer in self._layers) if context else 0
-
-    def checkpoint_bytes(self, context: int) -> int:
-        """A chat keeps a copy of the layers that overwrite their history, to go back to."""
-        layers = (layer for layer in self._layers if _kind(layer) != "full_attention")
-        return sum(self._cache_of(layer, context) for layer in layers)
-
-    def activation_bytes(self, context: int) -> int:
-        """The peak of a prefill chunk, or of the KV cache's growth, which copies one layer."""
-        is_fused = architecture_of(self.facts.header).plain_layers
-        tokens = min(context, FUSED_PREFILL_TOKENS if is_fused else PREFILL_TOKENS)
-        # transformers' layers take an additive mask, which is made from a boolean one.
-        masks = 0 if is_fused else tokens * context * (self.item + 1)
-        growth = max(self._cache_of(layer, context) for layer in self._layers)
-        angles = context * self.facts["head_dim"] * self.item
-        peak = max(self._chunk_bytes(tokens, context) + masks, growth, self._logit_bytes)
-        return int(peak + angles)
-
-    def cpu_activation_bytes(self, context: int) -> int:
-        """As `activation_bytes`. The CPU's attention keeps neither masks nor scores in memory."""
-        growth = max(self._cache_of(layer, context) for layer in self._layers)
-        chunk = self._chunk_bytes(min(context, CPU_PREFILL_TOKENS), 0)
-        return chunk + max(growth, self._logit_bytes)
-
-    def server_cache_bytes(self, context: int, tokens: int, sequences: int) -> int:
+    def cache_bytes(self, context: int, tokens: int, sequences: int) -> int:
         """The least KV cache that vLLM starts with, for steps of `tokens` from `sequences`.
 
         It holds one whole context. With recurrent layers it must also have a block for each
@@ -57,29 +24,29 @@ class RunSizes:
         """
         layers = self._layers
         whole = sum(self._cache_of(layer, context, tokens) for layer in layers)
-        states = [self._cache_of(one, 0) for one in layers]
+        states = [self._cache_of(layer, 0, tokens) for layer in layers]
         rarest = min(Counter(map(_kind, layers)).values())
         return max(whole, sequences * rarest * max(states))
 
-    def server_step_bytes(self, tokens: int, sequences: int) -> int:
+    def step_bytes(self, tokens: int, sequences: int) -> int:
         """The activations of such a step. vLLM's attention keeps no scores in memory."""
-        return self._chunk_bytes(tokens, 0) + sequences * self._logit_bytes
+        return self._chunk_bytes(tokens) + sequences * self._logit_bytes
 
     @property
     def _logit_bytes(self) -> int:
         return int(self.facts["vocab_size"] * _BYTES_FOR_A_LOGIT)
 
-    def _chunk_bytes(self, tokens: int, context: int) -> int:
+    def _chunk_bytes(self, tokens: int) -> int:
         per_layer_input = self.facts.settings.get("hidden_size_per_layer_input", 0)
         hidden = 6 * self.facts["hidden_size"] + 3 * per_layer_input * len(self.facts.layers)
-        stage = max(self._largest_stage(layer, tokens, context) for layer in self._layers)
+        stage = max(self._largest_stage(layer, tokens) for layer in self._layers)
         return int(tokens * hidden * self.item + stage)
 
     @property
     def _layers(self) -> list[Facts]:
         return [self.facts.at(index) for index in self.facts.layers]
 
-    def _cache_of(self, layer: Facts, context: int, chunk: int = PREFILL_TOKENS) -> int:
+    def _cache_of(self, layer: Facts, context: int, chunk: int) -> int:
         match _kind(layer):
             case "sliding_attention":
                 context = min(context, layer["sliding_window"] + chunk)
@@ -90,7 +57,7 @@ class RunSizes:
                 return int(self.item * layer["width"] * layer["conv_L_cache"])
         return int(self.item * layer["cached"] * context)
 
-    def _largest_stage(self, layer: Facts, tokens: int, context: int) -> int:
+    def _largest_stage(self, layer: Facts, tokens: int) -> int:
         """The temporaries of a layer's attention or of its MLP, whichever are larger."""
         settings, heads = layer.settings, layer["num_attention_heads"]
         chosen = settings.get("num_experts_per_tok") or settings.get("top_k_experts") or 0
@@ -103,8 +70,6 @@ class RunSizes:
             # With latent attention, each head's query is as wide as the cached key.
             head = layer["cached"] if "kv_lora_rank" in settings else layer["head"]
             mixer = tokens * self.item * (5 * heads * head + 2 * layer["cached"])
-            if architecture_of(layer.header).eager_attention:
-                mixer += 16 * min(heads * tokens * context, SCORES_AT_ONCE)
         return int(max(mixer, tokens * self.item * mlp))
 
 
