@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -28,7 +28,7 @@ from qpack.format_spec.store import Store
 from .core.advice import describe_concerns, describe_converting, describe_pinned_dense
 from .core.backend import Backend, Binder
 from .core.model import Model
-from .core.offload import bytes_at
+from .core.offload import PinningError, bytes_at
 from .core.parts import Part, Shard, Slice
 from .core.placement import Concern, Cpu, Gpu, Home, Placement
 from .core.plan import ACTIVATIONS, Planner
@@ -42,6 +42,8 @@ from .cpu.free_memory import available_memory, require_memory
 from .cpu.threads import thread_count
 from .gpu import discovery
 from .sources import locate
+
+_Loaded = TypeVar("_Loaded")
 
 
 def load(
@@ -73,25 +75,38 @@ def load(
     `activations` are "exact", or rounded to "int8" as in llama.cpp, which is faster.
 
     `gpu_memory`, in bytes or like "10GiB", is the most that weights may take on a GPU, with the
-    expert cache. The rest stay in pinned host memory, and give the same results.
+    expert cache. The rest stay in pinned host memory, and give the same results. It has no
+    effect on a GPU that shares the host's memory.
 
     A scale that is infinite or NaN is an error, or with `allow_nonfinite` a warning. `progress` is
     called with the bytes done and the total bytes.
     """
     choose = partial(_choose_parts, only=only, shards=shards)
-    return _load(
+    load_on = partial(
+        _load,
         path,
-        device,
-        choose,
-        source,
-        on_mismatch,
-        arch,
-        threads,
-        activations,
-        gpu_memory,
-        allow_nonfinite,
-        progress,
+        choose_parts=choose,
+        source=source,
+        on_mismatch=on_mismatch,
+        arch=arch,
+        threads=threads,
+        activations=activations,
+        gpu_memory=gpu_memory,
+        allow_nonfinite=allow_nonfinite,
+        progress=progress,
     )
+    return with_cpu_fallback(load_on, device)
+
+
+def with_cpu_fallback(load_on: Callable[[Any], _Loaded], device: object) -> _Loaded:
+    """Call `load_on(device)`. If "auto" takes a GPU that fails to offload, warn and use the CPU."""
+    try:
+        return load_on(device)
+    except PinningError as error:
+        if str(device) != "auto":
+            raise
+        warn(f"using the CPU, since {error}", FallbackWarning)
+    return load_on("cpu")
 
 
 def load_slices(

@@ -9,8 +9,9 @@ from qpack.format_spec.layouts.shipped import RAW
 from qpack.format_spec.store import Store
 from .core.advice import describe_concerns
 from .core.backend import Backend, Binder
+from .core.offload import bytes_at
 from .core.parts import Part
-from .core.placement import Concern, Gpu, Placement
+from .core.placement import Concern, Gpu, Home, Placement
 from .core.plan import Planner
 from .gpu import discovery
 from .gpu.backend import GpuBackend, RangeExceededError
@@ -18,6 +19,7 @@ from .gpu.catalog import MOVE_BYTES
 from .gpu.checks.listing import first_kernels
 from .gpu.checks.self_test import self_tests
 from .gpu.matmul.binder import GpuBinder
+from .gpu.offload.host_probe import require_host_memory
 from .gpu.runtime.device import Device
 
 
@@ -26,6 +28,9 @@ def plan_for_gpu(
 ) -> tuple[Planner, list[Placement]]:
     """Plan for a GPU, dropping layout families that fail their self-tests until the rest pass."""
     gpu = Gpu(discovery.arch_to_plan_for(device, arch))
+    if device.shares_host_memory:
+        # Offloading would free nothing.
+        planner = replace(planner, gpu_memory=None)
     while True:
         planner = replace(planner, processor=gpu)
         placements = planner.place_all(parts)
@@ -64,6 +69,8 @@ def upload(
     starts again, with the tensor expanded to float32.
     """
     assert planner.gpu is not None
+    if bytes_at(Home.PINNED, placements):
+        require_host_memory(gpu)
     try:
         return (
             GpuBackend(store, placements, gpu, planner.gpu.arch, planner.gpu_memory, progress),

@@ -21,6 +21,7 @@ from .loaders.gpu import catalog, discovery
 from .loaders.gpu.checks import listing
 from .loaders.gpu.checks.probes import cublas_is_right
 from .loaders.gpu.checks.self_test import self_tests
+from .loaders.gpu.offload.host_probe import require_host_memory
 from .loaders.gpu.runtime import install
 from .loaders.gpu.runtime.device import Device
 from .loaders.gpu.runtime.libraries import library, require_compiler
@@ -88,6 +89,7 @@ def _check_gpu(
     findings = [*hardware, cupy, libraries, _check_torch(gpu)]
     if gpu and all(finding.ok for finding in hardware):
         findings.append(_check_self_tests(gpu, every_kernel, announce))
+        findings.append(_check_offloading(gpu))
     else:
         findings.append(Finding("known answers", None, "not checked"))
     return findings, gpu
@@ -232,6 +234,16 @@ def _check_torch(gpu: Device | None) -> Finding:
     ):
         return Finding("torch", False, f"{found}, with no kernels for sm_{gpu.arch}", fix)
     return Finding("torch", True, found)
+
+
+def _check_offloading(gpu: Device) -> Finding:
+    if gpu.shares_host_memory:
+        return Finding("offloading", None, "not needed, since the GPU shares the host's memory")
+    try:
+        require_host_memory(gpu)
+    except DeviceError as error:
+        return Finding("offloading", False, str(error), _REPORT)
+    return Finding("offloading", True, "kernels read and write pinned host memory")
 
 
 def _check_self_tests(gpu: Device, every_kernel: bool, announce: Callable[[str], None]) -> Finding:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.sizes import round_up
 from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
 from .placement import ALIGNMENT, Home, Placement
@@ -13,6 +14,10 @@ STATE_BYTES, ENTRY_BYTES, SLOT_BYTES = 32, 16, 24
 _MOST_SLOTS = 1 << 20
 # Experts are copied in words of this size.
 _WORD_BYTES = 16
+
+
+class PinningError(DeviceError):
+    """Weights cannot be offloaded, as host memory cannot be pinned or the GPU cannot use it."""
 
 
 def bytes_at(home: Home, placements: Sequence[Placement]) -> int:

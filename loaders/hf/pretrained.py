@@ -15,6 +15,7 @@ from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.engine import processors
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.load import with_cpu_fallback
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.config import (
     read_facts,
@@ -77,7 +78,13 @@ def from_pretrained(
     opened = OpenedModel(path, source, tokenizer)
     on_gpu = {"on_mismatch": on_mismatch, "arch": arch, "gpu_memory": gpu_memory}
     on_cpu = {"threads": threads, "activations": activations}
-    model = opened.load(device, dtype, group, allow_nonfinite=allow_nonfinite, **on_gpu, **on_cpu)
+
+    def load_on(device: object) -> Any:
+        options = on_gpu | on_cpu
+        return opened.load(device, dtype, group, allow_nonfinite=allow_nonfinite, **options)
+
+    # One rank of a group cannot move to the CPU alone.
+    model = with_cpu_fallback(load_on, device) if group is None else load_on(device)
     return model, opened.tokenizer
 
 

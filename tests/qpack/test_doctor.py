@@ -172,6 +172,15 @@ def test_a_ready_machine(machine, working, torch):
     assert set(catalog.UNTYPED_KERNELS) < {k for k in all_kernels() if k.name in gpu.checked}
 
 
+def test_host_memory_that_kernels_cannot_reach_is_a_problem(machine, working, monkeypatch):
+    device = working().device
+    map_host = device.map_host
+    monkeypatch.setattr(device, "map_host", lambda memory: map_host(memory.copy()))
+    assert "failed its self-test" in machine(H100, 13)["offloading"]["found"]
+    device.shares_host_memory = True
+    assert not machine(H100, 13, status=0)
+
+
 @pytest.mark.parametrize(
     "card, vllm, found, fix",
     [

@@ -42,6 +42,10 @@ class Heap:
     def used(self):
         return sum(b.size for at, b in self._blocks.items() if at not in self.mapped.values())
 
+    @property
+    def mapped_bytes(self):
+        return sum(self._blocks[address].size for address in self.mapped.values())
+
     def allocate(self, nbytes):
         block = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
         block[:_POISONED_BYTES] = 0xFF
@@ -101,7 +105,8 @@ class Thread:
 class Machine:
     def __init__(self):
         self.gpus, self.pinned = [Gpu(0), Gpu(1)], Heap()
-        self.pinnable_bytes = CAPACITY
+        # The most that can be registered in all, and in one call.
+        self.pinnable_bytes = self.largest_registration = CAPACITY
         self.complaints, self._lock = [], threading.RLock()
         self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
         self._threads = defaultdict(Thread)

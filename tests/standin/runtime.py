@@ -159,7 +159,7 @@ def cudaFreeHost(address: Handle):
 def cudaHostRegister(address: Handle, nbytes: c_size_t):
     machine.check_safe("pinning memory")
     gpu, memory = machine.current_gpu(), host_bytes(address, nbytes)
-    if nbytes > machine.pinnable_bytes:
+    if nbytes > min(machine.pinnable_bytes - gpu.heap.mapped_bytes, machine.largest_registration):
         return Status.OUT_OF_MEMORY
     gpu.heap.map(gpu.kernel_memory.map_host(memory), memory)
 

@@ -55,7 +55,10 @@ def _move_bytes(bench: TestData, kernel: Kernel) -> Iterator[bool]:
             bench.empty(ROWS, tiling.row_bytes, "uint8"),
         )
         rows, held = range(ROWS), range(tiling.tile_rows)
-        replayer.apply(stream, tiling, bench.put(blocks, "uint8").address, rows, tiles.address)
+        # Two launches share the first tile.
+        for some_rows in (rows[:5], rows[5:]):
+            raw = bench.put(blocks[some_rows], "uint8")
+            replayer.apply(stream, tiling, raw.address, some_rows, tiles.address)
         replayer.undo(stream, tiling, tiles.address, held, back.address, rows)
         yield np.array_equal(bench.get(tiles)[0], tiling.apply(blocks, held))
         yield np.array_equal(bench.get(back), blocks)

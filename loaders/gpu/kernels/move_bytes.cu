@@ -3,6 +3,7 @@
 // time.
 
 constexpr int MAX_PLANES = 4;
+constexpr int WORD_BYTES = sizeof(uint4), STAGED_WORDS = 256;
 
 // Mirrors PLANE in arguments.py. Unused planes have a tile_offset past the tile's end.
 struct Plane {
@@ -47,9 +48,7 @@ extern "C" __global__ void move_bytes(const Move move) {
     return move.raw + raw_block * move.block_bytes + byte % move.block_bytes;
   };
 
-  for (int target = threadIdx.x; target < move.target_bytes; target += blockDim.x) {
-    u8* to = move.to_tiles ? in_tile(target) : in_raw(target);
-    if (to == nullptr) continue;
+  const auto gather = [&](int target) {
     u32 bits = 0;
     NO_UNROLL for (int level = 0; level < move.depth; level++) {
       const u32 entry = move.table[level * move.target_bytes + target];
@@ -57,8 +56,46 @@ extern "C" __global__ void move_bytes(const Move move) {
       const u8* from = move.to_tiles ? in_raw(source) : in_tile(source);
       if (from) bits |= (*from & mask) << byte_of(entry, 3) >> 8;
     }
-    // Tiles start out zeroed, and two launches may fill different rows of one tile, so zeros are
-    // not written to them. No byte holds bits of two rows.
-    if (bits || !move.to_tiles) *to = bits;
+    return bits;
+  };
+
+  // The strips of every shipped layout are whole words.
+  bool stores_words = move.to_tiles;
+  UNROLL for (int i = 0; i < MAX_PLANES; i++) {
+    if (move.planes[i].strip_bytes % WORD_BYTES) stores_words = false;
+  }
+  if (!stores_words) {
+    for (int target = threadIdx.x; target < move.target_bytes; target += blockDim.x) {
+      u8* const to = move.to_tiles ? in_tile(target) : in_raw(target);
+      if (to == nullptr) continue;
+      // A zero in a tile may stand for a row that another launch fills. No byte has two rows' bits.
+      const u32 bits = gather(target);
+      if (bits || !move.to_tiles) *to = bits;
+    }
+    return;
+  }
+
+  // Tiles may lie in host memory, where each store crosses the bus. So their bytes are collected
+  // here, and leave in words, with neighbouring threads storing neighbouring words.
+  __shared__ uint4 staged[STAGED_WORDS];
+  const int tile_end_row = min(first_row + move.rows_in_tile, expert_start + move.expert_rows);
+  const bool is_shared_tile = first_row < move.first_row || tile_end_row > move.end_row;
+  for (int start = 0; start < move.target_bytes; start += sizeof staged) {
+    const int bytes = min(move.target_bytes - start, int(sizeof staged));
+    for (int byte = threadIdx.x; byte < bytes; byte += blockDim.x) {
+      reinterpret_cast<u8*>(staged)[byte] = gather(start + byte);
+    }
+    __syncthreads();
+    for (int index = threadIdx.x; index < bytes / WORD_BYTES; index += blockDim.x) {
+      uint4* const to = reinterpret_cast<uint4*>(in_tile(start + index * WORD_BYTES));
+      uint4 word = staged[index];
+      // Another launch, before or after this one, fills the other rows of a tile that began zeroed.
+      if (is_shared_tile) {
+        const uint4 held = *to;
+        word = {word.x | held.x, word.y | held.y, word.z | held.z, word.w | held.w};
+      }
+      *to = word;
+    }
+    __syncthreads();
   }
 }

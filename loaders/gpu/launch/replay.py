@@ -10,7 +10,7 @@ from qpack.loaders.gpu.runtime.device import Allocation, Device, Stream
 from .arguments import MAX_PLANES, MOVE, struct
 
 _THREADS = 256
-_UNUSED_PLANE = (0, 0, 0, 0, np.iinfo(np.uint32).max, 1)
+_UNUSED_PLANE = (0, 0, 0, 0, np.iinfo(np.uint32).max, 0)
 
 
 class Replayer:
@@ -25,7 +25,10 @@ class Replayer:
             self._tables.popitem()[1].release()
 
     def apply(self, stream: Stream, tiling: Tiling, raw: int, rows: range, tiles: int) -> None:
-        """Pack `rows`, at `raw`, into the whole tensor at `tiles`, which must start out zeroed."""
+        """Pack `rows`, at `raw`, into the whole tensor at `tiles`, which must start out zeroed.
+
+        Calls that fill different rows of one tile must not run at the same time.
+        """
         self._move(stream, tiling, True, raw, rows, tiles, range(tiling.tile_rows))
 
     def undo(

@@ -82,6 +82,7 @@ class Uploader:
     def __init__(self, store: Store, device: Device, memory: WeightMemory) -> None:
         self._store, self._device, self._memory = store, device, memory
         self._replayer, self._range = memory.replayer, HalfRange()
+        self._last_packing: Stream | None = None
 
     def upload(self, placements: Sequence[Placement], progress: Progress | None) -> frozenset[str]:
         """Upload the tensors, and return the names of those that do not fit float16."""
@@ -92,7 +93,7 @@ class Uploader:
                     size.device_bytes, f"loading {self._store.path}", taken
                 )
             except DeviceError as error:
-                raise with_offloading_advice(error, self._device.free_bytes() + taken) from None
+                raise with_offloading_advice(error, self._device, taken) from None
             cleanup.callback(staging.release)
             slots = []
             for i in range(size.slots):
@@ -174,16 +175,31 @@ class Uploader:
         elif stored is None and wanted is not None:
             upload(address=slot.blocks)
             rows = range(piece.span.start // wanted.row_bytes, piece.span.stop // wanted.row_bytes)
-            self._replayer.apply(slot.stream, wanted, slot.blocks, rows, address)
+            self._pack(slot, wanted, rows, address)
         elif stored is not None and stored == wanted and stored.tiled.is_sequential:
             self._copy(piece, piece.span.start * stored.tile_row_bytes)
         elif stored is not None:
             upload(address=slot.chunk)
             rows = stored.rows_in(piece.span)
-            blocks = slot.blocks if wanted else address + rows.start * stored.row_bytes
+            offset = rows.start * stored.row_bytes
+            on_host = self._memory.on_host.get(placement.tensor.name)
+            # Unpacking stores single bytes, which must not cross the bus one by one.
+            blocks = slot.blocks if wanted or on_host is not None else address + offset
             self._replayer.undo(slot.stream, stored, slot.chunk, piece.span, blocks, rows)
             if wanted:
-                self._replayer.apply(slot.stream, wanted, blocks, rows, address)
+                self._pack(slot, wanted, rows, address)
+            elif on_host is not None:
+                nbytes = len(rows) * stored.row_bytes
+                data = self._device.download(slot.stream.handle, blocks, nbytes)
+                on_host[offset:][:nbytes] = data
+
+    def _pack(self, slot: _Slot, tiling: Tiling, rows: range, tiles: int) -> None:
+        """Pack the slot's raw blocks. A tensor's rows arrive in order."""
+        shares_tiles = tiling.rows_in(tiling.tile_rows_of(rows)).start < rows.start
+        if shares_tiles and self._last_packing:
+            self._device.wait(self._last_packing.handle)
+        self._replayer.apply(slot.stream, tiling, slot.blocks, rows, tiles)
+        self._last_packing = slot.stream
 
     def _copy(self, piece: _Transfer, offset: int) -> None:
         name = piece.placement.tensor.name

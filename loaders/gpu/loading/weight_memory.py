@@ -1,4 +1,4 @@
-"""The memory of one load: an allocation on the GPU and, for what is offloaded, one on the host."""
+"""The memory of one load: an allocation on the GPU, and pinned pieces for what is offloaded."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,6 +12,9 @@ from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.offload.expert_cache import ExpertCache
 from qpack.loaders.gpu.offload.host_memory import pin
 from qpack.loaders.gpu.runtime.device import Device
+
+# One huge registration can fail where many small ones succeed. A larger tensor is a piece alone.
+PIECE_BYTES = 512 * MIB
 
 
 class WeightMemory:
@@ -29,21 +32,19 @@ class WeightMemory:
         self.gpu_bytes = resident + plan.nbytes
         with ExitStack() as held:
             held.callback(self.replayer.release)
+            # Taking the last of the host's memory may get a process killed, with no error.
+            if gpu.shares_host_memory and self.gpu_bytes > gpu.free_bytes():
+                raise gpu.out_of_memory(self.gpu_bytes, purpose)
             try:
                 memory = gpu.allocate(max(self.gpu_bytes, ALIGNMENT), purpose)
             except DeviceError as error:
-                raise with_offloading_advice(error, gpu.free_bytes()) from None
+                raise with_offloading_advice(error, gpu) from None
             held.callback(memory.release)
             self._lay_out(
                 [one for one in placements if one.home is not Home.PINNED], memory.address
             )
             if pinned := [one for one in placements if one.home is Home.PINNED]:
-                pages, mapping = pin(gpu, bytes_at(Home.PINNED, pinned), purpose)
-                held.callback(mapping.release)
-                held.callback(self.on_host.clear)
-                self._lay_out(pinned, mapping.address)
-                for name, nbytes in ((one.tensor.name, one.nbytes) for one in pinned):
-                    self.on_host[name] = pages[self.addresses[name] - mapping.address :][:nbytes]
+                self._pin(pinned, purpose, held)
             with gpu.new_stream() as stream:
                 gpu.zero(stream, memory.address, resident + plan.table_bytes)
             if experts := pinned_experts(placements):
@@ -61,6 +62,17 @@ class WeightMemory:
         with self._held:
             self._gpu.wait_for_uses()
 
+    def _pin(self, placements: Sequence[Placement], purpose: str, held: ExitStack) -> None:
+        groups = _group_into_pieces(placements)
+        sizes = [bytes_at(Home.PINNED, group) for group in groups]
+        pieces = held.enter_context(pin(self._gpu, sizes, purpose))
+        held.callback(self.on_host.clear)
+        for group, piece in zip(groups, pieces, strict=True):
+            self._lay_out(group, piece.address)
+            for placement in group:
+                offset = self.addresses[placement.tensor.name] - piece.address
+                self.on_host[placement.tensor.name] = piece.data[offset:][: placement.nbytes]
+
     def _lay_out(self, placements: Sequence[Placement], address: int) -> None:
         nbytes = sum(placement.aligned_bytes for placement in placements)
         self._spans.append(range(address, address + nbytes))
@@ -68,7 +80,23 @@ class WeightMemory:
             self.addresses[one.tensor.name], address = address, address + one.aligned_bytes
 
 
-def with_offloading_advice(error: DeviceError, free: int) -> DeviceError:
-    """Adds to an out-of-memory error the argument that would make the load fit."""
+def _group_into_pieces(placements: Sequence[Placement]) -> list[list[Placement]]:
+    """No tensor straddles two pieces, since the GPU may not see them side by side."""
+    groups: list[list[Placement]] = []
+    room = 0
+    for placement in placements:
+        if placement.aligned_bytes > room:
+            groups.append([])
+            room = PIECE_BYTES
+        groups[-1].append(placement)
+        room -= placement.aligned_bytes
+    return groups
+
+
+def with_offloading_advice(error: DeviceError, gpu: Device, taken: int = 0) -> DeviceError:
+    """Adds the argument that would make a load fit, which has `taken` some bytes already."""
+    if gpu.shares_host_memory:
+        return error
+    free = gpu.free_bytes() + taken
     limit = option("gpu_memory", f"{3 * free // 4 // MIB}MiB")
     return DeviceError(f"{error}; with {limit}, the other weights stay in host memory")

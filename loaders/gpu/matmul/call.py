@@ -43,6 +43,7 @@ class Call:
     ) -> None:
         self._device, self._arrays, self._check_open = device, arrays, check_open
         self._weight_addresses = weight_addresses
+        device.check_process()
         self.stream = Stream(device, arrays.stream())
         # Kept alive until all launches are queued; after that, stream ordering protects them.
         self._temporaries: list[Array] = []

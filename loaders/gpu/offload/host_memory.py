@@ -1,10 +1,13 @@
 """Pinned host memory for weights, refused up front if the host cannot spare it."""
 
+import ctypes
 import fcntl
+import mmap
 import os
-import re
-from collections.abc import Iterator
-from contextlib import suppress
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,57 +15,73 @@ import numpy as np
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.sizes import format_size
+from qpack.loaders.core.offload import PinningError
+from qpack.loaders.cpu.free_memory import available_memory
 from qpack.loaders.cpu.loading.memory import weight_memory
-from qpack.loaders.gpu.runtime.device import Allocation, Device
+from qpack.loaders.gpu.runtime.device import Device
 
-MEMINFO, CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
-# A container's limit, and the line of memory.stat for what it cannot drop: for cgroups v2 and v1.
-_CGROUP_FILES = (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss"))
-
-
-def pinnable_bytes() -> int:
-    return max(min(_limits()), 0)
+# Every process can open it, so it serves as a lock for the whole machine.
+_LOCK_FILE = Path("/proc/meminfo")
+_gpu_of_pages = weakref.WeakKeyDictionary[mmap.mmap, Device]()
 
 
-def _limits() -> Iterator[int]:
-    facts = MEMINFO.read_text()
-    yield 1024 * _number(facts, "MemAvailable:")
-    # WSL pins at most half of its memory.
-    if "microsoft" in os.uname().release.lower():
-        yield 1024 * _number(facts, "MemTotal:") // 2
-    for name, used in _CGROUP_FILES:
-        with suppress(OSError, ValueError):
-            stats = (CGROUP / name).with_name("memory.stat").read_text()
-            yield int((CGROUP / name).read_text()) - _number(stats, used)
+@dataclass(frozen=True)
+class Pinned:
+    """Host memory, and the address at which kernels reach it."""
+
+    data: Bytes
+    address: int
 
 
-def _number(text: str, name: str) -> int:
-    return sum(map(int, re.findall(rf"(?m)^{name} +(\d+)", text)))
-
-
-def pin(gpu: Device, nbytes: int, purpose: str) -> tuple[Bytes, Allocation]:
-    """Zeroed host memory, and its mapping on the GPU.
-
-    It is anonymous memory: not every driver can map a file, and CuPy's pinned pool would round the
-    size up to a power of two.
-    """
-    with MEMINFO.open() as turn:
-        # Ranks take turns, so that each sees what the earlier ones have pinned.
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        return _pin(gpu, nbytes, purpose)
-
-
-def _pin(gpu: Device, nbytes: int, purpose: str) -> tuple[Bytes, Allocation]:
-    available = pinnable_bytes()
-    sizes = (
+@contextmanager
+def pin(gpu: Device, sizes: Sequence[int], purpose: str) -> Iterator[list[Pinned]]:
+    """A piece of zeroed memory for each size. The GPU may see the pieces far apart."""
+    nbytes = sum(sizes)
+    needs = (
         f"{purpose} needs {format_size(nbytes)} ({nbytes:,} bytes) of pinned host memory for the "
-        f"weights that are not on the GPU, and {format_size(available)} ({available:,} bytes) is "
-        "available"
+        "weights that are not on the GPU"
     )
-    if nbytes > available:
-        raise DeviceError(f"out of host memory: {sizes}")
+    with ExitStack() as mappings:
+        with _LOCK_FILE.open() as turn:
+            # Ranks take turns, so that each sees what the earlier ones have pinned.
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            available = available_memory()
+            if nbytes > available:
+                raise PinningError(
+                    f"out of host memory: {needs}, and {format_size(available)} "
+                    f"({available:,} bytes) is available"
+                )
+            pieces: list[Pinned] = []
+            try:
+                for size in sizes:
+                    pieces.append(mappings.enter_context(_pin_piece(gpu, size)))
+            except (OSError, DeviceError) as error:
+                missing = format_size(sum(sizes[len(pieces) :]))
+                raise PinningError(f"{needs}, but {missing} cannot be pinned: {error}") from error
+        yield pieces
+
+
+@contextmanager
+def _pin_piece(gpu: Device, nbytes: int) -> Iterator[Pinned]:
+    # Not every driver can map a file, and CuPy's pinned pool would round up to a power of two.
+    pages = weight_memory(nbytes)
+    # Pinned pages cannot be copied on write, so a fork would copy them all at once.
+    pages.madvise(mmap.MADV_DONTFORK)
+    _gpu_of_pages[pages] = gpu
+    data = np.frombuffer(pages, np.uint8)
+    mapping = gpu.map_host(data)
     try:
-        memory = np.frombuffer(weight_memory(nbytes), np.uint8)
-        return memory, gpu.map_host(memory)
-    except (OSError, DeviceError) as error:
-        raise DeviceError(f"{sizes}, but it cannot be pinned: {error}") from error
+        yield Pinned(data, mapping.address)
+    finally:
+        mapping.release()
+
+
+def _abandon_pages() -> None:
+    """A forked child lacks the pages, and may come to keep other things at their addresses."""
+    for pages, gpu in _gpu_of_pages.items():
+        # A reference that is never dropped, not even at exit, so that nothing is unmapped there.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))
+        gpu.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_abandon_pages)

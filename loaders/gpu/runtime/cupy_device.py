@@ -1,5 +1,6 @@
 """A real GPU, through CuPy."""
 
+import platform
 import sys
 import weakref
 from collections import defaultdict
@@ -18,6 +19,7 @@ from cupy.cuda import driver, runtime
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError, option
 from qpack.loaders.core.arrays import Arrays, TorchArrays
+from qpack.loaders.cpu.free_memory import available_memory
 from qpack.loaders.gpu.catalog import Kernel
 from .cublas import Cublas
 from .cupy_arrays import CupyArrays
@@ -127,6 +129,9 @@ class CupyDevice(Device):
         self.multiprocessors = properties["multiProcessorCount"]
         self.l2_bytes = properties["l2CacheSize"]
         self.shared_bytes = max(properties["sharedMemPerBlockOptin"], _DEFAULT_SHARED_BYTES)
+        # Under WSL, the GPU's memory is Windows', and no part of what Linux has.
+        is_wsl = "microsoft" in platform.release().lower()
+        self.shares_host_memory = bool(properties["integrated"]) and not is_wsl
         self._functions: dict[str, Any] = {}
         self._allowed: dict[str, int] = {}
         new_event = partial(runtime.eventCreateWithFlags, runtime.eventDisableTiming)
@@ -235,6 +240,9 @@ class CupyDevice(Device):
             runtime.free(address)
 
     def free_bytes(self) -> int:
+        if self.shares_host_memory:
+            # CUDA would count cached files as used, though they give way to an allocation.
+            return available_memory()
         return int(runtime.memGetInfo()[0])
 
     def pinned(self, nbytes: int) -> Bytes:

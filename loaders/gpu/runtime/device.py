@@ -1,5 +1,6 @@
 """The narrow interface to a GPU. CuPy implements it, and so does the tests' PTX interpreter."""
 
+import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -38,11 +39,16 @@ class Allocation:
 
     def __init__(self, address: int, free: Callable[[], object]) -> None:
         self.address = address
-        self._free = weakref.finalize(self, free)
+        self._free = weakref.finalize(self, _free_unless_forked, os.getpid(), free)
         self._free.atexit = False
 
     def release(self) -> None:
         self._free()
+
+
+def _free_unless_forked(owner_pid: int, free: Callable[[], object]) -> None:
+    if os.getpid() == owner_pid:
+        free()
 
 
 class Array2D(Struct, frozen=True):
@@ -90,12 +96,28 @@ class Device(ABC):
     l2_bytes: int
     # The most shared memory that a thread block can have.
     shared_bytes: int
+    # Whether its memory is the host's own, as on a DGX Spark or a Jetson.
+    shares_host_memory = False
     # The optimizations, from SWITCHES, that the benchmark has turned off to measure their effect.
     switched_off: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
         # A call is several launches, which must not mix with another thread's, or with `close`.
         self.lock = threading.RLock()
+        self._is_abandoned = False
+
+    def abandon_after_fork(self) -> None:
+        """Refuse all later work, in a child that lacks the pinned memory which kernels read."""
+        self._is_abandoned = True
+        # A thread that held the parent's lock does not exist here.
+        self.lock = threading.RLock()
+
+    def check_process(self) -> None:
+        if self._is_abandoned:
+            raise DeviceError(
+                f"a forked process cannot use {self.name}, which its parent has opened; "
+                "start it with multiprocessing's 'spawn' method, and load the model there"
+            )
 
     @property
     @abstractmethod
@@ -120,6 +142,7 @@ class Device(ABC):
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        self.check_process()
         earlier = self.enter()
         try:
             yield

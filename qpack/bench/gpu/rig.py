@@ -58,10 +58,9 @@ class Rig:
 
     def pinned(self, data: Bytes) -> tuple[Bytes, int]:
         """A copy of `data` in pinned host memory, and the address at which kernels read it."""
-        memory, mapping = pin(self.device, data.size, "the benchmark")
-        self._scope.callback(mapping.release)
-        memory[:] = data
-        return memory, mapping.address
+        (piece,) = self._scope.enter_context(pin(self.device, [data.size], "the benchmark"))
+        piece.data[:] = data
+        return piece.data, piece.address
 
     def scratch(self, nbytes: int) -> int:
         if nbytes > len(self._scratch):

@@ -6,11 +6,8 @@ import numpy as np
 import pytest
 
 import qpack
-from qpack.loaders.gpu.offload import host_memory
-from tests import ptx
-from tests.standin.machine import machine
 from tests.support.files import forge
-from tests.support.models import random_blocks, write_gguf
+from tests.support.models import random_blocks
 from tests.support.products import activations, make_artifact, same_bits
 
 TABLE, EXPERTS = "token_embd.weight", ["blk.0.ffn_up_exps.weight", "blk.1.ffn_up_exps.weight"]
@@ -102,58 +99,9 @@ def test_only_an_offload_that_was_asked_for_happens(interpreter, tmp_path):
         gpu.load(path, gpu_memory="most")
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"meminfo": "MemAvailable:  2 kB"},
-        {"memory.max": "4096", "memory.stat": "anon 2048\nanon_thp 99"},
-        {"memory/memory.limit_in_bytes": "4096", "memory/memory.stat": "total_rss 2048"},
-    ],
-    ids=["free memory", "cgroup v2", "cgroup v1"],
-)
-def test_a_host_without_room_is_refused_before_the_load(interpreter, tmp_path, monkeypatch, files):
-    (tmp_path / "memory").mkdir()
-    for name, text in ({"meminfo": "MemAvailable: 999999 kB", "memory.max": "max"} | files).items():
-        (tmp_path / name).write_text(f"{text}\nMemTotal: 999999 kB" if name == "meminfo" else text)
-    monkeypatch.setattr(host_memory, "MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(host_memory, "CGROUP", tmp_path)
-    gpu = interpreter()
-    with pytest.raises(qpack.QpackError, match=rf"{size_of(TABLE):,} bytes.*2,048 bytes"):
-        gpu.load(make_artifact(tmp_path, TENSORS), gpu_memory=WHOLE - 1)
-    assert (gpu.device.uploaded, gpu.device.used, gpu.device.mapped) == (0, 0, 0)
-
-
-@pytest.mark.standin
-def test_memory_that_cannot_be_pinned_is_refused_and_closing_unpins(gpu, tmp_path, monkeypatch):
-    path, heap = make_artifact(tmp_path, TENSORS), machine.gpus[0].heap
-    before = set(heap.mapped)
-    with gpu.load(path, gpu_memory=WHOLE - 1):
-        assert len(heap.mapped.keys() - before) == 1
-    assert heap.mapped.keys() <= before
-    monkeypatch.setattr(machine, "pinnable_bytes", 0)
-    with pytest.raises(qpack.QpackError, match=rf"{size_of(TABLE):,} bytes.*cannot be pinned"):
-        gpu.load(path, gpu_memory=WHOLE - 1)
-
-
 def test_a_failed_load_gives_everything_back(interpreter, tmp_path):
     gpu, path = interpreter(), make_artifact(tmp_path, TENSORS, weightless=True)
     forge.flip_bit(tmp_path / "model.gguf", (tmp_path / "model.gguf").stat().st_size - 500)
     with pytest.raises(qpack.QpackError, match=EXPERTS[1]):
         gpu.load(path, gpu_memory=WHOLE - size_of(*EXPERTS))
     assert (gpu.device.used, gpu.device.mapped) == (0, 0)
-
-
-def test_the_interpreter_faults_on_host_memory_that_was_not_mapped(
-    interpreter, tmp_path, monkeypatch
-):
-    gpu, path = interpreter(), write_gguf(tmp_path / "model.gguf", TENSORS)
-    map_host = gpu.device.map_host
-
-    def at_the_host_s_address(memory):
-        mapping = map_host(memory)
-        mapping.address = memory.ctypes.data
-        return mapping
-
-    monkeypatch.setattr(gpu.device, "map_host", at_the_host_s_address)
-    with pytest.raises(ptx.Fault, match="out-of-bounds global"):
-        gpu.load(path, gpu_memory=WHOLE - 1)
