@@ -26,7 +26,9 @@ def fit_on_gpu(
         free = gpu.free_bytes()
     least = min(context, USUAL_CONTEXT) if may_shorten else context
     limit = options["gpu_memory"]
-    if limit is None and forecast.total_bytes(least) > free:
+    if gpu.shares_host_memory:
+        limit = None
+    elif limit is None and forecast.total_bytes(least) > free:
         limit = max(forecast.room_for_weights(free, least), 0)
     largest = max(forecast.capped(limit).largest_context(free), least)
     return limit, min(context, largest)

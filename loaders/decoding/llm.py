@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 from qpack.format_spec.base.errors import UsageError
@@ -9,6 +10,7 @@ from qpack.format_spec.base.input_file import StrPath
 from qpack.format_spec.base.workers import Progress, in_background
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.core.report import Report
+from qpack.loaders.load import with_cpu_fallback
 from qpack.loaders.models.config import sampling_defaults, suppressed_ids
 from qpack.loaders.operators.base import Floats
 from .failures import explaining_memory_errors
@@ -67,12 +69,12 @@ class LLM(TextGenerator):
                 if progress:
                     progress(done, total)
 
-            self._runner = Runner(
+            load_on = partial(
+                Runner,
                 file,
-                device,
-                self.context,
-                keep_cache,
-                dtype,
+                context=self.context,
+                keep_cache=keep_cache,
+                dtype=dtype,
                 on_mismatch=on_mismatch,
                 arch=arch,
                 threads=threads,
@@ -81,6 +83,7 @@ class LLM(TextGenerator):
                 allow_nonfinite=allow_nonfinite,
                 progress=report,
             )
+            self._runner = with_cpu_fallback(load_on, device)
             unless_built.callback(self._runner.close)
             self.tokenizer = opening.result()
             self._generation = _read_settings(file)

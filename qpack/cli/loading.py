@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from qpack.loaders.decoding.failures import explaining_memory_errors
@@ -11,6 +11,7 @@ from qpack.loaders.decoding.llm import LLM
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.runner import resolve_device
 from qpack.loaders.gpu import discovery
+from qpack.loaders.load import with_cpu_fallback
 from .output.display import tell
 from .output.progress import showing_wait
 
@@ -41,21 +42,28 @@ class Loader:
         On a GPU, weights are offloaded to leave room for the `context`. If it `may_shorten`, that
         gives way first.
         """
-        options: dict[str, Any] = self._options | {"device": self.device}
-        with self._timing(), showing_wait(f"Loading {file.header.path}") as progress:
-            if gpu := discovery.find_device(self.device):
+        load_on = partial(self._load, file, context, may_shorten)
+        with self._timing():
+            llm = with_cpu_fallback(load_on, self._options["device"])
+        with llm, explaining_memory_errors(advice):
+            if llm.report.host_bytes:
+                tell(f"memory  {llm.report._homes}")
+            yield llm
+
+    def _load(self, file: ModelFile, context: int, may_shorten: bool, device: str) -> LLM:
+        if device == "auto":
+            device = self.device
+        options: dict[str, Any] = self._options | {"device": device}
+        with showing_wait(f"Loading {file.header.path}") as progress:
+            if gpu := discovery.find_device(device):
                 from qpack.loaders.decoding.gpu_budget import fit_on_gpu
 
                 options["gpu_memory"], context = fit_on_gpu(
                     file, gpu, options, context, may_shorten, self._keeps_cache
                 )
-            llm = LLM(
+            return LLM(
                 file, context=context, keep_cache=self._keeps_cache, progress=progress, **options
             )
-        with llm, explaining_memory_errors(advice):
-            if llm.report.host_bytes:
-                tell(f"memory  {llm.report._homes}")
-            yield llm
 
     def tell_device(self, llm: LLM) -> None:
         """Say which device `--device auto` took."""

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+import qpack
+from qpack.format_spec.base.errors import DeviceError, FallbackWarning
 from qpack.format_spec.store import Store
 from qpack.loaders.engine import forecast
 from qpack.loaders.engine.engine import Feed
@@ -69,6 +71,46 @@ def test_chat_shortens_its_context_before_it_offloads(free_memory, tmp_path, mon
     said = run(*words).stderr
     assert "context 40 tokens" in said and "host memory" not in said
     assert "in host memory" in run(*words, "--context", 41).stderr
+
+
+def test_a_gpu_that_shares_the_host_s_memory_keeps_all_weights(
+    gpu, free_memory, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("qpack.loaders.decoding.gpu_budget.USUAL_CONTEXT", 16)
+    monkeypatch.setattr(forecast.Forecast, "loading_bytes", 0)
+    monkeypatch.setattr(gpu.device, "shares_host_memory", True)
+    (template := tmp_path / "template").write_text("{{ messages[-1].content }}")
+    words = ("chat", FIXTURE, "-p", "My", "-n", 2, "--device", "cuda", "--chat-template", template)
+    free_memory(FIXTURE, 40, 0)
+    assert "host memory" not in run(*words, "--context", 41).stderr
+    assert "context 40 tokens" in run(*words, "--gpu-memory", "1KiB").stderr
+
+
+@pytest.fixture
+def cannot_pin(gpu, monkeypatch):
+    def refuse(memory):
+        raise DeviceError("cudaErrorMemoryAllocation")
+
+    monkeypatch.setattr(gpu.device, "map_host", refuse)
+
+
+def test_a_command_that_cannot_pin_runs_on_the_cpu_unless_told_otherwise(cannot_pin, free_memory):
+    words = ("generate", FIXTURE, "-p", PROMPT, "-n", 3)
+    free_memory(FIXTURE, 8, FIXTURE.stat().st_size // 2)
+    result = run(*words)
+    assert re.search("using the CPU, since .*cannot be pinned", " ".join(result.stderr.split()))
+    assert result.stdout == run(*words, "--device", "cpu").stdout
+    assert "cannot be pinned" in run(*words, "--device", "cuda", status=2).stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*cross the bus at every token")
+def test_an_llm_that_cannot_pin_runs_on_the_cpu(cannot_pin):
+    with pytest.warns(FallbackWarning, match="using the CPU, since .*cannot be pinned"):
+        llm = qpack.LLM(FIXTURE, gpu_memory=0)
+    with llm:
+        assert llm.report.device == "cpu"
+        text = llm.generate(PROMPT, 3).text
+    assert text and RECITED.startswith(text)
 
 
 def test_a_server_s_cache_has_a_block_of_recurrent_states_for_each_sequence(tmp_path):
