@@ -87,11 +87,11 @@ class Layer:
         else:
             self._after_feed_forward = replace(self._after_feed_forward, output_scale=output_scale)
 
-    def finish(
-        self, step: Recorder, hidden: Floats, mixed: Floats, embedding: Floats | None
-    ) -> None:
-        """Record all that follows the mixer. It takes each token alone."""
+    def add_mixed(self, step: Recorder, hidden: Floats, mixed: Floats) -> None:
         self._after_mixer.add_product(step, self.mixer.output, mixed, hidden)
+
+    def add_feed_forward(self, step: Recorder, hidden: Floats, embedding: Floats | None) -> None:
+        """`embedding` is the layer's own, if it has one."""
         self._feed_forward.add_to(step, hidden, self._feed_forward_norm, self._after_feed_forward)
         if embedding is not None:
             gate = step.project(self._embedding_gate, hidden)
@@ -141,8 +141,10 @@ class Decoder:
                     mixed = inputs.keep_wanted(step, mixed)
                     if embeddings is not None:
                         embeddings = inputs.keep_wanted(step, embeddings)
+                layer.add_mixed(step, hidden, mixed)
+            with step.temporaries():
                 embedding = None if embeddings is None else embeddings[:, index]
-                layer.finish(step, hidden, mixed, embedding)
+                layer.add_feed_forward(step, hidden, embedding)
         step.add(Normalize(hidden, self._final_norm, hidden))
         return hidden
 
