@@ -9,13 +9,14 @@ from qpack.loaders.decoding.text_generator import Request
 from qpack.loaders.engine.engine import Engine
 from qpack.loaders.operators.batch import STATE_ITEM_BYTES
 
-_RUNS = 3
 # A prompt that takes longer than this is timed only once.
 _LONG_SECONDS = 8
 _WARM_UP_TOKENS = 32
 
 
-def measure(runner: Runner, vocabulary: int, length: int, tokens: int) -> tuple[float, float, int]:
+def measure(
+    runner: Runner, vocabulary: int, length: int, tokens: int, most_runs: int = 3
+) -> tuple[float, float, int]:
     """The rates of a prompt and of the `tokens` after it, and how many runs they are medians of."""
     prompt = [index % vocabulary for index in range(length)]
     # This starts a CPU's threads, and touches the weights' pages. A GPU has other kernels to
@@ -24,7 +25,7 @@ def measure(runner: Runner, vocabulary: int, length: int, tokens: int) -> tuple[
     list(runner.generate(Request(warm_up, 1 + min(tokens, 2))))
     prefills: list[float] = []
     replies: list[float] = []
-    while not prefills or (len(prefills) < _RUNS and prefills[0] < _LONG_SECONDS):
+    while not prefills or (len(prefills) < most_runs and prefills[0] < _LONG_SECONDS):
         steps = runner.generate(Request(prompt, 1 + tokens))
         started = time.perf_counter()
         next(steps)
