@@ -1,6 +1,6 @@
 """Picks the kernels for each of the engine's operators, and queues them."""
 
-from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.errors import FallbackWarning, warn
 from qpack.loaders.operators.attention import Attend
 from qpack.loaders.operators.base import Operator
 from qpack.loaders.operators.elementwise import Argmax
@@ -15,7 +15,8 @@ from .launch.operators import launch_of
 from .matmul.matrices import top_k_kernel
 from .matmul.operators import Products, matrices_of, queue_checked
 from .matmul.workspace import Workspace
-from .runtime.device import Array2D
+from .numpy_fallback import run_in_numpy
+from .runtime.device import Array2D, NoKernelError
 from .runtime.memory import GpuMemory
 
 _COUNTER_BYTES = 4
@@ -34,8 +35,22 @@ class Dispatcher:
         self.workspace = Workspace(memory)
         self._products = Products(memory, self.workspace)
         self._router_counters = memory.block(EXACT_TOKENS * _COUNTER_BYTES, "the routers")
+        # Why some operators have run in NumPy, if any have.
+        self.fallbacks: set[str] = set()
 
     def queue(self, operator: Operator) -> None:
+        try:
+            self._launch(operator)
+        except NoKernelError as error:
+            if (cause := str(error)) not in self.fallbacks:
+                warn(
+                    f"some operators run in NumPy, slowly and outside any CUDA graph: {cause}",
+                    FallbackWarning,
+                )
+                self.fallbacks.add(cause)
+            run_in_numpy(self._memory, operator)
+
+    def _launch(self, operator: Operator) -> None:
         self.workspace.begin_operator()
         match operator:
             case Rows():
@@ -49,7 +64,7 @@ class Dispatcher:
             case Router():
                 self._router(operator)
             case Route():
-                self._tests.require(catalog.CHOOSE_EXPERTS)
+                self._tests.require_for_operator(catalog.CHOOSE_EXPERTS)
                 router.choose_experts(self._stream, self._choice(operator))
             case Argmax(logits=logits, ids=ids, largest=largest):
                 table = self._memory.table
@@ -110,8 +125,8 @@ class Dispatcher:
 
     def _choice(self, route: Route) -> router.Choice:
         if not router.can_choose(route.rule, route.logits.shape[1]):
-            raise UsageError(
-                f"on a GPU, a token can have at most {catalog.WARP} experts, from as many groups"
+            raise NoKernelError(
+                f"the router's kernel takes at most {catalog.WARP} experts, from as many groups"
             )
         table = self._memory.table
         logits, weights, ids = table(route.logits), table(route.weights), table(route.ids)

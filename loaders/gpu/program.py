@@ -60,7 +60,8 @@ class _GpuProgram:
             backend.weights.check_open()
             try:
                 self._inputs.send()
-                if self._may_capture and self._ran_without == stream.device.switched_off:
+                may_capture = self._may_capture and not backend.dispatcher.fallbacks
+                if may_capture and self._ran_without == stream.device.switched_off:
                     self._current_graph()()
                 else:
                     self._launch_graph = None

@@ -11,7 +11,7 @@ from .activations import softmax
 from .base import Floats, Operator
 from .batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
 from .elementwise import Norm
-from .memory import host_bytes
+from .number_formats import decoded, encoded
 
 # The most scores that the NumPy form holds at once.
 _SCORES_AT_ONCE = 1 << 21
@@ -61,16 +61,20 @@ class RopeStore(Operator):
         self.queries[...] = self._rotated(self.queries, self.query_norm)
         if self.keys is None:
             return
-        stored = self._rotated(self.keys, self.key_norm)
+        layer = self.cache
+        entries = np.zeros((self.batch.size, layer.heads, layer.stored_size), np.float32)
+        entries[..., : layer.key_size] = self._rotated(self.keys, self.key_norm)
         if self.values is not None:
             values = self.values if self.value_norm is None else self.value_norm.apply(self.values)
-            stored = np.concatenate([stored, values], -1)
+            entries[..., layer.value_start : layer.value_start + layer.value_size] = values
         for run in self.batch.runs:
-            for position, entry in zip(
-                self.batch.positions[run.rows], stored[run.rows], strict=True
-            ):
-                number, slot = divmod(position, PAGE_TOKENS)
-                _page(run.memory, self.cache, number)[:, slot, : entry.shape[1]] = entry
+            numbers, slots = np.divmod(self.batch.positions[run.rows], PAGE_TOKENS)
+            for number in set(numbers.tolist()):
+                is_inside = numbers == number
+                page = _read_page(run.memory, layer, number)
+                page[:, slots[is_inside]] = entries[run.rows][is_inside].swapaxes(0, 1)
+                block = run.memory.table_of(layer).pages[number]
+                block.write(encoded(page, layer.dtype), layer.offset)
 
     def _rotated(self, heads: Floats, norm: Norm | None) -> Floats:
         heads = heads if norm is None else norm.apply(heads)
@@ -111,9 +115,9 @@ class Attend(Operator):
     def _read(self, memory: CacheMemory, first: int, count: int) -> tuple[Floats, Floats]:
         """The keys and the values of these positions, shaped [head, position, size]."""
         numbers = range(first // PAGE_TOKENS, (first + count - 1) // PAGE_TOKENS + 1)
-        pages = [_page(memory, self.cache, number) for number in numbers]
+        pages = [_read_page(memory, self.cache, number) for number in numbers]
         stored = np.concatenate(pages, 1, dtype=np.float32)[:, first % PAGE_TOKENS :][:, :count]
-        values = stored if self.cache.values_are_keys else stored[..., self.cache.key_size :]
+        values = stored[..., self.cache.value_start :]
         return stored[..., : self.cache.key_size], values[..., : self.cache.value_size]
 
     def _weights(self, queries: Floats, keys: Floats, is_seen: NDArray[np.bool]) -> Floats:
@@ -129,7 +133,10 @@ class Attend(Operator):
         return softmax(np.concatenate([scores, sinks], -1))[..., :-1]
 
 
-def _page(memory: CacheMemory, layer: KvLayer, number: int) -> NDArray[Any]:
-    """A layer's part of a page, as [head, position, key and value]. Kernels have other orders."""
-    page = host_bytes(memory.table_of(layer).pages[number])[layer.offset :][: layer.page_bytes]
-    return page.view(layer.dtype).reshape(layer.heads, PAGE_TOKENS, -1)
+def _read_page(memory: CacheMemory, layer: KvLayer, number: int) -> NDArray[Any]:
+    """A layer's part of a page, as [head, position, key and value].
+
+    A GPU's kernels have the same order, so NumPy can take their place. The CPU's have their own.
+    """
+    page = memory.table_of(layer).pages[number].read(layer.offset, layer.page_bytes)
+    return decoded(page, layer.dtype).reshape(layer.heads, PAGE_TOKENS, -1)

@@ -35,10 +35,15 @@ class KvLayer:
     values_are_keys: bool = False
 
     @property
+    def value_start(self) -> int:
+        """Where the value starts among the numbers that one head stores for a position."""
+        return 0 if self.values_are_keys else round_up(self.key_size, HEAD_MULTIPLE)
+
+    @property
     def stored_size(self) -> int:
-        """The numbers that one head stores for a position."""
-        size = round_up(self.key_size, HEAD_MULTIPLE)
-        return size if self.values_are_keys else size + round_up(self.value_size, HEAD_MULTIPLE)
+        """How many numbers those are."""
+        last_size = self.key_size if self.values_are_keys else self.value_size
+        return self.value_start + round_up(last_size, HEAD_MULTIPLE)
 
     @property
     def page_bytes(self) -> int:

@@ -26,8 +26,13 @@ class Linear:
         rows = self.weight.shape[-2]
         return rows if gate is None else rows // 2
 
-    def finish(self, product: Floats, experts: Ids | int) -> Floats:
-        """Apply the scales and the bias of these experts."""
+    def apply(self, x: Floats, ids: Ids | None = None) -> Floats:
+        """With the experts `ids`, if it has any. The weight multiplies on its own device."""
+        arrays = self.weight._backend.arrays_for(None)
+        product = arrays.to_float32(
+            self.weight.matmul(arrays.from_numpy(x, "float32"), experts=ids)
+        )
+        experts = 0 if ids is None else ids
         if self.scales is not None:
             product *= np.repeat(self.scales.T[experts], self.weight.splits, -1)
         if self.bias is not None:
@@ -61,7 +66,7 @@ class Matmul(Operator):
 
     def run_in_numpy(self) -> None:
         x = self.x if self.norm is None else self.norm.apply(self.x)
-        y = apply_gate(self.gate, self.linear.finish(self.linear.weight.matmul(x), 0)) * self.scale
+        y = apply_gate(self.gate, self.linear.apply(x)) * self.scale
         self.out[...] = y if self.residual is None else y + self.residual
 
 
@@ -80,6 +85,5 @@ class RoutedMatmul(Operator):
     weights: Floats | None = None
 
     def run_in_numpy(self) -> None:
-        product = self.linear.weight.matmul(self.x, experts=self.ids)
-        y = apply_gate(self.gate, self.linear.finish(product, self.ids))
+        y = apply_gate(self.gate, self.linear.apply(self.x, self.ids))
         self.out[...] = y if self.weights is None else y * self.weights[..., None]

@@ -22,8 +22,12 @@ class Block(ABC):
     nbytes: int
 
     @abstractmethod
-    def write(self, data: NDArray[Any]) -> None:
-        """Copy a contiguous array's bytes to the start."""
+    def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        """Some of its bytes, which may be a copy. Changes to them count once they are written."""
+
+    @abstractmethod
+    def write(self, data: NDArray[Any], offset: int = 0) -> None:
+        """Copy a contiguous array's bytes into it."""
 
     @abstractmethod
     def copy_from(self, source: "Block") -> None: ...
@@ -65,11 +69,14 @@ class HostBlock(Block):
         self.address = self.bytes.ctypes.data
         self.nbytes = nbytes
 
-    def write(self, data: NDArray[Any]) -> None:
-        self.bytes[: data.nbytes] = data.reshape(-1).view(np.uint8)
+    def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        return self.bytes[offset : offset + nbytes]
+
+    def write(self, data: NDArray[Any], offset: int = 0) -> None:
+        self.bytes[offset : offset + data.nbytes] = data.reshape(-1).view(np.uint8)
 
     def copy_from(self, source: Block) -> None:
-        self.write(host_bytes(source))
+        self.write(source.read(0, source.nbytes))
 
     def clear(self) -> None:
         self.bytes[...] = 0
@@ -87,9 +94,3 @@ class HostMemory(Memory):
 
     def read(self, buffer: NDArray[Any]) -> NDArray[Any]:
         return buffer
-
-
-def host_bytes(block: Block) -> NDArray[np.uint8]:
-    """For the NumPy forms, which run only on the host's memory."""
-    assert isinstance(block, HostBlock)
-    return block.bytes

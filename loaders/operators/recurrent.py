@@ -8,8 +8,7 @@ import numpy as np
 from qpack.format_spec.base.sizes import round_up
 from .activations import Activation, activate
 from .base import Floats, Ids, Operator
-from .batch import Batch, Run
-from .memory import host_bytes
+from .batch import STATE_ITEM_BYTES, Batch, Run
 
 # The delta rule's kernels take a state's columns in slices of up to this many.
 STATE_COLUMNS = 32
@@ -36,12 +35,12 @@ class Conv(Operator):
     def run_in_numpy(self) -> None:
         taps, channels = self.weights.shape
         for run in self.batch.runs:
-            state = _states_of(run)[self.offset :][: self.state_size(taps, channels)]
+            state = _read_state(run, self.offset, self.state_size(taps, channels))
             x = self.x[run.rows]
             inputs = np.concatenate([state.reshape(-1, channels), x])
             terms = [inputs[tap : tap + len(x)] * self.weights[tap] for tap in range(taps)]
             self.out[run.rows] = activate(self.activation, np.sum(terms, 0))
-            state[...] = inputs[len(x) :].ravel()
+            _write_state(run, self.offset, inputs[len(x) :])
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +76,28 @@ class DeltaRule(Operator):
         decays = np.exp(self.a * np.logaddexp(0, self.alpha + self.dt_bias))
         shares = activate("sigmoid", self.beta)
         for run in self.batch.runs:
-            state = _states_of(run)[self.offset :][: heads * size * size]
-            state = state.reshape(heads, size, size)
+            # As the kernels have it: [head, slice of the columns, row, column in the slice].
+            stored = _read_state(run, self.offset, self.state_size(heads, size))
+            slices = stored.reshape(heads, -1, size, STATE_COLUMNS)
+            padded = np.concatenate(list(slices.swapaxes(0, 1)), -1)
+            state = padded[..., :size]
             for token in range(run.rows.start, run.rows.stop):
                 state *= decays[token, :, None, None]
                 recalled = np.einsum("hk,hkv->hv", keys[token], state)
                 change = (self.values[token] - recalled) * shares[token, :, None]
                 state += keys[token, :, :, None] * change[:, None]
                 self.out[token] = np.einsum("hk,hkv->hv", queries[token], state)
+            _write_state(run, self.offset, np.stack(np.split(padded, slices.shape[1], -1), 1))
 
     def _unit(self, heads: Floats) -> Floats:
         unit: Floats = heads / np.sqrt((heads * heads).sum(-1, keepdims=True) + self.epsilon)
         return unit[:, self.key_heads]
 
 
-def _states_of(run: Run) -> Floats:
-    return host_bytes(run.memory.states).view(np.float32)
+def _read_state(run: Run, offset: int, size: int) -> Floats:
+    state = run.memory.states.read(offset * STATE_ITEM_BYTES, size * STATE_ITEM_BYTES)
+    return state.view(np.float32)
+
+
+def _write_state(run: Run, offset: int, state: Floats) -> None:
+    run.memory.states.write(np.ascontiguousarray(state), offset * STATE_ITEM_BYTES)

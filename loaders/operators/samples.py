@@ -154,11 +154,8 @@ def attention_samples(
     """
     numbers = _Numbers()
     size = shape.key_size
-    # NumPy has no bfloat16, so its cache is not rounded.
-    is_exact = shape.dtype == "bfloat16" and isinstance(memory, HostMemory)
-    dtype = "float32" if is_exact else shape.dtype
     for window in (None, 5):
-        layer = replace(shape, heads=1, dtype=dtype, offset=0, window=window)
+        layer = replace(shape, heads=1, offset=0, window=window)
         memories = [CacheMemory(memory) for _ in range(2)]
         for caches, pages in zip(memories, (2, 1), strict=True):
             for number in range(pages):

@@ -3,9 +3,6 @@
 vLLM's own check of the key covers a few prefixes, and leaves out routes that generate.
 """
 
-# Starlette comes with vLLM, so it is not in the development environment either.
-# mypy: disable-error-code="import-not-found"
-
 import ipaddress
 import socket
 from typing import Any

@@ -8,7 +8,7 @@ from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.format_spec.base.errors import DeviceError, FallbackWarning, warn
 from qpack.loaders.core.cache_folder import cache_folder, replace_file
 from qpack.loaders.gpu.catalog import Kernel
-from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.gpu.runtime.device import Device, NoKernelError
 from .probes import find_fault
 
 _PASSED = "passed"
@@ -46,6 +46,11 @@ class SelfTests:
             raise DeviceError(
                 f"nothing is left to fall back on, on {self._device.name}: {fault}. {_ADVICE}"
             )
+
+    def require_for_operator(self, kernel: Kernel) -> None:
+        """For a kernel whose place only its operator's NumPy form can take."""
+        if fault := self.fault(kernel):
+            raise NoKernelError(f"{fault}. {_ADVICE}")
 
     def check(self, kernel: Kernel) -> str | None:
         """Run the self-test, ignoring any cached result. Returns the failure, or None."""

@@ -14,7 +14,7 @@ from qpack.format_spec.layouts.shipped import RAW, Layout
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D, Device, Stream
-from qpack.loaders.gpu.runtime.number_formats import decoded, encoded
+from qpack.loaders.operators.number_formats import decoded, encoded
 from qpack.loaders.quant.samples import random_blocks
 
 # The documented relative errors of a matmul: exact, or with weights or results rounded to 16 bits.

@@ -4,10 +4,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.catalog import SplitAttentionKernel, TiledAttentionKernel
+from qpack.loaders.gpu.runtime.device import NoKernelError
 from qpack.loaders.gpu.runtime.memory import GpuMemory
 from qpack.loaders.operators.attention import Attend
 from qpack.loaders.operators.batch import HEAD_MULTIPLE, KvLayer
@@ -27,7 +27,7 @@ _LARGEST_HEAD = 1024
 def split_kernel(attend: Attend) -> SplitAttentionKernel:
     sizes = _padded_sizes(attend.cache)
     if max(sizes) > _LARGEST_HEAD:
-        raise UsageError(f"on a GPU, attention's heads can be at most {_LARGEST_HEAD:,} wide")
+        raise NoKernelError(f"attention's kernels take heads of at most {_LARGEST_HEAD:,}")
     group = _group(attend)
     queries = ceil_div(group, ceil_div(group, _MOST_QUERIES))
     return catalog.split_attention_kernel(attend.cache.dtype, *sizes, queries)

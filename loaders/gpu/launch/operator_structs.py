@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.runtime.device import Array2D
 from qpack.loaders.gpu.runtime.memory import GpuMemory, dtype_of
-from qpack.loaders.operators.batch import HEAD_MULTIPLE, Batch, KvLayer
+from qpack.loaders.operators.batch import Batch, KvLayer
 from qpack.loaders.operators.elementwise import Norm
 from .arguments import DTYPE_CODES, MAX_SEGMENTS
 
@@ -121,6 +120,5 @@ def batch_fields(memory: GpuMemory, batch: Batch) -> tuple[int, int]:
 
 def layer_fields(layer: KvLayer) -> tuple[int, ...]:
     item_bytes = ITEM_BYTES[layer.dtype]
-    value_start = 0 if layer.values_are_keys else round_up(layer.key_size, HEAD_MULTIPLE)
-    entry = (layer.stored_size * item_bytes, value_start * item_bytes)
+    entry = (layer.stored_size * item_bytes, layer.value_start * item_bytes)
     return (layer.offset, layer.heads, layer.window or 0, *entry, DTYPE_CODES[layer.dtype])

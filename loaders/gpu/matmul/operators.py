@@ -9,18 +9,18 @@ from qpack.loaders.gpu.launch.operators import Epilogue, Launch, normalize_table
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.runtime.device import Array2D
 from qpack.loaders.gpu.runtime.memory import GpuMemory
-from qpack.loaders.gpu.runtime.number_formats import encoded
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.elementwise import Norm
 from qpack.loaders.operators.matmul import Linear, Matmul, RoutedMatmul, Rows
+from qpack.loaders.operators.number_formats import encoded
 from .experts import GpuExperts
 from .matrices import GpuMatrices
 from .workspace import Workspace
 
 
 def queue_checked(workspace: Workspace, launch: Launch) -> None:
-    """For a kernel that nothing could take the place of."""
-    self_tests(workspace.stream.device).require(launch.kernel)
+    """Raises NoKernelError, and queues nothing, if the kernel fails its self-test."""
+    self_tests(workspace.stream.device).require_for_operator(launch.kernel)
     launch.queue(workspace.stream)
 
 

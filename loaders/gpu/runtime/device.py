@@ -34,6 +34,10 @@ class CompileError(DeviceError):
     """A kernel does not compile, or the driver cannot load its code."""
 
 
+class NoKernelError(DeviceError):
+    """No kernel can run one of the engine's operators, so NumPy must. The argument says why."""
+
+
 class Allocation:
     """Device memory, which is freed by `release` or when this object is garbage-collected."""
 

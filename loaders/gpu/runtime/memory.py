@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError, QpackError
 from qpack.loaders.operators.memory import Block, Memory
+from qpack.loaders.operators.number_formats import decoded, encoded
 from .device import Allocation, Array2D, Device, Stream
-from .number_formats import decoded, encoded
 
 
 class NoRoomError(DeviceError, MemoryError):
@@ -67,8 +67,11 @@ class GpuBlock(Block):
         self.address = address
         self.nbytes = nbytes
 
-    def write(self, data: NDArray[Any]) -> None:
-        self._memory.upload(self.address, data)
+    def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        return self._memory.download(self.address + offset, nbytes)
+
+    def write(self, data: NDArray[Any], offset: int = 0) -> None:
+        self._memory.upload(self.address + offset, data)
 
     def copy_from(self, source: Block) -> None:
         with self._memory.using() as stream:
@@ -132,6 +135,10 @@ class GpuMemory(Memory):
         self.place(array, self.block(array.nbytes, purpose))
         return array
 
+    def is_only_on_gpu(self, buffer: NDArray[Any]) -> bool:
+        """Whether it is a view of one from `array`. The host has the numbers of any other."""
+        return not buffer.flags.writeable and id(_owner_of(buffer)) in self._places
+
     def place(self, array: NDArray[Any], block: Block, offset: int = 0) -> None:
         """From now on this array, which owns its numbers, and its views mean bytes of the block."""
         self._places[id(array)] = block, block.address + offset
@@ -140,9 +147,7 @@ class GpuMemory(Memory):
     def address(self, buffer: NDArray[Any] | None) -> int:
         if buffer is None:
             return 0
-        owner = buffer
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
+        owner = _owner_of(buffer)
         if id(owner) not in self._places:
             block = self.empty_block(owner.nbytes, "a small tensor")
             block.write(owner.ravel("K"))
@@ -163,18 +168,26 @@ class GpuMemory(Memory):
         with self.using() as stream:
             stream.device.upload(stream.handle, address, data.reshape(-1).view(np.uint8))
 
+    def download(self, address: int, nbytes: int) -> Bytes:
+        with self.using() as stream:
+            return stream.device.download(stream.handle, address, nbytes)
+
     def write(self, buffer: NDArray[Any], values: NDArray[Any]) -> None:
         self.upload(self.address(buffer), encoded(values, dtype_of(buffer)))
 
     def read(self, buffer: NDArray[Any]) -> NDArray[Any]:
-        with self.using() as stream:
-            data = stream.device.download(stream.handle, self.address(buffer), buffer.nbytes)
-        return _numbers(data, buffer)
+        return _numbers(self.download(self.address(buffer), buffer.nbytes), buffer)
 
     def read_later(self, buffer: NDArray[Any]) -> Callable[[], NDArray[Any]]:
         with self.using() as stream:
             wait = stream.device.download_later(stream.handle, self.address(buffer), buffer.nbytes)
         return lambda: _numbers(wait(), buffer)
+
+
+def _owner_of(buffer: NDArray[Any]) -> NDArray[Any]:
+    while isinstance(buffer.base, np.ndarray):
+        buffer = buffer.base
+    return buffer
 
 
 def _numbers(data: Bytes, buffer: NDArray[Any]) -> NDArray[Any]:

@@ -8,10 +8,10 @@ import torch
 import qpack
 from qpack.hf import from_pretrained
 from tests.loaders.decoding.test_generate import greedy
+from tests.support.files.nvfp4 import IN_NVFP4, LAYERS, in_nvfp4
 from tests.support.language_models import logits_of
 from tests.support.llama_cpp import Tiny, open_llm, run_llama_cpp
 from tests.support.models import Blocks
-from tests.support.nvfp4 import IN_NVFP4, LAYERS, in_nvfp4
 from tests.support.products import relative_error
 
 pytestmark = pytest.mark.torch

@@ -11,6 +11,7 @@ import torch
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.cpu import free_memory
+from qpack.loaders.decoding.prompts import shared_length
 from qpack.loaders.engine.engine import Feed
 from qpack.loaders.operators.batch import PAGE_TOKENS
 from tests.support.cpu import worst_error
@@ -80,7 +81,7 @@ def test_sequences_that_share_steps(name):
 
 def continue_with(engine, sequence, ids):
     """The last logits of `ids`, from whatever the sequence can keep of them."""
-    shared = len(os.path.commonprefix([sequence.tokens, ids[:-1]]))
+    shared = shared_length(sequence.tokens, ids[:-1])
     kept = sequence.trim(shared)
     assert sequence.tokens == ids[:kept]
     return engine.logits([Feed(sequence, ids[kept:])]), kept

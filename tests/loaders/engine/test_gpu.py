@@ -1,6 +1,7 @@
 """Batches, chunks, trimming and greedy decoding on a GPU, against fresh runs on the CPU."""
 
 import gc
+import re
 from functools import partial
 
 import numpy as np
@@ -15,9 +16,9 @@ from qpack.loaders.operators.batch import PAGE_TOKENS
 from tests import standin
 from tests.support.cpu import worst_error
 from tests.support.engines import all_logits, logits_in_chunks, open_engine
+from tests.support.files.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.language_models import FIXTURE, write_model
 from tests.support.llama_cpp import Tiny
-from tests.support.nvfp4 import IN_NVFP4, in_nvfp4
 from tools.counts import launches
 from .test_batches import continue_with, text
 
@@ -184,6 +185,37 @@ def test_a_simpler_kernel_takes_over_after_a_failed_self_test(
         found = logits_in_chunks(engine, text(18), [17])
     assert worst_error(found, all_logits(reference, text(18))[-2:]) < TOLERANCES["float16"]
     assert not any(name.startswith(kind) for name in gpu.launched)
+
+
+@pytest.mark.parametrize(
+    "name, dtype, kinds",
+    [
+        ("other/qwen3_next", "float32", {"conv", "delta_rule", "pointwise", "choose_experts"}),
+        ("other/qwen3_next", "float16", {"normalize", "sum_experts", "keep_rows"}),
+        ("other/deepseek_v3", "float32", {"rope_store"}),
+        ("other/llama", "bfloat16", {"split_attention"}),
+        ("granitemoe", "float32", {"epilogue"}),
+    ],
+)
+def test_numpy_takes_the_place_of_a_kernel_that_has_no_simpler_one(
+    gpu, monkeypatch, name, dtype, kinds
+):
+    """The kernels have filled the caches before they fail, so NumPy must share their layouts."""
+    engine, reference = on_both(Tiny(name).path("F32"), dtype=dtype)
+    ids = text(8)
+    sequence = engine.new_sequence()
+    engine.logits([Feed(sequence, ids[:3])])
+    tests = self_test.self_tests(gpu.device)
+    fault = tests.fault
+    failing = {*kinds, "route_tokens"}
+    with monkeypatch.context() as patch, pytest.warns(qpack.FallbackWarning) as caught:
+        patch.setattr(tests, "fault", lambda k: f"bad {k.kind}" if k.kind in failing else fault(k))
+        found = [engine.logits([Feed(sequence, some)]) for some in (ids[3:5], ids[5:6], ids[6:7])]
+    found.append(engine.logits([Feed(sequence, ids[7:])]))
+    assert worst_error(np.concatenate(found), all_logits(reference, ids)[4:]) < TOLERANCES[dtype]
+    said = [str(warning.message) for warning in caught if "NumPy" in str(warning.message)]
+    assert {re.search(r"bad (\w+)", message)[1] for message in said} == kinds
+    assert not engine.backend.has_graph
 
 
 def test_a_cache_that_has_no_room_to_grow_is_refused_and_stays_right(interpreter):

@@ -14,6 +14,7 @@ from qpack.loaders.models.header import Header
 from qpack.loaders.models.inventory import match_tensors
 from tests import standin
 from tests.loaders.architectures.test_variations import split_qkv
+from tests.support.files.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.gpus import cuda_device
 from tests.support.language_models import (
     FIXTURE,
@@ -25,7 +26,6 @@ from tests.support.language_models import (
 )
 from tests.support.llama_cpp import Tiny
 from tests.support.models import random_blocks, write_gguf
-from tests.support.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 from tests.support.two_ranks import X, continuation, input_gradient, own_projection, torchrun
 
