@@ -66,6 +66,11 @@ def diagnose(
         findings, gpu = _check_gpu(index, every_kernel, announce)
         if device == "auto" and _would_be_taken(gpu):
             device = "cuda"
+            # The commands run without torch, so only the gate for a GPU insists on one that fits.
+            findings = [
+                _as_advice(finding) if finding.subject == "torch" else finding
+                for finding in findings
+            ]
         elif device == "auto":
             device = "cpu"
             has_card = gpu is not None or bool(install.list_cards())

@@ -92,13 +92,11 @@ def test_a_gpu_that_auto_would_not_take_only_gets_advice(machine):
     assert machine.device == "cpu" and f"pip install {install.PACKAGES[13]}" in machine.text
 
 
-@pytest.mark.parametrize(
-    "torch, device, status", [(None, "cuda", 0), ("12.8", "cuda", 1), ("cpu", "cuda", 1)]
-)
-def test_auto_judges_a_gpu_that_it_would_take(machine, working, torch, device, status):
+@pytest.mark.parametrize("torch", [None, "12.8", "cpu"])
+def test_auto_judges_a_gpu_that_it_would_take_whatever_the_torch(machine, working, torch):
     working()
-    machine(H100, 13, torch, status=status, device="auto")
-    assert machine.device == device
+    assert not machine(H100, 13, torch, status=0, device="auto")
+    assert machine.device == "cuda"
 
 
 def test_naming_a_gpu_asks_for_it(no_gpu):
