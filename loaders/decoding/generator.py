@@ -13,7 +13,7 @@ from transformers import DynamicCache, DynamicLayer
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import Progress
 from qpack.loaders.core.arrays import describe
-from qpack.loaders.hf.finite_logits import not_finite
+from qpack.loaders.hf.finite_logits import not_finite_in
 from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from qpack.loaders.operators.base import Floats
@@ -179,7 +179,7 @@ class _CachedText:
         logits = outputs.logits[0, -1].to("cpu", torch.float32, copy=True)
         # NaN wins a maximum. Minus infinity is how a hook bars a token.
         if not logits.max().isfinite():
-            raise not_finite(self._model)
+            raise not_finite_in(self._model)
         scores: Floats = logits.numpy()
         return scores
 

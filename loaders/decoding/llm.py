@@ -13,7 +13,7 @@ from qpack.loaders.core.report import Report
 from qpack.loaders.load import with_cpu_fallback
 from qpack.loaders.models.config import sampling_defaults, suppressed_ids
 from qpack.loaders.operators.base import Floats
-from .failures import explaining_memory_errors
+from .memory_errors import explaining_memory_errors
 from .model_file import ModelFile
 from .prompts import Messages, Prompt, as_token_ids, check_ids, encode_text
 from .reply import Reply

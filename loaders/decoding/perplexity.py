@@ -17,10 +17,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from qpack.format_spec.base.errors import os_errors
 from qpack.format_spec.base.workers import Progress
+from qpack.loaders.engine.not_finite import NotFiniteError
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.long_text import tokenize_in_pieces
 from qpack.loaders.operators.base import Floats
-from .failures import NotFiniteError
 from .runner import Runner
 
 _LOGITS_AT_ONCE = 1 << 23

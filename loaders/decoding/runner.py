@@ -17,7 +17,6 @@ from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.install import list_cards
 from qpack.loaders.models.config import warn_of_ignored_keys
 from qpack.loaders.operators.base import Floats
-from .failures import not_finite
 from .model_file import ModelFile
 from .text_generator import Request
 from .token_loop import TokenLoop
@@ -66,7 +65,7 @@ class Runner:
         """Raises unless they are finite."""
         logits = self.engine.output_layer.logits(hidden)
         if not np.isfinite(logits).all():
-            raise not_finite(self.weights, self.dtype)
+            raise self.engine.not_finite()
         return logits
 
     def load_output_layer(self, cleanup: ExitStack) -> Callable[[Floats], Floats]:

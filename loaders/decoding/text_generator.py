@@ -10,7 +10,7 @@ from typing import Any
 from qpack.format_spec.base.errors import QpackError, bad_value, option, warn
 from qpack.format_spec.base.workers import Progress
 from qpack.loaders.models.tokenizer.interface import Tokenizer
-from .failures import explaining_memory_errors
+from .memory_errors import explaining_memory_errors
 from .prompts import Messages, Prompt, check_prompt, encode_prompt, warn_unless_switchable
 from .reply import Reply
 from .sampling import Sampling, choose_sampling, is_count

@@ -10,7 +10,6 @@ from qpack.format_spec.base.workers import Progress
 from qpack.loaders.engine.caches import Sequence
 from qpack.loaders.engine.engine import Engine, Feed
 from qpack.loaders.operators.base import Floats
-from .failures import not_finite
 from .prompts import UNSETTLED_TOKENS, shared_length
 from .sampling import Sampler
 from .text_generator import Request
@@ -71,7 +70,7 @@ class TokenLoop:
 
     def _refuse(self, sequence: Sequence) -> NoReturn:
         sequence.trim(0)
-        raise not_finite(self._engine.weights, self._engine.dtype)
+        raise self._engine.not_finite()
 
     def _take_sequence(self, request: Request) -> Sequence:
         if not self._keeps_cache:

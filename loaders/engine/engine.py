@@ -18,6 +18,7 @@ from qpack.loaders.operators.elementwise import Argmax, Pointwise
 from .caches import CacheLayout, Sequence
 from .decoder import Decoder, Inputs
 from .dry_run import largest_step
+from .not_finite import NotFiniteError, not_finite
 from .output_layer import OutputLayer
 from .processors import backend_for, settings_for
 from .recorder import Recorder
@@ -110,6 +111,10 @@ class Engine:
 
     def new_sequence(self) -> Sequence:
         return Sequence(self.cache_layout, self._memory)
+
+    def not_finite(self) -> NotFiniteError:
+        """The error to raise for logits of this model that are not finite."""
+        return not_finite(self.weights, self.dtype, self.cache_layout.dtype)
 
     def logits(self, feeds: Iterable[Feed], progress: Progress | None = None) -> Floats:
         """The wanted tokens' logits, in the order of the feeds. They are not checked for NaN."""

@@ -7,24 +7,16 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from qpack.format_spec.base.errors import QpackError, option
+from qpack.format_spec.base.errors import QpackError
+from qpack.loaders.core.arrays import dtype_name
+from qpack.loaders.engine.not_finite import not_finite
 from qpack.loaders.torch.overrides import Override
 from .tracing import is_being_recorded
 
 
-def not_finite(model: Any) -> QpackError:
-    """The error for this model's logits that are not finite, with its likeliest cause."""
-    vectors = (weight for weight in model.qpack.values() if len(weight.shape) == 1)
-    damaged = [
-        vector for vector in vectors if not vector.dequantize(torch.float32).isfinite().all()
-    ]
-    if damaged:
-        cause = f"tensor {damaged[0].name!r} holds NaN or infinity"
-    elif model.dtype == torch.float16:
-        cause = f"the activations may overflow float16, so try {option('dtype', 'bfloat16')}"
-    else:
-        cause = "the file's weights may be damaged"
-    return QpackError(f"the model's logits are not finite: {cause}")
+def not_finite_in(model: Any) -> QpackError:
+    dtype = dtype_name(model.dtype)
+    return not_finite(model.qpack, dtype, cache_dtype=dtype)
 
 
 def check_logits_in_generate(model: Any) -> None:
@@ -50,5 +42,5 @@ class _RequireFinite(LogitsProcessor):
         if is_being_recorded(scores):
             torch._assert_async(is_finite, "the model's logits are not finite")
         elif not is_finite:
-            raise not_finite(self._model())
+            raise not_finite_in(self._model())
         return scores
