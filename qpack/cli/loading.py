@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
-from qpack.loaders.decoding.failures import explaining_memory_errors
 from qpack.loaders.decoding.llm import LLM
+from qpack.loaders.decoding.memory_errors import explaining_memory_errors
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.runner import resolve_device
 from qpack.loaders.gpu import discovery

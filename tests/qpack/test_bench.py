@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import gguf
@@ -74,7 +75,7 @@ def clocked(interpreter, monkeypatch):
     monkeypatch.setattr(run, "time_graph", clock)
     for name, value in {"POSITIONS": (2, 90_000), "PROMPTS": (3,), "TOKENS": 1}.items():
         monkeypatch.setattr(headline, name, value)
-    monkeypatch.setattr(engine_rates, "_RUNS", 1)
+    monkeypatch.setattr(engine_rates, "measure", partial(engine_rates.measure, most_runs=1))
     moe = random_model.Shape(1, 256, hidden=256, experts=4, experts_used=2)
     monkeypatch.setattr(random_model, "QWEN3_30B_A3B", moe)
     monkeypatch.setattr(discovery, "find_device", lambda name: gpu.device)

@@ -78,9 +78,10 @@ def test_the_other_instruction_sets_compile(instructions):
         for word in zig.command
     ]
     cross = Compiler(zig.name, tuple(command), zig.program)
-    assert (
-        cross.build(catalog.matmul_source("iq4_nl/mma16", "int8"), instructions)[:4] == b"\x7fELF"
-    )
+    latent = KvLayer(1, 40, 32, "float16", values_are_keys=True)
+    matmul = catalog.matmul_source("iq4_nl/mma16", "int8")
+    for source in (matmul, catalog.operators_source(), catalog.attention_source(latent)):
+        assert cross.build(source, instructions)[:4] == b"\x7fELF"
 
 
 @pytest.mark.matrix
