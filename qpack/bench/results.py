@@ -2,8 +2,6 @@
 
 import msgspec
 
-from .tokens import GenerationResult
-
 
 class Timing(msgspec.Struct, frozen=True):
     """One implementation's call. GB/s counts its own weight bytes; `error` is relative, by norm."""
@@ -173,6 +171,25 @@ class TimedGpu(msgspec.Struct, frozen=True):
     memcpy_gb_per_second: float
     kernel_copy_gb_per_second: float
     rated_gb_per_second: float
+
+
+class DecodingSpeed(msgspec.Struct, frozen=True):
+    tokens_per_second: float
+    weight_bytes: int
+
+
+class GenerationResult(msgspec.Struct, frozen=True):
+    """Both models' speeds. `matching_tokens` counts the tokens before their outputs differ."""
+
+    file: str
+    device: str
+    paths: list[str]
+    cuda_graph: bool
+    tokens: int
+    matching_tokens: int
+    qpack: DecodingSpeed
+    fp16: DecodingSpeed
+    speedup: float
 
 
 class Result(msgspec.Struct):

@@ -8,7 +8,6 @@ from itertools import takewhile
 from pathlib import Path
 
 import gguf
-import msgspec
 import numpy as np
 
 from qpack.format_spec.base.errors import UsageError, os_errors
@@ -19,28 +18,10 @@ from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.decoding.text_generator import Request
 from qpack.loaders.engine.tensors import host_values
 from . import engine_rates
+from .results import DecodingSpeed, GenerationResult
 
 # The speed does not depend on the tokens, and fixed ids need no tokenizer.
 _PROMPT = list(range(8))
-
-
-class DecodingSpeed(msgspec.Struct, frozen=True):
-    tokens_per_second: float
-    weight_bytes: int
-
-
-class GenerationResult(msgspec.Struct, frozen=True):
-    """Both models' speeds. `matching_tokens` counts the tokens before their outputs differ."""
-
-    file: str
-    device: str
-    paths: list[str]
-    cuda_graph: bool
-    tokens: int
-    matching_tokens: int
-    qpack: DecodingSpeed
-    fp16: DecodingSpeed
-    speedup: float
 
 
 def measure_generation(path: StrPath, device: str, tokens: int) -> GenerationResult:

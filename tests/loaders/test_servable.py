@@ -6,6 +6,7 @@ import pytest
 
 import qpack
 from qpack.hf import from_pretrained
+from qpack.loaders.operators.batch import PAGE_TOKENS
 from tests.support.commands import run, run_json
 from tests.support.files import forge
 from tests.support.files.artifacts import convert
@@ -25,10 +26,13 @@ GRANITE = {"granite.logit_scale": 1.0}
     ],
 )
 def test_each_architecture_s_tensors_and_cache(tmp_path, name, settings):
+    """The engine's cache grows by pages, so the text fills a whole one."""
+    settings = settings | {"max_position_embeddings": PAGE_TOKENS}
     path = write_model(tmp_path, name, metadata=GRANITE, **settings).path
-    found = run_json("check", path, "--context", IDS.shape[1])
+    found = run_json("check", path, "--context", PAGE_TOKENS)
     assert (found["servable"], found["why_not_servable"]) == (True, "")
-    cache = from_pretrained(path, "cpu")[0](IDS[:1], use_cache=True).past_key_values
+    ids = IDS.new_ones((1, PAGE_TOKENS))
+    cache = from_pretrained(path, "cpu")[0](ids, use_cache=True).past_key_values
     items = sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
     assert found["cache_bytes"] == 2 * items
 
