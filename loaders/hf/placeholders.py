@@ -35,11 +35,6 @@ class Placeholders(nn.Module):
         values: Tensor = getattr(self, name)
         return values if any(values.stride()) else None
 
-    @property
-    def is_changed(self) -> bool:
-        """Whether an adapter may be adding to any of its parameters."""
-        return bool(self._fetched)
-
     def counted(self) -> int:
         """How many elements the placeholders add to a count of parameters."""
         return sum(self._shapes[name].numel() for name in self._fetched)

@@ -48,12 +48,6 @@ class Router(Placeholders, Quantized):
         weights, ids = self._choose(logits)
         return (ids, weights, logits) if self.gives_ids_first else (logits, weights, ids)
 
-    @property
-    def is_plain_softmax(self) -> bool:
-        """Whether the weights are just the largest probabilities, perhaps normalized."""
-        is_biased = self.e_score_correction_bias is not None
-        return not is_biased and self.choice._replace(normalizes=True) == RoutingRule(self.top_k)
-
     def extra_repr(self) -> str:
         return f"{self.top_k} of {self.qpack.shape[0]}"
 
