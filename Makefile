@@ -68,7 +68,7 @@ test-real: $(VENV)/.dev $(if $(GGUF),,real-models)
 # The real CuPy and torch on a stand-in for CUDA. With GGUF=model.gguf, that model's tests too.
 test-cuda: $(STANDIN_VENV)/.ready $(VLLM_VENV)/.ready
 	$(if $(GGUF),QPACK_TEST_GGUF="$(GGUF)") CUPY_CACHE_DIR=$(CURDIR)/.cache/cupy \
-		$(STANDIN_VENV)/bin/pytest -q $(WORKERS) -p tests.standin.plugin \
+		$(STANDIN_VENV)/bin/pytest -q $(WORKERS) -p testing.standin.plugin \
 		-m "(kernel or standin or torch) and not interpreted and not matrix"
 
 # vLLM's own wheel on a CPU.

@@ -7,7 +7,7 @@ import msgspec
 
 from qpack.format_spec.artifact.container import list_entries
 from qpack.format_spec.artifact.manifest import Target
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.workers import Progress
 from qpack.format_spec.gguf.shards import model_name, retargeted_name
 from qpack.format_spec.layouts.targets import gpus_that_run

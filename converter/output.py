@@ -7,8 +7,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from qpack.format_spec.base.errors import UsageError, option, os_errors
-from qpack.format_spec.base.input_file import InputFile, StrPath, as_path
+from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.paths import StrPath, as_path
 from .claim import claim, clear_leftovers, is_input, partial_path
 
 _WRITE_BACK_BYTES = 32 * MIB

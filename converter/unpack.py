@@ -11,7 +11,7 @@ import numpy as np
 from qpack.format_spec.artifact.manifest import Tensor
 from qpack.format_spec.base.digests import Bytes, running_digest
 from qpack.format_spec.base.errors import DamageError, os_errors
-from qpack.format_spec.base.input_file import StrPath, as_path
+from qpack.format_spec.base.paths import StrPath, as_path
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.store import Store
 from .output import Output, file_to_write, writing

@@ -12,7 +12,7 @@ import safetensors
 
 from qpack.format_spec.base.digests import running_digest
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError, UsageError
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.gguf.restored import disagreements, source_manifest
 from qpack.format_spec.store import Store

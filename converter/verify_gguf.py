@@ -9,7 +9,9 @@ import numpy as np
 
 from qpack.format_spec.artifact.manifest import Tensor
 from qpack.format_spec.artifact.scales import first_bad_scale
-from qpack.format_spec.base.input_file import InputFile, StrPath
+from qpack.format_spec.base.file_kinds import head_of
+from qpack.format_spec.base.input_file import InputFile
+from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode
 from qpack.format_spec.store import Store
@@ -20,7 +22,7 @@ _BYTES_HASHED_AT_ONCE = 1 << 22
 def starts_as_gguf(path: StrPath) -> bool:
     """Whether the file has the magic and a version that qpack reads, so that faults are damage."""
     with closing(InputFile(path)) as file:
-        return file.head[:8] in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0")
+        return head_of(file)[:8] in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0")
 
 
 def tensors_not_finite(store: Store, progress: Progress | None) -> list[str]:

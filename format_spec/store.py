@@ -19,7 +19,9 @@ from .artifact.scales import ALLOW_NONFINITE, ScaleSearch, ScaleWatch
 from .artifact.transforms import Tiling, trace
 from .base.digests import Bytes
 from .base.errors import DamageError, FormatError, UsageError
-from .base.input_file import InputFile, StrPath, as_path
+from .base.file_kinds import is_artifact
+from .base.input_file import InputFile
+from .base.paths import StrPath, as_path
 from .base.sizes import ceil_div
 from .gguf.shards import open_gguf
 from .gguf.source_search import open_sources
@@ -48,7 +50,7 @@ class Store:
         with ExitStack() as unless_opened:
             unless_opened.callback(self.close)
             self._file = self._open(self.path)
-            if self._file.is_artifact:
+            if is_artifact(self._file):
                 self._container = read_container(self._file)
                 self.manifest: Manifest = self._container.manifest
                 self._sources: list[InputFile] = []

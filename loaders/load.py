@@ -19,7 +19,7 @@ from qpack.format_spec.base.errors import (
     warn,
 )
 from qpack.format_spec.base.globs import as_globs, first_matches
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.sizes import parse_size
 from qpack.format_spec.base.workers import Progress
 from qpack.format_spec.gguf.metadata import Metadata

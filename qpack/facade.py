@@ -6,7 +6,7 @@ from .converter import convert as converter
 from .converter.packing import Options
 from .format_spec.base.errors import UsageError
 from .format_spec.base.globs import as_globs
-from .format_spec.base.input_file import StrPath
+from .format_spec.base.paths import StrPath
 from .format_spec.base.sizes import parse_size
 from .format_spec.base.workers import Progress
 from .format_spec.layouts.targets import DEFAULT_ARCH

@@ -10,11 +10,11 @@ import pytest
 
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.gpu import discovery
-from . import standin
-from .ptx import nvrtc
-from .support.gpus import Gpu, cuda_device, default_device
+from testing import standin
+from testing.gpus import Gpu, cuda_device, default_device
+from testing.interpreted_device import InterpretedDevice
+from testing.ptx import nvrtc
 from .support.inputs import LLAMA_CPP_PROGRAMS
-from .support.interpreted_device import InterpretedDevice
 
 CPU_KERNELS = Path(__file__).parents[1] / ".cache" / "cpu-kernels"
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from qpack.format_spec.layouts.targets import BFLOAT16_ARCH
 from qpack.loaders.gpu.catalog import WARP, Kernel
 from qpack.loaders.gpu.runtime.device import Device, Stream
-from tests.support.gpus import real_gpu
+from testing.gpus import real_gpu
 
 _THREADS = 8 * WARP
 _MMA = """asm("mma.sync.aligned.m16n8k16.row.col.f32.HALF.HALF.f32 "

@@ -1,4 +1,4 @@
-"""An open input file, read by position from any thread, and recognised by its content."""
+"""An open input file, read by position from any thread."""
 
 import os
 import stat
@@ -6,32 +6,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
 
-from .errors import DamageError, FormatError, QpackError, UsageError, os_errors
+from .errors import DamageError, FormatError, QpackError, os_errors
+from .paths import StrPath
 
-StrPath: TypeAlias = str | os.PathLike[str]
-
-_HEAD_BYTES = 256
 _SIGNS_OF_CHANGE = ("st_size", "st_mtime_ns", "st_ctime_ns")
-# Either mark is enough, so that an artifact with one damaged byte is still recognised.
-_ARTIFACT_MARKS = (b'{"__metadata__":{"qpack.digest":"', b'","qpack.manifest":"')
 
 # Keeps a file open while its descriptor is copied. No child may inherit it from a busy thread.
 _CLOSING = threading.RLock()
 os.register_at_fork(
     before=_CLOSING.acquire, after_in_parent=_CLOSING.release, after_in_child=_CLOSING.release
 )
-
-
-def as_path(given: object, what: str) -> Path:
-    try:
-        encoded = os.fsencode(given)  # type: ignore[arg-type]
-    except (TypeError, UnicodeEncodeError):
-        raise UsageError(f"{what} must be a path, not {given!r}") from None
-    if b"\0" in encoded:
-        raise UsageError(f"{what} is {given!r}, but no path can hold a NUL")
-    return Path(os.fsdecode(encoded))
 
 
 class InputFile:
@@ -100,39 +85,3 @@ class InputFile:
         now = self.status()
         if any(getattr(now, key) != getattr(self.opened, key) for key in _SIGNS_OF_CHANGE):
             raise DamageError(f"{self.path} changed while it was being read; try again")
-
-    @property
-    def head(self) -> bytes:
-        return self.read(0, min(self.size, _HEAD_BYTES))
-
-    @property
-    def is_artifact(self) -> bool:
-        head = self.head
-        return not head.startswith(b"GGUF") and any(mark in head for mark in _ARTIFACT_MARKS)
-
-    def describe_foreign(self) -> str:
-        """Why a file without GGUF's magic is refused, and what to do about it."""
-        head = self.head
-        if not head:
-            return "the file is empty; download or copy it again"
-        if b"GGUF".startswith(head):
-            return f"truncated: {self.size} bytes found, at least 24 needed; download it again"
-        return f"not a GGUF file{self._guess_format(head)}"
-
-    def _guess_format(self, head: bytes) -> str:
-        text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-        if self.is_artifact:
-            return ": it is a qpack artifact; `qpack unpack` gives back its GGUF"
-        if text.startswith(b"version https://git-lfs"):
-            return ": it is a Git LFS pointer; run `git lfs pull` to fetch the model"
-        if text.startswith((b"<!doctype html", b"<html", b"<head", b"<!--")):
-            return (
-                ": it is an HTML page; download the model by its direct link, signed in if need be"
-            )
-        if head.startswith((b"lmgg", b"fmgg", b"tjgg")):
-            return ": it is in the older GGML format; use llama.cpp's convert_llama_ggml_to_gguf.py"
-        if head[8:10] == b'{"':
-            return ": it looks like safetensors; use llama.cpp's convert_hf_to_gguf.py"
-        if head.startswith((b"PK\3\4", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
-            return ": it is an archive or a PyTorch checkpoint; extract or convert it first"
-        return f": it starts with {head[:4]!r}, not b'GGUF'"

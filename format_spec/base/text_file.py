@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .errors import UsageError, os_errors
-from .input_file import StrPath
+from .paths import StrPath
 
 
 def read_text(path: StrPath, characters: int = 1 << 16) -> Iterator[str]:

@@ -11,6 +11,7 @@ from qpack.format_spec.artifact.manifest import AS_IS, MetadataEntry, Tensor, cu
 from qpack.format_spec.artifact.transforms import raw_chunk_unit
 from qpack.format_spec.base.digests import digest
 from qpack.format_spec.base.errors import FormatError, warn
+from qpack.format_spec.base.file_kinds import describe_foreign, head_of
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.base.sizes import round_up
 from qpack.format_spec.layouts.ggml_types import type_by_id
@@ -34,8 +35,8 @@ class GgufFile:
 
 def read_gguf(file: InputFile) -> GgufFile:
     try:
-        if not file.head.startswith(b"GGUF"):
-            raise FormatError(file.describe_foreign())
+        if not head_of(file).startswith(b"GGUF"):
+            raise FormatError(describe_foreign(file))
         parsed = describe_header(walk_header(file), file.size)
     except FormatError as error:
         raise FormatError(f"{file.path}: {error}") from None

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, Self
 
 from qpack.format_spec.base.errors import UsageError
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.workers import Progress, in_background
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.core.report import Report
 from qpack.loaders.load import with_cpu_fallback
-from qpack.loaders.models.config import sampling_defaults, suppressed_ids
+from qpack.loaders.models.generation_keys import sampling_defaults, suppressed_ids
 from qpack.loaders.operators.base import Floats
 from .memory_errors import explaining_memory_errors
 from .model_file import ModelFile
@@ -148,7 +148,7 @@ class LLM(TextGenerator):
 def _read_settings(file: ModelFile) -> GenerationSettings:
     tokenizer = file.tokenizer
     vocabulary = file.config.vocabulary
-    eos = file.facts.settings["eos_token_id"]
+    eos = file.hparams.settings["eos_token_id"]
     return GenerationSettings(
         tokenizer=tokenizer,
         vocabulary=vocabulary,

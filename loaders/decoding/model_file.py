@@ -3,10 +3,10 @@
 import copy
 from functools import cached_property
 
-from qpack.format_spec.base.input_file import StrPath
-from qpack.loaders.models.config import read_facts
+from qpack.format_spec.base.paths import StrPath
 from qpack.loaders.models.describe import describe_model
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.read_hparams import read_hparams
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.opening import open_tokenizer
 from qpack.loaders.models.tokenizer.rendering import chat_template_of
@@ -27,8 +27,8 @@ class ModelFile:
     ) -> None:
         path, self.source = locate(path, source)
         self.header = Header.read(path, self.source)
-        self.facts = read_facts(self.header)
-        self.config = describe_model(self.facts)
+        self.hparams = read_hparams(self.header)
+        self.config = describe_model(self.hparams)
         self._chat_template = chat_template
         self._is_chat = is_chat
         # This may be a download, which Ctrl-C could not end in another thread.
@@ -41,7 +41,7 @@ class ModelFile:
         if self._chat_template is not None:
             tokenizer = copy.copy(tokenizer)
             tokenizer.chat_template = fit_template(
-                self._chat_template, tokenizer, self.facts.settings
+                self._chat_template, tokenizer, self.hparams.settings
             )
         if self._is_chat:
             chat_template_of(tokenizer)

@@ -15,7 +15,7 @@ from qpack.loaders.engine.processors import backend_for
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.install import list_cards
-from qpack.loaders.models.config import warn_of_ignored_keys
+from qpack.loaders.models.unsupported_keys import warn_of_ignored_keys
 from qpack.loaders.operators.base import Floats
 from .model_file import ModelFile
 from .text_generator import Request
@@ -42,7 +42,7 @@ class Runner:
         if device == "cpu" and asked not in (None, "float32"):
             ignored = option("dtype", asked)
             notify(f"{ignored} changes nothing on the CPU, where qpack computes in float32")
-        warn_of_ignored_keys(file.facts)
+        warn_of_ignored_keys(file.hparams)
         self._file = file
         self._options = options | {"device": device, "source": file.source}
         self.engine = Engine(file.header, file.config, context, dtype=asked, **self._options)

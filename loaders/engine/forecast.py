@@ -15,9 +15,9 @@ from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement
 from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading.upload import RingSize
 from qpack.loaders.gpu.matmul import gemm
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.describe import describe_model
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.read_hparams import read_hparams
 from .processors import StepSettings, cpu_settings, gpu_settings
 from .run_sizes import RunSizes
 
@@ -148,7 +148,7 @@ def _parts_and_sizes(
 ) -> tuple[list[Part], RunSizes | None]:
     try:
         header = Header.of(store, str(store.path))
-        config = describe_model(read_facts(header))
+        config = describe_model(read_hparams(header))
         sizes = RunSizes(store, header, config, settings_of(header))
         # A file's vision and audio tensors are not loaded.
         names = {header.stored_names.get(name, name) for name in config.tensors}

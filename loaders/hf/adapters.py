@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from qpack.format_spec.base.errors import QpackError
-from qpack.loaders.models.inventory import Source
+from qpack.loaders.models.tensor_map import Source
 from qpack.loaders.torch.modules import Embedding, NoValues, Quantized
 from qpack.loaders.torch.overrides import Override
 from .dense_copies import DenseCopies, dense_copy, is_stored_otherwise

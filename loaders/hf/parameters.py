@@ -10,7 +10,7 @@ from qpack.loaders.core.parts import Slice
 from qpack.loaders.core.weight import FusedWeight, Weight, fuse_as
 from qpack.loaders.load import load_slices
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import Source, bias_of, scale_of
+from qpack.loaders.models.tensor_map import Source, bias_of, scale_of
 from qpack.loaders.torch.scaled import LoadedMatrix
 
 

@@ -10,21 +10,18 @@ import torch.distributed as dist
 import transformers
 
 from qpack.format_spec.base.errors import UsageError
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.engine import processors
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.load import with_cpu_fallback
 from qpack.loaders.models.architectures import architecture_of
-from qpack.loaders.models.config import (
-    read_facts,
-    sampling_defaults,
-    suppressed_ids,
-    warn_of_ignored_keys,
-)
+from qpack.loaders.models.generation_keys import sampling_defaults, suppressed_ids
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import match_tensors
+from qpack.loaders.models.read_hparams import read_hparams
+from qpack.loaders.models.tensor_map import match_tensors
+from qpack.loaders.models.unsupported_keys import warn_of_ignored_keys
 from qpack.loaders.sources import locate
 from qpack.loaders.torch.modules import check_torch_reaches, float_dtype
 from qpack.loaders.torch.parallel import checked_group
@@ -119,13 +116,13 @@ class OpenedModel:
 
 
 def read_config(header: Header) -> Any:
-    facts = read_facts(header)
-    warn_of_ignored_keys(facts)
+    hparams = read_hparams(header)
+    warn_of_ignored_keys(hparams)
     with _USING_TRANSFORMERS:
         kind = getattr(transformers, architecture_of(header).model_class).config_class
     # Some classes require a hidden size divisible by the head count, even when given `head_dim`.
-    width, heads = facts["hidden_size"], facts["num_attention_heads"]
-    config = kind(**facts.settings | {"hidden_size": round_up(width, heads)})
+    width, heads = hparams["hidden_size"], hparams["num_attention_heads"]
+    config = kind(**hparams.settings | {"hidden_size": round_up(width, heads)})
     config.hidden_size = width
     return config
 
@@ -145,8 +142,8 @@ def build_model(
         check_torch_reaches(gpu.label)
     if dtype is None or dtype == "auto":
         dtype = default_dtype(header, gpu, load_options.get("arch"))
-    architecture, facts = architecture_of(header), read_facts(header)
-    sources = match_tensors(facts)
+    architecture, hparams = architecture_of(header), read_hparams(header)
+    sources = match_tensors(hparams)
     attention = "eager" if architecture.eager_attention else None
     with _USING_TRANSFORMERS, torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
@@ -154,13 +151,13 @@ def build_model(
         )
     split = None
     if group is not None and checked_group(group).size() > 1:
-        split = Split(facts, sources, group)
+        split = Split(hparams, sources, group)
     with gpu.beside_captures() if gpu else nullcontext(), ExitStack() as unless_built:
         parameters = Parameters(header, split.sources if split else sources, device, **load_options)
         weights = parameters.loaded
         unless_built.callback(weights.close)
         fill(model, architecture, parameters)
-        if "rope_parameters" in facts.settings:
+        if "rope_parameters" in hparams.settings:
             rebuild_rotary(model.base_model, header, weights.device)
         if architecture.blocks:
             fuse_layers(model, architecture)

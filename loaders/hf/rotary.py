@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qpack.loaders.models.architectures.facts import Facts
-from qpack.loaders.models.architectures.roles import ROPE_FACTORS
+from qpack.loaders.models.architectures.hparams import Hparams
 from qpack.loaders.models.architectures.rope import SCALE
+from qpack.loaders.models.architectures.tensor_specs import ROPE_FACTORS
 from qpack.loaders.models.header import Header
 
 
@@ -54,7 +54,7 @@ def fixed_context(model: Any, tokens: int) -> Iterator[None]:
 
 def rebuild_rotary(body: Any, header: Header, device: torch.device | str) -> None:
     """Recompute RoPE's frequencies, which no file stores and the meta device left unset."""
-    rope, scale = body.config.rope_parameters, SCALE(Facts(header))
+    rope, scale = body.config.rope_parameters, SCALE(Hparams(header))
     with torch.device("cpu"):
         rotary = type(body.rotary_emb)(body.config)
         if rope.get("rope_type") == "longrope":

@@ -18,9 +18,9 @@ from qpack.format_spec.base.sizes import ceil_div
 from qpack.loaders.core.parts import Shard
 from qpack.loaders.core.weight import members_of
 from qpack.loaders.models.architectures import architecture_of
-from qpack.loaders.models.architectures.facts import Facts
+from qpack.loaders.models.architectures.hparams import Hparams
 from qpack.loaders.models.architectures.record import Block
-from qpack.loaders.models.inventory import Source, bias_of
+from qpack.loaders.models.tensor_map import Source, bias_of
 from qpack.loaders.torch.modules import frozen
 from qpack.loaders.torch.parallel import (
     ColumnParallelLinear,
@@ -36,17 +36,19 @@ class Split:
     """One rank's sharding plan. Load its `sources`, fill and fuse the model, then call `apply`."""
 
     def __init__(
-        self, facts: Facts, sources: Mapping[str, Source], group: dist.ProcessGroup
+        self, hparams: Hparams, sources: Mapping[str, Source], group: dist.ProcessGroup
     ) -> None:
-        self._header, self.sources, self._group = facts.header, dict(sources), group
+        self._header, self.sources, self._group = hparams.header, dict(sources), group
         self._rank, self._ranks = group.rank(), group.size()
         # Each sharded block's module path, the Block, and whether its output is row-parallel.
         self._blocks: list[tuple[str, Block, bool]] = []
-        record = architecture_of(facts.header)
+        record = architecture_of(hparams.header)
         if not record.splits:
-            raise UsageError(f"{facts.header.path} is a {record.name!r}, which ranks cannot share")
+            raise UsageError(
+                f"{hparams.header.path} is a {record.name!r}, which ranks cannot share"
+            )
         for block in record.blocks:
-            self._plan_block(facts, block)
+            self._plan_block(hparams, block)
         self._others = [name for name in sources if self._plan_other(name)]
 
     def apply(self, model: Any) -> None:
@@ -67,10 +69,10 @@ class Split:
                 parent, _, child = path.rpartition(".")
                 self._by_rows(model.get_submodule(parent), child, gather=True)
 
-    def _plan_block(self, facts: Facts, block: Block) -> None:
+    def _plan_block(self, hparams: Hparams, block: Block) -> None:
         """Shard a block, unless the file fuses its inputs, so a rank's rows are not contiguous."""
         layers = architecture_of(self._header).layers_path
-        paths = {index: f"{layers}.{index}.{block.name}" for index in facts.layers}
+        paths = {index: f"{layers}.{index}.{block.name}" for index in hparams.layers}
         fused = (self.sources.get(f"{path}.{block.fused}.weight") for path in paths.values())
         # A class that fuses Q, K and V itself splits them by the unsharded head counts.
         if any(one and (block.split == "heads" or len(one.tensors) == 1) for one in fused):
@@ -86,7 +88,7 @@ class Split:
             inputs = (f"{paths[index]}.{name}.weight" for name in block.inputs)
             first, *others = (name for name in inputs if name in self.sources)
             if block.split == "heads":
-                first_shard, other_shard, by_cols = self._cut_heads(facts.at(index), common)
+                first_shard, other_shard, by_cols = self._cut_heads(hparams.at(index), common)
             else:
                 first_shard = other_shard = self._rows(output.type.block_weights)
                 by_cols = True
@@ -99,7 +101,7 @@ class Split:
                 self._cut(f"{paths[index]}.{block.output}.weight", self._rows())
             self._blocks.append((paths[index], block, by_cols))
 
-    def _cut_heads(self, layer: Facts, block_weights: int) -> tuple[Shard, Shard, bool]:
+    def _cut_heads(self, layer: Hparams, block_weights: int) -> tuple[Shard, Shard, bool]:
         """The shard of Q, that of K and V, and whether the output projection can be row-parallel.
 
         For that, boundaries must fall between groups of heads and between quantization blocks. KV

@@ -5,10 +5,9 @@ from typing import Any
 
 from qpack.loaders.core.backend import RoutingRule
 from .architectures import architecture_of
-from .architectures.facts import Facts
-from .architectures.roles import ROPE_FACTORS
+from .architectures.hparams import Hparams
 from .architectures.rope import SCALE
-from .inventory import match_tensors, scale_of
+from .architectures.tensor_specs import ROPE_FACTORS
 from .model_config import (
     AttentionConfig,
     DeltaNetConfig,
@@ -19,16 +18,17 @@ from .model_config import (
     ShortConvConfig,
     Yarn,
 )
+from .tensor_map import match_tensors, scale_of
 
 
-def describe_model(facts: Facts) -> ModelConfig:
+def describe_model(hparams: Hparams) -> ModelConfig:
     """Refuses a file whose tensors do not fit its settings."""
-    record = architecture_of(facts.header)
-    settings = facts.settings
-    sources = match_tensors(facts).values()
+    record = architecture_of(hparams.header)
+    settings = hparams.settings
+    sources = match_tensors(hparams).values()
     tensors = [name for source in sources for name in source.tensors]
     tensors += [scale_of(name) for source in sources for name in source.scaled]
-    tensors += facts.header.rope_factors
+    tensors += hparams.header.rope_factors
     width = settings["hidden_size"]
     embedding_scale = settings.get("embedding_multiplier", 1.0)
     activation = record.forward.activation
@@ -38,7 +38,7 @@ def describe_model(facts: Facts) -> ModelConfig:
         vocabulary=settings["vocab_size"],
         width=width,
         context=settings["max_position_embeddings"],
-        mixers=tuple(_mixer(facts.at(layer)) for layer in facts.layers),
+        mixers=tuple(_mixer(hparams.at(layer)) for layer in hparams.layers),
         norm_epsilon=settings[
             "rms_norm_eps" if "rms_norm_eps" in settings else "layer_norm_epsilon"
         ],
@@ -65,7 +65,7 @@ def _routing(settings: dict[str, Any]) -> RoutingRule:
     )
 
 
-def _mixer(layer: Facts) -> MixerConfig:
+def _mixer(layer: Hparams) -> MixerConfig:
     kind = layer.layer_type if "layer_types" in layer.settings else "full_attention"
     if kind == "conv":
         return ShortConvConfig(taps=layer["conv_L_cache"])
@@ -82,7 +82,7 @@ def _mixer(layer: Facts) -> MixerConfig:
     return _attention(layer, kind)
 
 
-def _attention(layer: Facts, kind: str) -> AttentionConfig:
+def _attention(layer: Hparams, kind: str) -> AttentionConfig:
     forward = architecture_of(layer.header).forward
     settings = layer.settings
     parameters = settings.get("rope_parameters", {})
@@ -104,7 +104,7 @@ def _attention(layer: Facts, kind: str) -> AttentionConfig:
     )
 
 
-def _source_of_cache(layer: Facts, kind: str) -> int | None:
+def _source_of_cache(layer: Hparams, kind: str) -> int | None:
     """The last layers may read the cache of the last layer of their kind that has one."""
     with_caches = range(len(layer.layers) - layer.settings.get("num_kv_shared_layers", 0))
     if layer.layer in with_caches:
@@ -112,7 +112,7 @@ def _source_of_cache(layer: Facts, kind: str) -> int | None:
     return max(index for index in with_caches if layer["layer_types"][index] == kind)
 
 
-def _latent_attention(layer: Facts) -> LatentAttentionConfig:
+def _latent_attention(layer: Hparams) -> LatentAttentionConfig:
     parameters = layer["rope_parameters"]
     key_size = layer["qk_nope_head_dim"] + layer["qk_rope_head_dim"]
     magnitude = _yarn_magnitude(parameters, parameters.get("mscale_all_dim", 0.0))
@@ -126,7 +126,7 @@ def _latent_attention(layer: Facts) -> LatentAttentionConfig:
     )
 
 
-def _rope(layer: Facts, parameters: dict[str, Any], kind: str) -> RopeConfig:
+def _rope(layer: Hparams, parameters: dict[str, Any], kind: str) -> RopeConfig:
     scaling = parameters["rope_type"]
     # Gemma 4 keeps its last pairs still by their divisors, so the whole head counts.
     part = 1.0 if scaling == "proportional" else parameters.get("partial_rotary_factor", 1.0)

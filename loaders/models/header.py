@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from qpack.format_spec.artifact.manifest import Tensor
 from qpack.format_spec.base.errors import FormatError, printable
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.gguf.metadata import Metadata
 from qpack.format_spec.gguf.strings import Strings
 from qpack.format_spec.layouts.ggml_types import decode
@@ -56,12 +56,12 @@ class Header:
         form = translate(Metadata(store.read_gguf_header(0)), store.tensors)
         return Header(path, form, form.tensors, factors, form.stored_names, form.refusal)
 
-    def own_name(self, key: str) -> str:
+    def arch_key_name(self, key: str) -> str:
         return f"{self.get('general.architecture', str)}.{key}"
 
-    def own(self, key: str, kind: Any, default: Any = ...) -> Any:
+    def arch_key(self, key: str, kind: Any, default: Any = ...) -> Any:
         """Like `get`, for a key that starts with the architecture's name."""
-        return self.get(self.own_name(key), kind, default)
+        return self.get(self.arch_key_name(key), kind, default)
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         """A metadata value, checked against the type `kind`. With no default, it must be there."""

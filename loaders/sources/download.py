@@ -7,6 +7,7 @@ from pathlib import Path
 
 from qpack.format_spec.artifact.container import read_container
 from qpack.format_spec.base.errors import DamageError, FormatError, QpackError, UsageError, warn
+from qpack.format_spec.base.file_kinds import is_artifact
 from qpack.format_spec.base.input_file import InputFile
 from .hub_cache import CachedRepo
 from .names import SCHEME, HubName
@@ -93,6 +94,6 @@ def _fetch_if_complete(file: str, repository: Repository) -> Path:
 
 def _needed_sources(path: Path) -> list[str]:
     with suppress(DamageError, FormatError), closing(InputFile(path)) as file:
-        if file.is_artifact and (manifest := read_container(file).manifest).weightless:
+        if is_artifact(file) and (manifest := read_container(file).manifest).weightless:
             return [source.local_name for source in manifest.sources]
     return []

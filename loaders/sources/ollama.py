@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 
 from qpack.format_spec.base.errors import FormatError, QpackError, UsageError, os_errors
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from .folders import files_in
 
 SCHEME = "ollama://"

@@ -5,7 +5,7 @@ import re
 from typing import TypeVar
 
 from qpack.format_spec.base.errors import UsageError
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from . import ollama
 from .download import download
 from .folders import model_in

@@ -11,7 +11,9 @@ from posixpath import basename
 from typing import Any
 
 from qpack.format_spec.base.errors import FormatError, QpackError
-from qpack.format_spec.base.input_file import InputFile, StrPath
+from qpack.format_spec.base.file_kinds import head_of
+from qpack.format_spec.base.input_file import InputFile
+from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.gguf.header import GgufHeader, walk_header
 from qpack.format_spec.gguf.metadata import Metadata
 
@@ -58,7 +60,7 @@ def declared_kind(metadata: Mapping[str, Any]) -> str | None:
 def kind_of_file(path: StrPath) -> str | None:
     """What a GGUF is, if it is no model. Damage gives None, and is reported when it is opened."""
     with suppress(QpackError), closing(InputFile(path)) as file:
-        if file.head.startswith(b"GGUF"):
+        if head_of(file).startswith(b"GGUF"):
             return _kind(walk_header(file))
     return None
 

@@ -12,8 +12,8 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.sizes import parse_size
 from qpack.loaders.hf.pretrained import read_config
 from qpack.loaders.models.architectures import architecture_of
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.read_hparams import read_hparams
 from qpack.loaders.sources import locate
 from . import (
     NAME,
@@ -96,7 +96,7 @@ def _override(ours: dict[str, Any], theirs: Any, config: Any) -> Any:
 def _default_dtype(header: Header) -> str:
     if current_platform.is_cpu():
         # vLLM's Gated DeltaNet kernels take nothing wider.
-        is_recurrent = "linear_attention" in read_facts(header).settings.get("layer_types", ())
+        is_recurrent = "linear_attention" in read_hparams(header).settings.get("layer_types", ())
         return "bfloat16" if is_recurrent else "float32"
     would_be_float16 = torch.bfloat16 not in current_platform.supported_dtypes
     return "float32" if would_be_float16 and architecture_of(header).overflows_float16 else "auto"

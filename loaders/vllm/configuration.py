@@ -12,9 +12,10 @@ from qpack.format_spec.base.sizes import round_up
 from qpack.loaders.hf.pretrained import read_config
 from qpack.loaders.hf.tokenizer import read_tokenizer
 from qpack.loaders.models.architectures import architecture_of
-from qpack.loaders.models.architectures.facts import apply
-from qpack.loaders.models.config import read_facts, sampling_defaults
+from qpack.loaders.models.architectures.hparams import apply
+from qpack.loaders.models.generation_keys import sampling_defaults
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.read_hparams import read_hparams
 from . import NAME
 from .folder import publish
 
@@ -46,8 +47,8 @@ def publish_config(header: Header, derives_context: bool) -> tuple[str, dict[str
     config, overrides = read_config(header), {}
     config.quantization_config = {"quant_method": NAME}
     if own_class := architecture_of(header).vllm_class:
-        facts = read_facts(header)
-        config.update({name: apply(rule, facts) for name, rule in own_class.settings.items()})
+        hparams = read_hparams(header)
+        config.update({name: apply(rule, hparams) for name, rule in own_class.settings.items()})
     if (width := config.hidden_size) % config.num_attention_heads:
         # Some classes require a hidden size divisible by the head count, even with `head_dim`.
         config.hidden_size = round_up(width, config.num_attention_heads)

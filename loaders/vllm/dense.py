@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from qpack.loaders.hf.parameters import Parameters
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import Source
+from qpack.loaders.models.tensor_map import Source
 
 # vLLM's latent attention (MLA) multiplies by a dense copy of this matrix, however it is stored.
 LATENT_EXPANSION = "kv_b_proj"

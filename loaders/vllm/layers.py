@@ -14,7 +14,7 @@ from qpack.loaders.core.parts import Cut, Shard, Slice
 from qpack.loaders.hf.parameters import Parameters
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import Permutation, Source
+from qpack.loaders.models.tensor_map import Permutation, Source
 from qpack.loaders.torch.modules import Embedding
 from qpack.loaders.torch.scaled import experts_of
 from .rank_linear import Places, RankLinear, ScatteredColumns, as_ranges, in_file

@@ -12,9 +12,9 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from qpack.loaders.hf.parameters import Parameters
 from qpack.loaders.models.architectures import architecture_of
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import Source, match_tensors
+from qpack.loaders.models.read_hparams import read_hparams
+from qpack.loaders.models.tensor_map import Source, match_tensors
 from qpack.loaders.torch.modules import Quantized
 from . import dense, layers
 from .building import build_model, set_rope
@@ -79,7 +79,7 @@ class Loader(BaseModelLoader):
 def _sources_of_stage(header: Header, model: Any) -> dict[str, Source]:
     """The file's parameters, by vLLM's names, without those of other pipeline-parallel stages."""
     absent = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, PPMissingLayer))
-    sources, own_class = match_tensors(read_facts(header)), architecture_of(header).vllm_class
+    sources, own_class = match_tensors(read_hparams(header)), architecture_of(header).vllm_class
     for old, new in own_class.renames.items() if own_class else ():
         sources = {name.replace(old, new, 1): one for name, one in sources.items()}
     return {name: one for name, one in sources.items() if not name.startswith(absent)}

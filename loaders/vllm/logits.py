@@ -13,7 +13,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
-from qpack.loaders.models.config import suppressed_ids
+from qpack.loaders.models.generation_keys import suppressed_ids
 from qpack.loaders.models.header import Header
 
 _logger = init_logger("vllm.qpack")

@@ -12,9 +12,9 @@ from qpack.format_spec.base.limits import MIB
 from qpack.loaders.engine.forecast import CONTEXT_BYTES, RESERVE_BYTES, USUAL_CONTEXT
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.engines import EXACT_TOKENS
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.server_sizes import ServerSizes
+from qpack.loaders.models.read_hparams import read_hparams
+from qpack.loaders.vllm.server_sizes import ServerSizes
 
 _logger = init_logger("vllm.qpack")
 # An allowance that no GPU has confirmed: for vLLM's CUDA graphs and attention workspace, and for
@@ -29,7 +29,7 @@ def limit_sequences(args: Any, header: Header) -> None:
     tensor_ranks, stages = args.tensor_parallel_size, args.pipeline_parallel_size
     usage = UsageContext["OPENAI_API_SERVER" if isinstance(args, AsyncEngineArgs) else "LLM_CLASS"]
     tokens, usual = (by_usage[usage] for by_usage in args.get_batch_defaults(tensor_ranks * stages))
-    sizes, share = ServerSizes(read_facts(header)), 1 / (tensor_ranks * stages)
+    sizes, share = ServerSizes(read_hparams(header)), 1 / (tensor_ranks * stages)
     weights = sum(tensor.nbytes for tensor in header.tensors.values()) * share
     total = current_platform.get_device_total_memory() * (args.gpu_memory_utilization or 1)
     room = total - CONTEXT_BYTES - _RESERVE_BYTES - weights
@@ -60,7 +60,7 @@ def room_for_quantized(header: Header, model: Any, config: Any, limit: int | Non
     torch.cuda.empty_cache()
     with gpu.active():
         free = gpu.free_bytes()
-    sizes = ServerSizes(read_facts(header), config.model_config.dtype.itemsize)
+    sizes = ServerSizes(read_hparams(header), config.model_config.dtype.itemsize)
     batch = config.scheduler_config.max_num_batched_tokens, config.scheduler_config.max_num_seqs
     if not (cache := config.cache_config.kv_cache_memory_bytes):
         context = _context(config.model_config.original_max_model_len)

@@ -9,8 +9,8 @@ from typing import Any
 
 from qpack.format_spec.base.errors import UsageError, Wording, option
 from qpack.loaders.models.architectures import architecture_of
+from qpack.loaders.models.compatibility import require_servable
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.verdict import require_servable
 from . import NAME
 
 # The `max_model_len` that asks vLLM for the longest context that fits in memory.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from qpack.loaders.core.weight import members_of
-from qpack.loaders.models.inventory import Permutation
+from qpack.loaders.models.tensor_map import Permutation
 from qpack.loaders.torch.scaled import LoadedMatrix, linear
 
 Places = NDArray[np.int64]

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 from qpack.format_spec.base.errors import UsageError, os_errors
-from qpack.format_spec.base.input_file import StrPath
+from qpack.format_spec.base.paths import StrPath
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.runner import Runner

@@ -18,7 +18,7 @@ from qpack.loaders.core.report import Report, make_report
 from qpack.loaders.engine.forecast import CpuForecast, Forecast
 from qpack.loaders.gpu.cards import card_named
 from qpack.loaders.gpu.discovery import resolve_arch
-from qpack.loaders.models.verdict import runs_in_transformers
+from qpack.loaders.models.compatibility import runs_in_transformers
 from qpack.loaders.sources import locate
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option

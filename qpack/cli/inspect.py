@@ -12,8 +12,8 @@ from qpack.format_spec.base.errors import first_and_more
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.store import Store
+from qpack.loaders.models.compatibility import runs_in_transformers, why_not_served
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.verdict import runs_in_transformers, why_not_served
 from qpack.loaders.sources import locate
 from .options import PATH, all_option, json_option, source_option
 from .output.display import (

@@ -11,7 +11,7 @@ import msgspec
 from qpack.format_spec.base.errors import QpackError, QpackWarning
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.store import Store
-from qpack.loaders.models.verdict import runs_in_transformers
+from qpack.loaders.models.compatibility import runs_in_transformers
 from qpack.loaders.sources.installed import Installed, installed_models
 from .options import json_option
 from .output.display import format_support, print_json, print_table, say

@@ -12,6 +12,7 @@ from qpack.cli import diff as command
 from qpack.converter.diff import diff
 from qpack.format_spec.base.workers import JOBS_AHEAD
 from qpack.format_spec.store import Store
+from testing.models import random_blocks
 from tests.support.commands import measure, refusal, run, run_json
 from tests.support.files import forge
 from tests.support.files.artifacts import chunks_of, convert, convert_mixed
@@ -25,7 +26,6 @@ from tests.support.files.raw_gguf import (
     value,
     write,
 )
-from tests.support.models import random_blocks
 
 
 def floats(name, values):

@@ -8,12 +8,12 @@ import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.format_spec.layouts.types import RECORDS
+from testing.models import random_blocks
+from testing.products import make_artifact
 from tests.support.commands import ROOT, refusal, run, run_json
 from tests.support.files import forge, raw_gguf
 from tests.support.files.artifacts import LAYOUT_OPTIONS, chunks_of, convert, convert_mixed
 from tests.support.language_models import write_model
-from tests.support.models import random_blocks
-from tests.support.products import make_artifact
 
 MATRICES = {
     "token_embd.weight": ("Q6_K", 50, 256),

@@ -7,9 +7,9 @@ import pytest
 
 import qpack
 from qpack.converter.output import Output
+from testing.models import random_blocks
 from tests.support.commands import run, run_json
 from tests.support.files.raw_gguf import RawTensor, build
-from tests.support.models import random_blocks
 
 ROWS, COLS, ROW_BYTES = 1_875_001, 4096, 2304
 HUGE_BYTES = ROWS * ROW_BYTES

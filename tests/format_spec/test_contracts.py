@@ -12,8 +12,8 @@ from qpack.format_spec.layouts import moves
 from qpack.format_spec.layouts.contracts import Contract, Field, Piece, Plane, bit_addresses
 from qpack.format_spec.layouts.ggml_types import decode, type_by_id, type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, find_layout, recognise
+from testing.models import random_blocks
 from tests.support.files.forge import unseen_contract
-from tests.support.models import random_blocks
 from tests.support.oracle import pack_bit_by_bit, weights_of_tile
 
 TILED = {name: layout.contract for name, layout in LAYOUTS.items() if layout.variant != RAW}

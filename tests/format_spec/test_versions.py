@@ -5,11 +5,11 @@ import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS, recognise
 from qpack.format_spec.store import Store
+from testing.models import random_blocks
 from tests.support.commands import refusal, run, run_json
 from tests.support.files import forge
 from tests.support.files.artifacts import MODE_OPTIONS, chunks_of, convert_mixed, unpacked
 from tests.support.files.raw_gguf import write_mixed
-from tests.support.models import random_blocks
 
 
 def test_a_newer_minor_version_is_read(tmp_path):

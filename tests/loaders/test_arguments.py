@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import qpack
 from qpack.format_spec.base import globs
+from testing.models import random_blocks, write_gguf
 from tests.support.files import raw_gguf
-from tests.support.models import random_blocks, write_gguf
 
 X = np.ones((2, 256), np.float32)
 

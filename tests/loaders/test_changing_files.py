@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import qpack
-from tests.support.models import forget_kernels, random_blocks, write_gguf
-from tests.support.products import make_artifact, same_bits
+from testing.models import forget_kernels, random_blocks, write_gguf
+from testing.products import make_artifact, same_bits
 
 BLOCKS = random_blocks("Q4_K", 8, 256)
 

@@ -6,9 +6,8 @@ import pytest
 import qpack
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu.launch import routes
-from tests.support.matrix import CORE, USUAL, case, layouts
-from tests.support.models import random_blocks, write_gguf
-from tests.support.products import (
+from testing.models import random_blocks, write_gguf
+from testing.products import (
     DTYPES,
     EXACT,
     ROUNDED,
@@ -18,6 +17,7 @@ from tests.support.products import (
     relative_error,
     same_bits,
 )
+from tests.support.matrix import CORE, USUAL, case, layouts
 
 
 def random_ids(tokens, chosen, experts):

@@ -16,10 +16,9 @@ from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.launch.replay import Replayer
-from tests.support.files import forge
-from tests.support.interpreted_device import InterpretedDevice
-from tests.support.models import Blocks, forget_kernels, random_blocks, write_gguf
-from tests.support.products import (
+from testing.interpreted_device import InterpretedDevice
+from testing.models import Blocks, forget_kernels, random_blocks, write_gguf
+from testing.products import (
     EXACT,
     ROUNDED,
     activations,
@@ -28,6 +27,7 @@ from tests.support.products import (
     same_bits,
     true_product,
 )
+from tests.support.files import forge
 
 TENSORS = {
     "a": random_blocks("Q4_K", 70, 512),

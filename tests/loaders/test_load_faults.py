@@ -18,11 +18,11 @@ from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Gpu
 from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading import upload
+from testing.models import Blocks, random_blocks, write_gguf
+from testing.products import make_artifact, same_bits
 from tests.support.commands import ROOT, run
 from tests.support.files import forge
 from tests.support.files.artifacts import LAYOUT_OPTIONS, MODE_OPTIONS, convert
-from tests.support.models import Blocks, random_blocks, write_gguf
-from tests.support.products import make_artifact, same_bits
 
 TENSORS = {"first": random_blocks("Q4_K", 64, 256), "second": random_blocks("Q4_K", 320, 256)}
 WEIGHT_BYTES = sum(blocks.data.nbytes for blocks in TENSORS.values())

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from qpack.loaders.sources import locate, ollama
+from testing.models import random_blocks, write_gguf
 from tests.support.commands import ROOT, refusal, run, run_json
 from tests.support.hub import local_hub
-from tests.support.models import random_blocks, write_gguf
 
 MODEL = ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"
 SHARDS = sorted((ROOT / "fixtures" / "golden").glob("split-*.gguf"))

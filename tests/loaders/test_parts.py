@@ -6,8 +6,8 @@ import pytest
 import qpack
 from qpack.format_spec.artifact import manifest
 from qpack.format_spec.store import Store
-from tests.support.models import random_blocks
-from tests.support.products import (
+from testing.models import random_blocks
+from testing.products import (
     EXACT,
     activations,
     make_artifact,

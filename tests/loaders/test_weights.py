@@ -10,8 +10,8 @@ import torch
 
 import qpack
 from qpack.loaders.gpu.matmul import matrices
-from tests.support.models import Blocks, random_blocks
-from tests.support.products import (
+from testing.models import Blocks, random_blocks
+from testing.products import (
     EXACT,
     ROUNDED,
     activations,

@@ -28,11 +28,11 @@ from qpack.loaders.gpu.launch.arguments import PRODUCT
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.runtime.device import SWITCHES
 from qpack.loaders.models.header import Header
-from tests.support.engines import open_engine
+from testing.engines import open_engine
+from testing.models import random_blocks, write_gguf
+from testing.outlines import QWEN3_30B, shrunk, write_outline
+from testing.products import EXACT, activations, make_artifact, relative_error, true_product
 from tests.support.language_models import write_model
-from tests.support.models import random_blocks, write_gguf
-from tests.support.outlines import QWEN3_30B, shrunk, write_outline
-from tests.support.products import EXACT, activations, make_artifact, relative_error, true_product
 from tests.support.tiny_architectures import tiny_file
 
 TENSORS = {

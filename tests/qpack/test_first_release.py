@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import qpack
-from tests.ptx import nvrtc
-from tests.support.products import (
+from testing.products import (
     EXACT,
     ROUNDED,
     activations,
@@ -19,6 +18,7 @@ from tests.support.products import (
     same_bits,
     true_product,
 )
+from testing.ptx import nvrtc
 
 RELEASE = "13a9d9f"
 ROOT = Path(__file__).parents[2]

@@ -3,7 +3,7 @@
 import numpy as np
 
 import qpack
-from .products import make_artifact
+from testing.products import make_artifact
 
 # The most relative error that any one token may have, for each kind of activations.
 LIMITS = {"exact": 5e-6, "int8": 2e-2}

@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import pre_tokenizers
 
-from .models import random_blocks
+from testing.models import random_blocks
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "tiny-llama-Q4_K_M.gguf"
 PROMPT = "My neighbour repairs old clocks"

@@ -12,9 +12,9 @@ import torch
 
 import qpack
 from qpack.loaders.decoding.model_file import ModelFile
+from testing.products import relative_error
 from .commands import ROOT
 from .inputs import missing
-from .products import relative_error
 from .tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 
 NAMES = [*DENSE_AND_MOE, *HYBRIDS]

@@ -15,10 +15,10 @@ import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.gpu import discovery
 from qpack.torch import ColumnParallelLinear, RowParallelLinear
-from tests import standin
-from tests.ptx import nvrtc
+from testing import standin
+from testing.interpreted_device import InterpretedDevice
+from testing.ptx import nvrtc
 from .commands import ROOT
-from .interpreted_device import InterpretedDevice
 from .language_models import FIXTURE, IDS, logits_of, paths_of
 
 X = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from qpack.format_spec.store import Store
-from qpack.loaders.models.verdict import runs_in_transformers
+from qpack.loaders.models.compatibility import runs_in_transformers
 from tests.support.inputs import LLAMA_CPP_PROGRAMS, VOCABULARIES, missing
 from tools.shapes import __main__ as shapes
 from tools.shapes.models import MODELS

@@ -15,7 +15,7 @@ from qpack.loaders.gpu.runtime.memory import GpuMemory
 from qpack.loaders.operators.attention import Attend
 from qpack.loaders.operators.batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
 from qpack.loaders.operators.memory import Block
-from tests.support.interpreted_device import InterpretedDevice
+from testing.interpreted_device import InterpretedDevice
 from .cards import recording
 
 # Query heads, KV heads and their size, in the layers that have no sliding window.

@@ -9,9 +9,9 @@ import numpy as np
 import qpack
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.checks.cache_policy import HALF_LIFE_TOKENS, Policy
-from tests.support.interpreted_device import InterpretedDevice
-from tests.support.models import random_blocks
-from tests.support.products import make_artifact
+from testing.interpreted_device import InterpretedDevice
+from testing.models import random_blocks
+from testing.products import make_artifact
 
 _EXPERTS, _CHOSEN, _SLOTS, _COLS, _TOKENS, _PROMPT = 16, 4, 4, 512, 12, 200
 

@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 from qpack.loaders.gpu.checks.self_test import SelfTests
-from tests.support.interpreted_device import InterpretedDevice
+from testing.interpreted_device import InterpretedDevice
 
 # The compute capability and the multiprocessors.
 CARDS = {"RTX 3090": (86, 82), "RTX 4090": (89, 128), "RTX 5090": (120, 170), "H100": (90, 132)}

@@ -9,7 +9,7 @@ from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, Layout
 from qpack.loaders.gpu import catalog, engines
 from qpack.loaders.gpu.catalog import MatmulKernel
 from qpack.loaders.gpu.engines import REGISTERS
-from tests.ptx.nvrtc import compile_cuda
+from testing.ptx.nvrtc import compile_cuda
 from . import occupancy, sass
 from .cards import CARDS
 

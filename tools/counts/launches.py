@@ -14,8 +14,8 @@ from qpack.bench import random_model
 from qpack.loaders.engine.engine import Engine
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.gpu import discovery
-from tests.support import outlines
-from tests.support.engines import open_engine
+from testing import outlines
+from testing.engines import open_engine
 from .cards import recording
 
 MODELS = {

@@ -11,7 +11,7 @@ from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem, step_bytes
 from qpack.loaders.gpu.matmul.choice import pipeline_groups
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
-from tests.support.interpreted_device import InterpretedDevice
+from testing.interpreted_device import InterpretedDevice
 from . import kernels, sass
 
 _ROWS, _COLS, _ARCH, _MULTIPROCESSORS = 14336, 4096, 90, 132

@@ -6,7 +6,7 @@ from unittest import mock
 from qpack.loaders.engine.engine import Feed
 from qpack.loaders.gpu.checks.self_test import SelfTests
 from qpack.loaders.operators.batch import STATE_ITEM_BYTES
-from tests.support.interpreted_device import InterpretedDevice
+from testing.interpreted_device import InterpretedDevice
 from .launches import engine_on, writer_of
 
 

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from .facts import Count, Facts, Key, NotNegative, Rule, Size, any_layer_has, has, lacks
+from .hparams import Count, Getter, Hparams, Key, NotNegative, Size, any_layer_has, has, lacks
 from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
-from .roles import (
+from .rope import LOG_MULTIPLIER, SCALE, Rope, check_sections
+from .settings import DENSE, EXPERT_WIDTH, routing
+from .tensor_specs import (
     ATTENTION,
     FIRST_NORM,
     HEAD_NORMS,
@@ -12,39 +14,37 @@ from .roles import (
     POST_ATTENTION_NORM,
     SECOND_NORM,
     SIZES,
-    Role,
+    TensorSpec,
     matrix,
     mlp,
     moe,
     norm,
     only,
 )
-from .rope import LOG_MULTIPLIER, SCALE, Rope, check_sections
-from .settings import DENSE, EXPERT_WIDTH, routing
 
 _GLM_FLASH = ((154880, 47), (154880, 48))
 
 
-def _scoring(default: Rule) -> Rule:
-    def scoring(facts: Facts) -> str:
-        number = facts.own(key := "expert_gating_func", Count, 0)
+def _scoring(default: Getter) -> Getter:
+    def scoring(hparams: Hparams) -> str:
+        number = hparams.arch_key(key := "expert_gating_func", Count, 0)
         if number > 2:
-            facts.refuse(key, f"is {number}, which is neither softmax nor sigmoid")
-        return str((default(facts), "softmax", "sigmoid")[number])
+            hparams.refuse(key, f"is {number}, which is neither softmax nor sigmoid")
+        return str((default(hparams), "softmax", "sigmoid")[number])
 
     return scoring
 
 
-def _groups_used(facts: Facts) -> int:
+def _groups_used(hparams: Hparams) -> int:
     """transformers' `topk_group`. Each group needs two experts, as its score sums its top two."""
-    if (groups := facts["n_group"]) == 1:
+    if (groups := hparams["n_group"]) == 1:
         return 1
-    each, left_over = divmod(facts["n_routed_experts"], groups)
+    each, left_over = divmod(hparams["n_routed_experts"], groups)
     if left_over or each < 2:
-        facts.refuse("expert_group_count", f"is {groups}, which makes no equal groups of experts")
-    used: int = facts.own(key := "expert_group_used_count", Size)
-    if used > groups or used * each < facts["num_experts_per_tok"]:
-        facts.refuse(key, f"is {used}, of {groups} groups of {each} experts")
+        hparams.refuse("expert_group_count", f"is {groups}, which makes no equal groups of experts")
+    used: int = hparams.arch_key(key := "expert_group_used_count", Size)
+    if used > groups or used * each < hparams["num_experts_per_tok"]:
+        hparams.refuse(key, f"is {used}, of {groups} groups of {each} experts")
     return used
 
 
@@ -59,15 +59,18 @@ _ROUTING = {
     "topk_group": _groups_used,
 }
 _FEED_FORWARD = (
-    *only(lambda f: f.layer < f["first_k_dense_replace"], *mlp()),
+    *only(lambda hparams: hparams.layer < hparams["first_k_dense_replace"], *mlp()),
     *only(
-        lambda f: f.layer >= f["first_k_dense_replace"],
+        lambda hparams: hparams.layer >= hparams["first_k_dense_replace"],
         *moe(),
-        Role("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", "experts", default=0.0),
+        TensorSpec("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", "experts", default=0.0),
         *mlp("mlp.shared_experts", "_shexp", "shared"),
     ),
 )
-_SIZES: dict[str, Rule] = {**SIZES, "shared": lambda f: f["n_shared_experts"] * f["expert_inner"]}
+_SIZES: dict[str, Getter] = {
+    **SIZES,
+    "shared": lambda hparams: hparams["n_shared_experts"] * hparams["expert_inner"],
+}
 _BLOCKS = (mlp_block(), mlp_block("mlp.shared_experts"))
 
 
@@ -79,16 +82,16 @@ def _true_width(kind: str) -> Key:
     return Key(f"attention.{kind}_length_mla", Count, Key(f"attention.{kind}_length", Size))
 
 
-def _unturned(facts: Facts) -> int:
-    size: int = _true_width("key")(facts) - facts["qk_rope_head_dim"]
+def _unturned(hparams: Hparams) -> int:
+    size: int = _true_width("key")(hparams) - hparams["qk_rope_head_dim"]
     if size < 1:
-        facts.refuse("rope.dimension_count", "leaves nothing of a head for the latent")
+        hparams.refuse("rope.dimension_count", "leaves nothing of a head for the latent")
     return size
 
 
-def _rope_and_score_scale(facts: Facts) -> dict[str, Any]:
+def _rope_and_score_scale(hparams: Hparams) -> dict[str, Any]:
     """RoPE parameters. YaRN scales all scores, and without a log multiplier also RoPE's output."""
-    rope, multiplier = Rope(("yarn",))(facts), round(10 * LOG_MULTIPLIER(facts), 6)
+    rope, multiplier = Rope(("yarn",))(hparams), round(10 * LOG_MULTIPLIER(hparams), 6)
     if rope["rope_type"] != "yarn":
         return rope
     if not multiplier:
@@ -103,9 +106,9 @@ DEEPSEEK = Architecture(
     settings={
         **DENSE,
         "head_dim": Key("rope.dimension_count", Size),
-        "num_key_value_heads": lambda f: f["num_attention_heads"],
+        "num_key_value_heads": lambda hparams: hparams["num_attention_heads"],
         "rope_parameters": _rope_and_score_scale,
-        "qk_rope_head_dim": lambda f: f["head_dim"],
+        "qk_rope_head_dim": lambda hparams: hparams["head_dim"],
         "qk_nope_head_dim": _unturned,
         "v_head_dim": _true_width("value"),
         "q_lora_rank": Key("attention.q_lora_rank", Count, None),
@@ -113,16 +116,21 @@ DEEPSEEK = Architecture(
         **_ROUTING,
         # Early GLM-4.7-Flash files omit this key, and llama.cpp recognizes them by their sizes.
         "scoring_func": _scoring(
-            lambda f: "sigmoid" if (f["vocab_size"], len(f.layers)) in _GLM_FLASH else "softmax"
+            lambda hparams: (
+                "sigmoid"
+                if (hparams["vocab_size"], len(hparams.layers)) in _GLM_FLASH
+                else "softmax"
+            )
         ),
     },
     layer=(
         FIRST_NORM,
         *only(
-            lambda f: not f["q_lora_rank"], matrix("attn_q", "self_attn.q_proj", "queries width")
+            lambda hparams: not hparams["q_lora_rank"],
+            matrix("attn_q", "self_attn.q_proj", "queries width"),
         ),
         *only(
-            lambda f: f["q_lora_rank"],
+            lambda hparams: hparams["q_lora_rank"],
             matrix("attn_q_a", "self_attn.q_a_proj", "q_lora_rank width"),
             norm("attn_q_a_norm", "self_attn.q_a_layernorm", "q_lora_rank"),
             matrix("attn_q_b", "self_attn.q_b_proj", "queries q_lora_rank"),
@@ -143,17 +151,21 @@ DEEPSEEK = Architecture(
     ),
     sizes={
         **_SIZES,
-        "heads": lambda f: f["num_attention_heads"],
-        "latent": lambda f: f["kv_lora_rank"],
-        "cached": lambda f: f["latent"] + f["qk_rope_head_dim"],
-        "queries": lambda f: f["heads"] * (f["qk_nope_head_dim"] + f["qk_rope_head_dim"]),
-        "expanded": lambda f: f["heads"] * (f["qk_nope_head_dim"] + f["v_head_dim"]),
-        "attended": lambda f: f["heads"] * f["v_head_dim"],
+        "heads": lambda hparams: hparams["num_attention_heads"],
+        "latent": lambda hparams: hparams["kv_lora_rank"],
+        "cached": lambda hparams: hparams["latent"] + hparams["qk_rope_head_dim"],
+        "queries": lambda hparams: (
+            hparams["heads"] * (hparams["qk_nope_head_dim"] + hparams["qk_rope_head_dim"])
+        ),
+        "expanded": lambda hparams: (
+            hparams["heads"] * (hparams["qk_nope_head_dim"] + hparams["v_head_dim"])
+        ),
+        "attended": lambda hparams: hparams["heads"] * hparams["v_head_dim"],
     },
     forward=Forward(interleaves_rope=True),
     fixed={
         # Any value is accepted: it is the latent's width, or in older files a head's.
-        "attention.value_length": lambda f: f.own("attention.value_length", Size),
+        "attention.value_length": lambda hparams: hparams.arch_key("attention.value_length", Size),
         "attention.temperature_scale": 0.0,
         SCALE.name: 1.0,
     },
@@ -162,9 +174,9 @@ DEEPSEEK = Architecture(
 )
 
 
-def _rope_in_sections(facts: Facts) -> dict[str, Any]:
-    check_sections(facts, is_interleaved=False)
-    return Rope(is_partial=True)(facts)
+def _rope_in_sections(hparams: Hparams) -> dict[str, Any]:
+    check_sections(hparams, is_interleaved=False)
+    return Rope(is_partial=True)(hparams)
 
 
 GLM = Architecture(
@@ -180,7 +192,7 @@ GLM = Architecture(
     },
     layer=(
         *ATTENTION,
-        *only(lambda f: f["use_qk_norm"], *HEAD_NORMS),
+        *only(lambda hparams: hparams["use_qk_norm"], *HEAD_NORMS),
         POST_ATTENTION_NORM,
         *_FEED_FORWARD,
     ),

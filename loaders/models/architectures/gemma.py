@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from .facts import Facts, Key, Length, LengthOrZero, NotNegative, Positive, Rule
+from .hparams import Getter, Hparams, Key, Length, LengthOrZero, NotNegative, Positive
 from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
-from .roles import (
+from .rope import BASE, Base, Rope
+from .settings import DENSE, sliding_layers
+from .tensor_specs import (
     ATTENTION,
     EMBEDDING,
     FINAL_NORM,
@@ -16,8 +18,6 @@ from .roles import (
     norm,
     plus_one,
 )
-from .rope import BASE, Base, Rope
-from .settings import DENSE, sliding_layers
 
 FEED_FORWARD = (
     POST_ATTENTION_NORM,
@@ -28,18 +28,18 @@ FEED_FORWARD = (
 SLIDING_BASE = Key("rope.freq_base_swa", Base, 10000.0)
 
 
-def _query_scalar(layers_of_27b: int) -> Rule:
+def _query_scalar(layers_of_27b: int) -> Getter:
     """`query_pre_attn_scalar`, which GGUF omits: the head size, except in 27B (known by depth)."""
-    return lambda f: (
-        f["hidden_size"] // f["num_attention_heads"]
-        if len(f.layers) == layers_of_27b
-        else f["head_dim"]
+    return lambda hparams: (
+        hparams["hidden_size"] // hparams["num_attention_heads"]
+        if len(hparams.layers) == layers_of_27b
+        else hparams["head_dim"]
     )
 
 
-def _two_ropes(facts: Facts) -> dict[str, Any]:
-    sliding = {"rope_type": "default", "rope_theta": SLIDING_BASE(facts)}
-    return {"full_attention": Rope(("linear",))(facts), "sliding_attention": sliding}
+def _two_ropes(hparams: Hparams) -> dict[str, Any]:
+    sliding = {"rope_type": "default", "rope_theta": SLIDING_BASE(hparams)}
+    return {"full_attention": Rope(("linear",))(hparams), "sliding_attention": sliding}
 
 
 GEMMA2 = Architecture(
@@ -57,7 +57,7 @@ GEMMA2 = Architecture(
     layer=plus_one(*ATTENTION, *FEED_FORWARD),
     top=plus_one(EMBEDDING, FINAL_NORM, *OUTPUT_LAYER),
     forward=Forward(
-        attention_scale=lambda f: f["query_pre_attn_scalar"] ** -0.5,
+        attention_scale=lambda hparams: hparams["query_pre_attn_scalar"] ** -0.5,
         scales_embedding=True,
         activation="gelu_tanh",
     ),

@@ -1,13 +1,15 @@
 """GPT-2: learned position embeddings, and Q, K and V already fused into one matrix."""
 
-from .facts import Key, NotNegative, Size
+from .hparams import Key, NotNegative, Size
 from .record import Architecture, Forward
-from .roles import OUTPUT_LAYER, SIZES, Role, Roles, biased, matrix
 from .settings import SHAPE
+from .tensor_specs import OUTPUT_LAYER, SIZES, TensorSpec, TensorSpecs, biased, matrix
 
 
-def _layer_norm(tensor: str, module: str) -> Roles:
-    return tuple(Role(f"{tensor}.{end}", f"{module}.{end}", "width") for end in ("weight", "bias"))
+def _layer_norm(tensor: str, module: str) -> TensorSpecs:
+    return tuple(
+        TensorSpec(f"{tensor}.{end}", f"{module}.{end}", "width") for end in ("weight", "bias")
+    )
 
 
 GPT2 = Architecture(
@@ -37,12 +39,16 @@ GPT2 = Architecture(
     ),
     sizes={
         **SIZES,
-        "kv_heads": lambda f: f["num_attention_heads"],
-        "inner": lambda f: f["n_inner"],
+        "kv_heads": lambda hparams: hparams["num_attention_heads"],
+        "inner": lambda hparams: hparams["n_inner"],
     },
     forward=Forward(activation="gelu_tanh", gates_feed_forward=False),
     layers_path="transformer.h",
-    fixed={"attention.key_length": lambda f: f["hidden_size"] // f["num_attention_heads"]},
+    fixed={
+        "attention.key_length": lambda hparams: (
+            hparams["hidden_size"] // hparams["num_attention_heads"]
+        )
+    },
     splits=False,
     on_vllm=False,
 )

@@ -1,10 +1,10 @@
 """gpt-oss: attention sinks, biases throughout, and experts with a clamped SwiGLU."""
 
-from .facts import Key, Length, Size
+from .hparams import Key, Length, Size
 from .record import ATTENTION_BLOCK, Architecture
-from .roles import ATTENTION, POST_ATTENTION_NORM, Role, biased, moe
 from .rope import BASE
 from .settings import DENSE, routing, sliding_layers
+from .tensor_specs import ATTENTION, POST_ATTENTION_NORM, TensorSpec, biased, moe
 
 GPT_OSS = Architecture(
     "gpt-oss",
@@ -19,7 +19,7 @@ GPT_OSS = Architecture(
     },
     layer=(
         *ATTENTION,
-        Role("attn_sinks.weight", "self_attn.sinks", "num_attention_heads"),
+        TensorSpec("attn_sinks.weight", "self_attn.sinks", "num_attention_heads"),
         POST_ATTENTION_NORM,
         *biased(*moe(router="router")),
     ),

@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
-from .facts import Key, NotNegative, Positive, Size
+from .hparams import Key, NotNegative, Positive, Size
 from .llama import LLAMA
 from .record import ATTENTION_BLOCK, Block, Forward
-from .roles import ATTENTION, SECOND_NORM, matrix, moe
 from .settings import DENSE, routing
+from .tensor_specs import ATTENTION, SECOND_NORM, matrix, moe
 
 _MULTIPLIERS = {
     "logits_scaling": Key("logit_scale", Positive),
     "residual_multiplier": Key("residual_scale", NotNegative, 1.0),
     "embedding_multiplier": Key("embedding_scale", NotNegative, 1.0),
-    "attention_multiplier": Key("attention.scale", NotNegative, lambda f: f["head_dim"] ** -0.5),
+    "attention_multiplier": Key(
+        "attention.scale", NotNegative, lambda hparams: hparams["head_dim"] ** -0.5
+    ),
 }
 GRANITE = replace(
     LLAMA,
@@ -20,7 +22,9 @@ GRANITE = replace(
     model_class="GraniteForCausalLM",
     models="Granite",
     settings={**LLAMA.settings, **_MULTIPLIERS},
-    forward=Forward(attention_scale=lambda f: f["attention_multiplier"], interleaves_rope=True),
+    forward=Forward(
+        attention_scale=lambda hparams: hparams["attention_multiplier"], interleaves_rope=True
+    ),
     # For Granite, llama.cpp uses this key to switch RoPE itself on or off.
     fixed={"rope.scaling.finetuned": True},
 )

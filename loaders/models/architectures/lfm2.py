@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from .facts import Count, Facts, Key, Size, layer_is
+from .hparams import Count, Hparams, Key, Size, layer_is
 from .record import ATTENTION_BLOCK, Architecture, Block, VllmClass
-from .roles import EMBEDDING, OUTPUT_LAYER, QKV, SIZES, Role, matrix, norm, only
 from .settings import DENSE
+from .tensor_specs import EMBEDDING, OUTPUT_LAYER, QKV, SIZES, TensorSpec, matrix, norm, only
 
 _KV_HEADS = "attention.head_count_kv"
 
 
-def _kv_heads_per_layer(facts: Facts) -> list[int]:
-    return facts.each_layer(_KV_HEADS, Count, facts["num_attention_heads"])
+def _kv_heads_per_layer(hparams: Hparams) -> list[int]:
+    return hparams.each_layer(_KV_HEADS, Count, hparams["num_attention_heads"])
 
 
 LFM2 = Architecture(
@@ -20,13 +20,13 @@ LFM2 = Architecture(
     "LFM2",
     settings={
         **DENSE,
-        "num_key_value_heads": lambda f: f.the_same(
-            _KV_HEADS, [heads for heads in _kv_heads_per_layer(f) if heads] or [1]
+        "num_key_value_heads": lambda hparams: hparams.the_same(
+            _KV_HEADS, [heads for heads in _kv_heads_per_layer(hparams) if heads] or [1]
         ),
-        "layer_types": lambda f: [
-            "full_attention" if n else "conv" for n in _kv_heads_per_layer(f)
+        "layer_types": lambda hparams: [
+            "full_attention" if n else "conv" for n in _kv_heads_per_layer(hparams)
         ],
-        "norm_eps": lambda f: f["rms_norm_eps"],
+        "norm_eps": lambda hparams: hparams["rms_norm_eps"],
         "conv_L_cache": Key("shortconv.l_cache", Size),
         "block_auto_adjust_ff_dim": False,
     },
@@ -35,7 +35,7 @@ LFM2 = Architecture(
         *only(
             layer_is("conv"),
             matrix("shortconv.in_proj", "conv.in_proj", "three_widths width"),
-            Role("shortconv.conv.weight", "conv.conv.weight", "width conv_L_cache"),
+            TensorSpec("shortconv.conv.weight", "conv.conv.weight", "width conv_L_cache"),
             matrix("shortconv.out_proj", "conv.out_proj", "width width"),
         ),
         *only(
@@ -53,8 +53,8 @@ LFM2 = Architecture(
     top=(EMBEDDING, norm("token_embd_norm", "model.embedding_norm"), *OUTPUT_LAYER),
     sizes={
         **SIZES,
-        "three_widths": lambda f: 3 * f["width"],
-        "cached": lambda f: 0 if f.layer_type == "conv" else 2 * f["keys"],
+        "three_widths": lambda hparams: 3 * hparams["width"],
+        "cached": lambda hparams: 0 if hparams.layer_type == "conv" else 2 * hparams["keys"],
     },
     fixed={"attention.sliding_window": 0},
     blocks=(
@@ -64,7 +64,7 @@ LFM2 = Architecture(
     splits=False,
     vllm_class=VllmClass(
         renames={".conv.": ".short_conv."},
-        settings=dict.fromkeys(("block_dim", "conv_dim"), lambda f: f["hidden_size"]),
+        settings=dict.fromkeys(("block_dim", "conv_dim"), lambda hparams: hparams["hidden_size"]),
     ),
 )
 RECORDS = (LFM2,)

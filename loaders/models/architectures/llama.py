@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from .facts import Facts, any_layer_has
+from .hparams import Hparams, any_layer_has
 from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
-from .roles import ATTENTION, SECOND_NORM, mlp, moe
 from .rope import LOG_MULTIPLIER, ORIGINAL_CONTEXT, Rope
 from .settings import DENSE, routing
+from .tensor_specs import ATTENTION, SECOND_NORM, mlp, moe
 
 LLAMA = Architecture(
     "llama",
@@ -30,14 +30,14 @@ MIXTRAL = replace(
 )
 
 
-def _rope_with_temperature(facts: Facts) -> dict[str, Any]:
+def _rope_with_temperature(hparams: Hparams) -> dict[str, Any]:
     """RoPE parameters with Llama 4's scaling of queries, which grows past the original context."""
-    rope = Rope()(facts)
-    if (multiplier := LOG_MULTIPLIER(facts)) and rope["rope_type"] == "yarn":
+    rope = Rope()(hparams)
+    if (multiplier := LOG_MULTIPLIER(hparams)) and rope["rope_type"] == "yarn":
         rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
     return rope | {
-        "original_max_position_embeddings": ORIGINAL_CONTEXT(facts),
-        "llama_4_scaling_beta": facts.own("attention.temperature_scale", float, 0.0),
+        "original_max_position_embeddings": ORIGINAL_CONTEXT(hparams),
+        "llama_4_scaling_beta": hparams.arch_key("attention.temperature_scale", float, 0.0),
     }
 
 
@@ -50,10 +50,10 @@ MINISTRAL = replace(
 )
 
 
-def _layers_with_rope(facts: Facts) -> list[int]:
-    if facts.is_list(key := "attention.rope_pattern"):
-        return [int(bool(turns)) for turns in facts.each_layer(key, bool | int)]
-    return [int(layer % 4 != 3) for layer in facts.layers]
+def _layers_with_rope(hparams: Hparams) -> list[int]:
+    if hparams.is_list(key := "attention.rope_pattern"):
+        return [int(bool(turns)) for turns in hparams.each_layer(key, bool | int)]
+    return [int(layer % 4 != 3) for layer in hparams.layers]
 
 
 SMOLLM3 = replace(

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from .facts import Facts
+from .hparams import Hparams
 from .record import Architecture, Block
-from .roles import (
+from .rope import ORIGINAL_CONTEXT, SCALE, Rope
+from .settings import DENSE
+from .tensor_specs import (
     EMBEDDING,
     FINAL_NORM,
     FIRST_NORM,
@@ -18,26 +20,24 @@ from .roles import (
     only,
     qkv,
 )
-from .rope import ORIGINAL_CONTEXT, SCALE, Rope
-from .settings import DENSE
 
 _FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
 
 
-def _has_factors(facts: Facts) -> bool:
-    return any(map(facts.has, _FACTORS.values()))
+def _has_factors(hparams: Hparams) -> bool:
+    return any(map(hparams.has, _FACTORS.values()))
 
 
-def _long_rope(facts: Facts) -> dict[str, Any]:
-    rope = Rope(("longrope",), is_partial=True)(facts)
-    if not _has_factors(facts):
+def _long_rope(hparams: Hparams) -> dict[str, Any]:
+    rope = Rope(("longrope",), is_partial=True)(hparams)
+    if not _has_factors(hparams):
         return rope
     return rope | {
         "rope_type": "longrope",
-        "factor": max(1.0, facts["max_position_embeddings"] / ORIGINAL_CONTEXT(facts)),
-        "original_max_position_embeddings": ORIGINAL_CONTEXT(facts),
-        "attention_factor": SCALE(facts),
-        **{name: facts.header.rope_factors.get(tensor) for name, tensor in _FACTORS.items()},
+        "factor": max(1.0, hparams["max_position_embeddings"] / ORIGINAL_CONTEXT(hparams)),
+        "original_max_position_embeddings": ORIGINAL_CONTEXT(hparams),
+        "attention_factor": SCALE(hparams),
+        **{name: hparams.header.rope_factors.get(tensor) for name, tensor in _FACTORS.items()},
     }
 
 
@@ -49,8 +49,10 @@ PHI3 = Architecture(
         **DENSE,
         "rope_parameters": _long_rope,
         # Past this length, `generate` recomputes the KV cache with the long factors.
-        "original_max_position_embeddings": lambda f: (
-            ORIGINAL_CONTEXT(f) if _has_factors(f) else f["max_position_embeddings"]
+        "original_max_position_embeddings": lambda hparams: (
+            ORIGINAL_CONTEXT(hparams)
+            if _has_factors(hparams)
+            else hparams["max_position_embeddings"]
         ),
     },
     layer=(
@@ -67,8 +69,12 @@ PHI3 = Architecture(
         *OUTPUT_LAYER,
         *only(_has_factors, *(replace(ROPE_FACTORS, tensor=name) for name in _FACTORS.values())),
     ),
-    sizes={**SIZES, "gate_up": lambda f: 2 * f["inner"]},
-    fixed={"attention.key_length": lambda f: f["hidden_size"] // f["num_attention_heads"]},
+    sizes={**SIZES, "gate_up": lambda hparams: 2 * hparams["inner"]},
+    fixed={
+        "attention.key_length": lambda hparams: (
+            hparams["hidden_size"] // hparams["num_attention_heads"]
+        )
+    },
     blocks=(
         Block("self_attn", ("qkv_proj",), "qkv_proj", "o_proj", "heads"),
         Block("mlp", ("gate_up_proj",), "gate_up_proj", "down_proj", "width", "silu"),

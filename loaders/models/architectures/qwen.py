@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from .facts import Count, Key, Size
+from .hparams import Count, Key, Size
 from .record import ATTENTION_BLOCK, Architecture, mlp_block
-from .roles import ATTENTION, HEAD_NORMS, SECOND_NORM, Role, mlp, moe
 from .settings import DENSE, EXPERT_WIDTH, routing
+from .tensor_specs import ATTENTION, HEAD_NORMS, SECOND_NORM, TensorSpec, mlp, moe
 
 ROUTING = {**routing("num_experts"), "moe_intermediate_size": EXPERT_WIDTH, "norm_topk_prob": True}
 SHARED_WIDTH = {
@@ -16,7 +16,7 @@ SHARED_WIDTH = {
 MOE_AND_SHARED = (
     *moe(),
     *mlp("mlp.shared_expert", "_shexp", "shared_expert_intermediate_size"),
-    Role("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", "width"),
+    TensorSpec("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", "width"),
 )
 
 QWEN2 = Architecture(

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from .facts import Facts, Key, Rule, Size, has, lacks, layer_is
+from .hparams import Getter, Hparams, Key, Size, has, lacks, layer_is
 from .qwen import MOE_AND_SHARED, ROUTING, SHARED_WIDTH
 from .record import ATTENTION_BLOCK, Architecture, Block, Forward, Reorder, VllmClass, mlp_block
-from .roles import (
+from .rope import Rope, check_sections
+from .settings import DENSE, EXPERT_WIDTH
+from .tensor_specs import (
     FIRST_NORM,
     HEAD_NORMS,
     OUTPUT,
@@ -14,39 +16,37 @@ from .roles import (
     QKV,
     SIZES,
     TOP,
-    Role,
-    Roles,
+    TensorSpec,
+    TensorSpecs,
     matrix,
     mlp,
     only,
     optional,
     plus_one,
 )
-from .rope import Rope, check_sections
-from .settings import DENSE, EXPERT_WIDTH
 
 _IS_LINEAR = layer_is("linear_attention")
 
 
-def _layer_types(facts: Facts) -> list[str]:
-    if facts.header.own_name(key := "attention.recurrent_layers") in facts.header.metadata:
-        recurs = facts.each_layer(key, bool | int)
+def _layer_types(hparams: Hparams) -> list[str]:
+    if hparams.header.arch_key_name(key := "attention.recurrent_layers") in hparams.header.metadata:
+        recurs = hparams.each_layer(key, bool | int)
     else:
-        period = facts.own("full_attention_interval", Size, 4)
-        recurs = [(layer + 1) % period for layer in facts.layers]
+        period = hparams.arch_key("full_attention_interval", Size, 4)
+        recurs = [(layer + 1) % period for layer in hparams.layers]
     return ["linear_attention" if one else "full_attention" for one in recurs]
 
 
-def _value_heads(facts: Facts) -> int:
-    heads: int = facts.own(key := "ssm.time_step_rank", Size)
-    if heads % (key_heads := facts["linear_num_key_heads"]):
-        facts.refuse(key, f"is {heads}: so many value heads cannot share {key_heads} key heads")
+def _value_heads(hparams: Hparams) -> int:
+    heads: int = hparams.arch_key(key := "ssm.time_step_rank", Size)
+    if heads % (key_heads := hparams["linear_num_key_heads"]):
+        hparams.refuse(key, f"is {heads}: so many value heads cannot share {key_heads} key heads")
     return heads
 
 
-def _rope_in_sections(facts: Facts) -> dict[str, Any]:
-    check_sections(facts, is_interleaved=True)
-    return Rope(is_partial=True)(facts)
+def _rope_in_sections(hparams: Hparams) -> dict[str, Any]:
+    check_sections(hparams, is_interleaved=True)
+    return Rope(is_partial=True)(hparams)
 
 
 _SETTINGS = {
@@ -59,28 +59,30 @@ _SETTINGS = {
     "linear_num_key_heads": Key("ssm.group_count", Size),
     "linear_num_value_heads": _value_heads,
 }
-_SIZES: dict[str, Rule] = {
+_SIZES: dict[str, Getter] = {
     **SIZES,
     # `q_proj` also computes an output gate for each head, which doubles its rows.
-    "queries": lambda f: 2 * f["attended"],
-    "cached": lambda f: 0 if _IS_LINEAR(f) else 2 * f["keys"],
-    "state": lambda f: f["linear_key_head_dim"],
-    "value_heads": lambda f: f["linear_num_value_heads"],
-    "linear_qk": lambda f: 2 * f["linear_num_key_heads"] * f["state"],
-    "linear_v": lambda f: f["value_heads"] * f["state"],
-    "linear_qkv": lambda f: f["linear_qk"] + f["linear_v"],
-    "linear_qkvz": lambda f: f["linear_qkv"] + f["linear_v"],
-    "linear_ba": lambda f: 2 * f["value_heads"],
+    "queries": lambda hparams: 2 * hparams["attended"],
+    "cached": lambda hparams: 0 if _IS_LINEAR(hparams) else 2 * hparams["keys"],
+    "state": lambda hparams: hparams["linear_key_head_dim"],
+    "value_heads": lambda hparams: hparams["linear_num_value_heads"],
+    "linear_qk": lambda hparams: 2 * hparams["linear_num_key_heads"] * hparams["state"],
+    "linear_v": lambda hparams: hparams["value_heads"] * hparams["state"],
+    "linear_qkv": lambda hparams: hparams["linear_qk"] + hparams["linear_v"],
+    "linear_qkvz": lambda hparams: hparams["linear_qkv"] + hparams["linear_v"],
+    "linear_ba": lambda hparams: 2 * hparams["value_heads"],
 }
 
 
-def _layer(inputs: Roles, feed_forward: Roles) -> Roles:
+def _layer(inputs: TensorSpecs, feed_forward: TensorSpecs) -> TensorSpecs:
     delta_net = (
         *inputs,
-        Role("ssm_conv1d.weight", "linear_attn.conv1d.weight", "linear_qkv linear_conv_kernel_dim"),
-        Role("ssm_dt.bias", "linear_attn.dt_bias", "value_heads"),
-        Role("ssm_a", "linear_attn.A_log", "value_heads", change="minus_exp"),
-        Role("ssm_norm.weight", "linear_attn.norm.weight", "state"),
+        TensorSpec(
+            "ssm_conv1d.weight", "linear_attn.conv1d.weight", "linear_qkv linear_conv_kernel_dim"
+        ),
+        TensorSpec("ssm_dt.bias", "linear_attn.dt_bias", "value_heads"),
+        TensorSpec("ssm_a", "linear_attn.A_log", "value_heads", change="minus_exp"),
+        TensorSpec("ssm_norm.weight", "linear_attn.norm.weight", "state"),
         matrix("ssm_out", "linear_attn.out_proj", "width linear_v"),
     )
     attention = only(layer_is("full_attention"), *QKV, OUTPUT, *HEAD_NORMS)
@@ -88,12 +90,12 @@ def _layer(inputs: Roles, feed_forward: Roles) -> Roles:
     return plus_one(FIRST_NORM, *mixers, POST_ATTENTION_NORM, *feed_forward)
 
 
-def _input(tensor: str, module: str, rows: str) -> Role:
+def _input(tensor: str, module: str, rows: str) -> TensorSpec:
     return matrix(tensor, f"linear_attn.{module}", f"{rows} width")
 
 
-def _is_merged(facts: Facts) -> bool:
-    return facts.has("attn_qkv_gate.weight") or facts.has("ssm_beta_alpha.weight")
+def _is_merged(hparams: Hparams) -> bool:
+    return hparams.has("attn_qkv_gate.weight") or hparams.has("ssm_beta_alpha.weight")
 
 
 # Newer files merge these in pairs (QKV with Z, B with A). All then fill the block's fused matrix.
@@ -110,22 +112,22 @@ _MERGED = (
     *only(lacks("ssm_beta_alpha.weight"), _B, _A),
 )
 _INPUTS = (
-    *only(lambda f: not _is_merged(f), *_APART),
-    *only(_is_merged, *(replace(role, parameter="linear_attn.in_proj.weight") for role in _MERGED)),
+    *only(lambda hparams: not _is_merged(hparams), *_APART),
+    *only(_is_merged, *(replace(spec, parameter="linear_attn.in_proj.weight") for spec in _MERGED)),
 )
 
 
-def _round_robin(size: str | None = None, after: str | None = None) -> Rule:
+def _round_robin(size: str | None = None, after: str | None = None) -> Getter:
     """The permutation of value heads: grouped by key head in transformers, round-robin in GGUF.
 
     `size` names the rows per head (default 1), and `after` the leading rows that stay in place.
     """
 
-    def order(facts: Facts) -> list[int] | None:
-        keys, heads = facts["linear_num_key_heads"], facts["value_heads"]
-        if not _IS_LINEAR(facts) or keys in (1, heads):
+    def order(hparams: Hparams) -> list[int] | None:
+        keys, heads = hparams["linear_num_key_heads"], hparams["value_heads"]
+        if not _IS_LINEAR(hparams) or keys in (1, heads):
             return None
-        each, start = facts[size] if size else 1, facts[after] if after else 0
+        each, start = hparams[size] if size else 1, hparams[after] if after else 0
         places = [head for key in range(keys) for head in range(key, heads, keys)]
         return [*range(start), *(start + head * each + i for head in places for i in range(each))]
 
@@ -148,7 +150,7 @@ QWEN3_5 = Architecture(
     top=plus_one(*TOP),
     sizes=_SIZES,
     forward=Forward(round_robin_value_heads=True),
-    fixed={"ssm.inner_size": lambda f: f["linear_v"]},
+    fixed={"ssm.inner_size": lambda hparams: hparams["linear_v"]},
     reorders=(
         Reorder("linear_attn.in_proj_qkv.weight", _round_robin("state", after="linear_qk")),
         Reorder("linear_attn.conv1d.weight", _round_robin("state", after="linear_qk")),
@@ -181,13 +183,13 @@ QWEN3_5_MOE = replace(
 )
 
 
-def _by_key_head(facts: Facts) -> list[int] | None:
+def _by_key_head(hparams: Hparams) -> list[int] | None:
     """Permutes `in_proj_qkvz`: transformers groups rows by key head, GGUF by q, k, v, z."""
-    if not _IS_LINEAR(facts) or facts.has("ssm_in.weight"):
+    if not _IS_LINEAR(hparams) or hparams.has("ssm_in.weight"):
         return None
-    keys, state = facts["linear_num_key_heads"], facts["state"]
-    values = facts["linear_v"] // keys
-    starts = (0, keys * state, facts["linear_qk"], facts["linear_qkv"])
+    keys, state = hparams["linear_num_key_heads"], hparams["state"]
+    values = hparams["linear_v"] // keys
+    starts = (0, keys * state, hparams["linear_qk"], hparams["linear_qkv"])
     parts = list(zip(starts, (state, state, values, values), strict=True))
     return [at + key * size + i for key in range(keys) for at, size in parts for i in range(size)]
 

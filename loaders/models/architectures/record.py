@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from .facts import Rule
-from .roles import SIZES, TOP, Role
+from .hparams import Getter
+from .tensor_specs import SIZES, TOP, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Reorder:
     """
 
     parameter: str
-    order: Rule
+    order: Getter
     axis: Literal["rows", "cols"] = "rows"
 
 
@@ -43,7 +43,7 @@ class Reorder:
 class VllmClass:
     """Says that vLLM runs a model on its own class named `model_class`, not on transformers'.
 
-    `renames` maps a part of a parameter's name to that class's word for it. `settings` has a rule
+    `renames` maps a part of a parameter's name to that class's word for it. `settings` has a getter
     or a constant for each setting that it reads and transformers' class does not.
     """
 
@@ -56,7 +56,7 @@ class Forward:
     """What the engine's forward pass does for an architecture, that no key or tensor tells."""
 
     # The factor of the attention scores, for a layer.
-    attention_scale: Rule = lambda layer: layer["head"] ** -0.5
+    attention_scale: Getter = lambda layer: layer["head"] ** -0.5
     # Whether RoPE's pairs are side by side (llama.cpp's NORM), and not half a head apart (NEOX).
     interleaves_rope: bool = False
     # Whether values get an RMSNorm without weights.
@@ -80,15 +80,15 @@ class Architecture:
     name: str
     model_class: str
     models: str
-    # The transformers configuration: a rule or a constant for each setting, evaluated in order.
+    # The transformers configuration: a getter or a constant for each setting, evaluated in order.
     settings: Mapping[str, Any]
     # The tensors of each layer, and those outside the layers. Shapes name settings and `sizes`.
-    layer: tuple[Role, ...]
-    top: tuple[Role, ...] = TOP
-    sizes: Mapping[str, Rule] = field(default_factory=lambda: SIZES)
+    layer: tuple[TensorSpec, ...]
+    top: tuple[TensorSpec, ...] = TOP
+    sizes: Mapping[str, Getter] = field(default_factory=lambda: SIZES)
     forward: Forward = field(default_factory=Forward)
     layers_path: str = "model.layers"
-    # GGUF keys that change the logits, each with a rule or constant for its one supported value.
+    # GGUF keys that change the logits, each with a getter or constant for its one supported value.
     fixed: Mapping[str, Any] = field(default_factory=dict)
     # For a variant: the tensor whose presence selects it over other records of the same `name`.
     chosen_by: str | None = None

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from .facts import Count, Facts, Key, Length, NotNegative, Rule, Size, any_layer_has
+from .hparams import Count, Getter, Hparams, Key, Length, NotNegative, Size, any_layer_has
 from .rope import Rope
 
 ATTENTION_BIASES = [f"attn_{part}.bias" for part in ("q", "k", "v", "qkv", "output")]
 
 
-def _head_size(facts: Facts) -> int:
-    width, heads = facts["hidden_size"], facts["num_attention_heads"]
+def _head_size(hparams: Hparams) -> int:
+    width, heads = hparams["hidden_size"], hparams["num_attention_heads"]
     if width % heads:
-        facts.header.refuse(f"its width of {width} is no multiple of its {heads} heads")
+        hparams.header.refuse(f"its width of {width} is no multiple of its {heads} heads")
     return int(width // heads)
 
 
@@ -23,7 +23,9 @@ SHAPE: dict[str, Any] = {
 }
 DENSE: dict[str, Any] = {
     **SHAPE,
-    "num_key_value_heads": Key("attention.head_count_kv", Size, lambda f: f["num_attention_heads"]),
+    "num_key_value_heads": Key(
+        "attention.head_count_kv", Size, lambda hparams: hparams["num_attention_heads"]
+    ),
     "intermediate_size": Key("feed_forward_length", Size),
     "rms_norm_eps": Key("attention.layer_norm_rms_epsilon", NotNegative),
     "attention_bias": any_layer_has(*ATTENTION_BIASES),
@@ -34,10 +36,12 @@ DENSE: dict[str, Any] = {
 def routing(count_setting: str, used_setting: str = "num_experts_per_tok") -> dict[str, Any]:
     """The total and per-token expert counts, under the names this model's configuration uses."""
 
-    def used(facts: Facts) -> int:
-        count: int = facts.own("expert_used_count", Size)
-        if count > facts[count_setting]:
-            facts.refuse("expert_used_count", f"is {count}, of only {facts[count_setting]} experts")
+    def used(hparams: Hparams) -> int:
+        count: int = hparams.arch_key("expert_used_count", Size)
+        if count > hparams[count_setting]:
+            hparams.refuse(
+                "expert_used_count", f"is {count}, of only {hparams[count_setting]} experts"
+            )
         return count
 
     return {count_setting: Key("expert_count", Size), used_setting: used}
@@ -46,21 +50,23 @@ def routing(count_setting: str, used_setting: str = "num_experts_per_tok") -> di
 EXPERT_WIDTH = Key(
     "expert_feed_forward_length",
     Count,
-    lambda f: f.own("feed_forward_length", Size) // f.own("expert_used_count", Size),
+    lambda hparams: (
+        hparams.arch_key("feed_forward_length", Size) // hparams.arch_key("expert_used_count", Size)
+    ),
 )
 
 
-def sliding_layers(period: Any = ...) -> Rule:
-    """The rule for `layer_types`, from a per-layer list or a period ending in full attention."""
+def sliding_layers(period: Any = ...) -> Getter:
+    """The getter for `layer_types`, from a per-layer list or a period ending in full attention."""
 
-    def layer_types(facts: Facts) -> list[str]:
+    def layer_types(hparams: Hparams) -> list[str]:
         key = "attention.sliding_window_pattern"
-        if facts.is_list(key) or period is ...:
-            slides = facts.each_layer(key, bool | int)
+        if hparams.is_list(key) or period is ...:
+            slides = hparams.each_layer(key, bool | int)
         else:
-            every = facts.own(key, Count, period)
-            slides = [not every or (layer + 1) % every for layer in facts.layers]
-        has_window = facts["sliding_window"]
+            every = hparams.arch_key(key, Count, period)
+            slides = [not every or (layer + 1) % every for layer in hparams.layers]
+        has_window = hparams["sliding_window"]
         return ["sliding_attention" if one and has_window else "full_attention" for one in slides]
 
     return layer_types

@@ -7,9 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from qpack.hf import from_pretrained
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.server_sizes import ServerSizes
+from qpack.loaders.models.read_hparams import read_hparams
+from qpack.loaders.vllm.server_sizes import ServerSizes
 from tests.support.language_models import logits_of
 from tests.support.llama_cpp import NAMES, OTHERS, Tiny
 
@@ -83,5 +83,5 @@ def test_the_server_s_forecast_sizes_the_cache_that_the_model_fills(name):
         for part in tree_leaves(getattr(layer, name, None))
         if part is not None
     )
-    forecast = ServerSizes(read_facts(Header.read(tiny.path(), None)))
+    forecast = ServerSizes(read_hparams(Header.read(tiny.path(), None)))
     assert forecast.cache_bytes(3, tokens=3, sequences=0) == expected

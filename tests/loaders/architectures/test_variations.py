@@ -9,10 +9,10 @@ import pytest
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.hf.rotary import fixed_context
+from testing.products import relative_error
 from tests.support.commands import run_json
 from tests.support.language_models import logits_of, mean_divergence, paths_of
 from tests.support.llama_cpp import Tiny, open_llm
-from tests.support.products import relative_error
 
 MXFP4 = gguf.GGMLQuantizationType.MXFP4
 

@@ -19,10 +19,10 @@ from qpack.loaders.cpu import catalog, engine, program
 from qpack.loaders.cpu.compiler import Compiler, find_compilers
 from qpack.loaders.cpu.machine.instruction_sets import INSTRUCTION_SETS, supported_instruction_sets
 from qpack.loaders.operators.batch import KvLayer
+from testing.models import random_blocks
+from testing.products import activations, true_product
 from tests.support.commands import run_json
 from tests.support.cpu import LIMITS, load_on_cpu, worst_error
-from tests.support.models import random_blocks
-from tests.support.products import activations, true_product
 
 BLOCKS, X = random_blocks("Q8_0", 20, 64), activations(3, 64, dtype="float32")
 # Between them: mins, groups of 16, 8-bit codes, a lookup of nibbles, raw blocks with a codebook.

@@ -8,10 +8,10 @@ import pytest
 import qpack
 from qpack.loaders.cpu.free_memory import available_memory, require_memory
 from qpack.loaders.cpu.machine import cgroups
+from testing.models import random_blocks, write_gguf
+from testing.products import activations, make_artifact, true_product
 from tests.support.commands import run
 from tests.support.cpu import LIMITS, worst_error
-from tests.support.models import random_blocks, write_gguf
-from tests.support.products import activations, make_artifact, true_product
 
 TENSORS = {
     "w": random_blocks("Q4_K", 100, 512),

@@ -7,10 +7,10 @@ import qpack
 from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import find_layout
 from qpack.format_spec.layouts.types import RECORDS
+from testing.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
+from testing.products import activations, make_artifact, same_bits, true_product
 from tests.support.cpu import LIMITS, load_on_cpu, worst_error
 from tests.support.matrix import USUAL
-from tests.support.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
-from tests.support.products import activations, make_artifact, same_bits, true_product
 
 COMMON = ("Q4_K", "Q6_K", "Q8_0", "Q5_0")
 PACKED = [name for name in RECORDS if find_layout(name, "mma16")]

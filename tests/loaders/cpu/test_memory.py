@@ -10,10 +10,10 @@ import pytest
 import qpack
 from qpack.format_spec.artifact.container import tensor_entry_name
 from qpack.format_spec.store import Store
+from testing.models import Blocks, random_blocks
+from testing.products import activations, make_artifact, true_product
 from tests.support.commands import ROOT
 from tests.support.cpu import LIMITS, worst_error
-from tests.support.models import Blocks, random_blocks
-from tests.support.products import activations, make_artifact, true_product
 
 BLOCKS, X = random_blocks("Q4_K", 100, 512), activations(2, 512, dtype="float32")
 _PRIVATE_BYTES = """

@@ -9,9 +9,9 @@ import pytest
 
 import qpack
 from qpack.loaders.cpu import matrices
+from testing.models import random_blocks
+from testing.products import activations, make_artifact, same_bits
 from tests.support.commands import ROOT
-from tests.support.models import random_blocks
-from tests.support.products import activations, make_artifact, same_bits
 
 TENSORS = {"w": random_blocks("Q4_K", 512, 1024)}
 X = activations(8, 1024, dtype="float32")

@@ -12,9 +12,9 @@ from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
 from qpack.loaders.cpu.catalog import every_format
 from qpack.loaders.cpu.loading.scale_search import compiled_scale_search
+from testing.models import random_blocks
 from tests.support.commands import ROOT
 from tests.support.cpu import load_on_cpu
-from tests.support.models import random_blocks
 
 _LOAD = """
 import sys, qpack, qpack.cli

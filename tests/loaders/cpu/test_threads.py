@@ -12,10 +12,10 @@ import pytest
 
 from qpack.loaders.cpu import threads
 from qpack.loaders.cpu.machine import cgroups
+from testing.models import random_blocks
+from testing.products import activations, make_artifact, same_bits
 from tests.support.commands import NO_THREADS, ROOT, finish, start
 from tests.support.cpu import load_on_cpu
-from tests.support.models import random_blocks
-from tests.support.products import activations, make_artifact, same_bits
 
 INPUTS = [activations(batch, 1024, dtype="float32") for batch in (1, 3, 40, 2)]
 

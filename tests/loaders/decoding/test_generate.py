@@ -152,7 +152,7 @@ def test_generate_reports_a_full_gpu(interpreter):
 
 _ON_THE_STAND_IN = """
 import sys
-from tests import standin
+from testing import standin
 standin.install(with_torch=False)
 sys.modules.update(torch=None, transformers=None)
 """

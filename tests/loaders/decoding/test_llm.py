@@ -12,6 +12,7 @@ from qpack.loaders.decoding import llm as llm_module
 from qpack.loaders.decoding import model_file
 from qpack.loaders.decoding.text_generator import Request
 from qpack.loaders.engine import caches
+from testing.products import relative_error
 from tests.support.language_models import (
     FIXTURE,
     IDS,
@@ -22,7 +23,6 @@ from tests.support.language_models import (
     write_model,
 )
 from tests.support.llama_cpp import NAMES, Tiny, open_llm
-from tests.support.products import relative_error
 from tests.support.tiny_architectures import tiny_file
 from .interrupts import interrupt_everywhere
 from .test_chat import talker

@@ -11,13 +11,12 @@ from qpack.format_spec.store import Store
 from qpack.loaders.engine import forecast
 from qpack.loaders.engine.engine import Feed
 from qpack.loaders.gpu.checks.self_test import SelfTests
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.server_sizes import ServerSizes
-from tests import standin
-from tests.support import outlines
+from qpack.loaders.models.read_hparams import read_hparams
+from qpack.loaders.vllm.server_sizes import ServerSizes
+from testing import outlines, standin
+from testing.engines import open_engine
 from tests.support.commands import run, run_json
-from tests.support.engines import open_engine
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from tests.support.tiny_architectures import tiny_file
 
@@ -115,7 +114,7 @@ def test_an_llm_that_cannot_pin_runs_on_the_cpu(cannot_pin):
 
 def test_a_server_s_cache_has_a_block_of_recurrent_states_for_each_sequence(tmp_path):
     path = outlines.write_outline(tmp_path, outlines.QWEN3_6_35B)
-    sizes = ServerSizes(read_facts(Header.read(str(path), None)))
+    sizes = ServerSizes(read_hparams(Header.read(str(path), None)))
     state = 4 * 32 * 128**2 + 2 * 8192 * 4
     assert sizes.cache_bytes(4096, 2048, 256) == 256 * 10 * state
     assert sizes.cache_bytes(4096, 2048, 1) == 30 * state + 10 * 4096 * 2 * 2 * 256 * 2

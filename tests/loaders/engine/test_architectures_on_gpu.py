@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.engines import logits_in_chunks, open_engine
+from testing.engines import logits_in_chunks, open_engine
 from tests.support.llama_cpp import NAMES, OTHERS, Tiny
 from tests.support.matrix import IS_EXHAUSTIVE
 

@@ -14,11 +14,11 @@ from qpack.loaders.cpu import free_memory
 from qpack.loaders.decoding.prompts import shared_length
 from qpack.loaders.engine.engine import Feed
 from qpack.loaders.operators.batch import PAGE_TOKENS
+from testing.engines import all_logits, logits_in_chunks, open_engine
+from testing.products import relative_error
 from tests.support.cpu import worst_error
-from tests.support.engines import all_logits, logits_in_chunks, open_engine
 from tests.support.language_models import logits_of
 from tests.support.llama_cpp import Tiny
-from tests.support.products import relative_error
 
 # Between them: full and sliding attention, sinks, caps, a shared KV cache, per-layer embeddings,
 # a query temperature, a latent, a convolution, and both orders of a delta net's heads.

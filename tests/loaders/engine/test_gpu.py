@@ -13,9 +13,9 @@ from qpack.loaders.engine.processors import default_dtype
 from qpack.loaders.gpu.checks import self_test
 from qpack.loaders.models.header import Header
 from qpack.loaders.operators.batch import PAGE_TOKENS
-from tests import standin
+from testing import standin
+from testing.engines import all_logits, logits_in_chunks, open_engine
 from tests.support.cpu import worst_error
-from tests.support.engines import all_logits, logits_in_chunks, open_engine
 from tests.support.files.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.language_models import FIXTURE, write_model
 from tests.support.llama_cpp import Tiny

@@ -5,7 +5,7 @@ import pytest
 import qpack
 from qpack.loaders.cpu import engine as cpu_engine
 from qpack.loaders.operators.base import NumpyProgram
-from tests.support.engines import all_logits, logits_in_chunks, open_engine
+from testing.engines import all_logits, logits_in_chunks, open_engine
 from tests.support.llama_cpp import NAMES, OTHERS, Tiny
 
 

@@ -9,7 +9,7 @@ from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.format_spec.layouts.targets import FAMILIES
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.checks import listing
-from tests.ptx.nvrtc import compile_cuda
+from testing.ptx.nvrtc import compile_cuda
 from tests.support.matrix import IS_EXHAUSTIVE, case
 from tools.counts import sass
 

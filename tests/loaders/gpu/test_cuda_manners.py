@@ -19,11 +19,9 @@ from qpack.hf import from_pretrained
 from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.loading.weight_memory import WeightMemory
 from qpack.torch import Linear
-from tests import standin
-from tests.support.commands import ROOT
-from tests.support.language_models import FIXTURE
-from tests.support.models import random_blocks
-from tests.support.products import (
+from testing import standin
+from testing.models import random_blocks
+from testing.products import (
     EXACT,
     activations,
     make_artifact,
@@ -31,6 +29,8 @@ from tests.support.products import (
     same_bits,
     true_product,
 )
+from tests.support.commands import ROOT
+from tests.support.language_models import FIXTURE
 
 pytestmark = pytest.mark.standin
 BLOCKS, X = random_blocks("Q4_K", 64, 256), activations(2, 256)
@@ -271,7 +271,7 @@ def test_nothing_waits_for_the_program_s_other_streams(gpu, path):
 
 ON_THE_SECOND_GPU = """
 import gc, sys, threading
-from tests import standin
+from testing import standin
 with_torch = sys.argv[2] == "torch"
 standin.install(with_torch)
 import cupy, numpy, qpack

@@ -5,9 +5,9 @@ import pytest
 
 import qpack
 from qpack.format_spec.base.limits import MIB
-from tests.support.gpus import cuda_device, real_gpu
-from tests.support.models import random_blocks
-from tests.support.products import activations, make_artifact, same_bits
+from testing.gpus import cuda_device, real_gpu
+from testing.models import random_blocks
+from testing.products import activations, make_artifact, same_bits
 
 pytestmark = pytest.mark.skipif(cuda_device() is None, reason="needs CUDA: see `make test-cuda`")
 TENSORS = {"q": random_blocks("Q4_K", 512, 1024), "v": random_blocks("Q6_K", 100, 1024)}

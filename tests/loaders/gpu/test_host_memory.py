@@ -17,12 +17,12 @@ from qpack.loaders.cpu.machine import cgroups
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.loading import weight_memory
 from qpack.loaders.gpu.offload.host_probe import require_host_memory
-from tests import ptx
-from tests.standin.machine import machine
+from testing import ptx
+from testing.models import random_blocks, write_gguf
+from testing.products import activations, make_artifact, same_bits
+from testing.standin.machine import machine
 from tests.support.commands import ROOT
 from tests.support.language_models import FIXTURE
-from tests.support.models import random_blocks, write_gguf
-from tests.support.products import activations, make_artifact, same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cross the bus at every token")
 
@@ -207,7 +207,7 @@ import numpy as np
 import qpack
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.gpu import discovery
-from tests.support.interpreted_device import InterpretedDevice
+from testing.interpreted_device import InterpretedDevice
 
 device, spans = InterpretedDevice(), []
 map_host = device.map_host

@@ -16,8 +16,8 @@ from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.replay import Replayer
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
-from tests.support.models import random_blocks
-from tests.support.products import EXACT, activations, relative_error, same_bits, true_product
+from testing.models import random_blocks
+from testing.products import EXACT, activations, relative_error, same_bits, true_product
 
 ROWS, COLS, TAIL = 17_000_000, 512, 32
 

@@ -12,10 +12,9 @@ from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import engines
 from qpack.loaders.gpu.matmul import gemm
 from qpack.loaders.gpu.matmul.autotuning import Tuning
-from tests.support.gpus import real_gpu
-from tests.support.matrix import CORE, USUAL, layouts
-from tests.support.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
-from tests.support.products import (
+from testing.gpus import real_gpu
+from testing.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
+from testing.products import (
     DTYPES,
     EXACT,
     ROUNDED,
@@ -26,6 +25,7 @@ from tests.support.products import (
     same_bits,
     true_product,
 )
+from tests.support.matrix import CORE, USUAL, layouts
 
 PACKED = [name for name, layout in LAYOUTS.items() if layout.variant != "raw"]
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import qpack
+from testing.models import random_blocks
+from testing.products import activations, make_artifact, same_bits
 from tests.support.files import forge
-from tests.support.models import random_blocks
-from tests.support.products import activations, make_artifact, same_bits
 
 TABLE, EXPERTS = "token_embd.weight", ["blk.0.ffn_up_exps.weight", "blk.1.ffn_up_exps.weight"]
 DENSE = ["output.weight", "blk.0.attn_q.weight", "blk.1.attn_k_b.weight"]

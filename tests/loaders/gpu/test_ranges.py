@@ -11,9 +11,8 @@ import qpack
 from qpack.format_spec.artifact import manifest
 from qpack.loaders.gpu.matmul import gemm
 from qpack.torch import Linear
-from tests.support.files import forge
-from tests.support.models import SCALE_BYTES, Blocks, forget_kernels, random_blocks, write_gguf
-from tests.support.products import (
+from testing.models import SCALE_BYTES, Blocks, forget_kernels, random_blocks, write_gguf
+from testing.products import (
     DTYPES,
     EXACT,
     ROUNDED,
@@ -23,6 +22,7 @@ from tests.support.products import (
     relative_error,
     true_product,
 )
+from tests.support.files import forge
 
 BATCHES = (16, 17, 65, 257)
 

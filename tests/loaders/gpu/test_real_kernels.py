@@ -8,8 +8,8 @@ import pytest
 
 import qpack
 from qpack.format_spec.layouts.shipped import find_layout
-from tests.support.models import Blocks
-from tests.support.products import (
+from testing.models import Blocks
+from testing.products import (
     EXACT,
     ROUNDED,
     activations,

@@ -11,9 +11,8 @@ from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.checks import listing
 from qpack.loaders.gpu.checks.self_test import self_tests
-from tests.support.matrix import IS_EXHAUSTIVE, case
-from tests.support.models import random_blocks
-from tests.support.products import (
+from testing.models import random_blocks
+from testing.products import (
     DTYPES,
     EXACT,
     ROUNDED,
@@ -23,6 +22,7 @@ from tests.support.products import (
     same_bits,
     true_product,
 )
+from tests.support.matrix import IS_EXHAUSTIVE, case
 
 TENSORS = {"w": random_blocks("Q4_K", 40, 256), "plain": random_blocks("F32", 9, 256)}
 W = TENSORS["w"].values

@@ -8,8 +8,8 @@ import qpack
 from qpack.format_spec.base.limits import MIB
 from qpack.loaders.gpu.matmul import gemm
 from qpack.torch import Linear
-from tests.support.models import random_blocks
-from tests.support.products import (
+from testing.models import random_blocks
+from testing.products import (
     EXACT,
     ROUNDED,
     activations,

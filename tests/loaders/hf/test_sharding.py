@@ -9,13 +9,14 @@ import torch
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.hf.sharding import Split
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import match_tensors
-from tests import standin
+from qpack.loaders.models.read_hparams import read_hparams
+from qpack.loaders.models.tensor_map import match_tensors
+from testing import standin
+from testing.gpus import cuda_device
+from testing.models import random_blocks, write_gguf
 from tests.loaders.architectures.test_variations import split_qkv
 from tests.support.files.nvfp4 import IN_NVFP4, in_nvfp4
-from tests.support.gpus import cuda_device
 from tests.support.language_models import (
     FIXTURE,
     IDS,
@@ -25,7 +26,6 @@ from tests.support.language_models import (
     write_model,
 )
 from tests.support.llama_cpp import Tiny
-from tests.support.models import random_blocks, write_gguf
 from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 from tests.support.two_ranks import X, continuation, input_gradient, own_projection, torchrun
 
@@ -80,7 +80,7 @@ def run(request, tmp_path_factory):
         files[label] = write_model(folder / label, name, **options).path
     write_gguf(folder / "layers.gguf", LAYERS)
     qpack.convert(FIXTURE, folder / "fixture.qpack", arch="native" if device == "cuda" else "sm_90")
-    launcher = ["tests.standin"] * standin.is_installed()
+    launcher = ["testing.standin"] * standin.is_installed()
     torchrun("-m", *launcher, "tests.support.two_ranks", folder, device)
     ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
     return Run(files, ranks)
@@ -213,9 +213,9 @@ def test_two_ranks_run_the_kernels_on_an_artifact(run):
 
 
 def split(path, rank, ranks):
-    facts = read_facts(Header.read(path, None))
+    hparams = read_hparams(Header.read(path, None))
     return Split(
-        facts, match_tensors(facts), SimpleNamespace(rank=lambda: rank, size=lambda: ranks)
+        hparams, match_tensors(hparams), SimpleNamespace(rank=lambda: rank, size=lambda: ranks)
     )
 
 

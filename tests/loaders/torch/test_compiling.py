@@ -12,9 +12,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import qpack
 from qpack.hf import from_pretrained
 from qpack.torch import Linear
+from testing.models import random_blocks, write_gguf
 from tests.support.commands import ROOT
 from tests.support.language_models import logits_of, write_model
-from tests.support.models import random_blocks, write_gguf
 
 TENSORS = {
     name: random_blocks("Q4_K", 32, 256, seed=seed) for seed, name in enumerate("abcdefghijk")

@@ -6,7 +6,7 @@ import torch
 import qpack
 from qpack.hf import from_pretrained
 from qpack.torch import Embedding, Linear
-from tests.support.gpus import real_gpu
+from testing.gpus import real_gpu
 from tests.support.language_models import (
     FIXTURE,
     logits_of,

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qpack
 from qpack.torch import Experts
-from tests.support.models import random_blocks, write_gguf
+from testing.models import random_blocks, write_gguf
 
 GATES = {
     "silu": lambda g, u: functional.silu(g) * u,

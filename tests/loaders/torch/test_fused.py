@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import qpack
 from qpack.torch import Linear
-from tests.support.models import random_blocks, write_gguf
+from testing.models import random_blocks, write_gguf
 
 GATES = {
     None: None,

@@ -14,9 +14,9 @@ from qpack.loaders.cpu.matrices import CpuMatrices
 from qpack.loaders.torch import ops
 from qpack.loaders.torch.stored import lend
 from qpack.torch import ColumnParallelLinear, Embedding, Linear, swap_weights
+from testing.models import random_blocks, write_gguf
+from testing.products import make_artifact
 from tests.support.commands import ROOT
-from tests.support.models import random_blocks, write_gguf
-from tests.support.products import make_artifact
 
 TENSORS = {
     "up": random_blocks("Q4_K", 40, 256),

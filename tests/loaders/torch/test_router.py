@@ -6,7 +6,7 @@ import torch
 from qpack.loaders.core.backend import RoutingRule
 from qpack.loaders.torch import router_ops
 from qpack.torch import Linear
-from tests.support.models import random_blocks, write_gguf
+from testing.models import random_blocks, write_gguf
 
 CHOICES = {
     "qwen3": (128, RoutingRule(8), False),

@@ -1,6 +1,6 @@
 """Runs models under vLLM's CUDA platform, on the stand-in's second GPU, in a CUDA graph.
 
-`python -m tests.standin tests.loaders.vllm.graph_runs FOLDER` reads its cases from that folder,
+`python -m testing.standin tests.loaders.vllm.graph_runs FOLDER` reads its cases from that folder,
 and saves there. vLLM's attention and top-k are machine code, so plain torch takes their place.
 """
 
@@ -14,7 +14,7 @@ import torch
 
 from qpack.loaders.core.weight import members_of
 from qpack.loaders.torch.modules import Quantized
-from tests.standin import machine
+from testing.standin import machine
 from tests.support.inputs import VLLM_PACKAGES
 
 PROMPTS = [list(b"A fox ran"), list(b"The ferry")]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from qpack.hf import from_pretrained
+from testing.outlines import QWEN3_30B, write_outline
 from tests.support.inputs import VLLM_PACKAGES
-from tests.support.outlines import QWEN3_30B, write_outline
 from tests.support.vllm_runs import run_cases
 from . import graph_runs
 from .models import MODELS, write
@@ -32,7 +32,7 @@ def test_models_replay_on_the_second_gpu_with_and_without_offloading(tmp_path, m
     cases["large"] = {"model": large, "skip_tokenizer_init": True, "config_only": True}
     cases["large, as asked"] = cases["large"] | {"max_num_seqs": 100}
 
-    found = run_cases(tmp_path, cases, ("tests.standin", graph_runs.__name__))
+    found = run_cases(tmp_path, cases, ("testing.standin", graph_runs.__name__))
     assert not (errors := [one["error"] for one in found.values() if "error" in one]), errors[0]
     assert [one["sequences"] for one in found.values()] == [256, 256, 256, 16, 16, 100]
     for name, path in paths.items():

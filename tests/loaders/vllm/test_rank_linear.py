@@ -8,11 +8,11 @@ import qpack
 from qpack.loaders.core.parts import Cut, Slice
 from qpack.loaders.gpu.matmul.gemm import workspace_bytes
 from qpack.loaders.hf.parameters import Parameters
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.inventory import Source, match_tensors
+from qpack.loaders.models.read_hparams import read_hparams
+from qpack.loaders.models.tensor_map import Source, match_tensors
 from qpack.loaders.vllm.rank_linear import RankLinear, as_ranges, in_file
-from tests.support.gpus import cuda_device
+from testing.gpus import cuda_device
 from .models import HEAD_SIZE, INNER, MODELS, WIDTH, write
 
 pytestmark = pytest.mark.torch
@@ -34,7 +34,7 @@ def second_rank(path):
     """The end of one layer and the start of the next. Gives the loaded model too."""
     header, layer = Header.read(path, None), "model.layers.0"
     qkv, down = f"{layer}.self_attn.qkv_proj.weight", f"{layer}.mlp.down_proj.weight"
-    halves = match_tensors(read_facts(header))[f"{layer}.self_attn.q_proj.weight"].order
+    halves = match_tensors(read_hparams(header))[f"{layer}.self_attn.q_proj.weight"].order
     places = np.concatenate([in_file(halves, 192), np.arange(192, 256)])
     ranges, order = as_ranges(places[np.concatenate(ROWS)])
     assert ranges == ROWS

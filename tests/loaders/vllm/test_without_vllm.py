@@ -14,8 +14,8 @@ import pytest
 import qpack
 from qpack.loaders.gpu.runtime.install import Card
 from qpack.loaders.models.architectures import RECORDS, architecture_of
+from qpack.loaders.models.compatibility import why_not_served
 from qpack.loaders.models.header import Header
-from qpack.loaders.models.verdict import why_not_served
 from qpack.loaders.vllm import entry, requirements
 from qpack.loaders.vllm.fingerprint import unchanged
 from tests.support.commands import ROOT, finish, refusal, run, start

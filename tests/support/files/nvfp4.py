@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 
-from tests.support.models import random_blocks
+from testing.models import random_blocks
 
 # K is left out, so that a matrix without a scale is fused with two that have one.
 LAYERS = r"blk\.\d+\.(attn|ffn|ssm)_(?!gate_inp|conv|k$)\w+"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import gguf
 
-from tests.support.models import random_blocks
+from testing.models import random_blocks
 
 UINT8, UINT16, UINT32, INT32, FLOAT32, STRING, ARRAY, UINT64 = 0, 2, 4, 5, 6, 8, 9, 10
 CODES = {

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests import ptx
+from testing import ptx
 from .errors import Refusal, Status
 from .streams import CaptureMode, Stream
 

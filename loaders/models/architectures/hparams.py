@@ -1,4 +1,4 @@
-"""`Facts`, a view of a file's metadata, and rules: functions that compute a value from it."""
+"""`Hparams`, a view of a file's metadata, and getters: functions that compute a value from it."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ NotNegative = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 
 @dataclass(frozen=True)
-class Facts:
+class Hparams:
     """A file's header and the transformers settings derived so far, optionally for one `layer`.
 
     Keys are named without the architecture's prefix, and a layer's tensors without `blk.N.`.
@@ -29,7 +29,7 @@ class Facts:
     settings: dict[str, Any] = field(default_factory=dict)
     layer: int | None = None
     asked: set[str] = field(default_factory=set)
-    sizes: Mapping[str, "Rule"] = field(default_factory=dict)
+    sizes: Mapping[str, "Getter"] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
         """A setting, or one of the record's sizes."""
@@ -44,8 +44,8 @@ class Facts:
         kind: str = self["layer_types"][self.layer]
         return kind
 
-    def at(self, layer: int) -> "Facts":
-        return Facts(self.header, self.settings, layer, self.asked, self.sizes)
+    def at(self, layer: int) -> "Hparams":
+        return Hparams(self.header, self.settings, layer, self.asked, self.sizes)
 
     def full_name(self, tensor: str) -> str:
         return tensor if self.layer is None else f"blk.{self.layer}.{tensor}"
@@ -54,19 +54,19 @@ class Facts:
         return self.full_name(tensor) in self.header.tensors
 
     def is_list(self, key: str) -> bool:
-        return isinstance(self.header.metadata.get(self.header.own_name(key)), list)
+        return isinstance(self.header.metadata.get(self.header.arch_key_name(key)), list)
 
-    def own(self, key: str, kind: Any, default: Any = ...) -> Any:
+    def arch_key(self, key: str, kind: Any, default: Any = ...) -> Any:
         """Read an architecture-prefixed key. If it lists a value per layer, all must be equal."""
         self.asked.add(key)
         if self.is_list(key) and "num_hidden_layers" in self.settings:
             return self.the_same(key, self.each_layer(key, kind))
-        return self.header.own(key, kind, default)
+        return self.header.arch_key(key, kind, default)
 
     def each_layer(self, key: str, kind: Any, default: Any = ...) -> list[Any]:
         if not self.is_list(key):
-            return [self.own(key, kind, default)] * len(self.layers)
-        values: list[Any] = self.header.own(key, list[kind])
+            return [self.arch_key(key, kind, default)] * len(self.layers)
+        values: list[Any] = self.header.arch_key(key, list[kind])
         if len(values) < len(self.layers):
             self.refuse(key, f"is wrong: it has {len(values)} values for {len(self.layers)} layers")
         return values[: len(self.layers)]
@@ -77,42 +77,42 @@ class Facts:
         return values[0]
 
     def refuse(self, key: str, reason: str) -> NoReturn:
-        self.header.refuse(f"its {self.header.own_name(key)!r} {reason}")
+        self.header.refuse(f"its {self.header.arch_key_name(key)!r} {reason}")
 
 
-Rule: TypeAlias = Callable[[Facts], Any]
+Getter: TypeAlias = Callable[[Hparams], Any]
 
 
-def apply(rule: Any, facts: Facts) -> Any:
-    """Evaluate a rule. A constant in its place is returned as it is."""
-    return rule(facts) if callable(rule) else rule
+def apply(getter: Any, hparams: Hparams) -> Any:
+    """Evaluate a getter. A constant in its place is returned as it is."""
+    return getter(hparams) if callable(getter) else getter
 
 
 @dataclass(frozen=True)
 class Key:
-    """A rule that reads one GGUF key. A `default`, if given, replaces a missing value or 0."""
+    """A getter that reads one GGUF key. A `default`, if given, replaces a missing value or 0."""
 
     name: str
     kind: Any
     default: Any = ...
 
-    def __call__(self, facts: Facts) -> Any:
+    def __call__(self, hparams: Hparams) -> Any:
         if self.default is ...:
-            return facts.own(self.name, self.kind)
-        return facts.own(self.name, self.kind, None) or apply(self.default, facts)
+            return hparams.arch_key(self.name, self.kind)
+        return hparams.arch_key(self.name, self.kind, None) or apply(self.default, hparams)
 
 
-def has(tensor: str) -> Rule:
-    return lambda facts: facts.has(tensor)
+def has(tensor: str) -> Getter:
+    return lambda hparams: hparams.has(tensor)
 
 
-def lacks(tensor: str) -> Rule:
-    return lambda facts: not facts.has(tensor)
+def lacks(tensor: str) -> Getter:
+    return lambda hparams: not hparams.has(tensor)
 
 
-def any_layer_has(*tensors: str) -> Rule:
-    return lambda facts: any(facts.at(i).has(name) for i in facts.layers for name in tensors)
+def any_layer_has(*tensors: str) -> Getter:
+    return lambda hparams: any(hparams.at(i).has(name) for i in hparams.layers for name in tensors)
 
 
-def layer_is(kind: str) -> Rule:
-    return lambda facts: facts.layer_type == kind
+def layer_is(kind: str) -> Getter:
+    return lambda hparams: hparams.layer_type == kind

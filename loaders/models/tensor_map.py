@@ -7,10 +7,10 @@ from typing import Literal
 
 from qpack.loaders.core.parts import Shard, Slice
 from .architectures import architecture_of
-from .architectures.facts import Facts
-from .architectures.roles import Change, Kind, Role
+from .architectures.hparams import Hparams
+from .architectures.tensor_specs import Change, Kind, TensorSpec
 from .header import Header
-from .unread import mtp_tensors
+from .mtp_layers import mtp_tensors
 
 _MAY_HAVE_BIAS = ("matrix", "router", "experts")
 # Beside a matrix, these calibrate 4-bit activations and an 8-bit KV cache. qpack has neither.
@@ -54,46 +54,46 @@ class Source:
         return replace(self, slices=tuple(Slice(name, shard) for name in self.tensors))
 
 
-def match_tensors(facts: Facts) -> dict[str, Source]:
+def match_tensors(hparams: Hparams) -> dict[str, Source]:
     """Map transformers' parameter names to GGUF tensors. Refuses missing, extra or misshapen ones.
 
     Shapes, transposes and row order stay as in the file. If the file fuses a block's input
     projections, the parameter is named after `Block.fused`, a module that transformers may lack.
     """
-    header = facts.header
+    header = hparams.header
     sources: dict[str, Source] = {}
     shapes: dict[str, tuple[int, ...]] = {}
-    spare = mtp_tensors(header, len(facts.layers))
-    for place, path, role in _roles(facts):
-        tensor, parameter = place.full_name(role.tensor), path + role.parameter
-        if role.kind == "unused":
+    spare = mtp_tensors(header, len(hparams.layers))
+    for place, path, spec in _specs(hparams):
+        tensor, parameter = place.full_name(spec.tensor), path + spec.parameter
+        if spec.kind == "unused":
             spare |= {tensor, scale_of(tensor), *_calibrations_of(tensor)}
-        elif role.default is not None and tensor not in header.tensors:
-            sources[parameter] = Source((), role.kind, default=role.default)
+        elif spec.default is not None and tensor not in header.tensors:
+            sources[parameter] = Source((), spec.kind, default=spec.default)
         else:
-            shapes[tensor] = tuple(place[size] for size in role.shape.split())
-            if role.kind != "rope":
+            shapes[tensor] = tuple(place[size] for size in spec.shape.split())
+            if spec.kind != "rope":
                 earlier = sources[parameter].slices if parameter in sources else ()
-                sources[parameter] = Source((*earlier, Slice(tensor)), role.kind, role.change)
+                sources[parameter] = Source((*earlier, Slice(tensor)), spec.kind, spec.change)
     for parameter, source in sources.items():
         if source.kind in ("matrix", "experts"):
             own = [name for name in source.tensors if name != "token_embd.weight"]
-            # A scale that has a role, as in Gemma 4's router, is applied there.
+            # A scale that has a spec, as in Gemma 4's router, is applied there.
             scaled = [n for n in own if scale_of(n) in header.tensors and scale_of(n) not in shapes]
             sources[parameter] = replace(source, scaled=tuple(scaled))
             shapes |= {scale_of(name): shapes[name][:-2] or (1,) for name in scaled}
             spare.update(*map(_calibrations_of, own))
     _require(header, shapes, spare)
-    for parameter, order in _permutations(facts):
+    for parameter, order in _permutations(hparams):
         sources[parameter] = replace(sources.get(parameter, Source((), "inside")), order=order)
     return sources
 
 
-def _permutations(facts: Facts) -> Iterator[tuple[str, Permutation]]:
+def _permutations(hparams: Hparams) -> Iterator[tuple[str, Permutation]]:
     """The parameters whose rows or columns llama.cpp's converter has permuted."""
-    record = architecture_of(facts.header)
-    for index in facts.layers:
-        layer, path = facts.at(index), f"{record.layers_path}.{index}"
+    record = architecture_of(hparams.header)
+    for index in hparams.layers:
+        layer, path = hparams.at(index), f"{record.layers_path}.{index}"
         for name in record.interleaved:
             halves = (*range(0, layer["head"], 2), *range(1, layer["head"], 2))
             yield f"{path}.self_attn.{name}.weight", Permutation(halves, is_for_rope=True)
@@ -117,25 +117,25 @@ def _calibrations_of(tensor: str) -> list[str]:
     return [tensor.removesuffix("weight") + end for end in _CALIBRATIONS]
 
 
-def _roles(facts: Facts) -> Iterator[tuple[Facts, str, Role]]:
-    """Every role that applies to this file, biases included, with its layer's facts and path."""
-    record = architecture_of(facts.header)
-    layers = [(facts.at(i), f"{record.layers_path}.{i}.", record.layer) for i in facts.layers]
-    for place, path, roles in [(facts, "", record.top), *layers]:
-        chosen = [role for role in roles if all(rule(place) for rule in role.when)]
-        biases = [(role, _bias(role)) for role in chosen if role.kind in _MAY_HAVE_BIAS]
+def _specs(hparams: Hparams) -> Iterator[tuple[Hparams, str, TensorSpec]]:
+    """Every spec that applies to this file, biases included, with its layer's hparams and path."""
+    record = architecture_of(hparams.header)
+    layers = [(hparams.at(i), f"{record.layers_path}.{i}.", record.layer) for i in hparams.layers]
+    for place, path, specs in [(hparams, "", record.top), *layers]:
+        chosen = [spec for spec in specs if all(getter(place) for getter in spec.when)]
+        biases = [(spec, _bias(spec)) for spec in chosen if spec.kind in _MAY_HAVE_BIAS]
         # Of the tensors that fill one parameter, either all have a bias or none does.
-        biased = {b.parameter for role, b in biases if role.needs_bias or place.has(b.tensor)}
+        biased = {b.parameter for spec, b in biases if spec.needs_bias or place.has(b.tensor)}
         chosen += [bias for _, bias in biases if bias.parameter in biased]
-        yield from ((place, path, role) for role in chosen)
+        yield from ((place, path, spec) for spec in chosen)
 
 
-def _bias(role: Role) -> Role:
-    shape = role.shape.rpartition(" ")[0]
+def _bias(spec: TensorSpec) -> TensorSpec:
+    shape = spec.shape.rpartition(" ")[0]
     return replace(
-        role,
-        tensor=bias_of(role.tensor),
-        parameter=bias_of(role.parameter),
+        spec,
+        tensor=bias_of(spec.tensor),
+        parameter=bias_of(spec.parameter),
         shape=shape,
         kind="values",
     )

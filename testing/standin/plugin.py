@@ -1,4 +1,4 @@
-"""`pytest -p tests.standin.plugin` runs the GPU tests on the stand-in."""
+"""`pytest -p testing.standin.plugin` runs the GPU tests on the stand-in."""
 
 import pytest
 

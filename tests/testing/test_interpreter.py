@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from . import Fault, Kernel, Memory, Traffic, nvrtc
+from testing.ptx import Fault, Kernel, Memory, Traffic, nvrtc
 
 PRELUDE = """
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;

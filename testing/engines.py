@@ -3,15 +3,15 @@
 import numpy as np
 
 from qpack.loaders.engine.engine import Engine, Feed
-from qpack.loaders.models.config import read_facts
 from qpack.loaders.models.describe import describe_model
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.read_hparams import read_hparams
 
 
 def open_engine(path, context=256, **options):
     """256 is the context in which llama.cpp gave its answers, and LongRoPE depends on it."""
     header = Header.read(path, None)
-    return Engine(header, describe_model(read_facts(header)), context, **options)
+    return Engine(header, describe_model(read_hparams(header)), context, **options)
 
 
 def all_logits(engine, ids):

@@ -1,6 +1,6 @@
 """A benchmark: the time to refuse each file of `past_limits`, beside `inspect` of a tiny model.
 
-    python -m tools.refusal_times
+    python -m tests.refusal_times
 
 Times are of the whole command, Python's start included. Exits with 1 if one is over a second.
 """

@@ -11,12 +11,12 @@ from qpack.bench.gpu.timer import time_graph
 from qpack.bench.workload import model_workload
 from qpack.format_spec.store import Store
 from qpack.loaders.gpu.runtime.device import Stream
-from tests import standin
+from testing import standin
+from testing.gpus import real_gpu
+from testing.models import random_blocks
+from testing.products import activations, make_artifact, same_bits
 from tests.support.commands import run, run_json
-from tests.support.gpus import real_gpu
 from tests.support.language_models import FIXTURE
-from tests.support.models import random_blocks
-from tests.support.products import activations, make_artifact, same_bits
 
 pytestmark = pytest.mark.standin
 TENSORS = {"w": random_blocks("Q4_K", 64, 256)}

@@ -1,9 +1,9 @@
 """Loads, stores, atomics and cp.async."""
 
-from tests.ptx.datatypes import DTYPES, kind_of
-from tests.ptx.decoder import Decoder, Operation
-from tests.ptx.memory import WIDEST_ACCESS
-from tests.ptx.syntax import Statement
+from testing.ptx.datatypes import DTYPES, kind_of
+from testing.ptx.decoder import Decoder, Operation
+from testing.ptx.memory import WIDEST_ACCESS
+from testing.ptx.syntax import Statement
 
 # `Space` in core/program.h.
 _SPACES = ["global", "shared", "local", "param", "const", "generic"]

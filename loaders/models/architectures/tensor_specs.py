@@ -1,9 +1,9 @@
-"""Roles, which map GGUF tensors to transformers' parameters, and the ones that models share."""
+"""How GGUF tensors map to transformers' parameters, and the mappings that models share."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from .facts import Rule, has, lacks
+from .hparams import Getter, has, lacks
 
 # The first five kinds stay quantized: a Linear's matrix, an embedding table, a router's matrix,
 # expert weights, and a 3D tensor with a matrix per attention head. "norm" and "values" are
@@ -16,8 +16,8 @@ Change: TypeAlias = Literal["plus_one", "minus_exp"]
 
 
 @dataclass(frozen=True)
-class Role:
-    """Says that the GGUF `tensor`, of `shape`, fills `parameter` if all the rules in `when` hold.
+class TensorSpec:
+    """Says that the GGUF `tensor`, of `shape`, fills `parameter` if all the getters in `when` hold.
 
     Tensors for the same parameter are concatenated by rows. A matrix, a router or expert weights
     may also have a bias.
@@ -28,62 +28,66 @@ class Role:
     shape: str
     kind: Kind = "values"
     change: Change | None = None
-    when: tuple[Rule, ...] = ()
+    when: tuple[Getter, ...] = ()
     needs_bias: bool = False
     # If set, the file may omit the tensor, and the parameter is then filled with this value.
     default: float | None = None
 
 
-Roles: TypeAlias = tuple[Role, ...]
+TensorSpecs: TypeAlias = tuple[TensorSpec, ...]
 
-SIZES: dict[str, Rule] = {
-    "width": lambda f: f["hidden_size"],
-    "inner": lambda f: f["intermediate_size"],
-    "head": lambda f: f["head_dim"],
-    "kv_heads": lambda f: f["num_key_value_heads"],
-    "attended": lambda f: f["num_attention_heads"] * f["head"],
-    "queries": lambda f: f["attended"],
-    "keys": lambda f: f["kv_heads"] * f["head"],
-    "qkv": lambda f: f["queries"] + 2 * f["keys"],
+SIZES: dict[str, Getter] = {
+    "width": lambda hparams: hparams["hidden_size"],
+    "inner": lambda hparams: hparams["intermediate_size"],
+    "head": lambda hparams: hparams["head_dim"],
+    "kv_heads": lambda hparams: hparams["num_key_value_heads"],
+    "attended": lambda hparams: hparams["num_attention_heads"] * hparams["head"],
+    "queries": lambda hparams: hparams["attended"],
+    "keys": lambda hparams: hparams["kv_heads"] * hparams["head"],
+    "qkv": lambda hparams: hparams["queries"] + 2 * hparams["keys"],
     # KV cache elements per token in this layer.
-    "cached": lambda f: 2 * f["keys"],
-    "pairs": lambda f: f.own("rope.dimension_count", int, f["head_dim"]) // 2,
-    "experts": lambda f: f.own("expert_count", int),
-    "expert_inner": lambda f: f.settings.get("moe_intermediate_size") or f["inner"],
-    "expert_gate_up": lambda f: 2 * f["expert_inner"],
+    "cached": lambda hparams: 2 * hparams["keys"],
+    "pairs": lambda hparams: (
+        hparams.arch_key("rope.dimension_count", int, hparams["head_dim"]) // 2
+    ),
+    "experts": lambda hparams: hparams.arch_key("expert_count", int),
+    "expert_inner": lambda hparams: (
+        hparams.settings.get("moe_intermediate_size") or hparams["inner"]
+    ),
+    "expert_gate_up": lambda hparams: 2 * hparams["expert_inner"],
 }
 
 
-def matrix(tensor: str, module: str, shape: str, kind: Kind = "matrix") -> Role:
-    return Role(f"{tensor}.weight", f"{module}.weight", shape, kind)
+def matrix(tensor: str, module: str, shape: str, kind: Kind = "matrix") -> TensorSpec:
+    return TensorSpec(f"{tensor}.weight", f"{module}.weight", shape, kind)
 
 
-def norm(tensor: str, module: str, size: str = "width") -> Role:
-    return Role(f"{tensor}.weight", f"{module}.weight", size, "norm")
+def norm(tensor: str, module: str, size: str = "width") -> TensorSpec:
+    return TensorSpec(f"{tensor}.weight", f"{module}.weight", size, "norm")
 
 
-def only(when: Rule, *roles: Role) -> Roles:
-    return tuple(replace(role, when=(when, *role.when)) for role in roles)
+def only(when: Getter, *specs: TensorSpec) -> TensorSpecs:
+    return tuple(replace(spec, when=(when, *spec.when)) for spec in specs)
 
 
-def optional(role: Role) -> Role:
-    return only(has(role.tensor), role)[0]
+def optional(spec: TensorSpec) -> TensorSpec:
+    return only(has(spec.tensor), spec)[0]
 
 
-def biased(*roles: Role) -> Roles:
-    return tuple(replace(role, needs_bias=True) for role in roles)
+def biased(*specs: TensorSpec) -> TensorSpecs:
+    return tuple(replace(spec, needs_bias=True) for spec in specs)
 
 
-def plus_one(*roles: Role) -> Roles:
+def plus_one(*specs: TensorSpec) -> TensorSpecs:
     """Mark norms that multiply by 1 + w: the GGUF stores 1 + w where transformers stores w."""
-    return tuple(replace(r, change="plus_one") if r.kind == "norm" else r for r in roles)
+    return tuple(replace(r, change="plus_one") if r.kind == "norm" else r for r in specs)
 
 
-def qkv(*modules: str) -> Roles:
+def qkv(*modules: str) -> TensorSpecs:
     """Q, K and V: three matrices for `modules`, or one `qkv_proj`, whose bias may be in three."""
     parts = list(zip("qkv", modules, ("queries", "keys", "keys"), strict=True))
     apart = [matrix(f"attn_{x}", f"self_attn.{name}", f"{rows} width") for x, name, rows in parts]
-    biases = [Role(f"attn_{x}.bias", "self_attn.qkv_proj.bias", rows) for x, _, rows in parts]
+    biases = [TensorSpec(f"attn_{x}.bias", "self_attn.qkv_proj.bias", rows) for x, _, rows in parts]
     return (
         *only(lacks("attn_qkv.weight"), *apart),
         *only(
@@ -94,7 +98,7 @@ def qkv(*modules: str) -> Roles:
     )
 
 
-def mlp(module: str = "mlp", suffix: str = "", inner: str = "inner") -> Roles:
+def mlp(module: str = "mlp", suffix: str = "", inner: str = "inner") -> TensorSpecs:
     return (
         matrix(f"ffn_gate{suffix}", f"{module}.gate_proj", f"{inner} width"),
         matrix(f"ffn_up{suffix}", f"{module}.up_proj", f"{inner} width"),
@@ -102,9 +106,9 @@ def mlp(module: str = "mlp", suffix: str = "", inner: str = "inner") -> Roles:
     )
 
 
-def experts(module: str) -> Roles:
-    def stack(part: str, parameter: str, shape: str) -> Role:
-        return Role(f"ffn_{part}_exps.weight", f"{module}.{parameter}", shape, "experts")
+def experts(module: str) -> TensorSpecs:
+    def stack(part: str, parameter: str, shape: str) -> TensorSpec:
+        return TensorSpec(f"ffn_{part}_exps.weight", f"{module}.{parameter}", shape, "experts")
 
     apart = [stack(part, "gate_up_proj", "experts expert_inner width") for part in ("gate", "up")]
     return (
@@ -114,7 +118,7 @@ def experts(module: str) -> Roles:
     )
 
 
-def moe(module: str = "mlp", router: str = "gate") -> Roles:
+def moe(module: str = "mlp", router: str = "gate") -> TensorSpecs:
     choice = matrix("ffn_gate_inp", f"{module}.{router}", "experts width", "router")
     return choice, *experts(f"{module}.experts")
 
@@ -124,12 +128,12 @@ OUTPUT_LAYER = (
     optional(matrix("output", "lm_head", "vocab_size width")),
     *only(
         lacks("output.weight"),
-        Role("token_embd.weight", "lm_head.weight", "vocab_size width", "matrix"),
-        optional(Role("output.bias", "lm_head.bias", "vocab_size")),
+        TensorSpec("token_embd.weight", "lm_head.weight", "vocab_size width", "matrix"),
+        optional(TensorSpec("output.bias", "lm_head.bias", "vocab_size")),
     ),
 )
 FINAL_NORM = norm("output_norm", "model.norm")
-ROPE_FACTORS = Role("rope_freqs.weight", "", "pairs", "rope")
+ROPE_FACTORS = TensorSpec("rope_freqs.weight", "", "pairs", "rope")
 TOP = (EMBEDDING, FINAL_NORM, *OUTPUT_LAYER, optional(ROPE_FACTORS))
 
 FIRST_NORM = norm("attn_norm", "input_layernorm")

@@ -9,7 +9,7 @@ import qpack
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.checks import self_test
-from tests import standin
+from testing import standin
 from .interpreted_device import InterpretedDevice
 
 

@@ -1,8 +1,8 @@
 """Integer arithmetic, bit operations and moves."""
 
-from tests.ptx.datatypes import bit_width, kind_of
-from tests.ptx.decoder import Decoder, Operation
-from tests.ptx.layout import WINDOWS
+from testing.ptx.datatypes import bit_width, kind_of
+from testing.ptx.decoder import Decoder, Operation
+from testing.ptx.layout import WINDOWS
 
 _SIGN_AWARE = ("min", "max", "div", "rem", "shr", "bfe")
 

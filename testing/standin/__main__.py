@@ -1,4 +1,4 @@
-"""Run a module on the stand-in: `python -m tests.standin qpack doctor`."""
+"""Run a module on the stand-in: `python -m testing.standin qpack doctor`."""
 
 import runpy
 import sys

@@ -1,7 +1,7 @@
 """The instruction set. Each module maps its opcodes to functions from a Decoder to an Operation."""
 
-from tests.ptx.datatypes import is_float
-from tests.ptx.decoder import Decoder, Operation
+from testing.ptx.datatypes import is_float
+from testing.ptx.decoder import Decoder, Operation
 from . import accesses, collectives, floats, integers
 
 _BY_OPCODE = integers.INSTRUCTIONS | floats.INSTRUCTIONS | accesses.INSTRUCTIONS

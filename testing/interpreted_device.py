@@ -17,8 +17,8 @@ import numpy as np
 
 from qpack.loaders.core.arrays import NumpyArrays, TorchArrays
 from qpack.loaders.gpu.runtime.device import Allocation, CompileError, Device
-from tests import ptx
-from tests.ptx import nvrtc
+from testing import ptx
+from testing.ptx import nvrtc
 
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 90: 227, 100: 227}
 

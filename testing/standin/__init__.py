@@ -2,7 +2,7 @@
 
 Real: both libraries' arrays, allocators, streams and graph classes, NVRTC, and all of qpack.
 Replaced, inside this process: the runtime, the driver and cuBLAS. There are two devices, whose
-memory is the host's. CuPy's kernels and qpack's run in `tests.ptx`, and torch's on the CPU.
+memory is the host's. CuPy's kernels and qpack's run in `testing.ptx`, and torch's on the CPU.
 
 Streams are lazy: work is done only when something waits for it, so a missing wait gives a wrong
 result every time. A call that CUDA's documentation forbids gets CUDA's error and a complaint.

@@ -1,7 +1,7 @@
 """Floating-point arithmetic, rounded to nearest; conversions; and comparisons of all types."""
 
-from tests.ptx.datatypes import is_float, kind_of
-from tests.ptx.decoder import Decoder, Operation
+from testing.ptx.datatypes import is_float, kind_of
+from testing.ptx.decoder import Decoder, Operation
 
 ARITY = {
     **dict.fromkeys(("neg", "abs", "rcp", "sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh"), 1),

@@ -4,7 +4,7 @@ import functools
 import weakref
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint
 
-from tests import ptx
+from testing import ptx
 from .errors import Refusal, Status
 from .hooks import Api
 from .machine import host_bytes, machine

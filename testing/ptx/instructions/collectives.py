@@ -1,7 +1,7 @@
 """Barriers, shuffles, votes, mma and traps. The scheduler gathers the threads that take part."""
 
-from tests.ptx.datatypes import WARP_SIZE
-from tests.ptx.decoder import Decoder, Operand, Operation
+from testing.ptx.datatypes import WARP_SIZE
+from testing.ptx.decoder import Decoder, Operand, Operation
 
 # `ShuffleMode` in core/collectives.h.
 _SHUFFLES = ["up", "down", "bfly", "idx"]

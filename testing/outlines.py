@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import gguf
 import numpy as np
 
-from qpack.loaders.models import inventory
-from qpack.loaders.models.config import read_facts
+from qpack.loaders.models import tensor_map
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.read_hparams import read_hparams
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _tensors(outline: Outline, keys: dict):
     header = Header("", keys | {"general.architecture": outline.architecture}, marks)
     roles = {
         place.full_name(role.tensor): (place, role)
-        for place, _, role in inventory._roles(read_facts(header))
+        for place, _, role in tensor_map._roles(read_hparams(header))
     }
     for name, (place, role) in roles.items():
         shape, kind = tuple(place[size] for size in role.shape.split()) or (1,), "F32"

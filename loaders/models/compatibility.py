@@ -3,10 +3,10 @@
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.store import Store
 from .architectures import architecture_of
-from .architectures.facts import Facts
-from .config import read_facts
+from .architectures.hparams import Hparams
 from .header import Header, UnsupportedModelError
-from .inventory import bias_of, match_tensors
+from .read_hparams import read_hparams
+from .tensor_map import bias_of, match_tensors
 from .tokenizer.recipe import read_recipe
 
 
@@ -14,9 +14,9 @@ def runs_in_transformers(store: Store) -> tuple[bool | None, str]:
     """Whether the model runs, and if not, why. None if a weightless artifact's GGUF is missing."""
     try:
         header = Header.of(store, str(store.path))
-        facts = read_facts(header)
-        read_recipe(header, facts["vocab_size"])
-        match_tensors(facts)
+        hparams = read_hparams(header)
+        read_recipe(header, hparams["vocab_size"])
+        match_tensors(hparams)
     except UnsupportedModelError as refusal:
         return False, refusal.args[1]
     except MissingSourceError as error:
@@ -39,41 +39,41 @@ def require_servable(
     header: Header, with_tokenizer: bool = True, ranks: int = 1, stages: int = 1
 ) -> None:
     """Refuse a file that vLLM cannot run on `ranks` tensor-parallel ranks in each of `stages`."""
-    facts = read_facts(header)
+    hparams = read_hparams(header)
     if not (architecture := architecture_of(header)).on_vllm:
         header.refuse(
             f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "
             "`qpack generate`, `qpack chat` and qpack.hf, not on vLLM"
         )
-    sources = match_tensors(facts)
-    takes_bias = any(role.kind == "router" and role.needs_bias for role in architecture.layer)
+    sources = match_tensors(hparams)
+    takes_bias = any(spec.kind == "router" and spec.needs_bias for spec in architecture.layer)
     routers = (name for name, one in sources.items() if one.kind == "router")
     if not takes_bias and any(bias_of(name) in sources for name in routers):
         header.refuse("its routers have a bias, for which vLLM's have no place")
     if ranks > 1:
-        _require_equal_shares(facts, ranks)
+        _require_equal_shares(hparams, ranks)
     crosses_layers = ("num_kv_shared_layers", "hidden_size_per_layer_input")
-    if stages > 1 and any(map(facts.settings.get, crosses_layers)):
+    if stages > 1 and any(map(hparams.settings.get, crosses_layers)):
         header.refuse(
             "its layers share a KV cache or have embeddings of their own, which vLLM does not pass "
             "between the stages of a pipeline"
         )
     if with_tokenizer:
-        read_recipe(header, facts["vocab_size"])
+        read_recipe(header, hparams["vocab_size"])
 
 
-def _require_equal_shares(facts: Facts, ranks: int) -> None:
+def _require_equal_shares(hparams: Hparams, ranks: int) -> None:
     advice = "equally; pipeline parallelism has no such rule"
-    heads = facts["num_attention_heads"]
-    for shared in sorted({facts.at(layer)["kv_heads"] for layer in facts.layers}):
+    heads = hparams["num_attention_heads"]
+    for shared in sorted({hparams.at(layer)["kv_heads"] for layer in hparams.layers}):
         # Ranks can hold copies of a KV head only where vLLM fuses Q, K and V, which needs a V.
-        can_copy = ranks % shared == 0 and not facts.settings.get("attention_k_eq_v")
+        can_copy = ranks % shared == 0 and not hparams.settings.get("attention_k_eq_v")
         if heads % ranks or (shared % ranks and not can_copy):
-            facts.header.refuse(
+            hparams.header.refuse(
                 f"{ranks} ranks cannot share its {heads} heads and {shared} key and value heads "
                 f"{advice}"
             )
-    if (keys := facts.settings.get("linear_num_key_heads", 0)) % ranks:
-        facts.header.refuse(
+    if (keys := hparams.settings.get("linear_num_key_heads", 0)) % ranks:
+        hparams.header.refuse(
             f"{ranks} ranks cannot share its {keys} linear attention heads {advice}"
         )

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from .architectures.facts import Facts
+from qpack.loaders.models.architectures.hparams import Hparams
 
 # Sampling sorts the logits, and keeps several copies of them.
 _BYTES_FOR_A_LOGIT = 48
@@ -13,7 +13,7 @@ _BYTES_FOR_A_LOGIT = 48
 class ServerSizes:
     """`item` is the bytes of a number in the activations and the KV cache."""
 
-    facts: Facts
+    hparams: Hparams
     item: int = 2
 
     def cache_bytes(self, context: int, tokens: int, sequences: int) -> int:
@@ -34,19 +34,19 @@ class ServerSizes:
 
     @property
     def _logit_bytes(self) -> int:
-        return int(self.facts["vocab_size"] * _BYTES_FOR_A_LOGIT)
+        return int(self.hparams["vocab_size"] * _BYTES_FOR_A_LOGIT)
 
     def _chunk_bytes(self, tokens: int) -> int:
-        per_layer_input = self.facts.settings.get("hidden_size_per_layer_input", 0)
-        hidden = 6 * self.facts["hidden_size"] + 3 * per_layer_input * len(self.facts.layers)
+        per_layer_input = self.hparams.settings.get("hidden_size_per_layer_input", 0)
+        hidden = 6 * self.hparams["hidden_size"] + 3 * per_layer_input * len(self.hparams.layers)
         stage = max(self._largest_stage(layer, tokens) for layer in self._layers)
         return int(tokens * hidden * self.item + stage)
 
     @property
-    def _layers(self) -> list[Facts]:
-        return [self.facts.at(index) for index in self.facts.layers]
+    def _layers(self) -> list[Hparams]:
+        return [self.hparams.at(index) for index in self.hparams.layers]
 
-    def _cache_of(self, layer: Facts, context: int, chunk: int) -> int:
+    def _cache_of(self, layer: Hparams, context: int, chunk: int) -> int:
         match _kind(layer):
             case "sliding_attention":
                 context = min(context, layer["sliding_window"] + chunk)
@@ -57,7 +57,7 @@ class ServerSizes:
                 return int(self.item * layer["width"] * layer["conv_L_cache"])
         return int(self.item * layer["cached"] * context)
 
-    def _largest_stage(self, layer: Facts, tokens: int) -> int:
+    def _largest_stage(self, layer: Hparams, tokens: int) -> int:
         """The temporaries of a layer's attention or of its MLP, whichever are larger."""
         settings, heads = layer.settings, layer["num_attention_heads"]
         chosen = settings.get("num_experts_per_tok") or settings.get("top_k_experts") or 0
@@ -73,7 +73,7 @@ class ServerSizes:
         return int(max(mixer, tokens * self.item * mlp))
 
 
-def _kind(layer: Facts) -> str:
+def _kind(layer: Hparams) -> str:
     """A layer's type, as transformers' cache takes it."""
     if "layer_types" in layer.settings:
         return layer.layer_type

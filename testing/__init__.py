@@ -1,0 +1,1 @@
+"""What tests/ and tools/ both use: a GPU's stand-ins, and models with random weights."""
