@@ -122,7 +122,7 @@ def _tensors(outline: Outline, keys: dict):
     header = Header("", keys | {"general.architecture": outline.architecture}, marks)
     roles = {
         place.full_name(role.tensor): (place, role)
-        for place, _, role in tensor_map._roles(read_hparams(header))
+        for place, _, role in tensor_map._specs(read_hparams(header))
     }
     for name, (place, role) in roles.items():
         shape, kind = tuple(place[size] for size in role.shape.split()) or (1,), "F32"

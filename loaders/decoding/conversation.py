@@ -7,7 +7,7 @@ from typing import Any
 
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.rendering import TemplateError
-from .prompts import Prompt, PromptTooLongError, encode_prompt
+from .text.prompts import Prompt, PromptTooLongError, encode_prompt
 
 
 class Conversation:

@@ -18,12 +18,11 @@ from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from qpack.loaders.operators.base import Floats
 from .model_state import ModelState
-from .prompts import UNSETTLED_TOKENS, shared_length
-from .sampling import Sampler
+from .request import Request
+from .text.prompts import UNSETTLED_TOKENS, shared_length
 from .text_generator import (
     GenerationSettings,
     LatestStream,
-    Request,
     TextGenerator,
     context_for,
     stop_tokens_of,
@@ -68,7 +67,6 @@ class Generator(TextGenerator):
         return self._streams.begin(self._generate(request))
 
     def _generate(self, request: Request) -> Iterator[int]:
-        sampler = Sampler(request.sampling, request.prompt, request.suppressed)
         token: int | None = None
         for _ in range(request.count):
             with self._model_lock:
@@ -82,7 +80,7 @@ class Generator(TextGenerator):
                     logits = text.decode(token)
                 if text.state:
                     self._kept = text
-            token = sampler.choose(logits)
+            token = request.sampler.choose(logits)
             yield token
             if token in request.stop_tokens:
                 return

@@ -15,12 +15,12 @@ from qpack.loaders.models.generation_keys import sampling_defaults, suppressed_i
 from qpack.loaders.operators.base import Floats
 from .memory_errors import explaining_memory_errors
 from .model_file import ModelFile
-from .prompts import Messages, Prompt, as_token_ids, check_ids, encode_text
 from .reply import Reply
+from .request import Request
 from .runner import Runner
+from .text.prompts import Messages, Prompt, as_token_ids, check_ids, encode_text
 from .text_generator import (
     GenerationSettings,
-    Request,
     TextGenerator,
     context_for,
     stop_tokens_of,

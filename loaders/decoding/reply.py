@@ -1,13 +1,14 @@
 """`Reply`: the text of generated tokens, as a stream."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self
 
 from qpack.loaders.models.tokenizer.interface import Tokenizer
-from .prompts import Prompt
-from .reasoning import Markers, ReplyText, Separator
-from .text_stream import UntilStop, stream_text
+from .request import Request
+from .text.prompts import Prompt
+from .text.reasoning import Markers, ReplyText, Separator
+from .text.text_stream import UntilStop, stream_text
 
 StopReason = Literal["end of text", "stop text", "token limit", "context length"]
 
@@ -19,15 +20,18 @@ class Reply(Iterator[str]):
         self,
         tokenizer: Tokenizer,
         prompt: Prompt,
+        request: Request,
         tokens: Iterator[int],
         count: int,
-        stop_tokens: Collection[int],
         stops: Sequence[str],
     ) -> None:
         self.tokens: list[int] = []
         self.seconds: list[float] = []
         self._said: list[ReplyText] = []
-        self._count, self._stop_tokens = count, stop_tokens
+        self._count = count
+        self._stop_tokens = request.stop_tokens
+        self.usage = request.usage
+        self.logprobs = request.sampler.logprobs
         self._markers = None if prompt.chat is None else Markers.of(tokenizer)
         controls = self._markers.controls if self._markers else {}
         texts = stream_text(tokenizer, prompt.ids, self._timed(tokens), controls)

@@ -18,7 +18,7 @@ from qpack.loaders.gpu.runtime.install import list_cards
 from qpack.loaders.models.unsupported_keys import warn_of_ignored_keys
 from qpack.loaders.operators.base import Floats
 from .model_file import ModelFile
-from .text_generator import Request
+from .request import Request
 from .token_loop import TokenLoop
 
 

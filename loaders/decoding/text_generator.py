@@ -11,9 +11,10 @@ from qpack.format_spec.base.errors import QpackError, bad_value, option, warn
 from qpack.format_spec.base.workers import Progress
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from .memory_errors import explaining_memory_errors
-from .prompts import Messages, Prompt, check_prompt, encode_prompt, warn_unless_switchable
 from .reply import Reply
-from .sampling import Sampling, choose_sampling, is_count
+from .request import Request
+from .sampling.sampler import Sampler, choose_sampling, is_count
+from .text.prompts import Messages, Prompt, check_prompt, encode_prompt, warn_unless_switchable
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,6 @@ class GenerationSettings:
     sampling: Mapping[str, Any]
     stop_tokens: Collection[int]
     suppressed: Sequence[int]
-
-
-@dataclass(frozen=True)
-class Request:
-    """Asks for `count` tokens, or fewer if the last is in `stop_tokens`. They fit the context."""
-
-    prompt: list[int]
-    count: int
-    sampling: Sampling | None = None
-    stop_tokens: Collection[int] = ()
-    suppressed: Sequence[int] = ()
-    progress: Progress | None = None
 
 
 class TextGenerator(ABC):
@@ -93,14 +82,13 @@ class TextGenerator(ABC):
         request = Request(
             prompt=list(prompt.ids),
             count=min(int(count), self.context - len(prompt.ids)),
-            sampling=sampling,
+            sampler=Sampler(sampling, prompt.ids, settings.suppressed),
             stop_tokens=settings.stop_tokens,
-            suppressed=settings.suppressed,
             progress=progress,
         )
         with self._lock, explaining_memory_errors():
             tokens = self._in_turn(self._tokens(request))
-        return Reply(settings.tokenizer, prompt, tokens, count, settings.stop_tokens, stops)
+        return Reply(settings.tokenizer, prompt, request, tokens, count, stops)
 
     def _in_turn(self, tokens: Iterator[int]) -> Iterator[int]:
         while True:

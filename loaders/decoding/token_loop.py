@@ -10,9 +10,9 @@ from qpack.format_spec.base.workers import Progress
 from qpack.loaders.engine.caches import Sequence
 from qpack.loaders.engine.engine import Engine, Feed
 from qpack.loaders.operators.base import Floats
-from .prompts import UNSETTLED_TOKENS, shared_length
-from .sampling import Sampler
-from .text_generator import Request
+from .request import Request
+from .sampling.sampler import Sampler
+from .text.prompts import UNSETTLED_TOKENS, shared_length
 
 
 class TokenLoop:
@@ -30,16 +30,15 @@ class TokenLoop:
     def generate(self, request: Request) -> Iterator[int]:
         if not request.count:
             return
-        sampler = Sampler(request.sampling, request.prompt, request.suppressed)
         text = list(request.prompt)
         sequence = self._take_sequence(request)
         logits = self._prefill(sequence, text, request.progress)
-        tokens = self._continue(request, sampler, sequence, logits, request.count)
+        tokens = self._continue(request.sampler, sequence, logits, request.count)
         for done in range(request.count):
             if sequence is self._kept and self._owner is not request:
                 sequence = self._engine.new_sequence()
                 logits = self._engine.logits([Feed(sequence, text)])
-                tokens = self._continue(request, sampler, sequence, logits, request.count - done)
+                tokens = self._continue(request.sampler, sequence, logits, request.count - done)
             text.append(next(tokens))
             yield text[-1]
             if text[-1] in request.stop_tokens:
@@ -50,7 +49,7 @@ class TokenLoop:
         self._kept = None
 
     def _continue(
-        self, request: Request, sampler: Sampler, sequence: Sequence, logits: Floats, count: int
+        self, sampler: Sampler, sequence: Sequence, logits: Floats, count: int
     ) -> Iterator[int]:
         """Up to `count` tokens, the first of which is chosen from these logits."""
         engine = self._engine
@@ -60,10 +59,10 @@ class TokenLoop:
             token = sampler.choose(logits[0])
             yield token
             # A GPU finds the likeliest token itself, and so need not wait for the host.
-            if request.sampling is None and engine.weights.report.arch:
+            if sampler.is_greedy and engine.weights.report.arch:
                 break
             logits = engine.logits([Feed(sequence, [token])])
-        for choice in engine.greedy_choices(sequence, token, count - 1, request.suppressed):
+        for choice in engine.greedy_choices(sequence, token, count - 1, sampler.suppressed):
             if not math.isfinite(choice.logit):
                 self._refuse(sequence)
             yield choice.token

@@ -4,8 +4,8 @@ import statistics
 import time
 
 from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
+from qpack.loaders.decoding.request import Request
 from qpack.loaders.decoding.runner import Runner
-from qpack.loaders.decoding.text_generator import Request
 from qpack.loaders.engine.engine import Engine
 from qpack.loaders.operators.batch import STATE_ITEM_BYTES
 

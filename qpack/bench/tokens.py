@@ -14,8 +14,8 @@ from qpack.format_spec.base.errors import UsageError, os_errors
 from qpack.format_spec.base.paths import StrPath
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.decoding.model_file import ModelFile
+from qpack.loaders.decoding.request import Request
 from qpack.loaders.decoding.runner import Runner
-from qpack.loaders.decoding.text_generator import Request
 from qpack.loaders.engine.tensors import host_values
 from . import engine_rates
 from .results import DecodingSpeed, GenerationResult

@@ -11,7 +11,7 @@ import click
 from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.decoding.conversation import Conversation
 from qpack.loaders.decoding.llm import LLM
-from qpack.loaders.decoding.sampling import RULES
+from qpack.loaders.decoding.sampling.sampler import RULES
 from qpack.loaders.decoding.text_generator import context_for
 from qpack.loaders.models.tokenizer.rendering import TemplateError, prepare_to_render
 from .failures import EXIT_ERROR

@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from qpack.loaders.decoding.conversation import opening
-from qpack.loaders.decoding.prompts import Prompt, encode_prompt
+from qpack.loaders.decoding.text.prompts import Prompt, encode_prompt
 from qpack.loaders.decoding.text_generator import context_for
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
 from .loading import Loader

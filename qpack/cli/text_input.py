@@ -8,7 +8,7 @@ from functools import partial
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.decoding.model_file import ModelFile
-from qpack.loaders.decoding.prompts import CHARACTERS_AT_ONCE, TokenCounter
+from qpack.loaders.decoding.text.prompts import CHARACTERS_AT_ONCE, TokenCounter
 from .output.display import tell
 
 

@@ -152,3 +152,11 @@ def load_with_transformers(path):
 def paths_of(model):
     """Of the quantized tensors."""
     return {w.path for w in model.qpack.values() if w.type not in ("F32", "F16", "BF16")}
+
+
+def greedy(model, prompt, count):
+    """With no cache at all."""
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(logits_of(model, torch.tensor([ids]))[0, -1].argmax().item())
+    return ids[len(prompt) :]

@@ -9,9 +9,8 @@ import qpack
 from qpack.hf import from_pretrained
 from testing.models import Blocks
 from testing.products import relative_error
-from tests.loaders.decoding.test_generate import greedy
 from tests.support.files.nvfp4 import IN_NVFP4, LAYERS, in_nvfp4
-from tests.support.language_models import logits_of
+from tests.support.language_models import greedy, logits_of
 from tests.support.llama_cpp import Tiny, open_llm, run_llama_cpp
 
 pytestmark = pytest.mark.torch

@@ -10,35 +10,15 @@ import pytest
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding import prompts
-from qpack.loaders.decoding.text_stream import UntilStop
+from qpack.loaders.decoding.text import prompts
+from qpack.loaders.decoding.text.text_stream import UntilStop
 from qpack.loaders.decoding.token_loop import TokenLoop
 from qpack.loaders.engine import caches
 from qpack.loaders.models.tokenizer import rendering
 from qpack.loaders.models.tokenizer.file_tokenizer import FileTokenizer
+from tests.loaders.decoding.talking import LETTERS, ON_CPU, TEMPLATE, piped, talker
 from tests.support.commands import refusal, run, run_json
-from tests.support.language_models import FIXTURE, PROMPT, RECITED, TOKENS, write_model
-from .test_generate import ON_CPU, greedy
-
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
-    "{% if add_generation_prompt %}a:{% endif %}"
-)
-LETTERS = [index for index, token in enumerate(TOKENS) if token in set("abcdefgijklmnopqrsuvwxyz")]
-
-
-def talker(folder, name="llama", template=TEMPLATE, **settings):
-    """It writes only letters, whose text gives the same tokens again, and never ends."""
-    head = np.zeros((len(TOKENS), 128), np.float32)
-    head[LETTERS] = np.random.default_rng(0).normal(0, 0.1, (len(LETTERS), 128))
-    metadata = {"tokenizer.chat_template": template} | settings.pop("metadata", {})
-    return write_model(
-        folder, name, metadata=metadata, tensors={"output.weight": head}, **settings
-    ).path
-
-
-def piped(text, *args, status=0):
-    return run(*args, status=status, stdin=text)
+from tests.support.language_models import FIXTURE, PROMPT, RECITED, TOKENS, greedy, write_model
 
 
 def continuation(path, text, count):

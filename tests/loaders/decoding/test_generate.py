@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
 
 import qpack
 from qpack.bench import engine_rates
@@ -19,19 +18,18 @@ from qpack.loaders.decoding import reply
 from qpack.loaders.decoding.token_loop import TokenLoop
 from qpack.loaders.engine.engine import Engine
 from qpack.loaders.gpu.catalog import TOP_K
+from tests.loaders.decoding.talking import ON_CPU
 from tests.support.commands import NO_THREADS, finish, refusal, run, run_json, start
 from tests.support.language_models import (
     FIXTURE,
     IDS,
     PROMPT,
     RECITED,
-    logits_of,
     paths_of,
     write_model,
 )
 from tests.support.tiny_architectures import tiny_file
 
-ON_CPU = ("--device", "cpu")
 SOME = IDS[0, :7].tolist()
 
 
@@ -39,14 +37,6 @@ def on_cpu(path):
     model, tokenizer = from_pretrained(path, "cpu")
     assert paths_of(model) == {"replayed"}
     return model, tokenizer
-
-
-def greedy(model, prompt, count):
-    """With no cache at all."""
-    ids = list(prompt)
-    for _ in range(count):
-        ids.append(logits_of(model, torch.tensor([ids]))[0, -1].argmax().item())
-    return ids[len(prompt) :]
 
 
 def test_generate_prints_the_text_and_its_timings():

@@ -13,11 +13,10 @@ import qpack
 from qpack.hf import Generator, from_pretrained
 from qpack.loaders.decoding import generator as generator_module
 from qpack.loaders.hf.rotary import fixed_context
-from tests.support.language_models import FIXTURE, IDS, PROMPT, RECITED, logits_of
+from tests.loaders.decoding.talking import by_transformers, talker
+from tests.support.language_models import FIXTURE, IDS, PROMPT, RECITED, greedy, logits_of
 from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 from .interrupts import interrupt_everywhere
-from .test_chat import talker
-from .test_generate import greedy
 
 TEXT = IDS.flatten().tolist()
 HELLO = [{"role": "user", "content": "b"}]
@@ -31,12 +30,6 @@ def path(tmp_path_factory):
 @pytest.fixture
 def loaded(path):
     return from_pretrained(path, "cpu")
-
-
-def by_transformers(model, tokenizer, text, count, **options):
-    ids = tokenizer(text, return_tensors="pt").input_ids
-    output = model.generate(input_ids=ids, max_new_tokens=count, **options)
-    return tokenizer.decode(output[0, ids.shape[1] :])
 
 
 def tokens_of(generator, prompt=TEXT[:20], count=8, **options):

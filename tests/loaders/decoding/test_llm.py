@@ -10,9 +10,11 @@ import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import llm as llm_module
 from qpack.loaders.decoding import model_file
-from qpack.loaders.decoding.text_generator import Request
+from qpack.loaders.decoding.request import Request
+from qpack.loaders.decoding.sampling.sampler import Sampler
 from qpack.loaders.engine import caches
 from testing.products import relative_error
+from tests.loaders.decoding.talking import by_transformers, talker
 from tests.support.language_models import (
     FIXTURE,
     IDS,
@@ -25,8 +27,6 @@ from tests.support.language_models import (
 from tests.support.llama_cpp import NAMES, Tiny, open_llm
 from tests.support.tiny_architectures import tiny_file
 from .interrupts import interrupt_everywhere
-from .test_chat import talker
-from .test_generator import by_transformers
 
 TEXT = np.random.default_rng(0).integers(97, 123, 400).tolist()
 HELLO = [{"role": "user", "content": "b"}]
@@ -325,7 +325,9 @@ def test_a_gpus_greedy_streams_may_be_read_in_turns_and_skip_padding_rows(gpu, t
     no_end = {"tokenizer.ggml.eos_token_id": None}
     path = write_model(tmp_path, num_hidden_layers=1, vocab_size=1000, metadata=no_end).path
     on_gpu, on_cpu = qpack.LLM(path, dtype="float32"), qpack.LLM(path, "cpu")
-    requests = [Request(TEXT[:n], 4, suppressed=on_gpu._settings().suppressed) for n in (3, 5)]
+    requests = [
+        Request(TEXT[:n], 4, Sampler(suppressed=on_gpu._settings().suppressed)) for n in (3, 5)
+    ]
     found = zip(*map(on_gpu._tokens, requests), strict=True)
     expected = [on_cpu.generate(request.prompt, 4).tokens for request in requests]
     assert list(found) == list(zip(*expected, strict=True))

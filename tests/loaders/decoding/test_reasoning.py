@@ -5,14 +5,14 @@ import json
 import pytest
 
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.prompts import Prompt
 from qpack.loaders.decoding.reply import Reply
+from qpack.loaders.decoding.request import Request
+from qpack.loaders.decoding.text.prompts import Prompt
 from qpack.loaders.decoding.token_loop import TokenLoop
+from tests.loaders.decoding.talking import ON_CPU, piped
 from tests.support.commands import run, run_json
 from tests.support.language_models import TOKENS, write_model
 from tests.support.vocabularies import CONTROL, byte_level, own_tokenizer_of, sentencepiece
-from .test_chat import piped
-from .test_generate import ON_CPU
 
 ADDED = 4
 THINK = ["<think>", "</think>"]
@@ -30,7 +30,7 @@ def reply_of(markers, kind, prompt, said, vocabulary=byte_level, template=None):
     keys = vocabulary(added=added, add_space_prefix=False) | {"chat_template": template}
     tokenizer = own_tokenizer_of(keys)
     ids, tokens = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, said))
-    reply = Reply(tokenizer, Prompt(ids, prompt), iter(tokens), 99, [], [])
+    reply = Reply(tokenizer, Prompt(ids, prompt), Request(ids, 99), iter(tokens), 99, [])
     assert "".join(reply) == reply.text
     return reply
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import qpack
-from qpack.loaders.decoding.sampling import Sampler, Sampling, candidates
+from qpack.loaders.decoding.sampling.sampler import Sampler, Sampling, candidates
 from tests.support.commands import run, run_json
 from tests.support.language_models import write_model
 

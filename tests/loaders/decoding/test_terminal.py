@@ -6,15 +6,15 @@ import select
 import signal
 from contextlib import suppress
 
+from tests.loaders.decoding.talking import ON_CPU, talker
 from tests.support.commands import start
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
-from .test_chat import talker
-from .test_generate import ON_CPU
 
 # It shows each prompt, and scripts each reply but that to "forever".
 PRELUDE = """
 import signal
-from qpack.loaders.decoding import llm, reasoning
+from qpack.loaders.decoding import llm
+from qpack.loaders.decoding.text import reasoning
 signal.signal(signal.SIGINT, signal.default_int_handler)
 stream = llm.LLM.stream
 

@@ -11,11 +11,11 @@ import torch
 import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.cpu import free_memory
-from qpack.loaders.decoding.prompts import shared_length
 from qpack.loaders.engine.engine import Feed
 from qpack.loaders.operators.batch import PAGE_TOKENS
 from testing.engines import all_logits, logits_in_chunks, open_engine
 from testing.products import relative_error
+from tests.loaders.engine.texts import continue_with, text
 from tests.support.cpu import worst_error
 from tests.support.language_models import logits_of
 from tests.support.llama_cpp import Tiny
@@ -34,10 +34,6 @@ KINDS = [
 ]
 FORGETFUL = ["gemma4_text", "other/lfm2", "other/qwen3_5_text"]
 TOLERANCE = 1e-4
-
-
-def text(length, seed=0):
-    return np.random.default_rng(seed).integers(0, 256, length).tolist()
 
 
 def engine_for(name, **options):
@@ -77,14 +73,6 @@ def test_sequences_that_share_steps(name):
             feeds.append(Feed(sequence, ids[end - count : end], wanted))
             rows.append(logits[end - wanted : end])
         assert worst_error(engine.logits(feeds), np.concatenate(rows)) < TOLERANCE
-
-
-def continue_with(engine, sequence, ids):
-    """The last logits of `ids`, from whatever the sequence can keep of them."""
-    shared = shared_length(sequence.tokens, ids[:-1])
-    kept = sequence.trim(shared)
-    assert sequence.tokens == ids[:kept]
-    return engine.logits([Feed(sequence, ids[kept:])]), kept
 
 
 @pytest.mark.parametrize("name", KINDS)

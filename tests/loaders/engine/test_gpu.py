@@ -15,12 +15,12 @@ from qpack.loaders.models.header import Header
 from qpack.loaders.operators.batch import PAGE_TOKENS
 from testing import standin
 from testing.engines import all_logits, logits_in_chunks, open_engine
+from tests.loaders.engine.texts import continue_with, text
 from tests.support.cpu import worst_error
 from tests.support.files.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.language_models import FIXTURE, write_model
 from tests.support.llama_cpp import Tiny
 from tools.counts import launches
-from .test_batches import continue_with, text
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 PROMPT = text(5)

@@ -15,10 +15,9 @@ from safetensors.torch import load_file, save_file
 import qpack
 from qpack.hf import Generator, from_pretrained
 from qpack.loaders.torch.modules import Linear
-from tests.loaders.decoding.test_generate import greedy
 from tests.support.docs import examples
 from tests.support.hub import local_hub
-from tests.support.language_models import FIXTURE, IDS, logits_of, write_model
+from tests.support.language_models import FIXTURE, IDS, greedy, logits_of, write_model
 from tests.support.tiny_architectures import tiny_file
 
 BIASED = {"attention_bias": True, "mlp_bias": True}

@@ -4,7 +4,7 @@ import pytest
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.text_stream import stream_text
+from qpack.loaders.decoding.text.text_stream import stream_text
 from qpack.loaders.models.tokenizer.splitting import SPLITTINGS
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from tests.support.commands import ROOT

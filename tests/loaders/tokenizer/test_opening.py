@@ -9,7 +9,7 @@ import pytest
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import qpack
-from qpack.loaders.decoding.text_stream import stream_text
+from qpack.loaders.decoding.text.text_stream import stream_text
 from qpack.loaders.models.tokenizer import long_text
 from qpack.loaders.models.tokenizer.opening import open_tokenizer
 from qpack.loaders.models.tokenizer.rendering import render_chat
@@ -31,7 +31,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 WITHOUT_TORCH = """
 import sys
 sys.modules.update(torch=None, transformers=None)
-from qpack.loaders.decoding import conversation, prompts, reasoning, text_stream
+from qpack.loaders.decoding import conversation
+from qpack.loaders.decoding.text import prompts, reasoning, text_stream
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.tokenizer.opening import open_tokenizer
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,14 @@ class Sampling:
     min_p: float | None = None
     seed: int | None = None
     repetition_penalty: float = 1.0
+
+
+class TokenLogprobs(NamedTuple):
+    """A chosen token's log-probability, and those of the likeliest tokens, by id."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
 
 
 def is_count(value: Any) -> bool:
@@ -77,8 +85,16 @@ class Sampler:
     """Chooses the tokens of one reply. With no `sampling`, that is the likeliest each time."""
 
     def __init__(
-        self, sampling: Sampling | None, prompt: Sequence[int], suppressed: Sequence[int] = ()
+        self,
+        sampling: Sampling | None = None,
+        prompt: Sequence[int] = (),
+        suppressed: Sequence[int] = (),
     ) -> None:
+        # Whether `choose` only takes the likeliest token that is not `suppressed`.
+        self.is_greedy = sampling is None
+        self.suppressed = suppressed
+        # For each chosen token, if they were asked for.
+        self.logprobs: list[TokenLogprobs] | None = None
         self._sampling = sampling or Sampling(temperature=0.0)
         self._suppressed = np.array(suppressed, np.intp)
         self._seen = set(prompt)
