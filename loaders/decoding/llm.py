@@ -35,7 +35,8 @@ class LLM(TextGenerator):
     does not share with the previous prompt and reply.
 
     `tokenizer` is a tokenizer, name or folder to use instead of the file's. `dtype` is that of a
-    GPU's activations. The other arguments are those of `qpack.load`.
+    GPU's activations. The other arguments are those of `qpack.load`, but a CPU's `activations` are
+    "int8" by default.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class LLM(TextGenerator):
         on_mismatch: str = "raw",
         arch: str | None = None,
         threads: int | None = None,
-        activations: str = "exact",
+        activations: str = "int8",
         gpu_memory: int | str | None = None,
         allow_nonfinite: bool = False,
         progress: Progress | None = None,

@@ -44,7 +44,7 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
     metavar="TOKENS",
     help="On the CPU, time a prompt of this length, and decoding after it.",
 )
-@device_options
+@device_options()
 @click.option(
     "--tune",
     is_flag=True,

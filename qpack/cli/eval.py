@@ -73,7 +73,7 @@ class _Candidate:
     metavar="TOKENS",
     help=f"The size of a window.  [default: {_USUAL_CONTEXT}, or the models' context if less]",
 )
-@device_options
+@device_options(activations="exact")
 @dtype_option
 @json_option
 def eval(

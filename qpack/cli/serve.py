@@ -48,7 +48,7 @@ _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCK
     show_default=True,
     help="The port to listen on.",
 )
-@device_options
+@device_options()
 @click.option(
     "--tensor-parallel-size",
     "-tp",

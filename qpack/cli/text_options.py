@@ -121,7 +121,7 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
             type=click.IntRange(0, 2**64 - 1),
             help="The seed for sampling. The same seed gives the same output.",
         ),
-        device_options,
+        device_options(),
         dtype_option,
         click.option(
             "--tokenizer",

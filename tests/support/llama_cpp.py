@@ -81,7 +81,7 @@ class Tiny:
 def open_llm(path):
     """In the context in which llama.cpp gives its answers, since LongRoPE depends on that."""
     file = ModelFile(path)
-    return qpack.LLM(file, "cpu", min(256, file.config.context))
+    return qpack.LLM(file, "cpu", min(256, file.config.context), activations="exact")
 
 
 def run_llama_cpp(tool, *arguments):

@@ -249,7 +249,7 @@ def test_a_context_can_choose_the_long_factors_for_a_short_prompt(tmp_path):
     assert tiny.error(short[0, -1], "F32") > 0.01
     assert short.equal(logits_of(model, tiny.ids))
     assert tiny.error(by_the_engine(tiny, path), "F32") < tiny.tolerance
-    found = qpack.LLM(path, "cpu", context=128).logits(tiny.ids[0].tolist())
+    found = qpack.LLM(path, "cpu", context=128, activations="exact").logits(tiny.ids[0].tolist())
     assert relative_error(found, short[0].numpy()) < tiny.tolerance
 
 

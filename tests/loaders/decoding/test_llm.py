@@ -40,7 +40,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def llm(path):
-    with qpack.LLM(path, "cpu") as loaded:
+    with qpack.LLM(path, "cpu", activations="exact") as loaded:
         yield loaded
 
 
@@ -80,7 +80,8 @@ def test_it_generates_and_streams_from_text_messages_and_ids(no_gpu):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_the_logits_are_those_of_the_model_that_the_file_was_written_from(tmp_path, name):
     written = write_model(tmp_path, name)
-    llm, ids = qpack.LLM(written.path, "cpu"), IDS[0].tolist()
+    llm = qpack.LLM(written.path, "cpu", activations="exact")
+    ids = IDS[0].tolist()
     found = llm.logits(ids)
     assert found.dtype == np.float32 and found.shape == (len(ids), len(TOKENS))
     assert relative_error(found, logits_of(written.reference)[0].numpy()) < 1e-4
@@ -311,7 +312,7 @@ def test_bad_arguments_are_named(path):
 
 def test_a_gpu_gives_the_cpus_logits_and_text(gpu, tmp_path):
     path = talker(tmp_path, num_hidden_layers=1)
-    on_gpu, on_cpu = qpack.LLM(path), qpack.LLM(path, "cpu")
+    on_gpu, on_cpu = qpack.LLM(path), qpack.LLM(path, "cpu", activations="exact")
     texts = set()
     for options in ({}, {"repetition_penalty": 0.01}):
         texts.add(text := on_gpu.generate("abc", 3, **options).text)
@@ -324,7 +325,7 @@ def test_a_gpu_gives_the_cpus_logits_and_text(gpu, tmp_path):
 def test_a_gpus_greedy_streams_may_be_read_in_turns_and_skip_padding_rows(gpu, tmp_path):
     no_end = {"tokenizer.ggml.eos_token_id": None}
     path = write_model(tmp_path, num_hidden_layers=1, vocab_size=1000, metadata=no_end).path
-    on_gpu, on_cpu = qpack.LLM(path, dtype="float32"), qpack.LLM(path, "cpu")
+    on_gpu, on_cpu = qpack.LLM(path, dtype="float32"), qpack.LLM(path, "cpu", activations="exact")
     requests = [
         Request(TEXT[:n], 4, Sampler(suppressed=on_gpu._settings().suppressed)) for n in (3, 5)
     ]
