@@ -17,16 +17,11 @@ from qpack.loaders.hf.finite_logits import not_finite_in
 from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from qpack.loaders.operators.base import Floats
+from .generation_settings import GenerationSettings, stop_tokens_of
 from .model_state import ModelState
 from .request import Request
 from .text.prompts import UNSETTLED_TOKENS, shared_length
-from .text_generator import (
-    GenerationSettings,
-    LatestStream,
-    TextGenerator,
-    context_for,
-    stop_tokens_of,
-)
+from .text_generator import LatestStream, TextGenerator, context_for
 
 # Prefill runs in chunks, which bound the activations and eager attention's scores.
 _PREFILL_TOKENS = 512

@@ -11,20 +11,15 @@ from qpack.format_spec.base.workers import Progress, in_background
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.core.report import Report
 from qpack.loaders.load import with_cpu_fallback
-from qpack.loaders.models.generation_keys import sampling_defaults, suppressed_ids
 from qpack.loaders.operators.base import Floats
+from .generation_settings import GenerationSettings, read_settings
 from .memory_errors import explaining_memory_errors
 from .model_file import ModelFile
 from .reply import Reply
 from .request import Request
 from .runner import Runner
 from .text.prompts import Messages, Prompt, as_token_ids, check_ids, encode_text
-from .text_generator import (
-    GenerationSettings,
-    TextGenerator,
-    context_for,
-    stop_tokens_of,
-)
+from .text_generator import TextGenerator, context_for
 
 
 class LLM(TextGenerator):
@@ -87,7 +82,7 @@ class LLM(TextGenerator):
             self._runner = with_cpu_fallback(load_on, device)
             unless_built.callback(self._runner.close)
             self.tokenizer = opening.result()
-            self._generation = _read_settings(file)
+            self._generation = read_settings(file)
             unless_built.pop_all()
 
     @property
@@ -144,16 +139,3 @@ class LLM(TextGenerator):
 
     def _tokens(self, request: Request) -> Iterator[int]:
         return self._runner.generate(request)
-
-
-def _read_settings(file: ModelFile) -> GenerationSettings:
-    tokenizer = file.tokenizer
-    vocabulary = file.config.vocabulary
-    eos = file.hparams.settings["eos_token_id"]
-    return GenerationSettings(
-        tokenizer=tokenizer,
-        vocabulary=vocabulary,
-        sampling=sampling_defaults(file.header),
-        stop_tokens=stop_tokens_of(tokenizer.eos_id if eos is None else eos),
-        suppressed=suppressed_ids(file.header, len(tokenizer), vocabulary),
-    )

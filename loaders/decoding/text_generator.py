@@ -3,29 +3,16 @@
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from qpack.format_spec.base.errors import QpackError, bad_value, option, warn
 from qpack.format_spec.base.workers import Progress
-from qpack.loaders.models.tokenizer.interface import Tokenizer
+from .generation_settings import GenerationSettings
 from .memory_errors import explaining_memory_errors
 from .reply import Reply
 from .request import Request
 from .sampling.sampler import Sampler, choose_sampling, is_count
 from .text.prompts import Messages, Prompt, check_prompt, encode_prompt, warn_unless_switchable
-
-
-@dataclass(frozen=True)
-class GenerationSettings:
-    """What a model says about generating. `sampling` has its defaults, in transformers' names."""
-
-    tokenizer: Tokenizer
-    vocabulary: int
-    sampling: Mapping[str, Any]
-    stop_tokens: Collection[int]
-    suppressed: Sequence[int]
 
 
 class TextGenerator(ABC):
@@ -127,13 +114,6 @@ def context_for(most: int, asked: int | None) -> int:
     if asked > most:
         warn(f"{option('context', asked)} is more than the model has, so the context is {most:,}")
     return min(int(asked), most)
-
-
-def stop_tokens_of(eos: int | Sequence[int] | None) -> Collection[int]:
-    """transformers' `eos_token_id`, in any of its forms."""
-    if eos is None:
-        return ()
-    return tuple(eos) if isinstance(eos, Sequence) else (eos,)
 
 
 def _stop_texts(stop: str | Sequence[str]) -> Sequence[str]:
