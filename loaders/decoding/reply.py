@@ -32,7 +32,7 @@ class Reply(Iterator[str]):
         self._stop_tokens = request.stop_tokens
         self.usage = request.usage
         self.logprobs = request.sampler.logprobs
-        self._markers = None if prompt.chat is None else Markers.of(tokenizer)
+        self._markers = None if prompt.chat is None else Markers.of_prompt(tokenizer, prompt)
         controls = self._markers.controls if self._markers else {}
         texts = stream_text(tokenizer, prompt.ids, self._timed(tokens), controls)
         self._texts = UntilStop(texts, stops)

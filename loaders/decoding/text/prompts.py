@@ -14,6 +14,7 @@ from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.rendering import TemplateError, render_chat
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Tools: TypeAlias = Sequence[Mapping[str, Any]]
 
 # A chat template may rewrite this many of a prompt's last tokens on the next turn, so the
 # checkpoint is taken before them.
@@ -57,8 +58,14 @@ def encode_prompt(
     prompt: str | Messages | Sequence[int],
     context: int,
     think: bool | None = None,
+    tools: Tools | None = None,
+    template_arguments: Mapping[str, Any] | None = None,
 ) -> Prompt:
-    """Tokenize a prompt that must leave room in `context`. `think` sets the template's switch."""
+    """Tokenize a prompt that must leave room in `context`.
+
+    `think` sets the chat template's switch for reasoning, and `template_arguments` are any other
+    variables for it. `tools` are functions that the model may call, in OpenAI's form.
+    """
     if isinstance(prompt, str):
         return Prompt(_encode(tokenizer, prompt, context, add_special_tokens=True))
     if ids := as_token_ids(prompt):
@@ -68,7 +75,8 @@ def encode_prompt(
             f"the prompt is {describe(prompt)}; it must be a text, a list of token ids, or a list "
             "of messages such as {'role': 'user', 'content': 'Hello'}"
         )
-    text = render_chat(tokenizer, cast(Messages, prompt), **_switch(think))
+    variables = {**(template_arguments or {}), **_switch(think), "tools": tools}
+    text = render_chat(tokenizer, cast(Messages, prompt), **variables)
     return Prompt(_encode(tokenizer, text, context, add_special_tokens=False), text)
 
 

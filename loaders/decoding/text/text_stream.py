@@ -9,49 +9,60 @@ _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _UNFINISHED_TOKENS = 3
 
 
+class Detokenizer:
+    """Gives the text that follows `prompt`, without control tokens other than the `kept` ones.
+
+    A token decoded alone can lose its leading space, or be part of a character, so each is decoded
+    after the piece before it, and waits until its last character is whole or never can be.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], kept: Mapping[int, str] | None = None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._kept = kept or {}
+        self._context = list(prompt)
+        self._waiting: list[int] = []
+
+    def add(self, token: int) -> str:
+        if token in self._kept:
+            return self.flush() + self._kept[token]
+        self._waiting.append(token)
+        text = self._text_of(self._waiting)
+        if text and not text.endswith(_REPLACEMENT):
+            self._context = self._waiting
+            self._waiting = []
+            return text
+        early = self._waiting[:-_UNFINISHED_TOKENS]
+        late = self._waiting[-_UNFINISHED_TOKENS:]
+        settled = self._text_of(early)
+        unsettled = self._tokenizer.decode(late)
+        # The early tokens are settled if no character lies across the cut.
+        if settled and unsettled and settled + unsettled == text:
+            self._context = early
+            self._waiting = late
+            return settled
+        return ""
+
+    def flush(self) -> str:
+        text = self._text_of(self._waiting)
+        self._waiting = []
+        return text
+
+    def _text_of(self, ids: list[int]) -> str:
+        decode = self._tokenizer.decode
+        return decode(self._context + ids)[len(decode(self._context)) :]
+
+
 def stream_text(
     tokenizer: Tokenizer,
     prompt: Sequence[int],
     tokens: Iterable[int],
     kept: Mapping[int, str] | None = None,
 ) -> Iterator[str]:
-    """Pieces of the text that follows `prompt`, without special tokens other than the `kept` ones.
-
-    A token decoded alone can lose its leading space, or be part of a character, so each is decoded
-    after the piece before it, and waits until its last character is whole or never can be.
-    """
-    context = list(prompt)
-    waiting: list[int] = []
-
-    def text_of(ids: list[int]) -> str:
-        return tokenizer.decode(context + ids)[len(tokenizer.decode(context)) :]
-
-    piece = ""
-    for token in tokens:
-        if kept and token in kept:
-            yield piece + kept[token]
-            waiting = []
-            piece = ""
-            continue
-        waiting.append(token)
-        piece = text_of(waiting)
-        if piece and not piece.endswith(_REPLACEMENT):
-            yield piece
-            context = waiting
-            waiting = []
-            piece = ""
-        elif len(waiting) > _UNFINISHED_TOKENS:
-            early = waiting[:-_UNFINISHED_TOKENS]
-            late = waiting[-_UNFINISHED_TOKENS:]
-            settled = text_of(early)
-            # The early tokens are settled if no character lies across the cut.
-            if settled and tokenizer.decode(late) and settled + tokenizer.decode(late) == piece:
-                yield settled
-                context = early
-                waiting = late
-                piece = piece[len(settled) :]
-    if piece:
-        yield piece
+    detokenizer = Detokenizer(tokenizer, prompt, kept)
+    yield from filter(None, map(detokenizer.add, tokens))
+    yield from filter(None, [detokenizer.flush()])
 
 
 class UntilStop:
