@@ -23,9 +23,10 @@ def _unwinding_on_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGINT, _leave_at_once)
 
 
-def _run() -> None:
+def run() -> None:
     # A shell starts background jobs with Ctrl-C ignored. Leave it that way.
-    if heeds_interrupts := signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+    heeds_interrupts = signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+    if heeds_interrupts:
         signal.signal(signal.SIGINT, _leave_at_once)
     # Importing NumPy would start a spinning thread for each core, and fail if one is refused.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -38,19 +39,6 @@ def _run() -> None:
         sys.excepthook(*sys.exc_info())
         sys.exit(2)
 
-
-class _Script:
-    """The console script. To code that loads its entry point, it is also the click command."""
-
-    __call__ = staticmethod(_run)
-
-    def __getattr__(self, name: str) -> object:
-        from .cli import main
-
-        return getattr(main, name)
-
-
-run = _Script()
 
 if __name__ == "__main__":
     run()

@@ -3,7 +3,6 @@
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import msgspec
 
@@ -83,7 +82,9 @@ def diagnose(
 def _check_gpu(
     index: int | None, every_kernel: bool, announce: Callable[[str], None]
 ) -> tuple[list[Finding], Device | None]:
-    cupy, gpu, cause = _check_cupy(), None, "CuPy is not ready"
+    cupy = _check_cupy()
+    gpu = None
+    cause = "CuPy is not ready"
     libraries = _check_libraries() if cupy.ok else Finding("NVRTC", None, "it comes with CuPy")
     if libraries.ok:
         try:
@@ -96,7 +97,7 @@ def _check_gpu(
         findings.append(_check_self_tests(gpu, every_kernel, announce))
         findings.append(_check_offloading(gpu))
     else:
-        findings.append(Finding("known answers", None, "not checked"))
+        findings.append(Finding("self-tests", None, "not checked"))
     return findings, gpu
 
 
@@ -127,7 +128,8 @@ def _check_cpu(every_kernel: bool, is_needed: bool) -> Finding:
         fix = _FIXES.get(error.fix, error.fix)
         return Finding("CPU", False if is_needed else None, found, fix)
     path = f"{engine.instructions.name} kernels from {engine.compiler.name}"
-    return Finding("CPU", True, f"{cpu_name()}: {path}, {threads} thread{'s' * (threads != 1)}")
+    noun = "thread" if threads == 1 else "threads"
+    return Finding("CPU", True, f"{cpu_name()}: {path}, {threads} {noun}")
 
 
 def _check_server() -> Finding:
@@ -135,7 +137,7 @@ def _check_server() -> Finding:
     try:
         requirements.require_suitable_gpu()
     except DeviceError as error:
-        is_driver = any(c.arch >= install.OLDEST_CUDA_13_ARCH for c in install.list_cards())
+        is_driver = any(card.arch >= install.OLDEST_CUDA_13_ARCH for card in install.list_cards())
         return Finding(
             "server", None, str(error).partition(";")[0], _INSTALL_DRIVER if is_driver else None
         )
@@ -154,7 +156,8 @@ def _check_cupy() -> Finding:
     except ImportError:
         problem = f"{found} cannot be imported" if packages else "not installed"
     else:
-        cuda, cards = cupy.cuda.runtime.runtimeGetVersion() // 1000, install.list_cards()
+        cuda = cupy.cuda.runtime.runtimeGetVersion() // 1000
+        cards = install.list_cards()
         if len(packages) > 1:
             problem = f"{found}, which overwrite each other"
         elif tuple(map(int, cupy.__version__.split(".")[:2])) < _OLDEST_CUPY:
@@ -222,10 +225,11 @@ def _check_torch(gpu: Device | None) -> Finding:
         # vLLM pins its own torch.
         fix = f"pip uninstall -y torch && {_INSTALL_SERVER}"
     try:
-        torch: Any = importlib.import_module("torch")
+        torch = importlib.import_module("torch")
     except (ImportError, OSError) as error:
         return Finding("torch", False, f"it cannot be imported: {error}", fix)
-    built_for, cupy = torch.version.cuda, sys.modules.get("cupy")
+    built_for = torch.version.cuda
+    cupy = sys.modules.get("cupy")
     found = f"{torch.__version__}, for {f'CUDA {built_for}' if built_for else 'the CPU only'}"
     wanted = cupy.cuda.runtime.runtimeGetVersion() // 1000 if gpu and cupy else cuda
     if built_for is None:
@@ -253,7 +257,8 @@ def _check_offloading(gpu: Device) -> Finding:
 
 def _check_self_tests(gpu: Device, every_kernel: bool, announce: Callable[[str], None]) -> Finding:
     """Self-test the kernels that a first load uses and any that failed before, or every kernel."""
-    tests, family = self_tests(gpu), families_of(gpu.arch)[0]
+    tests = self_tests(gpu)
+    family = families_of(gpu.arch)[0]
     types = [layout.contract.type for layout in LAYOUTS.values() if layout.variant == RAW]
     layouts = [find_layout(name, family) or find_layout(name, RAW) for name in types]
     pairs = [listing.first_kernels(layout, gpu.arch) for layout in layouts if layout]
@@ -268,9 +273,10 @@ def _check_self_tests(gpu: Device, every_kernel: bool, announce: Callable[[str],
     announce(f"Checking {len(kernels)} kernels; compiling each takes a second or two, once")
     try:
         faults = [fault for kernel in kernels if (fault := tests.check(kernel))]
-        faults += [] if cublas_is_right(gpu) else ["cuBLAS failed its self-test"]
+        if not cublas_is_right(gpu):
+            faults.append("cuBLAS failed its self-test")
     except DeviceError as error:
         faults = [str(error)]
     if faults:
-        return Finding("known answers", False, first_and_more(faults), _REPORT)
-    return Finding("known answers", True, f"{len(kernels)} kernels and cuBLAS are right")
+        return Finding("self-tests", False, first_and_more(faults), _REPORT)
+    return Finding("self-tests", True, f"{len(kernels)} kernels and cuBLAS are right")

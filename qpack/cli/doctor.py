@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from qpack.doctor import Diagnosis, Finding, diagnose
+from qpack.doctor import Diagnosis, diagnose
 from .failures import EXIT_NO
 from .options import json_option
 from .output.display import counted, print_json, print_table, say, tell
@@ -57,22 +57,18 @@ def doctor(device: str, index: int | None, every_kernel: bool, as_json: bool) ->
 
 def _print_diagnosis(diagnosis: Diagnosis) -> None:
     findings = diagnosis.findings
-    print_table(None, [(_MARKS[f.ok], _shown(f), f.found) for f in findings])
+    rows = [(_MARKS[finding.ok], finding.subject, finding.found) for finding in findings]
+    print_table(None, rows)
     problems = [finding for finding in findings if finding.ok is False]
     if problems:
         say(f"NOT READY: {counted(len(problems), 'problem')}")
     else:
         say("READY on the CPU" if diagnosis.device == "cpu" else "READY")
     for problem in problems:
-        say(f"  for {_shown(problem)}: {problem.fix}")
+        say(f"  for {problem.subject}: {problem.fix}")
     for finding in findings:
         if finding.ok is None and finding.fix:
-            purpose = _PURPOSES.get(finding.subject, f"the GPU ({_shown(finding)})")
+            purpose = _PURPOSES.get(finding.subject, f"the GPU ({finding.subject})")
             say(f"  only for {purpose}: {finding.fix}")
     if problems and findings[-1].ok:
         say("Models can run on the CPU as it is.")
-
-
-def _shown(finding: Finding) -> str:
-    """The subject as it is printed. The JSON keeps "known answers", for compatibility."""
-    return "self-tests" if finding.subject == "known answers" else finding.subject

@@ -205,7 +205,7 @@ def test_a_failure_is_reported_until_it_passes_again(machine, working):
     gpu, kernel = working(), catalog.dequantize_kernel("q8_0/mma16", "bfloat16")
     gpu._find_fault = lambda device, asked: "it is wrong" if asked is kernel else None
     self_test.self_tests(gpu.device).check(kernel)
-    assert machine(H100, 13)["known answers"]["found"] == "it is wrong"
+    assert machine(H100, 13)["self-tests"]["found"] == "it is wrong"
     gpu._find_fault = lambda device, asked: None
     assert not machine(H100, 13, status=0)
     assert not self_test.self_tests(gpu.device).has_failed(kernel)

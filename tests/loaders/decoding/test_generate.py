@@ -1,4 +1,4 @@
-"""`qpack generate`, and the generation benchmark."""
+"""`qpack generate`."""
 
 import itertools
 import sys
@@ -9,8 +9,6 @@ from unittest import mock
 import pytest
 
 import qpack
-from qpack.bench import engine_rates
-from qpack.bench.tokens import measure_generation
 from qpack.cli import loading
 from qpack.cli.output import replies
 from qpack.hf import from_pretrained
@@ -211,36 +209,3 @@ def test_generate_reports_a_failed_write():
         result = finish(start("generate", FIXTURE, "-p", "a", *ON_CPU, stdout=full))
     assert result.returncode == 2
     assert result.stderr == "error: cannot write to standard output: No space left on device\n"
-
-
-def test_the_benchmark_times_only_the_steps_of_each_model(monkeypatch):
-    clock, step = [0.0], Engine.logits
-
-    def ticking(engine, *arguments):
-        clock[0] += 0.25 if engine.weights["token_embd.weight"].path == "replayed" else 1
-        return step(engine, *arguments)
-
-    monkeypatch.setattr(Engine, "logits", ticking)
-    monkeypatch.setattr(engine_rates, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    result = measure_generation(FIXTURE, "cpu", 5)
-    assert (result.qpack.tokens_per_second, result.fp16.tokens_per_second) == (4, 1)
-    assert (result.speedup, result.tokens, result.matching_tokens) == (4, 5, 5)
-    assert (result.paths, result.cuda_graph) == (["dense", "replayed"], False)
-    assert result.qpack.weight_bytes < FIXTURE.stat().st_size < result.fp16.weight_bytes / 3
-
-
-def test_the_benchmark_runs_on_the_kernels(gpu, tmp_path):
-    path = write_model(tmp_path, num_hidden_layers=1, metadata={"tokenizer.ggml.model": None}).path
-    result = measure_generation(path, "cuda", 2)
-    assert (result.paths, result.cuda_graph) == (["dense", "replayed"], True)
-    assert result.matching_tokens == 2
-
-
-def test_the_benchmark_refuses_what_it_cannot_time(tmp_path):
-    with pytest.raises(qpack.QpackError, match="lacks the tensor"):
-        measure_generation(
-            write_model(tmp_path, tensors={"output_norm.weight": None}).path, "cpu", 4
-        )
-    for tokens in (0, 248):
-        with pytest.raises(qpack.QpackError, match="room for 1 to 247"):
-            measure_generation(FIXTURE, "cpu", tokens)
