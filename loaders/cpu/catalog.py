@@ -2,10 +2,11 @@
 
 from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
-from qpack.loaders.operators.batch import KvLayer
+from qpack.loaders.operators.batch import SCALED_FLOAT16, KvLayer
 from qpack.loaders.quant.source import INCLUDE, decoder_source, read_source
 
 _NUMBERS = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
+_CACHE_NUMBERS = _NUMBERS | {SCALED_FLOAT16: "ScaledFloat16"}
 _READERS = {"mma16": "Mma16", RAW: "RawBlocks"}
 
 
@@ -58,7 +59,8 @@ def operators_source() -> str:
 def attention_source(layer: KvLayer) -> str:
     """The operators that write and read the KV cache of layers with these heads."""
     shared = "true" if layer.values_are_keys else "false"
-    page = f"Page<{layer.key_size}, {layer.value_size}, {shared}, {_NUMBERS[layer.dtype]}>"
+    number = _CACHE_NUMBERS[layer.dtype]
+    page = f"Page<{layer.key_size}, {layer.value_size}, {shared}, {number}>"
     return f"""{_joined("attention.h")}
 EXPORT int rope_store(const RopeStore& task) {{ return rope_and_store<{page}>(task); }}
 EXPORT int attend(const Attend& task) {{ return Attention<{page}>(task).run(); }}

@@ -114,7 +114,7 @@ class Engine:
 
     def not_finite(self) -> NotFiniteError:
         """The error to raise for logits of this model that are not finite."""
-        return not_finite(self.weights, self.dtype, self.cache_layout.dtype)
+        return not_finite(self.weights, self.dtype)
 
     def logits(self, feeds: Iterable[Feed], progress: Progress | None = None) -> Floats:
         """The wanted tokens' logits, in the order of the feeds. They are not checked for NaN."""

@@ -11,7 +11,7 @@ class NotFiniteError(QpackError):
     """A model's logits hold NaN or infinity."""
 
 
-def not_finite(weights: Model, dtype: str, cache_dtype: str) -> NotFiniteError:
+def not_finite(weights: Model, dtype: str) -> NotFiniteError:
     """It names the likeliest cause. `dtype` is that of the activations."""
     vectors = (weight for weight in weights.values() if len(weight.shape) == 1)
     damaged = [vector.name for vector in vectors if not np.isfinite(host_values(vector)).all()]
@@ -19,8 +19,6 @@ def not_finite(weights: Model, dtype: str, cache_dtype: str) -> NotFiniteError:
         cause = f"tensor {damaged[0]!r} holds NaN or infinity"
     elif dtype == "float16":
         cause = f"the activations may overflow float16, so try {option('dtype', 'bfloat16')}"
-    elif cache_dtype == "float16":
-        cause = f"the KV cache may overflow float16, so try {option('activations', 'exact')}"
     else:
         cause = "the file's weights may be damaged"
     return NotFiniteError(f"the model's logits are not finite: {cause}")

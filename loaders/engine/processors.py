@@ -12,7 +12,7 @@ from qpack.loaders.cpu.program import CpuOperators
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.header import Header
 from qpack.loaders.operators.backend import OperatorBackend
-from qpack.loaders.operators.batch import KvLayer
+from qpack.loaders.operators.batch import SCALED_FLOAT16, KvLayer
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class StepSettings:
 
 def cpu_settings(activations: str | None) -> StepSettings:
     """float16 halves the KV cache's traffic, and its error is small beside int8 activations'."""
-    cache_dtype = "float32" if activations == "exact" else "float16"
+    cache_dtype = "float32" if activations == "exact" else SCALED_FLOAT16
     return StepSettings("float32", cache_dtype, 512, 64 * MIB)
 
 

@@ -16,7 +16,7 @@ from .tracing import is_being_recorded
 
 def not_finite_in(model: Any) -> QpackError:
     dtype = dtype_name(model.dtype)
-    return not_finite(model.qpack, dtype, cache_dtype=dtype)
+    return not_finite(model.qpack, dtype)
 
 
 def check_logits_in_generate(model: Any) -> None:

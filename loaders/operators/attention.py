@@ -1,7 +1,6 @@
 """Attention's two operators: one writes the KV cache, and the other reads it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from .activations import softmax
 from .base import Floats, Operator
 from .batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
 from .elementwise import Norm
-from .number_formats import decoded, encoded
+from .kv_pages import read_page, write_page
 
 # The most scores that the NumPy form holds at once.
 _SCORES_AT_ONCE = 1 << 21
@@ -36,7 +35,9 @@ class Rotation:
         low, high = (
             (part[..., ::2], part[..., 1::2]) if self.is_interleaved else np.split(part, 2, -1)
         )
-        low[...], high[...] = low * cosines - high * sines, high * cosines + low * sines
+        new_low = low * cosines - high * sines
+        high[...] = high * cosines + low * sines
+        low[...] = new_low
         return rotated
 
 
@@ -71,10 +72,9 @@ class RopeStore(Operator):
             numbers, slots = np.divmod(self.batch.positions[run.rows], PAGE_TOKENS)
             for number in set(numbers.tolist()):
                 is_inside = numbers == number
-                page = _read_page(run.memory, layer, number)
+                page = read_page(run.memory, layer, number)
                 page[:, slots[is_inside]] = entries[run.rows][is_inside].swapaxes(0, 1)
-                block = run.memory.table_of(layer).pages[number]
-                block.write(encoded(page, layer.dtype), layer.offset)
+                write_page(run.memory, layer, number, page)
 
     def _rotated(self, heads: Floats, norm: Norm | None) -> Floats:
         heads = heads if norm is None else norm.apply(heads)
@@ -115,8 +115,8 @@ class Attend(Operator):
     def _read(self, memory: CacheMemory, first: int, count: int) -> tuple[Floats, Floats]:
         """The keys and the values of these positions, shaped [head, position, size]."""
         numbers = range(first // PAGE_TOKENS, (first + count - 1) // PAGE_TOKENS + 1)
-        pages = [_read_page(memory, self.cache, number) for number in numbers]
-        stored = np.concatenate(pages, 1, dtype=np.float32)[:, first % PAGE_TOKENS :][:, :count]
+        pages = [read_page(memory, self.cache, number) for number in numbers]
+        stored = np.concatenate(pages, 1)[:, first % PAGE_TOKENS :][:, :count]
         values = stored[..., self.cache.value_start :]
         return stored[..., : self.cache.key_size], values[..., : self.cache.value_size]
 
@@ -131,12 +131,3 @@ class Attend(Operator):
             return softmax(scores)
         sinks = np.broadcast_to(self.sinks.reshape(len(keys), -1, 1, 1), (*scores.shape[:3], 1))
         return softmax(np.concatenate([scores, sinks], -1))[..., :-1]
-
-
-def _read_page(memory: CacheMemory, layer: KvLayer, number: int) -> NDArray[Any]:
-    """A layer's part of a page, as [head, position, key and value].
-
-    A GPU's kernels have the same order, so NumPy can take their place. The CPU's have their own.
-    """
-    page = memory.table_of(layer).pages[number].read(layer.offset, layer.page_bytes)
-    return decoded(page, layer.dtype).reshape(layer.heads, PAGE_TOKENS, -1)

@@ -15,6 +15,9 @@ PAGE_TOKENS = 128
 # Keys and values are padded to a multiple of this many numbers, which is the widest vector.
 HEAD_MULTIPLE = 16
 STATE_ITEM_BYTES = 4
+# A cache of this dtype has float16 numbers, and for each key and each value a byte: the exponent of
+# a power of two that multiplies it. So it has the range of float32.
+SCALED_FLOAT16 = "scaled_float16"
 _FIRST_TABLE_PAGES = 16
 
 
@@ -47,6 +50,8 @@ class KvLayer:
 
     @property
     def page_bytes(self) -> int:
+        if self.dtype == SCALED_FLOAT16:
+            return self.heads * PAGE_TOKENS * (self.stored_size * ITEM_BYTES["float16"] + 2)
         return self.heads * PAGE_TOKENS * self.stored_size * ITEM_BYTES[self.dtype]
 
 

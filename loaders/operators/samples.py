@@ -12,13 +12,13 @@ import numpy as np
 from qpack.loaders.core.backend import RoutingRule
 from .attention import Attend, RopeStore, Rotation
 from .base import Floats, Ids, NumpyProgram, Operator
-from .batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
+from .batch import PAGE_TOKENS, SCALED_FLOAT16, Batch, CacheMemory, KvLayer
 from .elementwise import Dot, GatedNormalize, KeepRows, Norm, Normalize, Pointwise
 from .memory import HostMemory, Memory
 from .moe import Route, SumExperts, SumWithShared
 from .recurrent import Conv, DeltaRule
 
-_TOLERANCES = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
+_TOLERANCES = {"float32": 2e-5, "float16": 3e-3, SCALED_FLOAT16: 3e-3, "bfloat16": 2e-2}
 _WIDTH = 43
 _STATE_OFFSET = 16
 

@@ -1,6 +1,11 @@
 // Attend in operators/attention.py: a softmax that goes through the KV cache a page at a time. So it
 // needs no memory for scores, and reads only the positions that are live.
+//
+// Positions are cut into segments at fixed places. Each segment gets a softmax of its own, and those
+// are merged in order. So threads can share out one query's segments, as in flash-decoding, and the
+// result has the same bits however they do it, and whatever else is in the batch.
 
+#include "array.h"
 #include "gates.h"
 #include "kv_pages.h"
 
@@ -39,12 +44,38 @@ class Attention {
   // as many at a time as leave their sums in registers.
   static constexpr int MOST_QUERIES = 48, AT_ONCE = 6;
 
-  // One query's softmax so far: its largest score, and its sums relative to that. It attends to the
-  // positions from `first` to `last`.
-  struct alignas(64) Query {
-    float scores[PAGE_TOKENS], sums[PADDED], values[Page::PADDED_KEY];
+  static constexpr int SEGMENT_TOKENS = 2 * PAGE_TOKENS;
+  // The most memory for the softmaxes of segments that wait to be merged.
+  static constexpr i64 MOST_WAITING_BYTES = 32 << 20;
+
+  // A softmax over some positions: its largest score, and its sums relative to that.
+  struct alignas(64) Softmax {
+    float sums[PADDED];
     Real total;
     float largest;
+
+    void clear() {
+      for (float& sum : sums) sum = 0;
+      total = Real{};
+      largest = -__FLT_MAX__;
+    }
+
+    void merge(const Softmax& other) {
+      const float common = max(other.largest, largest);
+      const Real own_factor = exponential(splat(largest - common));
+      const Real other_factor = exponential(splat(other.largest - common));
+      for (int i = 0; i < PADDED; i += LANES) {
+        store(sums + i, multiply_add(load<Real>(other.sums + i), other_factor, load<Real>(sums + i) * own_factor));
+      }
+      total = multiply_add(other.total, other_factor, total * own_factor);
+      largest = common;
+    }
+  };
+
+  // A query, with its softmax in the present segment. It attends to the positions from `first` to `last`.
+  struct Query : Softmax {
+    alignas(64) float scores[PAGE_TOKENS];
+    float values[Page::PADDED_KEY];
     i64 first, last;
   };
 
@@ -58,9 +89,13 @@ class Attention {
 
   const Attend& task;
   const i64 group = task.queries.heads / task.layer.heads;
+  // Where threads share out a query's segments: into how many spans, and the softmax of each
+  // [token][head][segment], counted from the query's first.
+  i64 spans = 1, most_segments = 0;
+  Array<Softmax> waiting;
 
   // For N queries and LINES lines: sums += factors[step] * lines[step], over `steps` steps.
-  // One query alone waits for memory, so it prefetches what lies `ahead` bytes further on.
+  // It prefetches what lies `ahead` bytes further on.
   template <int N, int LINES, int STEP_STRIDE, int LINE_STRIDE, class Factors>
   static INLINE void accumulate(const Factors& factors, const Stored* lines, int steps, i64 ahead,
                                 Real (&sums)[N][LINES * VECTORS]) {
@@ -68,7 +103,7 @@ class Attention {
       Real loaded[LINES * VECTORS];
       UNROLL for (int v = 0; v < LINES * VECTORS; v++) {
         const Stored* from = lines + step * STEP_STRIDE + v / VECTORS * LINE_STRIDE + v % VECTORS * LANES;
-        if (N < AT_ONCE && v % VECTORS == 0) prefetch(reinterpret_cast<const u8*>(from) + ahead);
+        if (v % VECTORS == 0) prefetch(reinterpret_cast<const u8*>(from) + ahead);
         loaded[v] = Number::load_vector(from);
       }
       UNROLL for (int n = 0; n < N; n++) {
@@ -78,8 +113,16 @@ class Attention {
     }
   }
 
-  // Turns a query's scores, from slot `begin` to `end` of the page at `position`, into weights.
-  INLINE void weigh(Query& query, i64 position, int begin, int end) const {
+  // Applies the scales of the keys or of the values, from `slot` on.
+  static INLINE Real scaled(Real numbers, const u8* exponents, int slot) {
+    if constexpr (Page::IS_SCALED) return numbers * Real(load_widened<u8>(exponents + slot) << 23);
+    return numbers;
+  }
+
+  // Turns a query's scores, from slot `begin` to `end` of a page, into the weights of its rows.
+  INLINE void weigh(Query& query, const Source& source, int begin, int end) const {
+    const i64 position = source.position;
+    const u8* exponents = Page::VALUES_ARE_KEYS ? source.page->key_exponents : source.page->value_exponents;
     end = round_up(end, LANES);
     if (const float cap = task.score_cap) {
       for (int i = begin; i < end; i += LANES) {
@@ -101,7 +144,7 @@ class Attention {
     Real total = query.total;
     for (int i = begin; i < end; i += LANES) {
       const Real weights = exponential(load<Real>(query.scores + i) - largest);
-      store(query.scores + i, weights);
+      store(query.scores + i, scaled(weights, exponents, i));
       total += weights;
     }
     query.total = total;
@@ -124,12 +167,13 @@ class Attention {
                                                               sizeof page.keys, sums);
       UNROLL for (int n = 0; n < N; n++) {
         UNROLL for (int v = 0; v < KEY_LINES * VECTORS; v++) {
-          store(queries[n].scores + line * LINE + v * LANES, sums[n][v]);
+          const int slot = line * LINE + v * LANES;
+          store(queries[n].scores + slot, scaled(sums[n][v], page.key_exponents, slot));
         }
       }
     }
-    for (int n = 0; n < N; n++) weigh(queries[n], source.position, begin, end);
-    const i64 to_next_page = reinterpret_cast<i64>(source.next) - reinterpret_cast<i64>(page.rows);
+    for (int n = 0; n < N; n++) weigh(queries[n], source, begin, end);
+    const i64 to_next_page = reinterpret_cast<i64>(source.next->keys) - reinterpret_cast<i64>(page.rows);
     for (int at = 0; at < PADDED; at += VALUE_LINES * LINE) {
       Real sums[N][VALUE_LINES * VECTORS] = {};
       const auto weights = [&](int n) INLINED { return queries[n].scores + first_live; };
@@ -158,31 +202,49 @@ class Attention {
     }
   }
 
-  void start_query(Query& query, i64 token, i64 head) const {
-    query.last = task.batch.tokens[token].position;
-    query.first = task.layer.window ? max(query.last + 1 - task.layer.window, 0ll) : 0;
-    query.largest = task.sinks ? task.sinks[head] : -__FLT_MAX__;
-    query.total = Real{task.sinks ? 1.f : 0.f};
-    const float* values = task.queries.at(token, head);
-    for (int i = 0; i < Page::KEY; i++) query.values[i] = values[i] * float(task.scale);
-    for (float& sum : query.sums) sum = 0;
+  i64 first_position(i64 token) const {
+    return task.layer.window ? max(task.batch.tokens[token].position + 1 - task.layer.window, 0ll) : 0;
   }
 
-  // Queries of one sequence. A key head's queries are numbered by token, and then by head.
-  void attend(i64 key_head, i64 first, int count) const {
-    Query queries[MOST_QUERIES];
+  i64 first_segment(i64 token) const { return first_position(token) / SEGMENT_TOKENS; }
+  i64 end_segment(i64 token) const { return task.batch.tokens[token].position / SEGMENT_TOKENS + 1; }
+
+  Softmax& waiting_softmax(i64 token, i64 head, i64 segment) const {
+    return waiting[(token * task.queries.heads + head) * most_segments + segment - first_segment(token)];
+  }
+
+  // A head's sink has a score, and no value.
+  void start_result(Softmax& result, i64 head) const {
+    result.clear();
+    if (!task.sinks) return;
+    result.largest = task.sinks[head];
+    result.total[0] = 1;
+  }
+
+  void write_result(const Softmax& result, i64 token, i64 head) const {
+    float* to = task.out.at(token, head);
+    const float inverse = 1 / sum_of_lanes(result.total);
+    for (int i = 0; i < Page::VALUE; i++) to[i] = result.sums[i] * inverse;
+  }
+
+  void attend_to_segment(Query* queries, int count, const Token& sequence, i64 key_head, i64 segment) const {
     alignas(64) KeyLines transposed[Page::VALUES_ARE_KEYS ? PAGE_TOKENS / LINE : 1];
-    for (int n = 0; n < count; n++) start_query(queries[n], (first + n) / group, key_head * group + (first + n) % group);
-    const Token& sequence = task.batch.tokens[first / group];
     const i64 last = queries[count - 1].last;
-    for (i64 position = queries[0].first / PAGE_TOKENS * PAGE_TOKENS; position <= last; position += PAGE_TOKENS) {
+    const i64 start = max(segment * SEGMENT_TOKENS, queries[0].first / PAGE_TOKENS * PAGE_TOKENS);
+    const i64 end = min((segment + 1) * SEGMENT_TOKENS, last + 1);
+    for (int n = 0; n < count; n++) queries[n].clear();
+    for (i64 position = start; position < end; position += PAGE_TOKENS) {
       const Page* page = &Page::of(task.layer, sequence, position, key_head);
+      // After a head's last page, this thread most likely goes on to the next head's first.
       const bool is_last = position + PAGE_TOKENS > last;
-      const Page* next = is_last ? page + 1 : &Page::of(task.layer, sequence, position + PAGE_TOKENS, key_head);
+      const i64 next_position = is_last ? queries[0].first : position + PAGE_TOKENS;
+      const Page* next = &Page::of(task.layer, sequence, next_position, is_last ? key_head + 1 : key_head);
+      for (const u8* line = next->key_exponents; line < reinterpret_cast<const u8*>(next->keys); line += 64) prefetch(line);
       if constexpr (Page::VALUES_ARE_KEYS) transpose_keys(*page, transposed);
       const Source source{Page::VALUES_ARE_KEYS ? transposed : page->keys, page, next, position};
       for (int n = 0; n < count;) {
-        const int left = count - n, taken = left >= AT_ONCE ? AT_ONCE : min(left, 4);
+        const int left = count - n;
+        const int taken = left >= AT_ONCE ? AT_ONCE : min(left, 4);
         for_constants<AT_ONCE + 1>([&](auto size) INLINED {
           if constexpr (constexpr int N = decltype(size){}; N == AT_ONCE || (0 < N && N <= 4)) {
             if (taken == N) attend_to_page<N>(queries + n, source);
@@ -191,28 +253,90 @@ class Attention {
         n += taken;
       }
     }
+  }
+
+  // Queries of one sequence, in one span of their segments. A key head's queries are numbered by
+  // token, and then by head.
+  void attend(i64 key_head, i64 first, int count, i64 span) const {
+    const auto token_of = [&](int n) { return (first + n) / group; };
+    const auto head_of = [&](int n) { return key_head * group + (first + n) % group; };
+    Query queries[MOST_QUERIES];
+    Softmax results[MOST_QUERIES];
     for (int n = 0; n < count; n++) {
-      float* to = task.out.at((first + n) / group, key_head * group + (first + n) % group);
-      const float inverse = 1 / sum_of_lanes(queries[n].total);
-      for (int i = 0; i < Page::VALUE; i++) to[i] = queries[n].sums[i] * inverse;
+      queries[n].first = first_position(token_of(n));
+      queries[n].last = task.batch.tokens[token_of(n)].position;
+      const float* values = task.queries.at(token_of(n), head_of(n));
+      for (int i = 0; i < Page::KEY; i++) queries[n].values[i] = values[i] * float(task.scale);
+      start_result(results[n], head_of(n));
     }
+    const i64 start = first_segment(token_of(0));
+    const i64 segments = end_segment(token_of(count - 1)) - start;
+    for (i64 segment = start + segments * span / spans; segment < start + segments * (span + 1) / spans; segment++) {
+      attend_to_segment(queries, count, task.batch.tokens[token_of(0)], key_head, segment);
+      for (int n = 0; n < count; n++) {
+        if (segment < queries[n].first / SEGMENT_TOKENS || segment > queries[n].last / SEGMENT_TOKENS) continue;
+        if (spans == 1) {
+          results[n].merge(queries[n]);
+        } else {
+          waiting_softmax(token_of(n), head_of(n), segment) = queries[n];
+        }
+      }
+    }
+    if (spans > 1) return;
+    for (int n = 0; n < count; n++) write_result(results[n], token_of(n), head_of(n));
+  }
+
+  void merge_waiting(i64 token, i64 head) const {
+    Softmax result;
+    start_result(result, head);
+    for (i64 segment = first_segment(token); segment < end_segment(token); segment++) {
+      result.merge(waiting_softmax(token, head, segment));
+    }
+    write_result(result, token, head);
+  }
+
+  // Chooses `spans`, and gives the number of queries in a piece. Queries that stay together read
+  // their keys once, so it is better to part them by position, where there are enough.
+  i64 plan_items() {
+    const Batch& batch = task.batch;
+    const i64 threads = task.threads->count;
+    i64 longest_run = 0;
+    for (i64 first = 0, end; first < batch.size; first = end) {
+      end = batch.end_of_sequence(first);
+      longest_run = max(longest_run, end - first);
+      most_segments = max(most_segments, end_segment(end - 1) - first_segment(first));
+    }
+    const i64 each = min<i64>(longest_run * group, MOST_QUERIES);
+    const i64 items = task.layer.heads * ceil_div(batch.size * group, each);
+    const i64 waiting_bytes = batch.size * task.queries.heads * most_segments * sizeof(Softmax);
+    if (items % threads && waiting_bytes <= MOST_WAITING_BYTES) {
+      spans = max(min(ceil_div(4 * threads, items), most_segments / 2), 1ll);
+    }
+    return ceil_div(each, ceil_div(threads, items * spans));
   }
 
  public:
   explicit Attention(const Attend& task) : task(task) {}
 
-  int run() const {
-    const i64 heads = task.layer.heads, queries = task.batch.size * group;
-    const i64 share = max(heads * queries / task.threads->count, 1ll);
-    const i64 each = share >= 2 * AT_ONCE ? min<i64>(share / (2 * AT_ONCE) * AT_ONCE, MOST_QUERIES) : share;
+  // False if memory ran out.
+  int run() {
+    const i64 each = plan_items();
+    const i64 queries = task.batch.size * group;
     const i64 pieces = ceil_div(queries, each);
-    task.threads->for_each(heads * pieces, [&](i64 item) {
-      const i64 end = min((item % pieces + 1) * each, queries);
-      for (i64 first = item % pieces * each, stop; first < end; first = stop) {
-        const Batch piece{task.batch.tokens, ceil_div(end, group)};
-        stop = min(piece.end_of_sequence(first / group) * group, end);
-        attend(item / pieces, first, stop - first);
+    const i64 all_heads = task.batch.size * task.queries.heads;
+    if (spans > 1 && !waiting.allocate(all_heads * most_segments)) return false;
+    task.threads->for_each(task.layer.heads * pieces * spans, [&](i64 item) {
+      const i64 piece = item / spans % pieces;
+      const i64 end = min((piece + 1) * each, queries);
+      for (i64 first = piece * each, stop; first < end; first = stop) {
+        const Batch tokens{task.batch.tokens, ceil_div(end, group)};
+        stop = min(tokens.end_of_sequence(first / group) * group, end);
+        attend(item / spans / pieces, first, stop - first, item % spans);
       }
+    });
+    if (spans == 1) return true;
+    task.threads->for_each_row(all_heads, most_segments * PADDED * 4, [&](i64 row) {
+      merge_waiting(row / task.queries.heads, row % task.queries.heads);
     });
     return true;
   }

@@ -23,6 +23,10 @@ struct Page {
   static constexpr int ROW = VALUES_ARE_KEYS ? PADDED_KEY : PADDED_VALUE;
   using KeyLines = Stored[PADDED_KEY][LINE];
 
+  static constexpr bool IS_SCALED = __is_same(Number, ScaledFloat16);
+
+  // The biased exponents of each position's scales.
+  u8 key_exponents[IS_SCALED ? PAGE_TOKENS : 0], value_exponents[IS_SCALED ? PAGE_TOKENS : 0];
   KeyLines keys[VALUES_ARE_KEYS ? 0 : PAGE_TOKENS / LINE];
   Stored rows[PAGE_TOKENS][ROW];
 
@@ -54,7 +58,8 @@ template <int STEP>
 INLINE void rotate_pairs(float* __restrict low, i64 apart, const float* __restrict cosines, i64 pairs) {
   const float* sines = cosines + pairs;
   for (i64 pair = 0; pair < pairs; pair++) {
-    const float a = low[STEP * pair], b = low[STEP * pair + apart];
+    const float a = low[STEP * pair];
+    const float b = low[STEP * pair + apart];
     low[STEP * pair] = a * cosines[pair] - b * sines[pair];
     low[STEP * pair + apart] = b * cosines[pair] + a * sines[pair];
   }
@@ -67,26 +72,41 @@ INLINE void rotate(const RopeStore& task, i64 token, float* head) {
                       : rotate_pairs<1>(first, task.pairs, cosines, task.pairs);
 }
 
+// The biased exponent of a key's or a value's scale, as in `scale_exponents` of operators/kv_pages.py.
+INLINE u32 scale_exponent(const float* numbers, int count) {
+  const float largest = largest_magnitude(numbers, count);
+  if (0x1p-4f <= largest && largest < 0x1p15f) return 127;
+  return max(int(load<u32>(&largest) >> 23) - 14, 1);
+}
+
+// Converts COUNT numbers to the page's format. With a scaled one, it sets `exponents[slot]`.
+template <class Page, int COUNT>
+INLINE void narrow(const float* numbers, typename Page::Stored* to, u8* exponents, i64 slot) {
+  float factor = 1;
+  if constexpr (Page::IS_SCALED) {
+    exponents[slot] = scale_exponent(numbers, COUNT);
+    factor = power_of_two(254 - exponents[slot]);
+  }
+  for (int i = 0; i < COUNT; i += LANES) Page::Number::store_vector(to + i, load<Real>(numbers + i) * factor);
+}
+
 template <class Page>
 void store_in_cache(const RopeStore& task, i64 token, i64 head) {
   const Token& own = task.batch.tokens[token];
   Page& page = Page::of(task.layer, own, own.position, head);
   const i64 slot = own.position % PAGE_TOKENS;
-  const auto narrow = [](const float* numbers, int count, typename Page::Stored* to) INLINED {
-    for (int i = 0; i < count; i += LANES) Page::Number::store_vector(to + i, load<Real>(numbers + i));
-  };
   float key[Page::PADDED_KEY] = {};
   copy_normalized(task.keys.at(token, head), task.key_norm, Page::KEY, key);
   rotate(task, token, key);
   if constexpr (Page::VALUES_ARE_KEYS) {
-    narrow(key, Page::PADDED_KEY, page.rows[slot]);
+    narrow<Page, Page::PADDED_KEY>(key, page.rows[slot], page.key_exponents, slot);
   } else {
     typename Page::Stored narrow_key[Page::PADDED_KEY];
-    narrow(key, Page::PADDED_KEY, narrow_key);
+    narrow<Page, Page::PADDED_KEY>(key, narrow_key, page.key_exponents, slot);
     for (int i = 0; i < Page::KEY; i++) page.keys[slot / LINE][i][slot % LINE] = narrow_key[i];
     float value[Page::PADDED_VALUE] = {};
     copy_normalized(task.values.at(token, head), task.value_norm, Page::VALUE, value);
-    narrow(value, Page::PADDED_VALUE, page.rows[slot]);
+    narrow<Page, Page::PADDED_VALUE>(value, page.rows[slot], page.value_exponents, slot);
   }
 }
 

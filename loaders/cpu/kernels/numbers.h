@@ -62,6 +62,9 @@ struct Float16 {
   }
 };
 
+// In the KV cache, each key and each value is multiplied by a power of two of its own.
+struct ScaledFloat16 : Float16 {};
+
 // Adding this to a float of under 2^22 rounds it to an integer, which its lowest bits then hold.
 constexpr float ROUNDER = 0x1.8p23f;
 
@@ -75,6 +78,19 @@ INLINE Real exponential(Real x) {
   UNROLL for (float coefficient : TAYLOR) sum = multiply_add(sum, rest, splat(coefficient));
   const Real result = sum * Real((Word(shifted) + 127) << 23);
   return x < -87.f ? Real{} : x > 88.f ? splat(INFINITE) : result;
+}
+
+// Magnitudes are compared as integers, so that NaN is the largest of all.
+INLINE float largest_magnitude(const float* x, i64 count) {
+  int largest = 0;
+  for (i64 i = 0; i < count; i++) largest = max(largest, load<int>(x + i) & 0x7fffffff);
+  return load<float>(&largest);
+}
+
+// The float with this biased exponent, from 1 to 254, and no mantissa.
+INLINE float power_of_two(u32 exponent) {
+  const u32 bits = exponent << 23;
+  return load<float>(&bits);
 }
 
 INLINE float dot_product(const float* a, const float* b, i64 count) {

@@ -2,8 +2,7 @@
 // then bias, gate and residual. Threads split rows and tokens, never columns, so a result does not
 // depend on their number.
 
-#include <stdlib.h>
-
+#include "array.h"
 #include "gates.h"
 #include "kernel.h"
 #include "threads.h"
@@ -31,16 +30,6 @@ struct Product {
   const i64* ids;
   i64 first_expert, experts;
   const float* factors;
-};
-
-template <class T>
-class Array {
-  void* memory = nullptr;
-
- public:
-  bool allocate(i64 count) { return posix_memalign(&memory, 64, max(count, 1ll) * sizeof(T)) == 0; }
-  ~Array() { free(memory); }
-  T& operator[](i64 index) const { return static_cast<T*>(memory)[index]; }
 };
 
 class Multiplication {

@@ -37,7 +37,7 @@ struct Rounded {
 
   static void prepare(const float* x, i64 cols, u8* prepared) {
     Rounded& token = *reinterpret_cast<Rounded*>(prepared);
-    const float largest = largest_of(x, cols);
+    const float largest = largest_magnitude(x, cols);
     const bool is_finite = largest < INFINITE;
     const u32 exponent = min(max(load<u32>(&largest) >> 23, 1u), 253u) << 23;
     token.unit = is_finite ? load<float>(&exponent) : __builtin_nanf("");
@@ -47,7 +47,7 @@ struct Rounded {
       float left[COLS];
       for (int i = 0; i < COLS; i++) left[i] = is_finite ? x[i64(index) * COLS + i] * shrink : 0;
       for (int listing = 0; listing < MOST_LISTINGS; listing++) {
-        const float most = max(largest_of(left, COLS), 0x1p-80f);
+        const float most = max(largest_magnitude(left, COLS), 0x1p-80f);
         Block& block = token.blocks[token.count++];
         block.index = index;
         float step = most / 127;
@@ -55,13 +55,6 @@ struct Rounded {
         if (!(most > outlier)) break;
       }
     }
-  }
-
-  // Of the magnitudes. Compared as integers, NaN is the largest of all.
-  static INLINE float largest_of(const float* x, i64 count) {
-    int largest = 0;
-    for (i64 i = 0; i < count; i++) largest = max(largest, load<int>(x + i) & 0x7fffffff);
-    return load<float>(&largest);
   }
 
   // About the geometric mean of the magnitudes that are not zero, which outliers hardly move.
