@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from qpack.hf import from_pretrained
-from qpack.loaders.gpu.checks.cache_policy import HALF_LIFE_TOKENS, Policy
+from qpack.loaders.gpu.self_tests.cache_policy import HALF_LIFE_TOKENS, Policy
 from qpack.loaders.hf.router import Router
 
 SHARES, BATCHES, TOKENS_OF_EACH = (0.12, 0.25, 0.5), (1, 16), 800

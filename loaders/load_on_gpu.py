@@ -16,11 +16,11 @@ from .core.plan import Planner
 from .gpu import discovery
 from .gpu.backend import GpuBackend, RangeExceededError
 from .gpu.catalog import MOVE_BYTES
-from .gpu.checks.listing import first_kernels
-from .gpu.checks.self_test import self_tests
 from .gpu.matmul.binder import GpuBinder
-from .gpu.offload.host_probe import require_host_memory
+from .gpu.offload.host_self_test import require_host_memory
 from .gpu.runtime.device import Device
+from .gpu.self_tests.listing import first_kernels
+from .gpu.self_tests.results import self_tests
 
 
 def plan_for_gpu(

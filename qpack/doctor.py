@@ -17,13 +17,13 @@ from .loaders.cpu.engine import find_engine
 from .loaders.cpu.machine.instruction_sets import cpu_name
 from .loaders.cpu.threads import thread_count
 from .loaders.gpu import catalog, discovery
-from .loaders.gpu.checks import listing
-from .loaders.gpu.checks.probes import cublas_is_right
-from .loaders.gpu.checks.self_test import self_tests
-from .loaders.gpu.offload.host_probe import require_host_memory
+from .loaders.gpu.offload.host_self_test import require_host_memory
 from .loaders.gpu.runtime import install
 from .loaders.gpu.runtime.device import Device
 from .loaders.gpu.runtime.libraries import library, require_compiler
+from .loaders.gpu.self_tests import listing
+from .loaders.gpu.self_tests.kernels import cublas_is_right
+from .loaders.gpu.self_tests.results import self_tests
 from .loaders.vllm import requirements
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
@@ -272,7 +272,7 @@ def _check_self_tests(gpu: Device, every_kernel: bool, announce: Callable[[str],
     ]
     announce(f"Checking {len(kernels)} kernels; compiling each takes a second or two, once")
     try:
-        faults = [fault for kernel in kernels if (fault := tests.check(kernel))]
+        faults = [fault for kernel in kernels if (fault := tests.run(kernel))]
         if not cublas_is_right(gpu):
             faults.append("cuBLAS failed its self-test")
     except DeviceError as error:

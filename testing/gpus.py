@@ -8,7 +8,7 @@ import numpy as np
 import qpack
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.gpu import discovery
-from qpack.loaders.gpu.checks import self_test
+from qpack.loaders.gpu.self_tests import results as self_test_results
 from testing import standin
 from .interpreted_device import InterpretedDevice
 
@@ -44,9 +44,9 @@ class Gpu:
         self.xp = sys.modules["cupy"] if self.is_cuda else np
         self.torch_device = device.label
         self.launches_unchecked, self._is_checking = False, False
-        self._find_fault = self_test.find_fault
+        self._find_fault = self_test_results.find_fault
         monkeypatch.setattr(device, "launch", self._launch)
-        monkeypatch.setattr(self_test, "find_fault", self._check)
+        monkeypatch.setattr(self_test_results, "find_fault", self._check)
         monkeypatch.setattr(discovery, "open_gpu", lambda index: device)
 
     def load(self, path, **options):
@@ -62,7 +62,7 @@ class Gpu:
 
     def _launch(self, stream, kernel, *rest):
         if not self._is_checking:
-            faults = self_test.self_tests(self.device)._faults
+            faults = self_test_results.self_tests(self.device)._faults
             assert self.launches_unchecked or faults.get(kernel.name, "unchecked") is None
             self.launched.append(kernel.name)
         type(self.device).launch(self.device, stream, kernel, *rest)

@@ -55,3 +55,7 @@ def load_in_layout(gpu, folder, tensors, variant):
             assert tensor.path == ("raw" if variant == "raw" else "packed")
             assert tensor.layout == f"{tensor.type.lower()}/{variant}"
     return model
+
+
+def random_ids(tokens, chosen, experts):
+    return np.random.default_rng(tokens).random((tokens, experts)).argsort()[:, :chosen].copy()

@@ -10,12 +10,12 @@ from qpack.loaders.core.backend import Backend, ExpertMatrices, Matrices, Select
 from qpack.loaders.core.placement import Gpu, Home, Placement
 from qpack.loaders.cpu.reference import Blocks, NumpyMatrices
 from .catalog import MOVE_BYTES
-from .checks.self_test import self_tests
 from .loading.upload import Uploader
 from .loading.weight_memory import WeightMemory
 from .matmul.binder import GpuBinder
-from .matmul.call import Call
+from .matmul.stream_context import StreamContext
 from .runtime.device import Allocation, Device
+from .self_tests.results import self_tests
 
 
 class RangeExceededError(Exception):
@@ -44,9 +44,9 @@ class GpuBackend(Backend):
             # torch tensors that view the weights also hold this, so the memory outlives them all.
             self._memory: Allocation | None = Allocation(0, memory.free)
             unless_loaded.callback(self._memory.release)
-            self._addresses, self._replayer, self._cache = (
+            self._addresses, self._repacker, self._cache = (
                 memory.addresses,
-                memory.replayer,
+                memory.repacker,
                 memory.cache,
             )
             rounded = {p.tensor.name for p in placements if p.dtype == "float16"}
@@ -99,11 +99,11 @@ class GpuBackend(Backend):
         if not is_held or (placement.tiling and not self_tests(self.gpu).trusts(MOVE_BYTES)):
             return super().raw_blocks(selection, arrays)
         address, width = self._addresses[placement.tensor.name], placement.tensor.row_bytes
-        with Call(self.gpu, arrays, self.check_open, [address]) as call:
+        with StreamContext(self.gpu, arrays, self.check_open, [address]) as call:
             blocks, table = call.result(len(rows), width, "uint8")
             if tiling := placement.tiling:
                 held = range(tiling.tile_rows)
-                self._replayer.undo(call.stream, tiling, address, held, table.address, rows)
+                self._repacker.undo(call.stream, tiling, address, held, table.address, rows)
             else:
                 start = address + rows.start * width
                 self.gpu.copy(call.stream.handle, table.address, start, len(rows) * width)

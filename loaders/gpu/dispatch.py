@@ -7,17 +7,17 @@ from qpack.loaders.operators.elementwise import Argmax
 from qpack.loaders.operators.matmul import Matmul, RoutedMatmul, Rows
 from qpack.loaders.operators.moe import Route, Router
 from . import catalog
-from .checks.self_test import self_tests
 from .engines import EXACT_TOKENS
 from .launch import attention, router
 from .launch.dense import top_k
 from .launch.operators import launch_of
 from .matmul.matrices import top_k_kernel
-from .matmul.operators import Products, matrices_of, queue_checked
+from .matmul.operators import MatmulOperators, matrices_of, queue_checked
 from .matmul.workspace import Workspace
 from .numpy_fallback import run_in_numpy
 from .runtime.device import Array2D, NoKernelError
 from .runtime.memory import GpuMemory
+from .self_tests.results import self_tests
 
 _COUNTER_BYTES = 4
 
@@ -33,7 +33,7 @@ class Dispatcher:
         self._device = memory.stream.device
         self._tests = self_tests(self._device)
         self.workspace = Workspace(memory)
-        self._products = Products(memory, self.workspace)
+        self._products = MatmulOperators(memory, self.workspace)
         self._router_counters = memory.block(EXACT_TOKENS * _COUNTER_BYTES, "the routers")
         # Why some operators have run in NumPy, if any have.
         self.fallbacks: set[str] = set()

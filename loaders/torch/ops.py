@@ -1,7 +1,4 @@
-"""A weight's operations as torch operators, which torch.compile and autograd can see.
-
-They use `Library.define`, since `torch.library.custom_op` costs several times as much per call.
-"""
+"""The torch operators on a single matrix, and their gradients."""
 
 from typing import Any
 
@@ -12,26 +9,11 @@ from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.loaders.core.arrays import dtype_name
 from . import fused_ops
-from .stored import StoredWeight, shape_of
+from .registration import define, keep_weight, library
+from .stored import StoredWeight
 
 # The backward pass dequantizes this many weights at a time: 32 MiB in float16.
 _WEIGHTS_AT_ONCE = 1 << 24
-library: Any = torch.library.Library("qpack", "DEF")  # type: ignore[no-untyped-call]
-
-
-def define(name: str, arguments: str, results: str, real: Any, fake: Any) -> Any:
-    """Register an operator on a weight, which `real` gets as a StoredWeight, `fake` as a shape."""
-    schema = f"{name}(Tensor[] weight, str storage, {arguments}) -> {results}"
-    library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    library.impl(
-        name,
-        lambda weight, storage, *rest: real(StoredWeight.of(weight, storage), *rest),
-        "CompositeExplicitAutograd",
-    )
-    torch.library.register_fake(
-        f"qpack::{name}", lambda _, storage, *rest: fake(shape_of(storage), *rest), lib=library
-    )
-    return getattr(torch.ops.qpack, name).default
 
 
 def times_weight(weight: StoredWeight, y: Tensor, expert: int | None = None) -> Tensor:
@@ -102,11 +84,6 @@ topk = define(
     lambda weight, x, k: tuple(result.contiguous() for result in weight.topk(x, k)),
     _fake_topk,
 )
-
-
-def keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[0])
-    ctx.storage, ctx.no_grads = inputs[1], ([None] * len(inputs[0]), None)
 
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:

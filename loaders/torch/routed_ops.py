@@ -7,7 +7,8 @@ from torch import Tensor
 
 from qpack.loaders.core.backend import Routing
 from . import fused_ops
-from .ops import define, keep_weight, library, times_weight
+from .ops import times_weight
+from .registration import define, keep_weight, library
 from .stored import StoredWeight
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qpack.loaders.core.backend import RoutingRule
 from .modules import wants_gradient
-from .ops import define
+from .registration import define
 from .stored import StoredWeight
 
 # llama.cpp's lower bound on the sum of the chosen scores: the smallest normal float16.

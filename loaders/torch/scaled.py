@@ -16,15 +16,16 @@ from . import fused_ops, ops
 from .experts import Experts, RoutedLinear
 from .modules import Linear, autocast, frozen, wants_gradient
 from .parallel import ColumnParallelLinear, RowParallelLinear
+from .registration import define
 
-_wide_matmul = ops.define(
+_wide_matmul = define(
     "wide_matmul",
     "Tensor x",
     "Tensor",
     lambda weight, x: weight.matmul(x, dtype=torch.float32),
     lambda shape, x: x.new_empty((*x.shape[:-1], shape[0]), dtype=torch.float32),
 )
-_wide_routed_matmul = ops.define(
+_wide_routed_matmul = define(
     "wide_routed_matmul",
     "Tensor x, Tensor ids, int first, int total",
     "Tensor",

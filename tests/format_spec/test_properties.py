@@ -1,15 +1,11 @@
 """Properties of any file. QPACK_FUZZ=100 runs 100 times as many examples, from a fresh seed."""
 
-import os
-import tempfile
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from contextlib import suppress
 
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from qpack import QpackError
@@ -18,51 +14,12 @@ from qpack.converter.inspect import describe_model, describe_tensor, describe_we
 from qpack.converter.verify import verify
 from qpack.format_spec.layouts import moves
 from qpack.format_spec.store import Store
-from tests.support.files import forge, independent_reader, raw_gguf, strategies
+from tests.support.files import forge, independent_reader, strategies
 from tests.support.files.artifacts import convert, unpacked
+from tests.support.files.fuzzing import MODEL, TENSORS, artifact_bytes, examples, model_file
 from tests.support.oracle import pack_bit_by_bit
 
 pytestmark = pytest.mark.filterwarnings("ignore::qpack.format_spec.base.errors.QpackWarning")
-
-
-def examples(count):
-    factor = int(os.environ.get("QPACK_FUZZ", "0"))
-    return settings(
-        max_examples=count * (factor or 1),
-        derandomize=not factor,
-        database=None,
-        deadline=10_000,
-        suppress_health_check=[HealthCheck.too_slow],
-    )
-
-
-@contextmanager
-def model_file(content):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        path.write_bytes(content)
-        yield path
-
-
-TENSORS = [
-    raw_gguf.tensor("a", "Q4_K", 2, 33, 256),
-    raw_gguf.tensor("b", "F16", 5),
-    raw_gguf.tensor("c", "Q8_0", 3, 64),
-]
-METADATA = [
-    raw_gguf.LLAMA,
-    ("general.alignment", raw_gguf.value(raw_gguf.UINT32, 32)),
-    ("split.count", raw_gguf.value(raw_gguf.UINT16, 0)),
-    ("tokens", raw_gguf.array(raw_gguf.STRING, [raw_gguf.value(raw_gguf.STRING, "ab")] * 2)),
-    ("nested", raw_gguf.array(raw_gguf.ARRAY, [raw_gguf.array(raw_gguf.UINT8, [])])),
-]
-MODEL = raw_gguf.build(TENSORS, METADATA)
-
-
-@cache
-def artifact_bytes(**options):
-    with model_file(MODEL) as model:
-        return convert(model, **options).read_bytes()
 
 
 def use_every_tool(path, other):

@@ -14,14 +14,11 @@ from testing.products import (
     activations,
     load_in_layout,
     make_artifact,
+    random_ids,
     relative_error,
     same_bits,
 )
 from tests.support.matrix import CORE, USUAL, case, layouts
-
-
-def random_ids(tokens, chosen, experts):
-    return np.random.default_rng(tokens).random((tokens, experts)).argsort()[:, :chosen].copy()
 
 
 def routed_product(x, values, ids, bias=None):

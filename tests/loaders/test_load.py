@@ -15,7 +15,7 @@ from qpack.format_spec.artifact import manifest
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import discovery
-from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.launch.repack import Repacker
 from testing.interpreted_device import InterpretedDevice
 from testing.models import Blocks, forget_kernels, random_blocks, write_gguf
 from testing.products import (
@@ -183,7 +183,7 @@ def test_skipping_a_replay_step_gives_a_wrong_product(gpu, tmp_path, monkeypatch
         start, nbytes = rows.start * tiling.row_bytes, len(rows) * tiling.row_bytes
         stream.device.copy(stream.handle, tiles + start, raw, nbytes)
 
-    monkeypatch.setattr(Replayer, "apply", copy_unchanged)
+    monkeypatch.setattr(Repacker, "apply", copy_unchanged)
     y = gpu.get(gpu.load(path)["w"].matmul(gpu.put(x), dtype="float32"))
     assert not relative_error(y, true_product(x, blocks.values)) < 0.1
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 import qpack
 from qpack.format_spec.artifact.transforms import Tiling
 from qpack.format_spec.store import Store
-from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.launch.repack import Repacker
 from qpack.loaders.gpu.runtime.device import Stream
-from tests.format_spec.test_properties import MODEL, TENSORS, artifact_bytes, examples, model_file
 from tests.support.files import forge, strategies
 from tests.support.files.artifacts import convert
+from tests.support.files.fuzzing import MODEL, TENSORS, artifact_bytes, examples, model_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::qpack.QpackWarning")
 
@@ -76,10 +76,10 @@ def test_the_kernel_replays_and_undoes_any_contract(gpu, contracts, experts, row
         sizes = (source.size, tiling.nbytes, source.size)
         memory = [device.allocate(nbytes, "a test") for nbytes in sizes]
         given_at, tiles, back = (allocation.address for allocation in memory)
-        stream, replayer = Stream(device, handle), Replayer(device)
+        stream, repacker = Stream(device, handle), Repacker(device)
         device.upload(handle, given_at, source)
         device.zero(handle, tiles, tiling.nbytes)
-        replayer.apply(stream, tiling, given_at, all_rows, tiles)
-        replayer.undo(stream, tiling, tiles, held, back, all_rows)
+        repacker.apply(stream, tiling, given_at, all_rows, tiles)
+        repacker.undo(stream, tiling, tiles, held, back, all_rows)
         assert (device.download(handle, tiles, tiling.nbytes) == tiling.apply(source, held)).all()
         assert (device.download(handle, back, source.size) == source).all()

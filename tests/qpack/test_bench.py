@@ -23,10 +23,10 @@ from qpack.format_spec.store import Store
 from qpack.loaders.engine.engine import Engine
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.catalog import FETCH_EXPERTS, MOVE_BYTES
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.arguments import PRODUCT
-from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.launch.repack import Repacker
 from qpack.loaders.gpu.runtime.device import SWITCHES
+from qpack.loaders.gpu.self_tests.results import self_tests
 from qpack.loaders.models.header import Header
 from testing.engines import open_engine
 from testing.models import random_blocks, write_gguf
@@ -170,7 +170,7 @@ def test_a_model_s_experts_are_timed_beside_cublas(clocked, tmp_path, monkeypatc
     assert many["gb_per_second"] == pytest.approx(3 * 70 * 144 / many["microseconds"] / 1e3)
     # The clock gives 100 to a round of cuBLAS calls, here over two copies.
     assert one["speedup"] == pytest.approx(50 / one["microseconds"])
-    monkeypatch.setattr(Replayer, "apply", lambda *arguments: None)
+    monkeypatch.setattr(Repacker, "apply", lambda *arguments: None)
     assert "experts of Q4_K 70 x 256 gave a wrong" in bench(path, "--batch", "1", status=1)
 
 
@@ -213,7 +213,7 @@ def test_with_no_model_the_experts_are_qwen3_30b_a3b_s():
 
 def test_a_wrong_result_fails_the_run(clocked, tmp_path, monkeypatch):
     self_tests(clocked.device).require(MOVE_BYTES)
-    monkeypatch.setattr(Replayer, "apply", lambda *arguments: None)
+    monkeypatch.setattr(Repacker, "apply", lambda *arguments: None)
     path = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("Q8_0", 64, 256)})
     assert "packed gave a wrong result for Q8_0" in bench(path, "--batch", "1", status=1)
 

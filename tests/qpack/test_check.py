@@ -16,9 +16,9 @@ from testing.engines import open_engine
 from testing.models import forget_kernels, random_blocks, write_gguf
 from testing.outlines import GEMMA3_27B, QWEN3_6_35B, QWEN3_30B, write_outline
 from testing.products import make_artifact
-from tests.loaders.gpu.test_compile import ARCHS
 from tests.support.commands import ROOT
 from tests.support.files import forge
+from tests.support.matrix import ARCHS
 from tests.support.tiny_architectures import tiny_file
 
 TENSORS = {"w": random_blocks("Q4_K", 20, 256), "norm": random_blocks("F32", 8)}

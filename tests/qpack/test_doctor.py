@@ -12,9 +12,9 @@ import pytest
 from qpack import doctor
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.gpu import catalog, discovery
-from qpack.loaders.gpu.checks import self_test
-from qpack.loaders.gpu.checks.listing import all_kernels
 from qpack.loaders.gpu.runtime import install
+from qpack.loaders.gpu.self_tests import results as self_test_results
+from qpack.loaders.gpu.self_tests.listing import all_kernels
 from qpack.loaders.vllm import requirements
 from tests.support.commands import ROOT, run, run_json
 
@@ -73,7 +73,7 @@ def toolkit(monkeypatch):
 @pytest.fixture
 def working(toolkit, interpreter, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(self_test, "find_fault", lambda device, kernel: None)
+    monkeypatch.setattr(self_test_results, "find_fault", lambda device, kernel: None)
     return interpreter
 
 
@@ -204,8 +204,8 @@ def test_beside_vllm_the_advice_keeps_its_torch(machine, working):
 def test_a_failure_is_reported_until_it_passes_again(machine, working):
     gpu, kernel = working(), catalog.dequantize_kernel("q8_0/mma16", "bfloat16")
     gpu._find_fault = lambda device, asked: "it is wrong" if asked is kernel else None
-    self_test.self_tests(gpu.device).check(kernel)
+    self_test_results.self_tests(gpu.device).run(kernel)
     assert machine(H100, 13)["self-tests"]["found"] == "it is wrong"
     gpu._find_fault = lambda device, asked: None
     assert not machine(H100, 13, status=0)
-    assert not self_test.self_tests(gpu.device).has_failed(kernel)
+    assert not self_test_results.self_tests(gpu.device).has_failed(kernel)

@@ -16,7 +16,7 @@ USE = """
 import sys
 sys.modules.update(torch=None, cupy=None, transformers=None)
 import numpy, qpack, qpack.cli.bench, qpack.cli.generate
-from qpack.loaders.gpu.checks import listing
+from qpack.loaders.gpu.self_tests import listing
 
 assert qpack.__file__.startswith(sys.argv[1])
 assert all(kernel.name in kernel.source for kernel in listing.all_kernels())

@@ -9,6 +9,8 @@ from qpack.format_spec.layouts.shipped import LAYOUTS
 # Compile every kernel for every GPU, and check every kernel's answer.
 IS_EXHAUSTIVE = bool(os.environ.get("QPACK_TEST_EVERY_KERNEL"))
 
+# The GPUs that kernels are compiled for.
+ARCHS = (70, 75, 80, 86, 89, 90, 100, 120)
 # Between them, these take every reader, engine and pipeline, and blocks of both sizes.
 CORE = ("q4_k/mma16", "q6_k/mma16", "q8_0/mma16", "q6_k/raw", "q4_k/row32-wide")
 # What a load on a recent GPU gives each type.

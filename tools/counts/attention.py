@@ -9,9 +9,9 @@ from unittest import mock
 import numpy as np
 
 from qpack.format_spec.base.sizes import ceil_div
-from qpack.loaders.gpu.checks.self_test import SelfTests
 from qpack.loaders.gpu.dispatch import Dispatcher
 from qpack.loaders.gpu.runtime.memory import GpuMemory
+from qpack.loaders.gpu.self_tests.results import SelfTests
 from qpack.loaders.operators.attention import Attend
 from qpack.loaders.operators.batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
 from qpack.loaders.operators.memory import Block

@@ -8,7 +8,7 @@ import numpy as np
 
 import qpack
 from qpack.loaders.gpu import discovery
-from qpack.loaders.gpu.checks.cache_policy import HALF_LIFE_TOKENS, Policy
+from qpack.loaders.gpu.self_tests.cache_policy import HALF_LIFE_TOKENS, Policy
 from testing.interpreted_device import InterpretedDevice
 from testing.models import random_blocks
 from testing.products import make_artifact

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from qpack.loaders.gpu.checks.self_test import SelfTests
+from qpack.loaders.gpu.self_tests.results import SelfTests
 from testing.interpreted_device import InterpretedDevice
 
 # The compute capability and the multiprocessors.

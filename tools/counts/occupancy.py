@@ -12,8 +12,8 @@ from qpack.loaders.gpu.catalog import MatmulKernel
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.matmul.autotuning import Tuning
-from qpack.loaders.gpu.matmul.choice import Request, choose
-from qpack.loaders.gpu.matmul.routed_product import RoutedProduct
+from qpack.loaders.gpu.matmul.choice import MatmulRequest, choose
+from qpack.loaders.gpu.matmul.routed_launcher import RoutedLauncher
 from qpack.loaders.gpu.runtime.device import Array2D
 from .cards import recording
 
@@ -41,7 +41,9 @@ def _routed_launches(device: Any, tokens: int) -> Iterator[Any]:
     downs = [_fused(768, (2048, kind), experts=EXPERTS) for kind in ("q4_k", "q6_k")]
     routes = Routes(Array2D.dense(0, "int64", tokens, CHOSEN), range(EXPERTS), EXPERTS)
     for matrices, gate in [(gate_up, "silu"), *((down, None) for down in downs)]:
-        steps = RoutedProduct(matrices, device.arch, Tuning(device))._steps(routes, "float16", gate)
+        steps = RoutedLauncher(matrices, device.arch, Tuning(device))._steps(
+            routes, "float16", gate
+        )
         yield from (step.launch for step in steps)
 
 
@@ -50,7 +52,7 @@ def resident_warps(card: str) -> int:
     with recording(card) as device:
         launches = [one for n in (*BATCHES, 512, 2048) for one in _routed_launches(device, n)]
         for (matrices, gate), batch, normed in product(_dense(), BATCHES, (False, True)):
-            request = Request("float16", batch, normed=normed, gate=gate)
+            request = MatmulRequest("float16", batch, normed=normed, gate=gate)
             launches += choose(matrices, request, device.arch, Tuning(device)).launches
         return int(min(one.problem.resident_warps(one.shape, device) for one in launches))
 
@@ -62,7 +64,7 @@ def busy_multiprocessors(card: str) -> float:
             launch.problem.all_thread_blocks(launch.shape) * ceil_div(batch, launch.tokens)
             for (matrices, gate), batch in product(_dense(), (16, 17, 32, 33, 64))
             for launch in choose(
-                matrices, Request("float16", batch, gate=gate), device.arch, Tuning(device)
+                matrices, MatmulRequest("float16", batch, gate=gate), device.arch, Tuning(device)
             ).launches
         ]
         return float(min(min(blocks) / device.multiprocessors, 1))

@@ -4,7 +4,7 @@ from typing import Any
 from unittest import mock
 
 from qpack.loaders.engine.engine import Feed
-from qpack.loaders.gpu.checks.self_test import SelfTests
+from qpack.loaders.gpu.self_tests.results import SelfTests
 from qpack.loaders.operators.batch import STATE_ITEM_BYTES
 from testing.interpreted_device import InterpretedDevice
 from .launches import engine_on, writer_of

@@ -1,6 +1,6 @@
 // A GPU's cache of experts that live in host memory. Around an MoE matmul, plan_experts finds the
 // misses and gives them slots, fetch_experts copies them, and release_experts ends the visit.
-// launch/expert_cache.py mirrors the structs, and checks/cache_policy.py states the policy in Python.
+// launch/expert_cache.py mirrors the structs, and self_tests/cache_policy.py has the policy in Python.
 
 constexpr int SLOT_BITS = 20, WORD = 16;
 

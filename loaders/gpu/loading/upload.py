@@ -24,8 +24,8 @@ from qpack.format_spec.store import Store
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.placement import ALIGNMENT, Placement
 from qpack.loaders.gpu.catalog import MOVE_BYTES
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.runtime.device import Device, Stream
+from qpack.loaders.gpu.self_tests.results import self_tests
 from .half_range import HalfRange
 from .weight_memory import WeightMemory, with_offloading_advice
 
@@ -81,7 +81,7 @@ class Uploader:
 
     def __init__(self, store: Store, device: Device, memory: WeightMemory) -> None:
         self._store, self._device, self._memory = store, device, memory
-        self._replayer, self._range = memory.replayer, HalfRange()
+        self._repacker, self._range = memory.repacker, HalfRange()
         self._last_packing: Stream | None = None
 
     def upload(self, placements: Sequence[Placement], progress: Progress | None) -> frozenset[str]:
@@ -185,7 +185,7 @@ class Uploader:
             on_host = self._memory.on_host.get(placement.tensor.name)
             # Unpacking stores single bytes, which must not cross the bus one by one.
             blocks = slot.blocks if wanted or on_host is not None else address + offset
-            self._replayer.undo(slot.stream, stored, slot.chunk, piece.span, blocks, rows)
+            self._repacker.undo(slot.stream, stored, slot.chunk, piece.span, blocks, rows)
             if wanted:
                 self._pack(slot, wanted, rows, address)
             elif on_host is not None:
@@ -198,7 +198,7 @@ class Uploader:
         shares_tiles = tiling.rows_in(tiling.tile_rows_of(rows)).start < rows.start
         if shares_tiles and self._last_packing:
             self._device.wait(self._last_packing.handle)
-        self._replayer.apply(slot.stream, tiling, slot.blocks, rows, tiles)
+        self._repacker.apply(slot.stream, tiling, slot.blocks, rows, tiles)
         self._last_packing = slot.stream
 
     def _copy(self, piece: _Transfer, offset: int) -> None:

@@ -8,7 +8,7 @@ from qpack.format_spec.base.errors import DeviceError, option
 from qpack.format_spec.base.limits import MIB
 from qpack.loaders.core.offload import CachePlan, bytes_at, pinned_experts
 from qpack.loaders.core.placement import ALIGNMENT, Home, Placement
-from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.launch.repack import Repacker
 from qpack.loaders.gpu.offload.expert_cache import ExpertCache
 from qpack.loaders.gpu.offload.host_memory import pin
 from qpack.loaders.gpu.runtime.device import Device
@@ -23,7 +23,7 @@ class WeightMemory:
     def __init__(
         self, gpu: Device, placements: Sequence[Placement], limit: int | None, purpose: str
     ) -> None:
-        self._gpu, self.replayer = gpu, Replayer(gpu)
+        self._gpu, self.repacker = gpu, Repacker(gpu)
         self.addresses: dict[str, int] = {}
         self.on_host: dict[str, Bytes] = {}
         self._spans: list[range] = []
@@ -31,7 +31,7 @@ class WeightMemory:
         plan, resident = CachePlan.of(placements, limit), bytes_at(Home.GPU, placements)
         self.gpu_bytes = resident + plan.nbytes
         with ExitStack() as held:
-            held.callback(self.replayer.release)
+            held.callback(self.repacker.release)
             # Taking the last of the host's memory may get a process killed, with no error.
             if gpu.shares_host_memory and self.gpu_bytes > gpu.free_bytes():
                 raise gpu.out_of_memory(self.gpu_bytes, purpose)

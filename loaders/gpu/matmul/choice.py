@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from qpack.format_spec.base.sizes import ceil_div, pieces_of
 from qpack.loaders.gpu import catalog, engines
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.engines import EXACT_TOKENS, REGISTERS, RING, STAGED, TENSOR_CORE, Engine
 from qpack.loaders.gpu.launch.arguments import MAX_SEGMENTS
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch, launch_for
 from qpack.loaders.gpu.launch.shapes import Problem
 from qpack.loaders.gpu.runtime.device import Array2D, Device
+from qpack.loaders.gpu.self_tests.results import self_tests
 from .autotuning import BUSY_SHARE, Tuning
 from .gemm import Gemm
 
@@ -23,7 +23,7 @@ from .gemm import Gemm
 _NORMED_BYTES = 64 << 10
 
 
-class Request(NamedTuple):
+class MatmulRequest(NamedTuple):
     """What a matmul must do, from which its kernels are chosen.
 
     `ranking` asks for an argmax, which is fused at any batch size. A norm or a gate is fused if
@@ -49,7 +49,7 @@ class Steps:
 
 
 def choose(
-    matrices: Sequence[Matrix | Array2D], request: Request, arch: int, tuning: Tuning
+    matrices: Sequence[Matrix | Array2D], request: MatmulRequest, arch: int, tuning: Tuning
 ) -> Steps:
     tiled = [one if isinstance(one, Matrix) else Matrix.of_numbers(one) for one in matrices]
     launches, others = fuse_launches(tiled, request, arch, tuning)
@@ -60,7 +60,7 @@ def choose(
 
 
 def fuse_launches(
-    matrices: Sequence[Matrix], request: Request, arch: int, tuning: Tuning
+    matrices: Sequence[Matrix], request: MatmulRequest, arch: int, tuning: Tuning
 ) -> tuple[list[MatmulLaunch], list[tuple[int, int]]]:
     """Group matrices into as few launches as possible, skipping kernels that fail their self-test.
 
@@ -113,19 +113,23 @@ def pipeline_groups(
     return [group for group in groups if group[0] in pipelines]
 
 
-def _is_fusable(matrix: Matrix, request: Request) -> bool:
+def _is_fusable(matrix: Matrix, request: MatmulRequest) -> bool:
     is_whole = matrix.cols % engines.tile_width(matrix.layout) == 0
     has_engine = bool(engines.engines_for(matrix.layout))
     return is_whole and has_engine and request.dtype in catalog.ACTIVATION_DTYPES
 
 
-def _may_round(matrix: Matrix | Array2D, request: Request) -> bool:
+def _may_round(matrix: Matrix | Array2D, request: MatmulRequest) -> bool:
     """Whether weights may be rounded to x's dtype: only in a large batch, and if they fit it."""
     return request.batch > EXACT_TOKENS and (matrix.fits_float16 or request.dtype != "float16")
 
 
 def _problems(
-    group: Sequence[tuple[int, Matrix]], request: Request, arch: int, is_alone: bool, device: Device
+    group: Sequence[tuple[int, Matrix]],
+    request: MatmulRequest,
+    arch: int,
+    is_alone: bool,
+    device: Device,
 ) -> Iterator[Problem]:
     firsts, matrices = zip(*group, strict=True)
     first, off = matrices[0], request.switched_off
@@ -147,7 +151,9 @@ def _problems(
                 yield problem
 
 
-def _wants_slices(group: Sequence[tuple[int, Matrix]], request: Request, device: Device) -> bool:
+def _wants_slices(
+    group: Sequence[tuple[int, Matrix]], request: MatmulRequest, device: Device
+) -> bool:
     """Whether these matrices have too few rows to fill the GPU, and their outputs are adjacent."""
     if request.runs or request.ranking or request.batch > TENSOR_CORE.passes[-1]:
         return False
@@ -177,7 +183,7 @@ def _most_fused(problem: Problem, off: frozenset[str], tuning: Tuning) -> float:
     return min(most, TENSOR_CORE.passes[-1]) if takes_one_pass else most
 
 
-def _gemm_dtype(matrix: Matrix | Array2D, request: Request, tuning: Tuning) -> str | None:
+def _gemm_dtype(matrix: Matrix | Array2D, request: MatmulRequest, tuning: Tuning) -> str | None:
     tests, dtype, rounds = (
         self_tests(tuning.device),
         request.dtype,

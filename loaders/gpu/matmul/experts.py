@@ -12,10 +12,10 @@ from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.offload.expert_cache import ExpertCache
 from qpack.loaders.gpu.runtime.device import Array2D
 from .autotuning import Tuning
-from .cached_product import CachedProduct
-from .call import Call, Temporaries
+from .cached_launcher import CachedLauncher
 from .matrices import GpuMatrices, matrix_at
-from .routed_product import RoutedProduct
+from .routed_launcher import RoutedLauncher
+from .stream_context import StreamContext, Temporaries
 
 
 class GpuExperts(ExpertMatrices):
@@ -32,12 +32,12 @@ class GpuExperts(ExpertMatrices):
         matrices = [m if isinstance(m, Matrix) else Matrix.of_numbers(m) for m in firsts]
         matrices = [dataclasses.replace(one, tensor=index) for index, one in enumerate(matrices)]
         cache = len(matrices) <= MAX_SEGMENTS and ExpertCache.holding(tuning.device, matrices)
-        self._cached = CachedProduct(cache, matrices) if cache else None
-        self._product = RoutedProduct(matrices, self._arch, tuning)
+        self._cached = CachedLauncher(cache, matrices) if cache else None
+        self._product = RoutedLauncher(matrices, self._arch, tuning)
         self.takes_gate = self._product.takes_gate
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
-        with Call(self._tuning.device, arrays, self._check_open, self._addresses) as call:
+        with StreamContext(self._tuning.device, arrays, self._check_open, self._addresses) as call:
             given, ids = call.activations(x, self._arch), call.readable(routing.ids)
             added, factors = call.any_readable(bias, routing.factors)
             y, temporary_like = call.in_place(out), None

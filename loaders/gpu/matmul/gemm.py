@@ -8,11 +8,11 @@ from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import ceil_div, pieces_of, round_up
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.catalog import COPY_ROWS
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.dense import copy_rows, mixed_matmul
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
+from qpack.loaders.gpu.self_tests.results import self_tests
 
 # Scratch memory for dequantized weights. It fits a whole 14,336 x 4,096 matrix in 16 bits, since
 # thinner slices would give cuBLAS too few tiles to fill a GPU.
@@ -41,17 +41,17 @@ class Gemm:
     weights: Matrix | Array2D
     dtype: str | None
 
-    def call(self, stream: Stream, x: Array2D, bias: Array2D | None, y: Array2D) -> "GemmCall":
+    def call(self, stream: Stream, x: Array2D, bias: Array2D | None, y: Array2D) -> "GemmLaunch":
         converts = isinstance(self.weights, Array2D) and self.weights.dtype != self.dtype
         if self.dtype and (bias or converts or self.dtype != x.dtype):
             self_tests(stream.device).require(COPY_ROWS)
         own = (self.first, self.weights.rows)
         bias = bias and bias.some_cols(*own)
-        return GemmCall(stream, self.weights, x, bias, y.some_cols(*own), self.dtype)
+        return GemmLaunch(stream, self.weights, x, bias, y.some_cols(*own), self.dtype)
 
 
 @dataclass(frozen=True)
-class GemmCall:
+class GemmLaunch:
     stream: Stream
     weights: Matrix | Array2D
     x: Array2D

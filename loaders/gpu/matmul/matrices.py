@@ -10,16 +10,16 @@ from qpack.loaders.core.arrays import Array, Arrays, ArraysFor
 from qpack.loaders.core.backend import Fused, Hold, Matrices, Placed, RoutingRule, Storage
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.engines import EXACT_TOKENS
 from qpack.loaders.gpu.launch import quantized, router
 from qpack.loaders.gpu.launch.dense import top_k
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D, Device
+from qpack.loaders.gpu.self_tests.results import self_tests
 from .autotuning import Tuning
-from .call import Call, Temporaries
-from .product import Product
+from .launcher import MatmulLauncher
+from .stream_context import StreamContext, Temporaries
 
 _LOGIT_BYTES = 64 * MIB
 
@@ -33,11 +33,11 @@ class GpuMatrices(Matrices):
         super().__init__(arrays_for)
         self._gpu, self._arch, self._check_open = tuning.device, arch, check_open
         self._self_tests = self_tests(self._gpu)
-        self.product = Product([matrix_at(*place) for place in placed], self._arch, tuning)
+        self.product = MatmulLauncher([matrix_at(*place) for place in placed], self._arch, tuning)
         self._addresses = [address for address, _ in placed]
 
-    def _call(self, arrays: Arrays) -> Call:
-        return Call(self._gpu, arrays, self._check_open, self._addresses)
+    def _call(self, arrays: Arrays) -> StreamContext:
+        return StreamContext(self._gpu, arrays, self._check_open, self._addresses)
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array) -> None:
         with self._call(arrays) as call:
@@ -161,7 +161,9 @@ class GpuMatrices(Matrices):
             self._self_tests.require(catalog.COPY_ROWS)
         dequantize(call.stream, source, out, ids)
 
-    def _rank_logits(self, call: Call, x: Array2D, values: Array2D | None, ids: Array2D) -> None:
+    def _rank_logits(
+        self, call: StreamContext, x: Array2D, values: Array2D | None, ids: Array2D
+    ) -> None:
         kernel = top_k_kernel(self._gpu)
         rows = self.product.rows
         step = min(x.rows, max(1, _LOGIT_BYTES // (rows * ITEM_BYTES["float32"])))

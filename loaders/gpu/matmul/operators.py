@@ -4,11 +4,11 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from qpack.loaders.core.weight import FusedWeight
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.operators import Epilogue, Launch, normalize_table
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.runtime.device import Array2D
 from qpack.loaders.gpu.runtime.memory import GpuMemory
+from qpack.loaders.gpu.self_tests.results import self_tests
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.elementwise import Norm
 from qpack.loaders.operators.matmul import Linear, Matmul, RoutedMatmul, Rows
@@ -29,7 +29,7 @@ def matrices_of(weight: FusedWeight) -> GpuMatrices:
     return weight._matrices
 
 
-class Products:
+class MatmulOperators:
     def __init__(self, memory: GpuMemory, workspace: Workspace) -> None:
         self._memory = memory
         self._workspace = workspace

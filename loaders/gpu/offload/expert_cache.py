@@ -7,10 +7,10 @@ import numpy as np
 
 from qpack.loaders.core.offload import ENTRY_BYTES, SLOT_BYTES, STATE_BYTES, CachePlan, slot_bytes
 from qpack.loaders.core.placement import Placement
-from qpack.loaders.gpu.checks.cache_policy import HALF_LIFE_TOKENS
 from qpack.loaders.gpu.launch.expert_cache import CachedTensor
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.gpu.self_tests.cache_policy import HALF_LIFE_TOKENS
 
 # A torch operator gets only a weight's address, so that is how a matmul finds its cache.
 _open_caches: list["ExpertCache"] = []

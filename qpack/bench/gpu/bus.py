@@ -15,7 +15,7 @@ from qpack.loaders.gpu.catalog import CACHE_KERNELS
 from qpack.loaders.gpu.launch.expert_cache import CachedTensor, Visit
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
-from qpack.loaders.gpu.matmul.routed_product import RoutedProduct
+from qpack.loaders.gpu.matmul.routed_launcher import RoutedLauncher
 from .rig import Rig
 
 
@@ -39,7 +39,7 @@ def measure_bus(rig: Rig, stack: ExpertsShape) -> BusResult:
     x, y = rig.activations(1, shape.cols)[1], rig.table(stack.chosen, shape.rows)
 
     def multiplier(matrix: Matrix) -> Callable[[Routes], None]:
-        product = RoutedProduct([matrix], device.arch, rig.tuning)
+        product = RoutedLauncher([matrix], device.arch, rig.tuning)
         return lambda own: product.multiply(stream, own, x, None, y, rig.scratch)
 
     def output_of(call: Callable[[], None]) -> Bytes:

@@ -43,9 +43,9 @@ def _time_packing(
     if (tiling := shape.tiling) is None:
         return None, None
     rows, held = range(shape.rows), range(tiling.tile_rows)
-    pack = rig.seconds_for_each([lambda: rig.replayer.apply(rig.stream, tiling, raw, rows, tiles)])
+    pack = rig.seconds_for_each([lambda: rig.repacker.apply(rig.stream, tiling, raw, rows, tiles)])
     unpack = rig.seconds_for_each(
-        [lambda: rig.replayer.undo(rig.stream, tiling, tiles, held, raw, rows)]
+        [lambda: rig.repacker.undo(rig.stream, tiling, tiles, held, raw, rows)]
     )
     return pack * 1e6, unpack * 1e6
 

@@ -14,7 +14,7 @@ from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.layouts.targets import OLDEST_ARCH
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
-from qpack.loaders.gpu.matmul.routed_product import RoutedProduct
+from qpack.loaders.gpu.matmul.routed_launcher import RoutedLauncher
 from .contenders import ProductContender, checked_rows, relative_error
 from .rig import Rig
 
@@ -51,7 +51,7 @@ def _time_routed(rig: Rig, stack: ExpertsShape, ids: NDArray[np.int32]) -> tuple
     (x, given), y = rig.activations(len(ids), shape.cols), rig.table(ids.size, shape.rows)
     routes = Routes(rig.table(len(ids), stack.chosen, "int32"), range(stack.experts), stack.experts)
     rig.device.upload(stream.handle, routes.ids.address, ids.reshape(-1).view(np.uint8))
-    products = [RoutedProduct([first], rig.device.arch, rig.tuning) for first in firsts]
+    products = [RoutedLauncher([first], rig.device.arch, rig.tuning) for first in firsts]
     calls = [partial(p.multiply, stream, routes, given, None, y, rig.scratch) for p in products]
 
     calls[0]()

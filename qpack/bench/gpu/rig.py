@@ -12,14 +12,14 @@ from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.placement import ALIGNMENT
 from qpack.loaders.gpu.catalog import COPY_BYTES, MOVE_BYTES
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.dense import copy_bytes
 from qpack.loaders.gpu.launch.matrix import Matrix
-from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.launch.repack import Repacker
 from qpack.loaders.gpu.matmul.autotuning import Tuning
-from qpack.loaders.gpu.matmul.product import Product
+from qpack.loaders.gpu.matmul.launcher import MatmulLauncher
 from qpack.loaders.gpu.offload.host_memory import pin
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
+from qpack.loaders.gpu.self_tests.results import self_tests
 from .timer import Timer
 
 # A copy of the weights is reused only after this many L2 cache sizes of other copies were read.
@@ -33,7 +33,7 @@ class Rig:
 
     def __init__(self, stream: Stream, timer: Timer) -> None:
         self.stream, self.device, self._timer = stream, stream.device, timer
-        self.tuning, self.replayer = Tuning(self.device), Replayer(self.device)
+        self.tuning, self.repacker = Tuning(self.device), Repacker(self.device)
         self.tests = self_tests(self.device)
         self._scope = ExitStack()
         self._scratch = range(0)
@@ -68,8 +68,10 @@ class Rig:
             self._scratch = range(address, address + nbytes)
         return self._scratch.start
 
-    def product(self, matrices: Sequence[Matrix | Array2D], arch: int | None = None) -> Product:
-        return Product(matrices, arch or self.device.arch, self.tuning)
+    def product(
+        self, matrices: Sequence[Matrix | Array2D], arch: int | None = None
+    ) -> MatmulLauncher:
+        return MatmulLauncher(matrices, arch or self.device.arch, self.tuning)
 
     def table(self, rows: int, cols: int, dtype: str = "float16") -> Array2D:
         return Array2D.dense(self.allocate(rows * cols * ITEM_BYTES[dtype]), dtype, rows, cols)
@@ -124,7 +126,7 @@ class Rig:
             return raw, shape.rows * shape.row_bytes
         self.tests.require(MOVE_BYTES)
         address = self.allocate(tiling.nbytes)
-        self.replayer.apply(self.stream, tiling, raw, range(shape.rows), address)
+        self.repacker.apply(self.stream, tiling, raw, range(shape.rows), address)
         return address, tiling.nbytes
 
     def matrices(self, shape: MatrixShape, count: int) -> tuple[list[Matrix | Array2D], int]:

@@ -11,7 +11,7 @@ from qpack.loaders.gpu.engines import TENSOR_CORE
 from qpack.loaders.gpu.launch.quantized import launch_for
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
 from qpack.loaders.gpu.matmul.choice import pipeline_groups
-from qpack.loaders.gpu.matmul.product import Product
+from qpack.loaders.gpu.matmul.launcher import MatmulLauncher
 from qpack.loaders.gpu.runtime.device import Array2D
 from .rig import Rig
 
@@ -32,7 +32,7 @@ def tune(rig: Rig, workload: Workload, batches: Sequence[int]) -> None:
     rig.tuning.save()
 
 
-def _tune_shapes(rig: Rig, products: Sequence[Product], batch: int, done: set[str]) -> None:
+def _tune_shapes(rig: Rig, products: Sequence[MatmulLauncher], batch: int, done: set[str]) -> None:
     """Tune one batch size, both alone and with the norm and gate that a decode step fuses in."""
     x, y = (
         rig.activations(batch, products[0].matrices[0].cols)[1],
@@ -65,7 +65,7 @@ def _seconds(
     return rig.seconds_for_each(calls)
 
 
-def _find_crossover(rig: Rig, products: Sequence[Product]) -> None:
+def _find_crossover(rig: Rig, products: Sequence[MatmulLauncher]) -> None:
     """Record the largest batch at which the fused kernel beats dequantizing and calling cuBLAS."""
     launches = products[0].steps("float16", _PASS).launches
     problems = [launch.problem for launch in launches if launch.problem.engine is TENSOR_CORE]

@@ -19,7 +19,7 @@ def test_the_docs_table_is_made_from_the_records():
 def test_only_their_records_name_a_type_or_an_architecture():
     allowed = ["layouts/types/", "models/architectures/"]
     # Benchmarks of one model, tokenizers with an architecture's name, the usual pairs of types.
-    allowed += ["qpack/bench/", "models/tokenizer/", "gpu/checks/listing.py", "qpack/doctor.py"]
+    allowed += ["qpack/bench/", "models/tokenizer/", "gpu/self_tests/listing.py", "qpack/doctor.py"]
     # The quantization that a name on the Hub defaults to, and Ollama's forms of a file.
     allowed += ["sources/tags.py", "models/ollama_forms.py"]
     # vLLM has named some of its parsers after a model.

@@ -10,7 +10,7 @@ from qpack.format_spec.base.errors import DeviceError, FallbackWarning
 from qpack.format_spec.store import Store
 from qpack.loaders.engine import forecast
 from qpack.loaders.engine.engine import Feed
-from qpack.loaders.gpu.checks.self_test import SelfTests
+from qpack.loaders.gpu.self_tests.results import SelfTests
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.read_hparams import read_hparams
 from qpack.loaders.vllm.server_sizes import ServerSizes

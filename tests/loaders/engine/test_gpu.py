@@ -10,7 +10,7 @@ import pytest
 import qpack
 from qpack.loaders.engine.engine import Feed
 from qpack.loaders.engine.processors import default_dtype
-from qpack.loaders.gpu.checks import self_test
+from qpack.loaders.gpu.self_tests import results as self_test_results
 from qpack.loaders.models.header import Header
 from qpack.loaders.operators.batch import PAGE_TOKENS
 from testing import standin
@@ -177,7 +177,7 @@ def test_a_simpler_kernel_takes_over_after_a_failed_self_test(
     interpreter, tmp_path, monkeypatch, kind
 ):
     gpu = interpreter()
-    tests = self_test.self_tests(gpu.device)
+    tests = self_test_results.self_tests(gpu.device)
     fault = tests.fault
     monkeypatch.setattr(tests, "fault", lambda k: "it is wrong" if k.kind == kind else fault(k))
     engine, reference = on_both(Tiny("mixtral").path())
@@ -205,7 +205,7 @@ def test_numpy_takes_the_place_of_a_kernel_that_has_no_simpler_one(
     ids = text(8)
     sequence = engine.new_sequence()
     engine.logits([Feed(sequence, ids[:3])])
-    tests = self_test.self_tests(gpu.device)
+    tests = self_test_results.self_tests(gpu.device)
     fault = tests.fault
     failing = {*kinds, "route_tokens"}
     with monkeypatch.context() as patch, pytest.warns(qpack.FallbackWarning) as caught:

@@ -8,12 +8,11 @@ import pytest
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.format_spec.layouts.targets import FAMILIES
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.checks import listing
+from qpack.loaders.gpu.self_tests import listing
 from testing.ptx.nvrtc import compile_cuda
-from tests.support.matrix import IS_EXHAUSTIVE, case
+from tests.support.matrix import ARCHS, IS_EXHAUSTIVE, case
 from tools.counts import sass
 
-ARCHS = (70, 75, 80, 86, 89, 90, 100, 120)
 SAMPLES_OF_A_LAYOUT = 3
 # The order of such additions varies from run to run, and so would their rounding.
 FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.\S*\.b?f(16|32|64)")

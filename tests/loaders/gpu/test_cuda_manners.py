@@ -16,8 +16,8 @@ import torch
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.loading.weight_memory import WeightMemory
+from qpack.loaders.gpu.self_tests.results import self_tests
 from qpack.torch import Linear
 from testing import standin
 from testing.models import random_blocks

@@ -5,13 +5,12 @@ import pytest
 
 import qpack
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.checks.cache_policy import HALF_LIFE_TOKENS, Policy
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.matmul import gemm
+from qpack.loaders.gpu.self_tests.cache_policy import HALF_LIFE_TOKENS, Policy
+from qpack.loaders.gpu.self_tests.results import self_tests
 from testing.models import random_blocks
-from testing.products import activations, make_artifact, same_bits
+from testing.products import activations, make_artifact, random_ids, same_bits
 from testing.standin.machine import machine
-from tests.loaders.test_experts import random_ids
 
 EXPERTS, CHOSEN, EACH = 12, 3, 32 * 144
 TENSORS = {name: random_blocks("Q4_K", EXPERTS, 32, 256, seed=i) for i, name in enumerate("abc")}

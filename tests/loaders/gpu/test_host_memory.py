@@ -16,7 +16,7 @@ from qpack.loaders.cpu import free_memory
 from qpack.loaders.cpu.machine import cgroups
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.loading import weight_memory
-from qpack.loaders.gpu.offload.host_probe import require_host_memory
+from qpack.loaders.gpu.offload.host_self_test import require_host_memory
 from testing import ptx
 from testing.models import random_blocks, write_gguf
 from testing.products import activations, make_artifact, same_bits

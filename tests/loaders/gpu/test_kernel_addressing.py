@@ -13,7 +13,7 @@ from qpack.loaders.gpu.launch.arguments import MATRIX
 from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch
-from qpack.loaders.gpu.launch.replay import Replayer
+from qpack.loaders.gpu.launch.repack import Repacker
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from testing.models import random_blocks
@@ -53,7 +53,7 @@ def test_quantized_kernels(far, name):
     tiling = Tiling(raw.contract, layout.contract, 1, ROWS, ROWS, COLS // 256)
     assert ROWS * COLS > 2**32 and tiling.nbytes > 2**32 + 2**28
     address = far.allocate(tiling.nbytes)
-    matrix, replayer = Matrix.at(address, layout, ROWS, COLS), Replayer(stream.device)
+    matrix, repacker = Matrix.at(address, layout, ROWS, COLS), Repacker(stream.device)
     tail = matrix.some_rows(rows)
     if layout == raw:
         far.send(blocks.data, tail.tiles)
@@ -62,9 +62,9 @@ def test_quantized_kernels(far, name):
         stream.device.zero(stream.handle, tail.tiles, main_bytes)
         for group in range(16 * bool(tail.side_plane)):
             stream.device.zero(stream.handle, tail.side_plane + 2 * ROWS * group, 2 * TAIL)
-        replayer.apply(stream, tiling, far.send(blocks.data), rows, address)
+        repacker.apply(stream, tiling, far.send(blocks.data), rows, address)
         back = far.allocate(blocks.data.nbytes)
-        replayer.undo(stream, tiling, address, range(tiling.tile_rows), back, rows)
+        repacker.undo(stream, tiling, address, range(tiling.tile_rows), back, rows)
         assert same_bits(far.fetch(back, np.uint8, *blocks.data.shape), blocks.data)
 
     ids = Array2D.dense(far.send(np.array([ROWS - 1], np.int32)), "int32", 1, 1)

@@ -9,8 +9,8 @@ import pytest
 import qpack
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu import catalog
-from qpack.loaders.gpu.checks import listing
-from qpack.loaders.gpu.checks.self_test import self_tests
+from qpack.loaders.gpu.self_tests import listing
+from qpack.loaders.gpu.self_tests.results import self_tests
 from testing.models import random_blocks
 from testing.products import (
     DTYPES,

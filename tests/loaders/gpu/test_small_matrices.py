@@ -85,5 +85,5 @@ def test_cublas_s_slices_stay_in_a_large_l2(interpreter, l2_bytes, slices):
     device.l2_bytes = l2_bytes
     weights = gemm.Array2D.dense(0, "bfloat16", 14336, 4096)
     x, y = (gemm.Array2D.dense(0, "float16", 512, cols) for cols in (4096, 14336))
-    call = gemm.GemmCall(gemm.Stream(device, 0), weights, x, None, y, "float16")
+    call = gemm.GemmLaunch(gemm.Stream(device, 0), weights, x, None, y, "float16")
     assert call.scratch_bytes == gemm.workspace_bytes(90) + 112 * MIB // slices

@@ -15,7 +15,6 @@ from qpack.loaders.models.tensor_map import match_tensors
 from testing import standin
 from testing.gpus import cuda_device
 from testing.models import random_blocks, write_gguf
-from tests.loaders.architectures.test_variations import split_qkv
 from tests.support.files.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.language_models import (
     FIXTURE,
@@ -28,6 +27,7 @@ from tests.support.language_models import (
 from tests.support.llama_cpp import Tiny
 from tests.support.tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
 from tests.support.two_ranks import X, continuation, input_gradient, own_projection, torchrun
+from tests.support.variations import split_qkv
 
 UNEVEN = {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3}
 MODELS = {

@@ -11,12 +11,12 @@ from qpack.hf import from_pretrained
 from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.header import Header
 from qpack.loaders.sources import locate
-from tests.loaders.architectures.test_variations import SAME_MODEL, YARN
 from tests.support.files.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.hub import local_hub
 from tests.support.inputs import TINY, missing
 from tests.support.language_models import FIXTURE, PROMPT, RECITED, write_model
 from tests.support.llama_cpp import NAMES, Tiny
+from tests.support.variations import SAME_MODEL, YARN
 from tests.support.vllm_runs import TEXT, interpret_triton, needs_vllm, run_cases
 from .models import CONTEXT, MODELS, write
 

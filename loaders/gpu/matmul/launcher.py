@@ -6,12 +6,12 @@ from qpack.loaders.gpu.engines import TENSOR_CORE
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from .autotuning import Tuning
-from .choice import Request, Steps, choose
+from .choice import MatmulRequest, Steps, choose
 
 _PAST_FUSING = TENSOR_CORE.largest_batch + 1
 
 
-class Product:
+class MatmulLauncher:
     def __init__(self, matrices: Sequence[Matrix | Array2D], arch: int, tuning: Tuning) -> None:
         self.matrices, self.rows = matrices, sum(matrix.rows for matrix in matrices)
         self._arch, self._tuning = arch, tuning
@@ -28,7 +28,7 @@ class Product:
         off = self._tuning.device.switched_off
         key = (dtype, min(batch, _PAST_FUSING), ranking, normed, gate, off)
         if key not in self._chosen:
-            self._chosen[key] = choose(self.matrices, Request(*key), self._arch, self._tuning)
+            self._chosen[key] = choose(self.matrices, MatmulRequest(*key), self._arch, self._tuning)
         return self._chosen[key]
 
     def multiply(

@@ -9,7 +9,7 @@ from qpack.format_spec.base.errors import DeviceError, FallbackWarning, warn
 from qpack.loaders.core.cache_folder import cache_folder, replace_file
 from qpack.loaders.gpu.catalog import Kernel
 from qpack.loaders.gpu.runtime.device import Device, NoKernelError
-from .probes import find_fault
+from .kernels import find_fault
 
 _PASSED = "passed"
 _ADVICE = "`qpack doctor` checks again; please report this, with its output"
@@ -29,7 +29,7 @@ class SelfTests:
                 if outcome := self.cached_result(kernel):
                     self._faults[kernel.name] = None if outcome == _PASSED else outcome
                 else:
-                    self.check(kernel)
+                    self.run(kernel)
         return self._faults[kernel.name]
 
     def trusts(self, kernel: Kernel) -> bool:
@@ -52,7 +52,7 @@ class SelfTests:
         if fault := self.fault(kernel):
             raise NoKernelError(f"{fault}. {_ADVICE}")
 
-    def check(self, kernel: Kernel) -> str | None:
+    def run(self, kernel: Kernel) -> str | None:
         """Run the self-test, ignoring any cached result. Returns the failure, or None."""
         fault = self._faults[kernel.name] = find_fault(self._device, kernel)
         with suppress(OSError):  # If the cache is unwritable, each process tests again.

@@ -25,7 +25,7 @@ _MEMORY_BYTES = 2 << 20
 _ALIGNMENT = 256
 
 
-class TestData:
+class Fixture:
     """A self-test's own stream and memory, so that it can run during a CUDA graph capture."""
 
     def __init__(self, stream: Stream, memory: range) -> None:
@@ -34,14 +34,14 @@ class TestData:
 
     @staticmethod
     @contextmanager
-    def on(device: Device) -> Iterator["TestData"]:
+    def on(device: Device) -> Iterator["Fixture"]:
         with device.beside_captures(), ExitStack() as cleanup:
             memory = device.allocate(_MEMORY_BYTES, "a self-test")
             cleanup.callback(memory.release)
             stream = Stream(device, cleanup.enter_context(device.new_stream()))
             # An earlier self-test may have left the correct result in this memory.
             device.zero(stream.handle, memory.address, _MEMORY_BYTES)
-            yield TestData(stream, range(memory.address, memory.address + _MEMORY_BYTES))
+            yield Fixture(stream, range(memory.address, memory.address + _MEMORY_BYTES))
 
     def empty(self, rows: int, cols: int, dtype: str) -> Array2D:
         table = Array2D.dense(self._memory.start, dtype, rows, cols)

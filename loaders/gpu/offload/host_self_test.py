@@ -5,9 +5,9 @@ import numpy as np
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.core.offload import PinningError
 from qpack.loaders.gpu.catalog import COPY_BYTES
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.launch.dense import copy_bytes
 from qpack.loaders.gpu.runtime.device import Device, Stream
+from qpack.loaders.gpu.self_tests.results import self_tests
 from .host_memory import pin
 
 # More than a page.

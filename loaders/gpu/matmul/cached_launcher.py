@@ -6,17 +6,17 @@ from itertools import accumulate
 
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.loaders.gpu.catalog import CACHE_KERNELS
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.engines import EXACT_TOKENS
 from qpack.loaders.gpu.launch.expert_cache import Visit
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.offload.expert_cache import ExpertCache
+from qpack.loaders.gpu.self_tests.results import self_tests
 from . import gemm
-from .call import Temporaries
+from .stream_context import Temporaries
 
 
-class CachedProduct:
+class CachedLauncher:
     def __init__(self, cache: ExpertCache, matrices: Sequence[Matrix]) -> None:
         self._cache, self._tensors = cache, [*filter(None, map(cache.tensor_of, matrices))]
 

@@ -14,38 +14,38 @@ from qpack.loaders.gpu.launch import quantized
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem, ring_stages
 from qpack.loaders.gpu.runtime.device import Array2D
-from .test_data import ROWS, TestData, is_close, rounded
+from .fixture import ROWS, Fixture, is_close, rounded
 
 # The tests hold two of three experts. The last token goes to the one that is not held.
 _HELD, _EXPERTS = range(1, 3), 3
 
 
-def matmul(bench: TestData, kernel: MatmulKernel) -> Iterator[bool]:
+def matmul(fixture: Fixture, kernel: MatmulKernel) -> Iterator[bool]:
     if not kernel.routed:
-        return _in_order(bench, kernel)
+        return _in_order(fixture, kernel)
     layouts = kernel.layouts
-    stacks = [bench.matrix(layout, _probe_cols(kernel), len(_HELD)) for layout in layouts]
+    stacks = [fixture.matrix(layout, _test_cols(kernel), len(_HELD)) for layout in layouts]
     firsts, matrices = range(0, len(layouts) * ROWS, ROWS), [matrix for _, matrix in stacks]
     problem = Problem(matrices, firsts, kernel.engine, kernel.dtype, kernel.tokens, runs=1)
-    launch = quantized.MatmulLaunch(problem, _shape_for(problem, kernel.pipeline, bench))
+    launch = quantized.MatmulLaunch(problem, _shape_for(problem, kernel.pipeline, fixture))
     weights = np.hstack([values.reshape(len(_HELD), ROWS, -1) for values, _ in stacks])
     rounding = "float32" if kernel.tokens <= engines.EXACT_TOKENS else kernel.dtype
-    return _routed(bench, launch, weights, kernel.dtype, rounding)
+    return _routed(fixture, launch, weights, kernel.dtype, rounding)
 
 
-def routed_fp32(bench: TestData, kernel: RoutedFp32Kernel) -> Iterator[bool]:
+def routed_fp32(fixture: Fixture, kernel: RoutedFp32Kernel) -> Iterator[bool]:
     cols = engines.STEP_COLS + kernel.layout.contract.cols
-    values, matrix = bench.matrix(kernel.layout, cols, len(_HELD))
+    values, matrix = fixture.matrix(kernel.layout, cols, len(_HELD))
     launch, weights = quantized.RoutedFp32Launch(matrix, 0), values.reshape(len(_HELD), ROWS, -1)
-    return _routed(bench, launch, weights, "float16", "float32")
+    return _routed(fixture, launch, weights, "float16", "float32")
 
 
-def sort_pairs(bench: TestData, kernel: Kernel) -> Iterator[bool]:
-    ids = bench.random.integers(-1, _EXPERTS + 1, 100)
-    routes = Routes(bench.put(ids, "int64"), _HELD, _EXPERTS)
-    runs = routes.sorted(bench.stream, 8, lambda n: bench.empty(1, n, "uint8").address).runs
+def sort_pairs(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
+    ids = fixture.random.integers(-1, _EXPERTS + 1, 100)
+    routes = Routes(fixture.put(ids, "int64"), _HELD, _EXPERTS)
+    runs = routes.sorted(fixture.stream, 8, lambda n: fixture.empty(1, n, "uint8").address).runs
     assert runs is not None
-    found = bench.get(runs)
+    found = fixture.get(runs)
     yield sorted(found[found > 0]) == list(range(1, len(ids) + 1))
     # Which of an expert's runs a pair is in may vary, so only their experts are compared.
     experts = np.array([-2, *np.where(np.isin(ids, _HELD), ids, -1)])
@@ -61,7 +61,7 @@ def _runs_of(ids: NDArray[Any], slots: int) -> NDArray[Any]:
 
 
 def _routed(
-    bench: TestData,
+    fixture: Fixture,
     launch: quantized.ProductLaunch,
     weights: NDArray[Any],
     dtype: str,
@@ -72,75 +72,78 @@ def _routed(
     The first launch searches the ids. The second reads sorted runs, and applies a gate.
     """
     ids, (_, rows, cols) = np.array([2, 1, *[2] * (launch.tokens + 1), 0]), weights.shape
-    (x, given), (bias, added) = bench.numbers(len(ids), cols, dtype), bench.numbers(2, rows, dtype)
+    (x, given), (bias, added) = (
+        fixture.numbers(len(ids), cols, dtype),
+        fixture.numbers(2, rows, dtype),
+    )
     products = np.einsum("tc,erc->etr", x, weights)[ids - 1, np.arange(len(ids))]
-    is_held, routes = ids[:, None] > 0, Routes(bench.put(ids, "int32"), _HELD, _EXPERTS)
-    y = bench.put(np.ones((len(ids), rows)), "float32")
-    routes.multiply(bench.stream, launch, given, None, y)
-    yield is_close(found := bench.get(y), products * is_held, rounding)
-    factors, held = bench.numbers(len(ids), 1, dtype)
+    is_held, routes = ids[:, None] > 0, Routes(fixture.put(ids, "int32"), _HELD, _EXPERTS)
+    y = fixture.put(np.ones((len(ids), rows)), "float32")
+    routes.multiply(fixture.stream, launch, given, None, y)
+    yield is_close(found := fixture.get(y), products * is_held, rounding)
+    factors, held = fixture.numbers(len(ids), 1, dtype)
     runs = np.pad(_runs_of(ids, launch.tokens), ((1, 0), (0, 0)))
-    scales, scaling = bench.numbers(len(_HELD), 1, "float32")
+    scales, scaling = fixture.numbers(len(_HELD), 1, "float32")
     factors *= scales[ids - 1]
-    routes = replace(routes, factors=held, runs=bench.put(runs, "int32"), scales=scaling.address)
-    routes.multiply(bench.stream, launch, given, added, y, "silu")
-    yield is_close(bench.get(y), found / (1 + np.exp(-found)) * (found + bias[ids - 1]) * factors)
+    routes = replace(routes, factors=held, runs=fixture.put(runs, "int32"), scales=scaling.address)
+    routes.multiply(fixture.stream, launch, given, added, y, "silu")
+    yield is_close(fixture.get(y), found / (1 + np.exp(-found)) * (found + bias[ids - 1]) * factors)
 
 
-def _in_order(bench: TestData, kernel: MatmulKernel) -> Iterator[bool]:
+def _in_order(fixture: Fixture, kernel: MatmulKernel) -> Iterator[bool]:
     """Test an ordinary matmul, its fused argmax and its epilogue.
 
     It covers each of the kernel's types, more tokens than one pass takes (unless the kernel applies
     a norm), and enough columns to wrap around the ring buffer.
     """
     layouts = kernel.layouts if kernel.layouts[1:] else kernel.layouts * 2
-    cols, tokens = _probe_cols(kernel), 3 if kernel.normed else kernel.tokens + 1
-    parts, matrices = zip(*(bench.matrix(one, cols) for one in layouts), strict=True)
+    cols, tokens = _test_cols(kernel), 3 if kernel.normed else kernel.tokens + 1
+    parts, matrices = zip(*(fixture.matrix(one, cols) for one in layouts), strict=True)
     rows, epsilon = len(layouts) * ROWS, 0.5
-    (x, given), (norm, held) = (bench.numbers(n, cols, kernel.dtype) for n in (tokens, 1))
+    (x, given), (norm, held) = (fixture.numbers(n, cols, kernel.dtype) for n in (tokens, 1))
     if kernel.normed:
         x = rounded(x / np.sqrt(np.mean(x**2, 1, keepdims=True) + epsilon) * norm, kernel.dtype)
     firsts = range(0, rows, ROWS)
     problem = Problem(
         matrices, firsts, kernel.engine, kernel.dtype, kernel.tokens, tokens * kernel.normed
     )
-    shape = _shape_for(problem, kernel.pipeline, bench)
+    shape = _shape_for(problem, kernel.pipeline, fixture)
 
     def run(
         y: Array2D, bias: Array2D | None = None, gate: str | None = None, **addresses: Any
     ) -> Any:
         launch = quantized.MatmulLaunch(replace(problem, gate=gate), shape)
         launch.multiply(
-            bench.stream, given, bias, y, **addresses, norm=held.address, epsilon=epsilon
+            fixture.stream, given, bias, y, **addresses, norm=held.address, epsilon=epsilon
         )
-        return bench.get(y)
+        return fixture.get(y)
 
-    found = run(y := bench.empty(tokens, rows, "float32"))
+    found = run(y := fixture.empty(tokens, rows, "float32"))
     is_exact = kernel.tokens <= engines.EXACT_TOKENS and not kernel.normed
     yield is_close(found, x @ np.vstack(parts).T, "float32" if is_exact else kernel.dtype)
     if kernel.tokens >= engines.EXACT_TOKENS:
-        halves = bench.empty(2 * tokens, rows, "float32")
+        halves = fixture.empty(2 * tokens, rows, "float32")
         sliced = quantized.MatmulLaunch(problem, structs.replace(shape, slices=2))
-        sliced.multiply(bench.stream, given, None, halves.some_rows(range(tokens)))
-        yield is_close(bench.get(halves).reshape(2, tokens, rows).sum(0), found)
-    run(y, keys=(keys := bench.empty(tokens, 1, "int64")).address)
-    yield np.array_equal(~bench.get(keys)[:, 0] & 0xFFFFFFFF, found.argmax(1))
-    bias, added = bench.numbers(1, rows, "float32")
+        sliced.multiply(fixture.stream, given, None, halves.some_rows(range(tokens)))
+        yield is_close(fixture.get(halves).reshape(2, tokens, rows).sum(0), found)
+    run(y, keys=(keys := fixture.empty(tokens, 1, "int64")).address)
+    yield np.array_equal(~fixture.get(keys)[:, 0] & 0xFFFFFFFF, found.argmax(1))
+    bias, added = fixture.numbers(1, rows, "float32")
     expected, gate = found + bias, None if kernel.layouts[1:] else "silu"
     if gate:
         expected = expected[:, :ROWS] * expected[:, ROWS:] / (1 + np.exp(-expected[:, :ROWS]))
-    residual, kept = bench.numbers(tokens, expected.shape[1], kernel.dtype)
-    narrow = run(bench.empty(tokens, kept.cols, kernel.dtype), added, gate, residual=kept.address)
+    residual, kept = fixture.numbers(tokens, expected.shape[1], kernel.dtype)
+    narrow = run(fixture.empty(tokens, kept.cols, kernel.dtype), added, gate, residual=kept.address)
     yield is_close(narrow, expected + residual, kernel.dtype)
 
 
-def _shape_for(problem: Problem, pipeline: str, bench: TestData) -> LaunchShape:
+def _shape_for(problem: Problem, pipeline: str, fixture: Fixture) -> LaunchShape:
     shape = LaunchShape(2, engines.STAGED.get(pipeline, 2), pipeline)
-    fits = problem.fits(shape, bench.stream.device)
+    fits = problem.fits(shape, fixture.stream.device)
     return shape if fits else LaunchShape(1, shape.row_warps, pipeline)
 
 
-def _probe_cols(kernel: MatmulKernel) -> int:
+def _test_cols(kernel: MatmulKernel) -> int:
     """Enough columns to wrap two warps' ring buffers. Small blocks end in a partial step."""
     widest = max(kernel.layouts, key=engines.tile_width)
     if kernel.pipeline == engines.REGISTERS:

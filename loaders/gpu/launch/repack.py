@@ -1,4 +1,4 @@
-"""Convert raw GGUF blocks to a packed layout ("replay" it), or back, on the GPU."""
+"""Convert raw GGUF blocks to a packed layout, or back, on the GPU."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _THREADS = 256
 _UNUSED_PLANE = (0, 0, 0, 0, np.iinfo(np.uint32).max, 0)
 
 
-class Replayer:
+class Repacker:
     """Launches move_bytes, and caches its tables of byte moves on the device until `release`."""
 
     def __init__(self, device: Device) -> None:

@@ -28,7 +28,7 @@ class Temporaries(Protocol):
     def temporary(self, rows: int, cols: int, dtype: str) -> Array2D: ...
 
 
-class Call:
+class StreamContext:
     """A context manager that selects the GPU, locks it, and checks that the model is open.
 
     A graph that captures the call keeps the weights at `weight_addresses` from being freed.

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from qpack.format_spec.base.sizes import ceil_div
 from qpack.loaders.gpu.catalog import RUN_PAIRS, SORT_PAIRS, routed_fp32_kernel
-from qpack.loaders.gpu.checks.self_test import self_tests
 from qpack.loaders.gpu.engines import EXACT_TOKENS
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.quantized import ProductLaunch, RoutedFp32Launch
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
+from qpack.loaders.gpu.self_tests.results import self_tests
 from .autotuning import Tuning
-from .choice import Request, fuse_launches
+from .choice import MatmulRequest, fuse_launches
 
 # Limits past which (token, expert) pairs are sorted first. Without sorting there is a thread block
 # for each pair, which scans the ids, and most then find no work.
@@ -32,14 +32,14 @@ class _Step:
     gate_of_y: str | None = None
 
 
-class RoutedProduct:
+class RoutedLauncher:
     """An MoE matmul. `matrices` has the first expert of each tensor, and all share an input."""
 
     def __init__(self, matrices: Sequence[Matrix], arch: int, tuning: Tuning) -> None:
         self._matrices, self._arch, self._tuning = matrices, arch, tuning
         self._halves = _halves_of(matrices)
         self.takes_gate = self._halves is not None
-        self._chosen: dict[Request, list[_Step]] = {}
+        self._chosen: dict[MatmulRequest, list[_Step]] = {}
 
     def multiply(
         self,
@@ -76,12 +76,12 @@ class RoutedProduct:
         all_runs = min(routes.pairs, routes.all_experts + routes.pairs // max(batch, EXACT_TOKENS))
         runs = 1 << max(all_runs * len(routes.held) // routes.all_experts - 1, 0).bit_length()
         off = self._tuning.device.switched_off
-        request = Request(dtype, batch, gate=gate, switched_off=off, runs=runs)
+        request = MatmulRequest(dtype, batch, gate=gate, switched_off=off, runs=runs)
         if request not in self._chosen:
             self._chosen[request] = self._choose(request)
         return self._chosen[request]
 
-    def _choose(self, request: Request) -> list[_Step]:
+    def _choose(self, request: MatmulRequest) -> list[_Step]:
         if request.gate is None or self._halves is None:
             return [_Step(launch) for launch in self._launches(self._matrices, request)]
         if self._halves[0].layout == self._halves[1].layout:
@@ -91,7 +91,7 @@ class RoutedProduct:
         gate, up = (self._launches([half], request._replace(gate=None))[0] for half in self._halves)
         return [_Step(gate, starts=True), _Step(up, gate_of_y=request.gate)]
 
-    def _launches(self, matrices: Sequence[Matrix], request: Request) -> list[ProductLaunch]:
+    def _launches(self, matrices: Sequence[Matrix], request: MatmulRequest) -> list[ProductLaunch]:
         fused, others = fuse_launches(matrices, request, self._arch, self._tuning)
         for _, index in others:
             kernel = routed_fp32_kernel(matrices[index].layout.name)

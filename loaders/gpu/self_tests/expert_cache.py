@@ -10,14 +10,14 @@ from qpack.loaders.gpu.launch.expert_cache import CachedTensor, Visit
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.runtime.device import Array2D
 from .cache_policy import Policy
-from .test_data import TestData
+from .fixture import Fixture
 
 # More slots than a warp has lanes, and experts that start in the middle of a word.
 _EXPERTS, _SLOTS, _EXPERT_BYTES, _ROOM, _HALF_LIFE, _CHOSEN = 70, 35, 1002, 1024, 4, 30
 
 
-def visits(data: TestData, kernel: Kernel) -> Iterator[bool]:
-    weights = data.random.integers(0, 256, (_EXPERTS + 1, _EXPERT_BYTES), np.uint8)
+def visits(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
+    weights = fixture.random.integers(0, 256, (_EXPERTS + 1, _EXPERT_BYTES), np.uint8)
     sizes = (
         STATE_BYTES,
         ENTRY_BYTES * _EXPERTS,
@@ -25,20 +25,22 @@ def visits(data: TestData, kernel: Kernel) -> Iterator[bool]:
         _ROOM * _SLOTS,
         _ROOM * _CHOSEN,
     )
-    state, entries, slots, pool, staging = (data.empty(1, n, "uint8").address for n in sizes)
-    home = data.put(weights, "uint8").address
+    state, entries, slots, pool, staging = (fixture.empty(1, n, "uint8").address for n in sizes)
+    home = fixture.put(weights, "uint8").address
     tensor = CachedTensor(home, entries, slots, pool, staging, _EXPERT_BYTES, _ROOM, _SLOTS)
     policy, hits, found = Policy(_SLOTS, _HALF_LIFE), 0, list[Routes]()
     for _ in range(5):
-        ids = data.random.integers(0, _EXPERTS, _CHOSEN)
-        routes = Routes(data.put(ids, "int32"), range(_EXPERTS), _EXPERTS)
+        ids = fixture.random.integers(0, _EXPERTS, _CHOSEN)
+        routes = Routes(fixture.put(ids, "int32"), range(_EXPERTS), _EXPERTS)
         visit = Visit(routes, [tensor], state, _HALF_LIFE, False)
-        visit.around(data.stream, data.empty(1, visit.scratch_bytes, "uint8").address, found.append)
+        visit.around(
+            fixture.stream, fixture.empty(1, visit.scratch_bytes, "uint8").address, found.append
+        )
         hits += policy.use([0], ids.tolist())
-        moves = data.get(Array2D.dense(found[-1].moves, "int64", 1, _EXPERTS))[0]
+        moves = fixture.get(Array2D.dense(found[-1].moves, "int64", 1, _EXPERTS))[0]
         for expert in ids[:8].tolist():
             address = tensor.home + expert * _EXPERT_BYTES + int(moves[expert])
-            copy = data.get(Array2D.dense(address, "uint8", 1, _EXPERT_BYTES))[0]
+            copy = fixture.get(Array2D.dense(address, "uint8", 1, _EXPERT_BYTES))[0]
             yield moves[expert] != 0 and np.array_equal(copy, weights[expert])
-    visitor, _, own_hits, _ = data.get(Array2D.dense(state, "int64", 1, 4))[0]
+    visitor, _, own_hits, _ = fixture.get(Array2D.dense(state, "int64", 1, 4))[0]
     yield (visitor, own_hits) == (0, hits)

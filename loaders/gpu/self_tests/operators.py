@@ -23,7 +23,7 @@ from qpack.loaders.operators.activations import apply_gate
 from qpack.loaders.operators.attention import Attend
 from qpack.loaders.operators.base import Operator
 from qpack.loaders.operators.batch import KvLayer
-from .test_data import TestData, is_close
+from .fixture import Fixture, is_close
 
 SAMPLES: dict[str, samples.Samples] = {
     catalog.NORMALIZE.name: samples.normalize_samples,
@@ -41,12 +41,12 @@ def _split(splits: int, memory: GpuMemory, attend: Attend) -> list[Launch]:
 
 
 def _agrees(
-    data: TestData,
+    fixture: Fixture,
     problems: samples.Samples,
     dtype: str = "float32",
     attending: _Attention | None = None,
 ) -> bool:
-    with closing(GpuMemory(data.stream.device)) as memory:
+    with closing(GpuMemory(fixture.stream.device)) as memory:
 
         def run(operators: list[Operator]) -> None:
             for operator in operators:
@@ -62,13 +62,13 @@ def _agrees(
             return samples.agree(problems, memory, run, dtype)
 
 
-def simple(data: TestData, kernel: Kernel) -> Iterator[bool]:
-    yield _agrees(data, SAMPLES[kernel.name])
+def simple(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
+    yield _agrees(fixture, SAMPLES[kernel.name])
 
 
-def delta_rule(data: TestData, kernel: DeltaRuleKernel) -> Iterator[bool]:
+def delta_rule(fixture: Fixture, kernel: DeltaRuleKernel) -> Iterator[bool]:
     """A run has more tokens than are staged at once."""
-    yield _agrees(data, partial(samples.delta_rule_samples, size=kernel.size, tokens=19))
+    yield _agrees(fixture, partial(samples.delta_rule_samples, size=kernel.size, tokens=19))
 
 
 def _attention_samples(kernel: HeadsKernel, tokens: int, heads: int) -> samples.Samples:
@@ -76,39 +76,39 @@ def _attention_samples(kernel: HeadsKernel, tokens: int, heads: int) -> samples.
     return partial(samples.attention_samples, shape=shape, tokens=tokens, heads=heads)
 
 
-def split_attention(data: TestData, kernel: SplitAttentionKernel) -> Iterator[bool]:
+def split_attention(fixture: Fixture, kernel: SplitAttentionKernel) -> Iterator[bool]:
     problems = _attention_samples(kernel, 6, kernel.queries)
     for splits in (1, 2):
-        yield _agrees(data, problems, kernel.dtype, partial(_split, splits))
+        yield _agrees(fixture, problems, kernel.dtype, partial(_split, splits))
 
 
-def tiled_attention(data: TestData, kernel: TiledAttentionKernel) -> Iterator[bool]:
+def tiled_attention(fixture: Fixture, kernel: TiledAttentionKernel) -> Iterator[bool]:
     """Its rows fill one thread block, and part of another."""
 
     def tiled(memory: GpuMemory, attend: Attend) -> list[Launch]:
         return [attention.tiled_launch(memory, attend, kernel)]
 
-    yield _agrees(data, _attention_samples(kernel, 24, 3), kernel.dtype, tiled)
+    yield _agrees(fixture, _attention_samples(kernel, 24, 3), kernel.dtype, tiled)
 
 
-def around_attention(data: TestData, kernel: Kernel) -> Iterator[bool]:
+def around_attention(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
     """The write to the KV cache and the merge show only through attention, so the smallest runs."""
     problems = partial(samples.attention_samples, shape=KvLayer(1, 12, 10, "float32"))
     splits = 2 if kernel is catalog.MERGE_SPLITS else 1
-    yield _agrees(data, problems, attending=partial(_split, splits))
+    yield _agrees(fixture, problems, attending=partial(_split, splits))
 
 
-def epilogue(data: TestData, kernel: Kernel) -> Iterator[bool]:
+def epilogue(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
     ids = np.array([1, 0, 1])
     for dtype in FLOATS:
-        product, given = data.numbers(3, 600, "float32")
-        bias, added = data.numbers(2, 600, "float32")
-        scales, held = data.numbers(2, 2, "float32")
-        factors, weighed = data.numbers(3, 1, "float32")
-        residual, kept = data.numbers(3, 300, dtype)
-        out, experts = data.empty(3, 300, dtype), data.put(ids, "int64")
+        product, given = fixture.numbers(3, 600, "float32")
+        bias, added = fixture.numbers(2, 600, "float32")
+        scales, held = fixture.numbers(2, 2, "float32")
+        factors, weighed = fixture.numbers(3, 1, "float32")
+        residual, kept = fixture.numbers(3, 300, dtype)
+        out, experts = fixture.empty(3, 300, dtype), fixture.put(ids, "int64")
         task = Epilogue(given, out, (300, 300), added, held, "silu", 0.5, kept, experts, weighed)
-        task.launch().queue(data.stream)
+        task.launch().queue(fixture.stream)
         linear = product * np.repeat(scales.T[ids], 300, 1) + bias[ids]
         expected = apply_gate("silu", linear.astype(np.float32)) * factors * 0.5 + residual
-        yield is_close(data.get(out), expected, dtype)
+        yield is_close(fixture.get(out), expected, dtype)
