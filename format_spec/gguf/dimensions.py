@@ -1,11 +1,17 @@
 """A model's sizes, from the GGUF keys that all architectures share. Only a manifest is needed."""
 
 import re
+from typing import NamedTuple
 
 from qpack.format_spec.artifact.manifest import Manifest
 from qpack.format_spec.base.errors import UsageError
 
-_CACHE_ITEM_BYTES = 2
+
+class AttentionSizes(NamedTuple):
+    layers: int
+    kv_heads: int
+    key_size: int
+    value_size: int
 
 
 def context_length(manifest: Manifest) -> int | None:
@@ -21,19 +27,21 @@ def vocabulary_size(manifest: Manifest) -> int | None:
     return next(rows, _number(manifest, "vocab_size"))
 
 
-def cache_bytes_a_token(manifest: Manifest) -> int:
-    """The size of a 16-bit KV cache per token, if every layer attends to the whole context."""
+def attention_sizes(manifest: Manifest) -> AttentionSizes:
+    """The sizes that shape a KV cache, for an architecture that qpack does not know."""
 
     def need(key: str, fallback: int | None = None) -> int:
         name = f"{manifest.architecture}.{key}"
-        if not (value := _number(manifest, key) if name in manifest.metadata else fallback):
+        value = _number(manifest, key) if name in manifest.metadata else fallback
+        if not value:
             raise UsageError(f"cannot size the cache: the model has no positive number at {name!r}")
         return value
 
-    layers, heads = need("block_count"), need("attention.head_count")
+    layers = need("block_count")
+    heads = need("attention.head_count")
     key_size = need("attention.key_length", (_number(manifest, "embedding_length") or 0) // heads)
-    each_head = key_size + need("attention.value_length", key_size)
-    return layers * need("attention.head_count_kv", heads) * each_head * _CACHE_ITEM_BYTES
+    value_size = need("attention.value_length", key_size)
+    return AttentionSizes(layers, need("attention.head_count_kv", heads), key_size, value_size)
 
 
 def _number(manifest: Manifest, key: str) -> int | None:

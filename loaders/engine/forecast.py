@@ -7,8 +7,9 @@ from functools import cached_property, partial
 
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.base.limits import MIB
-from qpack.format_spec.gguf.dimensions import cache_bytes_a_token
+from qpack.format_spec.gguf.dimensions import attention_sizes
 from qpack.format_spec.store import Store
+from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.offload import CachePlan, bytes_at, pinned_experts
 from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement
@@ -18,18 +19,25 @@ from qpack.loaders.gpu.matmul import gemm
 from qpack.loaders.models.describe import describe_model
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.read_hparams import read_hparams
+from qpack.loaders.operators.batch import KvLayer
 from .processors import StepSettings, cpu_settings, gpu_settings
 from .run_sizes import RunSizes
 
 # Allowances that no GPU has confirmed: for CUDA's context, and for the kernels and cuBLAS handles
 # that are loaded later, with the rounding of allocations.
-CONTEXT_BYTES, RESERVE_BYTES = 256 * MIB, 256 * MIB
+CONTEXT_BYTES = 256 * MIB
+RESERVE_BYTES = 256 * MIB
 # On a CPU, what Python, the kernels and a large tokenizer take.
 PROCESS_BYTES = 256 * MIB
 # Weights give way to a KV cache of this many tokens, if nobody has said how many are needed.
 USUAL_CONTEXT = 4096
 _LONGEST_CONTEXT = 1 << 48
-_CPU_ITEM_BYTES = 4
+
+
+def unpadded_token_bytes(layer: KvLayer) -> int:
+    """A token's keys and values in a cache other than the engine's, whose pages pad each head."""
+    value_size = 0 if layer.values_are_keys else layer.value_size
+    return layer.heads * (layer.key_size + value_size) * ITEM_BYTES[layer.dtype]
 
 
 @dataclass(frozen=True)
@@ -69,9 +77,14 @@ class Forecast:
         return RingSize.of(self.placements).device_bytes
 
     def cache_bytes(self, context: int) -> int:
-        if self.sizes is None:
-            return context and context * cache_bytes_a_token(self.planner.manifest)
-        return context and self.sizes.cache_bytes(context, has_checkpoint=self.is_chat)
+        if not context:
+            return 0
+        if self.sizes is not None:
+            return self.sizes.cache_bytes(context, has_checkpoint=self.is_chat)
+        # Of an unknown architecture, every layer is taken to attend to the whole context.
+        stated = attention_sizes(self.planner.manifest)
+        layer = KvLayer(stated.kv_heads, stated.key_size, stated.value_size, "float16")
+        return context * stated.layers * unpadded_token_bytes(layer)
 
     def working_bytes(self, context: int) -> int:
         """Scratch memory and activations."""
@@ -91,7 +104,8 @@ class Forecast:
         return self.weight_bytes + max(self.loading_bytes, run) + RESERVE_BYTES
 
     def largest_context(self, free: int) -> int:
-        return max(bisect_right(range(_LONGEST_CONTEXT + 1), free, key=self.total_bytes) - 1, 0)
+        first_too_long = bisect_right(range(_LONGEST_CONTEXT + 1), free, key=self.total_bytes)
+        return max(first_too_long - 1, 0)
 
     def room_for_weights(self, free: int, context: int) -> int:
         """What `free` bytes leave for weights if some are offloaded. It may be negative."""
@@ -100,16 +114,17 @@ class Forecast:
     @cached_property
     def _staged_bytes(self) -> int:
         """A layer's experts that are not cached, which a prompt stages in scratch memory."""
-        staged = (
-            max(min(2 * one.nbytes, gemm.SLICE_BYTES), 2 * one.nbytes // one.tensor.experts)
-            for one in pinned_experts(self.placements)
-        )
-        return max(staged, default=0)
+        most = 0
+        for placement in pinned_experts(self.placements):
+            staged = 2 * placement.nbytes
+            single_expert = staged // placement.tensor.experts
+            most = max(most, min(staged, gemm.SLICE_BYTES), single_expert)
+        return most
 
 
 @dataclass(frozen=True)
 class CpuForecast(Forecast):
-    """A run on the CPU, with exact activations, in which all the weights stay in RAM."""
+    """A run on the CPU, with the default int8 activations, in which all the weights stay in RAM."""
 
     @staticmethod
     def within(store: Store, ram: int | None) -> "CpuForecast":
@@ -117,7 +132,7 @@ class CpuForecast(Forecast):
         planner = Planner(
             store.manifest, Cpu(), path=store.path, source=store.given_source, free_ram=ram
         )
-        return CpuForecast(planner, *_parts_and_sizes(store, lambda _: cpu_settings("exact")))
+        return CpuForecast(planner, *_parts_and_sizes(store, lambda _: cpu_settings("int8")))
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -128,12 +143,6 @@ class CpuForecast(Forecast):
         """The weights that processes share, and that the system can page out."""
         mapped = (placement for placement in self.placements if placement.home is Home.MAPPED)
         return sum(placement.nbytes for placement in mapped)
-
-    def cache_bytes(self, context: int) -> int:
-        if self.sizes is None:
-            # The header's figure is for float16.
-            return super().cache_bytes(context) * _CPU_ITEM_BYTES // 2
-        return super().cache_bytes(context)
 
     def working_bytes(self, context: int) -> int:
         return self.sizes.cpu_working_bytes(context) if self.sizes and context else 0
@@ -153,5 +162,6 @@ def _parts_and_sizes(
         # A file's vision and audio tensors are not loaded.
         names = {header.stored_names.get(name, name) for name in config.tensors}
     except (DamageError, FormatError, MissingSourceError):
-        sizes, names = None, set(store.tensors)
+        sizes = None
+        names = set(store.tensors)
     return [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in names], sizes

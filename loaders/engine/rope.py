@@ -17,14 +17,16 @@ class Rope:
         pairs = np.arange(config.dimensions // 2)
         frequencies = config.base ** (-2 * pairs / config.dimensions)
         is_long = config.long_divisors and context > config.original_context
-        frequencies /= (config.long_divisors if is_long else config.divisors) or 1.0
+        divisors = config.long_divisors if is_long else config.divisors
+        if divisors:
+            frequencies /= divisors
         interpolated = 1.0 if config.yarn is None else _yarn_ramp(config, config.yarn)
-        self._frequencies = frequencies * (interpolated / config.factor + 1 - interpolated)
+        self.frequencies = frequencies * (interpolated / config.factor + 1 - interpolated)
 
     def write_angles(self, positions: Ids, out: Floats) -> None:
         """Each position's cosines, and then its sines."""
-        angles = positions[:, None] * self._frequencies
-        pairs = len(self._frequencies)
+        angles = positions[:, None] * self.frequencies
+        pairs = len(self.frequencies)
         out[:, :pairs] = np.cos(angles) * self.config.magnitude
         out[:, pairs:] = np.sin(angles) * self.config.magnitude
 

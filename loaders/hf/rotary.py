@@ -1,6 +1,5 @@
-"""Builds a model's RoPE module, with the GGUF's factors that a configuration cannot express."""
+"""Gives a transformers model the engine's RoPE, which follows more of a file than a config can."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,23 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qpack.loaders.models.architectures.hparams import Hparams
-from qpack.loaders.models.architectures.rope import SCALE
-from qpack.loaders.models.architectures.tensor_specs import ROPE_FACTORS
+from qpack.format_spec.base.errors import UsageError
+from qpack.loaders.engine.rope import Rope
+from qpack.loaders.models.describe import describe_ropes
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.model_config import RopeConfig
+from qpack.loaders.models.read_hparams import read_hparams
+
+_ROPE_TYPES = ("default", "linear", "yarn", "longrope", "proportional")
 
 
 class LongRope(nn.Module):
     """LongRoPE without a host sync: short factors, or long ones past the original context."""
 
-    def __init__(self, rotary: Any, rope: dict[str, Any]) -> None:
+    def __init__(self, short: nn.Module, long: nn.Module, original: int) -> None:
         super().__init__()
-        # Otherwise transformers' module would switch between the factors itself, in place.
-        rotary.rope_type = "default"
-        self.short, self.long = rotary, copy.deepcopy(rotary)
-        ratios = _floats(rope["short_factor"]) / _floats(rope["long_factor"])
-        self.long.inv_freq = rotary.inv_freq * ratios
-        self.original: int = rope["original_max_position_embeddings"]
+        self.short = short
+        self.long = long
+        self.original = original
         self.context: int | None = None
 
     def is_long(self, position_ids: Tensor) -> Tensor:
@@ -45,30 +45,48 @@ def fixed_context(model: Any, tokens: int) -> Iterator[None]:
     if not isinstance(rotary, LongRope):
         yield
         return
-    earlier, rotary.context = rotary.context, tokens
+    earlier = rotary.context
+    rotary.context = tokens
     try:
         yield
     finally:
         rotary.context = earlier
 
 
+def read_ropes(header: Header, config: Any) -> dict[str, RopeConfig]:
+    """Each layer type's RoPE, with any changes that vLLM's `hf_overrides` made to the `config`."""
+    stated = config.rope_parameters
+    for parameters in [stated] if "rope_type" in stated else stated.values():
+        if (kind := parameters["rope_type"]) not in _ROPE_TYPES:
+            raise UsageError(f"rope_type is {kind!r}; it must be one of {', '.join(_ROPE_TYPES)}")
+    hparams = read_hparams(header)
+    hparams.settings["rope_parameters"] = stated
+    return describe_ropes(hparams)
+
+
 def rebuild_rotary(body: Any, header: Header, device: torch.device | str) -> None:
-    """Recompute RoPE's frequencies, which no file stores and the meta device left unset."""
-    rope, scale = body.config.rope_parameters, SCALE(Hparams(header))
-    with torch.device("cpu"):
-        rotary = type(body.rotary_emb)(body.config)
-        if rope.get("rope_type") == "longrope":
-            rotary = LongRope(rotary, rope)
-        elif "rope_type" not in rope:
-            for layer_type in rotary.layer_types:
-                name = f"{layer_type}_attention_scaling"
-                setattr(rotary, name, getattr(rotary, name) * scale)
-        else:
-            rotary.attention_scaling *= scale
-            # Llama 3 rescales its low frequencies, and GGUF stores the result as divisors.
-            rotary.inv_freq /= _floats(header.rope_factors.get(ROPE_FACTORS.tensor, 1.0))
+    """Set RoPE's frequencies, which no file stores and the meta device left unset."""
+    ropes = read_ropes(header, body.config)
+    rotary = _rotary_module(body, ropes, context=0)
+    for rope in ropes.values():
+        if rope.long_divisors:
+            long = _rotary_module(body, ropes, context=rope.original_context + 1)
+            rotary = LongRope(rotary, long, rope.original_context)
+            break
     body.rotary_emb = rotary.to(device)
 
 
-def _floats(values: float | list[float]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32)
+def _rotary_module(body: Any, ropes: dict[str, RopeConfig], context: int) -> nn.Module:
+    with torch.device("cpu"):
+        rotary = type(body.rotary_emb)(body.config)
+    has_one_rope = "rope_type" in body.config.rope_parameters
+    if has_one_rope:
+        # Otherwise transformers' module would switch between LongRoPE's factors itself, in place.
+        rotary.rope_type = "default"
+    for layer_type, rope in ropes.items():
+        prefix = "" if has_one_rope else f"{layer_type}_"
+        frequencies = torch.from_numpy(Rope(rope, context).frequencies).float()
+        setattr(rotary, f"{prefix}inv_freq", frequencies)
+        setattr(rotary, f"{prefix}attention_scaling", rope.magnitude)
+    module: nn.Module = rotary
+    return module

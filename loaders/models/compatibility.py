@@ -40,20 +40,23 @@ def require_servable(
 ) -> None:
     """Refuse a file that vLLM cannot run on `ranks` tensor-parallel ranks in each of `stages`."""
     hparams = read_hparams(header)
-    if not (architecture := architecture_of(header)).on_vllm:
+    architecture = architecture_of(header)
+    if not architecture.on_vllm:
         header.refuse(
             f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "
             "`qpack generate`, `qpack chat` and qpack.hf, not on vLLM"
         )
     sources = match_tensors(hparams)
     takes_bias = any(spec.kind == "router" and spec.needs_bias for spec in architecture.layer)
-    routers = (name for name, one in sources.items() if one.kind == "router")
+    routers = [name for name, source in sources.items() if source.kind == "router"]
     if not takes_bias and any(bias_of(name) in sources for name in routers):
         header.refuse("its routers have a bias, for which vLLM's have no place")
     if ranks > 1:
         _require_equal_shares(hparams, ranks)
-    crosses_layers = ("num_kv_shared_layers", "hidden_size_per_layer_input")
-    if stages > 1 and any(map(hparams.settings.get, crosses_layers)):
+    settings = hparams.settings
+    shares_caches = settings.get("num_kv_shared_layers")
+    has_layer_embeddings = settings.get("hidden_size_per_layer_input")
+    if stages > 1 and (shares_caches or has_layer_embeddings):
         header.refuse(
             "its layers share a KV cache or have embeddings of their own, which vLLM does not pass "
             "between the stages of a pipeline"
@@ -65,15 +68,16 @@ def require_servable(
 def _require_equal_shares(hparams: Hparams, ranks: int) -> None:
     advice = "equally; pipeline parallelism has no such rule"
     heads = hparams["num_attention_heads"]
-    for shared in sorted({hparams.at(layer)["kv_heads"] for layer in hparams.layers}):
+    for kv_heads in sorted({layer["kv_heads"] for layer in hparams.all_layers()}):
         # Ranks can hold copies of a KV head only where vLLM fuses Q, K and V, which needs a V.
-        can_copy = ranks % shared == 0 and not hparams.settings.get("attention_k_eq_v")
-        if heads % ranks or (shared % ranks and not can_copy):
+        can_copy = ranks % kv_heads == 0 and not hparams.settings.get("attention_k_eq_v")
+        if heads % ranks or (kv_heads % ranks and not can_copy):
             hparams.header.refuse(
-                f"{ranks} ranks cannot share its {heads} heads and {shared} key and value heads "
+                f"{ranks} ranks cannot share its {heads} heads and {kv_heads} key and value heads "
                 f"{advice}"
             )
-    if (keys := hparams.settings.get("linear_num_key_heads", 0)) % ranks:
+    linear_heads = hparams.settings.get("linear_num_key_heads", 0)
+    if linear_heads % ranks:
         hparams.header.refuse(
-            f"{ranks} ranks cannot share its {keys} linear attention heads {advice}"
+            f"{ranks} ranks cannot share its {linear_heads} linear attention heads {advice}"
         )

@@ -1,12 +1,11 @@
 """Gives the engine's `ModelConfig`, from the settings that an architecture's record has read."""
 
 import math
-from typing import Any
 
 from qpack.loaders.core.backend import RoutingRule
 from .architectures import architecture_of
-from .architectures.hparams import Hparams
-from .architectures.rope import SCALE
+from .architectures.hparams import Hparams, Settings
+from .architectures.rope import BETA_FAST, BETA_SLOW, SCALE, RopeParameters
 from .architectures.tensor_specs import ROPE_FACTORS
 from .model_config import (
     AttentionConfig,
@@ -31,6 +30,9 @@ def describe_model(hparams: Hparams) -> ModelConfig:
     tensors += hparams.header.rope_factors
     width = settings["hidden_size"]
     embedding_scale = settings.get("embedding_multiplier", 1.0)
+    if record.forward.scales_embedding:
+        embedding_scale = math.sqrt(width)
+    epsilon_name = "rms_norm_eps" if "rms_norm_eps" in settings else "layer_norm_epsilon"
     activation = record.forward.activation
     return ModelConfig(
         architecture=record.name,
@@ -38,15 +40,13 @@ def describe_model(hparams: Hparams) -> ModelConfig:
         vocabulary=settings["vocab_size"],
         width=width,
         context=settings["max_position_embeddings"],
-        mixers=tuple(_mixer(hparams.at(layer)) for layer in hparams.layers),
-        norm_epsilon=settings[
-            "rms_norm_eps" if "rms_norm_eps" in settings else "layer_norm_epsilon"
-        ],
+        mixers=tuple(describe_mixer(layer) for layer in hparams.all_layers()),
+        norm_epsilon=settings[epsilon_name],
         activation=activation,
-        is_gated=record.forward.gates_feed_forward,
+        is_gated=record.forward.has_gated_mlp,
         routing=_routing(settings) if record.expert_gate else None,
         expert_gate=record.expert_gate or activation,
-        embedding_scale=math.sqrt(width) if record.forward.scales_embedding else embedding_scale,
+        embedding_scale=embedding_scale,
         residual_scale=settings.get("residual_multiplier", 1.0),
         logit_scale=1 / settings.get("logits_scaling", 1.0),
         logit_cap=settings.get("final_logit_softcapping"),
@@ -54,7 +54,7 @@ def describe_model(hparams: Hparams) -> ModelConfig:
     )
 
 
-def _routing(settings: dict[str, Any]) -> RoutingRule:
+def _routing(settings: Settings) -> RoutingRule:
     return RoutingRule(
         chosen=settings.get("num_experts_per_tok") or settings["top_k_experts"],
         is_sigmoid=settings.get("scoring_func") == "sigmoid",
@@ -65,8 +65,8 @@ def _routing(settings: dict[str, Any]) -> RoutingRule:
     )
 
 
-def _mixer(layer: Hparams) -> MixerConfig:
-    kind = layer.layer_type if "layer_types" in layer.settings else "full_attention"
+def describe_mixer(layer: Hparams) -> MixerConfig:
+    kind = layer.layer_type
     if kind == "conv":
         return ShortConvConfig(taps=layer["conv_L_cache"])
     if kind == "linear_attention":
@@ -80,6 +80,16 @@ def _mixer(layer: Hparams) -> MixerConfig:
     if "kv_lora_rank" in layer.settings:
         return _latent_attention(layer)
     return _attention(layer, kind)
+
+
+def describe_ropes(hparams: Hparams) -> dict[str, RopeConfig]:
+    """The RoPE of each type of layer that has one."""
+    ropes = {}
+    for layer in hparams.all_layers():
+        mixer = describe_mixer(layer)
+        if isinstance(mixer, AttentionConfig | LatentAttentionConfig) and mixer.rope:
+            ropes[layer.layer_type] = mixer.rope
+    return ropes
 
 
 def _attention(layer: Hparams, kind: str) -> AttentionConfig:
@@ -126,9 +136,9 @@ def _latent_attention(layer: Hparams) -> LatentAttentionConfig:
     )
 
 
-def _rope(layer: Hparams, parameters: dict[str, Any], kind: str) -> RopeConfig:
+def _rope(layer: Hparams, parameters: RopeParameters, kind: str) -> RopeConfig:
     scaling = parameters["rope_type"]
-    # Gemma 4 keeps its last pairs still by their divisors, so the whole head counts.
+    # Gemma 4 exempts its last pairs from RoPE by huge divisors, so the whole head counts.
     part = 1.0 if scaling == "proportional" else parameters.get("partial_rotary_factor", 1.0)
     has_two_ropes = kind in layer["rope_parameters"]
     divisors = layer.header.rope_factors.get(ROPE_FACTORS.tensor, ())
@@ -137,10 +147,12 @@ def _rope(layer: Hparams, parameters: dict[str, Any], kind: str) -> RopeConfig:
     magnitude = SCALE(layer)
     yarn = None
     if scaling == "yarn":
-        yarn = Yarn(parameters["beta_fast"], parameters["beta_slow"], parameters["truncate"])
-        magnitude *= _yarn_magnitude(parameters, parameters.get("mscale", 1.0))
-        if "mscale" in parameters:
-            magnitude /= _yarn_magnitude(parameters, parameters["mscale_all_dim"])
+        yarn = Yarn(
+            beta_fast=parameters.get("beta_fast", BETA_FAST),
+            beta_slow=parameters.get("beta_slow", BETA_SLOW),
+            truncates=parameters.get("truncate", True),
+        )
+        magnitude *= _yarn_attention_factor(parameters)
     return RopeConfig(
         dimensions=int(layer["head"] * part),
         is_interleaved=architecture_of(layer.header).forward.interleaves_rope,
@@ -156,5 +168,14 @@ def _rope(layer: Hparams, parameters: dict[str, Any], kind: str) -> RopeConfig:
     )
 
 
-def _yarn_magnitude(parameters: dict[str, Any], multiplier: float) -> float:
+def _yarn_attention_factor(parameters: RopeParameters) -> float:
+    if stated := parameters.get("attention_factor"):
+        return stated
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        of_rope = _yarn_magnitude(parameters, parameters["mscale"])
+        return of_rope / _yarn_magnitude(parameters, parameters["mscale_all_dim"])
+    return _yarn_magnitude(parameters, 1.0)
+
+
+def _yarn_magnitude(parameters: RopeParameters, multiplier: float) -> float:
     return 1 + 0.1 * multiplier * math.log(max(parameters.get("factor", 1.0), 1.0))

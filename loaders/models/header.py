@@ -3,7 +3,8 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from types import EllipsisType, GenericAlias
+from typing import Any, NoReturn, TypeVar, overload
 
 import msgspec
 import numpy as np
@@ -18,12 +19,17 @@ from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.store import Store
 from .ollama_forms import Form, translate
 
+Value = TypeVar("Value")
+
+_MOST_ROPE_FACTOR_BYTES = 1 << 22
+
 
 class UnsupportedModelError(FormatError):
     """qpack cannot run this model. The arguments are the file's path and the reason."""
 
     def __str__(self) -> str:
-        return printable("cannot run {}: {}".format(*self.args))
+        path, reason = self.args
+        return printable(f"cannot run {path}: {reason}")
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Header:
     """The keys and tensor names are those of llama.cpp's converter, even if Ollama's wrote them."""
 
     path: str
+    # A file may hold a value of any type under any key. `get` checks it.
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     # The values of the small `rope_*` tensors, which set RoPE's frequencies.
@@ -51,7 +58,9 @@ class Header:
         factors = {
             name: _values(store, tensor)
             for name, tensor in store.tensors.items()
-            if name.startswith("rope_") and tensor.type.decodable and 0 < tensor.nbytes <= 1 << 22
+            if name.startswith("rope_")
+            and tensor.type.decodable
+            and 0 < tensor.nbytes <= _MOST_ROPE_FACTOR_BYTES
         }
         form = translate(Metadata(store.read_gguf_header(0)), store.tensors)
         return Header(path, form, form.tensors, factors, form.stored_names, form.refusal)
@@ -59,32 +68,42 @@ class Header:
     def arch_key_name(self, key: str) -> str:
         return f"{self.get('general.architecture', str)}.{key}"
 
-    def arch_key(self, key: str, kind: Any, default: Any = ...) -> Any:
-        """Like `get`, for a key that starts with the architecture's name."""
-        return self.get(self.arch_key_name(key), kind, default)
+    @overload
+    def get(self, key: str, kind: type[Value], default: None) -> Value | None: ...
+    @overload
+    def get(self, key: str, kind: type[Value], default: Value | EllipsisType = ...) -> Value: ...
+    @overload
+    def get(self, key: str, kind: object, default: object = ...) -> Any: ...
 
-    def get(self, key: str, kind: Any, default: Any = ...) -> Any:
-        """A metadata value, checked against the type `kind`. With no default, it must be there."""
+    def get(self, key: str, kind: object, default: object = ...) -> Any:
+        """A metadata value, checked against the type `kind`. With no default, it must be there.
+
+        `kind` may also be a union, or be annotated with limits, which mypy cannot follow.
+        """
         if key not in self.metadata:
-            return self.refuse(f"its metadata has no {key!r}") if default is ... else default
+            if default is ...:
+                self.refuse(f"its metadata has no {key!r}")
+            return default
         try:
             return msgspec.convert(self.metadata[key], kind)
         except msgspec.ValidationError as error:
             self.refuse(f"its {key!r} is wrong: {error}")
 
-    def strings(self, key: str, default: Any = ...) -> Strings:
+    def strings(self, key: str, default: list[str] | EllipsisType = ...) -> Strings:
         """Like `get`, for a long list of strings, which are not decoded."""
         stored = self._array(key)
         if isinstance(stored, Strings):
             return stored
         return Strings.of(self.get(key, list[str], default))
 
-    def numbers(self, key: str, kind: Any, default: Any = ...) -> NDArray[Any]:
+    def numbers(
+        self, key: str, kind: type[float], default: list[float] | EllipsisType = ...
+    ) -> NDArray[Any]:
         """Like `get`, for a long list whose items are of the `kind` int or float."""
         stored = self._array(key)
         if isinstance(stored, np.ndarray) and stored.dtype.kind == np.dtype(kind).kind:
             return stored
-        return np.array(self.get(key, list[kind], default)).astype(kind)
+        return np.array(self.get(key, GenericAlias(list, kind), default)).astype(kind)
 
     def _array(self, key: str) -> object:
         return self.metadata.array(key) if isinstance(self.metadata, Form) else None

@@ -48,7 +48,7 @@ class AttentionConfig:
     score_cap: float | None
     # Llama 4's scaling of queries, which grows with each multiple of the original context.
     temperature: float
-    # Whether each head's query is followed by a gate for its output.
+    # Whether attention has an output gate, whose rows follow each head's query.
     is_gated: bool
     normalizes_values: bool
     # The earlier layer whose KV cache this one reads, if it has none of its own.
@@ -100,9 +100,10 @@ class ModelConfig:
     mixers: tuple[MixerConfig, ...]
     norm_epsilon: float
     activation: Literal["silu", "gelu_tanh"]
-    # Whether the feed-forward's first product has a gate's rows, and then the up projection's.
+    # Whether the MLP is gated, as in SwiGLU: the gate's rows then precede the up projection's.
     is_gated: bool
     routing: RoutingRule | None
+    # The activation of each expert's gate projection. The router is described by `routing`.
     expert_gate: Literal["silu", "gelu_tanh", "swiglu_oai"]
     embedding_scale: float
     residual_scale: float

@@ -3,8 +3,11 @@
 from qpack.loaders.sources.side_files import declared_kind
 from .header import Header
 
+# llama.cpp's pooling types: mean, first token, last token, and rank.
 _POOLING = {
-    **dict.fromkeys((1, 2, 3), "an embedding model"),
+    1: "an embedding model",
+    2: "an embedding model",
+    3: "an embedding model",
     4: "a reranker",
 }
 
@@ -18,12 +21,14 @@ def require_language_model(header: Header) -> None:
             "pull it again, or use a GGUF from llama.cpp's converter"
         )
     name = header.get("general.architecture", str, "")
-    pooling = header.get(key := f"{name}.pooling_type", int, 0)
+    key = f"{name}.pooling_type"
+    pooling = header.get(key, int, 0)
     if pooling in _POOLING:
         header.refuse(
             f"it is {_POOLING[pooling]} ({key!r} is {pooling}), whose text would be noise"
         )
-    if not header.get(key := f"{name}.attention.causal", bool, True):
+    key = f"{name}.attention.causal"
+    if not header.get(key, bool, True):
         header.refuse(f"its attention is not causal ({key!r}), as in an embedding model")
     if "cls.output.weight" in header.tensors:
         header.refuse("it is a reranker, classifier or embedding model: it has 'cls.output.weight'")

@@ -1,7 +1,6 @@
 """Tells a model's own layers from the multi-token prediction (MTP) layers that follow them."""
 
-from collections.abc import Iterator
-
+from qpack.format_spec.base.errors import warn
 from qpack.format_spec.gguf.tensor_roles import layer_of
 from .architectures.hparams import Count, Hparams, Size
 from .header import Header
@@ -15,33 +14,38 @@ def layer_count(header: Header) -> int:
     A file may declare MTP layers that `block_count` leaves out. So a layer is only taken for one if
     it has `nextn` tensors, or has been removed.
     """
-    blocks, declared = header.arch_key("block_count", Size), header.arch_key(_MTP, Count, 0)
+    blocks: int = header.get(header.arch_key_name("block_count"), Size)
+    declared: int = header.get(header.arch_key_name(_MTP), Count, 0)
     if declared and (declared >= blocks or "blk.0.attn_norm.weight" not in header.tensors):
         header.refuse("it holds only MTP layers, as another model's draft")
     ordinary = _layers_with(header, "") - _layers_with(header, ".nextn.")
-    layers: int = next((i for i in range(blocks - declared, blocks) if i not in ordinary), blocks)
+    candidates = range(blocks - declared, blocks)
+    layers = next((index for index in candidates if index not in ordinary), blocks)
     if layers > len(header.tensors):
         header.refuse(f"it has {layers} layers, but only {len(header.tensors)} tensors")
     return layers
 
 
 def mtp_tensors(header: Header, layers: int) -> set[str]:
-    """The tensors of the MTP layers, which follow the model's own, counted or not."""
-    counted, marked = (
-        range(layers, header.arch_key("block_count", int)),
-        _layers_with(header, ".nextn."),
-    )
-    found = {name: layer_of(name) for name in header.tensors if name.startswith("blk.")}
-    return {n for n, i in found.items() if i and i >= layers and (i in counted or i in marked)}
+    """The tensors of the MTP layers, which follow the model's own `layers`, counted or not."""
+    counted = range(layers, header.get(header.arch_key_name("block_count"), int))
+    marked = _layers_with(header, ".nextn.")
+    tensors = set()
+    for name in header.tensors:
+        layer = layer_of(name) if name.startswith("blk.") else None
+        if layer and layer >= layers and (layer in counted or layer in marked):
+            tensors.add(name)
+    return tensors
 
 
-def doubts(hparams: Hparams) -> Iterator[str]:
-    """Warnings about what the file declares, and does not hold."""
-    header, layers = hparams.header, len(hparams.layers)
-    is_held = bool(mtp_tensors(header, layers))
-    if layers > header.arch_key("block_count", int) - header.arch_key(_MTP, int, 0) and not is_held:
-        yield (
-            f"{header.arch_key_name(_MTP)!r} declares an MTP layer, but the file holds none, so "
+def warn_of_missing_mtp_layer(hparams: Hparams) -> None:
+    header = hparams.header
+    layers = len(hparams.layers)
+    key = header.arch_key_name(_MTP)
+    declared_layers = header.get(header.arch_key_name("block_count"), int) - header.get(key, int, 0)
+    if layers > declared_layers and not mtp_tensors(header, layers):
+        warn(
+            f"{header.path}: {key!r} declares an MTP layer, but the file holds none, so "
             f"all {layers} layers are run"
         )
 

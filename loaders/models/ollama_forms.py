@@ -16,7 +16,8 @@ from qpack.format_spec.artifact.manifest import Tensor
 from qpack.format_spec.gguf.metadata import Metadata
 from qpack.format_spec.gguf.strings import Strings
 
-_ARCHITECTURE, _PRE = "general.architecture", "tokenizer.ggml.pre"
+_ARCHITECTURE = "general.architecture"
+_PRE = "tokenizer.ggml.pre"
 _TOKENS = "tokenizer.ggml.tokens"
 _ENCODERS = ("v.", "a.", "mm.", "model.vision_tower.")
 
@@ -28,10 +29,12 @@ class Form(Mapping[str, Any]):
     renamed tensor, and `refusal` says why the form cannot be run, if it cannot.
     """
 
-    def __init__(self, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self._stored, self._stored_keys = metadata, {key: key for key in metadata}
-        self._changed: dict[str, Any] = {}
-        self.tensors, self.refusal = dict(tensors), ""
+    def __init__(self, metadata: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
+        self._stored = metadata
+        self._stored_keys = {key: key for key in metadata}
+        self._changed: dict[str, object] = {}
+        self.tensors = dict(tensors)
+        self.refusal = ""
         self.stored_names: dict[str, str] = {}
 
     def __getitem__(self, key: str) -> Any:
@@ -62,11 +65,12 @@ class Form(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._stored_keys)
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: object) -> None:
         key = self._full(key)
-        self._stored_keys[key], self._changed[key] = key, value
+        self._stored_keys[key] = key
+        self._changed[key] = value
 
-    def default(self, key: str, value: Any) -> None:
+    def default(self, key: str, value: object) -> None:
         if key not in self:
             self.set(key, value)
 
@@ -84,7 +88,8 @@ class Form(Mapping[str, Any]):
 
     def number(self, key: str) -> int:
         """A whole number's value, or 0."""
-        return value if type(value := self.get(key)) is int else 0
+        value = self.get(key)
+        return value if type(value) is int else 0
 
     def rename_architecture(self, new: str) -> None:
         old = f"{self[_ARCHITECTURE]}."
@@ -95,8 +100,8 @@ class Form(Mapping[str, Any]):
     def rename_tensors(self, new_names: Mapping[str, str]) -> None:
         """Rename tensors, which are given without their `blk.N.`, unless the new name is taken."""
         for name in list(self.tensors):
-            own = re.sub(r"^blk\.\d+\.", "", name)
-            new = name.removesuffix(own) + new_names.get(own, own)
+            in_layer = re.sub(r"^blk\.\d+\.", "", name)
+            new = name.removesuffix(in_layer) + new_names.get(in_layer, in_layer)
             if new not in self.tensors:
                 self.tensors[new] = replace(self.tensors.pop(name), name=new)
                 self.stored_names[new] = name
@@ -104,7 +109,9 @@ class Form(Mapping[str, Any]):
     def hide(self, *prefixes: str) -> bool:
         """Leave out the tensors with these prefixes, and return whether there were any."""
         count = len(self.tensors)
-        self.tensors = {n: one for n, one in self.tensors.items() if not n.startswith(prefixes)}
+        self.tensors = {
+            name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefixes)
+        }
         return len(self.tensors) < count
 
     def rows(self, tensor: str) -> int:
@@ -114,7 +121,7 @@ class Form(Mapping[str, Any]):
         return f"{self.get(_ARCHITECTURE)}{key}" if key.startswith(".") else key
 
 
-def translate(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Form:
+def translate(metadata: Mapping[str, object], tensors: Mapping[str, Tensor]) -> Form:
     """The file as llama.cpp's converter would have written it. Its own files are unchanged."""
     form = Form(metadata, tensors)
     if translation := _TRANSLATIONS.get(str(form.get(_ARCHITECTURE))):
@@ -123,17 +130,25 @@ def translate(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> For
 
 
 def _gemma3(form: Form) -> None:
-    marks = [".mm.tokens_per_image", ".rope.global.freq_base", ".rope.local.freq_base"]
-    marks += ["tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"]
+    ollama_keys = (
+        ".mm.tokens_per_image",
+        ".rope.global.freq_base",
+        ".rope.local.freq_base",
+        "tokenizer.ggml.add_padding_token",
+        "tokenizer.ggml.add_unknown_token",
+    )
     epsilon = ".attention.layer_norm_rms_epsilon"
-    if not (form.hide(*_ENCODERS) or any(key in form for key in marks) or epsilon not in form):
+    had_encoders = form.hide(*_ENCODERS)
+    is_ollamas = had_encoders or any(key in form for key in ollama_keys) or epsilon not in form
+    if not is_ollamas:
         return
     form.move(".rope.global.freq_base", ".rope.freq_base")
     form.move(".rope.local.freq_base", ".rope.freq_base_swa")
     form.default(".rope.freq_base", 1e6)
     form.default(epsilon, 1e-6)
     form.default("tokenizer.ggml.add_space_prefix", False)
-    layers, context = form.number(".block_count"), form.number(".context_length")
+    layers = form.number(".block_count")
+    context = form.number(".context_length")
     has_window = form.number(".attention.sliding_window") < context
     # The 4B, 12B and 27B are known by their depth or their context, and omit their RoPE scaling.
     if context >= 131072 or (has_window and layers in (34, 48, 62)):
@@ -159,7 +174,9 @@ def _gemma4(form: Form) -> None:
             "attn_post_norm.weight": "post_attention_norm.weight",
             "ffn_pre_norm.weight": "ffn_norm.weight",
             "ffn_pre_norm_2.weight": "pre_ffw_norm_2.weight",
-            **{f"ffn_post_norm{n}.weight": f"post_ffw_norm{n}.weight" for n in ("", "_1", "_2")},
+            "ffn_post_norm.weight": "post_ffw_norm.weight",
+            "ffn_post_norm_1.weight": "post_ffw_norm_1.weight",
+            "ffn_post_norm_2.weight": "post_ffw_norm_2.weight",
         }
     )
 
@@ -167,10 +184,12 @@ def _gemma4(form: Form) -> None:
 def _qwen_hybrid(form: Form) -> None:
     form.hide(*_ENCODERS, "mtp.")
     form.rename_tensors({"ssm_dt": "ssm_dt.bias"})
-    heads = form.get(key := ".attention.head_count_kv")
+    key = ".attention.head_count_kv"
+    heads = form.get(key)
     if isinstance(heads, list) and 0 in heads and any(heads):
         form.default(".attention.recurrent_layers", [not count for count in heads])
-        form.set(key, [count or next(filter(None, heads)) for count in heads])
+        attention_heads = next(count for count in heads if count)
+        form.set(key, [count or attention_heads for count in heads])
     # These say which pairs take an image's height and width. For text, all take the position.
     form.drop(".rope.mrope_section", ".rope.mrope_interleaved")
     usual = {".ssm.v_head_reordered": form[_ARCHITECTURE] != "qwen3next", ".norm_top_k_prob": True}
@@ -203,14 +222,15 @@ def _mistral3(form: Form) -> None:
         ".rope.scaling.mscale_all_dim": ".rope.scaling.yarn_log_multiplier",
         ".rope.scaling_beta": ".attention.temperature_scale",
     }
-    if (form.hide(*_ENCODERS) or any(key in form for key in new_keys)) and _lacks_pre(form):
+    had_encoders = form.hide(*_ENCODERS)
+    if (had_encoders or any(key in form for key in new_keys)) and _lacks_pre(form):
         form.set(_PRE, "tekken")
     for old, new in new_keys.items():
         form.move(old, new)
-    if form.get(key := ".rope.scaling.mscale") == 1:
-        form.drop(key)
-    if form.get(key := ".rope.scaling.type") in ("", "default"):
-        form.set(key, "none")
+    if form.get(".rope.scaling.mscale") == 1:
+        form.drop(".rope.scaling.mscale")
+    if form.get(".rope.scaling.type") in ("", "default"):
+        form.set(".rope.scaling.type", "none")
 
 
 def _lfm2(form: Form) -> None:
@@ -248,5 +268,7 @@ _TRANSLATIONS: dict[str, Callable[[Form], None]] = {
     "lfm2": _lfm2,
     "llama": _llama,
     "mistral3": _mistral3,
-    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _qwen_hybrid),
+    "qwen35": _qwen_hybrid,
+    "qwen35moe": _qwen_hybrid,
+    "qwen3next": _qwen_hybrid,
 }

@@ -47,7 +47,7 @@ class Source:
 
     @property
     def tensors(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(one.tensor for one in self.slices))
+        return tuple(dict.fromkeys(piece.tensor for piece in self.slices))
 
     def cut(self, shard: Shard) -> "Source":
         """A copy that takes only `shard` of each of its tensors."""
@@ -63,27 +63,34 @@ def match_tensors(hparams: Hparams) -> dict[str, Source]:
     header = hparams.header
     sources: dict[str, Source] = {}
     shapes: dict[str, tuple[int, ...]] = {}
-    spare = mtp_tensors(header, len(hparams.layers))
-    for place, path, spec in _specs(hparams):
-        tensor, parameter = place.full_name(spec.tensor), path + spec.parameter
+    ignored = mtp_tensors(header, len(hparams.layers))
+    for scope, path, spec in _specs(hparams):
+        tensor = scope.full_name(spec.tensor)
+        parameter = path + spec.parameter
         if spec.kind == "unused":
-            spare |= {tensor, scale_of(tensor), *_calibrations_of(tensor)}
+            ignored |= {tensor, scale_of(tensor), *_calibrations_of(tensor)}
         elif spec.default is not None and tensor not in header.tensors:
             sources[parameter] = Source((), spec.kind, default=spec.default)
         else:
-            shapes[tensor] = tuple(place[size] for size in spec.shape.split())
+            shapes[tensor] = tuple(scope[size] for size in spec.shape.split())
             if spec.kind != "rope":
                 earlier = sources[parameter].slices if parameter in sources else ()
                 sources[parameter] = Source((*earlier, Slice(tensor)), spec.kind, spec.change)
     for parameter, source in sources.items():
-        if source.kind in ("matrix", "experts"):
-            own = [name for name in source.tensors if name != "token_embd.weight"]
+        if source.kind not in ("matrix", "experts"):
+            continue
+        scaled = []
+        for tensor in source.tensors:
+            if tensor == "token_embd.weight":
+                continue
+            ignored.update(_calibrations_of(tensor))
+            scale = scale_of(tensor)
             # A scale that has a spec, as in Gemma 4's router, is applied there.
-            scaled = [n for n in own if scale_of(n) in header.tensors and scale_of(n) not in shapes]
-            sources[parameter] = replace(source, scaled=tuple(scaled))
-            shapes |= {scale_of(name): shapes[name][:-2] or (1,) for name in scaled}
-            spare.update(*map(_calibrations_of, own))
-    _require(header, shapes, spare)
+            if scale in header.tensors and scale not in shapes:
+                scaled.append(tensor)
+                shapes[scale] = shapes[tensor][:-2] or (1,)
+        sources[parameter] = replace(source, scaled=tuple(scaled))
+    _require_tensors(header, shapes, ignored)
     for parameter, order in _permutations(hparams):
         sources[parameter] = replace(sources.get(parameter, Source((), "inside")), order=order)
     return sources
@@ -93,7 +100,8 @@ def _permutations(hparams: Hparams) -> Iterator[tuple[str, Permutation]]:
     """The parameters whose rows or columns llama.cpp's converter has permuted."""
     record = architecture_of(hparams.header)
     for index in hparams.layers:
-        layer, path = hparams.at(index), f"{record.layers_path}.{index}"
+        layer = hparams.at(index)
+        path = f"{record.layers_path}.{index}"
         for name in record.interleaved:
             halves = (*range(0, layer["head"], 2), *range(1, layer["head"], 2))
             yield f"{path}.self_attn.{name}.weight", Permutation(halves, is_for_rope=True)
@@ -104,8 +112,9 @@ def _permutations(hparams: Hparams) -> Iterator[tuple[str, Permutation]]:
 
 def bias_of(parameter: str) -> str:
     """The name of a parameter's bias. Expert weights lack the `.weight` suffix, and get `_bias`."""
-    is_weight = parameter.endswith(".weight")
-    return f"{parameter.removesuffix('weight')}bias" if is_weight else f"{parameter}_bias"
+    if parameter.endswith(".weight"):
+        return f"{parameter.removesuffix('weight')}bias"
+    return f"{parameter}_bias"
 
 
 def scale_of(tensor: str) -> str:
@@ -118,16 +127,22 @@ def _calibrations_of(tensor: str) -> list[str]:
 
 
 def _specs(hparams: Hparams) -> Iterator[tuple[Hparams, str, TensorSpec]]:
-    """Every spec that applies to this file, biases included, with its layer's hparams and path."""
+    """Every spec that applies to this file, with the hparams and the module path of its layer."""
     record = architecture_of(hparams.header)
-    layers = [(hparams.at(i), f"{record.layers_path}.{i}.", record.layer) for i in hparams.layers]
-    for place, path, specs in [(hparams, "", record.top), *layers]:
-        chosen = [spec for spec in specs if all(getter(place) for getter in spec.when)]
-        biases = [(spec, _bias(spec)) for spec in chosen if spec.kind in _MAY_HAVE_BIAS]
-        # Of the tensors that fill one parameter, either all have a bias or none does.
-        biased = {b.parameter for spec, b in biases if spec.needs_bias or place.has(b.tensor)}
-        chosen += [bias for _, bias in biases if bias.parameter in biased]
-        yield from ((place, path, spec) for spec in chosen)
+    for spec in _applying(record.top, hparams):
+        yield hparams, "", spec
+    for layer in hparams.all_layers():
+        for spec in _applying(record.layer, layer):
+            yield layer, f"{record.layers_path}.{layer.layer}.", spec
+
+
+def _applying(specs: Sequence[TensorSpec], scope: Hparams) -> list[TensorSpec]:
+    """The specs whose conditions hold, and then those of their biases."""
+    chosen = [spec for spec in specs if all(condition(scope) for condition in spec.when)]
+    biases = [_bias(spec) for spec in chosen if spec.kind in _MAY_HAVE_BIAS]
+    # Of the tensors that fill one parameter, either all have a bias or none does.
+    biased = {bias.parameter for bias in biases if bias.needs_bias or scope.has(bias.tensor)}
+    return chosen + [bias for bias in biases if bias.parameter in biased]
 
 
 def _bias(spec: TensorSpec) -> TensorSpec:
@@ -141,14 +156,16 @@ def _bias(spec: TensorSpec) -> TensorSpec:
     )
 
 
-def _require(header: Header, shapes: Mapping[str, tuple[int, ...]], spare: set[str]) -> None:
+def _require_tensors(
+    header: Header, shapes: Mapping[str, tuple[int, ...]], ignored: set[str]
+) -> None:
     if missing := sorted(shapes.keys() - header.tensors.keys()):
         header.refuse(f"it lacks {_listed(missing)}")
-    if unused := [name for name in header.tensors if name not in shapes and name not in spare]:
+    if unused := [name for name in header.tensors if name not in shapes and name not in ignored]:
         header.refuse(f"{architecture_of(header).name!r} has no use for {_listed(unused)}")
     for name, shape in shapes.items():
         tensor = header.tensors[name]
-        if _essential(tensor.shape) != _essential(shape):
+        if _without_leading_ones(tensor.shape) != _without_leading_ones(shape):
             header.refuse(f"{name!r} has shape {tensor.shape}, but its metadata implies {shape}")
         if not tensor.type.decodable:
             header.refuse(f"{name!r} is {tensor.type.name}, which qpack cannot decode")
@@ -156,12 +173,14 @@ def _require(header: Header, shapes: Mapping[str, tuple[int, ...]], spare: set[s
             header.refuse(f"not all of {name!r} are positive")
 
 
-def _essential(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape without leading dimensions of size one, which ggml ignores."""
+def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """ggml ignores leading dimensions of size one."""
     return tuple(dropwhile(lambda size: size == 1, shape))
 
 
 def _listed(names: Sequence[str]) -> str:
     most = 4
-    more = f" and {len(names) - most} more" if names[most:] else ""
-    return f"the tensor{'s' * (len(names) > 1)} {', '.join(map(repr, names[:most]))}{more}"
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    noun = "tensors" if len(names) > 1 else "tensor"
+    shown = ", ".join(repr(name) for name in names[:most])
+    return f"the {noun} {shown}{more}"

@@ -1,16 +1,14 @@
 """Refuses a metadata key that qpack cannot follow, and warns of one that llama.cpp ignores too."""
 
-from typing import Any
-
 from qpack.format_spec.base.errors import warn
 from .architectures import architecture_of
 from .architectures.hparams import Hparams, apply
 from .architectures.rope import LOG_MULTIPLIER, SCALE
-from .mtp_layers import doubts
+from .mtp_layers import warn_of_missing_mtp_layer
 
 # llama.cpp reads these keys for every architecture. qpack supports only the value given here,
 # unless the architecture's record says otherwise.
-_FIXED: dict[str, Any] = {
+_FIXED: dict[str, object] = {
     "attention.value_length": lambda hparams: hparams["head_dim"],
     "rope.section_order": "tyxz",
 }
@@ -54,18 +52,20 @@ _ROPE_KEYS_OF_OTHER_MODELS = (
 
 
 def refuse_unsupported_keys(hparams: Hparams) -> None:
-    architecture, asked = architecture_of(hparams.header), set(hparams.asked)
-    if "expert_count" not in asked and (experts := hparams.arch_key("expert_count", int, 0)):
+    architecture = architecture_of(hparams.header)
+    keys_read = set(hparams.keys_read)
+    if "expert_count" not in keys_read and (experts := hparams.arch_key("expert_count", int, 0)):
         kind = f"a mixture-of-experts {architecture.name!r}, with {experts} experts"
         hparams.refuse(
             "expert_count", f"makes it {kind}, whose tensors it lacks or qpack cannot use"
         )
-    if "expert_group_count" not in asked and hparams.arch_key("expert_group_count", int, 0) > 1:
+    if "expert_group_count" not in keys_read and hparams.arch_key("expert_group_count", int, 0) > 1:
         hparams.refuse("expert_group_count", "puts the experts in groups, which this model cannot")
     rope = hparams.settings.get("rope_parameters", {})
     is_yarn = rope.get("rope_type") == "yarn"
-    if is_yarn and LOG_MULTIPLIER.name not in asked and LOG_MULTIPLIER(hparams):
+    if is_yarn and LOG_MULTIPLIER.name not in keys_read and LOG_MULTIPLIER(hparams):
         hparams.refuse(LOG_MULTIPLIER.name, "is set, and this model has no use for it")
+    # Reading it checks its value, and makes it a known RoPE key.
     SCALE(hparams)
     fixed = dict(_FIXED)
     if "sliding_attention" in hparams.settings.get("layer_types", ()):
@@ -78,11 +78,10 @@ def refuse_unsupported_keys(hparams: Hparams) -> None:
 
 def warn_of_ignored_keys(hparams: Hparams) -> None:
     header = hparams.header
-    for doubt in doubts(hparams):
-        warn(f"{header.path}: {doubt}")
-    for key, idle in _IGNORED.items():
-        value = header.metadata.get(name := header.arch_key_name(key), idle)
-        if key not in hparams.asked and value not in (0, idle):
+    warn_of_missing_mtp_layer(hparams)
+    for key, neutral in _IGNORED.items():
+        name = header.arch_key_name(key)
+        if key not in hparams.keys_read and header.metadata.get(name, neutral) not in (0, neutral):
             warn(
                 f"{header.path}: {name!r} is ignored, as it is by llama.cpp, so the answers may "
                 "differ from the original model's"
@@ -96,6 +95,6 @@ def refuse_unread_rope_keys(hparams: Hparams) -> None:
     prefix = hparams.header.arch_key_name("")
     for name in hparams.header.metadata:
         key = name.removeprefix(prefix)
-        is_known = key in hparams.asked or key in _ROPE_KEYS_OF_OTHER_MODELS
+        is_known = key in hparams.keys_read or key in _ROPE_KEYS_OF_OTHER_MODELS
         if name.startswith(f"{prefix}rope.") and not is_known:
             hparams.refuse(key, "is a RoPE setting that qpack does not know, and so cannot follow")

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
-import transformers
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -12,9 +12,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
 from vllm.model_executor.models.transformers import TransformersMoEForCausalLM
-from vllm.utils.torch_utils import set_default_torch_dtype
 
-from qpack.loaders.hf.rotary import LongRope, rebuild_rotary
+from qpack.loaders.engine.rope import Rope
+from qpack.loaders.hf.rotary import LongRope, read_ropes, rebuild_rotary
 from qpack.loaders.models.header import Header
 
 
@@ -26,8 +26,9 @@ class TransformersMoE(TransformersMoEForCausalLM):
         for path, module in model.named_modules():
             # vLLM replaces only experts whose parameters are all 3D. qpack's add their own biases.
             if path.endswith(".experts"):
-                for name in [name for name, one in module.named_parameters() if one.ndim == 2]:
-                    delattr(module, name)
+                for name, parameter in list(module.named_parameters()):
+                    if parameter.ndim == 2:
+                        delattr(module, name)
             # transformers gives the norms in latent attention a fixed epsilon.
             if hasattr(module, "variance_epsilon"):
                 module.variance_epsilon = self.config.rms_norm_eps
@@ -65,12 +66,11 @@ def _quantize_vocabulary(model: Any, quant_config: Any) -> None:
 
 
 def set_rope(model: Any, header: Header, model_config: Any, device: torch.device) -> None:
-    """Give the model qpack.hf's RoPE frequencies, which follow more of a file than a config can."""
-    # vLLM set the default dtype to the activations', which would round the frequencies.
-    with set_default_torch_dtype(torch.float32):
-        if not model_config.using_transformers_backend():
-            return _fill_rope_tables(model, header, model_config, device)
-        rebuild_rotary(model.model, header, device)
+    """Give the model the engine's RoPE, which follows more of a file than a config can."""
+    if not model_config.using_transformers_backend():
+        _fill_rope_tables(model, header, model_config, device)
+        return
+    rebuild_rotary(model.model, header, device)
     if isinstance(model.model.rotary_emb, LongRope):
         model.model.rotary_emb.context = model_config.max_model_len
 
@@ -79,14 +79,12 @@ def _fill_rope_tables(model: Any, header: Header, model_config: Any, device: tor
     users = [module for module in model.modules() if hasattr(module, "rotary_emb")]
     if not users:
         return
-    with torch.device("meta"):
-        body = transformers.AutoModel.from_config(copy.deepcopy(model_config.hf_config))  # type: ignore[no-untyped-call]
-    rebuild_rotary(body, header, "cpu")
+    (rope,) = read_ropes(header, model_config.hf_config).values()
     # vLLM shares one module among all models in the process that have the same settings.
     rotary = copy.deepcopy(users[0].rotary_emb)
-    positions = torch.arange(max(len(rotary.cos_sin_cache), model_config.max_model_len))
-    angles = positions[:, None] * body.rotary_emb.inv_freq
-    table = torch.cat([angles.cos(), angles.sin()], -1) * body.rotary_emb.attention_scaling
-    rotary.cos_sin_cache = table.to(device, rotary.cos_sin_cache.dtype)
+    positions = np.arange(max(len(rotary.cos_sin_cache), model_config.max_model_len))
+    table = np.empty((len(positions), rope.dimensions), np.float32)
+    Rope(rope, model_config.max_model_len).write_angles(positions, table)
+    rotary.cos_sin_cache = torch.from_numpy(table).to(device, rotary.cos_sin_cache.dtype)
     for module in users:
         module.rotary_emb = rotary

@@ -9,12 +9,13 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from qpack.format_spec.base.limits import MIB
+from qpack.loaders.core.multiplier import float_name
 from qpack.loaders.engine.forecast import CONTEXT_BYTES, RESERVE_BYTES, USUAL_CONTEXT
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.engines import EXACT_TOKENS
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.read_hparams import read_hparams
-from qpack.loaders.vllm.server_sizes import ServerSizes
+from .server_sizes import ServerSizes
 
 _logger = init_logger("vllm.qpack")
 # An allowance that no GPU has confirmed: for vLLM's CUDA graphs and attention workspace, and for
@@ -26,14 +27,17 @@ _FEWEST_SEQUENCES = EXACT_TOKENS
 
 def limit_sequences(args: Any, header: Header) -> None:
     """Lower vLLM's default `max_num_seqs` if its memory would push weights off the GPU."""
-    tensor_ranks, stages = args.tensor_parallel_size, args.pipeline_parallel_size
+    tensor_ranks = args.tensor_parallel_size
+    stages = args.pipeline_parallel_size
     usage = UsageContext["OPENAI_API_SERVER" if isinstance(args, AsyncEngineArgs) else "LLM_CLASS"]
     tokens, usual = (by_usage[usage] for by_usage in args.get_batch_defaults(tensor_ranks * stages))
-    sizes, share = ServerSizes(read_hparams(header)), 1 / (tensor_ranks * stages)
+    sizes = ServerSizes(read_hparams(header))
+    share = 1 / (tensor_ranks * stages)
     weights = sum(tensor.nbytes for tensor in header.tensors.values()) * share
     total = current_platform.get_device_total_memory() * (args.gpu_memory_utilization or 1)
     room = total - CONTEXT_BYTES - _RESERVE_BYTES - weights
-    tokens, sequences = args.max_num_batched_tokens or tokens, usual
+    tokens = args.max_num_batched_tokens or tokens
+    sequences = usual
 
     def needed(sequences: int) -> float:
         cache = sizes.cache_bytes(_context(args.max_model_len), tokens, sequences) * share
@@ -60,7 +64,7 @@ def room_for_quantized(header: Header, model: Any, config: Any, limit: int | Non
     torch.cuda.empty_cache()
     with gpu.active():
         free = gpu.free_bytes()
-    sizes = ServerSizes(read_hparams(header), config.model_config.dtype.itemsize)
+    sizes = ServerSizes(read_hparams(header), float_name(config.model_config.dtype))
     batch = config.scheduler_config.max_num_batched_tokens, config.scheduler_config.max_num_seqs
     if not (cache := config.cache_config.kv_cache_memory_bytes):
         context = _context(config.model_config.original_max_model_len)
@@ -76,7 +80,8 @@ def _context(max_model_len: int | None) -> int:
 
 def _share_of_cache(config: Any) -> float:
     """The part of the KV cache that this rank holds. Ranks that share a head each have a copy."""
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     layers = model.get_num_layers(parallel) / model.get_total_num_hidden_layers()
     heads = (
         1 if model.use_mla else model.get_num_kv_heads(parallel) / model.get_total_num_kv_heads()

@@ -3,7 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from qpack.loaders.core.dtypes import ITEM_BYTES
+from qpack.loaders.engine.forecast import unpadded_token_bytes
 from qpack.loaders.models.architectures.hparams import Hparams
+from qpack.loaders.models.describe import describe_mixer
+from qpack.loaders.models.model_config import AttentionConfig, LatentAttentionConfig
+from qpack.loaders.operators.batch import STATE_ITEM_BYTES, KvLayer
 
 # Sampling sorts the logits, and keeps several copies of them.
 _BYTES_FOR_A_LOGIT = 48
@@ -11,10 +16,10 @@ _BYTES_FOR_A_LOGIT = 48
 
 @dataclass(frozen=True)
 class ServerSizes:
-    """`item` is the bytes of a number in the activations and the KV cache."""
+    """`dtype` is that of the activations and of the KV cache."""
 
     hparams: Hparams
-    item: int = 2
+    dtype: str = "float16"
 
     def cache_bytes(self, context: int, tokens: int, sequences: int) -> int:
         """The least KV cache that vLLM starts with, for steps of `tokens` from `sequences`.
@@ -22,59 +27,71 @@ class ServerSizes:
         It holds one whole context. With recurrent layers it must also have a block for each
         sequence, and a block holds the states of as many layers as the rarest kind has.
         """
-        layers = self._layers
-        whole = sum(self._cache_of(layer, context, tokens) for layer in layers)
-        states = [self._cache_of(layer, 0, tokens) for layer in layers]
-        rarest = min(Counter(map(_kind, layers)).values())
-        return max(whole, sequences * rarest * max(states))
+        layers = self.hparams.all_layers()
+        states = [self._state_bytes(layer) for layer in layers]
+        kv_bytes = sum(self._kv_bytes(layer, context, tokens) for layer in layers)
+        rarest = min(Counter(layer.layer_type for layer in layers).values())
+        return max(kv_bytes + sum(states), sequences * rarest * max(states))
 
     def step_bytes(self, tokens: int, sequences: int) -> int:
         """The activations of such a step. vLLM's attention keeps no scores in memory."""
-        return self._chunk_bytes(tokens) + sequences * self._logit_bytes
+        hparams = self.hparams
+        layer_embeddings = hparams.settings.get("hidden_size_per_layer_input", 0)
+        hidden = 6 * hparams["hidden_size"] + 3 * layer_embeddings * len(hparams.layers)
+        temporaries = max(
+            max(self._mixer_bytes(layer), self._mlp_bytes(layer)) for layer in hparams.all_layers()
+        )
+        logit_bytes = hparams["vocab_size"] * _BYTES_FOR_A_LOGIT
+        return int(tokens * (hidden * self._item_bytes + temporaries) + sequences * logit_bytes)
 
     @property
-    def _logit_bytes(self) -> int:
-        return int(self.hparams["vocab_size"] * _BYTES_FOR_A_LOGIT)
+    def _item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
 
-    def _chunk_bytes(self, tokens: int) -> int:
-        per_layer_input = self.hparams.settings.get("hidden_size_per_layer_input", 0)
-        hidden = 6 * self.hparams["hidden_size"] + 3 * per_layer_input * len(self.hparams.layers)
-        stage = max(self._largest_stage(layer, tokens) for layer in self._layers)
-        return int(tokens * hidden * self.item + stage)
+    def _kv_layer(self, layer: Hparams) -> KvLayer | None:
+        """What vLLM caches for a layer. Of latent attention it always keeps only the latent."""
+        mixer = describe_mixer(layer)
+        if isinstance(mixer, LatentAttentionConfig):
+            key_size = mixer.latent_size + mixer.rope.dimensions
+            return KvLayer(1, key_size, mixer.latent_size, self.dtype, values_are_keys=True)
+        if isinstance(mixer, AttentionConfig) and mixer.shares_cache_of is None:
+            size = mixer.head_size
+            return KvLayer(mixer.kv_heads, size, size, self.dtype, window=mixer.window)
+        return None
 
-    @property
-    def _layers(self) -> list[Hparams]:
-        return [self.hparams.at(index) for index in self.hparams.layers]
+    def _kv_bytes(self, layer: Hparams, context: int, step_tokens: int) -> int:
+        cache = self._kv_layer(layer)
+        if cache is None:
+            return 0
+        if cache.window is not None:
+            context = min(context, cache.window + step_tokens)
+        return context * unpadded_token_bytes(cache)
 
-    def _cache_of(self, layer: Hparams, context: int, chunk: int) -> int:
-        match _kind(layer):
-            case "sliding_attention":
-                context = min(context, layer["sliding_window"] + chunk)
-            case "linear_attention":
-                window = layer["linear_qkv"] * layer["linear_conv_kernel_dim"]
-                return int(4 * layer["linear_v"] * layer["state"] + self.item * window)
-            case "conv":
-                return int(self.item * layer["width"] * layer["conv_L_cache"])
-        return int(self.item * layer["cached"] * context)
+    def _state_bytes(self, layer: Hparams) -> int:
+        """Unlike qpack's engine, vLLM keeps a convolution's state in the activations' dtype."""
+        if layer.layer_type == "linear_attention":
+            conv_bytes = self._item_bytes * layer["linear_qkv"] * layer["linear_conv_kernel_dim"]
+            return int(STATE_ITEM_BYTES * layer["linear_v"] * layer["state"] + conv_bytes)
+        if layer.layer_type == "conv":
+            return int(self._item_bytes * layer["width"] * layer["conv_L_cache"])
+        return 0
 
-    def _largest_stage(self, layer: Hparams, tokens: int) -> int:
-        """The temporaries of a layer's attention or of its MLP, whichever are larger."""
-        settings, heads = layer.settings, layer["num_attention_heads"]
-        chosen = settings.get("num_experts_per_tok") or settings.get("top_k_experts") or 0
-        inner = max(layer["inner"], settings.get("shared_expert_intermediate_size", 0))
-        mlp = 4 * inner + (chosen and chosen * (layer["expert_inner"] + layer["width"]))
-        if _kind(layer) == "linear_attention":
+    def _mixer_bytes(self, layer: Hparams) -> int:
+        """The temporaries of a layer's attention, for one token."""
+        if layer.layer_type == "linear_attention":
             # transformers computes the delta rule in float32, with some sixteen copies.
-            mixer = tokens * (3 * self.item * layer["linear_qkv"] + 64 * layer["linear_v"])
-        else:
-            # With latent attention, each head's query is as wide as the cached key.
-            head = layer["cached"] if "kv_lora_rank" in settings else layer["head"]
-            mixer = tokens * self.item * (5 * heads * head + 2 * layer["cached"])
-        return int(max(mixer, tokens * self.item * mlp))
+            return int(3 * self._item_bytes * layer["linear_qkv"] + 64 * layer["linear_v"])
+        # With latent attention, each head's query is as wide as the cached key.
+        cache = self._kv_layer(layer)
+        head_size = layer["head"] if cache is None else cache.key_size
+        query_bytes = self._item_bytes * layer["num_attention_heads"] * head_size
+        return int(5 * query_bytes + 2 * self._kv_bytes(layer, context=1, step_tokens=1))
 
-
-def _kind(layer: Hparams) -> str:
-    """A layer's type, as transformers' cache takes it."""
-    if "layer_types" in layer.settings:
-        return layer.layer_type
-    return "sliding_attention" if layer.settings.get("sliding_window") else "full_attention"
+    def _mlp_bytes(self, layer: Hparams) -> int:
+        """The temporaries of a layer's MLP and experts, for one token."""
+        settings = layer.settings
+        width = max(layer["inner"], settings.get("shared_expert_intermediate_size", 0))
+        numbers = 4 * width
+        if chosen := settings.get("num_experts_per_tok") or settings.get("top_k_experts"):
+            numbers += chosen * (layer["expert_inner"] + layer["width"])
+        return int(self._item_bytes * numbers)

@@ -243,8 +243,8 @@ def test_the_cpus_forecast_counts_ram(tmp_path):
     path = write_outline(tmp_path, QWEN3_30B)
     arguments = (path, "--arch", "cpu", "--context", 8192)
     _, found = check(*arguments, "--json")
-    # Keys and values in float32, for 48 layers of 4 heads of 128.
-    assert found["cache_bytes"] == 8192 * 2 * 4 * 48 * 4 * 128
+    # Keys and values in float16, for 48 layers of 4 heads of 128.
+    assert found["cache_bytes"] == 8192 * 2 * 2 * 48 * 4 * 128
     parts = ("weight_bytes", "cache_bytes", "working_bytes", "process_bytes")
     assert found["total_bytes"] == sum(found[part] for part in parts)
     status, exactly = check(*arguments, "--memory", found["total_bytes"], "--json")
@@ -259,7 +259,7 @@ def test_the_cpus_forecast_counts_ram(tmp_path):
 @pytest.mark.parametrize("context", [3, 1024])
 def test_it_sizes_the_largest_cache_that_a_sequence_has(name, context):
     path = tiny_file(name)
-    engine = open_engine(path, context)
+    engine = open_engine(path, context, activations="int8")
     sequence, sizes = engine.new_sequence(), []
     engine.logits([Feed(sequence, [1] * context)], lambda *_: sizes.append(sequence.nbytes))
     said = check(path, "--arch", "cpu", "--context", context, "--json")[1]["cache_bytes"]

@@ -1,10 +1,10 @@
 """DeepSeek-V3, with latent attention (MLA), and GLM-4-MoE, which has the same MoE router."""
 
-from typing import Any
+from collections.abc import Callable
 
 from .hparams import Count, Getter, Hparams, Key, NotNegative, Size, any_layer_has, has, lacks
 from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
-from .rope import LOG_MULTIPLIER, SCALE, Rope, check_sections
+from .rope import LOG_MULTIPLIER, SCALE, Rope, RopeParameters, check_sections
 from .settings import DENSE, EXPERT_WIDTH, routing
 from .tensor_specs import (
     ATTENTION,
@@ -22,29 +22,43 @@ from .tensor_specs import (
     only,
 )
 
+# GLM-4.7-Flash's vocabulary and layers, without and with its MTP layer.
 _GLM_FLASH = ((154880, 47), (154880, 48))
+# The router's scoring functions, by the value of `expert_gating_func`. 0 leaves it unstated.
+_SCORINGS = {1: "softmax", 2: "sigmoid"}
 
 
-def _scoring(default: Getter) -> Getter:
+def _deepseek_scoring(hparams: Hparams) -> str:
+    """Early GLM-4.7-Flash files state none, and llama.cpp recognizes them by their sizes."""
+    is_glm_flash = (hparams["vocab_size"], len(hparams.layers)) in _GLM_FLASH
+    return "sigmoid" if is_glm_flash else "softmax"
+
+
+def _scoring(default: Callable[[Hparams], str]) -> Getter:
     def scoring(hparams: Hparams) -> str:
-        number = hparams.arch_key(key := "expert_gating_func", Count, 0)
-        if number > 2:
+        key = "expert_gating_func"
+        number = hparams.arch_key(key, Count, 0)
+        if number == 0:
+            return default(hparams)
+        if number not in _SCORINGS:
             hparams.refuse(key, f"is {number}, which is neither softmax nor sigmoid")
-        return str((default(hparams), "softmax", "sigmoid")[number])
+        return _SCORINGS[number]
 
     return scoring
 
 
 def _groups_used(hparams: Hparams) -> int:
     """transformers' `topk_group`. Each group needs two experts, as its score sums its top two."""
-    if (groups := hparams["n_group"]) == 1:
+    groups = hparams["n_group"]
+    if groups == 1:
         return 1
-    each, left_over = divmod(hparams["n_routed_experts"], groups)
-    if left_over or each < 2:
+    group_size, left_over = divmod(hparams["n_routed_experts"], groups)
+    if left_over or group_size < 2:
         hparams.refuse("expert_group_count", f"is {groups}, which makes no equal groups of experts")
-    used: int = hparams.arch_key(key := "expert_group_used_count", Size)
-    if used > groups or used * each < hparams["num_experts_per_tok"]:
-        hparams.refuse(key, f"is {used}, of {groups} groups of {each} experts")
+    key = "expert_group_used_count"
+    used: int = hparams.arch_key(key, Size)
+    if used > groups or used * group_size < hparams["num_experts_per_tok"]:
+        hparams.refuse(key, f"is {used}, of {groups} groups of {group_size} experts")
     return used
 
 
@@ -74,7 +88,7 @@ _SIZES: dict[str, Getter] = {
 _BLOCKS = (mlp_block(), mlp_block("mlp.shared_experts"))
 
 
-def _true_width(kind: str) -> Key:
+def _head_size(kind: str) -> Key:
     """The key or value head size: the `_mla` key, or in older files the usual one.
 
     Where the `_mla` keys exist, the usual ones give the latent's widths.
@@ -82,21 +96,22 @@ def _true_width(kind: str) -> Key:
     return Key(f"attention.{kind}_length_mla", Count, Key(f"attention.{kind}_length", Size))
 
 
-def _unturned(hparams: Hparams) -> int:
-    size: int = _true_width("key")(hparams) - hparams["qk_rope_head_dim"]
+def _size_without_rope(hparams: Hparams) -> int:
+    size: int = _head_size("key")(hparams) - hparams["qk_rope_head_dim"]
     if size < 1:
         hparams.refuse("rope.dimension_count", "leaves nothing of a head for the latent")
     return size
 
 
-def _rope_and_score_scale(hparams: Hparams) -> dict[str, Any]:
+def _rope_and_score_scale(hparams: Hparams) -> RopeParameters:
     """RoPE parameters. YaRN scales all scores, and without a log multiplier also RoPE's output."""
-    rope, multiplier = Rope(("yarn",))(hparams), round(10 * LOG_MULTIPLIER(hparams), 6)
+    rope = Rope(("yarn",))(hparams)
+    multiplier = round(10 * LOG_MULTIPLIER(hparams), 6)
     if rope["rope_type"] != "yarn":
         return rope
     if not multiplier:
-        return rope | {"mscale_all_dim": 1.0}
-    return rope | {"mscale": multiplier, "mscale_all_dim": multiplier}
+        return {**rope, "mscale_all_dim": 1.0}
+    return {**rope, "mscale": multiplier, "mscale_all_dim": multiplier}
 
 
 DEEPSEEK = Architecture(
@@ -109,19 +124,12 @@ DEEPSEEK = Architecture(
         "num_key_value_heads": lambda hparams: hparams["num_attention_heads"],
         "rope_parameters": _rope_and_score_scale,
         "qk_rope_head_dim": lambda hparams: hparams["head_dim"],
-        "qk_nope_head_dim": _unturned,
-        "v_head_dim": _true_width("value"),
+        "qk_nope_head_dim": _size_without_rope,
+        "v_head_dim": _head_size("value"),
         "q_lora_rank": Key("attention.q_lora_rank", Count, None),
         "kv_lora_rank": Key("attention.kv_lora_rank", Size),
         **_ROUTING,
-        # Early GLM-4.7-Flash files omit this key, and llama.cpp recognizes them by their sizes.
-        "scoring_func": _scoring(
-            lambda hparams: (
-                "sigmoid"
-                if (hparams["vocab_size"], len(hparams.layers)) in _GLM_FLASH
-                else "softmax"
-            )
-        ),
+        "scoring_func": _scoring(_deepseek_scoring),
     },
     layer=(
         FIRST_NORM,
@@ -135,7 +143,7 @@ DEEPSEEK = Architecture(
             norm("attn_q_a_norm", "self_attn.q_a_layernorm", "q_lora_rank"),
             matrix("attn_q_b", "self_attn.q_b_proj", "queries q_lora_rank"),
         ),
-        matrix("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", "cached width"),
+        matrix("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", "compressed width"),
         norm("attn_kv_a_norm", "self_attn.kv_a_layernorm", "latent"),
         *only(
             has("attn_kv_b.weight"), matrix("attn_kv_b", "self_attn.kv_b_proj", "expanded latent")
@@ -153,13 +161,11 @@ DEEPSEEK = Architecture(
         **_SIZES,
         "heads": lambda hparams: hparams["num_attention_heads"],
         "latent": lambda hparams: hparams["kv_lora_rank"],
-        "cached": lambda hparams: hparams["latent"] + hparams["qk_rope_head_dim"],
-        "queries": lambda hparams: (
-            hparams["heads"] * (hparams["qk_nope_head_dim"] + hparams["qk_rope_head_dim"])
-        ),
-        "expanded": lambda hparams: (
-            hparams["heads"] * (hparams["qk_nope_head_dim"] + hparams["v_head_dim"])
-        ),
+        "compressed": lambda hparams: hparams["latent"] + hparams["qk_rope_head_dim"],
+        "key_size": lambda hparams: hparams["qk_nope_head_dim"] + hparams["qk_rope_head_dim"],
+        "queries": lambda hparams: hparams["heads"] * hparams["key_size"],
+        "expanded_head": lambda hparams: hparams["qk_nope_head_dim"] + hparams["v_head_dim"],
+        "expanded": lambda hparams: hparams["heads"] * hparams["expanded_head"],
         "attended": lambda hparams: hparams["heads"] * hparams["v_head_dim"],
     },
     forward=Forward(interleaves_rope=True),
@@ -174,7 +180,7 @@ DEEPSEEK = Architecture(
 )
 
 
-def _rope_in_sections(hparams: Hparams) -> dict[str, Any]:
+def _rope_in_sections(hparams: Hparams) -> RopeParameters:
     check_sections(hparams, is_interleaved=False)
     return Rope(is_partial=True)(hparams)
 

@@ -1,12 +1,11 @@
 """Gemma 2 and 3: norms before and after both attention and the MLP, and sliding windows."""
 
 from dataclasses import replace
-from typing import Any
 
 from .hparams import Getter, Hparams, Key, Length, LengthOrZero, NotNegative, Positive
 from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
-from .rope import BASE, Base, Rope
-from .settings import DENSE, sliding_layers
+from .rope import BASE, Base, Rope, RopeParameters
+from .settings import DENSE, sliding_layers, width_per_head
 from .tensor_specs import (
     ATTENTION,
     EMBEDDING,
@@ -30,15 +29,17 @@ SLIDING_BASE = Key("rope.freq_base_swa", Base, 10000.0)
 
 def _query_scalar(layers_of_27b: int) -> Getter:
     """`query_pre_attn_scalar`, which GGUF omits: the head size, except in 27B (known by depth)."""
-    return lambda hparams: (
-        hparams["hidden_size"] // hparams["num_attention_heads"]
-        if len(hparams.layers) == layers_of_27b
-        else hparams["head_dim"]
-    )
+
+    def scalar(hparams: Hparams) -> int:
+        if len(hparams.layers) == layers_of_27b:
+            return width_per_head(hparams)
+        return int(hparams["head_dim"])
+
+    return scalar
 
 
-def _two_ropes(hparams: Hparams) -> dict[str, Any]:
-    sliding = {"rope_type": "default", "rope_theta": SLIDING_BASE(hparams)}
+def _two_ropes(hparams: Hparams) -> dict[str, RopeParameters]:
+    sliding: RopeParameters = {"rope_type": "default", "rope_theta": SLIDING_BASE(hparams)}
     return {"full_attention": Rope(("linear",))(hparams), "sliding_attention": sliding}
 
 

@@ -2,7 +2,7 @@
 
 from .hparams import Key, NotNegative, Size
 from .record import Architecture, Forward
-from .settings import SHAPE
+from .settings import SHAPE, width_per_head
 from .tensor_specs import OUTPUT_LAYER, SIZES, TensorSpec, TensorSpecs, biased, matrix
 
 
@@ -42,13 +42,9 @@ GPT2 = Architecture(
         "kv_heads": lambda hparams: hparams["num_attention_heads"],
         "inner": lambda hparams: hparams["n_inner"],
     },
-    forward=Forward(activation="gelu_tanh", gates_feed_forward=False),
+    forward=Forward(activation="gelu_tanh", has_gated_mlp=False),
     layers_path="transformer.h",
-    fixed={
-        "attention.key_length": lambda hparams: (
-            hparams["hidden_size"] // hparams["num_attention_heads"]
-        )
-    },
+    fixed={"attention.key_length": width_per_head},
     splits=False,
     on_vllm=False,
 )

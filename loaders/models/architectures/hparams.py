@@ -1,13 +1,14 @@
-"""`Hparams`, a view of a file's metadata, and getters: functions that compute a value from it."""
+"""`Hparams`, a model's hyperparameters, and getters: functions that compute one from the rest."""
 
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NoReturn, TypeAlias
+from types import EllipsisType, GenericAlias
+from typing import Annotated, Any, NoReturn, TypeAlias, overload
 
 from msgspec import Meta
 
-from qpack.loaders.models.header import Header
+from qpack.loaders.models.header import Header, Value
 
 # Small enough that no product of sizes overflows, before the tensors' shapes confirm them.
 Size = Annotated[int, Meta(ge=1, le=1 << 19)]
@@ -16,6 +17,9 @@ Length = Annotated[int, Meta(ge=1, lt=1 << 32)]
 LengthOrZero = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 NotNegative = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+
+# The arguments of a transformers configuration, whose names and types differ with the model.
+Settings: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,10 @@ class Hparams:
     """
 
     header: Header
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
     layer: int | None = None
-    asked: set[str] = field(default_factory=set)
+    # The keys that getters have read. A key that would change the logits must be among them.
+    keys_read: set[str] = field(default_factory=set)
     sizes: Mapping[str, "Getter"] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
@@ -41,11 +46,16 @@ class Hparams:
 
     @property
     def layer_type(self) -> str:
+        if "layer_types" not in self.settings:
+            return "full_attention"
         kind: str = self["layer_types"][self.layer]
         return kind
 
     def at(self, layer: int) -> "Hparams":
-        return Hparams(self.header, self.settings, layer, self.asked, self.sizes)
+        return Hparams(self.header, self.settings, layer, self.keys_read, self.sizes)
+
+    def all_layers(self) -> list["Hparams"]:
+        return [self.at(layer) for layer in self.layers]
 
     def full_name(self, tensor: str) -> str:
         return tensor if self.layer is None else f"blk.{self.layer}.{tensor}"
@@ -56,22 +66,31 @@ class Hparams:
     def is_list(self, key: str) -> bool:
         return isinstance(self.header.metadata.get(self.header.arch_key_name(key)), list)
 
-    def arch_key(self, key: str, kind: Any, default: Any = ...) -> Any:
-        """Read an architecture-prefixed key. If it lists a value per layer, all must be equal."""
-        self.asked.add(key)
-        if self.is_list(key) and "num_hidden_layers" in self.settings:
-            return self.the_same(key, self.each_layer(key, kind))
-        return self.header.arch_key(key, kind, default)
+    @overload
+    def arch_key(
+        self, key: str, kind: type[Value], default: Value | EllipsisType = ...
+    ) -> Value: ...
+    @overload
+    def arch_key(self, key: str, kind: object, default: object = ...) -> Any: ...
 
-    def each_layer(self, key: str, kind: Any, default: Any = ...) -> list[Any]:
+    def arch_key(self, key: str, kind: object, default: object = ...) -> Any:
+        """Like `Header.get`. If the key lists a value for each layer, all must be equal."""
+        self.keys_read.add(key)
+        if self.is_list(key) and "num_hidden_layers" in self.settings:
+            return self.common_value(key, self.per_layer(key, kind))
+        return self.header.get(self.header.arch_key_name(key), kind, default)
+
+    def per_layer(self, key: str, kind: object, default: object = ...) -> list[Any]:
+        """Each layer's value of a key that holds either a list or one value for all."""
         if not self.is_list(key):
             return [self.arch_key(key, kind, default)] * len(self.layers)
-        values: list[Any] = self.header.arch_key(key, list[kind])
+        name = self.header.arch_key_name(key)
+        values: list[Any] = self.header.get(name, GenericAlias(list, kind))
         if len(values) < len(self.layers):
             self.refuse(key, f"is wrong: it has {len(values)} values for {len(self.layers)} layers")
         return values[: len(self.layers)]
 
-    def the_same(self, key: str, values: list[Any]) -> Any:
+    def common_value(self, key: str, values: list[int]) -> int:
         if len(set(values)) > 1:
             self.refuse(key, f"is wrong: it differs among like layers, as {sorted(set(values))}")
         return values[0]
@@ -83,7 +102,7 @@ class Hparams:
 Getter: TypeAlias = Callable[[Hparams], Any]
 
 
-def apply(getter: Any, hparams: Hparams) -> Any:
+def apply(getter: object, hparams: Hparams) -> object:
     """Evaluate a getter. A constant in its place is returned as it is."""
     return getter(hparams) if callable(getter) else getter
 
@@ -93,8 +112,8 @@ class Key:
     """A getter that reads one GGUF key. A `default`, if given, replaces a missing value or 0."""
 
     name: str
-    kind: Any
-    default: Any = ...
+    kind: object
+    default: object = ...
 
     def __call__(self, hparams: Hparams) -> Any:
         if self.default is ...:
@@ -111,7 +130,10 @@ def lacks(tensor: str) -> Getter:
 
 
 def any_layer_has(*tensors: str) -> Getter:
-    return lambda hparams: any(hparams.at(i).has(name) for i in hparams.layers for name in tensors)
+    def is_found(hparams: Hparams) -> bool:
+        return any(layer.has(tensor) for layer in hparams.all_layers() for tensor in tensors)
+
+    return is_found
 
 
 def layer_is(kind: str) -> Getter:

@@ -11,7 +11,16 @@ _KV_HEADS = "attention.head_count_kv"
 
 
 def _kv_heads_per_layer(hparams: Hparams) -> list[int]:
-    return hparams.each_layer(_KV_HEADS, Count, hparams["num_attention_heads"])
+    return hparams.per_layer(_KV_HEADS, Count, hparams["num_attention_heads"])
+
+
+def _kv_heads(hparams: Hparams) -> int:
+    of_attention = [heads for heads in _kv_heads_per_layer(hparams) if heads]
+    return hparams.common_value(_KV_HEADS, of_attention or [1])
+
+
+def _layer_types(hparams: Hparams) -> list[str]:
+    return ["full_attention" if heads else "conv" for heads in _kv_heads_per_layer(hparams)]
 
 
 LFM2 = Architecture(
@@ -20,12 +29,8 @@ LFM2 = Architecture(
     "LFM2",
     settings={
         **DENSE,
-        "num_key_value_heads": lambda hparams: hparams.the_same(
-            _KV_HEADS, [heads for heads in _kv_heads_per_layer(hparams) if heads] or [1]
-        ),
-        "layer_types": lambda hparams: [
-            "full_attention" if n else "conv" for n in _kv_heads_per_layer(hparams)
-        ],
+        "num_key_value_heads": _kv_heads,
+        "layer_types": _layer_types,
         "norm_eps": lambda hparams: hparams["rms_norm_eps"],
         "conv_L_cache": Key("shortconv.l_cache", Size),
         "block_auto_adjust_ff_dim": False,
@@ -51,11 +56,7 @@ LFM2 = Architecture(
         matrix("ffn_down", "feed_forward.w2", "width inner"),
     ),
     top=(EMBEDDING, norm("token_embd_norm", "model.embedding_norm"), *OUTPUT_LAYER),
-    sizes={
-        **SIZES,
-        "three_widths": lambda hparams: 3 * hparams["width"],
-        "cached": lambda hparams: 0 if hparams.layer_type == "conv" else 2 * hparams["keys"],
-    },
+    sizes={**SIZES, "three_widths": lambda hparams: 3 * hparams["width"]},
     fixed={"attention.sliding_window": 0},
     blocks=(
         replace(ATTENTION_BLOCK, output="out_proj"),

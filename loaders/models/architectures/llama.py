@@ -1,11 +1,10 @@
 """Llama and its close variants: Mixtral, Ministral 3 and SmolLM3."""
 
 from dataclasses import replace
-from typing import Any
 
 from .hparams import Hparams, any_layer_has
 from .record import ATTENTION_BLOCK, Architecture, Forward, mlp_block
-from .rope import LOG_MULTIPLIER, ORIGINAL_CONTEXT, Rope
+from .rope import LOG_MULTIPLIER, ORIGINAL_CONTEXT, Rope, RopeParameters
 from .settings import DENSE, routing
 from .tensor_specs import ATTENTION, SECOND_NORM, mlp, moe
 
@@ -30,12 +29,13 @@ MIXTRAL = replace(
 )
 
 
-def _rope_with_temperature(hparams: Hparams) -> dict[str, Any]:
+def _rope_with_temperature(hparams: Hparams) -> RopeParameters:
     """RoPE parameters with Llama 4's scaling of queries, which grows past the original context."""
     rope = Rope()(hparams)
     if (multiplier := LOG_MULTIPLIER(hparams)) and rope["rope_type"] == "yarn":
         rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
-    return rope | {
+    return {
+        **rope,
         "original_max_position_embeddings": ORIGINAL_CONTEXT(hparams),
         "llama_4_scaling_beta": hparams.arch_key("attention.temperature_scale", float, 0.0),
     }
@@ -51,9 +51,12 @@ MINISTRAL = replace(
 
 
 def _layers_with_rope(hparams: Hparams) -> list[int]:
-    if hparams.is_list(key := "attention.rope_pattern"):
-        return [int(bool(turns)) for turns in hparams.each_layer(key, bool | int)]
-    return [int(layer % 4 != 3) for layer in hparams.layers]
+    key = "attention.rope_pattern"
+    if hparams.is_list(key):
+        pattern = hparams.per_layer(key, bool | int)
+    else:
+        pattern = [layer % 4 != 3 for layer in hparams.layers]
+    return [1 if uses_rope else 0 for uses_rope in pattern]
 
 
 SMOLLM3 = replace(

@@ -1,12 +1,11 @@
 """Phi-3: already fused projections, and LongRoPE with short and long factors."""
 
 from dataclasses import replace
-from typing import Any
 
 from .hparams import Hparams
 from .record import Architecture, Block
-from .rope import ORIGINAL_CONTEXT, SCALE, Rope
-from .settings import DENSE
+from .rope import ORIGINAL_CONTEXT, SCALE, Rope, RopeParameters
+from .settings import DENSE, width_per_head
 from .tensor_specs import (
     EMBEDDING,
     FINAL_NORM,
@@ -21,23 +20,34 @@ from .tensor_specs import (
     qkv,
 )
 
-_FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
+_SHORT_FACTORS = replace(ROPE_FACTORS, tensor="rope_factors_short.weight")
+_LONG_FACTORS = replace(ROPE_FACTORS, tensor="rope_factors_long.weight")
 
 
 def _has_factors(hparams: Hparams) -> bool:
-    return any(map(hparams.has, _FACTORS.values()))
+    return hparams.has(_SHORT_FACTORS.tensor) or hparams.has(_LONG_FACTORS.tensor)
 
 
-def _long_rope(hparams: Hparams) -> dict[str, Any]:
+def _short_context(hparams: Hparams) -> int:
+    """Past this length, transformers' `generate` recomputes the KV cache with the long factors."""
+    if _has_factors(hparams):
+        return int(ORIGINAL_CONTEXT(hparams))
+    return int(hparams["max_position_embeddings"])
+
+
+def _long_rope(hparams: Hparams) -> RopeParameters:
     rope = Rope(("longrope",), is_partial=True)(hparams)
     if not _has_factors(hparams):
         return rope
-    return rope | {
+    factors = hparams.header.rope_factors
+    return {
+        **rope,
         "rope_type": "longrope",
         "factor": max(1.0, hparams["max_position_embeddings"] / ORIGINAL_CONTEXT(hparams)),
         "original_max_position_embeddings": ORIGINAL_CONTEXT(hparams),
         "attention_factor": SCALE(hparams),
-        **{name: hparams.header.rope_factors.get(tensor) for name, tensor in _FACTORS.items()},
+        "short_factor": factors.get(_SHORT_FACTORS.tensor, []),
+        "long_factor": factors.get(_LONG_FACTORS.tensor, []),
     }
 
 
@@ -48,12 +58,7 @@ PHI3 = Architecture(
     settings={
         **DENSE,
         "rope_parameters": _long_rope,
-        # Past this length, `generate` recomputes the KV cache with the long factors.
-        "original_max_position_embeddings": lambda hparams: (
-            ORIGINAL_CONTEXT(hparams)
-            if _has_factors(hparams)
-            else hparams["max_position_embeddings"]
-        ),
+        "original_max_position_embeddings": _short_context,
     },
     layer=(
         FIRST_NORM,
@@ -67,14 +72,10 @@ PHI3 = Architecture(
         EMBEDDING,
         FINAL_NORM,
         *OUTPUT_LAYER,
-        *only(_has_factors, *(replace(ROPE_FACTORS, tensor=name) for name in _FACTORS.values())),
+        *only(_has_factors, _SHORT_FACTORS, _LONG_FACTORS),
     ),
     sizes={**SIZES, "gate_up": lambda hparams: 2 * hparams["inner"]},
-    fixed={
-        "attention.key_length": lambda hparams: (
-            hparams["hidden_size"] // hparams["num_attention_heads"]
-        )
-    },
+    fixed={"attention.key_length": width_per_head},
     blocks=(
         Block("self_attn", ("qkv_proj",), "qkv_proj", "o_proj", "heads"),
         Block("mlp", ("gate_up_proj",), "gate_up_proj", "down_proj", "width", "silu"),

@@ -16,6 +16,7 @@ SHARED_WIDTH = {
 MOE_AND_SHARED = (
     *moe(),
     *mlp("mlp.shared_expert", "_shexp", "shared_expert_intermediate_size"),
+    # This gate is one number for each token, which scales the shared expert's output.
     TensorSpec("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", "width"),
 )
 

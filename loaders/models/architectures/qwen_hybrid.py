@@ -1,12 +1,11 @@
 """Qwen3.5 and Qwen3-Next, most of whose layers have a Gated DeltaNet in place of attention."""
 
 from dataclasses import replace
-from typing import Any
 
 from .hparams import Getter, Hparams, Key, Size, has, lacks, layer_is
 from .qwen import MOE_AND_SHARED, ROUTING, SHARED_WIDTH
 from .record import ATTENTION_BLOCK, Architecture, Block, Forward, Reorder, VllmClass, mlp_block
-from .rope import Rope, check_sections
+from .rope import Rope, RopeParameters, check_sections
 from .settings import DENSE, EXPERT_WIDTH
 from .tensor_specs import (
     FIRST_NORM,
@@ -29,22 +28,25 @@ _IS_LINEAR = layer_is("linear_attention")
 
 
 def _layer_types(hparams: Hparams) -> list[str]:
-    if hparams.header.arch_key_name(key := "attention.recurrent_layers") in hparams.header.metadata:
-        recurs = hparams.each_layer(key, bool | int)
+    key = "attention.recurrent_layers"
+    if hparams.header.arch_key_name(key) in hparams.header.metadata:
+        pattern = hparams.per_layer(key, bool | int)
     else:
         period = hparams.arch_key("full_attention_interval", Size, 4)
-        recurs = [(layer + 1) % period for layer in hparams.layers]
-    return ["linear_attention" if one else "full_attention" for one in recurs]
+        pattern = [(layer + 1) % period != 0 for layer in hparams.layers]
+    return ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in pattern]
 
 
 def _value_heads(hparams: Hparams) -> int:
-    heads: int = hparams.arch_key(key := "ssm.time_step_rank", Size)
-    if heads % (key_heads := hparams["linear_num_key_heads"]):
+    key = "ssm.time_step_rank"
+    heads: int = hparams.arch_key(key, Size)
+    key_heads = hparams["linear_num_key_heads"]
+    if heads % key_heads:
         hparams.refuse(key, f"is {heads}: so many value heads cannot share {key_heads} key heads")
     return heads
 
 
-def _rope_in_sections(hparams: Hparams) -> dict[str, Any]:
+def _rope_in_sections(hparams: Hparams) -> RopeParameters:
     check_sections(hparams, is_interleaved=True)
     return Rope(is_partial=True)(hparams)
 
@@ -63,7 +65,6 @@ _SIZES: dict[str, Getter] = {
     **SIZES,
     # `q_proj` also computes an output gate for each head, which doubles its rows.
     "queries": lambda hparams: 2 * hparams["attended"],
-    "cached": lambda hparams: 0 if _IS_LINEAR(hparams) else 2 * hparams["keys"],
     "state": lambda hparams: hparams["linear_key_head_dim"],
     "value_heads": lambda hparams: hparams["linear_num_value_heads"],
     "linear_qk": lambda hparams: 2 * hparams["linear_num_key_heads"] * hparams["state"],
@@ -98,21 +99,20 @@ def _is_merged(hparams: Hparams) -> bool:
     return hparams.has("attn_qkv_gate.weight") or hparams.has("ssm_beta_alpha.weight")
 
 
-# Newer files merge these in pairs (QKV with Z, B with A). All then fill the block's fused matrix.
-_QKV, _Z, _B, _A = _APART = (
-    _input("attn_qkv", "in_proj_qkv", "linear_qkv"),
-    _input("attn_gate", "in_proj_z", "linear_v"),
-    _input("ssm_beta", "in_proj_b", "value_heads"),
-    _input("ssm_alpha", "in_proj_a", "value_heads"),
-)
+_QKV = _input("attn_qkv", "in_proj_qkv", "linear_qkv")
+# Z is the delta net's output gate.
+_Z = _input("attn_gate", "in_proj_z", "linear_v")
+_BETA = _input("ssm_beta", "in_proj_b", "value_heads")
+_ALPHA = _input("ssm_alpha", "in_proj_a", "value_heads")
+# Newer files merge QKV with Z, and beta with alpha. All then fill the block's fused matrix.
 _MERGED = (
     optional(_input("attn_qkv_gate", "in_proj", "linear_qkvz")),
     *only(lacks("attn_qkv_gate.weight"), _QKV, _Z),
     optional(_input("ssm_beta_alpha", "in_proj", "linear_ba")),
-    *only(lacks("ssm_beta_alpha.weight"), _B, _A),
+    *only(lacks("ssm_beta_alpha.weight"), _BETA, _ALPHA),
 )
 _INPUTS = (
-    *only(lambda hparams: not _is_merged(hparams), *_APART),
+    *only(lambda hparams: not _is_merged(hparams), _QKV, _Z, _BETA, _ALPHA),
     *only(_is_merged, *(replace(spec, parameter="linear_attn.in_proj.weight") for spec in _MERGED)),
 )
 
@@ -124,12 +124,18 @@ def _round_robin(size: str | None = None, after: str | None = None) -> Getter:
     """
 
     def order(hparams: Hparams) -> list[int] | None:
-        keys, heads = hparams["linear_num_key_heads"], hparams["value_heads"]
-        if not _IS_LINEAR(hparams) or keys in (1, heads):
+        key_heads = hparams["linear_num_key_heads"]
+        value_heads = hparams["value_heads"]
+        if not _IS_LINEAR(hparams) or key_heads in (1, value_heads):
             return None
-        each, start = hparams[size] if size else 1, hparams[after] if after else 0
-        places = [head for key in range(keys) for head in range(key, heads, keys)]
-        return [*range(start), *(start + head * each + i for head in places for i in range(each))]
+        head_rows = hparams[size] if size else 1
+        start = hparams[after] if after else 0
+        rows = list(range(start))
+        for key_head in range(key_heads):
+            for value_head in range(key_head, value_heads, key_heads):
+                first = start + value_head * head_rows
+                rows += range(first, first + head_rows)
+        return rows
 
     return order
 
@@ -187,11 +193,22 @@ def _by_key_head(hparams: Hparams) -> list[int] | None:
     """Permutes `in_proj_qkvz`: transformers groups rows by key head, GGUF by q, k, v, z."""
     if not _IS_LINEAR(hparams) or hparams.has("ssm_in.weight"):
         return None
-    keys, state = hparams["linear_num_key_heads"], hparams["state"]
-    values = hparams["linear_v"] // keys
-    starts = (0, keys * state, hparams["linear_qk"], hparams["linear_qkv"])
-    parts = list(zip(starts, (state, state, values, values), strict=True))
-    return [at + key * size + i for key in range(keys) for at, size in parts for i in range(size)]
+    key_heads = hparams["linear_num_key_heads"]
+    key_rows = hparams["state"]
+    value_rows = hparams["linear_v"] // key_heads
+    # For each of q, k, v and z: its first row, and how many of its rows belong to one key head.
+    parts = [
+        (0, key_rows),
+        (key_heads * key_rows, key_rows),
+        (hparams["linear_qk"], value_rows),
+        (hparams["linear_qkv"], value_rows),
+    ]
+    rows: list[int] = []
+    for key_head in range(key_heads):
+        for start, count in parts:
+            first = start + key_head * count
+            rows += range(first, first + count)
+    return rows
 
 
 _NEXT_INPUTS = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from .hparams import Getter
 from .tensor_specs import SIZES, TOP, TensorSpec
@@ -22,8 +22,7 @@ class Block:
     fused: str
     output: str
     split: Literal["heads", "width"]
-    # In a gated MLP, the activation applied to the first projection before it multiplies the
-    # second.
+    # In a gated MLP, the activation of the gate projection, which multiplies the up projection.
     gate: str | None = None
 
 
@@ -48,7 +47,7 @@ class VllmClass:
     """
 
     renames: Mapping[str, str] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Forward:
     # Whether embeddings are multiplied by the square root of their width.
     scales_embedding: bool = False
     activation: Literal["silu", "gelu_tanh"] = "silu"
-    gates_feed_forward: bool = True
+    has_gated_mlp: bool = True
     # Whether a delta net's value heads take the key heads in turn, and not in groups.
     round_robin_value_heads: bool = False
 
@@ -81,7 +80,7 @@ class Architecture:
     model_class: str
     models: str
     # The transformers configuration: a getter or a constant for each setting, evaluated in order.
-    settings: Mapping[str, Any]
+    settings: Mapping[str, object]
     # The tensors of each layer, and those outside the layers. Shapes name settings and `sizes`.
     layer: tuple[TensorSpec, ...]
     top: tuple[TensorSpec, ...] = TOP
@@ -89,14 +88,14 @@ class Architecture:
     forward: Forward = field(default_factory=Forward)
     layers_path: str = "model.layers"
     # GGUF keys that change the logits, each with a getter or constant for its one supported value.
-    fixed: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Mapping[str, object] = field(default_factory=dict)
     # For a variant: the tensor whose presence selects it over other records of the same `name`.
     chosen_by: str | None = None
     # Projections whose rows llama.cpp's converter interleaved, for RoPE on adjacent pairs.
     interleaved: tuple[str, ...] = ()
     reorders: tuple[Reorder, ...] = ()
     blocks: tuple[Block, ...] = ()
-    # The experts' activation, as `qpack.torch.Experts` names it.
+    # The activation of each expert's gate projection, as `qpack.torch.Experts` names it.
     expert_gate: Literal["silu", "gelu_tanh", "swiglu_oai"] | None = None
     # Whether it needs soft-capped attention scores or attention sinks, which torch's SDPA lacks.
     eager_attention: bool = False

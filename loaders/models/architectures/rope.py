@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, TypedDict
 
 from msgspec import Meta
 
@@ -17,9 +17,34 @@ ORIGINAL_CONTEXT = Key(
     lambda hparams: hparams["max_position_embeddings"],
 )
 LOG_MULTIPLIER = Key("rope.scaling.yarn_log_multiplier", NotNegative, 0.0)
+# YaRN's defaults, in llama.cpp and transformers alike.
+BETA_FAST = 32.0
+BETA_SLOW = 1.0
 _YARN_KEYS = [
     f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate", "log_multiplier")
 ]
+
+
+class RopeParameters(TypedDict, total=False):
+    """One RoPE, as a transformers configuration states it."""
+
+    rope_type: str
+    rope_theta: float
+    partial_rotary_factor: float
+    factor: float
+    original_max_position_embeddings: int
+    # YaRN
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    mscale: float
+    mscale_all_dim: float
+    # LongRoPE
+    attention_factor: float
+    short_factor: list[float]
+    long_factor: list[float]
+    # Llama 4's scaling of queries
+    llama_4_scaling_beta: float
 
 
 @dataclass(frozen=True)
@@ -29,28 +54,29 @@ class Rope:
     scalings: tuple[str, ...] = ("linear", "yarn")
     is_partial: bool = False
 
-    def __call__(self, hparams: Hparams) -> dict[str, Any]:
+    def __call__(self, hparams: Hparams) -> RopeParameters:
         return {"rope_theta": BASE(hparams), **self._part(hparams), **self._scaling(hparams)}
 
-    def _part(self, hparams: Hparams) -> dict[str, float]:
-        head, key = hparams["head_dim"], "rope.dimension_count"
-        turned = hparams.arch_key(key, Size, head)
-        if turned > head or (turned < head and not self.is_partial):
-            hparams.refuse(key, f"is {turned}, not the size of a head, {head}")
-        if turned % 2:
-            hparams.header.refuse(f"its heads have an odd size, {turned}")
-        return {"partial_rotary_factor": fraction(turned, head)} if self.is_partial else {}
+    def _part(self, hparams: Hparams) -> RopeParameters:
+        head = hparams["head_dim"]
+        key = "rope.dimension_count"
+        rotated = hparams.arch_key(key, Size, head)
+        if rotated > head or (rotated < head and not self.is_partial):
+            hparams.refuse(key, f"is {rotated}, not the size of a head, {head}")
+        if rotated % 2:
+            hparams.header.refuse(f"its heads have an odd size, {rotated}")
+        return {"partial_rotary_factor": rotary_fraction(rotated, head)} if self.is_partial else {}
 
-    def _scaling(self, hparams: Hparams) -> dict[str, Any]:
+    def _scaling(self, hparams: Hparams) -> RopeParameters:
         """RoPE scaling. A factor without a type means linear, and a factor of 0 means none."""
         kind = hparams.arch_key("rope.scaling.type", str, "linear")
         factor = hparams.arch_key("rope.scale_linear", NotNegative, 0.0)
         factor = hparams.arch_key("rope.scaling.factor", NotNegative, factor)
-        is_idle = factor in (0, 1) and kind in ("linear", "yarn", *self.scalings)
-        # llama.cpp only prints the first. The others tune YaRN, and mean nothing without it.
-        hparams.asked.update(("rope.scaling.finetuned", ORIGINAL_CONTEXT.name))
-        if kind == "none" or is_idle:
-            hparams.asked.update(_YARN_KEYS)
+        has_no_effect = factor in (0, 1) and kind in ("linear", "yarn", *self.scalings)
+        # llama.cpp only prints `finetuned`. The other keys tune YaRN, and mean nothing without it.
+        hparams.keys_read.update(("rope.scaling.finetuned", ORIGINAL_CONTEXT.name))
+        if kind == "none" or has_no_effect:
+            hparams.keys_read.update(_YARN_KEYS)
             return {"rope_type": "default"}
         if kind not in self.scalings:
             followed = " or ".join(self.scalings)
@@ -67,16 +93,16 @@ class Rope:
             "rope_type": kind,
             "factor": factor,
             "original_max_position_embeddings": ORIGINAL_CONTEXT(hparams),
-            "beta_fast": hparams.arch_key("rope.scaling.yarn_beta_fast", Positive, 32.0),
-            "beta_slow": hparams.arch_key("rope.scaling.yarn_beta_slow", Positive, 1.0),
+            "beta_fast": hparams.arch_key("rope.scaling.yarn_beta_fast", Positive, BETA_FAST),
+            "beta_slow": hparams.arch_key("rope.scaling.yarn_beta_slow", Positive, BETA_SLOW),
             "truncate": hparams.arch_key("rope.scaling.yarn_truncate", bool, True),
         }
 
 
-def fraction(turned: int, head: int) -> float:
-    """A `partial_rotary_factor` that still gives `turned` when multiplied by `head` and floored."""
-    part = turned / head
-    return math.nextafter(part, 1) if part * head < turned else part
+def rotary_fraction(rotated: int, head: int) -> float:
+    """A `partial_rotary_factor` whose product with `head` is still `rotated` once floored."""
+    part = rotated / head
+    return math.nextafter(part, 1) if part * head < rotated else part
 
 
 def check_sections(hparams: Hparams, is_interleaved: bool) -> None:
@@ -84,12 +110,13 @@ def check_sections(hparams: Hparams, is_interleaved: bool) -> None:
 
     M-RoPE rotates each pair by one of four position ids, and for text the fourth is always 0.
     """
-    hparams.asked.add(key := "rope.dimension_sections")
-    sections = hparams.header.arch_key(
-        key, Annotated[list[Count], Meta(min_length=3, max_length=4)], []
-    )
-    if not (total := sum(sections)):
+    key = "rope.dimension_sections"
+    hparams.keys_read.add(key)
+    kind = Annotated[list[Count], Meta(min_length=3, max_length=4)]
+    sections = hparams.header.get(hparams.header.arch_key_name(key), kind, [])
+    if not any(sections):
         return
-    for sector in range(min(total, hparams["pairs"])):
-        if sector >= (3 * sections[sector % 3] if is_interleaved else sum(sections[:3])):
+    for pair in range(min(sum(sections), hparams["pairs"])):
+        first_unrotated = 3 * sections[pair % 3] if is_interleaved else sum(sections[:3])
+        if pair >= first_unrotated:
             hparams.refuse(key, f"is {sections}, which leaves some pairs unturned")

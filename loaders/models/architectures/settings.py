@@ -1,6 +1,6 @@
 """Settings that many architectures share. Missing keys get llama.cpp's defaults."""
 
-from typing import Any
+from types import EllipsisType
 
 from .hparams import Count, Getter, Hparams, Key, Length, NotNegative, Size, any_layer_has
 from .rope import Rope
@@ -9,19 +9,21 @@ ATTENTION_BIASES = [f"attn_{part}.bias" for part in ("q", "k", "v", "qkv", "outp
 
 
 def _head_size(hparams: Hparams) -> int:
-    width, heads = hparams["hidden_size"], hparams["num_attention_heads"]
+    width = hparams["hidden_size"]
+    heads = hparams["num_attention_heads"]
     if width % heads:
         hparams.header.refuse(f"its width of {width} is no multiple of its {heads} heads")
-    return int(width // heads)
+    return width_per_head(hparams)
 
 
-SHAPE: dict[str, Any] = {
+HEAD_SIZE = Key("attention.key_length", Size, _head_size)
+SHAPE: dict[str, object] = {
     "hidden_size": Key("embedding_length", Size),
     "num_attention_heads": Key("attention.head_count", Size),
-    "head_dim": Key("attention.key_length", Size, _head_size),
+    "head_dim": HEAD_SIZE,
     "max_position_embeddings": Key("context_length", Length),
 }
-DENSE: dict[str, Any] = {
+DENSE: dict[str, object] = {
     **SHAPE,
     "num_key_value_heads": Key(
         "attention.head_count_kv", Size, lambda hparams: hparams["num_attention_heads"]
@@ -33,7 +35,7 @@ DENSE: dict[str, Any] = {
 }
 
 
-def routing(count_setting: str, used_setting: str = "num_experts_per_tok") -> dict[str, Any]:
+def routing(count_setting: str, used_setting: str = "num_experts_per_tok") -> dict[str, object]:
     """The total and per-token expert counts, under the names this model's configuration uses."""
 
     def used(hparams: Hparams) -> int:
@@ -47,26 +49,32 @@ def routing(count_setting: str, used_setting: str = "num_experts_per_tok") -> di
     return {count_setting: Key("expert_count", Size), used_setting: used}
 
 
-EXPERT_WIDTH = Key(
-    "expert_feed_forward_length",
-    Count,
-    lambda hparams: (
-        hparams.arch_key("feed_forward_length", Size) // hparams.arch_key("expert_used_count", Size)
-    ),
-)
+def _share_of_mlp_width(hparams: Hparams) -> int:
+    width: int = hparams.arch_key("feed_forward_length", Size)
+    experts_used: int = hparams.arch_key("expert_used_count", Size)
+    return width // experts_used
 
 
-def sliding_layers(period: Any = ...) -> Getter:
+EXPERT_WIDTH = Key("expert_feed_forward_length", Count, _share_of_mlp_width)
+
+
+def width_per_head(hparams: Hparams) -> int:
+    return int(hparams["hidden_size"] // hparams["num_attention_heads"])
+
+
+def sliding_layers(period: int | EllipsisType = ...) -> Getter:
     """The getter for `layer_types`, from a per-layer list or a period ending in full attention."""
 
     def layer_types(hparams: Hparams) -> list[str]:
         key = "attention.sliding_window_pattern"
         if hparams.is_list(key) or period is ...:
-            slides = hparams.each_layer(key, bool | int)
+            pattern = hparams.per_layer(key, bool | int)
         else:
             every = hparams.arch_key(key, Count, period)
-            slides = [not every or (layer + 1) % every for layer in hparams.layers]
+            pattern = [every == 0 or (layer + 1) % every != 0 for layer in hparams.layers]
         has_window = hparams["sliding_window"]
-        return ["sliding_attention" if one and has_window else "full_attention" for one in slides]
+        return [
+            "sliding_attention" if slides and has_window else "full_attention" for slides in pattern
+        ]
 
     return layer_types

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from .hparams import Getter, has, lacks
+from .hparams import Getter, Hparams, has, lacks
 
 # The first five kinds stay quantized: a Linear's matrix, an embedding table, a router's matrix,
 # expert weights, and a 3D tensor with a matrix per attention head. "norm" and "values" are
@@ -36,6 +36,18 @@ class TensorSpec:
 
 TensorSpecs: TypeAlias = tuple[TensorSpec, ...]
 
+
+def _rope_pairs(hparams: Hparams) -> int:
+    dimensions: int = hparams.arch_key("rope.dimension_count", int, hparams["head_dim"])
+    return dimensions // 2
+
+
+def _expert_width(hparams: Hparams) -> int:
+    return int(hparams.settings.get("moe_intermediate_size") or hparams["inner"])
+
+
+# The sizes that a spec's shape can name, beside the settings. "inner" is an MLP's width, and
+# "attended" that of attention's output.
 SIZES: dict[str, Getter] = {
     "width": lambda hparams: hparams["hidden_size"],
     "inner": lambda hparams: hparams["intermediate_size"],
@@ -45,15 +57,9 @@ SIZES: dict[str, Getter] = {
     "queries": lambda hparams: hparams["attended"],
     "keys": lambda hparams: hparams["kv_heads"] * hparams["head"],
     "qkv": lambda hparams: hparams["queries"] + 2 * hparams["keys"],
-    # KV cache elements per token in this layer.
-    "cached": lambda hparams: 2 * hparams["keys"],
-    "pairs": lambda hparams: (
-        hparams.arch_key("rope.dimension_count", int, hparams["head_dim"]) // 2
-    ),
+    "pairs": _rope_pairs,
     "experts": lambda hparams: hparams.arch_key("expert_count", int),
-    "expert_inner": lambda hparams: (
-        hparams.settings.get("moe_intermediate_size") or hparams["inner"]
-    ),
+    "expert_inner": _expert_width,
     "expert_gate_up": lambda hparams: 2 * hparams["expert_inner"],
 }
 
@@ -80,16 +86,20 @@ def biased(*specs: TensorSpec) -> TensorSpecs:
 
 def plus_one(*specs: TensorSpec) -> TensorSpecs:
     """Mark norms that multiply by 1 + w: the GGUF stores 1 + w where transformers stores w."""
-    return tuple(replace(r, change="plus_one") if r.kind == "norm" else r for r in specs)
+    return tuple(
+        replace(spec, change="plus_one") if spec.kind == "norm" else spec for spec in specs
+    )
 
 
 def qkv(*modules: str) -> TensorSpecs:
     """Q, K and V: three matrices for `modules`, or one `qkv_proj`, whose bias may be in three."""
-    parts = list(zip("qkv", modules, ("queries", "keys", "keys"), strict=True))
-    apart = [matrix(f"attn_{x}", f"self_attn.{name}", f"{rows} width") for x, name, rows in parts]
-    biases = [TensorSpec(f"attn_{x}.bias", "self_attn.qkv_proj.bias", rows) for x, _, rows in parts]
+    separate = []
+    biases = []
+    for letter, module, rows in zip("qkv", modules, ("queries", "keys", "keys"), strict=True):
+        separate.append(matrix(f"attn_{letter}", f"self_attn.{module}", f"{rows} width"))
+        biases.append(TensorSpec(f"attn_{letter}.bias", "self_attn.qkv_proj.bias", rows))
     return (
-        *only(lacks("attn_qkv.weight"), *apart),
+        *only(lacks("attn_qkv.weight"), *separate),
         *only(
             has("attn_qkv.weight"),
             matrix("attn_qkv", "self_attn.qkv_proj", "qkv width"),
@@ -110,17 +120,20 @@ def experts(module: str) -> TensorSpecs:
     def stack(part: str, parameter: str, shape: str) -> TensorSpec:
         return TensorSpec(f"ffn_{part}_exps.weight", f"{module}.{parameter}", shape, "experts")
 
-    apart = [stack(part, "gate_up_proj", "experts expert_inner width") for part in ("gate", "up")]
+    separate = [
+        stack(part, "gate_up_proj", "experts expert_inner width") for part in ("gate", "up")
+    ]
     return (
         optional(stack("gate_up", "gate_up_proj", "experts expert_gate_up width")),
-        *only(lacks("ffn_gate_up_exps.weight"), *apart),
+        *only(lacks("ffn_gate_up_exps.weight"), *separate),
         stack("down", "down_proj", "experts width expert_inner"),
     )
 
 
 def moe(module: str = "mlp", router: str = "gate") -> TensorSpecs:
-    choice = matrix("ffn_gate_inp", f"{module}.{router}", "experts width", "router")
-    return choice, *experts(f"{module}.experts")
+    """`router` is the router's module, which most of transformers' models call "gate"."""
+    router_spec = matrix("ffn_gate_inp", f"{module}.{router}", "experts width", "router")
+    return router_spec, *experts(f"{module}.experts")
 
 
 EMBEDDING = matrix("token_embd", "model.embed_tokens", "vocab_size width", "table")
@@ -142,4 +155,7 @@ POST_ATTENTION_NORM = norm("post_attention_norm", "post_attention_layernorm")
 QKV = qkv("q_proj", "k_proj", "v_proj")
 OUTPUT = matrix("attn_output", "self_attn.o_proj", "width attended")
 ATTENTION = (FIRST_NORM, *QKV, OUTPUT)
-HEAD_NORMS = tuple(norm(f"attn_{x}_norm", f"self_attn.{x}_norm", "head") for x in "qk")
+HEAD_NORMS = (
+    norm("attn_q_norm", "self_attn.q_norm", "head"),
+    norm("attn_k_norm", "self_attn.k_norm", "head"),
+)
