@@ -1,12 +1,15 @@
 """`qpack.LLM`: text from a model's file."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any, Self
 
-from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.errors import UsageError, bad_value
 from qpack.format_spec.base.paths import StrPath
+from qpack.format_spec.base.sizes import parse_size, whole_number
 from qpack.format_spec.base.workers import Progress, in_background
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.core.report import Report
@@ -27,7 +30,10 @@ class LLM(TextGenerator):
 
     `context` is the most tokens that a prompt and its reply may have: by default, the model's
     limit. The KV cache grows as needed. With `keep_cache`, a call prefills only what its prompt
-    does not share with the previous prompt and reply.
+    does not share with earlier prompts and replies. Those before the latest are kept within
+    `cache_memory`, in bytes or like "10GiB".
+
+    Any thread may use it. Up to `parallel` replies share each step, and the others queue.
 
     `tokenizer` is a tokenizer, name or folder to use instead of the file's. `dtype` is that of a
     GPU's activations. The other arguments are those of `qpack.load`, but a CPU's `activations` are
@@ -42,6 +48,8 @@ class LLM(TextGenerator):
         *,
         tokenizer: object = None,
         keep_cache: bool = True,
+        cache_memory: int | str = "1GiB",
+        parallel: int = 16,
         dtype: object = None,
         source: StrPath | None = None,
         on_mismatch: str = "raw",
@@ -54,6 +62,10 @@ class LLM(TextGenerator):
     ) -> None:
         if not (progress is None or callable(progress)):
             raise UsageError(f"progress must be a function, not {progress!r}")
+        if whole_number("parallel", parallel) < 1:
+            raise bad_value("parallel", parallel, "a whole number from 1")
+        self._parallel = parallel
+        cache_bytes = parse_size(cache_memory)
         file = path if isinstance(path, ModelFile) else ModelFile(path, source, tokenizer)
         super().__init__(context_for(file.config.context, context))
         with in_background(lambda: file.tokenizer) as opening, ExitStack() as unless_built:
@@ -70,6 +82,8 @@ class LLM(TextGenerator):
                 file,
                 context=self.context,
                 keep_cache=keep_cache,
+                cache_bytes=cache_bytes,
+                parallel=parallel,
                 dtype=dtype,
                 on_mismatch=on_mismatch,
                 arch=arch,
@@ -97,11 +111,21 @@ class LLM(TextGenerator):
         **options: Any,
     ) -> Reply:
         """Like `stream`, but the reply is finished: read its `text`."""
-        with self._lock:
-            reply = self.stream(prompt, max_new_tokens, **options)
-            for _ in reply.pieces():
-                pass
+        (reply,) = self.generate_batch([prompt], max_new_tokens, **options)
         return reply
+
+    def generate_batch(
+        self,
+        prompts: Iterable[str | Messages | Sequence[int] | Prompt],
+        max_new_tokens: int | None = None,
+        **options: Any,
+    ) -> list[Reply]:
+        """The finished reply that `generate` would give to each prompt. They share steps."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise UsageError(f"prompts is {describe(prompts)}; it must be a list of prompts")
+        replies = [self.stream(prompt, max_new_tokens, **options) for prompt in prompts]
+        _read_in_turns(replies, self._parallel)
+        return replies
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The text's token ids. With `add_special_tokens`, also any BOS that the model wants."""
@@ -117,13 +141,12 @@ class LLM(TextGenerator):
         check_ids(tokens, self._generation.vocabulary)
         if len(tokens) > self.context:
             raise UsageError(f"{len(tokens):,} tokens do not fit a context of {self.context:,}")
-        with self._lock, explaining_memory_errors():
+        with explaining_memory_errors():
             return self._runner.logits(self._runner.hidden_states(tokens, len(tokens)))
 
     def close(self) -> None:
         """Free the weights and the KV cache. Later calls raise."""
-        with self._lock:
-            self._runner.close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -139,3 +162,19 @@ class LLM(TextGenerator):
 
     def _tokens(self, request: Request) -> Iterator[int]:
         return self._runner.generate(request)
+
+    def _in_turn(self, tokens: Iterator[int]) -> Iterator[int]:
+        """The scheduler lets threads share steps, so they need not take turns."""
+        return tokens
+
+
+def _read_in_turns(replies: list[Reply], at_once: int) -> None:
+    """A reply that is not read soon pauses, so all that share steps are read side by side."""
+    queued = (reply.pieces() for reply in replies)
+    reading = deque(islice(queued, at_once))
+    while reading:
+        pieces = reading.popleft()
+        if next(pieces, None) is None:
+            reading.extend(islice(queued, 1))
+        else:
+            reading.append(pieces)

@@ -1,6 +1,6 @@
 """`Runner`: a loaded model that turns token ids into more of them, with no tokenizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,13 +19,14 @@ from qpack.loaders.models.unsupported_keys import warn_of_ignored_keys
 from qpack.loaders.operators.base import Floats
 from .model_file import ModelFile
 from .request import Request
-from .token_loop import TokenLoop
+from .scheduling.scheduler import Scheduler
+from .scheduling.token_stream import TokenStream
 
 
 class Runner:
-    """One thread may use it at a time. `options` are those of `qpack.load`.
+    """Any thread may use it. `options` are those of `qpack.load`.
 
-    `dtype` is that of its activations.
+    `dtype` is that of its activations. `Scheduler` explains the other arguments.
     """
 
     def __init__(
@@ -35,6 +36,8 @@ class Runner:
         context: int,
         keep_cache: bool = False,
         dtype: object = None,
+        parallel: int = 1,
+        cache_bytes: int = 0,
         **options: Any,
     ) -> None:
         device = resolve_device(device)
@@ -48,22 +51,25 @@ class Runner:
         self.engine = Engine(file.header, file.config, context, dtype=asked, **self._options)
         self.weights: Model = self.engine.weights
         self.dtype = self.engine.dtype
-        self._loop = TokenLoop(self.engine, keep_cache)
+        self._scheduler = Scheduler(self.engine, parallel, keep_cache, cache_bytes)
 
     @property
     def replays_graph(self) -> bool:
         return self.engine.backend.has_graph
 
-    def generate(self, request: Request) -> Iterator[int]:
-        return self._loop.generate(request)
+    def generate(self, request: Request) -> TokenStream:
+        return self._scheduler.submit(request)
 
     def hidden_states(self, ids: list[int], wanted: int) -> Floats:
         """What the output layer takes, for the last `wanted` tokens of a new text."""
-        return self.engine.hidden_states([Feed(self.engine.new_sequence(), ids, wanted)])
+        engine = self.engine
+        return self._scheduler.between_steps(
+            lambda: engine.hidden_states([Feed(engine.new_sequence(), ids, wanted)])
+        )
 
     def logits(self, hidden: Floats) -> Floats:
         """Raises unless they are finite."""
-        logits = self.engine.output_layer.logits(hidden)
+        logits = self._scheduler.between_steps(lambda: self.engine.output_layer.logits(hidden))
         if not np.isfinite(logits).all():
             raise self.engine.not_finite()
         return logits
@@ -80,8 +86,7 @@ class Runner:
         return OutputLayer(config, tensors, backend).logits
 
     def close(self) -> None:
-        self.engine.close()
-        self._loop.forget()
+        self._scheduler.close()
 
 
 def resolve_device(device: object) -> str:

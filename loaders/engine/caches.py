@@ -83,7 +83,7 @@ class Sequence:
     def __init__(self, layout: CacheLayout, memory: Memory) -> None:
         self.tokens: list[int] = []
         self.memory = CacheMemory(memory, layout.state_size)
-        self._new_block = memory.block
+        self._memory = memory
         self._layout = layout
         self._checkpoint = _Checkpoint()
         # How many tokens the recurrent states have taken in. None while they are being changed.
@@ -96,42 +96,63 @@ class Sequence:
 
     @property
     def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks())
+
+    def blocks(self) -> set[Block]:
+        """The memory of its caches, some of which its forks may share."""
         pages = [*self.memory.full.pages.values(), *self.memory.sliding.pages.values()]
         saved = [] if self._checkpoint.states is None else [self._checkpoint.states]
-        return sum(block.nbytes for block in [*pages, *saved, self.memory.states])
+        return {*pages, *saved, self.memory.states}
 
     def checkpoint(self) -> None:
         """Let `trim` come back to the present length. This replaces the earlier checkpoint."""
         self._require_settled()
         self._checkpoint = _Checkpoint()
-        saved = self._new_block(self.memory.states.nbytes, "a checkpoint of the recurrent states")
+        saved = self._memory.block(self.memory.states.nbytes, "a recurrent checkpoint")
         saved.copy_from(self.memory.states)
         self._checkpoint = _Checkpoint(len(self.tokens), saved)
 
-    def trim(self, length: int) -> int:
-        """Keep at most the first `length` tokens, and return how many are kept.
+    def reachable_length(self, length: int) -> int:
+        """How many of its first `length` tokens it could go on from.
 
         Where a layer has forgotten what it held there, that is the checkpoint's length, or 0.
         """
         length = min(length, len(self.tokens))
-        if self._checkpoint.length > length:
-            self._checkpoint = _Checkpoint()
         has_states = not self._layout.state_size or self._states_length == length
         has_window = self.memory.sliding.pages.keys() >= set(self._window_pages(length))
-        if not (has_states and has_window):
-            length = self._checkpoint.length
+        if has_states and has_window:
+            return length
+        return self._checkpoint.length if self._checkpoint.length <= length else 0
+
+    def trim(self, length: int) -> int:
+        """Go back to `reachable_length(length)`, and return that."""
+        length = self.reachable_length(length)
+        if self._checkpoint.length > length:
+            self._checkpoint = _Checkpoint()
+        if self._states_length != length:
             self._states_length = None
-            if self._checkpoint.states is None:
-                self.memory.states.clear()
-            else:
-                self.memory.states.copy_from(self._checkpoint.states)
+            self._restore_checkpoint()
         del self.tokens[length:]
         self._states_length = length
         return length
 
-    def begin_step(self, count: int) -> range:
-        """Make room for `count` more tokens, and return their positions."""
-        self._require_settled()
+    def fork(self, length: int) -> "Sequence":
+        """What `trim` would leave, as a new sequence. They share each page until one writes it."""
+        length = self.reachable_length(length)
+        fork = Sequence(self._layout, self._memory)
+        fork.memory.full.share(self.memory.full, ceil_div(length, PAGE_TOKENS))
+        fork.memory.sliding.share(self.memory.sliding, ceil_div(length, PAGE_TOKENS))
+        if self._checkpoint.length <= length:
+            fork._checkpoint = self._checkpoint
+        if self._states_length == length:
+            fork.memory.states.copy_from(self.memory.states)
+        else:
+            fork._restore_checkpoint()
+        fork.end_step(self.tokens[:length])
+        return fork
+
+    def reserve(self, count: int) -> None:
+        """Make room for `count` more tokens."""
         start = len(self.tokens)
         written = range(start // PAGE_TOKENS, ceil_div(start + count, PAGE_TOKENS))
         if self._layout.window:
@@ -141,12 +162,23 @@ class Sequence:
                 del self.memory.sliding.pages[number]
         _grow(self.memory.sliding, written, self._layout.sliding_page_bytes)
         _grow(self.memory.full, written, self._layout.full_page_bytes)
+
+    def begin_step(self, count: int) -> range:
+        """Make room for `count` more tokens, and return their positions."""
+        self._require_settled()
+        self.reserve(count)
         self._states_length = None
-        return range(start, start + count)
+        return range(len(self.tokens), len(self.tokens) + count)
 
     def end_step(self, tokens: list[int]) -> None:
         self.tokens.extend(tokens)
         self._states_length = len(self.tokens)
+
+    def _restore_checkpoint(self) -> None:
+        if self._checkpoint.states is None:
+            self.memory.states.clear()
+        else:
+            self.memory.states.copy_from(self._checkpoint.states)
 
     def _window_pages(self, length: int, spare: int = 0) -> range:
         """The pages of the earlier positions that the token after `length` attends to."""
@@ -162,5 +194,5 @@ class Sequence:
 
 def _grow(table: PageTable, numbers: range, page_bytes: int) -> None:
     for number in numbers:
-        if page_bytes and number not in table.pages:
+        if page_bytes and (number not in table.pages or number in table.shared):
             table.add(number, page_bytes)

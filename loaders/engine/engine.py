@@ -1,9 +1,9 @@
 """`Engine`: a loaded model, which runs steps on batches of sequences."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -21,11 +21,15 @@ from .dry_run import largest_step
 from .not_finite import NotFiniteError, not_finite
 from .output_layer import OutputLayer
 from .processors import backend_for, settings_for
+from .recent import Recent
 from .recorder import Recorder
 from .tensors import Tensors
 
-# Steps of this many shapes stay recorded.
-_KEPT_STEPS = 8
+# Steps of this many shapes stay recorded. Batches and drafts make many short ones that come again,
+# while a long one has large inputs, and takes far longer to run than to record.
+_KEPT_SHORT_STEPS = 48
+_KEPT_LONG_STEPS = 4
+_SHORT_STEP_TOKENS = 128
 # Where a step ends. One that ends with a token also starts from the token that the last one chose.
 _Result: TypeAlias = Literal["hidden states", "logits", "token"]
 
@@ -96,7 +100,8 @@ class Engine:
             self._opened = opened.pop_all()
         # The call of `greedy_choices` that those two buffers now belong to.
         self._chooser: object = None
-        self._steps: dict[tuple[int, int, _Result], _RecordedStep] = {}
+        self._short_steps: Recent[_RecordedStep] = Recent(_KEPT_SHORT_STEPS)
+        self._long_steps: Recent[_RecordedStep] = Recent(_KEPT_LONG_STEPS)
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +112,8 @@ class Engine:
     def close(self) -> None:
         """Free the weights, and on a GPU all sequences' caches. Later steps raise."""
         self._opened.close()
-        self._steps = {}
+        self._short_steps.clear()
+        self._long_steps.clear()
 
     def new_sequence(self) -> Sequence:
         return Sequence(self.cache_layout, self._memory)
@@ -132,11 +138,12 @@ class Engine:
 
     def greedy_choices(
         self, sequence: Sequence, token: int, count: int, suppressed: Collection[int] = ()
-    ) -> Iterator[Choice]:
+    ) -> Generator[Choice, bool | None, None]:
         """Add `token` to the sequence, and then each of `count` choices but the last.
 
         No token in `suppressed` is chosen. A GPU starts on the next step before the host has this
-        one's choice, so the sequence may hold a choice as soon as it is yielded.
+        one's choice, so the sequence may hold a choice as soon as it is yielded. If it is sent
+        True, the choice that it then yields is its last.
         """
         self._check_length(len(sequence.tokens) + count)
         self._check_ids([token])
@@ -155,14 +162,16 @@ class Engine:
         sequence.end_step([token])
         for _ in range(count - 1):
             if not self.backend.looks_ahead:
-                yield read()
+                stops = yield read()
             if self._chooser is not chooser:
                 continue_from(read().token)
             read_next = self._choose_later(sequence)
             sequence.end_step([read().token])
             if self.backend.looks_ahead:
-                yield read()
+                stops = yield read()
             read = read_next
+            if stops:
+                break
         yield read()
 
     def _suppress(self, tokens: Collection[int]) -> None:
@@ -244,13 +253,8 @@ class Engine:
         return step.result
 
     def _recorded(self, count: int, wanted: int, result: _Result) -> _RecordedStep:
-        key = (count, wanted, result)
-        step = self._steps.pop(key, None) or self._record(*key)
-        if len(self._steps) == _KEPT_STEPS:
-            least_recent = next(iter(self._steps))
-            del self._steps[least_recent]
-        self._steps[key] = step
-        return step
+        steps = self._short_steps if count <= _SHORT_STEP_TOKENS else self._long_steps
+        return steps.get((count, wanted, result), partial(self._record, count, wanted, result))
 
     def _record(self, count: int, wanted: int, result: _Result) -> _RecordedStep:
         recorder = Recorder(self._scratch, self.dtype)

@@ -56,26 +56,47 @@ class KvLayer:
 
 
 class PageTable:
-    """The pages that a sequence has, by number. `listing` has their addresses, for the kernels."""
+    """The pages that a sequence has, by number. `listing` has their addresses, for the kernels.
+
+    Other tables may hold the pages that are `shared`, so those must be replaced before a write.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self.pages: dict[int, Block] = {}
+        self.shared: set[int] = set()
         self._addresses: Ids = np.zeros(_FIRST_TABLE_PAGES, np.int64)
         self.listing = memory.block(self._addresses.nbytes, "the KV cache")
 
     def add(self, number: int, page_bytes: int) -> None:
-        """A new page moves no old one. An interrupted call can simply be made again."""
+        """A page of its own, with the bytes of any that it replaces. The others do not move.
+
+        An interrupted call can simply be made again.
+        """
         page = self._memory.block(page_bytes, "the KV cache")
-        if number >= len(self._addresses):
-            self._addresses = np.pad(self._addresses, (0, number))
-        self._addresses[number] = page.address
+        if number in self.pages:
+            page.copy_from(self.pages[number])
+        self._list({number: page})
+        self.shared.discard(number)
+
+    def share(self, source: "PageTable", count: int) -> None:
+        """Take those of the first `count` pages that `source` has."""
+        pages = {number: page for number, page in source.pages.items() if number < count}
+        source.shared.update(pages)
+        self.shared.update(pages)
+        self._list(pages)
+
+    def _list(self, pages: dict[int, Block]) -> None:
+        for number, page in pages.items():
+            if number >= len(self._addresses):
+                self._addresses = np.pad(self._addresses, (0, number))
+            self._addresses[number] = page.address
         listing = self.listing
         if listing.nbytes < self._addresses.nbytes:
             listing = self._memory.block(self._addresses.nbytes, "the KV cache")
         listing.write(self._addresses)
         self.listing = listing
-        self.pages[number] = page
+        self.pages.update(pages)
 
 
 class CacheMemory:

@@ -10,9 +10,9 @@ import pytest
 
 import qpack
 from qpack.hf import from_pretrained
+from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.decoding.text import prompts
 from qpack.loaders.decoding.text.text_stream import UntilStop
-from qpack.loaders.decoding.token_loop import TokenLoop
 from qpack.loaders.engine import caches
 from qpack.loaders.models.tokenizer import rendering
 from qpack.loaders.models.tokenizer.file_tokenizer import FileTokenizer
@@ -30,15 +30,16 @@ def continuation(path, text, count):
 def prefills(monkeypatch):
     """The length of each."""
     lengths = []
-    prefill = TokenLoop._prefill
+    generate = Runner.generate
 
-    def noting(loop, sequence, prompt, _):
-        totals = []
-        logits = prefill(loop, sequence, prompt, lambda _, total: totals.append(total))
-        lengths.append(totals[-1])
-        return logits
+    def noting(runner, request):
+        tokens = generate(runner, request)
+        first = next(tokens)
+        lengths.append(len(request.prompt) - request.usage.cached_tokens)
+        yield first
+        yield from tokens
 
-    monkeypatch.setattr(TokenLoop, "_prefill", noting)
+    monkeypatch.setattr(Runner, "generate", noting)
     return lengths
 
 
@@ -81,13 +82,13 @@ def test_ctrl_c_within_a_step_ends_the_reply_and_keeps_what_was_said(tmp_path, m
 
 def prompts_of(monkeypatch):
     """The text of each prompt that reaches the token loop."""
-    texts, generate = [], TokenLoop.generate
+    texts, generate = [], Runner.generate
 
     def noting(loop, request):
         texts.append("".join(TOKENS[token] for token in request.prompt))
         return generate(loop, request)
 
-    monkeypatch.setattr(TokenLoop, "generate", noting)
+    monkeypatch.setattr(Runner, "generate", noting)
     return texts
 
 

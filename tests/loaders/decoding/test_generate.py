@@ -13,7 +13,7 @@ from qpack.cli import loading
 from qpack.cli.output import replies
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding import reply
-from qpack.loaders.decoding.token_loop import TokenLoop
+from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.engine.engine import Engine
 from qpack.loaders.gpu.catalog import TOP_K
 from tests.loaders.decoding.talking import ON_CPU
@@ -109,7 +109,7 @@ def test_generate_starts_an_empty_prompt_at_bos_and_ends_with_the_context(tmp_pa
 def test_generated_text_cannot_drive_a_terminal(monkeypatch):
     text = "\x1b[2J\r\x9b\x07\tnaïve\n"
     tokens = on_cpu(FIXTURE)[1].encode(text, add_special_tokens=False)
-    monkeypatch.setattr(TokenLoop, "generate", lambda *_: iter(tokens))
+    monkeypatch.setattr(Runner, "generate", lambda *_: iter(tokens))
     arguments = ("generate", FIXTURE, "-p", "\x08", *ON_CPU)
     assert run(*arguments).stdout == "\\x08\\x1b[2J\\r\\x9b\\x07\tnaïve\n\n"
     assert run_json(*arguments)["text"] == text
@@ -195,10 +195,10 @@ def test_generate_takes_long_ropes_factors_for_the_tokens_that_it_needs():
 
     def room_for_a_reply(count):
         words = ("generate", path, "-p", "Some words", "-n", count, *ON_CPU)
-        with mock.patch.object(TokenLoop, "generate", autospec=True) as generate:
+        with mock.patch.object(Runner, "generate", autospec=True) as generate:
             generate.return_value = iter([2])
             prompt = run_json(*words)["prompt_tokens"]
-        return generate.call_args.args[0]._engine.context - len(prompt)
+        return generate.call_args.args[0].engine.context - len(prompt)
 
     assert (room_for_a_reply(3), room_for_a_reply(600)) == (3, 600)
 

@@ -132,36 +132,16 @@ def test_without_keep_cache_every_call_prefills_all(path):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
 def test_ctrl_c_at_any_call_leaves_it_right(name):
     """The second prompt rewrites the end of the first, and needs a new page."""
-    llm = qpack.LLM(tiny_file(name), "cpu", threads=1)
-    first, second = TEXT[:120], TEXT[:116] + TEXT[200:220]
+    llm = qpack.LLM(tiny_file(name), "cpu", threads=1, cache_memory=0)
+    first = TEXT[:124]
+    second = TEXT[:122] + TEXT[200:206]
     expected = llm.generate(second, 4).tokens
     assert_greedy(llm, second, expected)
-    llm.generate(first, 1)
-    saved = copy_of_cache(llm)
     for interrupting in interrupt_everywhere("qpack"):
-        llm._runner._loop._kept = saved()
+        llm.generate(first, 1)
         with interrupting:
             llm.generate(second, 2)
         assert llm.generate(second, 4).tokens == expected
-
-
-def copy_of_cache(llm):
-    """A function that gives a sequence like the kept one, far sooner than a prefill would."""
-    kept = llm._runner._loop._kept
-
-    def copy():
-        sequence = llm._runner.engine.new_sequence()
-        sequence.memory.states.copy_from(kept.memory.states)
-        for kind in ("full", "sliding"):
-            for number, page in getattr(kept.memory, kind).pages.items():
-                table = getattr(sequence.memory, kind)
-                table.add(number, page.nbytes)
-                table.pages[number].copy_from(page)
-        sequence.end_step(kept.tokens)
-        sequence._checkpoint = kept._checkpoint
-        return sequence
-
-    return copy
 
 
 @pytest.mark.parametrize("name", ["llama", *FORGETFUL])
@@ -298,6 +278,8 @@ def test_bad_arguments_are_named(path):
         (lambda: llm.logits([261]), "no token 261"),
         (lambda: llm.logits([2] * 9), "do not fit a context of 8"),
         (lambda: qpack.LLM(path, "tpu"), "device is 'tpu'"),
+        (lambda: qpack.LLM(path, "cpu", parallel=0), "parallel is 0"),
+        (lambda: qpack.LLM(path, "cpu", cache_memory="much"), "'much' is not a size"),
         (lambda: qpack.LLM(path, "cpu", context=1), "context is 1"),
         (lambda: qpack.LLM(path, "cpu", dtype="int8"), "dtype is int8"),
         (lambda: qpack.LLM(path, "cpu", tokenizer=1), "not a tokenizer"),

@@ -7,8 +7,8 @@ import pytest
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding.reply import Reply
 from qpack.loaders.decoding.request import Request
+from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.decoding.text.prompts import Prompt
-from qpack.loaders.decoding.token_loop import TokenLoop
 from tests.loaders.decoding.talking import ON_CPU, piped
 from tests.support.commands import run, run_json
 from tests.support.language_models import TOKENS, write_model
@@ -86,7 +86,7 @@ def test_the_commands_mark_reasoning_and_give_it_back_apart(tmp_path, monkeypatc
         asked.append(json.loads(tokenizer.decode(request.prompt)))
         return iter(tokenizer.encode(f"{TWO_CHANNELS}<|return|>"))
 
-    monkeypatch.setattr(TokenLoop, "generate", recite)
+    monkeypatch.setattr(Runner, "generate", recite)
     shown = "<think>\na b\n</think>\n\nc\n"
     assert piped("1\n2\n", "chat", path, *ON_CPU).stdout == shown * 2
     fields = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], "a b")

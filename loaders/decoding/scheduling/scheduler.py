@@ -1,0 +1,154 @@
+"""`Scheduler`: decides which requests share each step, and which KV cache each starts from."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from qpack.format_spec.base.errors import DeviceError, QpackError
+from qpack.loaders.decoding.request import Request
+from qpack.loaders.decoding.text.prompts import UNSETTLED_TOKENS, shared_length
+from qpack.loaders.engine.engine import Engine
+from .job import Job
+from .prefix_cache import PrefixCache
+from .stepper import Stepper
+from .token_stream import TokenStream
+
+T = TypeVar("T")
+
+# A shorter prefix is not worth a step of its own.
+_LEAST_SHARED_TOKENS = 16
+# Ctrl-C may keep a thread from waking the others, so they also wake by themselves.
+_LONGEST_WAIT_SECONDS = 0.25
+
+
+class Scheduler:
+    """Up to `parallel` requests share a step, and the rest queue. Any thread may use it.
+
+    It has no thread of its own. A reader that lacks a token runs the next step for everyone, unless
+    another is doing so. With `keep_cache`, finished requests leave their sequences in a
+    `PrefixCache` of `cache_bytes`.
+    """
+
+    def __init__(self, engine: Engine, parallel: int, keep_cache: bool, cache_bytes: int) -> None:
+        self._parallel = parallel
+        self._engine = engine
+        self._keeps_cache = keep_cache
+        self._cache = PrefixCache(engine, cache_bytes)
+        self._stepper = Stepper(engine, self._cache)
+        # In the order of their arrival. Only `submit` changes it without the lock.
+        self._jobs: dict[Job, weakref.ref[TokenStream]] = {}
+        self._lock = threading.Lock()
+        self._unlocked = threading.Condition()
+
+    def submit(self, request: Request) -> TokenStream:
+        """Queue the request. Nothing runs until some stream is read."""
+        job = Job(request, list(request.prompt))
+        stream = TokenStream(job, self._advance)
+        self._jobs[job] = weakref.ref(stream)
+        return stream
+
+    def between_steps(self, work: Callable[[], T]) -> T:
+        """Lend the engine to `work`, which is called again if it runs out of memory."""
+        return self._locked(partial(self._cache.making_room, work))
+
+    def close(self) -> None:
+        """Close the engine, which ends all requests."""
+        self._locked(self._close)
+
+    def _close(self) -> None:
+        self._engine.close()
+        for job in list(self._jobs):
+            if not job.has_ended:
+                job.error = QpackError("the model is closed")
+        self._retire_ended()
+        self._cache.clear()
+
+    def _locked(self, work: Callable[[], T]) -> T:
+        try:
+            with self._lock:
+                return work()
+        finally:
+            with self._unlocked:
+                self._unlocked.notify_all()
+
+    def _advance(self, awaited: Job) -> None:
+        """Run a step, or wait for the end of the one that another thread runs."""
+        # A reader must not queue for the lock, since its token could come long before its turn.
+        with self._unlocked:
+            if self._lock.locked():
+                if not awaited.has_news:
+                    self._unlocked.wait(_LONGEST_WAIT_SECONDS)
+                return
+        self._locked(partial(self._step, awaited))
+
+    def _step(self, awaited: Job) -> None:
+        self._retire_ended()
+        was_queued = awaited.sequence is None
+        self._start_queued()
+        # A reader whose job has just started first reports the size of its prefill.
+        if awaited.has_news or (was_queued and awaited.sequence is not None):
+            return
+        running = [job for job in self._started() if not job.is_paused]
+        self._cache.making_room(partial(self._stepper.step, running[: self._parallel]))
+        self._retire_ended()
+
+    def _started(self) -> list[Job]:
+        return [job for job in list(self._jobs) if job.sequence is not None]
+
+    def _retire_ended(self) -> None:
+        for job, stream in self._jobs.copy().items():
+            if job.is_sampling and not job.request.sampler.is_greedy:
+                job.error = QpackError("a step that this reply shared was interrupted")
+            if job.has_ended or stream() is None:
+                self._stepper.release(job)
+                if self._keeps_cache and job.sequence is not None and job.error is None:
+                    self._cache.keep(job.sequence)
+                job.sequence = None
+                del self._jobs[job]
+        if not (self._jobs or self._keeps_cache):
+            self._cache.clear()
+
+    def _start_queued(self) -> None:
+        """A paused job keeps its KV cache, so only one whose reader waits may take its place."""
+        started = self._started()
+        free_places = self._parallel - len(started)
+        idle_places = free_places + sum(job.is_paused for job in started)
+        if idle_places <= 0:
+            return
+        queued = [job for job in list(self._jobs) if job.sequence is None and not job.has_ended]
+        awaited = [job for job in queued if job.is_awaited][:idle_places]
+        others = [job for job in queued if job not in awaited]
+        for job in awaited + others[: max(free_places - len(awaited), 0)]:
+            try:
+                self._cache.making_room(partial(self._start, job))
+            except (MemoryError, DeviceError) as error:
+                job.error = error
+
+    def _start(self, job: Job) -> None:
+        """The job stays queued while another one prefills a prefix that they share."""
+        prompt = job.request.prompt
+        # The last token always runs, since its logits are needed.
+        prefix = prompt[:-1]
+        sequences = {other: other.sequence for other in self._started() if other.sequence}
+        reusable = self._cache.reusable_length(prefix, sequences.values())
+        worth_sharing = reusable + _LEAST_SHARED_TOKENS
+        longest_match = self._cache.longest_match(prefix)
+        for other, sequence in sequences.items():
+            shared = shared_length(other.request.prompt, prefix)
+            if shared >= worth_sharing and shared > len(sequence.tokens):
+                other.shared_lengths.add(shared)
+                return
+            longest_match = max(longest_match, shared)
+        sequence = self._cache.sequence_for(prefix, sequences.values())
+        reused = len(sequence.tokens)
+        if sequence.needs_checkpoint:
+            # Nobody saved the states at the end of this prefix, and a third prompt may want them.
+            if longest_match >= worth_sharing:
+                job.shared_lengths.add(longest_match)
+            if self._keeps_cache:
+                job.checkpoint_at = max(len(prompt) - UNSETTLED_TOKENS, reused)
+        job.request.usage.cached_tokens = reused
+        job.prefill = (0, len(prompt) - reused)
+        job.sequence = sequence
