@@ -79,7 +79,7 @@ test-installs: $(VENV)/.dev
 	$(BIN)/python -m tools.check_installs
 
 gpu-check:
-	$(PYTHON) -m tools.gpu_check "$(RESULT)"
+	$(PYTHON) -m tools.gpu_check "$(RESULT)" $(STEPS)
 
 $(DEMO_VENV)/.plain: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)

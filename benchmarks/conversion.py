@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from qpack.bench.random_model import Shape, write_model
+from qpack.bench.random_model import LLAMA_3_8B, write_model
 from qpack.cli.output.display import print_table, say
 from .process_cost import QPACK, Cost, cost_of, typical
 
@@ -20,8 +20,10 @@ from .process_cost import QPACK, Cost, cost_of, typical
 COPY = ("sh", "-c", 'cp --reflink=never -- "$0" "$1" && sync -- "$1"')
 
 
-def one_round(model: Path, folder: Path) -> dict[str, Cost]:
-    copy, artifact, weightless = (folder / name for name in ("copy", "artifact", "weightless"))
+def time_commands(model: Path, folder: Path) -> dict[str, Cost]:
+    copy = folder / "copy"
+    artifact = folder / "artifact"
+    weightless = folder / "weightless"
     costs = {"cp + sync": cost_of(*COPY, model, copy)}
     copy.unlink()
     costs["convert"] = cost_of(*QPACK, "convert", model, "-o", artifact)
@@ -53,7 +55,8 @@ def one_round(model: Path, folder: Path) -> dict[str, Cost]:
 def report(costs: dict[str, Cost], model: Path, folder: Path) -> bool:
     rows = [(name, *(f"{figure:.2f}" for figure in cost)) for name, cost in costs.items()]
     print_table(["command", "seconds", "user CPU", "peak MiB"], rows, right={1, 2, 3})
-    convert, nbytes = costs["convert"], model.stat().st_size
+    convert = costs["convert"]
+    nbytes = model.stat().st_size
     limits = {
         "convert: wall time over cp + sync": (convert.seconds / costs["cp + sync"].seconds, 1.5),
         "convert: user-CPU seconds a GB": (convert.user_seconds / nbytes * 1e9, 2),
@@ -86,14 +89,16 @@ def report(costs: dict[str, Cost], model: Path, folder: Path) -> bool:
 @click.option("--scratch", default=".", help="A folder on a disk with room for three copies.")
 def main(model: Path | None, rounds: int, scratch: str) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as name:
-        folder, found = Path(name), defaultdict(list)
+        folder = Path(name)
+        found = defaultdict(list)
         if model is None:
-            write_model(model := folder / "model.gguf", Shape())
+            model = folder / "model.gguf"
+            write_model(model, LLAMA_3_8B)
             cost_of("sync", model)
         for _ in range(rounds):
             (folder / "artifact").unlink(missing_ok=True)
             cost_of("cat", model)
-            for command, cost in one_round(model, folder).items():
+            for command, cost in time_commands(model, folder).items():
                 found[command].append(cost)
         if not report({command: typical(costs) for command, costs in found.items()}, model, folder):
             sys.exit(1)

@@ -12,26 +12,27 @@ from pathlib import Path
 
 import click
 
-from qpack.bench.random_model import Shape, write_model
+from qpack.bench.random_model import ModelSizes, write_model
 from qpack.cli.output.display import print_table, say
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.store import Store
 from .process_cost import QPACK, Cost, cost_of, typical
 
-SHAPES = [
-    Shape(layers, 1024, 256, 1024, embedding_rows=1024, tokens=tokens, merges=tokens)
+MODELS = [
+    ModelSizes(layers, 1024, 256, 1024, embedding_rows=1024, tokens=tokens, merges=tokens)
     for layers, tokens in [(33, 150_000), (333, 1_500_000)]
 ]
 
 
-def measure(shape: Shape, folder: Path, rounds: int) -> tuple[int, dict[str, Cost]]:
-    model, artifact = folder / "model.gguf", folder / "model.qpack"
-    write_model(model, shape)
+def measure(sizes: ModelSizes, folder: Path, rounds: int) -> tuple[int, dict[str, Cost]]:
+    model = folder / "model.gguf"
+    artifact = folder / "model.qpack"
+    write_model(model, sizes)
     cost_of("sync", model)
     with Store(model) as store:
         header = format_size(store.manifest.sources[0].header_bytes)
         say(
-            f"{len(store.tensors):,} tensors, {shape.tokens:,} tokens and as many merges: "
+            f"{len(store.tensors):,} tensors, {sizes.tokens:,} tokens and as many merges: "
             f"{format_size(store.nbytes)}, with a header of {header}"
         )
     commands = {
@@ -53,9 +54,8 @@ def measure(shape: Shape, folder: Path, rounds: int) -> tuple[int, dict[str, Cos
 @click.option("--scratch", default=".", help="A folder on a disk with 6 GB free.")
 def main(rounds: int, scratch: str) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        (usual_bytes, usual), (large_bytes, large) = (
-            measure(shape, Path(folder), rounds) for shape in SHAPES
-        )
+        usual_bytes, usual = measure(MODELS[0], Path(folder), rounds)
+        large_bytes, large = measure(MODELS[1], Path(folder), rounds)
     growth = {name: large[name].seconds / usual[name].seconds for name in usual}
     rows = [
         (

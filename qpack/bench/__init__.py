@@ -1,1 +1,1 @@
-"""`qpack bench`: time qpack's kernels and their baselines in one run."""
+"""`qpack bench`: time whole tokens, loading and what packing gains, and tune the GPU's kernels."""

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from typing import NamedTuple
 
 from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
 from qpack.loaders.decoding.request import Request
@@ -14,10 +15,16 @@ _LONG_SECONDS = 8
 _WARM_UP_TOKENS = 32
 
 
-def measure(
-    runner: Runner, vocabulary: int, length: int, tokens: int, most_runs: int = 3
-) -> tuple[float, float, int]:
-    """The rates of a prompt and of the `tokens` after it, and how many runs they are medians of."""
+class Rates(NamedTuple):
+    """Tokens a second, as medians of `runs`."""
+
+    prefill: float
+    decode: float
+    runs: int
+
+
+def measure(runner: Runner, vocabulary: int, length: int, tokens: int, most_runs: int = 3) -> Rates:
+    """Time a prompt of `length` tokens, and decoding `tokens` more after it, with no drafts."""
     prompt = [index % vocabulary for index in range(length)]
     # This starts a CPU's threads, and touches the weights' pages. A GPU has other kernels to
     # compile for each length, and captures its graph.
@@ -33,8 +40,8 @@ def measure(
         list(steps)
         prefills.append(prefilled - started)
         replies.append(time.perf_counter() - prefilled)
-    decode_rate = tokens and tokens / statistics.median(replies)
-    return length / statistics.median(prefills), decode_rate, len(prefills)
+    decode_rate = tokens / statistics.median(replies) if tokens else 0.0
+    return Rates(length / statistics.median(prefills), decode_rate, len(prefills))
 
 
 def bytes_for_a_token(engine: Engine, position: int) -> int:

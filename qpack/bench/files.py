@@ -1,15 +1,15 @@
 """Time converting, unpacking and loading a model, against a plain read and upload of its file."""
 
 import sys
+import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -28,13 +28,24 @@ from .results import ColdStart, FileResult
 _POLL_SECONDS = 0.001
 
 
+@contextmanager
+def as_gguf(model: Path) -> Iterator[Path]:
+    """The model itself, or for an artifact, a temporary copy of its GGUF."""
+    with Store(model) as store:
+        is_artifact = store.is_artifact
+    if not is_artifact:
+        yield model
+        return
+    with tempfile.TemporaryDirectory(prefix="qpack-bench-") as folder:
+        yield unpack(model, Path(folder, "source"))[0]
+
+
 def measure_files(model: Path, name: str, folder: Path, gpu: Device | None) -> FileResult:
     """Time qpack's own work, with the files in the page cache and the kernels already compiled."""
-    with warnings.catch_warnings(action="ignore", category=QpackWarning):
-        with Store(model) as store:
-            gguf = unpack(model, folder / "source")[0] if store.is_artifact else model
-        packed, weightless = folder / "packed.qpack", folder / "weightless.qpack"
-        arch = f"sm_{gpu.arch}" if gpu else DEFAULT_ARCH
+    packed = folder / "packed.qpack"
+    weightless = folder / "weightless.qpack"
+    arch = f"sm_{gpu.arch}" if gpu else DEFAULT_ARCH
+    with warnings.catch_warnings(action="ignore", category=QpackWarning), as_gguf(model) as gguf:
         convert_seconds = seconds_of(lambda: convert(gguf, packed, arch=arch))
         convert(gguf, weightless, arch=arch, weightless=True)
         unpack_seconds = seconds_of(lambda: unpack(packed, folder / "unpacked"))
@@ -46,7 +57,10 @@ def measure_files(model: Path, name: str, folder: Path, gpu: Device | None) -> F
         }
         if gpu:
             loads["raw"] = partial(on_device, packed, arch=f"sm_{OLDEST_ARCH}")
-        plain = min(_plain_read_seconds(packed, gpu) for _ in range(2))
+        read = (
+            partial(_plain_upload_seconds, packed, gpu) if gpu else partial(_read_seconds, packed)
+        )
+        plain = min(read(), read())
         starts = {mode: _cold_start(start, plain, gpu) for mode, start in loads.items()}
     return FileResult(name, packed.stat().st_size, convert_seconds, unpack_seconds, plain, starts)
 
@@ -70,7 +84,8 @@ def _cold_start(start: Callable[[], Model], plain: float, gpu: Device | None) ->
 def _peak_bytes(start: Callable[[], Model], gpu: Device) -> int:
     """The peak VRAM of a load, found by polling the driver's free memory from another thread."""
     _empty_torch_cache()
-    free, loaded = [gpu.free_bytes()], threading.Event()
+    free = [gpu.free_bytes()]
+    loaded = threading.Event()
 
     def poll() -> None:
         with gpu.active():
@@ -90,35 +105,35 @@ def _peak_bytes(start: Callable[[], Model], gpu: Device) -> int:
 
 
 def _empty_torch_cache() -> None:
-    torch: Any = sys.modules.get("torch")
-    if torch:
+    if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
 
 
-def _plain_read_seconds(path: Path, gpu: Device | None) -> float:
+def _read_seconds(path: Path) -> float:
+    """Time one thread reading the file, with no checksums."""
+    buffer = np.empty(CHUNK_BYTES, np.uint8)
+    started = time.perf_counter()
+    with closing(InputFile(path)) as file:
+        for offset in range(0, file.size, CHUNK_BYTES):
+            file.read_into(buffer[: file.size - offset].data, offset)
+        return time.perf_counter() - started
+
+
+def _plain_upload_seconds(path: Path, gpu: Device) -> float:
     """Time one thread reading the file and uploading it, double-buffered, with no checksums."""
     _empty_torch_cache()
     started = time.perf_counter()
-    with ExitStack() as cleanup:
-        file = InputFile(path)
-        cleanup.callback(file.close)
-        if gpu:
-            target = gpu.allocate(file.size, "a plain upload")
-            cleanup.callback(target.release)
+    with closing(InputFile(path)) as file, ExitStack() as cleanup:
+        target = gpu.allocate(file.size, "a plain upload")
+        cleanup.callback(target.release)
         slots = [
-            (gpu.pinned(CHUNK_BYTES), cleanup.enter_context(gpu.new_stream()))
-            if gpu
-            else (np.empty(CHUNK_BYTES, np.uint8), 0)
-            for _ in range(2)
+            (gpu.pinned(CHUNK_BYTES), cleanup.enter_context(gpu.new_stream())) for _ in range(2)
         ]
         for offset, (buffer, stream) in zip(range(0, file.size, CHUNK_BYTES), cycle(slots)):
             data = buffer[: file.size - offset]
-            if gpu:
-                gpu.wait(stream)
+            gpu.wait(stream)
             file.read_into(data.data, offset)
-            if gpu:
-                gpu.upload(stream, target.address + offset, data)
+            gpu.upload(stream, target.address + offset, data)
         for _, stream in slots:
-            if gpu:
-                gpu.wait(stream)
+            gpu.wait(stream)
         return time.perf_counter() - started

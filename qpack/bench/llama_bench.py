@@ -3,6 +3,7 @@
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,6 +19,14 @@ class _Test(msgspec.Struct):
     backends: str = ""
 
 
+class LlamaCppRates(NamedTuple):
+    """Tokens a second: `decoding` by position, and `prompts` by length."""
+
+    decoding: dict[int, float]
+    prompts: dict[int, float]
+    backends: str | None
+
+
 def placing_within(path: Path, gpu_memory: int | None) -> list[object]:
     """The options that keep llama.cpp's weights on the GPU within `gpu_memory`.
 
@@ -26,7 +35,9 @@ def placing_within(path: Path, gpu_memory: int | None) -> list[object]:
     """
     with Store(path) as store:
         tensors = [
-            t for t in store.tensors.values() if not is_only_looked_up(t.name, store.tensors)
+            tensor
+            for tensor in store.tensors.values()
+            if not is_only_looked_up(tensor.name, store.tensors)
         ]
     layers = 1 + max((layer_of(tensor.name) or 0 for tensor in tensors), default=0)
 
@@ -39,11 +50,16 @@ def placing_within(path: Path, gpu_memory: int | None) -> list[object]:
         )
         return gpu_memory is None or sum(kept) <= gpu_memory
 
-    if (moe := next((n for n in range(layers + 1) if fits(n, 0)), None)) is not None:
-        return ["-ngl", 999, *["--n-cpu-moe", moe] * (moe > 0)]
-    # The output layer counts as one more.
-    on_gpu = next((layers + 1 - n for n in range(layers + 1) if fits(layers, n)), 0)
-    return ["-ngl", on_gpu, "--n-cpu-moe", layers]
+    if fits(0, 0):
+        return ["-ngl", 999]
+    for cpu_layers in range(1, layers + 1):
+        if fits(cpu_layers, 0):
+            return ["-ngl", 999, "--n-cpu-moe", cpu_layers]
+    for cpu_layers in range(1, layers + 1):
+        if fits(layers, cpu_layers):
+            # The output layer counts as one more.
+            return ["-ngl", layers + 1 - cpu_layers, "--n-cpu-moe", layers]
+    return ["-ngl", 0, "--n-cpu-moe", layers]
 
 
 def run_llama_bench(
@@ -54,8 +70,8 @@ def run_llama_bench(
     tokens: int,
     placing: Sequence[object],
     runs: int = 3,
-) -> tuple[dict[int, float], dict[int, float], str]:
-    """Decode tokens a second by position, prefill tokens a second by length, and the backends.
+) -> LlamaCppRates:
+    """Time decoding `tokens` at each of `positions`, and a prompt of each length in `prompts`.
 
     `placing` has its options for where to run. Flash attention can be the slower kind on a CPU, so
     given threads, each rate is the better of the runs with and without it.
@@ -80,9 +96,10 @@ def run_llama_bench(
     decoding = run("-fa", flash, "-p", 0, "-n", tokens, "-d", _listed(positions))
     prefill = run("-fa", flash, "-n", 0, "-p", _listed(prompts))
     backends = ", ".join(sorted({test.backends for test in decoding}))
-    return (
-        {t.n_depth: t.avg_ts for t in decoding},
-        {t.n_prompt: t.avg_ts for t in prefill},
+    # The tests are sorted by their rates, so the best of each comes last and stays.
+    return LlamaCppRates(
+        {test.n_depth: test.avg_ts for test in decoding},
+        {test.n_prompt: test.avg_ts for test in prefill},
         backends,
     )
 

@@ -16,8 +16,11 @@ HEAD_SIZE = 128
 
 
 @dataclass(frozen=True)
-class Shape:
-    """With `experts`, it is a Qwen3-MoE, and `hidden` is the width of one expert."""
+class ModelSizes:
+    """By default, Llama-3-8B's.
+
+    With `experts`, it is a Qwen3-MoE, and `hidden` is the width of one expert.
+    """
 
     layers: int = 32
     width: int = 4096
@@ -31,7 +34,17 @@ class Shape:
     experts_used: int = 0
 
 
-QWEN3_30B_A3B = Shape(48, 2048, 512, 768, 151_936, query_width=4096, experts=128, experts_used=8)
+LLAMA_3_8B = ModelSizes()
+QWEN3_30B_A3B = ModelSizes(
+    layers=48,
+    width=2048,
+    key_width=512,
+    hidden=768,
+    embedding_rows=151_936,
+    query_width=4096,
+    experts=128,
+    experts_used=8,
+)
 
 
 def random_tensor(type_name: str, shape: Sequence[int], rng: np.random.Generator) -> Bytes:
@@ -44,66 +57,68 @@ def random_tensor(type_name: str, shape: Sequence[int], rng: np.random.Generator
     return blocks.reshape(*shape[:-1], -1)
 
 
-def list_tensors(shape: Shape) -> dict[str, tuple[str, list[int]]]:
+def list_tensors(sizes: ModelSizes) -> dict[str, tuple[str, list[int]]]:
     """Each tensor's type and shape. The output layer and half of attn_v and ffn_down are Q6_K."""
-    width, queries = shape.width, shape.query_width or shape.width
-    suffix, experts = ("_exps", [shape.experts]) if shape.experts else ("", [])
-    tensors = {"token_embd": ("Q4_K", [shape.embedding_rows, width])}
-    for layer in range(shape.layers):
+    width = sizes.width
+    queries = sizes.query_width or sizes.width
+    suffix = "_exps" if sizes.experts else ""
+    experts = [sizes.experts] if sizes.experts else []
+    tensors = {"token_embd": ("Q4_K", [sizes.embedding_rows, width])}
+    for layer in range(sizes.layers):
         sensitive = "Q6_K" if layer % 2 else "Q4_K"
         parts = {
             "attn_norm": ("F32", [width]),
             "attn_q": ("Q4_K", [queries, width]),
-            "attn_k": ("Q4_K", [shape.key_width, width]),
-            "attn_v": (sensitive, [shape.key_width, width]),
+            "attn_k": ("Q4_K", [sizes.key_width, width]),
+            "attn_v": (sensitive, [sizes.key_width, width]),
             "attn_output": ("Q4_K", [width, queries]),
             "ffn_norm": ("F32", [width]),
-            f"ffn_gate{suffix}": ("Q4_K", [*experts, shape.hidden, width]),
-            f"ffn_up{suffix}": ("Q4_K", [*experts, shape.hidden, width]),
-            f"ffn_down{suffix}": (sensitive, [*experts, width, shape.hidden]),
+            f"ffn_gate{suffix}": ("Q4_K", [*experts, sizes.hidden, width]),
+            f"ffn_up{suffix}": ("Q4_K", [*experts, sizes.hidden, width]),
+            f"ffn_down{suffix}": (sensitive, [*experts, width, sizes.hidden]),
         }
-        if shape.experts:
+        if sizes.experts:
             parts |= dict.fromkeys(["attn_q_norm", "attn_k_norm"], ("F32", [HEAD_SIZE]))
-            parts["ffn_gate_inp"] = ("F32", [shape.experts, width])
+            parts["ffn_gate_inp"] = ("F32", [sizes.experts, width])
         tensors |= {f"blk.{layer}.{name}": part for name, part in parts.items()}
-    tensors |= {"output_norm": ("F32", [width]), "output": ("Q6_K", [shape.embedding_rows, width])}
+    tensors |= {"output_norm": ("F32", [width]), "output": ("Q6_K", [sizes.embedding_rows, width])}
     return {f"{name}.weight": tensor for name, tensor in tensors.items()}
 
 
-def write_model(path: Path, shape: Shape, served: bool = False) -> None:
-    """Write the GGUF. With `served` it has no tokenizer, as llama.cpp refuses the made-up one."""
-    writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama")
+def write_model(path: Path, sizes: ModelSizes, with_tokenizer: bool = True) -> None:
+    """Write the GGUF. llama.cpp takes it only without the made-up tokenizer."""
+    writer = gguf.GGUFWriter(path, "qwen3moe" if sizes.experts else "llama")
     writer.add_name("random weights")
-    writer.add_block_count(shape.layers)
+    writer.add_block_count(sizes.layers)
     writer.add_context_length(1 << 16)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.hidden)
-    writer.add_head_count((shape.query_width or shape.width) // HEAD_SIZE)
-    writer.add_head_count_kv(shape.key_width // HEAD_SIZE)
+    writer.add_embedding_length(sizes.width)
+    writer.add_feed_forward_length(sizes.hidden)
+    writer.add_head_count((sizes.query_width or sizes.width) // HEAD_SIZE)
+    writer.add_head_count_kv(sizes.key_width // HEAD_SIZE)
     writer.add_layer_norm_rms_eps(1e-5)
-    if shape.experts:
+    if sizes.experts:
         writer.add_key_length(HEAD_SIZE)
         writer.add_value_length(HEAD_SIZE)
-        writer.add_expert_count(shape.experts)
-        writer.add_expert_used_count(shape.experts_used)
-        writer.add_expert_feed_forward_length(shape.hidden)
-    if served:
-        writer.add_tokenizer_model("none")
-        writer.add_vocab_size(shape.embedding_rows)
+        writer.add_expert_count(sizes.experts)
+        writer.add_expert_used_count(sizes.experts_used)
+        writer.add_expert_feed_forward_length(sizes.hidden)
+    if with_tokenizer:
+        writer.add_token_list([f"t{i}" for i in range(sizes.tokens)])
+        writer.add_token_merges([f"t{i} t" for i in range(sizes.merges)])
     else:
-        writer.add_token_list([f"t{i}" for i in range(shape.tokens)])
-        writer.add_token_merges([f"t{i} t" for i in range(shape.merges)])
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(sizes.embedding_rows)
 
-    tensors = list_tensors(shape)
-    for name, (type_name, sizes) in tensors.items():
+    tensors = list_tensors(sizes)
+    for name, (type_name, shape) in tensors.items():
         kind = type_by_name(type_name)
-        in_bytes = [*sizes[:-1], sizes[-1] // kind.block_weights * kind.block_bytes]
+        in_bytes = [*shape[:-1], shape[-1] // kind.block_weights * kind.block_bytes]
         raw_dtype = gguf.GGMLQuantizationType[type_name]
         writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), raw_dtype)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     rng = np.random.default_rng(0)
-    for type_name, sizes in tensors.values():
-        writer.write_tensor_data(random_tensor(type_name, sizes, rng))
+    for type_name, shape in tensors.values():
+        writer.write_tensor_data(random_tensor(type_name, shape, rng))
     writer.close()

@@ -22,6 +22,7 @@ from qpack.loaders.core.plan import Planner
 from qpack.loaders.quant.samples import random_blocks
 from . import random_model
 
+SYNTHETIC_NAME = "Llama-3-8B's shapes, with random weights"
 _SHARES_INPUT = re.compile(r"(?<=attn_)[qkv](?=\.)|(?<=ffn_)(gate|up)(?=(_exps|_shexp)?\.)")
 # Odd, so that repeats of these rows do not line up with tiles.
 _DISTINCT_RANDOM_ROWS = 1021
@@ -37,6 +38,9 @@ class MatrixShape:
     layout: Layout | None
     dtype: str | None
     sample: Callable[[], Bytes] = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.kind.name} {self.rows} x {self.cols}"
 
     @property
     def raw_layout(self) -> Layout:
@@ -68,7 +72,6 @@ class ExpertsShape:
 class Workload:
     """The matmuls to time. Each of `layers` is a group of matrices that share an input."""
 
-    name: str
     layers: list[tuple[MatrixShape, ...]]
     stacks: list[ExpertsShape]
 
@@ -77,9 +80,16 @@ class Workload:
         return Counter(shape for layer in self.layers for shape in layer if shape.layout)
 
 
-def synthetic_workload(arch: int, shape: random_model.Shape) -> Workload:
+def workload_of(store: Store | None, arch: int) -> Workload:
+    return synthetic_workload(arch) if store is None else model_workload(store, arch)
+
+
+def synthetic_workload(arch: int) -> Workload:
+    """Llama-3-8B's matmuls. Its `stacks` are Qwen3-30B-A3B's experts."""
+
     def matrix(type_name: str, rows: int, cols: int) -> MatrixShape:
-        kind, layout = type_by_name(type_name), find_layout(type_name, families_of(arch)[0])
+        kind = type_by_name(type_name)
+        layout = find_layout(type_name, families_of(arch)[0])
         distinct = min(rows, _DISTINCT_RANDOM_ROWS)
 
         def sample() -> Bytes:
@@ -87,17 +97,16 @@ def synthetic_workload(arch: int, shape: random_model.Shape) -> Workload:
 
         return MatrixShape(kind, rows, cols, layout, None, sample)
 
-    tensors = random_model.list_tensors(shape).items()
-    matrices = [(name, matrix(kind, *sizes)) for name, (kind, sizes) in tensors if sizes[1:]]
+    tensors = random_model.list_tensors(random_model.LLAMA_3_8B).items()
+    matrices = [(name, matrix(kind, *shape)) for name, (kind, shape) in tensors if len(shape) == 2]
     moe = random_model.QWEN3_30B_A3B
     experts = dict.fromkeys(
-        matrix(kind, *sizes[1:])
-        for kind, sizes in random_model.list_tensors(moe).values()
-        if sizes[2:]
+        matrix(kind, *shape[1:])
+        for kind, shape in random_model.list_tensors(moe).values()
+        if len(shape) == 3
     )
     stacks = [ExpertsShape(expert, moe.experts, moe.experts_used) for expert in experts]
-    name = "Llama-3-8B's shapes and Qwen3-30B-A3B's experts, with random weights"
-    return Workload(name, _group(matrices), stacks)
+    return Workload(_group(matrices), stacks)
 
 
 def model_workload(store: Store, arch: int) -> Workload:
@@ -106,7 +115,7 @@ def model_workload(store: Store, arch: int) -> Workload:
     found = list(_stacks_of(store, arch))
     used = [(name, stack.expert) for name, stack in found for _ in range(stack.chosen)]
     stacks = {stack: None for _, stack in found if stack.experts > 1 and stack.expert.layout}
-    workload = Workload(str(store.path), _group(used), list(stacks))
+    workload = Workload(_group(used), list(stacks))
     if not workload.quantized_shapes:
         raise UsageError(f"{store.path} has no matrix of a type with kernels, so nothing to time")
     return workload
@@ -114,7 +123,8 @@ def model_workload(store: Store, arch: int) -> Workload:
 
 def _stacks_of(store: Store, arch: int) -> Iterator[tuple[str, ExpertsShape]]:
     """Each weight tensor's name and shape. An ordinary matrix counts as one expert."""
-    planner, metadata = Planner(store.manifest, Gpu(arch)), Metadata(store.read_gguf_header(0))
+    planner = Planner(store.manifest, Gpu(arch))
+    metadata = Metadata(store.read_gguf_header(0))
     used = metadata.get(f"{store.manifest.architecture}.expert_used_count")
     for tensor in store.manifest.tensors:
         placement = planner.place(Part.of(tensor))

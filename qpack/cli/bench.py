@@ -6,10 +6,8 @@ from typing import Any
 
 import click
 
-from qpack.bench import plot
-from qpack.bench.headline import CPU_PROMPT
 from qpack.bench.run import DEFAULT_BATCHES, BenchOptions, run_benchmark
-from qpack.loaders.gpu.runtime.device import SWITCHES
+from qpack.bench.tokens import CPU_PROMPT
 from qpack.loaders.sources import locate
 from .devices import device_options
 from .failures import EXIT_NO
@@ -25,9 +23,7 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
     return sorted({batch(word, option, context) for word in text.split(",")})
 
 
-@click.command()
-@click.argument("file", type=PATH, required=False)
-@click.option(
+batches_option = click.option(
     "--batch",
     "batches",
     default=",".join(map(str, DEFAULT_BATCHES)),
@@ -35,6 +31,18 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
     callback=_parse_batches,
     help="Batch sizes to time on the GPU, separated by commas.",
 )
+llama_bench_option = click.option(
+    "--llama-bench",
+    type=click.Path(
+        exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path
+    ),
+    help="The path of llama.cpp's llama-bench, to run on the same GGUF for comparison.",
+)
+
+
+@click.command()
+@click.argument("file", type=PATH, required=False)
+@batches_option
 @click.option(
     "--prompt",
     "prompt_tokens",
@@ -50,53 +58,20 @@ def _parse_batches(context: click.Context, option: click.Parameter, text: str) -
     is_flag=True,
     help="First autotune the GPU kernels, and save the results for later loads.",
 )
-@click.option(
-    "--brief",
-    is_flag=True,
-    help="Time only memory bandwidth and a decode step's matmuls (on the CPU, each type's matmul).",
-)
-@click.option(
-    "--llama-bench",
-    type=click.Path(
-        exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path
-    ),
-    help="The path of llama.cpp's llama-bench, to run on the same GGUF for comparison.",
-)
-@click.option(
-    "--without",
-    type=click.Choice(SWITCHES),
-    multiple=True,
-    help="Switch off this GPU optimisation. Can be repeated.",
-)
-@click.option(
-    "--each-off",
-    is_flag=True,
-    help="Also time with each optimisation that --without lists switched off in turn.",
-)
-@click.option(
-    "--plot",
-    "picture",
-    type=PATH,
-    metavar="OUT.svg",
-    help="Plot the results to this .svg, .png or .pdf file.",
-)
+@click.option("--brief", is_flag=True, help="Time only whole tokens.")
+@llama_bench_option
 @json_option
-def bench(file: str | None, picture: str | None, as_json: bool, **given: Any) -> None:
-    """Benchmark tokens a second, the kernels and load times.
+def bench(file: str | None, as_json: bool, **given: Any) -> None:
+    """Benchmark tokens a second, loading, and on a GPU, what packing gains.
 
     FILE is a GGUF or a .qpack artifact. Without it, random weights in Llama-3-8B's shapes are used.
     Exits with 1 if a kernel's result is wrong, or if a part of the run failed.
     """
-    if given["brief"] and picture:
-        raise click.UsageError("a --brief run leaves nothing to --plot")
-    figure = plot.new_figure(Path(picture)) if picture else None
     path = None if file is None else Path(locate(file)[0])
     result = run_benchmark(path, BenchOptions(**given), tell)
     if as_json:
         print_json(result)
     else:
         show_benchmark(result)
-    if picture:
-        plot.draw(figure, result, Path(picture))
     if not result.ok:
         sys.exit(EXIT_NO)

@@ -29,8 +29,9 @@ CONTEXT = 8192
 
 def write_small_llama(folder: Path, layers: int) -> Path:
     """Its second layer has a Q6_K V."""
-    shape = random_model.Shape(layers, width=256, key_width=128, hidden=512, embedding_rows=64)
-    random_model.write_model(path := folder / "llama.gguf", shape, served=True)
+    sizes = random_model.ModelSizes(layers, width=256, key_width=128, hidden=512, embedding_rows=64)
+    path = folder / "llama.gguf"
+    random_model.write_model(path, sizes, with_tokenizer=False)
     return path
 
 

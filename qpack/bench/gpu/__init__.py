@@ -1,1 +1,1 @@
-"""Timing of single GPU kernels and their baselines."""
+"""The parts of the benchmark that time and tune single matmuls on a GPU."""

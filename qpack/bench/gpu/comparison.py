@@ -1,13 +1,13 @@
-"""Time one matrix shape with every matmul implementation."""
+"""Time one matrix shape as packed tiles and as raw blocks, and find the break-even count."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from qpack.bench.results import BatchResult, MatrixResult, Timing
 from qpack.bench.workload import MatrixShape
-from .contenders import Contender, own_contenders
+from .contenders import Contender, StagedMatrix
 from .rig import Rig
-from .torch_int4 import TorchInt4
 
 
 def measure_matrix(
@@ -15,43 +15,58 @@ def measure_matrix(
     shape: MatrixShape,
     count: int,
     batches: Sequence[int],
-    bandwidth: float,
-    with_int4: bool,
+    contenders_for: Callable[[StagedMatrix], Mapping[str, Contender]] = StagedMatrix.contenders,
 ) -> MatrixResult:
     assert shape.layout is not None
     with rig.scope():
-        sample = shape.sample()
-        raw = rig.raw_blocks(shape, sample)
-        packed = rig.packed(shape, raw)
-        pack, unpack = _time_packing(rig, shape, raw, packed[0])
-        contenders = own_contenders(rig, shape, sample, raw, packed)
-        if with_int4:
-            contenders["torch_int4"] = TorchInt4(rig, shape.rows, shape.cols)
+        staged = StagedMatrix(rig, shape)
+        pack, unpack = _time_packing(staged)
+        contenders = contenders_for(staged)
         baseline = "raw_tensor_core" if "raw_tensor_core" in contenders else "raw"
         results = {
-            batch: _compare(_time(rig, contenders, batch, shape.cols, bandwidth), baseline, pack)
+            batch: _compare(_time(rig, contenders, batch, shape.cols), baseline, pack)
             for batch in batches
         }
-    size = (shape.rows, shape.cols, count, packed[1])
-    return MatrixResult(shape.kind.name, shape.layout.name, *size, baseline, pack, unpack, results)
-
-
-def _time_packing(
-    rig: Rig, shape: MatrixShape, raw: int, tiles: int
-) -> tuple[float | None, float | None]:
-    """The microseconds to pack and to unpack on the GPU. Both leave the buffers unchanged."""
-    if (tiling := shape.tiling) is None:
-        return None, None
-    rows, held = range(shape.rows), range(tiling.tile_rows)
-    pack = rig.seconds_for_each([lambda: rig.repacker.apply(rig.stream, tiling, raw, rows, tiles)])
-    unpack = rig.seconds_for_each(
-        [lambda: rig.repacker.undo(rig.stream, tiling, tiles, held, raw, rows)]
+    return MatrixResult(
+        type=shape.kind.name,
+        layout=shape.layout.name,
+        rows=shape.rows,
+        cols=shape.cols,
+        count=count,
+        nbytes=staged.packed_bytes,
+        packing_baseline=baseline,
+        pack_microseconds=pack,
+        unpack_microseconds=unpack,
+        batches=results,
     )
-    return pack * 1e6, unpack * 1e6
+
+
+def wrong_results(matrices: Iterable[MatrixResult]) -> Iterator[str]:
+    for matrix in matrices:
+        for batch, found in matrix.batches.items():
+            for name, timing in found.timings.items():
+                if not timing.correct:
+                    yield (
+                        f"{name} gave a wrong result for {matrix.type} {matrix.rows} x "
+                        f"{matrix.cols} at batch {batch}: a relative error of {timing.error:.1e}."
+                    )
+
+
+def _time_packing(staged: StagedMatrix) -> tuple[float | None, float | None]:
+    """The microseconds to pack and to unpack on the GPU. Both leave the buffers unchanged."""
+    rig = staged.rig
+    tiling = staged.shape.tiling
+    if tiling is None:
+        return None, None
+    rows = range(staged.shape.rows)
+    held = range(tiling.tile_rows)
+    pack = partial(rig.repacker.apply, rig.stream, tiling, staged.raw, rows, staged.packed)
+    unpack = partial(rig.repacker.undo, rig.stream, tiling, staged.packed, held, staged.raw, rows)
+    return rig.seconds_for_each([pack]) * 1e6, rig.seconds_for_each([unpack]) * 1e6
 
 
 def _time(
-    rig: Rig, contenders: Mapping[str, Contender], batch: int, cols: int, bandwidth: float
+    rig: Rig, contenders: Mapping[str, Contender], batch: int, cols: int
 ) -> dict[str, Timing]:
     timings = {}
     with rig.scope():
@@ -61,8 +76,14 @@ def _time(
                 trial.calls[-1]()
                 error = trial.error()
                 seconds = rig.seconds_for_each(trial.calls)
-                rate, correct = contender.nbytes / seconds, error <= contender.tolerance
-                timings[name] = Timing(seconds * 1e6, rate / 1e9, rate / bandwidth, error, correct)
+                rate = contender.nbytes / seconds
+                timings[name] = Timing(
+                    microseconds=seconds * 1e6,
+                    gb_per_second=rate / 1e9,
+                    bandwidth_share=rig.bandwidth_share(rate),
+                    error=error,
+                    correct=error <= contender.tolerance,
+                )
     return timings
 
 
@@ -70,7 +91,9 @@ def _compare(timings: dict[str, Timing], baseline: str, pack_time: float | None)
     if "packed" not in timings:
         return BatchResult(timings, {}, None)
     own = timings["packed"].microseconds
-    speedups = {name: t.microseconds / own for name, t in timings.items() if name != "packed"}
+    speedups = {
+        name: timing.microseconds / own for name, timing in timings.items() if name != "packed"
+    }
     saving = timings[baseline].microseconds - own if baseline in timings else 0
     calls = math.ceil(pack_time / saving) if pack_time and saving > 0 else None
     return BatchResult(timings, speedups, calls)

@@ -9,12 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.bench.workload import MatrixShape
-from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.layouts.ggml_types import decode
+from qpack.format_spec.layouts.shipped import Layout
 from qpack.format_spec.layouts.targets import OLDEST_ARCH
-from qpack.loaders.gpu.catalog import dequantize_kernel
 from qpack.loaders.gpu.engines import TENSOR_CORE
-from qpack.loaders.gpu.launch.dequantize import dequantize
 from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.runtime.device import Array2D
 from .rig import Rig
@@ -48,7 +46,7 @@ def relative_error(found: NDArray[np.floating], expected: NDArray[np.floating]) 
     return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
 
 
-class ProductContender:
+class LauncherContender:
     """Anything that qpack's own launch code can run: its kernels, and cuBLAS on dense weights."""
 
     tolerance = _TOLERANCE
@@ -62,8 +60,10 @@ class ProductContender:
         arch: int | None = None,
         largest_batch: int | None = None,
     ) -> None:
-        self._rig, self.nbytes, self._truth = rig, nbytes, truth
-        self._layers = [rig.product([copy], arch) for copy in copies]
+        self._rig = rig
+        self.nbytes = nbytes
+        self._truth = truth
+        self._layers = [rig.launcher([copy], arch) for copy in copies]
         self._largest_batch = largest_batch
 
     def trial(self, x: NDArray[np.float16], on_device: Array2D) -> Trial | None:
@@ -75,7 +75,9 @@ class ProductContender:
         def error() -> float:
             tokens = sorted({0, len(x) // 2, len(x) - 1})
             rows = [y.some_rows(range(token, token + 1)) for token in tokens]
-            found = [rig.device.download(rig.stream.handle, r.address, 2 * r.cols) for r in rows]
+            found = [
+                rig.device.download(rig.stream.handle, row.address, 2 * y.cols) for row in rows
+            ]
             picked = np.stack(found).view(np.float16)[:, checked_rows(y.cols)]
             return relative_error(picked, x[tokens].astype(np.float64) @ self._truth.T)
 
@@ -83,31 +85,36 @@ class ProductContender:
         return Trial([partial(layer.multiply, *arguments) for layer in self._layers], error)
 
 
-def own_contenders(
-    rig: Rig, shape: MatrixShape, sample: Bytes, raw: int, packed: tuple[int, int]
-) -> dict[str, Contender]:
-    blocks = sample[checked_rows(shape.rows) % len(sample)]
-    truth = decode(shape.kind, blocks).reshape(len(blocks), -1).astype(np.float64)
+class StagedMatrix:
+    """A matrix on the GPU, as raw blocks and in its layout, with the values of its checked rows."""
 
-    def rotated(address: int, nbytes: int) -> list[int]:
-        return rig.copies(address, nbytes, rig.copies_to_rotate(nbytes))
+    def __init__(self, rig: Rig, shape: MatrixShape) -> None:
+        self.rig = rig
+        self.shape = shape
+        sample = shape.sample()
+        self.raw = rig.raw_blocks(shape, sample)
+        self.packed, self.packed_bytes = rig.packed(shape, self.raw)
+        blocks = sample[checked_rows(shape.rows) % len(sample)]
+        self.truth = decode(shape.kind, blocks).reshape(len(blocks), -1).astype(np.float64)
 
-    size, raw_bytes = (shape.rows, shape.cols), shape.rows * shape.row_bytes
-    raws = [Matrix.at(at, shape.raw_layout, *size) for at in rotated(raw, raw_bytes)]
-    contenders: dict[str, Contender] = {}
-    if shape.layout and shape.tiling:
-        tiles = [Matrix.at(at, shape.layout, *size) for at in rotated(*packed)]
-        contenders["packed"] = ProductContender(rig, tiles, packed[1], truth)
-    # Planning for a V100 selects the portable kernel for raw blocks, and cuBLAS for dense weights.
-    contenders["raw"] = ProductContender(rig, raws, raw_bytes, truth, OLDEST_ARCH)
-    if rig.device.arch >= TENSOR_CORE.oldest_arch:
-        most = TENSOR_CORE.largest_batch
-        contenders["raw_tensor_core"] = ProductContender(rig, raws, raw_bytes, truth, None, most)
+    def contenders(self) -> dict[str, Contender]:
+        """qpack's own ways to multiply it."""
+        rig = self.rig
+        shape = self.shape
+        found: dict[str, Contender] = {}
+        if shape.layout and shape.tiling:
+            tiles = self._copies(self.packed, self.packed_bytes, shape.layout)
+            found["packed"] = LauncherContender(rig, tiles, self.packed_bytes, self.truth)
+        raw_bytes = shape.rows * shape.row_bytes
+        raws = self._copies(self.raw, raw_bytes, shape.raw_layout)
+        # Planning for a V100 selects the portable kernel for raw blocks.
+        found["raw"] = LauncherContender(rig, raws, raw_bytes, self.truth, arch=OLDEST_ARCH)
+        if rig.device.arch >= TENSOR_CORE.oldest_arch:
+            found["raw_tensor_core"] = LauncherContender(
+                rig, raws, raw_bytes, self.truth, largest_batch=TENSOR_CORE.largest_batch
+            )
+        return found
 
-    dense = rig.table(*size)
-    rig.tests.require(dequantize_kernel(shape.raw_layout.name, dense.dtype))
-    dequantize(rig.stream, raws[0], dense)
-    dense_bytes = dense.end - dense.address
-    tables = [Array2D.dense(at, "float16", *size) for at in rotated(dense.address, dense_bytes)]
-    contenders["cublas_fp16"] = ProductContender(rig, tables, dense_bytes, truth, OLDEST_ARCH)
-    return contenders
+    def _copies(self, address: int, nbytes: int, layout: Layout) -> list[Matrix]:
+        addresses = self.rig.copies(address, nbytes, self.rig.copies_to_rotate(nbytes))
+        return [Matrix.at(copy, layout, self.shape.rows, self.shape.cols) for copy in addresses]

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qpack.bench.results import TimedGpu
 from qpack.bench.workload import MatrixShape
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.sizes import ceil_div, round_up
@@ -18,9 +20,9 @@ from qpack.loaders.gpu.launch.repack import Repacker
 from qpack.loaders.gpu.matmul.autotuning import Tuning
 from qpack.loaders.gpu.matmul.launcher import MatmulLauncher
 from qpack.loaders.gpu.offload.host_memory import pin
-from qpack.loaders.gpu.runtime.device import Array2D, Stream
+from qpack.loaders.gpu.runtime.device import Array2D, Device, Stream
 from qpack.loaders.gpu.self_tests.results import self_tests
-from .timer import Timer
+from .timer import time_graph
 
 # A copy of the weights is reused only after this many L2 cache sizes of other copies were read.
 _CACHES_BETWEEN_USES = 3
@@ -31,16 +33,19 @@ _CACHES_IN_A_COPY = 16
 class Rig:
     """Allocates and times on one GPU stream. Memory is freed when the innermost `scope` ends."""
 
-    def __init__(self, stream: Stream, timer: Timer) -> None:
-        self.stream, self.device, self._timer = stream, stream.device, timer
-        self.tuning, self.repacker = Tuning(self.device), Repacker(self.device)
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.device = stream.device
+        self.tuning = Tuning(self.device)
+        self.repacker = Repacker(self.device)
         self.tests = self_tests(self.device)
         self._scope = ExitStack()
         self._scratch = range(0)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        outer = self._scope, self._scratch
+        outer_scope = self._scope
+        outer_scratch = self._scratch
         try:
             with ExitStack() as self._scope:
                 try:
@@ -48,7 +53,8 @@ class Rig:
                 finally:
                     self.device.wait(self.stream.handle)
         finally:
-            self._scope, self._scratch = outer
+            self._scope = outer_scope
+            self._scratch = outer_scratch
 
     def allocate(self, nbytes: int) -> int:
         allocation = self.device.allocate(nbytes, "the benchmark")
@@ -68,7 +74,7 @@ class Rig:
             self._scratch = range(address, address + nbytes)
         return self._scratch.start
 
-    def product(
+    def launcher(
         self, matrices: Sequence[Matrix | Array2D], arch: int | None = None
     ) -> MatmulLauncher:
         return MatmulLauncher(matrices, arch or self.device.arch, self.tuning)
@@ -83,21 +89,41 @@ class Rig:
         return x, table
 
     def seconds_for_each(self, calls: Sequence[Callable[[], object]]) -> float:
+        """The mean time of the calls, which are replayed as one CUDA graph."""
+
         def enqueue() -> None:
             for call in calls:
                 call()
 
-        return self._timer(self.stream, enqueue) / len(calls)
+        return time_graph(self.stream, enqueue) / len(calls)
 
-    def copy_bandwidths(self) -> tuple[float, float]:
-        """VRAM bandwidth, as bytes read plus written a second: of memcpy, and of a copy kernel."""
-        nbytes = _CACHES_IN_A_COPY * self.device.l2_bytes
+    @cached_property
+    def timed_gpu(self) -> TimedGpu:
+        """The card and its bandwidth, as bytes read plus bytes written a second."""
+        device = self.device
+        nbytes = _CACHES_IN_A_COPY * device.l2_bytes
         self.tests.require(COPY_BYTES)
         with self.scope():
-            ends = (self.allocate(nbytes), self.allocate(nbytes), nbytes)
-            memcpy = self.seconds_for_each([lambda: self.device.copy(self.stream.handle, *ends)])
-            kernel = self.seconds_for_each([lambda: copy_bytes(self.stream, *ends)])
-        return 2 * nbytes / memcpy, 2 * nbytes / kernel
+            target = self.allocate(nbytes)
+            source = self.allocate(nbytes)
+            memcpy = partial(device.copy, self.stream.handle, target, source, nbytes)
+            kernel = partial(copy_bytes, self.stream, target, source, nbytes)
+            memcpy_rate = 2 * nbytes / self.seconds_for_each([memcpy]) / 1e9
+            kernel_rate = 2 * nbytes / self.seconds_for_each([kernel]) / 1e9
+        return TimedGpu(
+            name=device.name,
+            arch=f"sm_{device.arch}",
+            multiprocessors=device.multiprocessors,
+            l2_bytes=device.l2_bytes,
+            # A large memcpy in a CUDA graph can be slow, which would inflate every share.
+            copy_gb_per_second=max(memcpy_rate, kernel_rate),
+            memcpy_gb_per_second=memcpy_rate,
+            kernel_copy_gb_per_second=kernel_rate,
+            rated_gb_per_second=device.rated_bandwidth / 1e9,
+        )
+
+    def bandwidth_share(self, bytes_per_second: float) -> float:
+        return bytes_per_second / (self.timed_gpu.copy_gb_per_second * 1e9)
 
     def copies_to_rotate(self, nbytes: int) -> int:
         return min(ceil_div(_CACHES_BETWEEN_USES * self.device.l2_bytes, nbytes), _MAX_COPIES)
@@ -113,7 +139,8 @@ class Rig:
 
     def raw_blocks(self, shape: MatrixShape, sample: Bytes) -> int:
         """The sample's rows, repeated on the device until they fill the shape."""
-        nbytes, stream = shape.rows * shape.row_bytes, self.stream.handle
+        nbytes = shape.rows * shape.row_bytes
+        stream = self.stream.handle
         address = self.allocate(nbytes)
         self.device.upload(stream, address, sample.reshape(-1))
         for at in range(sample.size, nbytes, sample.size):
@@ -138,3 +165,20 @@ class Rig:
         address, nbytes = self.packed(shape, self.raw_blocks(shape, shape.sample()))
         copies = self.copies(address, nbytes, count)
         return [Matrix.at(at, shape.layout, shape.rows, shape.cols) for at in copies], nbytes
+
+
+@contextmanager
+def open_rig(gpu: Device) -> Iterator[Rig]:
+    with gpu.new_stream() as stream:
+        yield Rig(Stream(gpu, stream))
+
+
+@contextmanager
+def switched_off(gpu: Device, *switches: str) -> Iterator[None]:
+    """Run without these optimisations."""
+    earlier = gpu.switched_off
+    gpu.switched_off = earlier | set(switches)
+    try:
+        yield
+    finally:
+        gpu.switched_off = earlier

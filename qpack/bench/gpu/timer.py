@@ -3,12 +3,8 @@
 import math
 import statistics
 from collections.abc import Callable
-from typing import TypeAlias
 
 from qpack.loaders.gpu.runtime.device import Stream
-
-# Takes a call that puts work on the stream, and gives the seconds that the GPU needs for that work.
-Timer: TypeAlias = Callable[[Stream, Callable[[], None]], float]
 
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.004
@@ -16,6 +12,7 @@ _MAX_REPLAYS = 200
 
 
 def time_graph(stream: Stream, enqueue: Callable[[], None]) -> float:
+    """The seconds that the GPU needs for the work that `enqueue` puts on the stream."""
     import cupy
 
     from qpack.loaders.gpu.runtime.cupy_device import cupy_stream
@@ -31,7 +28,8 @@ def time_graph(stream: Stream, enqueue: Callable[[], None]) -> float:
         graph = stream.end_capture()
 
     def replay(count: int) -> float:
-        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        start = cupy.cuda.Event()
+        end = cupy.cuda.Event()
         # One untimed replay keeps the GPU busy while the timed ones are being queued.
         graph.launch(stream)
         start.record(stream)

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
 
-from qpack.bench.headline import switched_off
 from qpack.bench.workload import Workload
 from qpack.loaders.gpu.engines import TENSOR_CORE
 from qpack.loaders.gpu.launch.quantized import launch_for
@@ -13,7 +11,7 @@ from qpack.loaders.gpu.launch.shapes import LaunchShape, Problem
 from qpack.loaders.gpu.matmul.choice import pipeline_groups
 from qpack.loaders.gpu.matmul.launcher import MatmulLauncher
 from qpack.loaders.gpu.runtime.device import Array2D
-from .rig import Rig
+from .rig import Rig, switched_off
 
 _PASS = TENSOR_CORE.passes[-1]
 
@@ -26,20 +24,18 @@ def tune(rig: Rig, workload: Workload, batches: Sequence[int]) -> None:
             count = rig.copies_to_rotate(min(shape.rows * shape.row_bytes for shape in shapes))
             copies = list(zip(*(rig.matrices(shape, count)[0] for shape in shapes), strict=True))
             for batch in batches:
-                _tune_shapes(rig, [rig.product(copy) for copy in copies], batch, done)
+                _tune_shapes(rig, [rig.launcher(copy) for copy in copies], batch, done)
             if max(batches) >= _PASS:
-                _find_crossover(rig, [rig.product(copy) for copy in copies])
+                _find_crossover(rig, [rig.launcher(copy) for copy in copies])
     rig.tuning.save()
 
 
-def _tune_shapes(rig: Rig, products: Sequence[MatmulLauncher], batch: int, done: set[str]) -> None:
+def _tune_shapes(rig: Rig, launchers: Sequence[MatmulLauncher], batch: int, done: set[str]) -> None:
     """Tune one batch size, both alone and with the norm and gate that a decode step fuses in."""
-    x, y = (
-        rig.activations(batch, products[0].matrices[0].cols)[1],
-        rig.table(batch, products[0].rows),
-    )
-    for neighbours in ((False, None), (True, "silu")):
-        steps = (product.steps("float16", batch, False, *neighbours) for product in products)
+    _, x = rig.activations(batch, launchers[0].matrices[0].cols)
+    y = rig.table(batch, launchers[0].rows)
+    for normed, gate in ((False, None), (True, "silu")):
+        steps = (launcher.steps("float16", batch, False, normed, gate) for launcher in launchers)
         for launches in zip(*(step.launches for step in steps), strict=True):
             problems = [launch.problem for launch in launches]
             if (problem := problems[0]).key not in done:
@@ -60,24 +56,29 @@ def _seconds(
     rig: Rig, copies: Sequence[Problem], x: Array2D, y: Array2D, shape: LaunchShape
 ) -> float:
     launches = [launch_for(problem, shape) for problem in copies]
-    options: dict[str, Any] = {"norm": x.address, "scratch": rig.scratch}
-    calls = [partial(one.multiply, rig.stream, x, None, y, **options) for one in launches]
+    calls = [
+        partial(launch.multiply, rig.stream, x, None, y, norm=x.address, scratch=rig.scratch)
+        for launch in launches
+    ]
     return rig.seconds_for_each(calls)
 
 
-def _find_crossover(rig: Rig, products: Sequence[MatmulLauncher]) -> None:
+def _find_crossover(rig: Rig, launchers: Sequence[MatmulLauncher]) -> None:
     """Record the largest batch at which the fused kernel beats dequantizing and calling cuBLAS."""
-    launches = products[0].steps("float16", _PASS).launches
+    launches = launchers[0].steps("float16", _PASS).launches
     problems = [launch.problem for launch in launches if launch.problem.engine is TENSOR_CORE]
+    if not problems:
+        return
     for problem in problems:
         rig.tuning.record_crossover(problem, TENSOR_CORE.largest_batch)
     best = _PASS
-    for batch in range(2 * _PASS, TENSOR_CORE.largest_batch + 1, _PASS) if problems else ():
-        x, y = (
-            rig.activations(batch, problems[0].matrices[0].cols)[1],
-            rig.table(batch, products[0].rows),
-        )
-        calls = [partial(one.multiply, rig.stream, x, None, y, rig.scratch) for one in products]
+    for batch in range(2 * _PASS, TENSOR_CORE.largest_batch + 1, _PASS):
+        _, x = rig.activations(batch, problems[0].matrices[0].cols)
+        y = rig.table(batch, launchers[0].rows)
+        calls = [
+            partial(launcher.multiply, rig.stream, x, None, y, rig.scratch)
+            for launcher in launchers
+        ]
         fused = rig.seconds_for_each(calls)
         with switched_off(rig.device, "several_passes"):
             if rig.seconds_for_each(calls) < fused:

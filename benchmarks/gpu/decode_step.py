@@ -4,15 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from qpack.bench.results import DecodeStep, StepTiming
+from qpack.bench.gpu.rig import Rig
 from qpack.bench.workload import Workload
 from qpack.loaders.gpu.runtime.device import Array2D
-from .rig import Rig
+from .results import DecodeStep, StepTiming
 
 
-def measure_decode_step(
-    rig: Rig, workload: Workload, batches: Sequence[int], bandwidth: float
-) -> DecodeStep:
+def measure_decode_step(rig: Rig, workload: Workload, batches: Sequence[int]) -> DecodeStep:
     counts = Counter(shape for layer in workload.layers for shape in layer)
     timings = {}
     with rig.scope():
@@ -20,7 +18,7 @@ def measure_decode_step(
         nbytes = sum(count * staged[shape][1] for shape, count in counts.items())
         layers = [
             (
-                rig.product([staged[shape][0].pop() for shape in layer]),
+                rig.launcher([staged[shape][0].pop() for shape in layer]),
                 layer[0].cols,
             )
             for layer in workload.layers
@@ -42,5 +40,5 @@ def measure_decode_step(
                 ]
                 seconds = rig.seconds_for_each(calls) * len(calls)
             rate = nbytes / seconds
-            timings[batch] = StepTiming(seconds * 1e6, rate / 1e9, rate / bandwidth)
+            timings[batch] = StepTiming(seconds * 1e6, rate / 1e9, rig.bandwidth_share(rate))
     return DecodeStep(len(layers), nbytes, timings)

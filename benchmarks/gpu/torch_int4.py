@@ -3,14 +3,17 @@
 import importlib.util
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qpack.bench.gpu.contenders import Trial, checked_rows, relative_error
+from qpack.bench.gpu.rig import Rig
 from qpack.loaders.gpu.runtime.device import Array2D
-from .contenders import Trial, checked_rows, relative_error
-from .rig import Rig
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 GROUP = 32
 _ZERO_CODE = 8
@@ -29,21 +32,21 @@ def why_unavailable(arch: int) -> str | None:
     return f"it needs sm_{_OLDEST_ARCH}" if arch < _OLDEST_ARCH else None
 
 
-def pack(codes: Any) -> Any:
+def pack(codes: "Tensor") -> "Tensor":
     import torch
 
     inner_tiles = next(n for n in (8, 4, 2) if codes.shape[1] % (n * _TILE_COLS) == 0)
     pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
-    return torch.ops.aten._convert_weight_to_int4pack(pairs, inner_tiles)
+    return cast("Tensor", torch.ops.aten._convert_weight_to_int4pack(pairs, inner_tiles))
 
 
-def multiply(x: Any, packed: Any, scales_and_zeros: Any) -> Any:
+def multiply(x: "Tensor", packed: "Tensor", scales_and_zeros: "Tensor") -> "Tensor":
     import torch
 
-    return torch.ops.aten._weight_int4pack_mm(x, packed, GROUP, scales_and_zeros)
+    return cast("Tensor", torch.ops.aten._weight_int4pack_mm(x, packed, GROUP, scales_and_zeros))
 
 
-def on_stream(rig: Rig) -> AbstractContextManager[Any]:
+def on_stream(rig: Rig) -> AbstractContextManager[object]:
     import torch
 
     external: Any = torch.cuda.ExternalStream
@@ -57,7 +60,8 @@ class TorchInt4:
     def __init__(self, rig: Rig, rows: int, cols: int) -> None:
         import torch
 
-        self._rig, self._rows = rig, checked_rows(rows).tolist()
+        self._rig = rig
+        self._rows = checked_rows(rows).tolist()
         rows += -rows % _ROW_MULTIPLE
         with on_stream(rig):
             codes = torch.randint(16, (rows, cols), dtype=torch.uint8, device=rig.device.label)
@@ -75,7 +79,7 @@ class TorchInt4:
         with on_stream(self._rig):
             inputs = torch.from_numpy(x).to(self._rig.device.label, torch.bfloat16)
 
-        def call(packed: Any, factors: Any) -> Any:
+        def call(packed: "Tensor", factors: "Tensor") -> "Tensor":
             with on_stream(self._rig):
                 return multiply(inputs, packed, factors)
 
