@@ -60,10 +60,12 @@ real-models: $(VENV)/.dev $(MODELS)/llama.cpp
 $(MODELS)/llama.cpp:
 	micromamba create -q -y -p $@ -c conda-forge 'llama.cpp=*=cpu*'
 
+# Each worker would otherwise import every test module, to find these few. The longest, in tests/qpack, goes first.
+REAL_MODEL_TESTS = $(shell grep -rl --include='test_*.py' 'mark.real_model' tests | sort -r)
 # GGUF=model.gguf, or a glob of several, takes the place of the models above.
 test-real: $(VENV)/.dev $(if $(GGUF),,real-models)
 	QPACK_TEST_GGUF="$(or $(GGUF),$(MODELS)/real/*.gguf)" $(BIN)/pytest -q $(WORKERS) -m real_model \
-		$(if $(GGUF),,-k "Q4_K_M or not test_real_models")
+		$(REAL_MODEL_TESTS) $(if $(GGUF),,-k "Q4_K_M or not test_real_models")
 
 # The real CuPy and torch on a stand-in for CUDA. With GGUF=model.gguf, that model's tests too.
 test-cuda: $(STANDIN_VENV)/.ready $(VLLM_VENV)/.ready

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +43,8 @@ def check_gpu_installs() -> bool:
     are_right = True
     for extras, wanted in INSTALLS.items():
         packages = resolve(extras)
-        found, names = cuda_versions(packages), {str(package["name"]) for package in packages}
+        found = cuda_versions(packages)
+        names = {str(package["name"]) for package in packages}
         is_right = found == {wanted} and any("nvrtc" in name for name in names)
         torch = [f", torch {p['version']}" for p in packages if p["name"] == "torch"]
         print(
@@ -52,15 +54,32 @@ def check_gpu_installs() -> bool:
     return are_right
 
 
-def check_plain_install(origin: str) -> bool:
-    """`origin` is "wheel" or "git"."""
+def check_plain_installs() -> bool:
+    """The second install replaces only qpack, since both have the same dependencies."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        programs = _install_plain(origin, folder)
-        size = sum(path.lstat().st_size for path in programs.parent.rglob("*") if path.is_file())
-        chat = [programs / "qpack", "chat", "model.qpack", "--device", "cpu", "-p", _QUESTION]
-        _run([programs / "qpack", "convert", _MODEL, "-o", "model.qpack"], folder)
-        done = _run(chat, folder, PYTHONPROFILEIMPORTTIME="1")
+        pip = folder / "venv" / "bin" / "pip"
+        _run([sys.executable, "-m", "venv", "venv"], folder)
+        # A build in the checkout itself would leave files there, and reuse stale ones.
+        _run(["git", "clone", "-q", ROOT, "clone"], folder)
+        _run([pip, "wheel", "-q", "--no-deps", "./clone"], folder)
+        (wheel,) = folder.glob("*.whl")
+        verdicts = []
+        for origin, source in {"wheel": wheel, "git": f"git+{ROOT.as_uri()}"}.items():
+            _run([pip, "install", "-q", source], folder)
+            verdicts.append(_check_plain_install(origin, folder))
+            _run([pip, "uninstall", "-q", "-y", "qpack-gguf"], folder)
+    return all(verdicts)
+
+
+def _check_plain_install(origin: str, folder: Path) -> bool:
+    environment = folder / "venv"
+    size = sum(path.lstat().st_size for path in environment.rglob("*") if path.is_file())
+    qpack = environment / "bin" / "qpack"
+    artifact = f"{origin}.qpack"
+    _run([qpack, "convert", _MODEL, "-o", artifact], folder)
+    chat = [qpack, "chat", artifact, "--device", "cpu", "-p", _QUESTION]
+    done = _run(chat, folder, PYTHONPROFILEIMPORTTIME="1")
     imported = set(re.findall(r"(?m)^import time:.*\| +(\w+)", done.stderr))
     faults = [f"it imports {name}" for name in sorted(imported & {"torch", "transformers"})]
     if "qpack" not in imported:
@@ -74,22 +93,8 @@ def check_plain_install(origin: str) -> bool:
     return not faults
 
 
-def _install_plain(origin: str, folder: Path) -> Path:
-    """Install into a new environment, and return the folder of its programs."""
-    programs = folder / "venv" / "bin"
-    _run([sys.executable, "-m", "venv", programs.parent], folder)
-    source: object = f"git+{ROOT.as_uri()}"
-    if origin == "wheel":
-        # A build in the checkout itself would leave files there, and reuse stale ones.
-        _run(["git", "clone", "-q", ROOT, "clone"], folder)
-        _run([programs / "pip", "wheel", "-q", "--no-deps", "./clone"], folder)
-        (source,) = folder.glob("*.whl")
-    _run([programs / "pip", "install", "-q", source], folder)
-    return programs
-
-
 def _run(
-    command: list[object], folder: Path, **settings: str
+    command: Sequence[object], folder: Path, **settings: str
 ) -> "subprocess.CompletedProcess[str]":
     """Run a command that cannot see the checkout's modules."""
     words = [str(word) for word in command]
@@ -104,7 +109,7 @@ def _run(
 
 def main() -> bool:
     """Whether any install is wrong."""
-    return not all([check_plain_install("wheel"), check_plain_install("git"), check_gpu_installs()])
+    return not all([check_plain_installs(), check_gpu_installs()])
 
 
 if __name__ == "__main__":
