@@ -11,7 +11,6 @@ import sys
 from collections import Counter, OrderedDict
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,7 +18,9 @@ from qpack.hf import from_pretrained
 from qpack.loaders.gpu.self_tests.cache_policy import HALF_LIFE_TOKENS, Policy
 from qpack.loaders.hf.router import Router
 
-SHARES, BATCHES, TOKENS_OF_EACH = (0.12, 0.25, 0.5), (1, 16), 800
+SHARES = (0.12, 0.25, 0.5)
+BATCHES = (1, 16)
+TOKENS_OF_EACH = 800
 # For each token and each layer in turn: the layer, and the experts that it chose.
 Calls = list[tuple[int, list[int]]]
 
@@ -27,10 +28,11 @@ Calls = list[tuple[int, list[int]]]
 def record(path: str, texts: list[str]) -> tuple[Calls, int, int]:
     """The calls, and the numbers of MoE layers and of all their experts."""
     model, tokenizer = from_pretrained(path, "cpu")
-    routers, chosen = [one for one in model.modules() if isinstance(one, Router)], list[Any]()
+    routers = [module for module in model.modules() if isinstance(module, Router)]
+    chosen: list[torch.Tensor] = []
     for router in routers:
         router.register_forward_hook(
-            lambda one, _, out: chosen.append(out[0 if one.gives_ids_first else 2])
+            lambda module, _, out: chosen.append(out[0 if module.gives_ids_first else 2])
         )
     calls: Calls = []
     for text in texts:
@@ -44,11 +46,12 @@ def record(path: str, texts: list[str]) -> tuple[Calls, int, int]:
 def in_batches(calls: Calls, layers: int, batch: int) -> Calls:
     each = len(calls) // layers // batch * layers
     steps = (calls[index : each * batch : each] for index in range(each))
-    return [(step[0][0], sorted({one for _, ids in step for one in ids})) for step in steps]
+    return [(step[0][0], sorted({expert for _, ids in step for expert in ids})) for step in steps]
 
 
 def least_recently_used(calls: Calls, slots: int) -> int:
-    held, hits = OrderedDict[tuple[int, int], None](), 0
+    held = OrderedDict[tuple[int, int], None]()
+    hits = 0
     for layer, ids in calls:
         hits += sum((layer, expert) in held for expert in ids)
         for expert in ids:
@@ -68,10 +71,14 @@ def best_fixed_set(calls: Calls, slots: int) -> int:
 def best_possible(calls: Calls, slots: int) -> int:
     """Belady's rule: drop the expert whose next use is furthest off."""
     keys = [(layer, expert) for layer, ids in calls for expert in ids]
-    later, following = dict[tuple[int, int], int](), [0] * len(keys)
+    later: dict[tuple[int, int], int] = {}
+    following = [0] * len(keys)
     for index in reversed(range(len(keys))):
-        following[index], later[keys[index]] = later.get(keys[index], len(keys) + index), index
-    awaited, furthest, hits = set[int](), list[int](), 0
+        following[index] = later.get(keys[index], len(keys) + index)
+        later[keys[index]] = index
+    awaited: set[int] = set()
+    furthest: list[int] = []
+    hits = 0
     for index, next_use in enumerate(following):
         hits += index in awaited
         awaited.discard(index)
@@ -87,8 +94,10 @@ def main(path: str, *files: str) -> None:
     others = (least_recently_used, best_fixed_set, best_possible)
     print(f"{len(recorded) // layers:,} tokens\nbatch cached  qpack    LRU  fixed   best")
     for batch, share in product(BATCHES, SHARES):
-        calls, slots = in_batches(recorded, layers, batch), int(share * experts)
-        policy, uses = Policy(slots, HALF_LIFE_TOKENS * layers), sum(len(ids) for _, ids in calls)
+        calls = in_batches(recorded, layers, batch)
+        slots = int(share * experts)
+        policy = Policy(slots, HALF_LIFE_TOKENS * layers)
+        uses = sum(len(ids) for _, ids in calls)
         hits = [sum(policy.use([layer], ids) for layer, ids in calls)]
         hits += [other(calls, slots) for other in others]
         print(f"{batch:>5} {share:>6.0%}", *(f"{count / uses:>6.1%}" for count in hits))

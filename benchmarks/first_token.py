@@ -18,13 +18,15 @@ from pathlib import Path
 
 import qpack
 
-_RUNS, _POLL_SECONDS = 3, 0.01
+_RUNS = 3
+_POLL_SECONDS = 0.01
 
 
 def run(command: Sequence[object]) -> tuple[float, float, str]:
     """Seconds to the first byte of output, the most private MiB until then, and the output."""
     with tempfile.TemporaryFile() as output:
-        started, peak = time.perf_counter(), 0
+        started = time.perf_counter()
+        peak = 0
         with subprocess.Popen(
             [*map(str, command)], stdout=output, stderr=subprocess.DEVNULL
         ) as child:

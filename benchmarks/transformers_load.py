@@ -86,10 +86,12 @@ def main(path: Path, device: str, runs: int) -> None:
             f"{name:<13} ready {ready[name]:6.2f} s, first logits {first_logits:6.2f} s, "
             f"weights {results[0].weight_bytes / MIB:.1f} MiB"
         )
-    ours, theirs = loads["qpack"][0], loads["transformers"][0]
+    ours = loads["qpack"][0]
+    theirs = loads["transformers"][0]
     gaps = theirs.log_probabilities - ours.log_probabilities
     divergence = (theirs.log_probabilities.exp() * gaps).sum(-1).mean()
-    speedup, share = ready["transformers"] / ready["qpack"], ours.weight_bytes / size
+    speedup = ready["transformers"] / ready["qpack"]
+    share = ours.weight_bytes / size
     print(f"{speedup:.1f} x sooner, {share:.3f} x the file, mean KL divergence {divergence:.1e}")
     sys.exit(speedup < LEAST_SPEEDUP or share > MOST_BYTES_OVER_FILE)
 

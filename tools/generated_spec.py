@@ -1,6 +1,7 @@
 """The parts of the specification that follow from the code. Run this module to rewrite them."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -82,17 +83,20 @@ def formula_table() -> list[str]:
 
 def parts_of(contract: Contract) -> list[tuple[int, int, str]]:
     """(first byte, end, label) for each run of pieces whose bytes interleave."""
-    spans, plane_start = [], 0
+    spans = []
+    plane_start = 0
     widths = {field.name: field.bits for field in contract.fields}
     for plane in contract.planes:
         for piece in plane.pieces:
-            modes = [
-                (m[0], int(m[1]), int(m[2])) for m in (w.split(":") for w in piece.modes.split())
-            ]
+            words = (word.split(":") for word in piece.modes.split())
+            modes = [(axis, int(size), int(stride)) for axis, size, stride in words]
             last = piece.at + sum((size - 1) * stride for _, size, stride in modes)
-            low, bits = piece.origin[2], np.prod([m[1] for m in modes if m[0] == "b"], dtype=int)
+            low = piece.origin[2]
+            bits = math.prod(size for axis, size, _ in modes if axis == "b")
             held = f"[{low}]" if bits == 1 else f"[{low}-{low + bits - 1}]"
-            label = piece.field + held * (piece.field == "q" and bool(bits < widths["q"]))
+            label = piece.field
+            if piece.field == "q" and bits < widths["q"]:
+                label += held
             spans.append((plane_start + piece.at // 8, plane_start + last // 8 + 1, label))
         plane_start += plane.nbytes
     parts: list[tuple[int, int, str]] = []
@@ -128,7 +132,7 @@ def draw_tile(layout: Layout) -> list[str]:
     for start, stop, label in parts_of(contract):
         words = [slice(at, at + 16) for at in range(start, min(stop, start + 64), 16)]
         drawn = ["".join(np.base_repr(n, 32).lower() for n in rows[word]) for word in words]
-        more = " ..." * (stop > start + 64)
+        more = " ..." if stop > start + 64 else ""
         lines.append(f"    {start:>6} {label:<17}{' '.join(drawn)}{more}")
         if label.startswith("q"):
             lines.append((" " * 28 + "".join(f"{columns[w].min():<17}" for w in words)).rstrip())

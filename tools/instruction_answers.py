@@ -9,11 +9,10 @@ import argparse
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from qpack.format_spec.layouts.targets import BFLOAT16_ARCH
 from qpack.loaders.gpu.catalog import WARP, Kernel
@@ -51,21 +50,22 @@ def kernel_for(instruction: str) -> Kernel:
     return Kernel(instruction, (), entry, oldest_arch=BFLOAT16_ARCH)
 
 
-def questions() -> dict[str, NDArray[Any]]:
+def questions() -> dict[str, NDArray[np.uint32]]:
     """Inputs by "instruction case". Only the sums of a case named "rounded" can be inexact."""
     random = np.random.default_rng(0)
 
-    def whole(count: int, dtype: Any) -> NDArray[Any]:
+    def whole(count: int, dtype: DTypeLike) -> NDArray[np.generic]:
         return random.integers(-8, 9, (_THREADS, count)).astype(dtype)
 
-    def subnormal(count: int) -> NDArray[Any]:
+    def subnormal(count: int) -> NDArray[np.float16]:
         return random.integers(0, 256, (_THREADS, count), np.uint16).view(np.float16)
 
-    def words(*fragments: NDArray[Any]) -> NDArray[Any]:
+    def words(*fragments: NDArray[np.generic]) -> NDArray[np.uint32]:
         return np.hstack([fragment.view(np.uint32) for fragment in fragments])
 
     bits = random.integers(0, 1 << 32, (_THREADS, 10), np.uint32)
-    zero, start = np.zeros((_THREADS, 4), np.float32), whole(4, np.float32)
+    zero = np.zeros((_THREADS, 4), np.float32)
+    start = whole(4, np.float32)
     activations = random.standard_normal((_THREADS, 4)).astype(np.float16)
     bf16 = ml_dtypes.bfloat16
     return {
@@ -79,10 +79,11 @@ def questions() -> dict[str, NDArray[Any]]:
     }
 
 
-def answer(device: Device, name: str, inputs: NDArray[Any]) -> NDArray[Any]:
+def answer(device: Device, name: str, inputs: NDArray[np.uint32]) -> NDArray[np.uint32]:
     nbytes = len(inputs) * 4 * inputs.itemsize
     with device.active(), device.new_stream() as stream:
-        given, found = (device.allocate(size, name) for size in (inputs.nbytes, nbytes))
+        given = device.allocate(inputs.nbytes, name)
+        found = device.allocate(nbytes, name)
         device.upload(stream, given.address, inputs.view(np.uint8).ravel())
         addresses = np.uint64(given.address), np.uint64(found.address)
         kernel = kernel_for(name.split()[0])
@@ -102,7 +103,8 @@ def record(device: Device, folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder, device = parser.parse_args().folder, real_gpu()
+    folder = parser.parse_args().folder
+    device = real_gpu()
     if device is None or device.arch < BFLOAT16_ARCH:
         sys.exit(f"nothing was recorded: this needs a GPU of sm_{BFLOAT16_ARCH} or later")
     print(record(device, folder))

@@ -21,7 +21,9 @@ _PEERS = {
 def draw(figure: "Figure", result: Result) -> None:
     assert result.gpu is not None
     figure.suptitle(result.gpu.name, parse_math=False)
-    left, right = figure.subfigures(1, 2)
+    grid = figure.add_gridspec(1, 2)
+    left = figure.add_subfigure(grid[0])
+    right = figure.add_subfigure(grid[1])
     _draw_roofline(left.subplots(), result.gpu, result.matrices)
     peers = [peer for peer in _PEERS if any(_speedups(matrix, peer) for matrix in result.matrices)]
     for place, peer in enumerate(peers, start=1):
@@ -40,7 +42,8 @@ def _draw_roofline(axes: "Axes", card: TimedGpu, matrices: list[MatrixResult]) -
                 intensity = 1000 * teraflops / timing.gb_per_second
                 points.setdefault(name, []).append((intensity, teraflops))
     for name, pairs in points.items():
-        axes.scatter(*np.transpose(pairs), s=14, label=_PEERS.get(name, name))
+        x, y = np.transpose(pairs)
+        axes.scatter(x, y, s=14, label=_PEERS.get(name, name))
     intensities, speeds = np.concatenate(list(points.values())).T
     span = np.geomspace(intensities.min() / 2, intensities.max() * 2, 200)
     roof = np.minimum(span * card.copy_gb_per_second / 1000, speeds.max())

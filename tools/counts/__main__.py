@@ -13,7 +13,9 @@ from . import attention, bus, kernels, launches, memory, occupancy, states
 from .cards import CARDS
 from .kernels import BUDGETS, Count
 
-_PACKED = {one.contract.type: name for name, one in LAYOUTS.items() if one.variant == "mma16"}
+_PACKED = {
+    layout.contract.type: name for name, layout in LAYOUTS.items() if layout.variant == "mma16"
+}
 
 
 def show_kernels(counts: Sequence[Count]) -> None:
@@ -22,9 +24,11 @@ def show_kernels(counts: Sequence[Count]) -> None:
         "  run-on"
     )
     for found in counts:
-        kernel, run_on = found.kernel, found.run_on or ""
+        kernel = found.kernel
+        run_on = found.run_on or ""
+        pipeline = f"{kernel.pipeline} routed" if kernel.routed else kernel.pipeline
         print(
-            f"{kernel.layouts[0].name:<17}{kernel.pipeline + ' routed' * kernel.routed:<15}"
+            f"{kernel.layouts[0].name:<17}{pipeline:<15}"
             f"{kernel.tokens:>8}{found.arch:>6}"
             f"{found.per_weight:>12.2f}{found.budget or '':>8}{found.registers:>11}"
             f"{found.spilled_bytes:>8}{run_on:>8}".rstrip()
@@ -33,7 +37,9 @@ def show_kernels(counts: Sequence[Count]) -> None:
 
 def summarize(counts: Sequence[Count]) -> dict[str, Any]:
     dense = [count for count in counts if not count.kernel.routed]
-    on_h100 = {(c.kernel.layouts[0].name, c.kernel.tokens): c for c in dense if c.arch == 90}
+    by_case = {
+        (count.kernel.layouts[0].name, count.kernel.tokens, count.arch): count for count in dense
+    }
     traffic = {
         (kind, tokens): memory.traffic(name, tokens)
         for kind, name in _PACKED.items()
@@ -58,14 +64,14 @@ def summarize(counts: Sequence[Count]) -> dict[str, Any]:
         },
         "bus_traffic": bus.traffic(),
         "mmas_per_tile": {
-            card: c.mmas
-            for card, (arch, _) in CARDS.items()
-            for c in dense
-            if (c.kernel.layouts[0].name, c.kernel.tokens, c.arch) == (_PACKED["Q4_K"], 16, arch)
+            card: by_case[_PACKED["Q4_K"], 16, arch].mmas for card, (arch, _) in CARDS.items()
         },
         "bank_conflicts": sum(conflicts for _, conflicts in traffic.values()),
         "instructions_per_weight": {
-            kind: {m: round(on_h100[name, m].per_weight, 3) for m in TENSOR_CORE.passes}
+            kind: {
+                tokens: round(by_case[name, tokens, 90].per_weight, 3)
+                for tokens in TENSOR_CORE.passes
+            }
             for kind, name in _PACKED.items()
         },
     }
@@ -111,7 +117,8 @@ def main() -> int:
     Path("counts.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     for key, value in summary.items():
         print(f"{key}: {json.dumps(value)}")
-    for failure in (found := list(failures(summary, counts))):
+    found = list(failures(summary, counts))
+    for failure in found:
         print(f"error: {failure}", file=sys.stderr)
     return 1 if found else 0
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -26,11 +25,14 @@ HEADS = {
     "Gemma 4 26B-A4B": (16, 2, 512),
     "Qwen3.6-35B-A3B": (16, 2, 256),
 }
-POSITIONS, PROMPT = 8192, 2048
+POSITIONS = 8192
+PROMPT = 2048
 
 
 @contextmanager
-def _attending(device: Any, model: str, positions: range) -> Iterator[tuple[KvLayer, list[Block]]]:
+def _attending(
+    device: InterpretedDevice, model: str, positions: range
+) -> Iterator[tuple[KvLayer, list[Block]]]:
     """Runs the attention of these tokens as the engine would. Gives the layer and its pages."""
     heads, kv_heads, size = HEADS[model]
     layer = KvLayer(kv_heads, size, size, "float16")
@@ -59,7 +61,7 @@ def thread_blocks(card: str) -> int:
     return min(counts)
 
 
-def _counting_device() -> Any:
+def _counting_device() -> InterpretedDevice:
     device = InterpretedDevice()
     device.count_traffic = True
     return device

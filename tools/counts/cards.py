@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 from unittest import mock
 
 from qpack.loaders.gpu.self_tests.results import SelfTests
@@ -13,7 +12,7 @@ CARDS = {"RTX 3090": (86, 82), "RTX 4090": (89, 128), "RTX 5090": (120, 170), "H
 
 
 @contextmanager
-def recording(card: str) -> Iterator[Any]:
+def recording(card: str) -> Iterator[InterpretedDevice]:
     """Its `launch` and `gemm` are mocks, and every self-test counts as passed."""
     device = InterpretedDevice(*CARDS[card])
     device.poisons_new_arrays = False

@@ -27,7 +27,8 @@ class Count:
 
     @property
     def per_weight(self) -> float:
-        (layout,), kernel = self.kernel.layouts, self.kernel
+        (layout,) = self.kernel.layouts
+        kernel = self.kernel
         cols = (
             self._ring * layout.contract.cols if kernel.pipeline == REGISTERS else engines.STEP_COLS
         )
@@ -35,7 +36,7 @@ class Count:
 
     @property
     def mmas(self) -> int:
-        return sum(one.opcode.startswith("HMMA") for one in self.loop)
+        return sum(instruction.opcode.startswith("HMMA") for instruction in self.loop)
 
     @property
     def run_on(self) -> int | None:
@@ -46,7 +47,9 @@ class Count:
         # The mma16 budgets assume m16n8k16, which sm_75 has to issue as two instructions.
         if self.kernel.engine is engines.TENSOR_CORE and self.arch < engines.ASYNC_ARCH:
             return None
-        table = "instructions_per_weight" + "_on_geforce" * (self.arch in GEFORCE_ARCHS)
+        table = "instructions_per_weight"
+        if self.arch in GEFORCE_ARCHS:
+            table += "_on_geforce"
         budgets = BUDGETS[table].get(self.kernel.layouts[0].name, {})
         budget: float | None = budgets.get(str(self.kernel.tokens))
         return budget
@@ -59,7 +62,10 @@ class Count:
         if self.budget and self.per_weight > self.budget:
             found.append(f"{self.per_weight:.2f} is over the budget of {self.budget}")
         if self.kernel.pipeline == REGISTERS:
-            wide = sum(one.loads_weights and ".128" in one.opcode for one in self.loop)
+            wide = sum(
+                instruction.loads_weights and ".128" in instruction.opcode
+                for instruction in self.loop
+            )
             if wide < self._ring * BUDGETS["wide_loads"].get(self.kernel.layouts[0].name, 0):
                 found.append(f"only {wide} weight loads are 16 bytes wide")
             is_prefetching = self._ring > 1 and self.kernel.tokens <= engines.EXACT_TOKENS
@@ -67,7 +73,9 @@ class Count:
                 found.append(f"it waits for weights {self.run_on} instructions after it asks")
         else:
             tile = self.kernel.layouts[0].contract
-            wide = sum(bool(re.match(r"LDGSTS.*\.128", one.opcode)) for one in self.loop)
+            wide = sum(
+                bool(re.match(r"LDGSTS.*\.128", instruction.opcode)) for instruction in self.loop
+            )
             if 16 * catalog.WARP * wide < engines.STEP_COLS // tile.cols * tile.tile_bytes:
                 found.append(f"only {wide} copies are 16 bytes wide")
         return found
@@ -80,7 +88,9 @@ class Count:
 def default_kernel(layout_name: str, tokens: int, arch: int) -> MatmulKernel:
     """Of the two that stage activations, the one that tall matrices get."""
     layout = LAYOUTS[layout_name]
-    pipeline = next(f for f in engines.pipelines_for(layout, tokens, arch) if f != "staged2")
+    pipeline = next(
+        name for name in engines.pipelines_for(layout, tokens, arch) if name != "staged2"
+    )
     engine = engines.engines_for(layout)[0]
     return catalog.matmul_kernel((layout_name,), engine, "float16", tokens, pipeline)
 
@@ -89,7 +99,7 @@ def _counted_on(layout: Layout, tokens: int) -> list[int]:
     if layout.family == "row32":
         return [75]  # nvdisasm no longer reads sm_70, and this is its nearest successor.
     if layout.family == RAW:
-        return [90] * (tokens == engines.TENSOR_CORE.passes[0])
+        return [90] if tokens == engines.TENSOR_CORE.passes[0] else []
     if layout.name in BUDGETS["wide_loads"]:
         return [90, 80, 75]
     return [90, 75] if tokens <= engines.EXACT_TOKENS else [90]
@@ -97,7 +107,9 @@ def _counted_on(layout: Layout, tokens: int) -> list[int]:
 
 def all_cases() -> list[tuple[MatmulKernel, int]]:
     """Each layout's kernels, Q4_K's for 16 tokens on each GeForce, and Qwen3-30B-A3B's experts'."""
-    others = [(default_kernel("q4_k/mma16", engines.EXACT_TOKENS, a), a) for a in GEFORCE_ARCHS]
+    others = [
+        (default_kernel("q4_k/mma16", engines.EXACT_TOKENS, arch), arch) for arch in GEFORCE_ARCHS
+    ]
     for card in ("H100", "RTX 4090"):
         others += [(kernel, CARDS[card][0]) for kernel in occupancy.routed_kernels(card)]
     return others + [

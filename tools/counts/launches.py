@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpack.bench import random_model
 from qpack.loaders.engine.engine import Engine
@@ -16,6 +16,7 @@ from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.gpu import discovery
 from testing import outlines
 from testing.engines import open_engine
+from testing.interpreted_device import InterpretedDevice
 from .cards import recording
 
 MODELS = {
@@ -40,13 +41,13 @@ def writer_of(model: str, **changes: object) -> Callable[[Path], Path]:
     return partial(outlines.write_outline, outline=outlines.shrunk(MODELS[model], **changes))
 
 
-def _halves(tensors: Tensors, name: str) -> Any:
+def _halves(tensors: Tensors, name: str) -> NDArray[np.float32]:
     """No kernel runs to read the small tensors. These are not 1, so that no scale is left out."""
     return np.full(tensors.weights[tensors.prefix + name].shape, 0.5, np.float32).ravel()
 
 
 @contextmanager
-def engine_on(device: Any, write: Callable[[Path], Path]) -> Iterator[Engine]:
+def engine_on(device: InterpretedDevice, write: Callable[[Path], Path]) -> Iterator[Engine]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(discovery, "open_gpu", lambda index: device),
@@ -56,7 +57,7 @@ def engine_on(device: Any, write: Callable[[Path], Path]) -> Iterator[Engine]:
         yield engine
 
 
-def decode_a_token(engine: Engine, device: Any) -> list[str]:
+def decode_a_token(engine: Engine, device: InterpretedDevice) -> list[str]:
     """The nodes of the graph that greedy decoding replays."""
     nodes: list[str] = []
 
@@ -85,9 +86,13 @@ def of_a_step(
 
 def per_layer(switched_off: frozenset[str] = frozenset()) -> tuple[int, int]:
     """A Llama's: all launches, and qpack's matmuls among them."""
-    one, two = (of_a_step(partial(write_small_llama, layers=n), switched_off) for n in (1, 2))
-    fewer, more = (sum(name.startswith("matmul_") for name in names) for names in (one, two))
-    return len(two) - len(one), more - fewer
+    one_layer = of_a_step(partial(write_small_llama, layers=1), switched_off)
+    two_layers = of_a_step(partial(write_small_llama, layers=2), switched_off)
+    return len(two_layers) - len(one_layer), _matmuls(two_layers) - _matmuls(one_layer)
+
+
+def _matmuls(launches: list[str]) -> int:
+    return len([name for name in launches if name.startswith("matmul_")])
 
 
 def per_token(model: str, switched_off: frozenset[str] = frozenset(), **changes: object) -> int:
@@ -95,5 +100,5 @@ def per_token(model: str, switched_off: frozenset[str] = frozenset(), **changes:
 
 
 def per_routed_layer(switched_off: frozenset[str] = frozenset()) -> int:
-    one, two = (per_token("Qwen3-30B-A3B", switched_off, block_count=n) for n in (1, 2))
-    return two - one
+    one_layer = per_token("Qwen3-30B-A3B", switched_off, block_count=1)
+    return per_token("Qwen3-30B-A3B", switched_off, block_count=2) - one_layer

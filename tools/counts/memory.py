@@ -14,7 +14,10 @@ from qpack.loaders.gpu.runtime.device import Array2D, Stream
 from testing.interpreted_device import InterpretedDevice
 from . import kernels, sass
 
-_ROWS, _COLS, _ARCH, _MULTIPROCESSORS = 14336, 4096, 90, 132
+_ROWS = 14336
+_COLS = 4096
+_ARCH = 90
+_MULTIPROCESSORS = 132
 
 
 def _on_h100(layout_name: str, tokens: int) -> tuple[InterpretedDevice, Problem, LaunchShape]:
@@ -38,7 +41,8 @@ def traffic(layout_name: str, tokens: int) -> tuple[float, int]:
     Thread blocks are alike, so one of them is interpreted.
     """
     device, problem, shape = _on_h100(layout_name, tokens)
-    device.count_traffic, rows = True, 16 * shape.row_warps
+    device.count_traffic = True
+    rows = 16 * shape.row_warps
 
     def zeros(nbytes: int) -> int:
         address: int = device.memory.allocate(nbytes)
@@ -46,10 +50,8 @@ def traffic(layout_name: str, tokens: int) -> tuple[float, int]:
         return address
 
     tile = LAYOUTS[layout_name].contract
-    weight_bytes, x_bytes = (
-        shape.row_warps * _COLS // tile.cols * tile.tile_bytes,
-        2 * tokens * _COLS,
-    )
+    weight_bytes = shape.row_warps * _COLS // tile.cols * tile.tile_bytes
+    x_bytes = 2 * tokens * _COLS
     matrix = Matrix.at(zeros(weight_bytes), LAYOUTS[layout_name], rows, _COLS)
     x = Array2D.dense(zeros(x_bytes), "float16", tokens, _COLS)
     y = Array2D.dense(zeros(2 * tokens * rows), "float16", tokens, rows)

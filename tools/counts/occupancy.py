@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -10,14 +9,18 @@ from qpack.format_spec.base.sizes import ceil_div
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.gpu.catalog import MatmulKernel
 from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.quantized import MatmulLaunch
 from qpack.loaders.gpu.launch.routes import Routes
 from qpack.loaders.gpu.matmul.autotuning import Tuning
 from qpack.loaders.gpu.matmul.choice import MatmulRequest, choose
 from qpack.loaders.gpu.matmul.routed_launcher import RoutedLauncher
 from qpack.loaders.gpu.runtime.device import Array2D
+from testing.interpreted_device import InterpretedDevice
 from .cards import recording
 
-BATCHES, EXPERTS, CHOSEN = (1, 8, 16, 32, 64, 256), 128, 8
+BATCHES = (1, 8, 16, 32, 64, 256)
+EXPERTS = 128
+CHOSEN = 8
 
 
 def _fused(cols: int, *rows_and_types: tuple[int, str], experts: int = 1) -> list[Matrix]:
@@ -36,7 +39,7 @@ def _dense() -> Iterator[tuple[list[Matrix], str | None]]:
     yield from ((_fused(14336, (4096, kind)), None) for kind in ("q4_k", "q6_k"))
 
 
-def _routed_launches(device: Any, tokens: int) -> Iterator[Any]:
+def _routed_launches(device: InterpretedDevice, tokens: int) -> Iterator[MatmulLaunch]:
     gate_up = _fused(2048, (768, "q4_k"), (768, "q4_k"), experts=EXPERTS)
     downs = [_fused(768, (2048, kind), experts=EXPERTS) for kind in ("q4_k", "q6_k")]
     routes = Routes(Array2D.dense(0, "int64", tokens, CHOSEN), range(EXPERTS), EXPERTS)
@@ -44,17 +47,23 @@ def _routed_launches(device: Any, tokens: int) -> Iterator[Any]:
         steps = RoutedLauncher(matrices, device.arch, Tuning(device))._steps(
             routes, "float16", gate
         )
-        yield from (step.launch for step in steps)
+        for step in steps:
+            assert isinstance(step.launch, MatmulLaunch)
+            yield step.launch
 
 
 def resident_warps(card: str) -> int:
     """The fewest on a multiprocessor, over every matmul and batch."""
     with recording(card) as device:
-        launches = [one for n in (*BATCHES, 512, 2048) for one in _routed_launches(device, n)]
+        launches = [
+            launch
+            for tokens in (*BATCHES, 512, 2048)
+            for launch in _routed_launches(device, tokens)
+        ]
         for (matrices, gate), batch, normed in product(_dense(), BATCHES, (False, True)):
             request = MatmulRequest("float16", batch, normed=normed, gate=gate)
             launches += choose(matrices, request, device.arch, Tuning(device)).launches
-        return int(min(one.problem.resident_warps(one.shape, device) for one in launches))
+        return int(min(launch.problem.resident_warps(launch.shape, device) for launch in launches))
 
 
 def busy_multiprocessors(card: str) -> float:
@@ -73,8 +82,10 @@ def busy_multiprocessors(card: str) -> float:
 def routed_kernels(card: str) -> list[MatmulKernel]:
     """Those that the experts get for one token, and for a prompt."""
     with recording(card) as device:
-        launches = (one for tokens in (1, 512) for one in _routed_launches(device, tokens))
-        return list(dict.fromkeys(one.problem.kernel(one.shape.pipeline) for one in launches))
+        launches = (launch for tokens in (1, 512) for launch in _routed_launches(device, tokens))
+        return list(
+            dict.fromkeys(launch.problem.kernel(launch.shape.pipeline) for launch in launches)
+        )
 
 
 def useful_columns(card: str, tokens: int = 64) -> float:

@@ -13,7 +13,8 @@ _INSTRUCTION = re.compile(
     re.MULTILINE,
 )
 # Where an instruction's second word names the scoreboard that it raises, and those it waits on.
-_RAISES_AT, _WAITS_AT = 46, 52
+_RAISES_AT = 46
+_WAITS_AT = 52
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def disassemble(cubin: bytes) -> str:
 def main_loop(listing: str) -> list[Instruction]:
     """The innermost loop with the most multiplications, less any loop in it for a row's end."""
     code: list[Instruction] = []
-    labels, loops = {}, []
+    labels = {}
+    loops = []
     for label, opcode, operands, control in _INSTRUCTION.findall(listing):
         labels[label] = len(code)
         code.append(Instruction(opcode, operands, int(control, 16)))
@@ -70,7 +72,11 @@ def main_loop(listing: str) -> list[Instruction]:
 
 def copies_left_in_flight(loop: list[Instruction]) -> int:
     """How many groups of cp.async the loop's strictest wait lets run on."""
-    waits = [one.operands.split(",")[1] for one in loop if one.opcode == "DEPBAR.LE"]
+    waits = [
+        instruction.operands.split(",")[1]
+        for instruction in loop
+        if instruction.opcode == "DEPBAR.LE"
+    ]
     return min((int(count, 16) for count in waits), default=0)
 
 

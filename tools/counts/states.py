@@ -1,6 +1,5 @@
 """The bytes that a delta net's decode step moves, as the interpreter counts loads and stores."""
 
-from typing import Any
 from unittest import mock
 
 from qpack.loaders.engine.engine import Feed
@@ -15,7 +14,7 @@ def traffic() -> float:
 
     It counts every launch between the layer's two matmuls.
     """
-    device: Any = InterpretedDevice()
+    device = InterpretedDevice()
     write = writer_of("Qwen3.6-35B-A3B", block_count=1)
     with (
         mock.patch.object(SelfTests, "fault", return_value=None),

@@ -96,7 +96,9 @@ def _block_pool(kind: Type, random: np.random.Generator, ggml: ctypes.CDLL) -> N
     return pool
 
 
-def contents(tensors: list[Tensor], ggml: ctypes.CDLL) -> Iterator[NDArray[Any]]:
+def contents(
+    tensors: list[Tensor], ggml: ctypes.CDLL
+) -> Iterator[NDArray[np.float32] | NDArray[np.uint8]]:
     """Each tensor's data. Drawing blocks from a pool is far faster than quantizing them all."""
     random = np.random.default_rng(0)
     pools: dict[Type, NDArray[np.uint8]] = {}

@@ -13,7 +13,6 @@ Each becomes OUT/NAME-TYPE.gguf, by default in Q4_K_M. The weights come from the
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
@@ -54,7 +53,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, pre: str) -> None:
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
 
 
-def interleave_rope_halves(weight: NDArray[Any], heads: int) -> NDArray[Any]:
+def interleave_rope_halves(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
     """GGUF stores a Llama head's rotary pairs side by side; Hugging Face stores two halves."""
     return weight.reshape(heads, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
 
@@ -71,7 +70,8 @@ def write_f16(repo: str, path: Path) -> None:
     writer = gguf.GGUFWriter(path, config["model_type"], use_temp_file=True)
     writer.add_name(repo.split("/")[1])
     if arch != gguf.MODEL_ARCH.GPT2:
-        layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
+        layers = config["num_hidden_layers"]
+        heads = config["num_attention_heads"]
         writer.add_context_length(config["max_position_embeddings"])
         writer.add_embedding_length(config["hidden_size"])
         writer.add_feed_forward_length(config["intermediate_size"])
@@ -81,7 +81,8 @@ def write_f16(repo: str, path: Path) -> None:
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
         writer.add_vocab_size(config["vocab_size"])
     else:
-        layers, heads = config["n_layer"], config["n_head"]
+        layers = config["n_layer"]
+        heads = config["n_head"]
         writer.add_context_length(config["n_ctx"])
         writer.add_embedding_length(config["n_embd"])
         writer.add_feed_forward_length(4 * config["n_embd"])
@@ -124,8 +125,10 @@ def write_f16(repo: str, path: Path) -> None:
 
 def main(out: Path, *wanted: str) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    for name, _, types in (one.partition(":") for one in wanted):
-        f16, partial = out / f"{name}.f16", out / f"{name}.partial"
+    for argument in wanted:
+        name, _, types = argument.partition(":")
+        f16 = out / f"{name}.f16"
+        partial = out / f"{name}.partial"
         f16.unlink(missing_ok=True)
         for kind in (types or "Q4_K_M").split(","):
             if not (target := out / f"{name}-{kind}.gguf").exists():

@@ -4,14 +4,16 @@
 from typing import Any
 
 Settings = dict[str, Any]
-VOCAB, BOS, EOS = 320, 257, 258
+VOCAB = 320
+BOS = 257
+EOS = 258
 
 
-def rope(kind: str, theta: float, **more: Any) -> Settings:
+def rope(kind: str, theta: float, **more: object) -> Settings:
     return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **more}}
 
 
-def yarn(theta: float, factor: float, original: int, **more: Any) -> Settings:
+def yarn(theta: float, factor: float, original: int, **more: object) -> Settings:
     scaling = rope("yarn", theta, factor=factor, original_max_position_embeddings=original, **more)
     return scaling | {"max_position_embeddings": int(factor * original)}
 

@@ -74,7 +74,8 @@ def random_model(name: str, settings: Settings) -> Any:
 
 
 def add_byte_vocabulary(converter: Any) -> None:
-    letters, writer = bytes_to_unicode(), converter.gguf_writer  # type: ignore[no-untyped-call]
+    letters = bytes_to_unicode()  # type: ignore[no-untyped-call]
+    writer = converter.gguf_writer
     ordinary = [letters[byte] for byte in range(256)] + ["~~"]
     special = [f"<t{i}>" for i in range(VOCAB - len(ordinary))]
     writer.add_tokenizer_model("gpt2")
@@ -88,7 +89,8 @@ def add_byte_vocabulary(converter: Any) -> None:
 
 
 def convert(model: Any, folder: Path, target: Path) -> None:
-    conversion, gguf = import_module("conversion"), import_module("gguf")  # llama.cpp's own
+    conversion = import_module("conversion")
+    gguf = import_module("gguf")
     model.save_pretrained(folder)
     kind = conversion.get_model_class(type(model).__name__)
     kind.set_vocab = add_byte_vocabulary
@@ -115,7 +117,8 @@ def llama_cpp_logits(path: Path, work: Path) -> Logits:
 
 
 def build(name: str, settings: Settings, out: Path, work: Path) -> str:
-    f32, quantized = out / f"{name}-F32.gguf", out / f"{name}-Q4_K_M.gguf"
+    f32 = out / f"{name}-F32.gguf"
+    quantized = out / f"{name}-Q4_K_M.gguf"
     ids = np.array(list(PROMPT.encode()))
     model = random_model(name, settings)
     with torch.no_grad():
