@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import closing
 from difflib import unified_diff
-from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,6 +16,7 @@ from qpack.format_spec.base.errors import DamageError, MissingSourceError, warn
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.layouts.ggml_types import decode
 from qpack.format_spec.store import Store
+from .chunk_jobs import chunk_jobs
 from .inspect import whole_value
 from .summary import Size, size_of
 
@@ -25,13 +25,15 @@ from .summary import Size, size_of
 _WEIGHTS_READ_AT_ONCE = 1 << 23
 _WEIGHTS_DECODED_AT_ONCE = 1 << 17
 
+Side = TypeVar("Side")
 
-class Change(msgspec.Struct, frozen=True):
+
+class Change(msgspec.Struct, Generic[Side], frozen=True):
     """One difference between two models. `a` or `b` is None if that model lacks the item."""
 
     name: str
-    a: Any
-    b: Any
+    a: Side
+    b: Side
 
 
 class PackingChange(msgspec.Struct, frozen=True):
@@ -63,26 +65,43 @@ class Difference(msgspec.Struct, frozen=True):
 
     same: bool
     models: list[Size]
-    metadata: list[Change]
+    metadata: list[Change[str | None]]
     chat_templates: dict[str, list[str]]
     added: list[str]
     removed: list[str]
-    reshaped: list[Change]
-    retyped: list[Change]
+    reshaped: list[Change[tuple[int, ...]]]
+    retyped: list[Change[str | None]]
     changed: list[str]
     packing: list[PackingChange] | None
     values: list[ValueChange] | None
 
 
+class _Pair(NamedTuple):
+    """The two models' tensors of one name."""
+
+    name: str
+    a: Tensor
+    b: Tensor
+
+    @property
+    def is_reshaped(self) -> bool:
+        return self.a.shape != self.b.shape
+
+    @property
+    def is_retyped(self) -> bool:
+        return self.a.type.id != self.b.type.id
+
+
 def diff(
     a: Store, b: Store, *, values: bool, weights_only: bool, progress: Progress | None = None
 ) -> Difference:
-    pairs = [(tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors]
-    alike = [(x, y) for x, y in pairs if (x.type.id, x.shape) == (y.type.id, y.shape)]
-    digests_a = _source_digests(a, [x for x, _ in alike], progress)
-    digests_b = _source_digests(b, [y for _, y in alike], progress)
-    changed = [x.name for x, _ in alike if digests_a[x.name] != digests_b[x.name]]
-    unchanged = {x.name for x, _ in alike}.difference(changed)
+    shared = [name for name in a.tensors if name in b.tensors]
+    pairs = [_Pair(name, a.tensors[name], b.tensors[name]) for name in shared]
+    alike = [pair for pair in pairs if not (pair.is_reshaped or pair.is_retyped)]
+    digests_a = _source_digests(a, [pair.a for pair in alike], progress)
+    digests_b = _source_digests(b, [pair.b for pair in alike], progress)
+    changed = [pair.name for pair in alike if digests_a[pair.name] != digests_b[pair.name]]
+    unchanged = {pair.name for pair in alike}.difference(changed)
 
     metadata = _metadata_changes(a.manifest, b.manifest)
     added = [name for name in b.tensors if name not in a.tensors]
@@ -90,7 +109,7 @@ def diff(
     packing = None
     if a.is_artifact and b.is_artifact and not weights_only:
         packing = _packing_changes(a.manifest, b.manifest, pairs)
-    differing = [(x, y) for x, y in pairs if x.name not in unchanged]
+    differing = [pair for pair in pairs if pair.name not in unchanged]
     return Difference(
         same=not (metadata or added or removed or differing or packing),
         models=[size_of(store, str(store.path)) for store in (a, b)],
@@ -103,9 +122,13 @@ def diff(
         },
         added=added,
         removed=removed,
-        reshaped=[Change(x.name, x.shape, y.shape) for x, y in pairs if x.shape != y.shape],
+        reshaped=[
+            Change(pair.name, pair.a.shape, pair.b.shape) for pair in pairs if pair.is_reshaped
+        ],
         retyped=[
-            Change(x.name, x.type.name, y.type.name) for x, y in pairs if x.type.id != y.type.id
+            Change(pair.name, pair.a.type.name, pair.b.type.name)
+            for pair in pairs
+            if pair.is_retyped
         ],
         changed=changed,
         packing=packing,
@@ -119,10 +142,9 @@ def _source_digests(
     if store.is_artifact:
         return {tensor.name: tensor.digest for tensor in tensors}
 
-    digests, tally = {}, Tally(sum(tensor.nbytes for tensor in tensors), progress)
-    # A job is one chunk, since Ctrl-C waits for the jobs that have begun.
-    jobs = (partial(store.read_chunk, t, i) for t in tensors for i in range(t.chunks.count))
-    with closing(in_order(jobs)) as chunks:
+    digests = {}
+    tally = Tally(sum(tensor.nbytes for tensor in tensors), progress)
+    with closing(in_order(chunk_jobs(store.read_chunk, tensors))) as chunks:
         for tensor in tensors:
             whole = running_digest()
             for chunk in islice(chunks, tensor.chunks.count):
@@ -132,30 +154,34 @@ def _source_digests(
     return digests
 
 
-def _metadata_changes(a: Manifest, b: Manifest) -> list[Change]:
+def _metadata_changes(a: Manifest, b: Manifest) -> list[Change[str | None]]:
     changes = []
     for key in sorted(a.metadata.keys() | b.metadata.keys()):
-        x, y = a.metadata.get(key), b.metadata.get(key)
-        if x is None or y is None or x.digest != y.digest:
-            changes.append(Change(key, x and x.preview, y and y.preview))
+        before = a.metadata.get(key)
+        after = b.metadata.get(key)
+        if before is None or after is None or before.digest != after.digest:
+            previews = [entry.preview if entry else None for entry in (before, after)]
+            changes.append(Change(key, *previews))
     return changes
 
 
 def _text_changes(a: Store, b: Store, key: str) -> list[str]:
     try:
-        texts = [whole_value(one, key) if key in one.manifest.metadata else "" for one in (a, b)]
+        before = whole_value(a, key) if key in a.manifest.metadata else ""
+        after = whole_value(b, key) if key in b.manifest.metadata else ""
     except (DamageError, MissingSourceError) as error:
         warn(f"the change to {key!r} is not shown: {error}")
         return []
-    if not all(isinstance(text, str) for text in texts):
+    if not (isinstance(before, str) and isinstance(after, str)):
         return []
-    before, after = (text.split("\n") if text else [] for text in texts)
-    return list(unified_diff(before, after, str(a.path), str(b.path), lineterm=""))
+    return list(unified_diff(_lines(before), _lines(after), str(a.path), str(b.path), lineterm=""))
 
 
-def _packing_changes(
-    a: Manifest, b: Manifest, pairs: list[tuple[Tensor, Tensor]]
-) -> list[PackingChange]:
+def _lines(text: str) -> list[str]:
+    return text.split("\n") if text else []
+
+
+def _packing_changes(a: Manifest, b: Manifest, pairs: list[_Pair]) -> list[PackingChange]:
     facts: dict[tuple[str, str, str], list[str]] = {
         ("version", "{}.{}".format(*a.version), "{}.{}".format(*b.version)): [],
         ("target arch", a.target.arch, b.target.arch): [],
@@ -163,42 +189,53 @@ def _packing_changes(
     }
     for name in sorted(a.layouts.keys() & b.layouts.keys()):
         facts[f"contract of {name}", a.layouts[name].digest, b.layouts[name].digest] = []
-    for x, y in pairs:
-        facts.setdefault(("layout", x.layout, y.layout), []).append(x.name)
-    for x, y in pairs:
-        before, after = (", ".join(map(str, t.transforms)) or "none" for t in (x, y))
-        facts.setdefault(("transforms", before, after), []).append(x.name)
-    return [PackingChange(*fact, names) for fact, names in facts.items() if fact[1] != fact[2]]
+    for pair in pairs:
+        facts.setdefault(("layout", pair.a.layout, pair.b.layout), []).append(pair.name)
+    for pair in pairs:
+        fact = ("transforms", _transforms(pair.a), _transforms(pair.b))
+        facts.setdefault(fact, []).append(pair.name)
+    return [
+        PackingChange(name, before, after, tensors)
+        for (name, before, after), tensors in facts.items()
+        if before != after
+    ]
+
+
+def _transforms(tensor: Tensor) -> str:
+    return ", ".join(map(str, tensor.transforms)) or "none"
 
 
 def _value_changes(
-    a: Store, b: Store, pairs: list[tuple[Tensor, Tensor]], progress: Progress | None
+    a: Store, b: Store, pairs: list[_Pair], progress: Progress | None
 ) -> list[ValueChange]:
     if pairs:
         a.open_sources()
         b.open_sources()
-    tally = Tally(sum(x.nbytes + y.nbytes for x, y in pairs), progress)
-    return [_value_change(a, x, b, y, tally) for x, y in pairs]
+    tally = Tally(sum(pair.a.nbytes + pair.b.nbytes for pair in pairs), progress)
+    return [_value_change(a, b, pair, tally) for pair in pairs]
 
 
-def _value_change(a: Store, x: Tensor, b: Store, y: Tensor, tally: Tally) -> ValueChange:
-    if x.shape != y.shape:
-        return ValueChange(x.name, None, None, "the shapes differ")
-    for kind in (x.type, y.type):
+def _value_change(a: Store, b: Store, pair: _Pair, tally: Tally) -> ValueChange:
+    if pair.is_reshaped:
+        return ValueChange(pair.name, None, None, "the shapes differ")
+    for kind in (pair.a.type, pair.b.type):
         if not kind.decodable:
-            return ValueChange(x.name, None, None, f"{kind.name} cannot be decoded")
-    largest = squared_error = squared_norm = 0.0
+            return ValueChange(pair.name, None, None, f"{kind.name} cannot be decoded")
+    largest = 0.0
+    squared_error = 0.0
+    squared_norm = 0.0
+    batches = zip(_weights(a, pair.a, tally), _weights(b, pair.b, tally), strict=True)
     with np.errstate(invalid="ignore"):
-        for before, after in zip(_weights(a, x, tally), _weights(b, y, tally), strict=True):
+        for before, after in batches:
             error = np.abs(after - before)
             if not np.isfinite(error).all():
-                return ValueChange(x.name, None, None, "some values are not finite")
+                return ValueChange(pair.name, None, None, "some values are not finite")
             largest = max(largest, float(error.max()))
             squared_error += float(np.square(error).sum())
             squared_norm += float(np.square(before).sum())
     if squared_error and not squared_norm:
-        return ValueChange(x.name, largest, None, "the first is all zeros")
-    return ValueChange(x.name, largest, math.sqrt(squared_error / (squared_norm or 1)))
+        return ValueChange(pair.name, largest, None, "the first is all zeros")
+    return ValueChange(pair.name, largest, math.sqrt(squared_error / (squared_norm or 1)))
 
 
 def _weights(store: Store, tensor: Tensor, tally: Tally) -> Iterator[np.typing.NDArray[np.float64]]:

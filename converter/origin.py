@@ -30,7 +30,8 @@ class Origin(Protocol):
 
 class GgufOrigin:
     def __init__(self, store: Store) -> None:
-        self._store, self.manifest = store, store.manifest
+        self._store = store
+        self.manifest = store.manifest
 
     def rest(self, file: int, index: int) -> Callable[[], Bytes]:
         return partial(self._store.read_rest_chunk, file, index)
@@ -78,7 +79,8 @@ class ArtifactOrigin:
             held = self._unused if len(self._unused) else next(self._pieces)
             count = min(len(left), len(held))
             left[:count] = held[:count]
-            left, self._unused = left[count:], held[count:]
+            left = left[count:]
+            self._unused = held[count:]
         return lambda: out
 
 

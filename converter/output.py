@@ -22,7 +22,8 @@ class Output:
     """
 
     def __init__(self, path: Path, partial: Path) -> None:
-        self.path, self.partial = path, partial
+        self.path = path
+        self.partial = partial
         self.position = self._written_back = 0
         with os_errors(f"write {path}"):
             self._old = path.stat() if path.exists() else None
@@ -42,7 +43,8 @@ class Output:
 
     def keep_mode(self, adding: int = 0) -> None:
         if self._old:
-            mode, own = self._old.st_mode & 0o777 | adding, os.fstat(self._fd)
+            mode = self._old.st_mode & 0o777 | adding
+            own = os.fstat(self._fd)
             if own.st_gid != self._old.st_gid:
                 mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
             if mode != stat.S_IMODE(own.st_mode):
@@ -63,7 +65,8 @@ class Output:
         with os_errors(f"write {self.path}"):
             while left:
                 count = os.pwrite(self._fd, left, offset)
-                left, offset = left[count:], offset + count
+                left = left[count:]
+                offset = offset + count
 
     def sync(self) -> None:
         with os_errors(f"write {self.path}"):

@@ -58,13 +58,18 @@ def draft_manifest(source: Manifest, options: Options) -> Manifest:
     """The artifact's manifest, still without checksums and compressed sizes."""
     names = {tensor.name for tensor in source.tensors}
     selected = first_matches(options.only, names, "--only") if options.only else names
-    choices = {t.name: _choose(t, options.family, t.name in selected) for t in source.tensors}
+    choices = {
+        tensor.name: _choose(tensor, options.family, tensor.name in selected)
+        for tensor in source.tensors
+    }
     notes = _widen(source.tensors, choices, options) if options.wants_wide else {}
     tensors = tuple(
         _draft_tensor(tensor, choices[tensor.name], notes.get(tensor.name, ""), options)
         for tensor in source.tensors
     )
-    changes = {step for t in tensors for step in t.transforms if isinstance(step, ChangeLayout)}
+    changes = {
+        step for tensor in tensors for step in tensor.transforms if isinstance(step, ChangeLayout)
+    }
     used = {name for change in changes for name in (change.source, change.target)}
     return replace(
         source,
@@ -85,11 +90,13 @@ def _widen(
     tensors: Sequence[Tensor], choices: dict[str, Layout | str], options: Options
 ) -> dict[str, str]:
     """Switch `choices` to wide scales where possible. Returns why each other one stayed compact."""
-    notes, left = {}, options.budget
+    notes = {}
+    left = options.budget
     if not WIDE.startswith(options.family):
         warn(f"{options.family} has no wide variant, so scales stay compact; row32 (sm_70) has one")
     for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
-        compact, wide = choices[tensor.name], find_layout(tensor.type.name, WIDE)
+        compact = choices[tensor.name]
+        wide = find_layout(tensor.type.name, WIDE)
         if isinstance(compact, str):
             continue
         if wide is None or wide.family != compact.family:

@@ -30,8 +30,11 @@ class Group(msgspec.Struct, frozen=True):
 
 
 def size_of(store: Store, name: str) -> Size:
-    manifest, is_apart = store.manifest, store.is_artifact and store.manifest.weightless
-    nbytes = store.nbytes + is_apart * sum(source.nbytes for source in manifest.sources)
+    manifest = store.manifest
+    is_apart = store.is_artifact and store.manifest.weightless
+    nbytes = store.nbytes
+    if is_apart:
+        nbytes += sum(source.nbytes for source in manifest.sources)
     return Size(name, nbytes, bits_per_weight(manifest))
 
 
@@ -41,7 +44,9 @@ def count_parameters(manifest: Manifest) -> int:
 
 def bits_per_weight(manifest: Manifest) -> float | None:
     parameters = count_parameters(manifest)
-    return 8 * sum(t.nbytes for t in manifest.tensors) / parameters if parameters else None
+    return (
+        8 * sum(tensor.nbytes for tensor in manifest.tensors) / parameters if parameters else None
+    )
 
 
 def layout_bytes(tensor: Tensor, manifest: Manifest) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from qpack.format_spec.base.errors import DamageError, os_errors
 from qpack.format_spec.base.paths import StrPath, as_path
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.store import Store
+from .chunk_jobs import chunk_jobs
 from .output import Output, file_to_write, writing
 from .shard_set import write_shards
 
@@ -64,14 +64,16 @@ def _making(folder: Path) -> Iterator[Path]:
 
 def source_bytes(store: Store, file: int) -> Generator[tuple[str | None, Bytes], None, None]:
     """A GGUF file's bytes from start to end, in pieces, each with its tensor's name or None."""
-    tensors, rest = store.manifest.tensors_in(file), rest_chunks(store, file)
+    tensors = store.manifest.tensors_in(file)
+    rest = rest_chunks(store, file)
     unused: Bytes = np.zeros(0, np.uint8)
     with closing(tensor_chunks(store, tensors)) as chunks:
         for gap, tensor in zip(store.manifest.rest_spans(file), [*tensors, None], strict=True):
             left = len(gap)
             while left:
                 unused = unused if len(unused) else next(rest)
-                piece, unused = unused[:left], unused[left:]
+                piece = unused[:left]
+                unused = unused[left:]
                 left -= len(piece)
                 yield None, piece
             if tensor:
@@ -79,12 +81,13 @@ def source_bytes(store: Store, file: int) -> Generator[tuple[str | None, Bytes],
 
 
 def rest_chunks(store: Store, file: int) -> Iterator[Bytes]:
-    return (store.read_rest_chunk(file, i) for i in range(store.manifest.sources[file].rest.count))
+    count = store.manifest.sources[file].rest.count
+    return (store.read_rest_chunk(file, index) for index in range(count))
 
 
 def tensor_chunks(store: Store, tensors: Sequence[Tensor]) -> Generator[Bytes, None, None]:
     """The tensors' GGUF bytes. A tensor's checksum is verified before its last chunk is yielded."""
-    jobs = (partial(store.read_source_chunk, t, i) for t in tensors for i in range(t.chunks.count))
+    jobs = chunk_jobs(store.read_source_chunk, tensors)
     with closing(in_order(jobs)) as chunks:
         for tensor in tensors:
             whole = running_digest()

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import msgspec
 import safetensors
@@ -16,6 +15,7 @@ from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.gguf.restored import disagreements, source_manifest
 from qpack.format_spec.store import Store
+from .chunk_jobs import Result, chunk_jobs
 from .unpack import source_bytes, wrong_digest
 from .verify_gguf import sha256_of, starts_as_gguf, tensors_not_finite
 
@@ -57,7 +57,8 @@ def verify(
 
 
 def _hashes(store: Store, progress: Progress | None) -> dict[str, str]:
-    sources, hashes = store.manifest.sources, {}
+    sources = store.manifest.sources
+    hashes = {}
     tally = Tally(sum(source.nbytes for source in sources), progress)
     for index, source in enumerate(sources):
         if store.manifest.weightless:
@@ -89,7 +90,8 @@ def _verify(store: Store, source_given: bool, progress: Progress | None) -> Veri
             found = _differences_from_source(store, progress)
         except DamageError as error:
             # The comparison verifies checksums too, but stops at the first mismatch.
-            found, source_checked = damaged_chunks(store, progress) or [str(error)], False
+            found = damaged_chunks(store, progress) or [str(error)]
+            source_checked = False
     problems += found or _manifest_mismatches(store)
     return Verification(not problems, problems, source_checked)
 
@@ -116,7 +118,7 @@ def _manifest_mismatches(store: Store) -> list[str]:
 def damaged_chunks(store: Store, progress: Progress | None) -> list[str]:
     """A message for each damaged chunk. Tensors stored as GGUF bytes are also checked whole."""
 
-    def attempt(check: Callable[[], Any]) -> Any:
+    def attempt(check: Callable[[], Result]) -> Result | DamageError:
         try:
             return check()
         except DamageError as error:
@@ -125,7 +127,7 @@ def damaged_chunks(store: Store, progress: Progress | None) -> list[str]:
     outcomes = map(attempt, store.surrounding_checks())
     problems = [str(outcome) for outcome in outcomes if isinstance(outcome, DamageError)]
     tensors = store.manifest.tensors
-    reads = (partial(store.read_chunk, t, i) for t in tensors for i in range(t.chunks.count))
+    reads = chunk_jobs(store.read_chunk, tensors)
     tally = Tally(sum(tensor.chunks.nbytes for tensor in tensors), progress)
     with closing(in_order(partial(attempt, read) for read in reads)) as chunks:
         for tensor in tensors:
@@ -146,7 +148,8 @@ def _differences_from_source(store: Store, progress: Progress | None) -> list[st
     problems = []
     tally = Tally(sum(source.nbytes for source in store.manifest.sources), progress)
     for index, file in enumerate(store.find_sources()):
-        offset, found = 0, bytearray()
+        offset = 0
+        found = bytearray()
         with closing(source_bytes(store, index)) as pieces:
             for name, piece in pieces:
                 found = found if len(found) == len(piece) else bytearray(len(piece))

@@ -15,6 +15,7 @@ from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode
 from qpack.format_spec.store import Store
+from .chunk_jobs import chunk_jobs
 
 _BYTES_HASHED_AT_ONCE = 1 << 22
 
@@ -27,8 +28,9 @@ def starts_as_gguf(path: StrPath) -> bool:
 
 def tensors_not_finite(store: Store, progress: Progress | None) -> list[str]:
     """A message for each tensor with a scale, or an unquantized value, that is not finite."""
-    tensors, problems = [t for t in store.manifest.tensors if t.type.decodable], []
-    jobs = (partial(_first_bad_row, store, t, i) for t in tensors for i in range(t.chunks.count))
+    tensors = [tensor for tensor in store.manifest.tensors if tensor.type.decodable]
+    problems = []
+    jobs = chunk_jobs(partial(_first_bad_row, store), tensors)
     tally = Tally(sum(tensor.nbytes for tensor in tensors), progress)
     with closing(in_order(jobs)) as found:
         for tensor in tensors:
@@ -37,7 +39,7 @@ def tensors_not_finite(store: Store, progress: Progress | None) -> list[str]:
             if not rows:
                 continue
             expert, row = divmod(rows[0], tensor.rows)
-            where = f"row {row}" + f" of expert {expert}" * (len(tensor.shape) > 2)
+            where = f"row {row} of expert {expert}" if len(tensor.shape) > 2 else f"row {row}"
             what = f"{store.file_of(tensor).path}: tensor {tensor.name!r}"
             number = "value" if tensor.type.name in FLOAT_DTYPES else "scale"
             problems.append(f"{what} has a {number} that is not finite, first in {where}")
@@ -45,7 +47,8 @@ def tensors_not_finite(store: Store, progress: Progress | None) -> list[str]:
 
 
 def _first_bad_row(store: Store, tensor: Tensor, index: int) -> int | None:
-    chunk, kind = store.read_chunk(tensor, index), tensor.type
+    chunk = store.read_chunk(tensor, index)
+    kind = tensor.type
     if kind.name in FLOAT_DTYPES:
         is_finite = np.isfinite(decode(kind, chunk))
         block = None if is_finite.all() else int(is_finite.argmin())

@@ -44,13 +44,15 @@ def reserve_header(draft: Manifest) -> int:
     blank = digest(b"")
 
     def fill(chunks: Chunks) -> Chunks:
-        frames = tuple(len(chunks.span(i)) for i in range(chunks.count)) if compress else ()
+        frames = tuple(len(chunks.span(index)) for index in range(chunks.count)) if compress else ()
         return replace(chunks, digests=(blank,) * chunks.count, frames=frames)
 
     largest = replace(
         draft,
         sources=tuple(replace(source, rest=fill(source.rest)) for source in draft.sources),
-        tensors=tuple(replace(t, digest=blank, chunks=fill(t.chunks)) for t in draft.tensors),
+        tensors=tuple(
+            replace(tensor, digest=blank, chunks=fill(tensor.chunks)) for tensor in draft.tensors
+        ),
     )
     text = canonical_json(largest)
     check_manifest_size(text)
@@ -69,7 +71,9 @@ def _check_header_size(nbytes: int) -> None:
 
 class Writer:
     def __init__(self, origin: Origin, draft: Manifest, progress: Progress | None) -> None:
-        self._origin, self._draft, self._scales = origin, draft, ScaleWatch()
+        self._origin = origin
+        self._draft = draft
+        self._scales = ScaleWatch()
         self._compress = REQUIRES_ZSTD in draft.requires
         self._tally = Tally(sum(source.nbytes for source in draft.sources), progress)
 
@@ -94,7 +98,9 @@ class Writer:
         return replace(tensor, digest=source_digest, chunks=written)
 
     def _drain(self, chunks: Iterator[_Chunk], plan: Chunks, output: Output) -> tuple[Chunks, str]:
-        digests, frames, whole = [], [], running_digest()
+        digests = []
+        frames = []
+        whole = running_digest()
         for chunk in islice(chunks, plan.count):
             if not self._draft.weightless:
                 output.append(chunk.stored)
@@ -124,7 +130,8 @@ class Writer:
     def _tensor_job(
         self, tensor: Tensor, index: int, for_source: Bytes, for_tiles: Bytes
     ) -> Callable[[], _Chunk]:
-        draft, span = self._draft, tensor.chunks.span(index)
+        draft = self._draft
+        span = tensor.chunks.span(index)
         tiling = None if draft.weightless else trace(tensor, tensor.transforms, draft.layouts)
         if tiling:
             tile_rows = tiling.tile_rows_in(span)

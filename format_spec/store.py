@@ -85,7 +85,8 @@ class Store:
         try:
             yield
         finally:
-            self._scales, self._recorded.is_recording = None, False
+            self._scales = None
+            self._recorded.is_recording = False
         if self._allows_nonfinite:
             scales.report()
         else:
@@ -137,7 +138,8 @@ class Store:
 
     def source_span(self, tensor: Tensor, index: int) -> range:
         """The byte range of the GGUF tensor that a chunk covers."""
-        span, tiling = tensor.chunks.span(index), self.stored_tiling(tensor)
+        span = tensor.chunks.span(index)
+        tiling = self.stored_tiling(tensor)
         if tiling is None:
             return span
         rows = tiling.rows_in(tiling.tile_rows_in(span))
@@ -149,7 +151,8 @@ class Store:
             return range(0)
         if tiling := self.stored_tiling(tensor):
             rows = range(span.start // tensor.row_bytes, ceil_div(span.stop, tensor.row_bytes))
-            tile_rows, size = tiling.tile_rows_of(rows), tiling.tile_row_bytes
+            tile_rows = tiling.tile_rows_of(rows)
+            size = tiling.tile_row_bytes
             span = range(tile_rows.start * size, tile_rows.stop * size)
         step = tensor.chunks.chunk_bytes
         return range(span.start // step, ceil_div(span.stop, step))
@@ -187,7 +190,8 @@ class Store:
 
     def read_source_chunk(self, tensor: Tensor, index: int) -> Bytes:
         """Read a chunk and unpack it into the original GGUF bytes, those of `source_span`."""
-        chunk, tiling = self.read_chunk(tensor, index), self.stored_tiling(tensor)
+        chunk = self.read_chunk(tensor, index)
+        tiling = self.stored_tiling(tensor)
         if tiling is None:
             return chunk
         return tiling.undo(chunk, tiling.tile_rows_in(tensor.chunks.span(index)))
@@ -196,8 +200,10 @@ class Store:
         """Read any byte range of the original GGUF tensor."""
         out = np.empty(len(span), np.uint8)
         for index in self.chunks_covering(tensor, span):
-            held, chunk = self.source_span(tensor, index), self.read_source_chunk(tensor, index)
-            start, stop = max(span.start, held.start), min(span.stop, held.stop)
+            held = self.source_span(tensor, index)
+            chunk = self.read_source_chunk(tensor, index)
+            start = max(span.start, held.start)
+            stop = min(span.stop, held.stop)
             wanted = chunk[start - held.start : stop - held.start]
             out[start - span.start : stop - span.start] = wanted
         return out
@@ -211,13 +217,15 @@ class Store:
 
     def read_rest_chunk(self, file: int, index: int) -> Bytes:
         source = self.manifest.sources[file]
-        span, what = source.rest.span(index), f"the header and gaps of {source.name!r}"
+        span = source.rest.span(index)
+        what = f"the header and gaps of {source.name!r}"
         out = np.empty(len(span), np.uint8)
         if not self.manifest.weightless:
             return self._read_stored(rest_entry_name(file), what, source.rest, index, out)
         gaps = self.manifest.rest_spans(file)
         for gap, before in zip(gaps, accumulate(map(len, gaps), initial=0), strict=False):
-            start, stop = max(span.start, before), min(span.stop, before + len(gap))
+            start = max(span.start, before)
+            stop = min(span.stop, before + len(gap))
             if start < stop:
                 part = out[start - span.start : stop - span.start]
                 self._sources[file].read_into(part.data, gap.start + start - before)

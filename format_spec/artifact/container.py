@@ -48,12 +48,15 @@ def alignment_of(tensor: Tensor, manifest: Manifest) -> int:
 def list_entries(manifest: Manifest) -> list[Entry]:
     if manifest.weightless:
         return []
-    wanted = [(rest_entry_name(i), source.rest, 1) for i, source in enumerate(manifest.sources)]
+    wanted = [
+        (rest_entry_name(index), source.rest, 1) for index, source in enumerate(manifest.sources)
+    ]
     wanted += [
         (tensor_entry_name(tensor), tensor.chunks, alignment_of(tensor, manifest))
         for tensor in manifest.tensors
     ]
-    entries, start = [], 0
+    entries = []
+    start = 0
     for name, chunks, alignment in wanted:
         if gap := -start % alignment:
             entries.append(Entry(f"padding/{start}", start, gap, None))
@@ -136,5 +139,9 @@ def _check_size(found: int, data_start: int, entries: list[Entry]) -> None:
     if found > needed:
         raise DamageError(f"damaged: {found - needed} stray bytes follow the last tensor")
     if found < needed:
-        cut = next(e for e in entries if e.chunks and data_start + e.start + e.nbytes > found)
+        cut = next(
+            entry
+            for entry in entries
+            if entry.chunks and data_start + entry.start + entry.nbytes > found
+        )
         raise DamageError(f"truncated in {cut.name!r}: {found} bytes found, {needed} needed")

@@ -33,6 +33,11 @@ class ScaleBytes(NamedTuple):
 ScaleSearch: TypeAlias = Callable[[Bytes, ScaleBytes], bool]
 
 
+def _file_order(finding: tuple[int, Tensor]) -> tuple[int, int]:
+    _, tensor = finding
+    return tensor.file, tensor.offset
+
+
 class ScaleWatch:
     """Collects bad scales from any thread, in any order, to `report` or to `refuse` them."""
 
@@ -79,7 +84,7 @@ class ScaleWatch:
     def refuse(self) -> None:
         if not (problems := self._problems()):
             return
-        others = f", as do {len(problems) - 1} more" if problems[1:] else ""
+        others = f", as do {len(problems) - 1} more" if len(problems) > 1 else ""
         argument = "" if Wording.is_command_line else "pass allow_nonfinite=True or "
         raise DamageError(
             f"{problems[0]}{others}, so results would be wrong. Get another copy of the model; or "
@@ -88,7 +93,7 @@ class ScaleWatch:
 
     def _problems(self) -> list[str]:
         problems = []
-        for block, tensor in sorted(self._found.values(), key=lambda f: (f[1].file, f[1].offset)):
+        for block, tensor in sorted(self._found.values(), key=_file_order):
             expert, row = divmod(block // tensor.blocks, tensor.rows)
             where = f"row {row}" + (f" of expert {expert}" if len(tensor.shape) > 2 else "")
             problems.append(
@@ -113,7 +118,8 @@ def scale_tops(kind: GgmlType, data: Bytes, tiling: Tiling | None = None) -> Byt
     odd = record_of(kind.name).odd_scales
     places = _places_in_block(kind)
     if tiling and (tile_places := _places_in_tile(tiling.raw, tiling.tiled, places)) is not None:
-        width, count = tiling.tiled.planes[0].nbytes, data.size // tiling.tiled.tile_bytes
+        width = tiling.tiled.planes[0].nbytes
+        count = data.size // tiling.tiled.tile_bytes
         found = data.reshape(-1)[: count * width].reshape(-1, width).take(tile_places, axis=1)
     else:
         if tiling:
@@ -135,7 +141,8 @@ def _scale_bytes(kind: GgmlType, contracts: tuple[Contract, Contract] | None) ->
 
     For tiles, `contracts` are those of the raw blocks and of the tiles.
     """
-    places, width = _places_in_block(kind), kind.block_bytes
+    places = _places_in_block(kind)
+    width = kind.block_bytes
     # A block for each value of a byte, which fills the whole of it.
     values = np.arange(256, dtype=np.uint8)
     tops = scale_tops(kind, np.repeat(values, width))
@@ -152,7 +159,8 @@ def _scale_bytes(kind: GgmlType, contracts: tuple[Contract, Contract] | None) ->
         tile_places = _places_in_tile(raw, tiled, places)
         if tile_places is None or not tiled.is_sequential:
             return None
-        places, width = tile_places.tolist(), tiled.tile_bytes
+        places = tile_places.tolist()
+        width = tiled.tile_bytes
     masks = np.zeros(width, np.uint8)
     masks[places] = mask
     return ScaleBytes(masks, least_bad)
@@ -163,7 +171,8 @@ def _places_in_tile(raw: Contract, tiled: Contract, places: list[int]) -> NDArra
 
     None unless they are all stored as whole bytes in the first plane, and that is in row order.
     """
-    undoing, plane = moves.derive_moves(raw, tiled, False), tiled.planes[0]
+    undoing = moves.derive_moves(raw, tiled, False)
+    plane = tiled.planes[0]
     in_rows = np.add.outer(np.arange(tiled.rows) * raw.tile_bytes, places).ravel()
     if not places or plane.order != "rows" or (undoing.mask[0, in_rows] != 0xFF).any():
         return None

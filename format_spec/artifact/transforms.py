@@ -93,12 +93,14 @@ def trace(
     tensor: Tensor, transforms: tuple[Transform, ...], contracts: Mapping[str, Contract]
 ) -> Tiling | None:
     """The tiling that a list of transforms produces, or None for an empty list."""
-    tiling, padded_rows = None, tensor.rows
+    tiling = None
+    padded_rows = tensor.rows
     for step in transforms:
         if isinstance(step, PadRows):
             padded_rows = step.rows
         else:
-            raw, tiled = contracts[step.source], contracts[step.target]
+            raw = contracts[step.source]
+            tiled = contracts[step.target]
             tiling = Tiling(raw, tiled, tensor.experts, tensor.rows, padded_rows, tensor.blocks)
     return tiling
 
@@ -114,7 +116,8 @@ def transforms_into(layout: Layout, tensor: Tensor) -> tuple[Transform, ...]:
 
 
 def tiling_of(layout: Layout, rows: int, cols: int, experts: int = 1) -> Tiling:
-    raw, tiled = SHIPPED_CONTRACTS[replace(layout, variant=RAW).name], layout.contract
+    raw = SHIPPED_CONTRACTS[replace(layout, variant=RAW).name]
+    tiled = layout.contract
     return Tiling(raw, tiled, experts, rows, padded_rows_for(rows, tiled), cols // tiled.cols)
 
 

@@ -108,14 +108,17 @@ def _validate_sources(manifest: Manifest) -> None:
         spelled = bytes.fromhex(source.name_hex).decode(errors="replace")
         _require(not source.name_hex or spelled == source.name, f"{what} has another name_hex")
         spans = manifest.rest_spans(file)
-        _require(all(s.start <= s.stop for s in spans), f"tensors overlap or overrun {what}")
+        _require(
+            all(span.start <= span.stop for span in spans), f"tensors overlap or overrun {what}"
+        )
         _require(0 < source.header_bytes <= spans[0].stop, f"a tensor lies in the header of {what}")
         limits.enforce("the GGUF header's size", source.header_bytes, limits.MAX_GGUF_HEADER_BYTES)
         _validate_chunks(what, source.rest, sum(map(len, spans)), 1, manifest)
 
 
 def _validate_source_tensor(tensor: Tensor, manifest: Manifest) -> None:
-    what, kind = f"tensor {tensor.name!r}", tensor.type
+    what = f"tensor {tensor.name!r}"
+    kind = tensor.type
     check_shape(tensor.name, tensor.shape)
     _require(tensor.file < len(manifest.sources), f"{what} names no source file")
     if (kind.block_weights, kind.block_bytes) != (0, 0):
@@ -127,7 +130,8 @@ def _validate_source_tensor(tensor: Tensor, manifest: Manifest) -> None:
 
 def _validate_transforms(tensor: Tensor, manifest: Manifest) -> None:
     what = f"tensor {tensor.name!r}"
-    layout, padded_shape = AS_IS, tensor.shape
+    layout = AS_IS
+    padded_shape = tensor.shape
     if tensor.transforms:
         *padding, change = tensor.transforms
         if not isinstance(change, ChangeLayout):
@@ -138,7 +142,8 @@ def _validate_transforms(tensor: Tensor, manifest: Manifest) -> None:
         rows = padded_rows_for(tensor.rows, manifest.layouts[change.target])
         needed = [PadRows(rows)] if rows > tensor.rows else []
         _require(padding == needed, f"the padding of {what} is not what its layout needs")
-        layout, padded_shape = change.target, (*tensor.shape[:-2], rows, tensor.cols)
+        layout = change.target
+        padded_shape = (*tensor.shape[:-2], rows, tensor.cols)
     ends_as_stated = (layout, padded_shape) == (tensor.layout, tensor.padded_shape)
     _require(ends_as_stated, f"the transforms of {what} do not give its layout and padded shape")
 
@@ -156,7 +161,8 @@ def _validate_change(what: str, change: ChangeLayout, tensor: Tensor, manifest: 
         contract = manifest.layouts[name]
         fits = (contract.type, contract.cols) == (kind.name, kind.block_weights)
         _require(fits, f"layout {name!r} is not for the type of {what}")
-    raw, tiled = manifest.layouts[change.source], manifest.layouts[change.target]
+    raw = manifest.layouts[change.source]
+    tiled = manifest.layouts[change.target]
     is_block = raw.rows == 1 and raw.is_sequential and raw.tile_bytes == kind.block_bytes
     is_full = raw.block_bits == 8 * kind.block_bytes
     _require(is_block and is_full, f"layout {change.source!r} is not a raw block")
@@ -173,5 +179,5 @@ def _validate_chunks(what: str, chunks: Chunks, nbytes: int, unit: int, manifest
         allowed = REQUIRES_ZSTD in manifest.requires and not manifest.weightless
         _require(allowed, f"{what} is compressed, but the artifact is not")
         _require(len(chunks.frames) == chunks.count, f"{what} needs one frame for each chunk")
-        fit = all(0 < size <= len(chunks.span(i)) for i, size in enumerate(chunks.frames))
+        fit = all(0 < size <= len(chunks.span(index)) for index, size in enumerate(chunks.frames))
         _require(fit, f"a frame of {what} is empty or larger than its chunk")

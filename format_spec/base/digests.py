@@ -1,6 +1,6 @@
 """XXH3-128 checksums and canonical JSON. Checksums detect corruption; they are not signatures."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -21,6 +21,6 @@ def running_digest() -> xxhash.xxh3_128:
     return xxhash.xxh3_128()
 
 
-def canonical_json(value: Any) -> bytes:
+def canonical_json(value: object) -> bytes:
     """UTF-8 with sorted keys and no white space."""
     return msgspec.json.encode(value, order="sorted")

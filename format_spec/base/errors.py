@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 def printable(text: str) -> str:
     """Escape control characters, so that text from a file cannot control the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def first_and_more(names: Sequence[str]) -> str:

@@ -66,7 +66,8 @@ class InputFile:
                 count = os.preadv(fd, [out], offset)
                 if count == 0:
                     raise DamageError(f"{self.path} changed while it was being read: it shrank")
-                out, offset = out[count:], offset + count
+                out = out[count:]
+                offset = offset + count
 
     def read(self, offset: int, nbytes: int) -> bytes:
         out = bytearray(nbytes)

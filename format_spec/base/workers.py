@@ -111,7 +111,9 @@ class Tally:
     """Adds up finished bytes for a progress callback."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
-        self._done, self._total, self._progress = 0, total, progress
+        self._done = 0
+        self._total = total
+        self._progress = progress
 
     def add(self, nbytes: int) -> None:
         self._done += nbytes

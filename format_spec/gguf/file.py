@@ -80,14 +80,16 @@ def _place_tensors(header: GgufHeader, data_start: int, file_size: int) -> list[
         room = (starts[following] if following < len(starts) else file_size) - offset
         tensors[info.name] = _tensor(info, offset, room)
 
-    in_order = sorted((t for t in tensors.values() if t.nbytes), key=lambda t: t.offset)
+    in_order = sorted(
+        (tensor for tensor in tensors.values() if tensor.nbytes), key=lambda tensor: tensor.offset
+    )
     for first, second in pairwise(in_order):
         if first.offset + first.nbytes > second.offset:
             raise FormatError(
                 f"tensors {first.name!r} and {second.name!r} overlap; the file is damaged"
             )
     if in_order and (needed := in_order[-1].offset + in_order[-1].nbytes) > file_size:
-        cut = next(t for t in in_order if t.offset + t.nbytes > file_size)
+        cut = next(tensor for tensor in in_order if tensor.offset + tensor.nbytes > file_size)
         raise FormatError(
             f"truncated in tensor {cut.name!r}: {file_size} bytes found, {needed} needed; "
             "download it again"
@@ -97,7 +99,8 @@ def _place_tensors(header: GgufHeader, data_start: int, file_size: int) -> list[
 
 def _tensor(info: TensorInfo, offset: int, room: int) -> Tensor:
     """Describe a GGUF tensor. One of an unknown type takes all the `room` up to the next tensor."""
-    kind, weights = type_by_id(info.type_id), math.prod(info.shape)
+    kind = type_by_id(info.type_id)
+    weights = math.prod(info.shape)
     cols = info.shape[-1] if info.shape else 1
     if not kind.known:
         nbytes = max(room, 1) if weights else 0

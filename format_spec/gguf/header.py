@@ -15,7 +15,8 @@ from qpack.format_spec.base.errors import FormatError
 from qpack.format_spec.base.input_file import InputFile
 from .strings import Offsets, Strings, leading_ends
 
-STRING, ARRAY = 8, 9
+STRING = 8
+ARRAY = 9
 _SCALARS = {
     0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?",
     10: "<Q", 11: "<q", 12: "<d",
@@ -51,7 +52,8 @@ class _Cursor:
     """Reads a header as far as needed. It avoids mmap, which crashes if the file is truncated."""
 
     def __init__(self, source: bytes | InputFile) -> None:
-        self._source, self.at = source, 0
+        self._source = source
+        self.at = 0
         self.data: bytes | bytearray = source if isinstance(source, bytes) else bytearray()
         self._size = len(source) if isinstance(source, bytes) else source.size
         self._strings = self._arrays = self._name_bytes = 0
@@ -125,7 +127,9 @@ class _Cursor:
 
     def _ends_one_by_one(self, count: int) -> Offsets:
         # A file may have millions of such strings, so this loop lets struct check the bounds.
-        at, data, length_at = self.at, self.data, _LENGTH.unpack_from
+        at = self.at
+        data = self.data
+        length_at = _LENGTH.unpack_from
         ends = []
         for _ in repeat(None, count):
             try:
@@ -140,7 +144,8 @@ class _Cursor:
     def array(self) -> "Strings | NDArray[Any] | list[Any]":
         """Strings and numbers stay views of the data."""
         assert isinstance(self.data, bytes)
-        kind, count = self.number("<I"), self.number("<Q")
+        kind = self.number("<I")
+        count = self.number("<Q")
         if kind == STRING:
             start = np.array([self.at], np.int32)
             return Strings(self.data, np.concatenate([start, *self._string_ends(count)]))
@@ -163,14 +168,16 @@ def walk_header(source: bytes | InputFile) -> GgufHeader:
     cursor = _Cursor(source)
     cursor.skip(len(b"GGUF"))
     _check_version(cursor.number("<I"))
-    tensor_count, key_count = cursor.number("<Q"), cursor.number("<Q")
+    tensor_count = cursor.number("<Q")
+    key_count = cursor.number("<Q")
     limits.enforce("the number of tensors", tensor_count, limits.MAX_TENSORS)
     limits.enforce("the number of metadata keys", key_count, limits.MAX_KEYS)
 
     values: dict[str, slice] = {}
     repeated = []
     for _ in range(key_count):
-        key, start = cursor.name(), cursor.at
+        key = cursor.name()
+        start = cursor.at
         cursor.skip_values(cursor.number("<I"), 1)
         if key not in values:
             values[key] = slice(start, cursor.at)
@@ -198,7 +205,8 @@ def _check_version(version: int) -> None:
 
 
 def _tensor_info(cursor: _Cursor) -> TensorInfo:
-    name, rank = cursor.name(), cursor.number("<I")
+    name = cursor.name()
+    rank = cursor.number("<I")
     limits.enforce(f"the rank of tensor {name!r}", rank, limits.MAX_RANK)
     shape = struct.unpack_from(f"<{rank}Q", cursor.data, cursor.skip(8 * rank))[::-1]
     check_shape(name, shape)

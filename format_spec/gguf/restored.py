@@ -13,7 +13,8 @@ from .shards import join_shards
 
 def source_manifest(artifact: Manifest, read_header: Callable[[int], bytes]) -> Manifest:
     """The manifest of the artifact's original GGUF. `read_header` takes a file index."""
-    count, shards = len(artifact.sources), []
+    count = len(artifact.sources)
+    shards = []
     for index, source in enumerate(artifact.sources):
         try:
             shard = describe_header(walk_header(read_header(index)), source.nbytes)
@@ -33,19 +34,30 @@ def disagreements(artifact: Manifest, source: Manifest) -> Iterator[str]:
     if artifact.architecture != source.architecture:
         yield "the architecture"
     for key in sorted(artifact.metadata.keys() | source.metadata.keys()):
-        x, y = artifact.metadata.get(key), source.metadata.get(key)
+        listed = artifact.metadata.get(key)
+        actual = source.metadata.get(key)
         # A later release may word its previews differently.
-        if x != y and not (x and y and x.digest == y.digest and artifact.version > FORMAT_VERSION):
+        if listed != actual and not (
+            listed
+            and actual
+            and listed.digest == actual.digest
+            and artifact.version > FORMAT_VERSION
+        ):
             yield f"metadata key {key!r}"
-    for a, b in zip_longest(artifact.tensors, source.tensors):
-        if not (a and b and _is_same_tensor(a, b)) or (not a.nbytes and a.digest != digest(b"")):
-            yield f"tensor {(a or b).name!r}"
+    for stated_tensor, tensor in zip_longest(artifact.tensors, source.tensors):
+        if stated_tensor is None or tensor is None:
+            yield f"tensor {(stated_tensor or tensor).name!r}"
+            continue
+        is_wrongly_empty = not stated_tensor.nbytes and stated_tensor.digest != digest(b"")
+        if is_wrongly_empty or not _is_same_tensor(stated_tensor, tensor):
+            yield f"tensor {stated_tensor.name!r}"
 
 
-def _is_same_tensor(a: Tensor, b: Tensor) -> bool:
+def _is_same_tensor(stated: Tensor, found: Tensor) -> bool:
     """Compare two descriptions of a tensor. A type that either release lacks is compared by id."""
-    both_know = a.type.block_bytes and b.type.block_bytes
-    same_type = a.type == b.type if both_know else a.type.id == b.type.id
+    both_know = stated.type.block_bytes and found.type.block_bytes
+    same_type = stated.type == found.type if both_know else stated.type.id == found.type.id
     return same_type and all(
-        getattr(a, field) == getattr(b, field) for field in ("name", "shape", "file", "offset")
+        getattr(stated, field) == getattr(found, field)
+        for field in ("name", "shape", "file", "offset")
     )

@@ -36,7 +36,7 @@ def shard_paths(path: Path, count: int) -> list[Path]:
     # Try the path as given first: in the Hub's cache, it is a symlink to a blob named by its hash.
     for candidate in (path, Path(os.path.realpath(path))):
         if match := _SHARD_NAME.fullmatch(candidate.name):
-            names = (f"{match[1]}-{i + 1:05}-of-{count:05}{match[2]}" for i in range(count))
+            names = (f"{match[1]}-{index + 1:05}-of-{count:05}{match[2]}" for index in range(count))
             return [candidate.with_name(name) for name in names]
     raise FormatError(
         f"{path} is one of {count} shards, but its name does not lead to the others; "

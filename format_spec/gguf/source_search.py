@@ -24,7 +24,7 @@ def open_sources(
         files.append(file := open_file(path))
         if file.size != expected.nbytes:
             inside = manifest.tensors_in(len(files) - 1)
-            cut = [t.name for t in inside if t.offset + t.nbytes > file.size]
+            cut = [tensor.name for tensor in inside if tensor.offset + tensor.nbytes > file.size]
             raise DamageError(
                 f"{path} is not the source of {artifact}: {file.size} bytes found, "
                 f"{expected.nbytes} expected" + (f" (it ends in {cut[0]!r})" if cut else "")
@@ -36,7 +36,9 @@ def _paths(artifact: Path, manifest: Manifest, given: Path | None) -> list[Path]
     names = [source.local_name for source in manifest.sources]
     if given is None:
         folders = [artifact.parent, artifact.resolve().parent]
-        folder = next((f for f in folders if os.path.exists(f / names[0])), folders[0])
+        folder = next(
+            (folder for folder in folders if os.path.exists(folder / names[0])), folders[0]
+        )
     elif os.path.isdir(given):
         folder = given
     else:

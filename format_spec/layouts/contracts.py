@@ -145,7 +145,8 @@ def _place(piece: Piece, table: dict[str, NDArray[np.int32]], start: int, plane_
             raise FormatError(f"{word!r} is not axis:size:stride")
         steps[mode[1]].append((int(mode[2]), int(mode[3])))
 
-    box, offsets = [], []
+    box = []
+    offsets = []
     for axis, first, extent in zip(_AXES, piece.origin, table[piece.field].shape, strict=True):
         length = math.prod(size for size, _ in steps[axis])
         _require(0 <= first <= extent - length, f"a piece lies outside {piece.field!r}")

@@ -30,7 +30,8 @@ class Moves:
 @lru_cache(maxsize=32)
 def derive_moves(raw: Contract, tiled: Contract, to_tiles: bool) -> Moves:
     row_starts = np.arange(tiled.rows)[:, None, None] * raw.tile_bytes * 8
-    in_blocks, in_tile = bit_addresses(raw), bit_addresses(tiled)
+    in_blocks = bit_addresses(raw)
+    in_tile = bit_addresses(tiled)
     raw_bits = np.concatenate([(in_blocks[name] + row_starts).ravel() for name in in_tile])
     tile_bits = np.concatenate([bits.ravel() for bits in in_tile.values()]).astype(np.int64)
     source, target = (raw_bits, tile_bits) if to_tiles else (tile_bits, raw_bits)
@@ -52,7 +53,8 @@ def derive_moves(raw: Contract, tiled: Contract, to_tiles: bool) -> Moves:
 
 def pack(raw: Contract, tiled: Contract, rows: Bytes, buffer: Bytes | None = None) -> Bytes:
     """Pack [row, byte] blocks, in whole tile rows, into a flat array: `buffer` if it is given."""
-    tile_rows, blocks = len(rows) // tiled.rows, rows.shape[1] // raw.tile_bytes
+    tile_rows = len(rows) // tiled.rows
+    blocks = rows.shape[1] // raw.tile_bytes
     nbytes = tile_rows * blocks * tiled.tile_bytes
     matrix = np.empty(nbytes, np.uint8) if buffer is None else buffer[:nbytes]
     if words := _word_gather(raw, tiled, blocks, True):
@@ -90,9 +92,11 @@ class PlaneStrides:
 
 
 def plane_strides(contract: Contract, tile_rows: int, blocks: int) -> list[PlaneStrides]:
-    strides, tile_offset = [], 0
+    strides = []
+    tile_offset = 0
     for plane in contract.planes:
-        start, width = tile_offset * tile_rows * blocks, plane.nbytes // plane.strips
+        start = tile_offset * tile_rows * blocks
+        width = plane.nbytes // plane.strips
         if plane.order == "rows":
             steps = (blocks * plane.nbytes, plane.nbytes, width)
         else:

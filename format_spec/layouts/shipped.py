@@ -35,7 +35,8 @@ class Layout:
 
 
 def _layouts_of(record: QuantType) -> Iterator[Layout]:
-    kind, planes = type_by_name(record.name), {WIDE: record.wide_planes}
+    kind = type_by_name(record.name)
+    planes = {WIDE: record.wide_planes}
     for variant in (RAW, *record.families, WIDE):
         tile = INTERLEAVES[variant.partition("-")[0]]
         if record.pieces and variant != WIDE:

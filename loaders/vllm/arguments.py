@@ -73,7 +73,8 @@ def adopt(args: Any) -> None:
         args.hf_overrides = overrides | args.hf_overrides
     args.served_model_name = args.served_model_name or model_names(model, path)
     # Symlinks stay unresolved: in the Hub's cache, a split GGUF's other files lie beside the link.
-    args.model_weights, source = os.path.abspath(path), source and os.path.abspath(source)
+    args.model_weights = os.path.abspath(path)
+    source = source and os.path.abspath(source)
     args.model_loader_extra_config = options | {"source": source, FINGERPRINT: fingerprint}
     args.quantization = args.load_format = NAME
     args.model_impl = model_impl(header)

@@ -44,11 +44,12 @@ def publish_config(header: Header, derives_context: bool) -> tuple[str, dict[str
 
     `derives_context` says that vLLM is to take the longest context from the configuration.
     """
-    config, overrides = read_config(header), {}
+    config = read_config(header)
+    overrides = {}
     config.quantization_config = {"quant_method": NAME}
     if own_class := architecture_of(header).vllm_class:
         hparams = read_hparams(header)
-        config.update({name: apply(rule, hparams) for name, rule in own_class.settings.items()})
+        config.update({name: apply(getter, hparams) for name, getter in own_class.settings.items()})
     if (width := config.hidden_size) % config.num_attention_heads:
         # Some classes require a hidden size divisible by the head count, even with `head_dim`.
         config.hidden_size = round_up(width, config.num_attention_heads)
@@ -61,10 +62,12 @@ def publish_config(header: Header, derives_context: bool) -> tuple[str, dict[str
 
 def _stretch(config: Any) -> float:
     """The factor of a linear RoPE by which vLLM multiplies a context. A GGUF's includes it."""
-    rope, kind = config.rope_parameters, "linear"
+    rope = config.rope_parameters
+    kind = "linear"
     if "rope_type" not in rope:
         # Of the models with two RoPEs, vLLM leaves Gemma 3's context alone, but not Gemma 4's.
-        rope, kind = rope["full_attention"], "proportional"
+        rope = rope["full_attention"]
+        kind = "proportional"
     return float(rope.get("factor", 1)) if rope["rope_type"] == kind else 1
 
 

@@ -25,7 +25,7 @@ def dense_sources(header: Header, model: Any, unclaimed: Mapping[str, Source]) -
             f".{LATENT_EXPANSION}.weight"
         ):
             header.refuse(f"no layer of vLLM's model takes its matrix {source.tensors[0]!r}")
-    found = {name: one for name, one in unclaimed.items() if _place_of(name) in places}
+    found = {name: source for name, source in unclaimed.items() if _place_of(name) in places}
     filled = {places[_place_of(name)] for name in found}
     for name, parameter in model.named_parameters():
         if parameter.numel() and parameter not in filled:

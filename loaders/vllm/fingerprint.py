@@ -32,6 +32,6 @@ def _fingerprint(path: str, source: str | None) -> dict[str, str]:
     """Under Ray, another machine has its own copy, of which only the header can be compared."""
     with Store(path, source) as store:
         store.open_sources()
-        stats = [(one.opened.st_ino, one.size, one.opened.st_mtime_ns) for one in store.files]
+        stats = [(file.opened.st_ino, file.size, file.opened.st_mtime_ns) for file in store.files]
         header = hashlib.sha256(store.read_gguf_header(0)).hexdigest()
     return {"header": header, f"files on {socket.gethostname()}": repr(stats)}

@@ -19,7 +19,9 @@ def publish(cache: Path, *items: Any) -> str:
             for item in items:
                 item.save_pretrained(scratch)
             files = [
-                p.relative_to(scratch) for p in sorted(Path(scratch).rglob("*")) if p.is_file()
+                path.relative_to(scratch)
+                for path in sorted(Path(scratch).rglob("*"))
+                if path.is_file()
             ]
             digest = hashlib.sha256()
             for file in files:

@@ -36,7 +36,8 @@ class Claim:
 
 def of_linear(layer: Any, header: Header, sources: Sources, members: Sequence[str]) -> Claim:
     """The Claim of a linear layer that fuses the projections `members`, or is the only one."""
-    parent, own = layer.prefix.rpartition(".")[0], f"{layer.prefix}.weight"
+    parent = layer.prefix.rpartition(".")[0]
+    own = f"{layer.prefix}.weight"
     outputs = [f"{parent}.{member}.weight" for member in members]
     orders = [sources[name].order if name in sources else None for name in outputs]
     if isinstance(layer, RowParallelLinear):
@@ -47,7 +48,7 @@ def of_linear(layer: Any, header: Header, sources: Sources, members: Sequence[st
         stored = {name: sources[name] for name in outputs}
     else:
         # The file holds all of a block's input projections as one, and vLLM as one or two.
-        blocks = (one for one in architecture_of(header).blocks if members[0] in one.inputs)
+        blocks = (block for block in architecture_of(header).blocks if members[0] in block.inputs)
         block = next(blocks, None)
         replaces = (fused := f"{parent}.{block.fused}.weight" if block else outputs[0],)
         stored = {own: sources[fused]}
@@ -102,7 +103,9 @@ def _own_rows(layer: Any, orders: Sequence[Permutation | None]) -> Places:
     if len(orders) != len(totals):
         # vLLM shards one projection in several parts, such as the Q, K and V of linear attention.
         totals = [len(order.places) for order in orders if order]
-    places = [sum(totals[:i]) + in_file(order, totals[i]) for i, order in enumerate(orders)]
+    places = [
+        sum(totals[:index]) + in_file(order, totals[index]) for index, order in enumerate(orders)
+    ]
     return np.concatenate(places)[np.concatenate(rows)]
 
 
@@ -116,12 +119,13 @@ def _cut_rows(header: Header, sources: Sources, wanted: Iterable[range]) -> Sour
                 if own := range(max(rows.start - first, 0), min(rows.stop - first, tensor.rows)):
                     slices[name].append(Slice(tensor.name, Cut("rows", wanted=own)))
                 first += tensor.rows
-    return {name: replace(one, slices=tuple(slices[name])) for name, one in sources.items()}
+    return {name: replace(source, slices=tuple(slices[name])) for name, source in sources.items()}
 
 
 def of_vocabulary(layer: Any, header: Header, parameter: str, source: Source) -> Claim:
     """The Claim of the embedding or the output layer, sharded by vocabulary."""
-    own, table = layer.shard_indices, header.tensors[source.tensors[0]]
+    own = layer.shard_indices
+    table = header.tensors[source.tensors[0]]
     # A rank whose shard is all padding still needs one row to look up, which vLLM then masks.
     rows = range(min(own.org_vocab_start_index, table.rows - 1), own.org_vocab_end_index)
 
@@ -134,10 +138,11 @@ def of_vocabulary(layer: Any, header: Header, parameter: str, source: Source) ->
     return Claim({parameter: source.cut(Cut("rows", wanted=rows))}, build)
 
 
-def of_experts(layer: Any, header: Header, sources: Sources, gate: str) -> Claim:
+def of_experts(layer: Any, header: Header, sources: Sources, activation: str) -> Claim:
     """The Claim of an MoE layer. Any sharding works, since vLLM only sums the ranks' outputs."""
     gate_up, down = (f"{layer.layer_name}.{name}" for name in ("gate_up_proj", "down_proj"))
-    moe, last = layer.moe_config.moe_parallel_config, header.tensors[sources[down].tensors[0]]
+    moe = layer.moe_config.moe_parallel_config
+    last = header.tensors[sources[down].tensors[0]]
     rank, ranks = (moe.ep_rank, moe.ep_size) if moe.use_ep else (moe.tp_rank, moe.tp_size)
     block = last.type.block_weights
     # Sharding by width is preferred: ranks get equal work whichever experts are picked.
@@ -145,10 +150,11 @@ def of_experts(layer: Any, header: Header, sources: Sources, gate: str) -> Claim
     if moe.use_ep or len(sources[gate_up].tensors) == 1 or is_even_only_by_experts:
         inner = outer = Shard("experts", rank, ranks)
     else:
-        inner, outer = Shard("rows", rank, ranks, block), Shard("cols", rank, ranks)
+        inner = Shard("rows", rank, ranks, block)
+        outer = Shard("cols", rank, ranks)
 
     def build(parameters: Parameters, dtype: torch.dtype) -> nn.Module:
         first, second = (parameters.take_matrix([name], dtype, 3) for name in (gate_up, down))
-        return experts_of(first, second, gate)
+        return experts_of(first, second, activation)
 
     return Claim({gate_up: sources[gate_up].cut(inner), down: sources[down].cut(outer)}, build)

@@ -37,7 +37,8 @@ class Loader(BaseModelLoader):
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         options = dict(self.load_config.model_loader_extra_config)
-        path, source = model_config.model_weights, options.get("source")
+        path = model_config.model_weights
+        source = options.get("source")
         with unchanged(path, source, options.pop(FINGERPRINT, None)):
             header = Header.read(path, source)
             self._fill(header, model, model_config, options)
@@ -58,11 +59,14 @@ class Loader(BaseModelLoader):
             layer.bias = None
         unquantized = dense.dense_sources(header, model, sources)
         # A load of their own is freed once they are copied, so that none is held twice.
-        with (parameters := Parameters(header, unquantized, device, **options)).loaded:
+        parameters = Parameters(header, unquantized, device, **options)
+        with parameters.loaded:
             dense.fill(header, model, parameters)
 
-        quantized = {name: one for claim in claims.values() for name, one in claim.sources.items()}
-        quantized |= {name: one for name, one in sources.items() if name not in unquantized}
+        quantized: dict[str, Source] = {}
+        for claim in claims.values():
+            quantized.update(claim.sources)
+        quantized |= {name: source for name, source in sources.items() if name not in unquantized}
         room = room_for_quantized(header, model, self._vllm_config, limit)
         with ExitStack() as unless_built:
             parameters = Parameters(header, quantized, device, gpu_memory=room, **options)
@@ -78,11 +82,14 @@ class Loader(BaseModelLoader):
 
 def _sources_of_stage(header: Header, model: Any) -> dict[str, Source]:
     """The file's parameters, by vLLM's names, without those of other pipeline-parallel stages."""
-    absent = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, PPMissingLayer))
-    sources, own_class = match_tensors(read_hparams(header)), architecture_of(header).vllm_class
+    absent = tuple(
+        f"{path}." for path, module in model.named_modules() if isinstance(module, PPMissingLayer)
+    )
+    sources = match_tensors(read_hparams(header))
+    own_class = architecture_of(header).vllm_class
     for old, new in own_class.renames.items() if own_class else ():
-        sources = {name.replace(old, new, 1): one for name, one in sources.items()}
-    return {name: one for name, one in sources.items() if not name.startswith(absent)}
+        sources = {name.replace(old, new, 1): source for name, source in sources.items()}
+    return {name: source for name, source in sources.items() if not name.startswith(absent)}
 
 
 def _claims(
@@ -96,8 +103,8 @@ def _claims(
         method = getattr(layer, "quant_method", None)
         try:
             if isinstance(method, ExpertsMethod):
-                gate = str(architecture_of(header).expert_gate)
-                yield layer, layers.of_experts(layer, header, sources, gate)
+                activation = str(architecture_of(header).expert_gate)
+                yield layer, layers.of_experts(layer, header, sources, activation)
             elif isinstance(method, MatrixMethod) and isinstance(layer, LinearBase):
                 child = layer.prefix.rpartition(".")[2]
                 members = model.packed_modules_mapping.get(child, [child])
@@ -112,6 +119,9 @@ def _claims(
 def _key_compiled_code(model: Any, vllm_config: Any) -> None:
     """Key vLLM's compile cache by what compiled code bakes in: types, layouts, scales, biases."""
     modules = [module for module in model.modules() if isinstance(module, Quantized)]
-    described = [(type(one), one._storage, sorted(dict(one.named_parameters()))) for one in modules]
+    described = [
+        (type(module), module._storage, sorted(dict(module.named_parameters())))
+        for module in modules
+    ]
     digest = hashlib.sha256(repr(described).encode()).hexdigest()
     vllm_config.additional_config["qpack_weights"] = digest

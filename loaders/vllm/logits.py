@@ -18,12 +18,15 @@ from qpack.loaders.models.header import Header
 
 _logger = init_logger("vllm.qpack")
 # vLLM warns of any scheduler that is not its own, in case it lacks the asynchronous mode.
-logging.getLogger("vllm.config.scheduler").addFilter(lambda one: __name__ not in one.getMessage())
+logging.getLogger("vllm.config.scheduler").addFilter(
+    lambda record: __name__ not in record.getMessage()
+)
 
 
 def guard_logits(model: Any, header: Header, model_config: Any, device: torch.device) -> None:
     """Mask the model's final logits. Before any soft cap, minus infinity would become finite."""
-    rows, tokenizer = model_config.get_vocab_size(), cached_tokenizer_from_config(model_config)
+    rows = model_config.get_vocab_size()
+    tokenizer = cached_tokenizer_from_config(model_config)
     # Not the tokenizer's length, which counts a token that a file has twice only once.
     tokens = rows if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
     barred = suppressed_ids(header, tokens, rows)
@@ -64,7 +67,8 @@ class _Scheduler(Scheduler):
             "activations may need a wider --dtype.",
             request.request_id,
         )
-        request.status, request.resumable = RequestStatus.FINISHED_ERROR, False
+        request.status = RequestStatus.FINISHED_ERROR
+        request.resumable = False
         return [], True
 
 

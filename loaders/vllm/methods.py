@@ -50,4 +50,8 @@ def keep_lora_off_experts() -> None:
 def _adaptable(model: Any) -> list[str]:
     methods = (getattr(module, "quant_method", None) for module in model.modules())
     is_ours = any(isinstance(method, ExpertsMethod) for method in methods)
-    return [n for n in utils.get_supported_lora_modules(model) if not (is_ours and n == "experts")]
+    return [
+        name
+        for name in utils.get_supported_lora_modules(model)
+        if not (is_ours and name == "experts")
+    ]

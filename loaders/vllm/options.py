@@ -62,7 +62,9 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
     for word, following in zip(words, [*words[1:], "-"], strict=False):
         if not (match := re.fullmatch(r"(--?[a-z][\w-]*)(?:\.([\w.-]+))?(?:=(.*))?", word, re.S)):
             continue
-        flag, key, value = match[1].replace("_", "-"), match[2], match[3]
+        flag = match[1].replace("_", "-")
+        key = match[2]
+        value = match[3]
         for theirs, advice in _LLAMA_CPP_FLAGS.items():
             if flag in theirs.split():
                 raise UsageError(f"{flag} is an option of llama.cpp: {advice}")

@@ -28,9 +28,11 @@ class RankLinear(nn.Module):
         self, matrix: LoadedMatrix, cols: range, rows: int, order: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.linear, held = linear(matrix), members_of(matrix.weight)[0].span[1]
+        self.linear = linear(matrix)
+        held = members_of(matrix.weight)[0].span[1]
         self._margins = (cols.start - held.start, held.stop - cols.stop)
-        self.width, self._padding = len(cols), rows - matrix.weight.shape[0]
+        self.width = len(cols)
+        self._padding = rows - matrix.weight.shape[0]
         self.register_buffer("order", order, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,12 +54,15 @@ class ScatteredColumns(nn.Module):
 
     def __init__(self, parts: Sequence[RankLinear], order: Tensor) -> None:
         super().__init__()
-        self.parts, self._widths = nn.ModuleList(parts), [part.width for part in parts]
+        self.parts = nn.ModuleList(parts)
+        self._widths = [part.width for part in parts]
         self.register_buffer("order", order, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = torch.split(x.index_select(-1, self.order), self._widths, -1)
-        first, *others = (p(own.contiguous()) for p, own in zip(self.parts, inputs, strict=True))
+        first, *others = (
+            part(columns.contiguous()) for part, columns in zip(self.parts, inputs, strict=True)
+        )
         total: Tensor = sum(others, first)
         return total
 
@@ -73,4 +78,5 @@ def as_ranges(places: Places) -> tuple[list[range], Places | None]:
     ascending = np.sort(places)
     starts = [0, *(np.flatnonzero(np.diff(ascending) != 1) + 1), len(places)]
     order = None if np.array_equal(ascending, places) else ascending.searchsorted(places)
-    return [range(ascending[a], ascending[b - 1] + 1) for a, b in pairwise(starts)], order
+    ranges = [range(ascending[start], ascending[stop - 1] + 1) for start, stop in pairwise(starts)]
+    return ranges, order

@@ -52,7 +52,8 @@ def prepare_server(args: Any, header: Header, chat_template: str | None) -> None
 def _choose(args: Any, header: Header, chat_template: str | None, given: Parsers) -> Parsers:
     if architecture_of(header).uses_harmony:
         # vLLM then ignores the template, and takes no other parsers.
-        tools, reasoning = given.tools, given.reasoning
+        tools = given.tools
+        reasoning = given.reasoning
         return Parsers(
             "openai" if tools is None else tools, reasoning or "openai_gptoss", given.variables
         )

@@ -48,7 +48,7 @@ class _Commands(click.Group):
         with reporting_failures():
             return super().parse_args(ctx, args)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         with reporting_failures():
             return super().invoke(ctx)
 

@@ -15,7 +15,7 @@ from qpack.format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from qpack.format_spec.store import Store
 from qpack.loaders.core.placement import Placement
 from qpack.loaders.core.report import Report, make_report
-from qpack.loaders.engine.forecast import CpuForecast, Forecast
+from qpack.loaders.engine.fit import CpuPlan, GpuPlan, plan_for_cpu, plan_for_gpu
 from qpack.loaders.gpu.cards import card_named
 from qpack.loaders.gpu.discovery import resolve_arch
 from qpack.loaders.models.compatibility import runs_in_transformers
@@ -23,12 +23,12 @@ from qpack.loaders.sources import locate
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option
 from .output.display import counted, format_support, print_facts, print_json, say
-from .output.fit import CpuFitting, GpuFitting
+from .output.fit import describe_needs, fit_lines, memory_facts
 from .output.progress import showing_progress
 
 
-class Verdict(msgspec.Struct, frozen=True):
-    """The outcome. `failures` describes each unmet limit, and a load that would fail."""
+class CheckResult(msgspec.Struct, frozen=True):
+    """`failures` describes each unmet limit, and a load that would fail."""
 
     ok: bool
     failures: list[str]
@@ -111,45 +111,52 @@ def check(
             f"{arch!r} is not a GPU architecture, or a card that qpack knows; write it like sm_80 "
             "and give --memory, or like 4090, or write cpu"
         )
-    limit = parse_size(memory) if memory is not None else card.memory if card else None
+    limit = card.memory if card else None
+    if memory is not None:
+        limit = parse_size(memory)
     if offload and arch == "cpu":
         raise click.UsageError("--offload is for a GPU, not for --arch cpu")
     if offload and limit is None:
         raise click.UsageError("--offload needs --memory, or a card's name in --arch")
-    is_gate = strict or min_packed is not None or limit is not None
+    has_limits = strict or min_packed is not None or limit is not None
     with Store(*locate(model, source)) as store:
-        run: Forecast
-        fitting: CpuFitting | GpuFitting
+        plan: CpuPlan | GpuPlan
         if arch == "cpu":
-            run = CpuForecast.within(store, limit)
-            fitting = CpuFitting(run, context, limit)
+            plan = plan_for_cpu(store, context, limit)
         else:
             arch = resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
-            fitting = GpuFitting(Forecast.of(store, parse_arch(arch)), context, limit, offload)
-            run = fitting.offloaded or fitting.whole
-        fit = fitting.figures()
-        source_found, obstacle = _try_files(store, thoroughly=is_gate)
-        servable = runs_in_transformers(store)
-    report = make_report(model, "cpu" if arch == "cpu" else "cuda", run.planner, run.placements)
-    by_path = _quantized_bytes_by_path(run.placements)
-    failures = [f"a load would fail here: {obstacle}"] if obstacle else []
+            plan = plan_for_gpu(store, parse_arch(arch), context, limit, offload)
+        source_found, obstacle = _try_files(store, thoroughly=has_limits)
+        runs, why_not = runs_in_transformers(store)
+    placements = plan.forecast.placements
+    device = "cpu" if arch == "cpu" else "cuda"
+    report = make_report(model, device, plan.forecast.planner, placements)
+    by_path = _quantized_bytes_by_path(placements)
+    other_failures = [f"a load would fail here: {obstacle}"] if obstacle else []
     if min_packed is not None and 100 * by_path["packed"] < min_packed * sum(by_path.values()):
-        failures.append(f"less than {float(min_packed):g}% of the quantized bytes run packed")
-    others = list(failures)
-    if fit.fits is False:
-        failures.append(fitting.needs())
+        other_failures.append(f"less than {float(min_packed):g}% of the quantized bytes run packed")
+    failures = list(other_failures)
+    if plan.fit.fits is False:
+        failures.append(describe_needs(plan))
     fallbacks = [tensor.name for tensor in report.tensors if tensor.fallback]
-    ok = not (failures or fallbacks)
-    verdict = Verdict(ok, failures, fallbacks, source_found, by_path, *servable)
+    result = CheckResult(
+        ok=not (failures or fallbacks),
+        failures=failures,
+        fallbacks=fallbacks,
+        source_found=source_found,
+        quantized_bytes=by_path,
+        servable=runs,
+        why_not_servable=why_not,
+    )
     if as_json:
-        found = {
-            k: v for part in (verdict, fit, report) for k, v in msgspec.to_builtins(part).items()
-        }
-        del found["seconds"]
-        print_json(found)
+        fields: dict[str, object] = {}
+        for part in (result, plan.fit, report):
+            fields |= msgspec.to_builtins(part)
+        del fields["seconds"]
+        print_json(fields)
     else:
-        _print_check(verdict, others, fitting, report)
-    if (is_gate and failures) or (strict and fallbacks):
+        _print_check(result, other_failures, plan, report)
+    if (has_limits and failures) or (strict and fallbacks):
         sys.exit(EXIT_NO)
 
 
@@ -177,7 +184,10 @@ def _try_files(store: Store, thoroughly: bool) -> tuple[bool, str]:
 
 
 def _quantized_bytes_by_path(placements: Sequence[Placement]) -> dict[str, int]:
-    """The GGUF bytes of quantized tensors on each path. Replayed tensors count as packed."""
+    """The GGUF bytes of quantized tensors on each path.
+
+    A "replayed" tensor is packed as it is loaded, by replaying a weightless artifact's transforms.
+    """
     found = dict.fromkeys(["packed", "raw", "expanded", "unsupported"], 0)
     for placement in placements:
         if placement.tensor.type.block_weights != 1:
@@ -187,20 +197,23 @@ def _quantized_bytes_by_path(placements: Sequence[Placement]) -> dict[str, int]:
 
 
 def _print_check(
-    verdict: Verdict, failures: list[str], fitting: CpuFitting | GpuFitting, report: Report
+    result: CheckResult, other_failures: list[str], plan: CpuPlan | GpuPlan, report: Report
 ) -> None:
-    """`failures` are those other than a lack of memory."""
-    by_path = verdict.quantized_bytes
-    if verdict.fallbacks:
-        headline = f"FALLBACK: {counted(len(verdict.fallbacks), 'tensor')};"
+    """`other_failures` are those other than a lack of memory."""
+    by_path = result.quantized_bytes
+    if result.fallbacks:
+        headline = f"FALLBACK: {counted(len(result.fallbacks), 'tensor')};"
     else:
         headline = "PARTLY RAW:" if by_path["raw"] else "OK:"
-    answers = [f"FAILED: {failure}" for failure in failures] + fitting.answer(report)
-    shares = _describe_shares(by_path)
-    for line in [*answers, f"  {shares}" if verdict.failures else f"{headline} {shares}", ""]:
+    for failure in other_failures:
+        say(f"FAILED: {failure}")
+    for line in fit_lines(plan, report):
         say(line)
-    support = format_support(verdict.servable, verdict.why_not_servable)
-    print_facts(fitting.facts() | {"runs in transformers": support})
+    shares = _describe_shares(by_path)
+    say(f"  {shares}" if result.failures else f"{headline} {shares}")
+    say()
+    support = format_support(result.servable, result.why_not_servable)
+    print_facts(memory_facts(plan.fit) | {"runs in transformers": support})
     for line in ["", *str(report).splitlines(), *report.warnings]:
         say(line)
 
@@ -218,8 +231,6 @@ def _describe_shares(by_path: dict[str, int]) -> str:
 
 def _percent(part: int, whole: int) -> str:
     """Format a percentage, never rounding a partial share to 0% or 100%."""
-    return (
-        f"{part // whole:.0%}"
-        if part in (0, whole)
-        else f"{min(max(part / whole, 0.001), 0.999):.1%}"
-    )
+    if part in (0, whole):
+        return f"{part // whole:.0%}"
+    return f"{min(max(part / whole, 0.001), 0.999):.1%}"

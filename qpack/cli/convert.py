@@ -86,7 +86,7 @@ def _print_summary(result: Conversion, compressed: bool) -> None:
         size += ", before compression"
     else:
         size += f" ({result.artifact_bytes / result.source_bytes - 1:+.2%} against the source)"
-    shards = f" in {len(result.sources)} shards" if result.sources[1:] else ""
+    shards = f" in {len(result.sources)} shards" if len(result.sources) > 1 else ""
     say(f"{'Would write' if result.dry_run else 'Wrote'} {result.output}")
     print_facts(
         {

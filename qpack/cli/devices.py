@@ -10,6 +10,11 @@ from qpack.loaders.core.plan import ACTIVATIONS
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
+
+def _parse_gpu_memory(_: click.Context, __: click.Parameter, size: str | None) -> int | None:
+    return None if size is None else parse_size(size)
+
+
 _device_option = click.option(
     "--device",
     default="auto",
@@ -26,7 +31,7 @@ _threads_option = click.option(
 _gpu_memory_option = click.option(
     "--gpu-memory",
     metavar="SIZE",
-    callback=lambda _, __, size: None if size is None else parse_size(size),
+    callback=_parse_gpu_memory,
     help="The most that weights may take on the GPU, such as 10GiB. The rest stay in host "
     "memory.  [default: what is free, less the KV cache and a reserve; in bench, no limit]",
 )

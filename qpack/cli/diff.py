@@ -23,13 +23,13 @@ from .output.error_plot import draw_errors, save
 from .output.layers import across_layers
 from .output.progress import showing_progress
 
-# For the sections. The sizes, the verdict and the advice take five more.
+# For the sections. The sizes, the summary and the advice take five more.
 _MOST_LINES = 43
 
 
 @click.command()
-@click.argument("a", type=PATH)
-@click.argument("b", type=PATH)
+@click.argument("model_a", type=PATH, metavar="A")
+@click.argument("model_b", type=PATH, metavar="B")
 @click.option(
     "--values",
     is_flag=True,
@@ -49,8 +49,8 @@ _MOST_LINES = 43
 @all_option
 @json_option
 def diff(
-    a: str,
-    b: str,
+    model_a: str,
+    model_b: str,
     values: bool,
     plot: str | None,
     weights_only: bool,
@@ -64,7 +64,7 @@ def diff(
     if plot is not None and not values:
         raise click.UsageError("--plot needs --values")
     path = None if plot is None else file_to_write(plot)
-    with Store(*locate(a)) as first, Store(*locate(b)) as second:
+    with Store(*locate(model_a)) as first, Store(*locate(model_b)) as second:
         if path:
             figure = new_figure(path)
             check_destination(path, [*first.files, *second.files], force=True)
@@ -80,12 +80,14 @@ def diff(
     if as_json:
         print_json(found)
     else:
-        print_table(None, map(_size_row, (a, b), found.models), right={1, 2})
-        say(_verdict(found))
-        _print_sections([s for s in _sections(found, everything) if s.entries], everything)
+        print_table(None, map(_size_row, (model_a, model_b), found.models), right={1, 2})
+        say(_summary(found))
+        sections = [section for section in _sections(found, everything) if section.entries]
+        _print_sections(sections, everything)
         if found.retyped or found.changed:
             say()
-            say(f"To compare their predictions: {shlex.join(['qpack', 'eval', a, b])} --text FILE")
+            command = shlex.join(["qpack", "eval", model_a, model_b])
+            say(f"To compare their predictions: {command} --text FILE")
     if not found.same:
         sys.exit(EXIT_NO)
 
@@ -106,8 +108,13 @@ class _Section:
     is_text: bool = False
 
     def lines(self, shown: int) -> int:
-        rows = sum(map(len, self.entries[:shown]))
-        return 2 + bool(self.header) + rows + (shown < len(self.entries))
+        """With the title, the blank line before it, and any count of the entries left out."""
+        count = 2 + sum(len(entry) for entry in self.entries[:shown])
+        if self.header:
+            count += 1
+        if shown < len(self.entries):
+            count += 1
+        return count
 
 
 def _print_sections(sections: Sequence[_Section], everything: bool) -> None:
@@ -136,7 +143,10 @@ def _sections(found: Difference, apart: bool) -> list[_Section]:
         return _Section(f"{title} ({count:,})", [[(label, texts[0])] for label, texts in lines])
 
     metadata = [[(change.name, _from_to(change))] for change in found.metadata]
-    reshaped = ((c.name, f"{format_shape(c.a)} -> {format_shape(c.b)}") for c in found.reshaped)
+    reshaped = [
+        (change.name, f"{format_shape(change.a)} -> {format_shape(change.b)}")
+        for change in found.reshaped
+    ]
     return [
         _Section(f"Metadata ({len(metadata):,})", metadata),
         *(
@@ -146,7 +156,7 @@ def _sections(found: Difference, apart: bool) -> list[_Section]:
         tensors("Added tensors", ((name, "") for name in found.added)),
         tensors("Removed tensors", ((name, "") for name in found.removed)),
         tensors("Reshaped tensors", reshaped),
-        tensors("Retyped tensors", ((c.name, _from_to(c)) for c in found.retyped)),
+        tensors("Retyped tensors", ((change.name, _from_to(change)) for change in found.retyped)),
         tensors("Changed weights", ((name, "") for name in found.changed)),
         _values(found.values or [], apart),
         _Section("Packing", [_packing_rows(change, apart) for change in found.packing or []]),
@@ -163,7 +173,9 @@ def _values(changes: Sequence[ValueChange], apart: bool) -> _Section:
     entries = []
     for label, (worst, *others) in across_layers(ranked, apart, lambda change: change.note):
         largest = worst.largest and max(change.largest or 0 for change in (worst, *others))
-        note = worst.note or f"at worst, in {worst.name}" * bool(others)
+        note = worst.note
+        if others and not note:
+            note = f"at worst, in {worst.name}"
         entries.append([(label, _figure(largest), _figure(worst.relative_rms), note)])
     return _Section("Values", entries, ["tensor", "largest", "relative RMS", ""])
 
@@ -177,10 +189,11 @@ def _packing_rows(change: PackingChange, apart: bool) -> list[tuple[str, str]]:
         return rows + [("", f"in {name}") for name in change.tensors]
     (label, first), *_ = across_layers(((name, None) for name in change.tensors), apart)
     more = len(change.tensors) - len(first)
-    return [*rows, ("", f"in {label}" + f" and {more:,} more" * bool(more))]
+    where = f"in {label} and {more:,} more" if more else f"in {label}"
+    return [*rows, ("", where)]
 
 
-def _from_to(change: Change) -> str:
+def _from_to(change: Change[str | None]) -> str:
     if change.a == change.b:
         return f"{change.a} (the contents or the type changed)"
     return " -> ".join("(none)" if side is None else side or '""' for side in (change.a, change.b))
@@ -190,10 +203,12 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3g}"
 
 
-def _verdict(found: Difference) -> str:
+def _summary(found: Difference) -> str:
     tensors = [found.added, found.removed, found.reshaped, found.retyped, found.changed]
     parts = {"metadata": bool(found.metadata), "weights": any(tensors)}
     if found.packing is not None:
         parts["packing"] = bool(found.packing)
-    verdicts = [f"{part}: {'DIFFERENT' if differs else 'same'}" for part, differs in parts.items()]
-    return ", ".join(verdicts + ["packing: not compared"] * (found.packing is None))
+    answers = [f"{part}: {'DIFFERENT' if differs else 'same'}" for part, differs in parts.items()]
+    if found.packing is None:
+        answers.append("packing: not compared")
+    return ", ".join(answers)

@@ -23,6 +23,7 @@ from .output.display import counted, print_json, print_table, say
 from .output.progress import showing_progress
 from .text_options import dtype_option
 
+_SHORTEST_CONTEXT = 4
 # llama-perplexity's default, with which most published figures were measured.
 _USUAL_CONTEXT = 512
 
@@ -69,7 +70,7 @@ class _Candidate:
 @click.option("--text", type=PATH, metavar="FILE", required=True, help="The UTF-8 text to score.")
 @click.option(
     "--context",
-    type=click.IntRange(4),
+    type=click.IntRange(_SHORTEST_CONTEXT),
     metavar="TOKENS",
     help=f"The size of a window.  [default: {_USUAL_CONTEXT}, or the models' context if less]",
 )
@@ -84,7 +85,8 @@ def eval(
     Each MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Put the
     most precise one first. As in llama-perplexity, the second half of each window is scored.
     """
-    first, *others = models = list(map(_Candidate.read, files))
+    models = [_Candidate.read(name) for name in files]
+    first, *others = models
     for other in others:
         _require_same_vocabulary(first, other)
     context = _window_for(models, context)
@@ -109,17 +111,21 @@ def eval(
                 evaluation.compare_with(llm._runner)
             del llm
     result = Comparison(text, context, evaluation.windows, scores.loss.count, results)
-    print_json(result) if as_json else _print_comparison(result)
+    if as_json:
+        print_json(result)
+    else:
+        _print_comparison(result)
 
 
 def _require_same_vocabulary(first: _Candidate, other: _Candidate) -> None:
-    a, b = (model.file.header.get("tokenizer.ggml.tokens", list[str]) for model in (first, other))
-    if a == b:
+    expected = first.file.header.get("tokenizer.ggml.tokens", list[str])
+    found = other.file.header.get("tokenizer.ggml.tokens", list[str])
+    if found == expected:
         return
-    how = f"{len(b):,} tokens, not {len(a):,}"
-    if len(a) == len(b):
-        at = next(index for index, token in enumerate(a) if token != b[index])
-        how = f"token {at} is {b[at]!r}, not {a[at]!r}"
+    how = f"{len(found):,} tokens, not {len(expected):,}"
+    if len(found) == len(expected):
+        wrong = next(index for index, token in enumerate(expected) if token != found[index])
+        how = f"token {wrong} is {found[wrong]!r}, not {expected[wrong]!r}"
     raise UsageError(
         f"{other.size.file} has another vocabulary than {first.size.file} ({how}), so their "
         "predictions cannot be compared"
@@ -128,16 +134,19 @@ def _require_same_vocabulary(first: _Candidate, other: _Candidate) -> None:
 
 def _window_for(models: Sequence[_Candidate], asked: int | None) -> int:
     shortest = min(models, key=lambda model: model.context)
-    if (asked or 4) > shortest.context:
+    needed = asked or _SHORTEST_CONTEXT
+    if needed > shortest.context:
         raise UsageError(
             f"{shortest.size.file} has a context of {shortest.context:,} tokens, too few for "
-            f"--context {asked or 4}"
+            f"--context {needed}"
         )
     return asked or min(_USUAL_CONTEXT, shortest.context)
 
 
 def _quality(size: Size, scores: Scores) -> Quality:
-    loss, divergence, same = scores.loss, scores.divergence, scores.same_top_token
+    loss = scores.loss
+    divergence = scores.divergence
+    same = scores.same_top_token
     assert loss.value is not None
     perplexity = math.exp(loss.value) if loss.value < math.log(sys.float_info.max) else math.inf
     return Quality(
@@ -154,21 +163,22 @@ def _quality(size: Size, scores: Scores) -> Quality:
 
 def _print_comparison(result: Comparison) -> None:
     def figure(value: float | None, error: float | None, form: str) -> str:
-        return " ± ".join(f"{one:{form}}" for one in (value, error) if one is not None) or "-"
+        numbers = [f"{number:{form}}" for number in (value, error) if number is not None]
+        return " ± ".join(numbers) or "-"
 
     header = ["model", "size", "bits a weight", "perplexity", "KL divergence", "same top token"]
     rows = [
         [
-            one.file,
-            format_size(one.bytes),
-            figure(one.bits_per_weight, None, ".2f"),
-            figure(one.perplexity, one.perplexity_error, ".4f"),
-            figure(one.kl_divergence, one.kl_divergence_error, ".6f"),
-            figure(one.same_top_token, one.same_top_token_error, ".2%"),
+            model.file,
+            format_size(model.bytes),
+            figure(model.bits_per_weight, None, ".2f"),
+            figure(model.perplexity, model.perplexity_error, ".4f"),
+            figure(model.kl_divergence, model.kl_divergence_error, ".6f"),
+            figure(model.same_top_token, model.same_top_token_error, ".2%"),
         ]
-        for one in result.models
+        for model in result.models
     ]
-    columns = 6 if result.models[1:] else 4
+    columns = 6 if len(result.models) > 1 else 4
     print_table(header[:columns], [row[:columns] for row in rows], right=range(1, columns))
     say()
     say(

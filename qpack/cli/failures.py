@@ -22,7 +22,8 @@ EXIT_INTERRUPTED = 130
 def reporting_failures() -> Iterator[None]:
     with warnings.catch_warnings(action="default", category=QpackWarning), _telling_notices():
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
-        earlier, Wording.is_command_line = Wording.is_command_line, True
+        earlier = Wording.is_command_line
+        Wording.is_command_line = True
         try:
             yield
         except KeyboardInterrupt:
@@ -30,7 +31,8 @@ def reporting_failures() -> Iterator[None]:
             sys.exit(EXIT_INTERRUPTED)
         except click.ClickException as error:
             # If click printed this itself and the write failed, the exit status would be 1.
-            error.show(shown := io.StringIO())
+            shown = io.StringIO()
+            error.show(shown)
             for line in shown.getvalue().splitlines():
                 tell(line)
             sys.exit(EXIT_ERROR)
@@ -53,7 +55,8 @@ class _Teller(logging.Handler):
 
 @contextmanager
 def _telling_notices() -> Iterator[None]:
-    logger, handler = logging.getLogger("qpack"), _Teller()
+    logger = logging.getLogger("qpack")
+    handler = _Teller()
     earlier_level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

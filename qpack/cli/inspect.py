@@ -3,11 +3,21 @@
 import json
 import re
 from collections import defaultdict
-from typing import Any
+from typing import TypedDict
 
 import click
 
-from qpack.converter.inspect import describe_model, describe_tensor, describe_weight, whole_value
+from qpack.converter.inspect import (
+    BitRun,
+    ModelDescription,
+    TensorDescription,
+    TensorOutline,
+    WeightDescription,
+    describe_model,
+    describe_tensor,
+    describe_weight,
+    whole_value,
+)
 from qpack.format_spec.base.errors import first_and_more
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.layouts.contracts import Contract
@@ -28,6 +38,15 @@ from .output.display import (
 )
 from .output.groups import print_groups
 from .output.layers import across_layers
+
+
+class Compatibility(TypedDict):
+    """`servable` is the released name for running in transformers."""
+
+    servable: bool | None
+    why_not_servable: str
+    can_be_served: bool | None
+    why_not_served: str
 
 
 def _parse_place(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -73,54 +92,70 @@ def inspect(
         raise click.UsageError("give --key or --tensor, not both")
     with Store(*locate(file, source)) as store:
         if key is not None:
-            found = {"key": key, "value": whole_value(store, key)}
-            preview = store.manifest.metadata[key].preview
+            _show_value(store, key, as_json)
         elif name is None:
-            found = describe_model(store) | _verdicts(store)
+            _show_model(store, everything, as_json)
         else:
-            tensor = store.tensor(name)
-            found = describe_tensor(store, tensor)
-            if at is not None:
-                found["weight"] = describe_weight(store, tensor, *at)
+            _show_tensor(store, name, at, as_json)
+
+
+def _show_value(store: Store, key: str, as_json: bool) -> None:
+    value = whole_value(store, key)
     if as_json:
-        print_json(found)
-    elif key is not None:
-        _print_value(found["value"], preview)
-    elif name is None:
-        _print_model(found, everything)
-    elif at is None:
-        _print_tensor(found)
-    else:
-        _print_weight(found, found["weight"])
-
-
-def _verdicts(store: Store) -> dict[str, Any]:
-    """`servable` is the released name for running in transformers."""
-    served, why_not = runs, why_not_run = runs_in_transformers(store)
-    if runs and (reason := why_not_served(Header.of(store, str(store.path)))):
-        served, why_not = False, reason
-    return {
-        "servable": runs,
-        "why_not_servable": why_not_run,
-        "can_be_served": served,
-        "why_not_served": why_not,
-    }
-
-
-def _print_value(value: Any, preview: str) -> None:
+        print_json({"key": key, "value": value})
+        return
     if isinstance(value, list):
-        value = json.dumps(value, indent=2, ensure_ascii=False)
-    text = value if isinstance(value, str) else preview
+        text = json.dumps(value, indent=2, ensure_ascii=False)
+    elif isinstance(value, str):
+        text = value
+    else:
+        text = store.manifest.metadata[key].preview
     say_piece(text.removesuffix("\n") + "\n")
 
 
-def _print_model(model: dict[str, Any], everything: bool) -> None:
-    target, sources, bits = model["target"], model["sources"], model["bits_per_weight"]
+def _show_model(store: Store, everything: bool, as_json: bool) -> None:
+    model = describe_model(store)
+    compatibility = _compatibility(store)
+    if as_json:
+        print_json({**model, **compatibility})
+    else:
+        _print_model(model, compatibility, everything)
+
+
+def _show_tensor(store: Store, name: str, at: tuple[int, int] | None, as_json: bool) -> None:
+    tensor = store.tensor(name)
+    description = describe_tensor(store, tensor)
+    weight = None if at is None else describe_weight(store, tensor, *at)
+    if as_json:
+        print_json(description if weight is None else {**description, "weight": weight})
+    elif weight is None:
+        _print_tensor(description)
+    else:
+        _print_weight(description, weight)
+
+
+def _compatibility(store: Store) -> Compatibility:
+    runs, why_not_run = runs_in_transformers(store)
+    refusal = why_not_served(Header.of(store, str(store.path))) if runs else None
+    return {
+        "servable": runs,
+        "why_not_servable": why_not_run,
+        "can_be_served": False if refusal else runs,
+        "why_not_served": refusal or why_not_run,
+    }
+
+
+def _print_model(model: ModelDescription, compatibility: Compatibility, everything: bool) -> None:
+    target = model["target"]
+    sources = model["sources"]
+    bits = model["bits_per_weight"]
     kind = f"{model['kind']} artifact, format {model['version']}" if target else "GGUF"
     source = ", ".join(sources) if everything else first_and_more(sources)
-    # A model that cannot run at all has its reason once.
-    served = format_support(model["can_be_served"], model["why_not_served"])
-    served = served if model["servable"] else served.partition(":")[0]
+    runs = format_support(compatibility["servable"], compatibility["why_not_servable"])
+    served = format_support(compatibility["can_be_served"], compatibility["why_not_served"])
+    if not compatibility["servable"]:
+        # A model that cannot run at all has its reason once.
+        served = served.partition(":")[0]
     print_facts(
         {
             "model": model["name"],
@@ -130,14 +165,14 @@ def _print_model(model: dict[str, Any], everything: bool) -> None:
             "context length": _format_tokens(model["context_length"]),
             "vocabulary": _format_tokens(model["vocabulary"]),
             "chat template": "yes" if model["chat_template"] else "no",
-            "runs in transformers": format_support(model["servable"], model["why_not_servable"]),
+            "runs in transformers": runs,
             "can be served": served,
             "file": model["file"],
             "kind": f"{kind}, {format_size(model['bytes'])}",
             "target": target and f"{target.arch}, {target.family} tiles",
             "runs on": model["serves"],
             "requires": ", ".join(model["requires"] or ()),
-            "source": source if target or sources[1:] else None,
+            "source": source if target or len(sources) > 1 else None,
             "contents": f"{counted(len(model['tensors']), 'tensor')}, "
             f"{counted(len(model['metadata']), 'metadata key')}",
         }
@@ -163,26 +198,27 @@ def _format_tokens(count: int | None) -> str:
     return "not stated" if count is None else counted(count, "token")
 
 
-def _print_tensors(tensors: list[dict[str, Any]], is_artifact: bool, apart: bool) -> None:
+def _print_tensors(tensors: list[TensorOutline], is_artifact: bool, apart: bool) -> None:
     treated_alike = defaultdict(list)
     for tensor in tensors:
         sizes = (tensor["shape"], tensor["layout_bytes"])
         treated_alike[tensor["type"], _transforms(tensor)].append((tensor["name"], sizes))
     for (type_name, transforms), named in treated_alike.items():
-        rows = [
-            (label, format_shape(shape), format_size(nbytes), "each" if others else "")
-            for label, ((shape, nbytes), *others) in across_layers(named, apart)
-        ]
+        rows = []
+        for label, sizes_by_layer in across_layers(named, apart):
+            shape, nbytes = sizes_by_layer[0]
+            each = "each" if len(sizes_by_layer) > 1 else ""
+            rows.append((label, format_shape(shape), format_size(nbytes), each))
         say()
         say(f"{type_name}, transforms: {transforms}" if is_artifact else type_name)
         print_table(None, rows, right={1, 2}, indent=2)
 
 
-def _transforms(tensor: dict[str, Any]) -> str:
+def _transforms(tensor: TensorOutline) -> str:
     return ", ".join(map(str, tensor["transforms"])) or "none"
 
 
-def _print_tensor(tensor: dict[str, Any]) -> None:
+def _print_tensor(tensor: TensorDescription) -> None:
     padded = tensor["padded_shape"] != tensor["shape"]
     print_facts(
         {
@@ -204,25 +240,29 @@ def _print_tensor(tensor: dict[str, Any]) -> None:
 
 
 def _print_contract(contract: Contract) -> None:
+    fields = [f"{field.name} ({field.count} x {field.bits} bits)" for field in contract.fields]
     print_facts(
         {
             "contract": contract.digest,
             "tile": f"{contract.rows} x {contract.cols} weights in {contract.tile_bytes} bytes",
             "padding": f"rows to a multiple of {contract.row_multiple}",
             "alignment": counted(contract.alignment, "byte"),
-            "fields": ", ".join(f"{f.name} ({f.count} x {f.bits} bits)" for f in contract.fields),
+            "fields": ", ".join(fields),
         }
     )
     for index, plane in enumerate(contract.planes):
         strips = f", in {plane.strips} strips" if plane.strips > 1 else ""
         say()
         say(f"Plane {index}: {plane.nbytes} bytes a tile, tiles ordered by {plane.order}{strips}")
-        rows = [(p.field, ",".join(map(str, p.origin)), p.at, p.modes) for p in plane.pieces]
+        rows = [
+            (piece.field, ",".join(map(str, piece.origin)), piece.at, piece.modes)
+            for piece in plane.pieces
+        ]
         header = ["field", "from n,k,b", "at bit", "modes (axis:size:stride)"]
         print_table(header, rows, right={1, 2}, indent=2)
 
 
-def _print_weight(tensor: dict[str, Any], weight: dict[str, Any]) -> None:
+def _print_weight(tensor: TensorOutline, weight: WeightDescription) -> None:
     print_facts(
         {
             "weight": f"{tensor['name']}[{weight['row']}, {weight['col']}]",
@@ -234,16 +274,18 @@ def _print_weight(tensor: dict[str, Any], weight: dict[str, Any]) -> None:
             "block at byte": weight["block_offset"],
         }
     )
-    rows = [
-        ("", "", *_place(place)) if index else (name, f"{field['value']:.9g}", *_place(place))
-        for name, field in weight["fields"].items()
-        for index, place in enumerate(field["places"])
-    ]
+    rows = []
+    for name, field in weight["fields"].items():
+        label = (name, f"{field['value']:.9g}")
+        for place in field["places"]:
+            rows.append((*label, *_place(place)))
+            label = ("", "")
     if rows:
         say()
         print_table(["field", "value", "byte", "bits (low first)"], rows, right={1, 2})
 
 
-def _place(place: dict[str, int]) -> tuple[int, str]:
-    first, last = place["bit"], place["bit"] + place["bits"] - 1
+def _place(place: BitRun) -> tuple[int, str]:
+    first = place["bit"]
+    last = place["bit"] + place["bits"] - 1
     return place["byte"], f"{first}-{last}" if last > first else str(first)

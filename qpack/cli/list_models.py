@@ -54,7 +54,8 @@ def _describe(model: Installed) -> _Row:
         with warnings.catch_warnings(action="ignore", category=QpackWarning):
             row.bytes = model.path.stat().st_size
             with Store(model.path) as store:
-                row.bytes, row.architecture = store.nbytes, store.manifest.architecture
+                row.bytes = store.nbytes
+                row.architecture = store.manifest.architecture
                 row.quantization = _quantization(store)
                 row.runs, row.why_not = runs_in_transformers(store)
     except (QpackError, OSError) as error:

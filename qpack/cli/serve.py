@@ -72,7 +72,7 @@ def serve(
     gpu_memory: int | None,
     chat_template: str | None,
     source: str | None,
-    **passed_on: Any,
+    **passed_on: object,
 ) -> None:
     """Run vLLM's OpenAI-compatible HTTP server on a model.
 
@@ -86,12 +86,14 @@ def serve(
     if not (wanted := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)):
         raise UsageError(f"--device is {device!r}; it must be auto, cpu, cuda or like cuda:1")
     # vLLM takes many seconds to import, so run every check that does not need it first.
-    check_options(flags := read_flags(others) | passed_on | {"chat_template": chat_template})
+    flags = read_flags(others) | passed_on | {"chat_template": chat_template}
+    check_options(flags)
     if HubName.parse(model):
         _check_machine(device)
     path, source = locate(model, source)
     with unchanged(path, source) as fingerprint:
-        check_file(header := Header.read(path, source), flags)
+        header = Header.read(path, source)
+        check_file(header, flags)
         if sum(tensor.nbytes for tensor in header.tensors.values()) <= _BYTES_READ_IN_SECONDS:
             _check_checksums(path, source)
     _check_machine(device)
@@ -99,11 +101,16 @@ def serve(
     on_cpu = _runs_on_cpu(device)
 
     words = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
-    words += [f"--device-ids={wanted[1]}"] if wanted[1] else []
+    if gpu_index := wanted[1]:
+        words.append(f"--device-ids={gpu_index}")
     command, args = _parse([path, f"--quantization={NAME}", *words, *others], on_cpu)
     args.served_model_name = args.served_model_name or model_names(model, path)
-    for_load = {"source": source, "threads": threads, "activations": activations}
-    for_load["gpu_memory"] = gpu_memory
+    for_load = {
+        "source": source,
+        "threads": threads,
+        "activations": activations,
+        "gpu_memory": gpu_memory,
+    }
     args.model_loader_extra_config = (
         for_load | args.model_loader_extra_config | {FINGERPRINT: fingerprint}
     )
@@ -165,7 +172,8 @@ def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     cli_env_setup()
-    command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="qpack")
+    command = ServeSubcommand()
+    parser = FlexibleArgumentParser(prog="qpack")
     options = command.subparser_init(parser.add_subparsers(dest="subparser"))
     # On a CPU the time goes to qpack's matmuls, which torch.compile does not speed up.
     options.set_defaults(enforce_eager=on_cpu)

@@ -43,8 +43,10 @@ def verify(model: str, source: str | None, sha256: bool, as_json: bool) -> None:
         print_json(result)
     elif result.ok and starts_as_gguf(path):
         say(f"OK: {model} is whole, and its scales are finite")
+    elif result.ok and result.source_checked:
+        say(f"OK: {model} is intact, and matches its source")
     elif result.ok:
-        say(f"OK: {model} is intact{', and matches its source' * result.source_checked}")
+        say(f"OK: {model} is intact")
     else:
         for problem in result.problems:
             say(problem)

@@ -3,7 +3,11 @@
 from . import k_quants, raw_only, small_blocks
 from .record import QuantType
 
-RECORDS = {one.name: one for module in (k_quants, small_blocks, raw_only) for one in module.RECORDS}
+RECORDS = {
+    record.name: record
+    for module in (k_quants, small_blocks, raw_only)
+    for record in module.RECORDS
+}
 
 
 def record_of(name: str) -> QuantType:

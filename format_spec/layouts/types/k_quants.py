@@ -4,7 +4,8 @@ from qpack.format_spec.layouts.contracts import Field, Piece, Plane
 from qpack.format_spec.layouts.interleave import INTERLEAVES, Interleave
 from .record import QuantType
 
-_D, _DMIN = Field("d", 1, 16), Field("dmin", 1, 16)
+_D = Field("d", 1, 16)
+_DMIN = Field("dmin", 1, 16)
 _SCALES_AND_MINS = (_D, _DMIN, Field("scale", 8, 6), Field("min", 8, 6))
 
 
@@ -51,7 +52,11 @@ RECORDS = (
         scale_offsets=(0, 2),
         fields=(*_SCALES_AND_MINS, Field("q", 256, 5)),
         formula="d * scale * q - dmin * min",
-        pieces=lambda t: [*_header(t), t.codes(16, f"{t.runs_of_8} k:8:1", b=4), _nibbles(t, 48)],
+        pieces=lambda tile: [
+            *_header(tile),
+            tile.codes(16, f"{tile.runs_of_8} k:8:1", b=4),
+            _nibbles(tile, 48),
+        ],
         families=("mma16",),
     ),
     QuantType(

@@ -6,9 +6,17 @@ from qpack.format_spec.layouts.contracts import Field, Piece
 from qpack.format_spec.layouts.interleave import Interleave
 from .record import OddScales, QuantType
 
-_D, _M = Field("d", 1, 16), Field("m", 1, 16)
-# 2 ** (e - 128) as the top byte of a float16. From e = 253 on, the weights overflow float32.
-_EXPONENT_TOPS = np.array([4 * min(max(e - 113, 0), 30 + (e >= 253)) for e in range(256)], np.uint8)
+_D = Field("d", 1, 16)
+_M = Field("m", 1, 16)
+
+
+def _exponent_top(exponent: int) -> int:
+    """2 ** (exponent - 128) as the top byte of a float16. From 253 on, weights overflow float32."""
+    largest = 31 if exponent >= 253 else 30
+    return 4 * min(max(exponent - 113, 0), largest)
+
+
+_EXPONENT_TOPS = np.array([_exponent_top(exponent) for exponent in range(256)], np.uint8)
 
 
 def _d(tile: Interleave) -> Piece:

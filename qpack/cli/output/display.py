@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import msgspec
 
@@ -92,15 +92,17 @@ def print_table(
 
 def print_facts(facts: Mapping[str, object]) -> None:
     """Print labels and their values, leaving out the empty ones."""
-    print_table(None, (fact for fact in facts.items() if fact[1] not in (None, "")))
+    print_table(None, [(label, value) for label, value in facts.items() if value not in (None, "")])
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def format_support(servable: bool | None, why_not: str) -> str:
-    return {True: "yes", False: f"no: {why_not}", None: f"unknown: {why_not}"}[servable]
+def format_support(is_supported: bool | None, why_not: str) -> str:
+    if is_supported is None:
+        return f"unknown: {why_not}"
+    return "yes" if is_supported else f"no: {why_not}"
 
 
 def format_shape(shape: Sequence[int]) -> str:
@@ -128,7 +130,7 @@ def _write_out(text: str, end: str = "\n") -> None:
         raise QpackError(f"cannot write to standard output: {error.strerror}") from error
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

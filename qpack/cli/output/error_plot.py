@@ -26,8 +26,10 @@ def draw_errors(
 ) -> None:
     """Plot the errors of the tensors that both models have, `shared`. Unchanged ones show 0."""
     errors = dict.fromkeys(shared, 0.0)
-    errors |= {c.name: np.nan if c.relative_rms is None else c.relative_rms for c in changes}
-    layered, others = defaultdict[str, dict[int, float]](dict), {}
+    for change in changes:
+        errors[change.name] = np.nan if change.relative_rms is None else change.relative_rms
+    layered: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    others = {}
     for name, error in errors.items():
         if (layer := layer_of(name)) is None:
             others[name] = error
@@ -38,8 +40,11 @@ def draw_errors(
     bars = _worst(others)
     if hidden := len(layered) + len(others) - len(rows) - len(bars):
         title += f" ({hidden:,} rows with smaller errors are left out)"
-    figure.suptitle(printable(title + ": no values differ" * (not changes)), parse_math=False)
-    if not (heights := [len(names) + 1 for names in (rows, bars) if names]):
+    if not changes:
+        title += ": no values differ"
+    figure.suptitle(printable(title), parse_math=False)
+    heights = [len(names) + 1 for names in (rows, bars) if names]
+    if not heights:
         return
     figure.set_size_inches(12, 1 + 0.8 * len(heights) + 0.3 * sum(heights))
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
@@ -63,7 +68,8 @@ def _draw_layers(axes: Any, rows: Mapping[str, Mapping[int, float]], top: float)
     axes.figure.colorbar(mesh, ax=axes, label=_ERROR, pad=0.01)
     labelled = range(0, len(layers), 1 + len(layers) // _MOST_LAYER_LABELS)
     axes.set_xticks(np.add(labelled, 0.5), [str(layers[index]) for index in labelled])
-    axes.set_xlabel("layer" + " (grey: absent, or not comparable)" * bool(np.isnan(grid).any()))
+    has_gaps = np.isnan(grid).any()
+    axes.set_xlabel("layer (grey: absent, or not comparable)" if has_gaps else "layer")
     _label_rows(axes, list(rows))
 
 

@@ -27,10 +27,9 @@ def print_groups(groups: Sequence[Group]) -> None:
 
 def _note(group: Group) -> str:
     extra = group.layout_bytes - group.source_bytes
-    notes = [
-        f"kept as it is: {group.reason}"
-        if group.layout == AS_IS and group.reason
-        else group.reason,
-        f"{format_size(extra)} over raw" if extra else "",
-    ]
-    return "; ".join(filter(None, notes))
+    notes = []
+    if group.reason:
+        notes.append(f"kept as it is: {group.reason}" if group.layout == AS_IS else group.reason)
+    if extra:
+        notes.append(f"{format_size(extra)} over raw")
+    return "; ".join(notes)

@@ -73,8 +73,10 @@ def _log_lines(action: str, unit: str | None) -> Progress:
         nonlocal last
         if (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
             last = now
-            sizes = f"{format_size(done)} of {format_size(total)}"
-            tell(f"{action}: {f'{done:,} of {counted(total, unit)}' if unit else sizes}")
+            if unit:
+                tell(f"{action}: {done:,} of {counted(total, unit)}")
+            else:
+                tell(f"{action}: {format_size(done)} of {format_size(total)}")
 
     return report
 
@@ -89,4 +91,11 @@ def showing_wait(
         return
     with ExitStack() as until_done:
         report = until_done.enter_context(showing_progress(action, unit, long_total))
-        yield lambda done, total: report(done, total) if done < total else until_done.close()
+
+        def report_until_done(done: int, total: int) -> None:
+            if done < total:
+                report(done, total)
+            else:
+                until_done.close()
+
+        yield report_until_done
