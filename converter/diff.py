@@ -240,10 +240,8 @@ def _value_change(a: Store, b: Store, pair: _Pair, tally: Tally) -> ValueChange:
 
 def _weights(store: Store, tensor: Tensor, tally: Tally) -> Iterator[np.typing.NDArray[np.float64]]:
     kind = tensor.type
-    read, decoded = (
-        weights // kind.block_weights * kind.block_bytes
-        for weights in (_WEIGHTS_READ_AT_ONCE, _WEIGHTS_DECODED_AT_ONCE)
-    )
+    read = _WEIGHTS_READ_AT_ONCE // kind.block_weights * kind.block_bytes
+    decoded = _WEIGHTS_DECODED_AT_ONCE // kind.block_weights * kind.block_bytes
     for start in range(0, tensor.nbytes, read):
         blocks = store.read_source(tensor, range(start, min(start + read, tensor.nbytes)))
         tally.add(len(blocks))

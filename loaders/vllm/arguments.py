@@ -60,9 +60,11 @@ def adopt(args: Any) -> None:
     if options.get("gpu_memory") is not None:
         options["gpu_memory"] = parse_size(options["gpu_memory"])
     require_platform(current_platform)
-    path, source = locate(model := os.fspath(args.model), options.get("source"))
+    model = os.fspath(args.model)
+    path, source = locate(model, options.get("source"))
     with unchanged(path, source, options.get(FINGERPRINT)) as fingerprint:
-        check_file(header := Header.read(path, source), vars(args))
+        header = Header.read(path, source)
+        check_file(header, vars(args))
 
     if needs_tokenizer(vars(args)):
         args.tokenizer = publish_tokenizer(header, read_config(header))
@@ -76,7 +78,8 @@ def adopt(args: Any) -> None:
     args.model_weights = os.path.abspath(path)
     source = source and os.path.abspath(source)
     args.model_loader_extra_config = options | {"source": source, FINGERPRINT: fingerprint}
-    args.quantization = args.load_format = NAME
+    args.quantization = NAME
+    args.load_format = NAME
     args.model_impl = model_impl(header)
     if args.dtype == "auto":
         args.dtype = _default_dtype(header)

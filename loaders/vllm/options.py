@@ -73,9 +73,8 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
             value = True if following.startswith("-") else following
         if name == "speculative_config":
             with suppress(TypeError, ValueError):
-                flags[name] = flags.get(name, {}) | (
-                    {key: value} if key else json.loads(str(value))
-                )
+                stated = {key: value} if key else json.loads(str(value))
+                flags[name] = flags.get(name, {}) | stated
         else:
             flags[name] = value
     return flags
@@ -87,7 +86,8 @@ def check_options(given: Mapping[str, Any]) -> None:
         if (value := given.get(name)) is not None and str(value) not in map(str, followed):
             raise UsageError(f"qpack cannot serve with {option(name, value)}: {reason}")
     config = given.get("speculative_config") or {}
-    method, model = (config.get(key) or given.get(f"spec_{key}") for key in ("method", "model"))
+    method = config.get("method") or given.get("spec_method")
+    model = config.get("model") or given.get("spec_model")
     is_asked = config or method or model or given.get("spec_tokens")
     if is_asked and (model or method) not in _LOOKUPS:
         is_mtp = "mtp" in str(method)
@@ -102,8 +102,8 @@ def check_options(given: Mapping[str, Any]) -> None:
 
 def check_file(header: Header, given: Mapping[str, Any]) -> None:
     """Refuse a file that cannot be served, or not with the options `given`."""
-    sizes = (str(given.get(f"{kind}_parallel_size")) for kind in ("tensor", "pipeline"))
-    ranks, stages = (int(size) if size.isdecimal() else 1 for size in sizes)
+    ranks = _parallel_size(given.get("tensor_parallel_size"))
+    stages = _parallel_size(given.get("pipeline_parallel_size"))
     require_servable(header, needs_tokenizer(given), ranks, stages)
     if (asked := given.get("model_impl", "auto")) not in ("auto", model_impl(header)):
         raise UsageError(
@@ -114,6 +114,10 @@ def check_file(header: Header, given: Mapping[str, Any]) -> None:
         raise UsageError(
             "vLLM writes gpt-oss's prompts with Harmony, and would ignore --chat-template"
         )
+
+
+def _parallel_size(given: object) -> int:
+    return int(str(given)) if str(given).isdecimal() else 1
 
 
 def needs_tokenizer(given: Mapping[str, Any]) -> bool:

@@ -243,8 +243,8 @@ def test_the_cpus_forecast_counts_ram(tmp_path):
     path = write_outline(tmp_path, QWEN3_30B)
     arguments = (path, "--arch", "cpu", "--context", 8192)
     _, found = check(*arguments, "--json")
-    # Keys and values in float16, for 48 layers of 4 heads of 128.
-    assert found["cache_bytes"] == 8192 * 2 * 2 * 48 * 4 * 128
+    # A key and a value, each 128 float16 numbers and an exponent's byte, for 48 layers of 4 heads.
+    assert found["cache_bytes"] == 8192 * 2 * (128 * 2 + 1) * 48 * 4
     parts = ("weight_bytes", "cache_bytes", "working_bytes", "process_bytes")
     assert found["total_bytes"] == sum(found[part] for part in parts)
     status, exactly = check(*arguments, "--memory", found["total_bytes"], "--json")
