@@ -36,7 +36,8 @@ def claim(partial: Path, mode: int) -> int:
 def clear_companions(partial: Path, inputs: Sequence[InputFile], age: str = "new") -> None:
     """Remove the shards that a run wrote, or with the age "old", those that it moved aside."""
     for name in glob.glob(f"{partial.name}.{age}-*", root_dir=partial.parent):
-        if not is_input(companion := partial.with_name(name), inputs):
+        companion = partial.with_name(name)
+        if not is_input(companion, inputs):
             companion.unlink()
 
 

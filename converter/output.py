@@ -93,7 +93,8 @@ def sync_folder(folder: Path) -> None:
 def file_to_write(output: StrPath) -> Path:
     """The output's path. Refuses a folder's name, whose final slash `Path` would drop."""
     path = as_path(output, "the output")
-    if os.path.basename(name := os.fsdecode(output)) in ("", ".", ".."):
+    name = os.fsdecode(output)
+    if os.path.basename(name) in ("", ".", ".."):
         raise UsageError(f"{name!r} is a folder; name a file to write")
     return path
 

@@ -62,7 +62,8 @@ def _first_bad_row(store: Store, tensor: Tensor, index: int) -> int | None:
 def sha256_of(file: InputFile, tally: Tally) -> str:
     whole = hashlib.sha256()
     for start in range(0, file.size, _BYTES_HASHED_AT_ONCE):
-        whole.update(piece := file.read(start, min(_BYTES_HASHED_AT_ONCE, file.size - start)))
+        piece = file.read(start, min(_BYTES_HASHED_AT_ONCE, file.size - start))
+        whole.update(piece)
         tally.add(len(piece))
     file.check_unchanged()
     return whole.hexdigest()

@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 
 def first_and_more(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 class Wording:

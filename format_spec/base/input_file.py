@@ -27,7 +27,8 @@ class InputFile:
         self._closed = False
         with os_errors(f"read {self.path}"):
             # Checked first, since opening a pipe would wait for its writer.
-            if not stat.S_ISREG(mode := self.path.stat().st_mode):
+            mode = self.path.stat().st_mode
+            if not stat.S_ISREG(mode):
                 kind = "a directory" if stat.S_ISDIR(mode) else "a pipe or device"
                 raise FormatError(f"{self.path} is {kind}, not a GGUF or artifact file")
             self._file = self.path.open("rb", buffering=0)

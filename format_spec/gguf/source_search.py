@@ -21,7 +21,8 @@ def open_sources(
                 f"the source of {artifact} is missing: there is no {path}; "
                 f"give its place with {option('source')}"
             )
-        files.append(file := open_file(path))
+        file = open_file(path)
+        files.append(file)
         if file.size != expected.nbytes:
             inside = manifest.tensors_in(len(files) - 1)
             cut = [tensor.name for tensor in inside if tensor.offset + tensor.nbytes > file.size]
@@ -42,5 +43,5 @@ def _paths(artifact: Path, manifest: Manifest, given: Path | None) -> list[Path]
     elif os.path.isdir(given):
         folder = given
     else:
-        return shard_paths(given, len(names)) if names[1:] else [given]
+        return shard_paths(given, len(names)) if len(names) > 1 else [given]
     return [folder / name for name in names]

@@ -24,7 +24,8 @@ def unchanged(
             raise DamageError(f"{path} changed while the server was starting; start it again")
         return now | earlier
 
-    yield (first := checked(expected or {}))
+    first = checked(expected or {})
+    yield first
     checked(first)
 
 

@@ -50,7 +50,8 @@ def of_linear(layer: Any, header: Header, sources: Sources, members: Sequence[st
         # The file holds all of a block's input projections as one, and vLLM as one or two.
         blocks = (block for block in architecture_of(header).blocks if members[0] in block.inputs)
         block = next(blocks, None)
-        replaces = (fused := f"{parent}.{block.fused}.weight" if block else outputs[0],)
+        fused = f"{parent}.{block.fused}.weight" if block else outputs[0]
+        replaces = (fused,)
         stored = {own: sources[fused]}
         if block and members[0] != block.inputs[0]:
             rows += sum(header.tensors[name].rows for name in stored[own].tensors)
