@@ -98,7 +98,7 @@ def load(
     return with_cpu_fallback(load_on, device)
 
 
-def with_cpu_fallback(load_on: Callable[[Any], _Loaded], device: object) -> _Loaded:
+def with_cpu_fallback(load_on: Callable[[object], _Loaded], device: object) -> _Loaded:
     """Call `load_on(device)`. If "auto" takes a GPU that fails to offload, warn and use the CPU."""
     try:
         return load_on(device)
@@ -117,15 +117,16 @@ def load_slices(
 
     def choose(store: Store) -> list[Part]:
         by_tensor: dict[str, list[Part]] = {name: [] for name in store.tensors}
-        for one in dict.fromkeys(slices):
-            part, earlier = Part.of(store.tensor(one.tensor), one.shard), by_tensor[one.tensor]
-            alias = f"{one.tensor}#{len(earlier)}" if earlier else None
-            parts[one] = replace(part, alias=alias)
-            earlier.append(parts[one])
-        return [part for own in by_tensor.values() for part in own]
+        for wanted in dict.fromkeys(slices):
+            part = Part.of(store.tensor(wanted.tensor), wanted.shard)
+            earlier = by_tensor[wanted.tensor]
+            alias = f"{wanted.tensor}#{len(earlier)}" if earlier else None
+            parts[wanted] = replace(part, alias=alias)
+            earlier.append(parts[wanted])
+        return [part for tensor_parts in by_tensor.values() for part in tensor_parts]
 
     model = _load(path, device, choose, **options)
-    return model, {one: model[part.tensor.name] for one, part in parts.items()}
+    return model, {wanted: model[part.tensor.name] for wanted, part in parts.items()}
 
 
 def _load(
@@ -148,7 +149,8 @@ def _load(
         parse_arch(str(arch))
     if str(activations) not in ACTIVATIONS:
         raise UsageError(f"activations is {activations!r}; it must be 'exact' or 'int8'")
-    cpu, gpu = Cpu(thread_count(threads), activations), discovery.find_device(device)
+    cpu = Cpu(thread_count(threads), activations)
+    gpu = discovery.find_device(device)
     path, source = locate(path, source)
     started = time.perf_counter()
     with ExitStack() as unless_loaded:
@@ -215,7 +217,8 @@ def _plan_for_cpu(
     """Plan for the CPU. If no toolchain gives some kernel, all tensors use NumPy."""
     planner = replace(planner, free_ram=available_memory())
     placements = planner.place_all(parts)
-    if not (formats := [one.format for one in placements if one.home is not Home.FILE]):
+    formats = [placement.format for placement in placements if placement.home is not Home.FILE]
+    if not formats:
         return planner, placements
     try:
         engine = find_engine()
@@ -237,7 +240,9 @@ def _warnings(
     store: Store, planner: Planner, placements: Sequence[Placement]
 ) -> Iterator[tuple[str, type[QpackWarning]]]:
     # Opening a GGUF has already warned about its unknown types.
-    unnamed = [p for p in placements if store.is_artifact or p.tensor.type.known]
+    unnamed = [
+        placement for placement in placements if store.is_artifact or placement.tensor.type.known
+    ]
     concerns = describe_concerns(planner, unnamed)
     if unsupported := concerns.pop(Concern.UNSUPPORTED, None):
         yield f"{store.path}: {unsupported}", QpackWarning

@@ -36,7 +36,7 @@ def plan_for_gpu(
         placements = planner.place_all(parts)
         if planner.on_mismatch == "error":
             for concern, message in describe_concerns(planner, placements).items():
-                if concern in (Concern.MISMATCH, Concern.FAILED_CHECK):
+                if concern in (Concern.MISMATCH, Concern.FAILED_SELF_TEST):
                     raise DeviceError(f"{planner.path} does not match this GPU. {message}")
         if not (failed := _failed_families(device, gpu.arch, placements)):
             return planner, placements
@@ -44,14 +44,18 @@ def plan_for_gpu(
 
 
 def _failed_families(device: Device, arch: int, placements: Sequence[Placement]) -> frozenset[str]:
-    tests, failed = self_tests(device), set()
-    for layout, is_moved in dict.fromkeys((p.layout, p.is_moved) for p in placements if p.layout):
-        floor, decoding = first_kernels(layout, arch)
+    tests = self_tests(device)
+    failed = set()
+    uses = dict.fromkeys((placement.layout, placement.is_moved) for placement in placements)
+    for layout, is_moved in uses:
+        if layout is None:
+            continue
+        last_fallback, decoding = first_kernels(layout, arch)
         if layout.variant == RAW:
-            tests.require(floor)
-        elif any(map(tests.fault, [floor, *[MOVE_BYTES] * is_moved])) or all(
-            map(tests.fault, decoding)
-        ):
+            tests.require(last_fallback)
+            continue
+        required = [last_fallback, MOVE_BYTES] if is_moved else [last_fallback]
+        if any(map(tests.fault, required)) or all(map(tests.fault, decoding)):
             failed.add(layout.family)
     return frozenset(failed)
 
@@ -72,16 +76,14 @@ def upload(
     if bytes_at(Home.PINNED, placements):
         require_host_memory(gpu)
     try:
-        return (
-            GpuBackend(store, placements, gpu, planner.gpu.arch, planner.gpu_memory, progress),
-            planner,
-            placements,
-        )
+        backend = GpuBackend(store, placements, gpu, planner.gpu.arch, planner.gpu_memory, progress)
+        return backend, planner, placements
     except RangeExceededError as error:
         planner = replace(planner, beyond_float16=error.names)
         names = first_and_more(sorted(map(repr, error.names)))
     warn(f"{store.path}: {names}: outside float16's range, so expanded to float32", FallbackWarning)
-    return upload(store, planner, planner.place_all(p.part for p in placements), gpu, progress)
+    placements = planner.place_all(placement.part for placement in placements)
+    return upload(store, planner, placements, gpu, progress)
 
 
 def binder_for(gpu: Gpu, index: int | None) -> Binder:

@@ -31,18 +31,19 @@ def describe_pinned_dense(planner: Planner, placements: Sequence[Placement]) -> 
     """A warning, if dense matrices are in host memory."""
     if not (dense := pinned_dense(placements, planner.names)):
         return []
-    names = first_and_more([repr(one.tensor.name) for one in dense])
+    names = first_and_more([repr(placement.tensor.name) for placement in dense])
+    size = format_size(sum(placement.nbytes for placement in dense))
     return [
-        f"{names}: {format_size(sum(one.nbytes for one in dense))} of dense matrices do not fit on "
-        "the GPU, so they cross the bus at every token, which is slow. A smaller quantization or "
-        "context would leave more room."
+        f"{names}: {size} of dense matrices do not fit on the GPU, so they cross the bus at every "
+        "token, which is slow. A smaller quantization or context would leave more room."
     ]
 
 
 def describe_converting(planner: Planner) -> str:
     """How to get an artifact that the CPU multiplies as it lies."""
     command = ["qpack", "convert", str(planner.path)]
-    command += ["--source", str(planner.source)] if planner.source else []
+    if planner.source:
+        command += ["--source", str(planner.source)]
     if planner.manifest.target.family:
         command += ["--arch", DEFAULT_ARCH]
         command += ["-o", str(planner.path.with_name(retargeted_name(planner.path, "cpu")))]
@@ -68,9 +69,12 @@ def _advice(planner: Planner, concern: Concern) -> str:
         return "They run on slower kernels. Please report this, with what `qpack doctor` says."
     arch = f"sm_{planner.gpu.arch}"
     command = ["qpack", "convert", str(planner.path), "--arch", arch]
-    command += ["--source", str(planner.source)] if planner.source else []
-    command += ["--weightless"] * planner.manifest.weightless
-    command += ["--compress"] * (REQUIRES_ZSTD in planner.manifest.requires)
+    if planner.source:
+        command += ["--source", str(planner.source)]
+    if planner.manifest.weightless:
+        command.append("--weightless")
+    if REQUIRES_ZSTD in planner.manifest.requires:
+        command.append("--compress")
     command += ["-o", str(planner.path.with_name(retargeted_name(planner.path, arch)))]
     state = "They need the raw-block kernels. " if concern is Concern.MISMATCH else ""
     in_python = "" if Wording.is_command_line else ", or load with on_mismatch='repack'"

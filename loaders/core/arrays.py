@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from qpack.format_spec.base.errors import UsageError
 
+# An array of NumPy, CuPy or torch. CuPy has no types, and the three share no base class.
 Array: TypeAlias = Any
 
 
@@ -21,7 +22,7 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor | torch.dtype)
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     try:
         return name_of(dtype)
     except (TypeError, ValueError):
@@ -54,7 +55,7 @@ class Arrays(ABC):
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
     @abstractmethod
-    def from_numpy(self, array: NDArray[Any], dtype: str) -> Array: ...
+    def from_numpy(self, array: NDArray[np.generic], dtype: str) -> Array: ...
 
     @abstractmethod
     def to_float32(self, array: Array) -> NDArray[np.float32]: ...
@@ -96,7 +97,7 @@ class NumpyArrays(Arrays):
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.empty(shape, numpy_dtype(dtype))
 
-    def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
+    def from_numpy(self, array: NDArray[np.generic], dtype: str) -> Array:
         return array.astype(numpy_dtype(dtype), copy=False)
 
     def to_float32(self, array: Array) -> NDArray[np.float32]:
@@ -107,7 +108,7 @@ class NumpyArrays(Arrays):
 
 
 @lru_cache
-def numpy_dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[np.generic]:
     try:
         return np.dtype(name)
     except TypeError:
@@ -132,7 +133,7 @@ class TorchArrays(Arrays):
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
 
-    def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
+    def from_numpy(self, array: NDArray[np.generic], dtype: str) -> Array:
         return self._torch.from_numpy(array).to(self._device, getattr(self._torch, dtype))
 
     def to_float32(self, array: Array) -> NDArray[np.float32]:

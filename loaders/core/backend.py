@@ -55,7 +55,8 @@ class Routing:
     """MoE routing: `ids` holds the `k` experts, out of `total`, that each token goes to.
 
     This rank holds the experts from `first` on, and one that another rank holds gives zeros. Any
-    `gate` is applied first, and then any `factors` (the router's weights, shaped like `ids`).
+    `gate` (the activation of a gated MLP, such as "silu") is applied first, and then any `factors`
+    (the router's weights, shaped like `ids`).
     """
 
     ids: Array
@@ -113,7 +114,7 @@ class Matrices(ABC):
         return None
 
     def choose_experts(
-        self, arrays: Arrays, choice: RoutingRule, logits: Array, correction: Array, scales: Array
+        self, arrays: Arrays, rule: RoutingRule, logits: Array, correction: Array, scales: Array
     ) -> tuple[Array, Array, Array] | None:
         """All scores, and the chosen experts' weights and ids. None if there is no kernel for it.
 
@@ -174,7 +175,9 @@ class Backend(ABC):
     """The loaded tensors of one model. `device` is where its arrays live, as torch names it."""
 
     def __init__(self, store: Store, device: str, binder: Binder) -> None:
-        self.store, self.device, self._binder = store, device, binder
+        self.store = store
+        self.device = device
+        self._binder = binder
         self.closed = False
         self._arrays: dict[type, Arrays] = {}
         self._libraries: dict[bool, Arrays] = {}
@@ -203,7 +206,8 @@ class Backend(ABC):
         """torch's Arrays if `example` is a torch tensor or dtype; otherwise CuPy's or NumPy's."""
         if (arrays := self._arrays.get(type(example))) is None:
             self.check_open()
-            if (torch := is_torch(example)) not in self._libraries:
+            torch = is_torch(example)
+            if torch not in self._libraries:
                 self._libraries[torch] = self._binder.arrays(torch)
             arrays = self._arrays[type(example)] = self._libraries[torch]
         return arrays
@@ -215,7 +219,9 @@ class Backend(ABC):
         key = (selection.placement.tensor.name, selection.experts, has_experts)
         if key not in self._lent:
             tensor, storage = self._as_tensor(selection, arrays)
-            self._lent[key] = tensor, storage if has_experts else replace(storage, stacked=None)
+            if not has_experts:
+                storage = replace(storage, stacked=None)
+            self._lent[key] = (tensor, storage)
         return self._lent[key]
 
     @abstractmethod
@@ -234,7 +240,8 @@ class Backend(ABC):
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
         """Read the original GGUF blocks."""
-        part, rows = selection.placement.part, selection.all_rows
+        part = selection.placement.part
+        rows = selection.all_rows
         if not part.source.type.block_bytes:
             blocks = self.store.read_source(part.source, range(part.source.nbytes))
         else:

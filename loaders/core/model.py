@@ -31,11 +31,14 @@ class Model(Mapping[str, Weight]):
         metadata: Mapping[str, Any],
         report: Report,
     ) -> None:
-        self._backend, self.metadata, self.report = backend, metadata, report
-        self._weights = {
-            p.tensor.name: Weight(backend, Selection(p, range(p.tensor.experts)), p.tensor.shape)
-            for p in placements
-        }
+        self._backend = backend
+        self.metadata = metadata
+        self.report = report
+        self._weights: dict[str, Weight] = {}
+        for placement in placements:
+            tensor = placement.tensor
+            all_experts = Selection(placement, range(tensor.experts))
+            self._weights[tensor.name] = Weight(backend, all_experts, tensor.shape)
 
     @property
     def device(self) -> str:

@@ -27,7 +27,8 @@ class Multiplier(ABC):
     """
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
-        self.name, self.shape = name, shape
+        self.name = name
+        self.shape = shape
 
     @abstractmethod
     def _prepare(self) -> Matrices:
@@ -67,7 +68,8 @@ class Multiplier(ABC):
         id out of range raises, unless the ids are on the GPU, where it gives a row of NaN.
         """
         if experts is not None:
-            return self._route(x, bias, out, dtype, Routing(experts, 0, next(iter(self.shape), 0)))
+            total = self.shape[0] if self.shape else 0
+            return self._route(x, bias, out, dtype, Routing(experts, 0, total))
         arrays, result = self._check_input(x)
         shape = (*x.shape[:-1], self.shape[0])
         if bias is not None:
@@ -106,7 +108,8 @@ class Multiplier(ABC):
 
     def _route(self, x: Array, bias: Array, out: Array, dtype: object, routing: Routing) -> Array:
         arrays = self._expert_matrices.arrays_for(x)
-        own, (experts, rows, cols) = _check_floats("x", x, arrays), self.shape
+        x_dtype = _check_floats("x", x, arrays)
+        experts, rows, cols = self.shape
         ids = self._check_ids(routing.ids, arrays, routing.total, "expert")
         check_routed_input(self.name, cols, x, ids)
         if bias is not None:
@@ -114,7 +117,7 @@ class Multiplier(ABC):
         if routing.factors is not None:
             _check_floats("weights", routing.factors, arrays, tuple(ids.shape))
         shape = (*ids.shape, rows // 2 if routing.gate else rows)
-        result = _result_dtype(own, out, dtype, arrays, shape)
+        result = _result_dtype(x_dtype, out, dtype, arrays, shape)
         out = arrays.empty(shape, result) if out is None else out
         if 0 in shape:
             return out
@@ -126,11 +129,12 @@ class Multiplier(ABC):
         return out
 
     def _refuse_as_matrix(self) -> NoReturn:
-        advice = "; pick an expert with w[i], or pass `experts`" * (len(self.shape) > 2)
+        advice = "; pick an expert with w[i], or pass `experts`" if len(self.shape) > 2 else ""
         raise UsageError(f"{self.name!r} has shape {self.shape}, so it is no matrix{advice}")
 
     def _look_up(self, ids: Array, dtype: object) -> Array:
-        arrays, name = self._matrices.arrays_for(ids if is_torch(ids) else dtype), float_name(dtype)
+        arrays = self._matrices.arrays_for(ids if is_torch(ids) else dtype)
+        name = float_name(dtype)
         ids = self._check_ids(ids, arrays, self.shape[0], "row")
         shape = (*ids.shape, self.shape[1])
         if math.prod(shape) == 0:
@@ -204,18 +208,19 @@ def _check_writable(out: Array) -> None:
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise UsageError("out is read-only")
     strides = out.stride() if is_torch(out) else out.strides
-    repeats = 0 in strides and any(n > 1 and not s for n, s in zip(out.shape, strides, strict=True))
+    axes = zip(out.shape, strides, strict=True)
+    repeats = 0 in strides and any(size > 1 and stride == 0 for size, stride in axes)
     if repeats and 0 not in out.shape:
         raise UsageError("out is a broadcast view, whose elements share their memory")
 
 
-def _result_dtype(own: str, out: Array, dtype: object, arrays: Arrays, shape: object) -> str:
-    held = None if out is None else _check_floats("out", out, arrays, shape)
-    if held:
+def _result_dtype(x_dtype: str, out: Array, dtype: object, arrays: Arrays, shape: object) -> str:
+    out_dtype = None if out is None else _check_floats("out", out, arrays, shape)
+    if out_dtype:
         _check_writable(out)
-    asked = held if dtype is None else dtype_name(dtype)
-    if held and held != asked:
-        raise UsageError(f"dtype is {asked}, but out is {held}")
-    if asked not in (None, own, "float32"):
-        raise UsageError(f"the result can be x's own type ({own}) or float32, not {asked}")
-    return asked or own
+    asked = out_dtype if dtype is None else dtype_name(dtype)
+    if out_dtype and out_dtype != asked:
+        raise UsageError(f"dtype is {asked}, but out is {out_dtype}")
+    if asked not in (None, x_dtype, "float32"):
+        raise UsageError(f"the result can be x's own type ({x_dtype}) or float32, not {asked}")
+    return asked or x_dtype

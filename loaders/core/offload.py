@@ -10,7 +10,9 @@ from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
 from .placement import ALIGNMENT, Home, Placement
 
 # The sizes of the structs in gpu/kernels/expert_cache.cu, and its limit on a pool's slots.
-STATE_BYTES, ENTRY_BYTES, SLOT_BYTES = 32, 16, 24
+STATE_BYTES = 32
+ENTRY_BYTES = 16
+SLOT_BYTES = 24
 _MOST_SLOTS = 1 << 20
 # Experts are copied in words of this size.
 _WORD_BYTES = 16
@@ -21,7 +23,7 @@ class PinningError(DeviceError):
 
 
 def bytes_at(home: Home, placements: Sequence[Placement]) -> int:
-    return sum(one.aligned_bytes for one in placements if one.home is home)
+    return sum(placement.aligned_bytes for placement in placements if placement.home is home)
 
 
 def offload(placements: Sequence[Placement], limit: int, names: Container[str]) -> list[Placement]:
@@ -30,31 +32,53 @@ def offload(placements: Sequence[Placement], limit: int, names: Container[str]) 
     Those that a token reads the least of go first: untied embeddings, then all experts together,
     and then other tensors one by one, from the last layer back, and vectors last.
     """
-    held = [index for index, one in enumerate(placements) if one.nbytes]
-    tables = [i for i in held if is_only_looked_up(placements[i].part.source.name, names)]
-    experts = [i for i in held if placements[i].has_experts and i not in tables]
-    others = sorted(
-        {*held} - {*tables, *experts}, key=lambda i: (len(placements[i].tensor.shape) < 2, -i)
-    )
-    moved, excess = list(placements), bytes_at(Home.GPU, placements) - limit
-    for group in [*([i] for i in tables), experts, *([i] for i in others)]:
-        for index in group if excess > 0 else ():
+    tables: list[int] = []
+    experts: list[int] = []
+    matrices: list[int] = []
+    vectors: list[int] = []
+    for index, placement in enumerate(placements):
+        if not placement.nbytes:
+            continue
+        if is_only_looked_up(placement.part.source.name, names):
+            tables.append(index)
+        elif placement.has_experts:
+            experts.append(index)
+        elif len(placement.tensor.shape) > 1:
+            matrices.append(index)
+        else:
+            vectors.append(index)
+    groups = [[index] for index in tables]
+    groups.append(experts)
+    groups += [[index] for index in [*reversed(matrices), *reversed(vectors)]]
+
+    moved = list(placements)
+    excess = bytes_at(Home.GPU, placements) - limit
+    for group in groups:
+        if excess <= 0:
+            break
+        for index in group:
             moved[index] = replace(placements[index], home=Home.PINNED)
             excess -= placements[index].aligned_bytes
     return moved
 
 
 def pinned_experts(placements: Sequence[Placement]) -> list[Placement]:
-    return [one for one in placements if one.home is Home.PINNED and one.has_experts]
+    return [
+        placement
+        for placement in placements
+        if placement.home is Home.PINNED and placement.has_experts
+    ]
 
 
 def pinned_dense(placements: Sequence[Placement], names: Container[str]) -> list[Placement]:
     """The matrices in host memory that every token reads whole."""
     return [
-        one
-        for one in placements
-        if one.home is Home.PINNED and len(one.tensor.shape) > 1 and not one.has_experts
-        if not is_only_looked_up(one.part.source.name, names)
+        placement
+        for placement in placements
+        if placement.home is Home.PINNED
+        and len(placement.tensor.shape) > 1
+        and not placement.has_experts
+        if not is_only_looked_up(placement.part.source.name, names)
     ]
 
 
@@ -65,7 +89,8 @@ def slot_bytes(placement: Placement) -> int:
 
 def slot_for(expert_bytes: int) -> int:
     """A copy keeps its offset from the start of a word, so it may need one word more."""
-    return round_up(expert_bytes + _WORD_BYTES * bool(expert_bytes % _WORD_BYTES), ALIGNMENT)
+    extra_bytes = _WORD_BYTES if expert_bytes % _WORD_BYTES else 0
+    return round_up(expert_bytes + extra_bytes, ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -79,8 +104,8 @@ class CachePlan:
     def of(placements: Sequence[Placement], limit: int | None) -> "CachePlan":
         """It takes what the other weights leave of `limit`. Each pool holds the same share."""
         experts = Counter[int]()
-        for one in pinned_experts(placements):
-            experts[slot_bytes(one)] += one.tensor.experts
+        for placement in pinned_experts(placements):
+            experts[slot_bytes(placement)] += placement.tensor.experts
         whole = _total(experts) + SLOT_BYTES * experts.total()
         fixed = STATE_BYTES + ENTRY_BYTES * experts.total() + ALIGNMENT
         room = max((limit or 0) - bytes_at(Home.GPU, placements) - fixed, 0)
@@ -92,10 +117,11 @@ class CachePlan:
     @property
     def table_bytes(self) -> int:
         """Its records of experts and slots, which come before the pools."""
-        entries, slots = sum(self.experts.values()), sum(self.slots.values())
-        return round_up(STATE_BYTES + ENTRY_BYTES * entries + SLOT_BYTES * slots, ALIGNMENT) * (
-            slots > 0
-        )
+        entries = sum(self.experts.values())
+        slots = sum(self.slots.values())
+        if not slots:
+            return 0
+        return round_up(STATE_BYTES + ENTRY_BYTES * entries + SLOT_BYTES * slots, ALIGNMENT)
 
     @property
     def nbytes(self) -> int:

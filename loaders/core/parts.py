@@ -46,7 +46,10 @@ class Shard:
         """This shard's range on an axis of `length` items, which come in blocks of `block`."""
         unit = math.lcm(self.multiple, block)
         each, extra = divmod(ceil_div(length, unit), self.ranks)
-        start, stop = (unit * (r * each + min(r, extra)) for r in (self.rank, self.rank + 1))
+        first_unit = self.rank * each + min(self.rank, extra)
+        units = each + 1 if self.rank < extra else each
+        start = first_unit * unit
+        stop = start + units * unit
         return range(min(start, length), min(stop, length))
 
 
@@ -141,7 +144,8 @@ class Part:
 
     def read(self, store: Store, group: range) -> Bytes:
         """Read the raw blocks of one range from `groups`, shaped [row, byte]."""
-        start, width = self._start_of(group.start), self.source.row_bytes
+        start = self._start_of(group.start)
+        width = self.source.row_bytes
         whole_rows = store.read_source(self.source, range(start, start + len(group) * width))
         wanted = whole_rows.reshape(-1, width)[:, self._col_bytes.start : self._col_bytes.stop]
         return np.ascontiguousarray(wanted)

@@ -26,7 +26,7 @@ class Concern(Enum):
     """Why a load warns about a tensor."""
 
     MISMATCH = auto()
-    FAILED_CHECK = auto()
+    FAILED_SELF_TEST = auto()
     SLOWER_FAMILY = auto()
     EXPANDED = auto()
     UNSUPPORTED = auto()

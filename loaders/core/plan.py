@@ -103,12 +103,14 @@ class Planner:
             is_wide = part.tensor.name in self.beyond_float16
             dtype = "float32" if is_wide or kind.name in NUMBER_DTYPES else "float16"
             reason = f"{kind.name} has no kernels, so it is expanded to {dtype}"
-            reason += ", since its values are outside float16's range" * is_wide
+            if is_wide:
+                reason += ", since its values are outside float16's range"
             return Placement(part, "dense", reason, dtype=dtype, concern=Concern.EXPANDED)
         return self._place_quantized(part, self.processor)
 
     def _place_on_cpu(self, part: Part, cpu: Cpu) -> Placement:
-        kind, dtype = part.tensor.type.name, FLOAT_DTYPES.get(part.tensor.type.name)
+        kind = part.tensor.type.name
+        dtype = FLOAT_DTYPES.get(part.tensor.type.name)
         path, reason = ("dense", f"{kind} is not quantized") if dtype else ("raw", "")
         in_file = partial(Placement, part, path, dtype=dtype, home=Home.FILE)
         if len(part.tensor.shape) < 2 or part.tensor.nbytes == 0 or kind in NUMBER_DTYPES:
@@ -131,8 +133,10 @@ class Planner:
             reason = "a plain GGUF holds raw blocks"
         elif stored is None:
             reason, is_outdated = _why_stored_raw(part, self.manifest.target.family)
-            if not (is_outdated and self.on_mismatch == "repack"):
-                return replace(_raw(part, reason + _REPACK_ADVICE * is_outdated), home=home)
+            if not is_outdated:
+                return replace(_raw(part, reason), home=home)
+            if self.on_mismatch != "repack":
+                return replace(_raw(part, reason + _REPACK_ADVICE), home=home)
         elif _shipped_layout(stored) != layout:
             reason = f"the artifact holds {part.source.layout}, and the CPU runs {layout.family}"
         elif is_copied:
@@ -143,12 +147,14 @@ class Planner:
         return Placement(part, "replayed", reason, layout, home=Home.MEMORY)
 
     def _why_replayed(self, layout: Layout) -> str:
+        """The reason for the "replayed" path, on which a load packs raw blocks into tiles."""
         if self.manifest.weightless:
             return f"the source's blocks are replayed into {layout.family}"
         return f"a shard gets {layout.family} tiles of its own"
 
     def _place_quantized(self, part: Part, gpu: Gpu) -> Placement:
-        family, repack = self.manifest.target.family, self.on_mismatch == "repack"
+        family = self.manifest.target.family
+        repack = self.on_mismatch == "repack"
         if not family:
             return _own_layout(part, gpu, "a plain GGUF holds raw blocks")
         stored = trace(part.source, part.source.transforms, self.manifest.layouts)
@@ -156,9 +162,11 @@ class Planner:
             if repack and [family] != gpu.families[:1]:
                 return _own_layout(part, gpu, f"the artifact is for {family}")
             reason, is_outdated = _why_stored_raw(part, family)
-            if is_outdated and repack:
+            if not is_outdated:
+                return _raw(part, reason)
+            if repack:
                 return _own_layout(part, gpu, reason)
-            return _raw(part, reason + _REPACK_ADVICE * is_outdated)
+            return _raw(part, reason + _REPACK_ADVICE)
 
         layout = _shipped_layout(stored)
         if layout is None:
@@ -166,20 +174,22 @@ class Planner:
         elif gpu.arch < FAMILIES[layout.family]:
             mismatch = f"{layout.family} needs sm_{FAMILIES[layout.family]}, not sm_{gpu.arch}"
         elif layout.family in gpu.failed:
-            mismatch = _failed_check(layout.family)
+            mismatch = _failed_self_test(layout.family)
         else:
             return self._place_runnable(part, gpu, layout)
-        return (
-            _own_layout(part, gpu, mismatch) if repack else _raw(part, mismatch, Concern.MISMATCH)
-        )
+        if repack:
+            return _own_layout(part, gpu, mismatch)
+        return _raw(part, mismatch, Concern.MISMATCH)
 
     def _place_runnable(self, part: Part, gpu: Gpu, layout: Layout) -> Placement:
         if part.tensor.nbytes == 0:
             return _raw(part, "it is empty")
         if self.manifest.weightless or not part.is_whole:
-            path, reason = "replayed", self._why_replayed(layout)
+            path = "replayed"
+            reason = self._why_replayed(layout)
         else:
-            path, reason = "packed", f"sm_{gpu.arch} runs {layout.family}"
+            path = "packed"
+            reason = f"sm_{gpu.arch} runs {layout.family}"
         if layout.family == gpu.families[0]:
             return Placement(part, path, reason, layout)
         slower = f"sm_{gpu.arch} runs {layout.family}, but {gpu.families[0]} is faster"
@@ -194,7 +204,8 @@ def _shipped_layout(stored: Tiling) -> Layout | None:
     Contracts are compared by content, not by name. The raw contract must match too, since it gives
     the fields their meaning.
     """
-    source, target = recognise(stored.raw), recognise(stored.tiled)
+    source = recognise(stored.raw)
+    target = recognise(stored.tiled)
     return target if source and target and source.variant == RAW != target.variant else None
 
 
@@ -223,14 +234,16 @@ def _why_stored_raw(part: Part, family: str) -> tuple[str, bool]:
 
 def _own_layout(part: Part, gpu: Gpu, reason: str) -> Placement:
     """Place a tensor in the fastest layout that works on this GPU, whatever the file holds."""
-    fastest, concern = families_of(gpu.arch)[0], None
+    fastest = families_of(gpu.arch)[0]
+    concern = None
     if fastest in gpu.failed:
-        reason, concern = _failed_check(fastest), Concern.FAILED_CHECK
+        reason = _failed_self_test(fastest)
+        concern = Concern.FAILED_SELF_TEST
     choice = choose_layout(part.tensor, gpu.families[0]) if gpu.families else reason
     if isinstance(choice, str):
         return _raw(part, reason if concern else choice, concern)
     return Placement(part, "replayed", reason, choice, concern=concern)
 
 
-def _failed_check(family: str) -> str:
+def _failed_self_test(family: str) -> str:
     return f"{family} failed its self-test on this GPU"

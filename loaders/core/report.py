@@ -67,7 +67,7 @@ class Report(msgspec.Struct, frozen=True):
     def _where(self) -> str:
         """The device, with its architecture or its CPU settings."""
         if self.instruction_set:
-            threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+            threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
             return f"cpu ({self.instruction_set}, {threads}, {self.activations} activations)"
         if self.device == "cpu" and self.seconds is None:
             # A forecast compiles nothing, so it knows no instruction set.
@@ -80,7 +80,9 @@ class Report(msgspec.Struct, frozen=True):
         lines = [f"{self.file} on {self._where}: {size}{took}"]
         groups = defaultdict(list)
         for tensor in self.tensors:
-            reason = tensor.reason + "; in host memory" * (tensor.home == Home.PINNED)
+            reason = tensor.reason
+            if tensor.home == Home.PINNED:
+                reason += "; in host memory"
             groups[tensor.path, tensor.type, reason].append(tensor)
         for (path, kind, reason), tensors in sorted(groups.items()):
             nbytes = sum(tensor.nbytes for tensor in tensors)
@@ -104,7 +106,7 @@ def make_report(
 ) -> Report:
     cpu = planner.processor if isinstance(planner.processor, Cpu) else None
     cache = CachePlan.of(placements, planner.gpu_memory)
-    host_bytes = sum(one.nbytes for one in placements if one.home is Home.PINNED)
+    host_bytes = sum(placement.nbytes for placement in placements if placement.home is Home.PINNED)
     return Report(
         file=file,
         device=device,

@@ -40,9 +40,11 @@ class Weight(_Loaded):
     def __init__(self, backend: Backend, selection: Selection, shape: tuple[int, ...]) -> None:
         placement = selection.placement
         super().__init__(placement.tensor.name, shape)
-        self._backend, self._selection = backend, selection
+        self._backend = backend
+        self._selection = selection
         self.type = placement.tensor.type.name
-        self.path, self.reason = placement.path, placement.reason
+        self.path = placement.path
+        self.reason = placement.reason
         self.nbytes = placement.nbytes * len(selection.experts) // max(placement.tensor.experts, 1)
         self.span = (placement.part.rows, placement.part.cols)[2 - min(len(shape), 2) :]
         is_cut = len(placement.tensor.shape) == len(shape) == 3
@@ -67,8 +69,10 @@ class Weight(_Loaded):
         A torch dtype gives a torch tensor.
         """
         self._check_usable(as_matrix=rows is not None)
-        arrays, name = self._backend.arrays_for(dtype), float_name(dtype)
-        wanted, shape = range(len(self._selection.all_rows)), self.shape
+        arrays = self._backend.arrays_for(dtype)
+        name = float_name(dtype)
+        wanted = range(len(self._selection.all_rows))
+        shape = self.shape
         if rows is not None:
             wanted = wanted[_row_slice(rows)]
             shape = (len(wanted), shape[1])
@@ -86,7 +90,8 @@ class Weight(_Loaded):
 
     def raw_blocks(self) -> Array:
         """The original GGUF blocks, shaped `(..., rows, row bytes)`; flat for an unknown type."""
-        tensor, arrays = self._selection.placement.tensor, self._backend.arrays_for(None)
+        tensor = self._selection.placement.tensor
+        arrays = self._backend.arrays_for(None)
         if not tensor.type.block_bytes:
             if self.shape != tensor.shape:
                 raise QpackError(f"{self.reason}, so the experts of {self.name!r} cannot be found")
@@ -116,7 +121,8 @@ class FusedWeight(_Loaded):
     """The result of `fuse`: `weights` concatenated by rows. `splits` has their row counts."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
-        self.weights, self._backend = tuple(weights), weights[0]._backend
+        self.weights = tuple(weights)
+        self._backend = weights[0]._backend
         self.splits = tuple(weight.shape[-2] for weight in weights)
         self.nbytes = sum(weight.nbytes for weight in weights)
         name = " + ".join(weight.name for weight in weights)

@@ -44,16 +44,16 @@ class GpuBackend(Backend):
             # torch tensors that view the weights also hold this, so the memory outlives them all.
             self._memory: Allocation | None = Allocation(0, memory.free)
             unless_loaded.callback(self._memory.release)
-            self._addresses, self._repacker, self._cache = (
-                memory.addresses,
-                memory.repacker,
-                memory.cache,
-            )
-            rounded = {p.tensor.name for p in placements if p.dtype == "float16"}
+            self._addresses = memory.addresses
+            self._repacker = memory.repacker
+            self._cache = memory.cache
+            rounded = {
+                placement.tensor.name for placement in placements if placement.dtype == "float16"
+            }
             with store.loading():
                 self._beyond_float16 = Uploader(store, gpu, memory).upload(placements, progress)
-                if spoiled := self._beyond_float16 & rounded:
-                    raise RangeExceededError(spoiled)
+                if out_of_range := self._beyond_float16 & rounded:
+                    raise RangeExceededError(out_of_range)
             unless_loaded.pop_all()
 
     def close(self) -> None:
@@ -68,43 +68,63 @@ class GpuBackend(Backend):
 
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
         if exact and selections[0].placement.is_expanded:
-            return NumpyMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)
-        placed = [self._place(s.placement, range(i, i + 1)) for s in selections for i in s.experts]
+            blocks = [Blocks.in_file(self, selection) for selection in selections]
+            return NumpyMatrices(blocks, self.arrays_for)
+        placed = [
+            self._place(selection.placement, range(expert, expert + 1))
+            for selection in selections
+            for expert in selection.experts
+        ]
         return self._binder.matrices(placed, self.arrays_for, self.check_open)
 
     def experts(self, selections: Sequence[Selection]) -> ExpertMatrices:
-        placed = [self._place(one.placement, one.experts) for one in selections]
+        placed = [self._place(selection.placement, selection.experts) for selection in selections]
         return self._binder.experts(placed, self.arrays_for, self.check_open)
 
     def _place(self, placement: Placement, experts: range) -> tuple[int, Storage]:
-        tensor, layout = placement.tensor, placement.layout
-        address, nbytes = self._addresses[tensor.name], placement.nbytes
-        within = (experts.start, tensor.experts, len(experts))
+        tensor = placement.tensor
+        layout = placement.layout
+        address = self._addresses[tensor.name]
+        nbytes = placement.nbytes
+        first_expert = experts.start
+        covered_experts = tensor.experts
         if layout is None or layout.contract.is_sequential:
-            each = nbytes // max(tensor.experts, 1)
-            address, nbytes = address + experts.start * each, len(experts) * each
-            within = (0, len(experts), len(experts))
-        sizes = (tensor.rows, tensor.cols, nbytes)
-        fits = tensor.name not in self._beyond_float16
-        return address, Storage(placement.format, *sizes, self._processor, fits, *within)
+            expert_bytes = nbytes // max(tensor.experts, 1)
+            address += experts.start * expert_bytes
+            nbytes = len(experts) * expert_bytes
+            first_expert = 0
+            covered_experts = len(experts)
+        return address, Storage(
+            placement.format,
+            tensor.rows,
+            tensor.cols,
+            nbytes,
+            self._processor,
+            fits_float16=tensor.name not in self._beyond_float16,
+            expert=first_expert,
+            experts=covered_experts,
+            stacked=len(experts),
+        )
 
     def hit_rate(self) -> float | None:
         self.check_open()
         return self._cache.hit_rate() if self._cache else None
 
     def raw_blocks(self, selection: Selection, arrays: Arrays) -> Array:
-        placement, rows = selection.placement, selection.all_rows
+        placement = selection.placement
+        rows = selection.all_rows
         is_held = not (placement.is_expanded or placement.path == "unsupported")
         is_held &= placement.home is Home.GPU or placement.tiling is not None
         if not is_held or (placement.tiling and not self_tests(self.gpu).trusts(MOVE_BYTES)):
             return super().raw_blocks(selection, arrays)
-        address, width = self._addresses[placement.tensor.name], placement.tensor.row_bytes
-        with StreamContext(self.gpu, arrays, self.check_open, [address]) as call:
-            blocks, table = call.result(len(rows), width, "uint8")
+        address = self._addresses[placement.tensor.name]
+        width = placement.tensor.row_bytes
+        with StreamContext(self.gpu, arrays, self.check_open, [address]) as context:
+            blocks, table = context.result(len(rows), width, "uint8")
             if tiling := placement.tiling:
                 held = range(tiling.tile_rows)
-                self._repacker.undo(call.stream, tiling, address, held, table.address, rows)
+                self._repacker.undo(context.stream, tiling, address, held, table.address, rows)
             else:
                 start = address + rows.start * width
-                self.gpu.copy(call.stream.handle, table.address, start, len(rows) * width)
+                self.gpu.copy(context.stream.handle, table.address, start, len(rows) * width)
             return blocks

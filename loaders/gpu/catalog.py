@@ -35,6 +35,9 @@ KERNEL_LAYOUTS = LAYOUTS | {layout.name: layout for layout in PLAIN_LAYOUTS.valu
 
 _READERS = {RAW: "RawReader", "mma16": "Mma16Reader", "row32": "Row32Reader", WIDE: "WideReader"}
 _PASS_PARTS = {False: ("product", "pass_in_order"), True: ("product", "pairs", "pass_routed")}
+_VIEWS = ("block_reduction", "views")
+_ROUTER_PARTS = ("block_reduction", "ranking", "router")
+_SELECT_PARTS = ("block_reduction", "ranking", "select")
 _MATMUL_PARTS = ("group_decoder", "ranking", "activations", "rings", "matmul")
 
 
@@ -55,7 +58,8 @@ class Kernel:
     def source(self) -> str:
         # One string, because CuPy's disk cache ignores the contents of included files.
         texts = [_read_part("ptx"), _read_part("numbers")]
-        texts += [_decoder_source(self.layouts)] if self.layouts else []
+        if self.layouts:
+            texts.append(_decoder_source(self.layouts))
         return "\n".join([*texts, *map(_read_part, self.parts), self.entry])
 
 
@@ -112,30 +116,31 @@ class DeltaRuleKernel(Kernel):
     size: int
 
 
-NORMALIZE = Kernel("normalize", ("views", "elementwise"))
-POINTWISE = Kernel("pointwise", ("views", "elementwise"))
-KEEP_ROWS = Kernel("keep_rows", ("views", "elementwise"))
-SUM_EXPERTS = Kernel("sum_experts", ("views", "elementwise"))
-EPILOGUE = Kernel("epilogue", ("readers", "product", "views", "epilogue"))
-ROPE_STORE = Kernel("rope_store", ("views", "batch", "rope_store"))
-MERGE_SPLITS = Kernel("merge_splits", ("views", "batch", "attend"))
-CONV = Kernel("conv", ("views", "batch", "conv"))
-ROUTE_TOKENS = Kernel("route_tokens", ("ranking", "router"))
+NORMALIZE = Kernel("normalize", (*_VIEWS, "elementwise"))
+POINTWISE = Kernel("pointwise", (*_VIEWS, "elementwise"))
+KEEP_ROWS = Kernel("keep_rows", (*_VIEWS, "elementwise"))
+SUM_EXPERTS = Kernel("sum_experts", (*_VIEWS, "elementwise"))
+EPILOGUE = Kernel("epilogue", ("readers", "product", *_VIEWS, "epilogue"))
+ROPE_STORE = Kernel("rope_store", (*_VIEWS, "batch", "rope_store"))
+MERGE_SPLITS = Kernel("merge_splits", (*_VIEWS, "batch", "attend"))
+CONV = Kernel("conv", (*_VIEWS, "batch", "conv"))
+ROUTE_TOKENS = Kernel("route_tokens", _ROUTER_PARTS)
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
 COPY_ROWS = Kernel("copy_rows", ("dense",))
 COPY_BYTES = Kernel("copy_bytes", ("dense",))
 MIXED_MATMUL = Kernel("mixed_matmul", ("dense",))
-KEYS_TO_IDS = Kernel("keys_to_ids", ("ranking", "select"))
-TOP_K = Kernel("top_k", ("ranking", "select"))
-PLAIN_TOP_K = Kernel("plain_top_k", ("ranking", "select"))
+KEYS_TO_IDS = Kernel("keys_to_ids", _SELECT_PARTS)
+TOP_K = Kernel("top_k", _SELECT_PARTS)
+PLAIN_TOP_K = Kernel("plain_top_k", _SELECT_PARTS)
 SORT_PAIRS = Kernel("sort_pairs", ("readers", "product", "pairs", "sort_pairs"))
 ADD_PARTS = Kernel("add_parts", ("readers", "product", "add_parts"))
-ROUTER_LOGITS = Kernel("router_logits", ("ranking", "router"))
-CHOOSE_EXPERTS = Kernel("choose_experts", ("ranking", "router"))
-_CACHE_PARTS = ("readers", "product", "pairs", "ranking", "select", "expert_cache")
-CACHE_KERNELS = PLAN_EXPERTS, FETCH_EXPERTS, RELEASE_EXPERTS = tuple(
-    Kernel(f"{step}_experts", _CACHE_PARTS) for step in ("plan", "fetch", "release")
-)
+ROUTER_LOGITS = Kernel("router_logits", _ROUTER_PARTS)
+CHOOSE_EXPERTS = Kernel("choose_experts", _ROUTER_PARTS)
+_CACHE_PARTS = ("readers", "product", "pairs", *_SELECT_PARTS, "expert_cache")
+PLAN_EXPERTS = Kernel("plan_experts", _CACHE_PARTS)
+FETCH_EXPERTS = Kernel("fetch_experts", _CACHE_PARTS)
+RELEASE_EXPERTS = Kernel("release_experts", _CACHE_PARTS)
+CACHE_KERNELS = (PLAN_EXPERTS, FETCH_EXPERTS, RELEASE_EXPERTS)
 UNTYPED_KERNELS = (
     NORMALIZE,
     POINTWISE,
@@ -163,7 +168,8 @@ UNTYPED_KERNELS = (
 
 def _decoder(layout: Layout, reader: str = "") -> tuple[str, str]:
     """A layout's part of a kernel name, and the C++ type that decodes it."""
-    kind, label = layout.contract.type, layout.name.replace("/", "_").replace("-", "_")
+    kind = layout.contract.type
+    label = layout.name.replace("/", "_").replace("-", "_")
     if layout.is_plain:
         return label, f"PlainNumbers<{CUDA_TYPES[FLOAT_DTYPES[kind]]}>"
     return label, f"{kind}<{reader or _READERS[layout.variant]}>"
@@ -171,7 +177,9 @@ def _decoder(layout: Layout, reader: str = "") -> tuple[str, str]:
 
 def _decoder_source(layouts: Sequence[Layout]) -> str:
     shared = decoder_source(layout.contract.type for layout in layouts if not layout.is_plain)
-    own = ["plain_numbers", *["wide_scales"] * any(layout.variant == WIDE for layout in layouts)]
+    own = ["plain_numbers"]
+    if any(layout.variant == WIDE for layout in layouts):
+        own.append("wide_scales")
     return "\n".join([*map(_read_part, ("words", "readers")), shared, *map(_read_part, own)])
 
 
@@ -189,8 +197,10 @@ def matmul_kernel(
     normed: bool = False,
     routed: bool = False,
 ) -> MatmulKernel:
-    layouts, number = tuple(KERNEL_LAYOUTS[name] for name in layout_names), CUDA_TYPES[dtype]
-    labels, rings = [], []
+    layouts = tuple(KERNEL_LAYOUTS[name] for name in layout_names)
+    number = CUDA_TYPES[dtype]
+    labels = []
+    rings = []
     for layout in layouts:
         label, block = _decoder(layout, "" if pipeline == REGISTERS else "SharedReader")
         multiplier = f"{engine.name}Engine<{block}, {number}, {tokens}>"
@@ -202,23 +212,32 @@ def matmul_kernel(
             activations = f"DirectActivations<{block}, {tokens}>"
         else:
             activations = f"{multiplier}::Activations"
-        depth = f", {engine.ring(layout, tokens)}" if pipeline == REGISTERS else ""
-        rings.append(f"{'Register' if depth else 'Shared'}Ring<{multiplier}, {activations}{depth}>")
+        if pipeline == REGISTERS:
+            depth = engine.ring(layout, tokens)
+            rings.append(f"RegisterRing<{multiplier}, {activations}, {depth}>")
+        else:
+            rings.append(f"SharedRing<{multiplier}, {activations}>")
         labels.append(label)
     name = f"matmul_{'_'.join(labels)}_{engine.name.lower()}_{dtype}_m{tokens}_{pipeline}"
-    name += "_normed" * normed + "_routed" * routed
+    if normed:
+        name += "_normed"
+    if routed:
+        name += "_routed"
     threads = WARP * engine.warps(layouts, dtype, tokens, pipeline)
     entry = (
         f'extern "C" __global__ __launch_bounds__({threads}, 1) void {name}(const Product product) '
         f"{{ matmul<{tokens}, {tile_height(layouts[0])}, {', '.join(rings)}>(product); }}"
     )
-    has_bfloat16 = dtype == "bfloat16" or PLAIN_LAYOUTS["bfloat16"] in layouts
-    needs = [BFLOAT16_ARCH * has_bfloat16, ASYNC_ARCH * (pipeline != REGISTERS)]
+    oldest_arch = engine.oldest_arch
+    if dtype == "bfloat16" or PLAIN_LAYOUTS["bfloat16"] in layouts:
+        oldest_arch = max(oldest_arch, BFLOAT16_ARCH)
+    if pipeline != REGISTERS:
+        oldest_arch = max(oldest_arch, ASYNC_ARCH)
     return MatmulKernel(
         name,
         (*_PASS_PARTS[routed], *_MATMUL_PARTS, engine.source),
         entry,
-        max(engine.oldest_arch, *needs),
+        oldest_arch,
         layouts=layouts,
         engine=engine,
         dtype=dtype,
@@ -231,8 +250,10 @@ def matmul_kernel(
 
 @cache
 def routed_fp32_kernel(layout_name: str) -> Kernel:
-    label, block = _decoder(layout := KERNEL_LAYOUTS[layout_name])
-    name, rows = f"routed_fp32_{label}", f"DecodedRows<{block}>"
+    layout = KERNEL_LAYOUTS[layout_name]
+    label, block = _decoder(layout)
+    name = f"routed_fp32_{label}"
+    rows = f"DecodedRows<{block}>"
     if layout.is_plain:
         rows = f"PlainRows<Dtype::{FLOAT_DTYPES[layout.contract.type].upper()}>"
     entry = (
@@ -245,7 +266,8 @@ def routed_fp32_kernel(layout_name: str) -> Kernel:
 
 @cache
 def dequantize_kernel(layout_name: str, dtype: str) -> Kernel:
-    label, block = _decoder(layout := LAYOUTS[layout_name])
+    layout = LAYOUTS[layout_name]
+    label, block = _decoder(layout)
     name = f"dequantize_{label}_{dtype}"
     entry = (
         f'extern "C" __global__ void {name}'
@@ -265,7 +287,7 @@ def split_attention_kernel(
     part = f"SplitAttention<{CUDA_TYPES[dtype]}, {key_size}, {value_size}, {queries}>"
     return SplitAttentionKernel(
         name,
-        ("views", "batch", "attend", "split_attention"),
+        (*_VIEWS, "batch", "attend", "split_attention"),
         _entry(name, ATTENTION_THREADS, "Attend", part),
         dtype=dtype,
         key_size=key_size,
@@ -289,7 +311,7 @@ def tiled_attention_kernel(
     threads = ATTENTION_ROWS // 16 * slices * WARP
     return TiledAttentionKernel(
         name,
-        ("views", "batch", "attend", "tiled_attention"),
+        (*_VIEWS, "batch", "attend", "tiled_attention"),
         _entry(name, threads, "Attend", part),
         BFLOAT16_ARCH if dtype == "bfloat16" else TENSOR_CORE.oldest_arch,
         dtype=dtype,
@@ -304,7 +326,7 @@ def tiled_attention_kernel(
 def delta_rule_kernel(size: int) -> DeltaRuleKernel:
     name = f"delta_rule_{size}"
     entry = _entry(name, DELTA_RULE_THREADS, "DeltaRule", f"DeltaSlice<{size}>")
-    return DeltaRuleKernel(name, ("views", "batch", "delta_rule"), entry, size=size)
+    return DeltaRuleKernel(name, (*_VIEWS, "batch", "delta_rule"), entry, size=size)
 
 
 def _entry(name: str, threads: int, task: str, part: str) -> str:

@@ -11,7 +11,8 @@ EXACT_TOKENS = 16
 # The pipelines that load a matmul's weights. REGISTERS double-buffers in registers, on any GPU. The
 # others use cp.async into shared memory. With RING each warp reads its own activations; with
 # STAGED, the given number of tile rows share one copy of them.
-REGISTERS, RING = "registers", "ring"
+REGISTERS = "registers"
+RING = "ring"
 STAGED = {"staged2": 2, "staged4": 4}
 ASYNC_ARCH = 80
 STEP_COLS = 256
@@ -37,7 +38,7 @@ class Engine:
             return 12
         if pipeline != REGISTERS:
             return 16 if tokens <= EXACT_TOKENS else 8
-        block_bytes = max(one.contract.tile_bytes // one.contract.rows for one in layouts)
+        block_bytes = max(layout.contract.tile_bytes // layout.contract.rows for layout in layouts)
         is_lean = dtype == "float16" and block_bytes <= _LEAN_BLOCK_BYTES
         if tokens == self.passes[0]:
             return 16 if is_lean else 12

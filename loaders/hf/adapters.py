@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import PreTrainedModel
 
 from qpack.format_spec.base.errors import QpackError
 from qpack.loaders.models.tensor_map import Source
 from qpack.loaders.torch.modules import Embedding, NoValues, Quantized
-from qpack.loaders.torch.overrides import Override
+from qpack.loaders.torch.overrides import override
 from .dense_copies import DenseCopies, dense_copy, is_stored_otherwise
 from .placeholders import Placeholders, ZeroLinear
 from .projections import Projection
@@ -31,27 +32,27 @@ _MATRICES = (Quantized, Projection, ZeroLinear)
 _INITS_FROM_WEIGHTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "mica", "orthogonal")
 
 
-def prepare_for_adapters(model: Any, sources: Mapping[str, Source]) -> None:
+def prepare_for_adapters(model: PreTrainedModel, sources: Mapping[str, Source]) -> None:
     for name, source in sources.items():
         path = name.rpartition(".")[0]
         if source.kind == "norm" and source.change == "plus_one":
-            model.get_submodule(path).qpack_holds_one_more = True
+            vars(model.get_submodule(path))["qpack_holds_one_more"] = True
         elif source.kind == "table" and hasattr(table := model.get_submodule(path), "scale"):
             table.embed_scale = table.scale
         elif source.kind == "matrix" and path.rpartition(".")[2] in _CONV1D:
-            model.get_submodule(path).qpack_is_transposed = True
-    model.get_submodule = Override(model, _get_submodule)
-    model.register_load_state_dict_pre_hook(_before_loading)
+            vars(model.get_submodule(path))["qpack_is_transposed"] = True
+    override(model, "get_submodule", _get_submodule)
+    model.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
 
 
-def _get_submodule(model: Any, target: str) -> Any:
+def _get_submodule(model: PreTrainedModel, target: str) -> nn.Module:
     """Prompt tuning looks for the embedding under BERT's name, or else among the parameters."""
     if target == "embeddings.word_embeddings":
         return model.get_input_embeddings()
     return type(model).get_submodule(model, target)
 
 
-def _on_registration(parent: Any, name: str, child: Any) -> nn.Module | None:
+def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
     """Returns a module to register in place of `child`, or None."""
     if type(parent).__module__.startswith("peft."):
         is_layer = type(parent).__module__.endswith(".layer") and name in ("base_layer", "model")
@@ -60,21 +61,23 @@ def _on_registration(parent: Any, name: str, child: Any) -> nn.Module | None:
         elif name == "modules_to_save" and is_stored_otherwise(parent):
             return DenseCopies()
         elif hasattr(child, "qpack_architecture") and hasattr(type(parent), "inject_adapter"):
-            parent.inject_adapter = Override(parent, _inject_adapter)
+            override(parent, "inject_adapter", _inject_adapter)
     elif type(child).__module__.startswith("peft.") and _repeats_a_projection(parent, child):
-        fused: nn.Module = child.base_layer
-        return fused
+        return child.get_submodule("base_layer")
     return None
 
 
-def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any) -> None:
+def _inject_adapter(
+    tuner: Any, /, model: PreTrainedModel, adapter_name: str, *args: object, **options: object
+) -> None:
     """Add an adapter, and refuse to train one that PEFT would train otherwise than it was asked."""
     type(tuner).inject_adapter(tuner, model, adapter_name, *args, **options)
     config = tuner.peft_config[adapter_name]
     if config.inference_mode:
         return
     if getattr(config, "ensure_weight_tying", False) and model.config.tie_word_embeddings:
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
+        ends = (model.get_input_embeddings(), head)
         if any(type(module).__module__.startswith("peft.") for module in ends):
             raise QpackError("PEFT cannot tie quantized weights; leave out ensure_weight_tying")
     if getattr(config, "bias", "none").endswith("_only"):
@@ -86,16 +89,17 @@ def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **opt
             )
 
 
-def _prepare_layer(layer: Any, base: nn.Module) -> None:
+def _prepare_layer(layer: nn.Module, base: nn.Module) -> None:
     method = type(layer).__module__.removeprefix("peft.tuners.").partition(".")[0]
     if method not in _METHODS:
         _refuse(f"PEFT's {method}")
     if isinstance(base, Embedding):
         base.weight = base.weight.as_subclass(NoValues)
     if isinstance(base, _MATRICES) and not isinstance(base, Placeholders):
-        layer.merge = _refuse_to_merge
-    for init in _INITS_FROM_WEIGHTS if method == "lora" else ():
-        setattr(layer, f"{init}_init", partial(_refuse, f"init_lora_weights={init!r}"))
+        vars(layer)["merge"] = _refuse_to_merge
+    if method == "lora":
+        for init in _INITS_FROM_WEIGHTS:
+            setattr(layer, f"{init}_init", partial(_refuse, f"init_lora_weights={init!r}"))
 
 
 def _refuse(what: str, *_: object, **__: object) -> NoReturn:
@@ -106,7 +110,7 @@ def _refuse_to_merge(*_: object, **__: object) -> NoReturn:
     raise QpackError("a quantized weight cannot be changed, so keep the adapter unmerged")
 
 
-def _repeats_a_projection(parent: nn.Module, layer: Any) -> bool:
+def _repeats_a_projection(parent: nn.Module, layer: nn.Module) -> bool:
     """Whether `layer` wraps a fused Linear, one of whose Projections has the same adapter.
 
     A pattern such as ".*v_proj" also matches qkv_proj, which transformers' own model lacks.
@@ -124,15 +128,19 @@ def _adapters_of(layer: Any) -> set[str]:
     return {adapter for name in layer.adapter_layer_names for adapter in getattr(layer, name)}
 
 
-def _before_loading(model: Any, values: dict[str, Any], prefix: str, *_: object) -> None:
+def _before_loading(
+    model: PreTrainedModel, values: dict[str, torch.Tensor], prefix: str, *_: object
+) -> None:
     """Deal with the tensors of an adapter's file that `load_state_dict` would silently skip."""
     if not hasattr(model, "peft_config"):
         return
     for key in [key for key in values if key.startswith(prefix)]:
-        path, module = "", model
+        path = ""
+        module: nn.Module = model
         parts = key.removeprefix(prefix).split(".")
-        while module._modules.get(parts[0]) is not None:
-            module, path = module._modules[parts[0]], f"{path}.{parts.pop(0)}".lstrip(".")
+        while (child := module._modules.get(parts[0])) is not None:
+            module = child
+            path = f"{path}.{parts.pop(0)}".lstrip(".")
         if not isinstance(module, _MATRICES):
             continue
         if parts == ["weight"] and not isinstance(module, Placeholders):
@@ -145,15 +153,18 @@ def _before_loading(model: Any, values: dict[str, Any], prefix: str, *_: object)
             )
 
 
-def _takes_matrix(model: Any, path: str, module: nn.Module, values: torch.Tensor) -> bool:
+def _takes_matrix(
+    model: PreTrainedModel, path: str, module: nn.Module, values: torch.Tensor
+) -> bool:
     """Make the module dense if `values`, such as an embedding that was trained, are not its own."""
-    dense: Any = dense_copy(module, model.dtype, path)
+    dense = dense_copy(module, model.dtype, path)
     if dense.weight.shape != values.shape:
         raise QpackError(
             f"the adapter's {path} has shape {tuple(values.shape)}, not "
             f"{tuple(dense.weight.shape)}, and a quantized model cannot be resized"
         )
-    if differs := not torch.equal(dense.weight, values.to(dense.weight)):
+    differs = not torch.equal(dense.weight, values.to(dense.weight))
+    if differs:
         model.set_submodule(path, dense)
     return differs
 

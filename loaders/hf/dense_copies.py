@@ -47,21 +47,22 @@ class _NormPlusOne(nn.RMSNorm):
 def is_stored_otherwise(root: nn.Module) -> bool:
     """Whether any module in `root` lacks the `weight` that its twin in transformers has."""
     return any(
-        isinstance(one, Quantized | Projection | ZeroLinear) or "qpack_holds_one_more" in vars(one)
-        for one in root.modules()
+        isinstance(module, Quantized | Projection | ZeroLinear)
+        or "qpack_holds_one_more" in vars(module)
+        for module in root.modules()
     )
 
 
-def dense_copy(module: nn.Module, dtype: torch.dtype, name: str) -> nn.Module:
-    copy: nn.Module
+def dense_copy(
+    module: nn.Module, dtype: torch.dtype, name: str
+) -> nn.RMSNorm | nn.Embedding | nn.Linear:
+    copy: nn.RMSNorm | nn.Embedding | nn.Linear
     # qpack's own hooks reorder a matrix's inputs or outputs.
     has_hooks = module._forward_hooks or module._forward_pre_hooks
     is_plain = not (has_hooks or hasattr(module, "qpack_is_transposed"))
     if isinstance(module, nn.RMSNorm) and is_plain:
-        copy, weight = (
-            _NormPlusOne(len(module.weight), module.eps, device="meta"),
-            module.weight - 1,
-        )
+        copy = _NormPlusOne(len(module.weight), module.eps, device="meta")
+        weight = module.weight - 1
     elif isinstance(module, Embedding) and not isinstance(module, ParallelEmbedding):
         copy = _ScaledEmbedding(module.num_embeddings, module.embedding_dim, device="meta")
         copy.embed_scale = getattr(module, "embed_scale", 1.0)

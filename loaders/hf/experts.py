@@ -24,16 +24,17 @@ class AdaptableExperts(Placeholders, Experts):
         self.is_concatenated = getattr(original, "is_concatenated", True)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        first, second = map(self.change_to, _PARAMETERS)
-        if first is None and second is None:
+        gate_up_change, down_change = map(self.change_to, _PARAMETERS)
+        if gate_up_change is None and down_change is None:
             return super().forward(x, ids, weights)
         both = self.gate_up(x, ids)
-        if first is not None:
-            change = self._times(first, x[..., None, :].expand(*ids.shape, -1), ids)
+        if gate_up_change is not None:
+            change = self._times(gate_up_change, x[..., None, :].expand(*ids.shape, -1), ids)
             both = both + (change if self.is_concatenated else _side_by_side(change))
-        y = self.down(inner := fused_ops.epilogue(both, self.gate, None), ids)
-        if second is not None:
-            y = y + self._times(second, inner, ids)
+        inner = fused_ops.epilogue(both, self.gate, None)
+        y = self.down(inner, ids)
+        if down_change is not None:
+            y = y + self._times(down_change, inner, ids)
         total: Tensor = (y * weights[..., None]).sum(-2).to(y.dtype)
         return total
 
@@ -46,15 +47,10 @@ class AdaptableExperts(Placeholders, Experts):
         return y
 
 
-class ScaledExperts(AdaptableExperts):
-    """Experts with second scales. Only `forward` applies them, so no fused step may take these."""
-
-
 def adaptable_experts(
     original: nn.Module, zero: Tensor, gate_up: LoadedMatrix, down: LoadedMatrix, gate: str
 ) -> Experts:
-    kind = AdaptableExperts if gate_up.scales is None and down.scales is None else ScaledExperts
-    return experts_of(gate_up, down, gate, partial(kind, original, zero))
+    return experts_of(gate_up, down, gate, partial(AdaptableExperts, original, zero))
 
 
 def _side_by_side(interleaved: Tensor) -> Tensor:

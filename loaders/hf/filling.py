@@ -1,12 +1,12 @@
 """Put a file's weights into a transformers model that was built on the meta device."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from qpack.loaders.core.weight import Weight
+from qpack.loaders.core.weight import FusedWeight, Weight
 from qpack.loaders.models.architectures.record import Architecture
 from qpack.loaders.torch.modules import Embedding, frozen
 from qpack.loaders.torch.scaled import LoadedMatrix, linear
@@ -17,7 +17,7 @@ from .router import fuse_scaling_routers, router_like
 
 
 class ScaledEmbedding(Embedding):
-    def __init__(self, weight: Weight, dtype: torch.dtype, scale: float) -> None:
+    def __init__(self, weight: Weight | FusedWeight, dtype: torch.dtype, scale: float) -> None:
         super().__init__(weight, dtype)
         self.scale = scale
 
@@ -25,7 +25,7 @@ class ScaledEmbedding(Embedding):
         return super().forward(ids) * self.scale
 
 
-def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None:
+def fill(model: PreTrainedModel, architecture: Architecture, parameters: Parameters) -> None:
     """Fill every parameter. Shapes are not checked, so that a shard can replace a whole matrix."""
     dtype = model.dtype
     zero = torch.zeros((), dtype=dtype, device=parameters.loaded.device)
@@ -36,7 +36,8 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
     for parameter, source in parameters.sources.items():
         if source.kind == "values" or parameter not in parameters.left:
             continue
-        path, module = parameter.rpartition(".")[0], nn.Module()
+        path = parameter.rpartition(".")[0]
+        module: nn.Module
         if source.kind == "matrix":
             module = linear(take(parameter))
         elif source.kind == "table":
@@ -58,19 +59,21 @@ def fill(model: Any, architecture: Architecture, parameters: Parameters) -> None
             module = adaptable_experts(model.get_submodule(path), zero, gate_up, down, gate)
         else:
             path = path.rpartition(".")[0]
-            keys, values = (take(f"{path}.{x}_b_proj.weight", 3).weight for x in "kv")
-            module = attend_in_latent_space(model.get_submodule(path), keys, values)
+            key_weight = take(f"{path}.k_b_proj.weight", 3).weight
+            value_weight = take(f"{path}.v_b_proj.weight", 3).weight
+            module = attend_in_latent_space(model.get_submodule(path), key_weight, value_weight)
         parent, _, name = path.rpartition(".")
         setattr(model.get_submodule(parent), name, module)
     for parameter in list(parameters.left):
         path, _, name = parameter.rpartition(".")
-        old = getattr(owner := model.get_submodule(path), name)
+        owner = model.get_submodule(path)
+        old = getattr(owner, name)
         values = parameters.take_values(parameter, old.shape).to(old.dtype)
         setattr(owner, name, frozen(values) if isinstance(old, nn.Parameter) else values)
     fuse_scaling_routers(model)
 
 
-def undo_reorders(model: Any, parameters: Parameters) -> None:
+def undo_reorders(model: PreTrainedModel, parameters: Parameters) -> None:
     """Undo the converter's permutations with hooks on activations, leaving the weights as stored.
 
     RoPE's interleaving is not handled here: a Projection or the RoPE kernel undoes it.

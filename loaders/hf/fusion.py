@@ -15,7 +15,7 @@ from qpack.loaders.torch.scaled import joined
 from .projections import Projection, hide_from_all_linear, with_product
 
 
-def blocks_in(model: Any, architecture: Architecture) -> Iterator[tuple[Any, Block]]:
+def blocks_in(model: nn.Module, architecture: Architecture) -> Iterator[tuple[nn.Module, Block]]:
     """Each attention or MLP module of the model, paired with the Block that describes it."""
     for path, parent in list(model.named_modules()):
         for block in architecture.blocks:
@@ -28,7 +28,7 @@ def _inputs_of(parent: nn.Module, block: Block) -> list[str]:
     return [name for name in block.inputs if getattr(parent, name, None) is not None]
 
 
-def fuse_layers(model: Any, architecture: Architecture) -> None:
+def fuse_layers(model: nn.Module, architecture: Architecture) -> None:
     for parent, block in blocks_in(model, architecture):
         # Some of transformers' classes are fused already.
         if block.fused not in block.inputs:
@@ -36,16 +36,17 @@ def fuse_layers(model: Any, architecture: Architecture) -> None:
             if not block.gate:
                 parent.register_forward_pre_hook(partial(_project, block.fused), with_kwargs=True)
         if block.gate:
-            parent.__class__ = _with_fused_gate(parent.__class__, block)
+            original: type = type(parent)
+            parent.__class__ = _with_fused_gate(original, block)
 
 
-def is_untouched(parent: Any, block: Block) -> bool:
+def _is_untouched(parent: nn.Module, block: Block) -> bool:
     """Whether no adapter or hook sits between a block's input and its output."""
     between = [child for child in parent.children() if child is not getattr(parent, block.output)]
     projections = (getattr(parent, name) for name in (block.fused, *_inputs_of(parent, block)))
-    return all(isinstance(one, nn.Linear) for one in projections) and not any(
-        one._forward_hooks or one._forward_pre_hooks for one in between
-    )
+    are_plain = all(isinstance(projection, nn.Linear) for projection in projections)
+    has_hooks = any(child._forward_hooks or child._forward_pre_hooks for child in between)
+    return are_plain and not has_hooks
 
 
 def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
@@ -53,21 +54,23 @@ def _fuse(parent: Any, block: Block, interleaved: Sequence[str]) -> None:
     members = {name: getattr(parent, name) for name in _inputs_of(parent, block)}
     if not hasattr(parent, block.fused):
         setattr(parent, block.fused, joined(list(members.values())))
-    fused, stop = getattr(parent, block.fused), 0
+    fused = getattr(parent, block.fused)
+    stop = 0
     hide_from_all_linear(fused)
     for name, member in members.items():
-        start, stop = stop, stop + member.out_features
+        start = stop
+        stop = start + member.out_features
         head_size = parent.head_dim if name in interleaved else None
         setattr(parent, name, Projection(fused, start, stop, head_size))
 
 
 @cache
-def _with_fused_gate(original: Any, block: Block) -> type:
+def _with_fused_gate(original: type[nn.Module], block: Block) -> type:
     """An MLP subclass with a fused activation. Adapters and hooks get the original forward pass."""
 
-    def forward(self: Any, x: Tensor) -> Any:
+    def forward(self: nn.Module, x: Tensor) -> object:
         fused = getattr(self, block.fused)
-        if type(fused) is Linear and is_untouched(self, block):
+        if type(fused) is Linear and _is_untouched(self, block):
             return getattr(self, block.output)(fused.fused(x, gate=block.gate))
         is_plain = block.fused in block.inputs or _may_change_input(self, fused)
         return original.forward(self, x if is_plain else with_product(x, fused))
@@ -76,8 +79,8 @@ def _with_fused_gate(original: Any, block: Block) -> type:
 
 
 def _project(
-    name: str, parent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    name: str, parent: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
     fused = getattr(parent, name)
     if _may_change_input(parent, fused):
         return args, kwargs

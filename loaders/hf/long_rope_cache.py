@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qpack.format_spec.base.errors import QpackError
-from qpack.loaders.torch.overrides import Override
+from qpack.loaders.torch.overrides import Override, override
 from .rotary import LongRope, fixed_context
 from .tracing import is_being_recorded
 
@@ -27,15 +27,17 @@ def guard_long_rope_cache(model: Any) -> None:
     # `generate` reads the signature.
     prepare_inputs.__signature__ = inspect.signature(model.prepare_inputs_for_generation)
     model.prepare_inputs_for_generation = prepare_inputs
-    model.continuous_batching_context_manager = Override(model, _continuous_batching)
+    override(model, "continuous_batching_context_manager", _continuous_batching)
     first_layer = model.base_model.layers[0]
     first_layer.register_forward_pre_hook(partial(_check_cache, rotary), with_kwargs=True)
 
 
-def _prepare_inputs(model: Any, input_ids: Tensor, **options: Any) -> Any:
-    rotary, cache = model.base_model.rotary_emb, _cache_in(options)
+def _prepare_inputs(model: Any, /, input_ids: Tensor, **options: Any) -> object:
+    rotary = model.base_model.rotary_emb
+    cache = _cache_in(options)
     if cache is not None:
-        cached, length = cache.get_seq_length(), input_ids.shape[1]
+        cached = cache.get_seq_length()
+        length = input_ids.shape[1]
         positions = options.get("position_ids")
         is_long = length > rotary.original if positions is None else bool(rotary.is_long(positions))
         has_whole_text = options.get("next_sequence_length") is not None and length > cached
@@ -50,7 +52,7 @@ def _prepare_inputs(model: Any, input_ids: Tensor, **options: Any) -> Any:
 
 
 @contextmanager
-def _continuous_batching(model: Any, *args: Any, **options: Any) -> Iterator[Any]:
+def _continuous_batching(model: Any, /, *args: object, **options: Any) -> Iterator[object]:
     """Requests share a cache, so all take the long factors if one of them may need those."""
     hints = options.get("workload_hints")
     longest = hints.max_prompt_length + hints.max_generated_length if hints else 0
@@ -63,7 +65,8 @@ def _continuous_batching(model: Any, *args: Any, **options: Any) -> Iterator[Any
 
 
 def _check_cache(rotary: LongRope, _: nn.Module, __: object, arguments: dict[str, Any]) -> None:
-    cache, positions = _cache_in(arguments), arguments["position_ids"]
+    cache = _cache_in(arguments)
+    positions = arguments["position_ids"]
     if cache is None or rotary.context is not None:
         return
     message = (
@@ -76,7 +79,8 @@ def _check_cache(rotary: LongRope, _: nn.Module, __: object, arguments: dict[str
         was_long = rotary.is_long(positions[:, 0] - 1)
     else:
         # A paged cache holds several texts, and does not say how long they are.
-        is_empty, was_long = False, is_long
+        is_empty = False
+        was_long = is_long
     if is_being_recorded(positions):
         torch._assert_async((is_long == was_long) | is_empty, message)
         return

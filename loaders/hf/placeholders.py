@@ -5,7 +5,7 @@ leaves just the delta, whose output the module adds to that of its quantized mat
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,9 @@ class Placeholders(nn.Module):
     def hold_places_of(self, original: nn.Module, names: Sequence[str], zero: Tensor) -> None:
         # In the original's order, which decides the names that an adapter is saved under.
         self._shapes = {
-            name: one.shape for name, one in original.named_parameters() if name in names
+            name: parameter.shape
+            for name, parameter in original.named_parameters()
+            if name in names
         }
         self._zero = zero
         self._listed: set[str] = set()
@@ -48,7 +50,7 @@ class Placeholders(nn.Module):
             for name in [name for name in self._shapes if name in self._listed]:
                 yield f"{prefix}.{name}" if prefix else name, frozen(self._zero.new_empty(0))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
         if name in self.__dict__.get("_listed", ()):
             self._listed.remove(name)
             self._fetched.add(name)
@@ -56,7 +58,7 @@ class Placeholders(nn.Module):
             self._parameters[name] = frozen(self._zero.expand(self._shapes[name]))
         return super().__getattr__(name)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Drop the placeholders before a conversion, which would materialize all their zeros."""
         for name in [name for name in self._fetched if self.change_to(name) is None]:
             del self._parameters[name]
@@ -72,7 +74,8 @@ class ZeroLinear(nn.Linear):
 
     def __init__(self, in_features: int, out_features: int, device: str) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = in_features
+        self.out_features = out_features
         empty = torch.empty(0, dtype=torch.int8, device=device)
         self.register_buffer("weight", empty.as_subclass(NoValues), persistent=False)
         self.register_parameter("bias", None)

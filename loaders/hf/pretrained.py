@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from transformers import GenerationConfig, PreTrainedConfig
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.paths import StrPath
@@ -91,11 +92,12 @@ class OpenedModel:
     def __init__(self, path: StrPath, source: StrPath | None, tokenizer: Any) -> None:
         path, self.source = locate(path, source)
         self.header = Header.read(path, self.source)
-        self.config = config = read_config(self.header)
-        is_own = tokenizer is None
-        self.tokenizer = (
-            read_tokenizer(self.header, config) if is_own else given_tokenizer(tokenizer)
-        )
+        config = read_config(self.header)
+        self.config = config
+        if tokenizer is None:
+            self.tokenizer = read_tokenizer(self.header, config)
+        else:
+            self.tokenizer = given_tokenizer(tokenizer)
         if config.eos_token_id is None:
             config.eos_token_id = self.tokenizer.eos_token_id
         self._sampling = sampling_defaults(self.header)
@@ -105,9 +107,10 @@ class OpenedModel:
         device: object,
         dtype: torch.dtype | str | None,
         group: dist.ProcessGroup | None = None,
-        **options: Any,
+        **options: object,
     ) -> Any:
-        header, config = self.header, self.config
+        header = self.header
+        config = self.config
         model = build_model(header, config, device, dtype, group, source=self.source, **options)
         suppressed = suppressed_ids(header, len(self.tokenizer), config.vocab_size)
         model.generation_config.suppress_tokens = suppressed or None
@@ -115,21 +118,22 @@ class OpenedModel:
         return model
 
 
-def read_config(header: Header) -> Any:
+def read_config(header: Header) -> PreTrainedConfig:
     hparams = read_hparams(header)
     warn_of_ignored_keys(hparams)
     with _USING_TRANSFORMERS:
         kind = getattr(transformers, architecture_of(header).model_class).config_class
     # Some classes require a hidden size divisible by the head count, even when given `head_dim`.
-    width, heads = hparams["hidden_size"], hparams["num_attention_heads"]
-    config = kind(**hparams.settings | {"hidden_size": round_up(width, heads)})
+    width = hparams["hidden_size"]
+    heads = hparams["num_attention_heads"]
+    config: PreTrainedConfig = kind(**hparams.settings | {"hidden_size": round_up(width, heads)})
     config.hidden_size = width
     return config
 
 
 def build_model(
     header: Header,
-    config: Any,
+    config: PreTrainedConfig,
     device: object,
     dtype: torch.dtype | str | None,
     group: dist.ProcessGroup | None = None,
@@ -142,7 +146,8 @@ def build_model(
         check_torch_reaches(gpu.label)
     if dtype is None or dtype == "auto":
         dtype = default_dtype(header, gpu, load_options.get("arch"))
-    architecture, hparams = architecture_of(header), read_hparams(header)
+    architecture = architecture_of(header)
+    hparams = read_hparams(header)
     sources = match_tensors(hparams)
     attention = "eager" if architecture.eager_attention else None
     with _USING_TRANSFORMERS, torch.device("meta"):
@@ -165,7 +170,8 @@ def build_model(
         if split:
             split.apply(model)
         unless_built.pop_all()
-    model.qpack, model.qpack_architecture = weights, architecture
+    model.qpack = weights
+    model.qpack_architecture = architecture
     override_methods(model)
     prepare_for_adapters(model, sources)
     guard_long_rope_cache(model)
@@ -187,7 +193,7 @@ def _as_explicit_path(path: str) -> str:
     return os.path.join(os.curdir, path)
 
 
-def _set_padding(generation_config: Any) -> None:
+def _set_padding(generation_config: GenerationConfig) -> None:
     """Default the padding token to EOS, as `generate` would, but with no warning on each call."""
     stops = generation_config.eos_token_id
     if generation_config.pad_token_id is None:

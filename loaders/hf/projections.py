@@ -6,18 +6,18 @@ calls, which would break threads and torch.compile.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qpack.loaders.torch.modules import Linear, Quantized
-from qpack.loaders.torch.overrides import Override
+from qpack.loaders.torch.overrides import override
 
 
-def with_product(x: Tensor, fused: nn.Module) -> Any:
-    alias: Any = x.view_as(x)
-    alias.qpack_product = fused(x)
+def with_product(x: Tensor, fused: nn.Module) -> Tensor:
+    """A view of `x` that carries the fused matmul's result."""
+    alias = x.view_as(x)
+    alias.qpack_product = fused(x)  # type: ignore[attr-defined]
     return alias
 
 
@@ -27,8 +27,11 @@ class Projection(nn.Linear):
     def __init__(self, fused: Linear, start: int, stop: int, head_size: int | None) -> None:
         # Adapter libraries look for nn.Linear, whose own __init__ would allocate a matrix.
         nn.Module.__init__(self)
-        self.in_features, self.out_features = fused.in_features, stop - start
-        self.start, self.stop, self.head_size = start, stop, head_size
+        self.in_features = fused.in_features
+        self.out_features = stop - start
+        self.start = start
+        self.stop = stop
+        self.head_size = head_size
         # In a tuple, so that torch does not register it as a submodule here too.
         self._fused = (fused,)
 
@@ -41,12 +44,13 @@ class Projection(nn.Linear):
         whole = self._fused[0].bias
         return None if whole is None else self._pick(whole.detach())
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         """Slice the fused result, recomputing it if an adapter or a hook replaced the input."""
         return self._pick(x.qpack_product if hasattr(x, "qpack_product") else self._fused[0](x))
 
     def extra_repr(self) -> str:
-        return f"{self.start}:{self.stop}{', interleaved' * (self.head_size is not None)}"
+        span = f"{self.start}:{self.stop}"
+        return span if self.head_size is None else f"{span}, interleaved"
 
     def _pick(self, whole: Tensor) -> Tensor:
         own = whole[..., self.start : self.stop]
@@ -56,12 +60,14 @@ class Projection(nn.Linear):
         pairs = torch.unflatten(own, -1, (-1, self.head_size // 2, 2))
         return pairs.transpose(-1, -2).flatten(-3)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         """Save the bias under transformers' own name, since an adapter may include biases."""
         if self.bias is not None:
             destination[f"{prefix}bias"] = self.bias
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *_: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
         whole = self._fused[0].bias
         if whole is not None and f"{prefix}bias" in state_dict:
             rows = self._pick(torch.arange(len(whole), device=whole.device))
@@ -73,7 +79,7 @@ def hide_from_all_linear(fused: Linear) -> None:
 
     Only `named_modules` changes, so an adapter that targets the fused module by name still gets it.
     """
-    fused.named_modules = Override(fused, _named_modules)  # type: ignore[method-assign]
+    override(fused, "named_modules", _named_modules)
 
 
 def hand_over(parent: nn.Module, old: Linear, new: Linear) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from qpack.loaders.core.backend import RoutingRule
-from qpack.loaders.core.weight import Weight
+from qpack.loaders.core.weight import FusedWeight, Weight
 from qpack.loaders.torch import ops
 from qpack.loaders.torch.modules import Quantized, frozen, wants_gradient
 from qpack.loaders.torch.router_ops import choose_experts, router_logits
@@ -15,20 +16,25 @@ from .placeholders import Placeholders
 
 
 class Router(Placeholders, Quantized):
-    """Returns the router logits, and the chosen experts' weights and ids. Computes in float32."""
+    """Returns the router logits, and the chosen experts' weights and ids. Computes in float32.
+
+    transformers often names this module `gate`. Elsewhere in qpack, a gate is that of a gated MLP.
+    """
 
     bias: Tensor | None
     e_score_correction_bias: Tensor | None
     gives_ids_first = False
 
-    def __init__(self, config: Any, weight: Weight, bias: Tensor | None) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, weight: Weight | FusedWeight, bias: Tensor | None
+    ) -> None:
         # Not transformers' own __init__, which would allocate a matrix.
         nn.Module.__init__(self)
         self._hold(weight, torch.empty(0, dtype=torch.int8, device=weight.device))
         self.register_parameter("bias", None if bias is None else frozen(bias))
         self.register_buffer("e_score_correction_bias", None)
         self.top_k: int = config.num_experts_per_tok
-        self.choice = RoutingRule(
+        self.rule = RoutingRule(
             self.top_k,
             is_sigmoid=getattr(config, "scoring_func", None) == "sigmoid",
             normalizes=getattr(config, "norm_topk_prob", True),
@@ -38,7 +44,8 @@ class Router(Placeholders, Quantized):
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, change = x.reshape(-1, x.shape[-1]), self.change_to("weight")
+        x = x.reshape(-1, x.shape[-1])
+        change = self.change_to("weight")
         if wants_gradient(x, self.bias):
             logits = ops.matmul(*self._stored(), x.float(), self.bias)
         else:
@@ -52,11 +59,15 @@ class Router(Placeholders, Quantized):
         return f"{self.top_k} of {self.qpack.shape[0]}"
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return choose_experts(self._stored(), self.choice, logits, self.e_score_correction_bias)[1:]
+        return choose_experts(self._stored(), self.rule, logits, self.e_score_correction_bias)[1:]
 
 
 def router_like(
-    original: Any, config: Any, zero: Tensor, weight: Weight, bias: Tensor | None
+    original: Any,
+    config: PreTrainedConfig,
+    zero: Tensor,
+    weight: Weight | FusedWeight,
+    bias: Tensor | None,
 ) -> Router:
     """A Router to replace transformers' `original`, which is on the meta device."""
     router: Router = _derived_from(original.__class__)(config, weight, bias)
@@ -85,12 +96,12 @@ def fuse_scaling_routers(model: nn.Module) -> None:
 
 
 @cache
-def _with_fused_choice(original: Any) -> type:
-    def forward(self: Any, x: Tensor) -> Any:
+def _with_fused_choice(original: type[nn.Module]) -> type:
+    def forward(self: Any, x: Tensor) -> object:
         if not isinstance(self.proj, Quantized):
             return original.forward(self, x)
         logits = self.proj(self.norm(x) * self.scale * self.scalar_root_size)
-        choice = RoutingRule(self.config.top_k_experts)
-        return choose_experts(self.proj._stored(), choice, logits, None, self.per_expert_scale)
+        rule = RoutingRule(self.config.top_k_experts)
+        return choose_experts(self.proj._stored(), rule, logits, None, self.per_expert_scale)
 
     return type(original.__name__, (original,), {"forward": forward})

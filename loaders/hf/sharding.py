@@ -21,7 +21,7 @@ from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.architectures.hparams import Hparams
 from qpack.loaders.models.architectures.record import Block
 from qpack.loaders.models.tensor_map import Source, bias_of
-from qpack.loaders.torch.modules import frozen
+from qpack.loaders.torch.modules import Linear, frozen
 from qpack.loaders.torch.parallel import (
     ColumnParallelLinear,
     Gather,
@@ -38,8 +38,11 @@ class Split:
     def __init__(
         self, hparams: Hparams, sources: Mapping[str, Source], group: dist.ProcessGroup
     ) -> None:
-        self._header, self.sources, self._group = hparams.header, dict(sources), group
-        self._rank, self._ranks = group.rank(), group.size()
+        self._header = hparams.header
+        self.sources = dict(sources)
+        self._group = group
+        self._rank = group.rank()
+        self._ranks = group.size()
         # Each sharded block's module path, the Block, and whether its output is row-parallel.
         self._blocks: list[tuple[str, Block, bool]] = []
         record = architecture_of(hparams.header)
@@ -55,7 +58,8 @@ class Split:
         for path, block, by_cols in self._blocks:
             self._share_block(model.get_submodule(path), block, by_cols)
         for name in self._others:
-            path, source = name.rpartition(".")[0], self.sources[name]
+            path = name.rpartition(".")[0]
+            source = self.sources[name]
             module = model.get_submodule(path)
             if source.kind == "experts":
                 module.group = self._group
@@ -75,7 +79,7 @@ class Split:
         paths = {index: f"{layers}.{index}.{block.name}" for index in hparams.layers}
         fused = (self.sources.get(f"{path}.{block.fused}.weight") for path in paths.values())
         # A class that fuses Q, K and V itself splits them by the unsharded head counts.
-        if any(one and (block.split == "heads" or len(one.tensors) == 1) for one in fused):
+        if any(source and (block.split == "heads" or len(source.tensors) == 1) for source in fused):
             return
         outputs = {
             index: self._header.tensors[self.sources[matrix].tensors[0]]
@@ -107,7 +111,9 @@ class Split:
         For that, boundaries must fall between groups of heads and between quantization blocks. KV
         heads are replicated if there are more ranks than KV heads.
         """
-        heads, keys, size = layer["num_attention_heads"], layer["kv_heads"], layer["head"]
+        heads = layer["num_attention_heads"]
+        keys = layer["kv_heads"]
+        size = layer["head"]
         copies = ceil_div(self._ranks, keys)
         if copies > 1 and (self._ranks % keys or heads % self._ranks):
             raise UsageError(
@@ -116,7 +122,8 @@ class Split:
             )
         group_width = heads * size // (keys * copies)
         unit = math.lcm(group_width, block_weights)
-        if not (by_cols := heads * size >= unit * self._ranks):
+        by_cols = heads * size >= unit * self._ranks
+        if not by_cols:
             unit = group_width
         holders = self._rank // copies, self._ranks // copies
         return self._rows(unit), Shard("rows", *holders, size * unit // group_width), by_cols
@@ -126,7 +133,8 @@ class Split:
         source = self.sources[name]
         if source.kind not in ("matrix", "table", "experts"):
             return False
-        tensor, bias = self._header.tensors[source.tensors[0]], self.sources.get(bias_of(name))
+        tensor = self._header.tensors[source.tensors[0]]
+        bias = self.sources.get(bias_of(name))
         if any(name.startswith(f"{path}.") for path, _, _ in self._blocks):
             return False
         if source.kind == "experts":
@@ -151,20 +159,22 @@ class Split:
 
     def _share_block(self, parent: Any, block: Block, by_cols: bool) -> None:
         first = members_of(self._by_rows(parent, block.fused, gather=False).qpack)[0]
-        output: Any = getattr(parent, block.output)
+        output: nn.Module
         if by_cols:
-            output = linear(LoadedMatrix.of(output), RowParallelLinear, group=self._group)
+            matrix = LoadedMatrix.of(getattr(parent, block.output))
+            output = linear(matrix, RowParallelLinear, group=self._group)
         else:
-            output = self._by_rows(parent, block.output, gather=True)
-            output = nn.Sequential(Gather(first, self._group), output)
+            by_rows = self._by_rows(parent, block.output, gather=True)
+            output = nn.Sequential(Gather(first, self._group), by_rows)
         setattr(parent, block.output, output)
         if block.split == "heads":
-            start, count = (n // parent.head_dim for n in (first.span[0].start, first.shape[0]))
+            start = first.span[0].start // parent.head_dim
+            count = first.shape[0] // parent.head_dim
             parent.num_key_value_groups = min(parent.num_key_value_groups, count)
             if hasattr(parent, "sinks"):
                 parent.sinks = frozen(parent.sinks[start : start + count].clone())
 
-    def _by_rows(self, parent: Any, name: str, gather: bool) -> Any:
+    def _by_rows(self, parent: nn.Module, name: str, gather: bool) -> Linear:
         old = getattr(parent, name)
         new = linear(LoadedMatrix.of(old), ColumnParallelLinear, group=self._group, gather=gather)
         setattr(parent, name, new)

@@ -67,7 +67,8 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         _check_fit(gate_up, down, gate)
-        self.gate, self.group = gate, None if group is None else checked_group(group)
+        self.gate = gate
+        self.group = None if group is None else checked_group(group)
         self.gate_up = RoutedLinear(gate_up, gate_up_bias)
         # If `down` is sharded by columns, only the first rank adds its bias.
         self.down = RoutedLinear(down, None if down.span[1].start else down_bias)
@@ -75,12 +76,13 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """For `x` of shape `(..., hidden)`, and `ids` and their `weights` of shape `(..., k)`."""
         if x.shape[:-1] != ids.shape[:-1] or weights.shape != ids.shape:
-            shapes = ", ".join(str(tuple(one.shape)) for one in (x, ids, weights))
+            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, ids, weights))
             raise UsageError(
                 f"x, ids and weights have shapes {shapes}; they need (..., hidden) and (..., k)"
             )
         if self.group is not None:
-            x, weights = sum_gradients(x, self.group), sum_gradients(weights, self.group)
+            x = sum_gradients(x, self.group)
+            weights = sum_gradients(weights, self.group)
         y: Tensor = self.down(self.gate_up(x, ids, self.gate), ids, factors=weights)
         # Under autocast, a sum would otherwise be float32.
         y = y.sum(-2, dtype=y.dtype)
@@ -101,7 +103,8 @@ def _experts_shape(stack: object) -> tuple[int, ...]:
 
 
 def _check_fit(gate_up: Weight | FusedWeight, down: Weight, gate: str) -> None:
-    (experts, rows, _), shape = _experts_shape(gate_up), _experts_shape(down)
+    experts, rows, _ = _experts_shape(gate_up)
+    shape = _experts_shape(down)
     if isinstance(down, FusedWeight):
         raise UsageError(f"down is one tensor, but {down.name!r} is fused")
     if (experts, fused_ops.gated_width(rows, str(gate))) != (shape[0], shape[2]):
@@ -109,13 +112,14 @@ def _check_fit(gate_up: Weight | FusedWeight, down: Weight, gate: str) -> None:
             f"{gate_up.name!r} has shape {gate_up.shape}, so {down.name!r} needs {experts} "
             f"experts of {rows // 2} columns, not shape {shape}"
         )
-    members, width = members_of(gate_up), down.span[1]
+    members = members_of(gate_up)
+    width = down.span[1]
     is_one_tensor = len(members) == 1
     spans = [range(2 * len(width))] if is_one_tensor else [width, width]
     is_cut = len(width) < down._selection.placement.part.source.cols
-    if [(m.experts, m.span[0]) for m in members] != [(down.experts, span) for span in spans] or (
-        is_one_tensor and is_cut
-    ):
+    held = [(member.experts, member.span[0]) for member in members]
+    wanted = [(down.experts, span) for span in spans]
+    if held != wanted or (is_one_tensor and is_cut):
         raise UsageError(
             f"{gate_up.name!r} and {down.name!r} do not hold the same experts and the same part "
             "of their width; only gate and up as two tensors can be cut by 'rows'"

@@ -71,21 +71,22 @@ def fused_matmul(
     residual: Tensor | None,
 ) -> Tensor:
     """Fuse what the kernel supports for this weight and batch size, and run the rest in torch."""
-    (arrays, dtype), matrices = weight._check_input(x), weight._matrices
+    arrays, dtype = weight._check_input(x)
+    matrices = weight._matrices
     if bias is not None:
         _check_floats("bias", bias, arrays, weight.shape[:1])
-    shape, taken = check(x, weight.shape[0], norm, gate, residual), set()
+    shape = check(x, weight.shape[0], norm, gate, residual)
+    taken = set()
     if x.numel() and weight.shape[0]:
         is_normed = norm is not None and norm.dtype == x.dtype
         taken = matrices.fusable(dtype, x.numel() // x.shape[-1], is_normed, gate)
     if "norm" not in taken:
-        x, norm = prologue(x, norm, epsilon), None
+        x = prologue(x, norm, epsilon)
+        norm = None
     if not taken:
         return epilogue(weight.matmul(x, bias), gate, residual)
-    own_gate, own_residual = (
-        gate if "gate" in taken else None,
-        residual if "residual" in taken else None,
-    )
+    own_gate = gate if "gate" in taken else None
+    own_residual = residual if "residual" in taken else None
     y = x.new_empty(shape if own_gate else (*shape[:-1], weight.shape[0]))
     matrices.fused_matmul(arrays, x, bias, y, Fused(norm, epsilon, own_gate, own_residual))
     return epilogue(y, None if own_gate else gate, None if "residual" in taken else residual)

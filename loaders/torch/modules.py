@@ -1,8 +1,8 @@
 """Replacements for torch's Linear and Embedding, over a weight that stays quantized."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from qpack.loaders.core.multiplier import float_name, wrong_width
 from qpack.loaders.core.weight import FusedWeight, Weight, members_of
 from . import fused_ops, ops
 from .stored import lend
+
+_ARITHMETIC = ("add", "iadd", "sub", "mul", "imul", "copy")
 
 
 class Quantized(nn.Module):
@@ -26,24 +28,26 @@ class Quantized(nn.Module):
         return self._loaded
 
     def _hold(self, weight: Weight | FusedWeight, placeholder: Tensor) -> None:
-        self._loaded, (tensors, self._storage) = weight, lend(weight)
+        self._loaded = weight
+        tensors, self._storage = lend(weight)
         self._names = tuple(f"qpack_bytes{index}" for index in range(len(tensors)))
         # Libraries ask `weight` for a device and a dtype.
         for name, tensor in [("weight", placeholder), *zip(self._names, tensors, strict=True)]:
             self.register_buffer(name, tensor, persistent=False)
 
-    def _stored(self) -> tuple[list[Any], str]:
-        return [self._buffers[name] for name in self._names], self._storage
+    def _stored(self) -> tuple[list[Tensor], str]:
+        return cast(list[Tensor], [self._buffers[name] for name in self._names]), self._storage
 
-    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
+    def __deepcopy__(self, copies: dict[int, object]) -> Self:
         copies.update({id(tensor): tensor for tensor in self._stored()[0]})
         twin = copies[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), copies))
         return twin
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._refuse_to_move(fn)
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def _refuse_to_move(self, fn: Callable[[Tensor], Tensor]) -> None:
         held = self._stored()[0][0]
@@ -62,15 +66,14 @@ class NoValues(Tensor):
         return self
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").strip("_") in (
-            "add",
-            "iadd",
-            "sub",
-            "mul",
-            "imul",
-            "copy",
-        ):
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: Iterable[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if getattr(func, "__name__", "").strip("_") in _ARITHMETIC:
             raise QpackError(
                 "a quantized weight has no values to read or change, so keep the adapter unmerged, "
                 "and use no DoRA"
@@ -111,7 +114,8 @@ class Linear(Quantized, nn.Linear):
         `gate` is "silu", "gelu" or "gelu_tanh". It is applied to the first half of the outputs,
         which then multiplies the second. Where a gradient is wanted, the steps run one by one.
         """
-        x, (weights, epsilon) = self._input(x), _norm_parts(norm)
+        x = self._input(x)
+        weights, epsilon = _norm_parts(norm)
         if type(self) is not Linear or wants_gradient(x, self.bias, weights, residual):
             fused_ops.check(x, self.out_features, weights, gate, residual)
             return fused_ops.epilogue(self(fused_ops.prologue(x, weights, epsilon)), gate, residual)
@@ -124,8 +128,7 @@ class Linear(Quantized, nn.Linear):
         """`self(x).argmax(-1)`, without writing the logits out unless there is a bias."""
         if self.bias is not None:
             return self.forward(x).argmax(-1)
-        ids: Tensor = ops.argmax(*self._stored(), self._input(x).detach())
-        return ids
+        return ops.argmax(*self._stored(), self._input(x).detach())
 
     def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest logits in float32, best first, and their indices. Has no gradient."""
@@ -141,8 +144,7 @@ class Linear(Quantized, nn.Linear):
         return f"{sizes}, bias={self.bias is not None}, {paths_of(self.qpack)}"
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = ops.matmul(*self._stored(), self._input(x), bias)
-        return y
+        return ops.matmul(*self._stored(), self._input(x), bias)
 
     def _input(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.in_features,):
@@ -153,11 +155,13 @@ class Linear(Quantized, nn.Linear):
 class Embedding(Quantized, nn.Embedding):
     """Looks up rows of the loaded matrix `weight`, as `dtype`: by default, torch's default."""
 
-    def __init__(self, weight: Weight, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, weight: Weight | FusedWeight, dtype: torch.dtype | None = None) -> None:
         # Adapter libraries look for nn.Embedding, whose own __init__ would allocate a matrix.
         nn.Module.__init__(self)
         self.padding_idx = self.max_norm = None
-        self.norm_type, self.scale_grad_by_freq, self.sparse = 2.0, False, False
+        self.norm_type = 2.0
+        self.scale_grad_by_freq = False
+        self.sparse = False
         if isinstance(weight, FusedWeight):
             raise UsageError(f"an Embedding takes one weight, but {weight.name!r} is fused")
         self.num_embeddings, self.embedding_dim = matrix_shape(weight)
@@ -166,8 +170,7 @@ class Embedding(Quantized, nn.Embedding):
 
     def forward(self, ids: Tensor) -> Tensor:
         """An id out of range raises on the CPU, and gives a row of NaN on a GPU."""
-        rows: Tensor = ops.rows(*self._stored(), ids, self.weight.dtype)
-        return rows
+        return ops.rows(*self._stored(), ids, self.weight.dtype)
 
     def extra_repr(self) -> str:
         """Shows the sizes, and the weight's quantization type and execution path."""
@@ -180,7 +183,7 @@ def autocast(x: Tensor) -> Tensor:
 
 
 def wants_gradient(*inputs: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in inputs)
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def _norm_parts(norm: nn.RMSNorm | None) -> tuple[Tensor | None, float]:

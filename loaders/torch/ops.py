@@ -1,6 +1,6 @@
 """The torch operators on a single matrix, and their gradients."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.loaders.core.arrays import dtype_name
 from . import fused_ops
-from .registration import define, keep_weight, library
+from .registration import WeightContext, define, define_gradient, keep_weight
 from .stored import StoredWeight
 
 # The backward pass dequantizes this many weights at a time: 32 MiB in float16.
@@ -29,11 +29,31 @@ def times_weight(weight: StoredWeight, y: Tensor, expert: int | None = None) -> 
     return total.to(y.dtype)
 
 
-def _rows(weight: StoredWeight, ids: Tensor, dtype: torch.dtype) -> Any:
+def _rows(weight: StoredWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
     # The lookup could copy ids from the CPU, but the fake takes the result's device from them.
-    if not (arrays := weight._matrices.arrays_for(ids)).holds(ids):
+    arrays = weight._matrices.arrays_for(ids)
+    if not arrays.holds(ids):
         raise QpackError(f"ids is on {ids.device}; it must be {arrays.description}")
-    return weight._look_up(ids, dtype)
+    values: Tensor = weight._look_up(ids, dtype)
+    return values
+
+
+def _topk(weight: StoredWeight, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, ids = weight.topk(x, k)
+    # An operator's results must have the strides that its fake gives.
+    return values.contiguous(), ids.contiguous()
+
+
+def _fake_fused_matmul(
+    shape: tuple[int, ...],
+    x: Tensor,
+    bias: Tensor | None,
+    norm: Tensor | None,
+    epsilon: float,
+    gate: str | None,
+    residual: Tensor | None,
+) -> Tensor:
+    return x.new_empty(fused_ops.check(x, shape[0], norm, gate, residual))
 
 
 def _fake_topk(_: object, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -41,7 +61,7 @@ def _fake_topk(_: object, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int64)
 
 
-matmul = define(
+matmul: Callable[..., Tensor] = define(
     "matmul",
     "Tensor x, Tensor? bias",
     "Tensor",
@@ -53,7 +73,7 @@ fused_matmul = define(
     "Tensor x, Tensor? bias, Tensor? norm, float epsilon, str? gate, Tensor? residual",
     "Tensor",
     fused_ops.fused_matmul,
-    lambda shape, x, _, norm, __, *rest: x.new_empty(fused_ops.check(x, shape[0], norm, *rest)),
+    _fake_fused_matmul,
 )
 matmul_transposed = define(
     "matmul_transposed",
@@ -69,34 +89,26 @@ rows = define(
     _rows,
     lambda shape, ids, dtype: ids.new_empty((*ids.shape, shape[1]), dtype=dtype),
 )
-argmax = define(
+argmax: Callable[..., Tensor] = define(
     "argmax",
     "Tensor x",
     "Tensor",
     StoredWeight.argmax,
     lambda _, x: x.new_empty(x.shape[:-1], dtype=torch.int64),
 )
-topk = define(
-    "topk",
-    "Tensor x, int k",
-    "(Tensor, Tensor)",
-    # An operator's results must have the strides that its fake gives.
-    lambda weight, x, k: tuple(result.contiguous() for result in weight.topk(x, k)),
-    _fake_topk,
-)
+topk = define("topk", "Tensor x, int k", "(Tensor, Tensor)", _topk, _fake_topk)
 
 
-def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _matmul_backward(ctx: WeightContext, grad: Tensor) -> tuple[object, ...]:
     wants_x, wants_bias = ctx.needs_input_grad[2:]
     x_grad = matmul_transposed(ctx.saved_tensors, ctx.storage, grad) if wants_x else None
-    return *ctx.no_grads, x_grad, grad.sum_to_size(grad.shape[-1]) if wants_bias else None
+    bias_grad = grad.sum_to_size(grad.shape[-1]) if wants_bias else None
+    return *ctx.no_grads, x_grad, bias_grad
 
 
-def _matmul_transposed_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _matmul_transposed_backward(ctx: WeightContext, grad: Tensor) -> tuple[object, ...]:
     return *ctx.no_grads, matmul(ctx.saved_tensors, ctx.storage, grad, None)
 
 
-torch.library.register_autograd(matmul, _matmul_backward, setup_context=keep_weight, lib=library)
-torch.library.register_autograd(
-    matmul_transposed, _matmul_transposed_backward, setup_context=keep_weight, lib=library
-)
+define_gradient("matmul", _matmul_backward, keep_weight)
+define_gradient("matmul_transposed", _matmul_transposed_backward, keep_weight)

@@ -1,6 +1,6 @@
 """Tensor-parallel modules. Their gradients assume that every rank computes the same loss."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -76,8 +76,10 @@ class ParallelEmbedding(Embedding):
         self, weight: Weight, dtype: torch.dtype, total: int, group: dist.ProcessGroup
     ) -> None:
         super().__init__(weight, dtype)
-        self.group, self._total = group, total
-        self._start, self._stop = weight.span[0].start, weight.span[0].stop
+        self.group = group
+        self._total = total
+        self._start = weight.span[0].start
+        self._stop = weight.span[0].stop
 
     def forward(self, ids: Tensor) -> Tensor:
         elsewhere = (ids < self._start) | (ids >= self._stop)
@@ -106,7 +108,8 @@ class Gather(nn.Module):
                 f"the ranks hold {held} rows of {weight.name!r} in all, not {total}; "
                 "each must load its own shard by 'rows'"
             )
-        self.group, self._margins = group, (rows.start, total - rows.stop)
+        self.group = group
+        self._margins = (rows.start, total - rows.stop)
 
     def forward(self, part: Tensor) -> Tensor:
         return sum_values(nn.functional.pad(part, self._margins), self.group)
@@ -124,24 +127,28 @@ def checked_group(group: object) -> dist.ProcessGroup:
 
 class _SumValues(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    def forward(ctx: object, part: Tensor, group: dist.ProcessGroup) -> Tensor:
         total = _sum(part, group)
         # Compiled by torch 2.11, a result that was last changed in place gets a gradient of zero.
         return total.view_as(part) if torch.compiler.is_compiling() else total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+class _GroupContext(Protocol):
+    group: dist.ProcessGroup
 
 
 class _SumGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+    def forward(ctx: _GroupContext, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
         return whole.view_as(whole)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _GroupContext, grad: Tensor) -> tuple[Tensor, None]:
         return _sum(grad, ctx.group), None
 
 

@@ -3,21 +3,42 @@
 It uses `Library.define`, since `torch.library.custom_op` costs several times as much per call.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from .stored import StoredWeight, shape_of
 
-library: Any = torch.library.Library("qpack", "DEF")  # type: ignore[no-untyped-call]
+library = torch.library.Library("qpack", "DEF")  # type: ignore[no-untyped-call]
+
+_Result = TypeVar("_Result")
 
 
-def define(name: str, arguments: str, results: str, real: Any, fake: Any) -> Any:
+class WeightContext(Protocol):
+    """Autograd's context of an operator on a weight, after `keep_weight`."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    storage: str
+    # The gradients of the operator's first two arguments: the weight's tensors, and its JSON.
+    no_grads: tuple[list[None], None]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+
+def define(
+    name: str,
+    arguments: str,
+    results: str,
+    real: Callable[..., _Result],
+    fake: Callable[..., _Result],
+) -> Callable[..., _Result]:
     """Register an operator on a weight, which `real` gets as a StoredWeight, `fake` as a shape."""
     schema = f"{name}(Tensor[] weight, str storage, {arguments}) -> {results}"
-    library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    library.impl(
+    library.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+    library.impl(  # type: ignore[no-untyped-call]
         name,
         lambda weight, storage, *rest: real(StoredWeight.of(weight, storage), *rest),
         "CompositeExplicitAutograd",
@@ -25,9 +46,21 @@ def define(name: str, arguments: str, results: str, real: Any, fake: Any) -> Any
     torch.library.register_fake(
         f"qpack::{name}", lambda _, storage, *rest: fake(shape_of(storage), *rest), lib=library
     )
-    return getattr(torch.ops.qpack, name).default
+    operator: Callable[..., _Result] = getattr(torch.ops.qpack, name).default
+    return operator
 
 
-def keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[0])
-    ctx.storage, ctx.no_grads = inputs[1], ([None] * len(inputs[0]), None)
+def define_gradient(
+    name: str, backward: Callable[..., object], setup_context: Callable[..., None]
+) -> None:
+    torch.library.register_autograd(
+        f"qpack::{name}", backward, setup_context=setup_context, lib=library
+    )
+
+
+def keep_weight(ctx: WeightContext, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Keep an operator's weight for the backward pass."""
+    tensors, storage = inputs[:2]
+    ctx.save_for_backward(*tensors)
+    ctx.storage = storage
+    ctx.no_grads = ([None] * len(tensors), None)

@@ -1,6 +1,6 @@
 """The MoE matmul as a torch operator, with its gradient."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from qpack.loaders.core.backend import Routing
 from . import fused_ops
 from .ops import times_weight
-from .registration import define, keep_weight, library
+from .registration import WeightContext, define, define_gradient, keep_weight
 from .stored import StoredWeight
 
 
@@ -32,8 +32,17 @@ def _routed_matmul(
     return y if factors is None else (y * factors[..., None]).to(y.dtype)
 
 
-def _fake_routed_matmul(shape: Any, x: Tensor, ids: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty((*ids.shape, fused_ops.gated_width(shape[1], rest[-2])))
+def _fake_routed_matmul(
+    shape: tuple[int, ...],
+    x: Tensor,
+    ids: Tensor,
+    first: int,
+    total: int,
+    bias: Tensor | None,
+    gate: str | None,
+    factors: Tensor | None,
+) -> Tensor:
+    return x.new_empty((*ids.shape, fused_ops.gated_width(shape[1], gate)))
 
 
 def _times_experts(weight: StoredWeight, y: Tensor, ids: Tensor) -> Tensor:
@@ -60,21 +69,28 @@ routed_matmul_transposed = define(
 )
 
 
-def _keep_routing(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+class _RoutedContext(WeightContext, Protocol):
+    first: int
+    # Whether all of a token's experts read the same input.
+    is_shared: bool
+    experts: int
+
+
+def _keep_routing(ctx: _RoutedContext, inputs: tuple[Any, ...], output: Tensor) -> None:
     weight, _, x, ids, first, _, bias, gate, factors = inputs
     assert gate is None and factors is None, "modules apply these apart, for a gradient"
     keep_weight(ctx, inputs, output)
     ctx.save_for_backward(ids, *weight)
-    ctx.first, ctx.is_shared, ctx.experts = (
-        first,
-        x.ndim == ids.ndim,
-        len(bias) if bias is not None else 0,
-    )
+    ctx.first = first
+    ctx.is_shared = x.ndim == ids.ndim
+    ctx.experts = len(bias) if bias is not None else 0
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: _RoutedContext, grad: Tensor) -> tuple[object, ...]:
     ids, *weight = ctx.saved_tensors
-    ids, x_grad, bias_grad = ids - ctx.first, None, None
+    ids = ids - ctx.first
+    x_grad = None
+    bias_grad = None
     if ctx.needs_input_grad[2]:
         x_grad = routed_matmul_transposed(weight, ctx.storage, grad, ids)
         x_grad = x_grad.sum(-2) if ctx.is_shared else x_grad
@@ -84,4 +100,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return *ctx.no_grads, x_grad, None, None, None, bias_grad, None, None
 
 
-torch.library.register_autograd(routed_matmul, _backward, setup_context=_keep_routing, lib=library)
+define_gradient("routed_matmul", _backward, _keep_routing)

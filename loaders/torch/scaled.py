@@ -5,13 +5,13 @@ float32, and the scale, the bias and any activation follow in torch.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from qpack.loaders.core.backend import Routing
-from qpack.loaders.core.weight import fuse
+from qpack.loaders.core.weight import FusedWeight, Weight, fuse, members_of
 from . import fused_ops, ops
 from .experts import Experts, RoutedLinear
 from .modules import Linear, autocast, frozen, wants_gradient
@@ -40,7 +40,7 @@ class LoadedMatrix(NamedTuple):
     There is a scale for each row, or for experts, (all ranks' experts, tensors that are fused).
     """
 
-    weight: Any
+    weight: Weight | FusedWeight
     bias: Tensor | None
     scales: Tensor | None
 
@@ -63,7 +63,8 @@ class ScaledLinear(Linear):
         return values, ids
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if wants_gradient(x := self._input(x)):
+        x = self._input(x)
+        if wants_gradient(x):
             y: Tensor = ops.matmul(*self._stored(), x.float(), None)
         else:
             y = _wide_matmul(*self._stored(), x)
@@ -79,7 +80,7 @@ class ScaledRowParallelLinear(ScaledLinear, RowParallelLinear):
     pass
 
 
-_WITH_SCALES: dict[type, Any] = {
+_WITH_SCALES: dict[type[Linear], type[ScaledLinear]] = {
     Linear: ScaledLinear,
     ColumnParallelLinear: ScaledColumnParallelLinear,
     RowParallelLinear: ScaledRowParallelLinear,
@@ -89,7 +90,8 @@ _WITH_SCALES: dict[type, Any] = {
 class ScaledRoutedLinear(RoutedLinear):
     def __init__(self, unscaled: RoutedLinear, scales: Tensor) -> None:
         super().__init__(unscaled.qpack)
-        self.scales, bias = scales, unscaled.bias
+        self.scales = scales
+        bias = unscaled.bias
         if bias is not None:
             # The experts of other ranks must give zero here.
             after = self._total - self._first - len(bias)
@@ -99,7 +101,8 @@ class ScaledRoutedLinear(RoutedLinear):
     def forward(
         self, x: Tensor, experts: Tensor, gate: str | None = None, factors: Tensor | None = None
     ) -> Tensor:
-        if wants_gradient(x := autocast(x)):
+        x = autocast(x)
+        if wants_gradient(x):
             with torch.autocast(x.device.type, enabled=False):
                 y = super().forward(x.float(), experts)
         else:
@@ -112,7 +115,7 @@ class ScaledRoutedLinear(RoutedLinear):
         return (y if factors is None else y * factors[..., None]).to(x.dtype)
 
 
-def linear(matrix: LoadedMatrix, kind: type[Linear] = Linear, **options: Any) -> Any:
+def linear(matrix: LoadedMatrix, kind: type[Linear] = Linear, **options: object) -> Linear:
     """A module of this `kind`, or of its subclass that applies the scales."""
     if matrix.scales is None:
         return kind(matrix.weight, matrix.bias, **options)
@@ -125,6 +128,7 @@ def experts_of(
     gate_up: LoadedMatrix, down: LoadedMatrix, gate: str, kind: Callable[..., Experts] = Experts
 ) -> Experts:
     """An MoE layer of this `kind`, which applies both matrices' biases and scales."""
+    assert isinstance(down.weight, Weight)
     experts = kind(
         gate_up.weight, down.weight, gate=gate, gate_up_bias=gate_up.bias, down_bias=down.bias
     )
@@ -134,15 +138,20 @@ def experts_of(
     return experts
 
 
-def joined(members: Sequence[Any]) -> Any:
+def joined(members: Sequence[Linear]) -> Linear:
     """One Linear that has the rows of these, with their biases and scales."""
 
     def concatenated(name: str, absent: float) -> Tensor | None:
-        parts = [getattr(member, name, None) for member in members]
-        if (some := next((part for part in parts if part is not None), None)) is None:
+        parts: list[Tensor | None] = [getattr(member, name, None) for member in members]
+        example = next((part for part in parts if part is not None), None)
+        if example is None:
             return None
-        fillers = (some.new_full((member.out_features,), absent) for member in members)
-        return torch.cat([b if a is None else a for a, b in zip(parts, fillers, strict=True)])
+        return torch.cat(
+            [
+                example.new_full((member.out_features,), absent) if part is None else part
+                for member, part in zip(members, parts, strict=True)
+            ]
+        )
 
-    weight = fuse(member.qpack for member in members)
+    weight = fuse(weight for member in members for weight in members_of(member.qpack))
     return linear(LoadedMatrix(weight, concatenated("bias", 0), concatenated("scales", 1)))

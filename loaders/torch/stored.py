@@ -18,13 +18,16 @@ from qpack.loaders.load import binder_for
 
 def lend(weight: Weight | FusedWeight) -> tuple[list[Tensor], str]:
     """A weight's tensors and JSON, which has no name or address so layers share compiled code."""
-    arrays, lent = weight._backend.arrays_for(torch.uint8), []
+    arrays = weight._backend.arrays_for(torch.uint8)
+    lent = []
     has_experts = len(weight.shape) == 3
     with torch.inference_mode(False):
         for member in members_of(weight):
             member._check_usable(as_matrix=not has_experts)
             lent.append(weight._backend.lend(member._selection, arrays, has_experts))
-    return [tensor for tensor, _ in lent], msgspec.json.encode([s for _, s in lent]).decode()
+    tensors = [tensor for tensor, _ in lent]
+    storages = [storage for _, storage in lent]
+    return tensors, msgspec.json.encode(storages).decode()
 
 
 @lru_cache(maxsize=256)
@@ -33,14 +36,16 @@ def storages_in(text: str) -> list[Storage]:
 
 
 def shape_of(text: str) -> tuple[int, ...]:
-    first, rows = storages_in(text)[0], sum(storage.rows for storage in storages_in(text))
+    first = storages_in(text)[0]
+    rows = sum(storage.rows for storage in storages_in(text))
     return (rows, first.cols) if first.stacked is None else (first.stacked, rows, first.cols)
 
 
 class StoredWeight(Multiplier):
     def __init__(self, tensors: Sequence[Tensor], text: str) -> None:
         super().__init__("the weight", shape_of(text))
-        self.storages, self._tensors = storages_in(text), [weakref.ref(t) for t in tensors]
+        self.storages = storages_in(text)
+        self._tensors = [weakref.ref(tensor) for tensor in tensors]
         for tensor, storage in zip(tensors, self.storages, strict=True):
             _check_open(weakref.ref(tensor))
             found = (tensor.dtype, tensor.shape, tensor.device, tensor.is_contiguous())
@@ -51,7 +56,8 @@ class StoredWeight(Multiplier):
     def of(tensors: Sequence[Tensor], text: str) -> "StoredWeight":
         """The StoredWeight for these tensors, cached on the first so kernels are picked once."""
         prepared = vars(tensors[0]).setdefault("qpack_prepared", {})
-        if (key := (text, *map(Tensor.data_ptr, tensors))) not in prepared:
+        key = (text, *map(Tensor.data_ptr, tensors))
+        if key not in prepared:
             prepared[key] = StoredWeight(tensors, text)
         weight: StoredWeight = prepared[key]
         return weight
@@ -67,7 +73,8 @@ class StoredWeight(Multiplier):
     def _bind(self) -> tuple[Binder, Placed, Arrays]:
         tensors = [_check_open(tensor) for tensor in self._tensors]
         binder = binder_for(self.storages[0].processor, tensors[0].device.index)
-        if not (arrays := binder.arrays(torch=True)).holds(tensors[0]):
+        arrays = binder.arrays(torch=True)
+        if not arrays.holds(tensors[0]):
             raise UsageError(f"the weight is on {tensors[0].device}, not where it was loaded")
         return binder, list(zip(map(arrays.address, tensors), self.storages, strict=True)), arrays
 

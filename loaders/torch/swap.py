@@ -1,6 +1,6 @@
 """Put loaded weights into an existing torch model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.core.weight import FusedWeight, Weight
 from .modules import Embedding, Linear, Quantized, check_torch_reaches, frozen
-from .overrides import Override
+from .overrides import override
 
 
 def swap_weights(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) -> None:
@@ -23,15 +23,18 @@ def swap_weights(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) 
     for name, weight in weights.items():
         _check_fit(model, name, weight)
     install(model, weights)
-    model._apply = Override(model, _apply_unless_it_moves)  # type: ignore[method-assign]
+    override(model, "_apply", _apply_unless_it_moves)
 
 
-def _apply_unless_it_moves(model: Any, fn: Any, recurse: bool = True) -> Any:
+def _apply_unless_it_moves(
+    model: nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+) -> nn.Module:
     """Check every module first, so that a refused `to` cannot leave the model half converted."""
     for module in model.modules():
         if isinstance(module, Quantized):
             module._refuse_to_move(fn)
-    return type(model)._apply(model, fn, recurse)
+    type(model)._apply(model, fn, recurse)  # type: ignore[no-untyped-call]
+    return model
 
 
 def install(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) -> None:
@@ -47,7 +50,7 @@ def install(model: nn.Module, weights: Mapping[str, Weight | FusedWeight]) -> No
             path = name.removesuffix(".weight")
             old: Any = model.get_submodule(path)
             if isinstance(old, nn.Embedding):
-                modules[path] = Embedding(weight, old.weight.dtype)  # type: ignore[arg-type]
+                modules[path] = Embedding(weight, old.weight.dtype)
             else:
                 modules[path] = Linear(weight, copies.get(f"{path}.bias", old.bias))
             modules[path].train(old.training)

@@ -12,13 +12,6 @@ struct Numbers {
   DEVICE float operator[](i64 index) const { return load_number(data, dtype, index); }
 };
 
-DEVICE float sum_in_block(float value, float (&by_warp)[LOGIT_WARPS]) {
-  value = sum_in_warp(value);
-  if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = value;
-  __syncthreads();
-  return sum_in_warp(threadIdx.x % WARP < LOGIT_WARPS ? by_warp[threadIdx.x % WARP] : 0);
-}
-
 DEVICE float rounded_to(Dtype dtype, float value) {
   if (dtype == Dtype::FLOAT32) return value;
   return dtype == Dtype::FLOAT16 ? Float16::widen(Float16::narrow(value, 0), 0)
@@ -37,21 +30,20 @@ struct RouterInput {
 
 // A thread block computes one expert's logit for one token. The first expert's also writes `normed`.
 DEVICE void write_logit(const RouterInput& input) {
-  __shared__ float squares[LOGIT_WARPS], products[LOGIT_WARPS];
   const Numbers x = input.x;
   const int cols = input.cols;
   const i64 row = i64(blockIdx.x) * cols, token = i64(blockIdx.y) * cols;
   float factor = 0, sum = 0;
   if (input.norm.data) {
     for (int col = threadIdx.x; col < cols; col += blockDim.x) factor = fmaf(x[token + col], x[token + col], factor);
-    factor = rsqrtf(sum_in_block(factor, squares) / cols + input.epsilon);
+    factor = rsqrtf(sum_in_block(factor) / cols + input.epsilon);
   }
   for (int col = threadIdx.x; col < cols; col += blockDim.x) {
     const float value = x[token + col];
     if (input.normed && blockIdx.x == 0) store_number(input.normed, x.dtype, token + col, value * factor * input.experts_norm[col]);
     sum = fmaf(input.weights[row + col], input.norm.data ? rounded_to(x.dtype, value * factor * input.norm[col]) : value, sum);
   }
-  sum = sum_in_block(sum, products);
+  sum = sum_in_block(sum);
   if (threadIdx.x == 0) input.logits[blockIdx.y * gridDim.x + blockIdx.x] = input.bias.data ? sum + input.bias[blockIdx.x] : sum;
 }
 

@@ -6,16 +6,7 @@ extern "C" __global__ void keys_to_ids(u64* keys, int count) {
   if (index < count) keys[index] = index_of_key(keys[index]);
 }
 
-DEVICE u64 best_in_block(u64 key) {
-  __shared__ u64 best_by_warp[WARP];
-  const int lane = threadIdx.x % WARP;
-  key = best_in_warp(key);
-  if (lane == 0) best_by_warp[threadIdx.x / WARP] = key;
-  __syncthreads();
-  key = best_in_warp(lane < blockDim.x / WARP ? best_by_warp[lane] : 0);
-  __syncthreads();
-  return key;
-}
+DEVICE u64 best_in_block(u64 key) { return reduce_in_block<u64, best_in_warp>(key); }
 
 // One thread block per token. Each thread keeps the maximum of its own stripe of the logits. When
 // that one is selected, the whole block searches the stripe for the next largest.

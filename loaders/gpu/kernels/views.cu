@@ -24,18 +24,6 @@ struct View {
   }
 };
 
-// Every thread of the block must call it, and gets the same sum.
-DEVICE float sum_in_block(float value) {
-  __shared__ float by_warp[WARP];
-  const int lane = threadIdx.x % WARP;
-  value = sum_in_warp(value);
-  if (lane == 0) by_warp[threadIdx.x / WARP] = value;
-  __syncthreads();
-  value = sum_in_warp(lane < blockDim.x / WARP ? by_warp[lane] : 0);
-  __syncthreads();
-  return value;
-}
-
 // Mirrors NORM. It is an RMSNorm, a LayerNorm if it has a bias, and nothing without weights.
 struct Norm {
   const float *weights, *bias;

@@ -1,12 +1,14 @@
 """The kernels' structs and enums, mirrored in NumPy. CuPy does not check that they match."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.runtime.device import Array2D
+
+StructArgument: TypeAlias = NDArray[np.void]
 
 MAX_SEGMENTS = 4
 MAX_PLANES = 4
@@ -100,12 +102,12 @@ MOVE = np.dtype(
 )
 
 
-def struct(dtype: np.dtype[Any], /, **fields: Any) -> NDArray[Any]:
+def struct(dtype: np.dtype[np.void], /, **fields: object) -> StructArgument:
     """Build a struct argument from keywords. Every field must be given."""
     return by_value(dtype, tuple(fields[name] for name in dtype.names or ()))
 
 
-def by_value(dtype: np.dtype[Any], fields: tuple[Any, ...]) -> NDArray[Any]:
+def by_value(dtype: np.dtype[np.void], fields: tuple[object, ...]) -> StructArgument:
     """Build a struct argument as a one-element array, which CuPy passes by value.
 
     It is viewed as opaque bytes, since CuPy would otherwise process its fields at every launch.
@@ -127,5 +129,5 @@ def number_fields(array: Array2D | None) -> tuple[int, int]:
     return (array.address, DTYPE_CODES[array.dtype]) if array else (0, 0)
 
 
-def row_ids(ids: Array2D | None) -> NDArray[Any]:
+def row_ids(ids: Array2D | None) -> StructArgument:
     return by_value(ROW_IDS, id_fields(ids))

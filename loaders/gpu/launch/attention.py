@@ -1,9 +1,5 @@
 """Launch attention over the paged KV cache: split among thread blocks, or in tiles."""
 
-from typing import Any
-
-from numpy.typing import NDArray
-
 from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.catalog import SplitAttentionKernel, TiledAttentionKernel
@@ -12,7 +8,7 @@ from qpack.loaders.gpu.runtime.memory import GpuMemory
 from qpack.loaders.operators.attention import Attend
 from qpack.loaders.operators.batch import HEAD_MULTIPLE, KvLayer
 from . import operator_structs as structs
-from .arguments import struct
+from .arguments import StructArgument, struct
 from .operators import Launch
 
 # More queries would not leave their sums in registers.
@@ -67,7 +63,7 @@ def tiled_launch(memory: GpuMemory, attend: Attend, kernel: TiledAttentionKernel
     return Launch(kernel, grid, kernel.threads, _task(memory, attend, 1, 0), kernel.shared_bytes)
 
 
-def _task(memory: GpuMemory, attend: Attend, splits: int, partial: int) -> NDArray[Any]:
+def _task(memory: GpuMemory, attend: Attend, splits: int, partial: int) -> StructArgument:
     return struct(
         structs.ATTEND,
         batch=structs.batch_fields(memory, attend.batch),

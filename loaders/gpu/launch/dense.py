@@ -1,7 +1,6 @@
 """Launch the kernels that read unquantized arrays."""
 
 import numpy as np
-from msgspec.structs import replace
 
 from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.gpu.catalog import COPY_BYTES, COPY_ROWS, MIXED_MATMUL, WARP, Kernel
@@ -10,7 +9,8 @@ from .arguments import dtype_code, row_ids
 
 _COPY_THREADS = 256
 _ITEMS_FOR_EACH_THREAD = 8
-_WORD_BYTES, _WORDS_FOR_EACH_THREAD = 16, 4
+_WORD_BYTES = 16
+_WORDS_FOR_EACH_THREAD = 4
 _MIXED_WARPS = 4
 _MAX_THREADS = 1024
 
@@ -77,5 +77,10 @@ def top_k(
 
 def _operands(first: Array2D, *others: Array2D | None) -> list[np.generic]:
     """An address and a dtype code for each array. None gets the address 0."""
-    tables = [first, *(table or replace(first, address=0) for table in others)]
-    return [part for t in tables for part in (np.uint64(t.address), dtype_code(t.dtype))]
+    arguments: list[np.generic] = []
+    for array in (first, *others):
+        if array is None:
+            arguments += [np.uint64(0), dtype_code(first.dtype)]
+        else:
+            arguments += [np.uint64(array.address), dtype_code(array.dtype)]
+    return arguments

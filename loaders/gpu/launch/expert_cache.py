@@ -12,9 +12,11 @@ from qpack.loaders.gpu.runtime.device import Stream
 from .arguments import MAX_SEGMENTS, VISIT, struct
 from .routes import Routes
 
-_COPY_BYTES, _MOST_THREADS = 32, 1024
+_COPY_BYTES = 32
+_MOST_THREADS = 1024
 # About 4,096 threads keep the bus full.
-_FETCH_GRID, _FETCH_BLOCK = (16, 1, 1), (256, 1, 1)
+_FETCH_GRID = (16, 1, 1)
+_FETCH_BLOCK = (256, 1, 1)
 
 
 class CachedTensor(NamedTuple):
@@ -45,11 +47,13 @@ class Visit:
     def around(self, stream: Stream, scratch: int, multiply: Callable[[Routes], None]) -> None:
         """Call `multiply` with routes that lead to the experts' copies on the GPU."""
         moves = scratch + self._places * _COPY_BYTES
-        routes, counts = replace(self.routes, moves=moves), moves + self._places * 8
+        routes = replace(self.routes, moves=moves)
+        counts = moves + self._places * 8
+        unused = [CachedTensor()] * (MAX_SEGMENTS - len(self.tensors))
         visit = struct(
             VISIT,
             routes=routes.as_struct().tobytes(),
-            tensors=[*map(tuple, [*self.tensors, *[CachedTensor()] * MAX_SEGMENTS][:MAX_SEGMENTS])],
+            tensors=[tuple(tensor) for tensor in [*self.tensors, *unused]],
             state=self.state,
             copies=scratch,
             counts=counts,
@@ -60,18 +64,18 @@ class Visit:
             is_prefill=self.is_prefill,
         )
         work = max(routes.pairs, *(tensor.slot_count for tensor in self.tensors))
-        one, listed, is_fetched = (1, 1, 1), (np.uint64(scratch), np.uint64(counts)), False
+        threads = min(round_up(work, WARP), _MOST_THREADS)
+        copy_list = (np.uint64(scratch), np.uint64(counts))
+        is_fetched = False
         try:
-            stream.launch(
-                PLAN_EXPERTS, one, (min(round_up(work, WARP), _MOST_THREADS), 1, 1), visit
-            )
-            stream.launch(FETCH_EXPERTS, _FETCH_GRID, _FETCH_BLOCK, *listed)
+            stream.launch(PLAN_EXPERTS, (1, 1, 1), (threads, 1, 1), visit)
+            stream.launch(FETCH_EXPERTS, _FETCH_GRID, _FETCH_BLOCK, *copy_list)
             is_fetched = True
             multiply(routes)
         finally:
             if self.state:
-                arguments = (np.uint64(self.state), *listed, np.int32(is_fetched))
-                stream.launch(RELEASE_EXPERTS, one, one, *arguments)
+                arguments = (np.uint64(self.state), *copy_list, np.int32(is_fetched))
+                stream.launch(RELEASE_EXPERTS, (1, 1, 1), (1, 1, 1), *arguments)
 
     @property
     def _places(self) -> int:

@@ -93,3 +93,7 @@ class Matrix:
         """The fields of the MATRIX struct, in order."""
         place = (self.tiles, self.side_plane, self.expert_bytes, self.expert_rows, self.side_stride)
         return (*place, self.rows, first_output, first_thread_block, kind, self.tensor)
+
+
+def as_matrix(weights: Matrix | Array2D) -> Matrix:
+    return weights if isinstance(weights, Matrix) else Matrix.of_numbers(weights)

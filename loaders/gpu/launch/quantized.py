@@ -19,19 +19,20 @@ _NEVER = int(np.iinfo(np.int32).max)
 # PRODUCT as opaque bytes, as `by_value` would pass it.
 _OPAQUE_PRODUCT = np.dtype((np.void, PRODUCT.itemsize))
 # Packs the fields of PRODUCT between its segments and its routes, several times faster than NumPy.
-_CALL_FIELDS = struct.Struct("6Q7if")
+_OPERAND_FIELDS = struct.Struct("6Q7if")
 _NO_ROUTES = bytes(ROUTES.itemsize)
 
 
 class ProductLaunch:
-    """A matmul launch, with everything that does not depend on the activations precomputed."""
+    """A launch of a kernel that takes a `Product`. All but the activations is precomputed."""
 
     tokens: int
     _kernel: Kernel
     _segments: bytes
     _thread_blocks: int
     _block: Shape
-    _shared = _gate = 0
+    _shared = 0
+    _gate = 0
     _slices = 1
 
     def multiply(
@@ -52,13 +53,17 @@ class ProductLaunch:
 
         Only a SlicedLaunch needs `scratch`. For an MoE matmul, `runs` is the grid's y and z.
         """
-        fields = _CALL_FIELDS.pack(
+        fields = _OPERAND_FIELDS.pack(
             x.address, y.address, bias.address if bias else 0, keys, residual, norm,
             y.rows, x.cols, y.stride, DTYPE_CODES[x.dtype], DTYPE_CODES[y.dtype],
             DTYPE_CODES[bias.dtype] if bias else 0, self._gate, epsilon,
         )  # fmt: skip
         product = np.frombuffer(self._segments + fields + routes, _OPAQUE_PRODUCT)
-        grid = (self._thread_blocks, *(runs or ((y.rows - 1) // self.tokens + 1, self._slices)))
+        if runs:
+            grid = (self._thread_blocks, *runs)
+        else:
+            passes = (y.rows - 1) // self.tokens + 1
+            grid = (self._thread_blocks, passes, self._slices)
         stream.device.launch(
             stream.handle, self._kernel, grid, self._block, (product,), self._shared
         )
@@ -66,17 +71,20 @@ class ProductLaunch:
 
 class MatmulLaunch(ProductLaunch):
     def __init__(self, problem: Problem, shape: LaunchShape) -> None:
-        self.problem, self.shape, self._kernel = problem, shape, problem.kernel(shape.pipeline)
-        self.tokens, self._gate = problem.tokens, GATE_CODES[problem.gate]
+        self.problem = problem
+        self.shape = shape
+        self._kernel = problem.kernel(shape.pipeline)
+        self.tokens = problem.tokens
+        self._gate = GATE_CODES[problem.gate]
         self._slices = shape.slices
-        self._block, self._shared = (
-            (WARP, shape.split, shape.row_warps),
-            problem.shared_bytes(shape),
-        )
-        segments, self._thread_blocks = np.zeros(MAX_SEGMENTS, MATRIX), 0
+        self._block = (WARP, shape.split, shape.row_warps)
+        self._shared = problem.shared_bytes(shape)
+        segments = np.zeros(MAX_SEGMENTS, MATRIX)
+        self._thread_blocks = 0
         segments["first_thread_block"] = _NEVER
         for i, count in enumerate(problem.thread_blocks(shape)):
-            matrix, first = problem.matrices[i], self._thread_blocks if count else _NEVER
+            matrix = problem.matrices[i]
+            first = self._thread_blocks if count else _NEVER
             kind = problem.layouts.index(matrix.layout)
             segments[i] = matrix.fields(problem.first_outputs[i], first, kind)
             self._thread_blocks += count
@@ -96,7 +104,8 @@ class SlicedLaunch(MatmulLaunch):
         self._first = problem.first_outputs[0]
         firsts = [first - self._first for first in problem.first_outputs]
         super().__init__(replace(problem, first_outputs=firsts, gate=None), shape)
-        self.problem, self._rows = problem, sum(matrix.rows for matrix in problem.matrices)
+        self.problem = problem
+        self._rows = sum(matrix.rows for matrix in problem.matrices)
 
     def multiply(
         self,
@@ -113,14 +122,15 @@ class SlicedLaunch(MatmulLaunch):
         runs: tuple[int, int] | None = None,
     ) -> None:
         assert scratch and not keys
-        size, gate = x.rows * self._rows, self.problem.gate
+        size = x.rows * self._rows
+        gate = self.problem.gate
         first = Array2D.dense(scratch(4 * size * self._slices), "float32", x.rows, self._rows)
         super().multiply(stream, x, None, first)
         own = y.some_cols(self._first, self._rows // 2 if gate else self._rows)
-        bias, residual = (
-            bias and bias.some_cols(self._first, self._rows),
-            residual and residual + own.address - y.address,
-        )
+        if bias:
+            bias = bias.some_cols(self._first, self._rows)
+        if residual:
+            residual += own.address - y.address
         add_parts(stream, first, self._slices, size, own, bias, gate, residual)
 
 
@@ -131,7 +141,8 @@ def launch_for(problem: Problem, shape: LaunchShape) -> MatmulLaunch:
 class RoutedFp32Launch(ProductLaunch):
     """A launch of the fallback MoE matmul in routed_fp32.cu."""
 
-    tokens, _block = RUN_PAIRS, (WARP, 1, 8)
+    tokens = RUN_PAIRS
+    _block = (WARP, 1, 8)
 
     def __init__(self, matrix: Matrix, first_output: int) -> None:
         self._kernel = routed_fp32_kernel(matrix.layout.name)
@@ -147,5 +158,6 @@ def argmax(stream: Stream, launches: Sequence[MatmulLaunch], x: Array2D, ids: Ar
 
 
 def keys_to_ids(stream: Stream, keys: Array2D) -> None:
-    grid, block = (ceil_div(keys.rows, WARP), 1, 1), (WARP, 1, 1)
+    grid = (ceil_div(keys.rows, WARP), 1, 1)
+    block = (WARP, 1, 1)
     stream.launch(KEYS_TO_IDS, grid, block, np.uint64(keys.address), np.int32(keys.rows))

@@ -81,7 +81,8 @@ class Repacker:
         key = (tiling.raw, tiling.tiled, to_tiles)
         if key not in self._tables:
             moves = derive_moves(*key)
-            index, mask = moves.index.astype(np.uint32), moves.mask.astype(np.uint32)
+            index = moves.index.astype(np.uint32)
+            mask = moves.mask.astype(np.uint32)
             table = index | mask << 16 | (moves.shift + 8).astype(np.uint32) << 24
             allocation = self._device.allocate(table.nbytes, "a table of byte moves")
             # Upload on a separate stream and wait: any stream may read the table afterwards, and

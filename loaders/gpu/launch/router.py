@@ -1,15 +1,13 @@
 """Launch an MoE router's kernels. router.cu explains the arguments."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qpack.loaders.core.backend import RoutingRule
 from qpack.loaders.gpu.catalog import CHOOSE_EXPERTS, ROUTE_TOKENS, ROUTER_LOGITS, WARP
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
-from .arguments import CHOICE, ROUTER_INPUT, number_fields, struct
+from .arguments import CHOICE, ROUTER_INPUT, StructArgument, number_fields, struct
 
 _LOGIT_BLOCK = (8 * WARP, 1, 1)
 
@@ -25,7 +23,7 @@ class RouterInput:
     experts_norm: Array2D | None = None
     normed: Array2D | None = None
 
-    def as_struct(self) -> NDArray[Any]:
+    def as_struct(self) -> StructArgument:
         return struct(
             ROUTER_INPUT,
             weights=number_fields(self.weights),
@@ -50,7 +48,7 @@ class Choice:
     expert_scales: Array2D | None = None
     scores: Array2D | None = None
 
-    def as_struct(self) -> NDArray[Any]:
+    def as_struct(self) -> StructArgument:
         return struct(
             CHOICE,
             logits=number_fields(self.logits),

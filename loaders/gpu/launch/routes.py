@@ -3,15 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.gpu.catalog import SORT_PAIRS, WARP
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
-from .arguments import DTYPE_CODES, GATE_CODES, ROUTES, id_fields, struct
+from .arguments import DTYPE_CODES, GATE_CODES, ROUTES, StructArgument, id_fields, struct
 from .quantized import MAX_GRID_Y, ProductLaunch
 
 _MOST_THREADS = 1024
@@ -67,7 +65,7 @@ class Routes:
 
     def as_struct(
         self, pairs_in_input: int = 1, bias_stride: int = 0, gate_of_y: str | None = None
-    ) -> NDArray[Any]:
+    ) -> StructArgument:
         wanted = self.wanted or range(len(self.held))
         return struct(
             ROUTES,

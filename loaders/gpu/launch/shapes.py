@@ -14,10 +14,15 @@ from qpack.loaders.gpu.runtime.device import Device
 from .matrix import Matrix
 
 # These must match rings.cu, activations.cu and pass_routed.cu.
-_RING_STAGES, _SMALL_STEP_BYTES = 3, 2048
-_TOKEN_STAGES, _TOKEN_PADDING, _SQUARES_BYTES, _RUN_BYTES = 2, 64, 512, 272
+_RING_STAGES = 3
+_SMALL_STEP_BYTES = 2048
+_TOKEN_STAGES = 2
+_TOKEN_PADDING = 64
+_SQUARES_BYTES = 512
+_RUN_BYTES = 272
 _GROUP_SUMS_BYTES = 512
-_MOST_SLICES, _LEAST_SLICE_COLS = 8, 2 * STEP_COLS
+_MOST_SLICES = 8
+_LEAST_SLICE_COLS = 2 * STEP_COLS
 # CUDA keeps this much of a multiprocessor's shared memory for each thread block.
 _RESERVED_BYTES = 1024
 
@@ -50,14 +55,16 @@ def step_bytes(layout: Layout) -> int:
 
 
 def ring_stages(layout: Layout, pipeline: str) -> int:
-    return _RING_STAGES + (step_bytes(layout) < _SMALL_STEP_BYTES and pipeline not in STAGED)
+    if step_bytes(layout) < _SMALL_STEP_BYTES and pipeline not in STAGED:
+        return _RING_STAGES + 1
+    return _RING_STAGES
 
 
 @dataclass(frozen=True)
 class Problem:
     """What one launch computes: matrices of one layout family that share an input.
 
-    `tokens` is how many a thread block takes. If `normed` is not 0, the kernel first applies
+    `tokens` is how many a thread block takes. If `normed_tokens` is not 0, the kernel first applies
     RMSNorm to that many tokens. With a `gate`, the two matrices are the gate and up projections.
     For an MoE matmul, `runs` is the expected number of runs (groups of one expert's tokens).
     Only if it `may_slice` do its shapes split the columns among thread blocks.
@@ -68,7 +75,7 @@ class Problem:
     engine: Engine
     dtype: str
     tokens: int
-    normed: int = 0
+    normed_tokens: int = 0
     gate: str | None = None
     runs: int = 0
     may_slice: bool = False
@@ -80,7 +87,7 @@ class Problem:
 
     def kernel(self, pipeline: str = REGISTERS) -> MatmulKernel:
         names = tuple(layout.name for layout in self.layouts)
-        variant = (pipeline, self.normed > 0, self.runs > 0)
+        variant = (pipeline, self.normed_tokens > 0, self.runs > 0)
         return matmul_kernel(names, self.engine, self.dtype, self.tokens, *variant)
 
     @cached_property
@@ -97,24 +104,33 @@ class Problem:
     def all_thread_blocks(self, shape: LaunchShape) -> int:
         """For one pass. The slices' partial results are not gated."""
         if shape.slices > 1:
-            return shape.slices * sum(ceil_div(m.tile_rows, shape.row_warps) for m in self.matrices)
+            return shape.slices * sum(
+                ceil_div(matrix.tile_rows, shape.row_warps) for matrix in self.matrices
+            )
         return sum(self.thread_blocks(shape)) * max(self.runs, 1)
 
     def shared_bytes(self, shape: LaunchShape) -> int:
         warps = shape.split * shape.row_warps
-        ring = max(ring_stages(one, shape.pipeline) * step_bytes(one) for one in self.layouts)
+        ring = max(
+            ring_stages(layout, shape.pipeline) * step_bytes(layout) for layout in self.layouts
+        )
         nbytes = 0 if shape.pipeline == REGISTERS else warps * ring
-        if self.normed:
-            nbytes += _SQUARES_BYTES + self.normed * (2 * self.matrices[0].cols | _TOKEN_PADDING)
+        if self.normed_tokens:
+            nbytes += _SQUARES_BYTES + self.normed_tokens * (
+                2 * self.matrices[0].cols | _TOKEN_PADDING
+            )
         elif shape.pipeline in STAGED:
             nbytes += shape.split * _TOKEN_STAGES * self.tokens * (2 * STEP_COLS | _TOKEN_PADDING)
-            nbytes += shape.split * _GROUP_SUMS_BYTES * (self.tokens == EXACT_TOKENS)
+            if self.tokens == EXACT_TOKENS:
+                nbytes += shape.split * _GROUP_SUMS_BYTES
         sums = self.tokens * (self.matrices[0].tile_height + 4)
         return max(nbytes, 4 * warps * (sums + WARP - (sums + WARP // 2) % WARP))
 
     def candidates(self, pipelines: Sequence[str], device: Device) -> list[LaunchShape]:
         """The shapes that fit in shared memory, and whose thread blocks can fill an SM exactly."""
-        most_slices = min(self.matrices[0].cols // _LEAST_SLICE_COLS, _MOST_SLICES) * self.may_slice
+        most_slices = 1
+        if self.may_slice:
+            most_slices = min(self.matrices[0].cols // _LEAST_SLICE_COLS, _MOST_SLICES)
         shapes = [
             LaunchShape(split, row_warps, pipeline, slices)
             for pipeline in pipelines
@@ -130,7 +146,8 @@ class Problem:
 
     def _all_shared_bytes(self, shape: LaunchShape) -> int:
         """With the static part, which an MoE matmul has."""
-        return self.shared_bytes(shape) + _RUN_BYTES * (self.runs > 0)
+        static_bytes = _RUN_BYTES if self.runs else 0
+        return self.shared_bytes(shape) + static_bytes
 
     def resident_warps(self, shape: LaunchShape, device: Device) -> int:
         """A lower bound on the warps that are resident on one SM."""
@@ -140,11 +157,14 @@ class Problem:
 
     def cost(self, shape: LaunchShape, device: Device) -> tuple[float, int, int]:
         """A sort key: the estimated time of the busiest SM, in steps. Ties go to fewer splits."""
-        size, full = shape.split * shape.row_warps, self._warps(shape.pipeline)
+        size = shape.split * shape.row_warps
+        full = self._warps(shape.pipeline)
         warps = ceil_div(self.all_thread_blocks(shape), device.multiprocessors) * size
-        steps: float = ceil_div(self._steps(shape.pipeline), splits := shape.split * shape.slices)
-        steps += _STEPS_TO_START_AND_END + _STEPS_TO_ADD_SLICES * (shape.slices > 1)
-        steps += _STEPS_TO_NORM_A_STEP * self.normed * self._steps(shape.pipeline) / size
+        splits = shape.split * shape.slices
+        steps: float = ceil_div(self._steps(shape.pipeline), splits) + _STEPS_TO_START_AND_END
+        if shape.slices > 1:
+            steps += _STEPS_TO_ADD_SLICES
+        steps += _STEPS_TO_NORM_A_STEP * self.normed_tokens * self._steps(shape.pipeline) / size
         # Too few warps cannot hide memory's latency, so they finish no sooner than a full set.
         time = steps * full * max(warps / self.resident_warps(shape, device), 1)
         if self.tokens >= EXACT_TOKENS:

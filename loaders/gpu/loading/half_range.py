@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,12 @@ from qpack.format_spec.layouts.types import record_of
 _LARGE_SCALE = 0x48
 _SQUARES = (np.arange(_LARGE_SCALE, dtype=np.uint16) << 8).view(np.float16).astype(float) ** 2
 # As the top 16 bits of a float32: 65,280 (just under float16's maximum), and the sign bit.
-_LARGE_NUMBER, _SIGN = 0x477F, 0x8000
+_LARGE_NUMBER = 0x477F
+_SIGN = 0x8000
 _SMALLEST_NORMAL = 2.0**-14
 _SAMPLE_STEP = 64
+
+_Item = TypeVar("_Item", bound=np.generic)
 
 
 class HalfRange:
@@ -50,7 +53,8 @@ class HalfRange:
             self._too_large.add(tensor.name)
         elif tops.size and (least := record_of(tensor.type.name).least_scale):
             expert_bytes = (tiling or tensor).nbytes // tensor.experts
-            first, each = (n * tops.size // data.size for n in (start, expert_bytes))
+            first = start * tops.size // data.size
+            each = expert_bytes * tops.size // data.size
             for expert, own in _by_expert(tops, first, each):
                 counts = np.bincount(own, minlength=_LARGE_SCALE)
                 self._add(tensor, expert, float(counts @ _SQUARES) / least**2 - own.size)
@@ -73,7 +77,9 @@ class HalfRange:
             self._surplus[tensor.name, expert] += surplus
 
 
-def _by_expert(items: NDArray[Any], start: int, each: int) -> Iterator[tuple[int, NDArray[Any]]]:
+def _by_expert(
+    items: NDArray[_Item], start: int, each: int
+) -> Iterator[tuple[int, NDArray[_Item]]]:
     for expert in range(start // each, (start + items.size - 1) // each + 1):
         yield expert, items[max(expert * each - start, 0) : (expert + 1) * each - start]
 

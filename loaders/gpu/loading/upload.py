@@ -66,7 +66,8 @@ class RingSize:
         chunks = [placement.part.source.chunks for placement in placements]
         # A shard is repacked in whole rows, so a buffer must fit a row even if chunks are smaller.
         rows = [placement.tensor.row_bytes for placement in placements if placement.tiling]
-        largest = max([0, *rows, *(min(c.chunk_bytes, c.nbytes) for c in chunks)])
+        chunk_sizes = [min(chunking.chunk_bytes, chunking.nbytes) for chunking in chunks]
+        largest = max([*rows, *chunk_sizes], default=0)
         nbytes = max(round_up(largest, ALIGNMENT), ALIGNMENT)
         slots = min(cores, _MAX_READERS) + _SLOTS_IN_FLIGHT
         return RingSize(min(slots, STAGING_BYTES // (_BUFFERS_IN_SLOT * nbytes)), nbytes)
@@ -80,13 +81,17 @@ class Uploader:
     """Uploads each tensor to its address in `memory`."""
 
     def __init__(self, store: Store, device: Device, memory: WeightMemory) -> None:
-        self._store, self._device, self._memory = store, device, memory
-        self._repacker, self._range = memory.repacker, HalfRange()
+        self._store = store
+        self._device = device
+        self._memory = memory
+        self._repacker = memory.repacker
+        self._range = HalfRange()
         self._last_packing: Stream | None = None
 
     def upload(self, placements: Sequence[Placement], progress: Progress | None) -> frozenset[str]:
         """Upload the tensors, and return the names of those that do not fit float16."""
-        size, taken = RingSize.of(placements, os.cpu_count() or 1), self._memory.gpu_bytes
+        size = RingSize.of(placements, os.cpu_count() or 1)
+        taken = self._memory.gpu_bytes
         with ExitStack() as cleanup:
             try:
                 staging = self._device.allocate(
@@ -135,8 +140,9 @@ class Uploader:
     def _read_chunk(self, placement: Placement, index: int, slot: _Slot) -> _Transfer:
         tensor = placement.part.source
         data = self._store.read_chunk(tensor, index, slot.pinned)
-        span, tiling = tensor.chunks.span(index), self._store.stored_tiling(tensor)
-        self._look(placement, span.start, data, tiling)
+        span = tensor.chunks.span(index)
+        tiling = self._store.stored_tiling(tensor)
+        self._check_range(placement, span.start, data, tiling)
         return _Transfer(
             placement, slot, data, tiling.tile_rows_in(span) if tiling else span, tiling
         )
@@ -146,18 +152,21 @@ class Uploader:
         if placement.is_expanded:
             assert placement.dtype is not None
             width = placement.tensor.cols * ITEM_BYTES[placement.dtype]
-            blocks, data = data, np.empty((len(rows), width), np.uint8)
+            blocks = data
+            data = np.empty((len(rows), width), np.uint8)
             for first, values in decode_rows(placement.tensor.type, blocks):
                 start = (rows.start + first) * placement.tensor.cols
                 self._range.look_at_numbers(placement.tensor, start, values.view(np.uint8), 4)
                 with np.errstate(over="ignore"):
                     data.view(placement.dtype)[first : first + len(values)] = values
         else:
-            self._look(placement, rows.start * data.shape[1], data, None)
+            self._check_range(placement, rows.start * data.shape[1], data, None)
         span = range(rows.start * data.shape[1], rows.stop * data.shape[1])
         return _Transfer(placement, slot, data.reshape(-1), span)
 
-    def _look(self, placement: Placement, start: int, data: Bytes, tiling: Tiling | None) -> None:
+    def _check_range(
+        self, placement: Placement, start: int, data: Bytes, tiling: Tiling | None
+    ) -> None:
         if placement.layout:
             self._range.look_at_blocks(placement.tensor, start, data, tiling)
         elif placement.dtype in ("float32", "bfloat16"):
@@ -165,10 +174,13 @@ class Uploader:
             self._range.look_at_numbers(placement.tensor, start // size, data, size)
 
     def _send(self, piece: _Transfer) -> None:
-        placement, slot, stored = piece.placement, piece.slot, piece.tiling
+        placement = piece.placement
+        slot = piece.slot
+        stored = piece.tiling
         if placement.nbytes == 0:
             return  # It is unsupported, and was read only to verify its checksum.
-        address, wanted = self._memory.addresses[placement.tensor.name], placement.tiling
+        address = self._memory.addresses[placement.tensor.name]
+        wanted = placement.tiling
         upload = partial(self._device.upload, slot.stream.handle, data=piece.data)
         if stored is None and wanted is None:
             self._copy(piece, piece.span.start)

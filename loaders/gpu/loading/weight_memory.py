@@ -23,12 +23,14 @@ class WeightMemory:
     def __init__(
         self, gpu: Device, placements: Sequence[Placement], limit: int | None, purpose: str
     ) -> None:
-        self._gpu, self.repacker = gpu, Repacker(gpu)
+        self._gpu = gpu
+        self.repacker = Repacker(gpu)
         self.addresses: dict[str, int] = {}
         self.on_host: dict[str, Bytes] = {}
         self._spans: list[range] = []
         self.cache: ExpertCache | None = None
-        plan, resident = CachePlan.of(placements, limit), bytes_at(Home.GPU, placements)
+        plan = CachePlan.of(placements, limit)
+        resident = bytes_at(Home.GPU, placements)
         self.gpu_bytes = resident + plan.nbytes
         with ExitStack() as held:
             held.callback(self.repacker.release)
@@ -40,10 +42,10 @@ class WeightMemory:
             except DeviceError as error:
                 raise with_offloading_advice(error, gpu) from None
             held.callback(memory.release)
-            self._lay_out(
-                [one for one in placements if one.home is not Home.PINNED], memory.address
-            )
-            if pinned := [one for one in placements if one.home is Home.PINNED]:
+            on_gpu = [placement for placement in placements if placement.home is not Home.PINNED]
+            pinned = [placement for placement in placements if placement.home is Home.PINNED]
+            self._lay_out(on_gpu, memory.address)
+            if pinned:
                 self._pin(pinned, purpose, held)
             with gpu.new_stream() as stream:
                 gpu.zero(stream, memory.address, resident + plan.table_bytes)
@@ -76,8 +78,9 @@ class WeightMemory:
     def _lay_out(self, placements: Sequence[Placement], address: int) -> None:
         nbytes = sum(placement.aligned_bytes for placement in placements)
         self._spans.append(range(address, address + nbytes))
-        for one in placements:
-            self.addresses[one.tensor.name], address = address, address + one.aligned_bytes
+        for placement in placements:
+            self.addresses[placement.tensor.name] = address
+            address += placement.aligned_bytes
 
 
 def _group_into_pieces(placements: Sequence[Placement]) -> list[list[Placement]]:

@@ -32,7 +32,8 @@ class Tuning:
     def __init__(self, device: Device) -> None:
         self.device = device
         card = digest(f"{device.name} {device.multiprocessors}".encode())[:16]
-        self.path, self._results = cache_folder() / f"tuning-{card}.json", _Results()
+        self.path = cache_folder() / f"tuning-{card}.json"
+        self._results = _Results()
         try:
             self._results = msgspec.json.decode(self.path.read_bytes(), type=_Results)
         except (FileNotFoundError, NotADirectoryError):
@@ -57,14 +58,14 @@ class Tuning:
             ]
             if problem.tokens >= EXACT_TOKENS:
                 least = BUSY_SHARE * self.device.multiprocessors
-                shapes = [
-                    one for one in shapes if problem.all_thread_blocks(one) >= least
-                ] or shapes
+                busy = [shape for shape in shapes if problem.all_thread_blocks(shape) >= least]
+                shapes = busy or shapes
             if shapes:
                 yield min(shapes, key=lambda shape: problem.cost(shape, self.device))
 
     def crossover(self, problem: Problem) -> int | None:
-        known, engine = self._results.crossovers, problem.engine
+        known = self._results.crossovers
+        engine = problem.engine
         stored = known.get(_crossover_key(problem)) if known else None
         return stored and min(max(stored, engine.passes[-1]), engine.largest_batch)
 
@@ -87,4 +88,4 @@ def _key(problem: Problem) -> str:
 
 def _crossover_key(problem: Problem) -> str:
     """A key that is shared by all the kernels that could multiply these matrices."""
-    return _key(replace(problem, tokens=problem.engine.passes[-1], normed=0, gate=None))
+    return _key(replace(problem, tokens=problem.engine.passes[-1], normed_tokens=0, gate=None))

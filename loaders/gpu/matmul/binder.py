@@ -12,7 +12,9 @@ class GpuBinder(Binder):
     """The GPU's Binder. `arch` is what the load planned for, which may be older than the GPU."""
 
     def __init__(self, gpu: Device, arch: int) -> None:
-        self._gpu, self._arch, self._tuning = gpu, arch, Tuning(gpu)
+        self._gpu = gpu
+        self._arch = arch
+        self._tuning = Tuning(gpu)
 
     def arrays(self, torch: bool) -> Arrays:
         return self._gpu.arrays(torch)

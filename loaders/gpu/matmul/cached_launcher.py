@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 from qpack.format_spec.base.sizes import pieces_of
 from qpack.loaders.gpu.catalog import CACHE_KERNELS
@@ -18,11 +17,12 @@ from .stream_context import Temporaries
 
 class CachedLauncher:
     def __init__(self, cache: ExpertCache, matrices: Sequence[Matrix]) -> None:
-        self._cache, self._tensors = cache, [*filter(None, map(cache.tensor_of, matrices))]
+        self._cache = cache
+        self._tensors = list(filter(None, map(cache.tensor_of, matrices)))
 
     def multiply(
         self,
-        call: Temporaries,
+        context: Temporaries,
         routes: Routes,
         pass_tokens: int,
         multiply: Callable[[Routes], None],
@@ -32,20 +32,26 @@ class CachedLauncher:
         An expert that gets no slot is read where it lies, unless it could be read in several
         passes. It is then staged in scratch memory, so that it crosses the bus only once.
         """
-        cache, tensors, held = self._cache, self._tensors, len(routes.held)
+        cache = self._cache
+        tensors = self._tensors
+        held = len(routes.held)
         is_staged = routes.tokens > pass_tokens
-        tests = self_tests(call.stream.device)
+        tests = self_tests(context.stream.device)
         if not ((cache.state or is_staged) and all(map(tests.trusts, CACHE_KERNELS))):
             multiply(routes)
             return
         at_once = held
         if is_staged:
-            sizes, most = [tensor.slot_bytes for tensor in tensors], min(held, routes.pairs)
+            sizes = [tensor.slot_bytes for tensor in tensors]
+            most = min(held, routes.pairs)
             room = min(max(gemm.SLICE_BYTES // sum(sizes), 1), most)
-            starts = accumulate((room * n for n in sizes), initial=call.scratch(room * sum(sizes)))
-            tensors = [one._replace(staging=at) for one, at in zip(tensors, starts, strict=False)]
+            staging = context.scratch(room * sum(sizes))
+            tensors = []
+            for tensor in self._tensors:
+                tensors.append(tensor._replace(staging=staging))
+                staging += room * tensor.slot_bytes
             at_once = held if room == most else room
         for wanted in pieces_of(held, at_once):
             own = replace(routes, wanted=wanted)
             visit = Visit(own, tensors, cache.state, cache.half_life, routes.tokens > EXACT_TOKENS)
-            visit.around(call.stream, call.small_scratch(visit.scratch_bytes), multiply)
+            visit.around(context.stream, context.small_scratch(visit.scratch_bytes), multiply)

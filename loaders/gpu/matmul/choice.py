@@ -11,7 +11,7 @@ from qpack.format_spec.base.sizes import ceil_div, pieces_of
 from qpack.loaders.gpu import catalog, engines
 from qpack.loaders.gpu.engines import EXACT_TOKENS, REGISTERS, RING, STAGED, TENSOR_CORE, Engine
 from qpack.loaders.gpu.launch.arguments import MAX_SEGMENTS
-from qpack.loaders.gpu.launch.matrix import Matrix
+from qpack.loaders.gpu.launch.matrix import Matrix, as_matrix
 from qpack.loaders.gpu.launch.quantized import MatmulLaunch, launch_for
 from qpack.loaders.gpu.launch.shapes import Problem
 from qpack.loaders.gpu.runtime.device import Array2D, Device
@@ -51,7 +51,7 @@ class Steps:
 def choose(
     matrices: Sequence[Matrix | Array2D], request: MatmulRequest, arch: int, tuning: Tuning
 ) -> Steps:
-    tiled = [one if isinstance(one, Matrix) else Matrix.of_numbers(one) for one in matrices]
+    tiled = [as_matrix(matrix) for matrix in matrices]
     launches, others = fuse_launches(tiled, request, arch, tuning)
     gemms = []
     for first, index in others:
@@ -66,7 +66,8 @@ def fuse_launches(
 
     Also returns (first output, index) for each matrix that no launch covers.
     """
-    tests, off = self_tests(tuning.device), request.switched_off
+    tests = self_tests(tuning.device)
+    off = request.switched_off
     firsts = list(accumulate((matrix.rows for matrix in matrices), initial=0))
     alike: dict[object, list[int]] = defaultdict(list)
     others: list[int] = []
@@ -84,10 +85,8 @@ def fuse_launches(
     launches = []
     # `groups` grows during the loop, when a launch of several types has to be split up.
     for group in groups:
-        members, is_alone = (
-            [(firsts[i], matrices[i]) for i in group],
-            len(groups) + len(others) == 1,
-        )
+        members = [(firsts[i], matrices[i]) for i in group]
+        is_alone = len(groups) + len(others) == 1
         attempts = (
             launch_for(problem, shape)
             for problem in _problems(members, request, arch, is_alone, tuning.device)
@@ -109,7 +108,12 @@ def pipeline_groups(
 ) -> list[list[str]]:
     """The usable pipelines in groups, best first. Within a group, the cost model decides."""
     pipelines = engines.pipelines_for(problem.layouts[0], problem.tokens, arch)
-    groups = [list(STAGED), [RING], [REGISTERS]][2 if "ring" in off else "staging" in off :]
+    if "ring" in off:
+        groups = [[REGISTERS]]
+    elif "staging" in off:
+        groups = [[RING], [REGISTERS]]
+    else:
+        groups = [list(STAGED), [RING], [REGISTERS]]
     return [group for group in groups if group[0] in pipelines]
 
 
@@ -132,22 +136,27 @@ def _problems(
     device: Device,
 ) -> Iterator[Problem]:
     firsts, matrices = zip(*group, strict=True)
-    first, off = matrices[0], request.switched_off
+    first = matrices[0]
+    off = request.switched_off
     batch = request.batch if _may_round(first, request) else min(request.batch, EXACT_TOKENS)
-    is_pair = [(m.layout, m.rows) for m in matrices] == [(first.layout, first.rows)] * 2
+    is_pair = len(matrices) == 2 and all(
+        matrix.layout == first.layout and matrix.rows == first.rows for matrix in matrices
+    )
     gate = request.gate if is_alone and is_pair else None
     can_norm = (
         is_alone and batch <= TENSOR_CORE.passes[0] and 2 * batch * first.cols <= _NORMED_BYTES
     )
     for engine in _engines(matrices, arch, off):
-        for tokens in (n for n in reversed(engine.passes) if n <= engine.tokens_for(batch)):
+        for tokens in reversed(engine.passes):
+            if tokens > engine.tokens_for(batch):
+                continue
             may_slice = tokens >= EXACT_TOKENS and _wants_slices(group, request, device)
             problem = Problem(
                 matrices, firsts, engine, request.dtype, tokens, 0, gate, request.runs, may_slice
             )
             if problem.kernel().oldest_arch <= arch:
                 if request.normed and can_norm and engine is TENSOR_CORE:
-                    yield replace(problem, normed=batch)
+                    yield replace(problem, normed_tokens=batch)
                 yield problem
 
 
@@ -157,7 +166,8 @@ def _wants_slices(
     """Whether these matrices have too few rows to fill the GPU, and their outputs are adjacent."""
     if request.runs or request.ranking or request.batch > TENSOR_CORE.passes[-1]:
         return False
-    (first, _), (last_first, last) = group[0], group[-1]
+    first, _ = group[0]
+    last_first, last = group[-1]
     is_adjacent = last_first + last.rows - first == sum(matrix.rows for _, matrix in group)
     blocks = sum(ceil_div(matrix.tile_rows, max(STAGED.values())) for _, matrix in group)
     is_small = blocks < BUSY_SHARE * device.multiprocessors
@@ -166,7 +176,7 @@ def _wants_slices(
 
 def _engines(matrices: Sequence[Matrix], arch: int, off: frozenset[str]) -> Sequence[Engine]:
     common = min((engines.engines_for(matrix.layout) for matrix in matrices), key=len)
-    usable = [one for one in common if one.oldest_arch <= arch]
+    usable = [engine for engine in common if engine.oldest_arch <= arch]
     return usable[-1:] if "raw_tensor_cores" in off else usable
 
 
@@ -179,16 +189,14 @@ def _most_fused(problem: Problem, off: frozenset[str], tuning: Tuning) -> float:
     if problem.runs and problem.engine is TENSOR_CORE:
         return math.inf
     most = tuning.crossover(problem) or problem.engine.largest_batch
-    takes_one_pass = "several_passes" in off or any(one.is_plain for one in problem.layouts)
+    takes_one_pass = "several_passes" in off or any(layout.is_plain for layout in problem.layouts)
     return min(most, TENSOR_CORE.passes[-1]) if takes_one_pass else most
 
 
 def _gemm_dtype(matrix: Matrix | Array2D, request: MatmulRequest, tuning: Tuning) -> str | None:
-    tests, dtype, rounds = (
-        self_tests(tuning.device),
-        request.dtype,
-        _may_round(matrix, request),
-    )
+    tests = self_tests(tuning.device)
+    dtype = request.dtype
+    rounds = _may_round(matrix, request)
     if isinstance(matrix, Matrix):
         rounds = rounds and tests.trusts(catalog.dequantize_kernel(matrix.layout.name, dtype))
     elif matrix.dtype == dtype:

@@ -41,7 +41,7 @@ class Gemm:
     weights: Matrix | Array2D
     dtype: str | None
 
-    def call(self, stream: Stream, x: Array2D, bias: Array2D | None, y: Array2D) -> "GemmLaunch":
+    def prepare(self, stream: Stream, x: Array2D, bias: Array2D | None, y: Array2D) -> "GemmLaunch":
         converts = isinstance(self.weights, Array2D) and self.weights.dtype != self.dtype
         if self.dtype and (bias or converts or self.dtype != x.dtype):
             self_tests(stream.device).require(COPY_ROWS)
@@ -66,7 +66,10 @@ class GemmLaunch:
         return workspace_bytes(self.stream.device.arch) + self._slice_bytes + self._staging_bytes
 
     def multiply(self, scratch: int) -> None:
-        stream, weights, x, y = self.stream, self.weights, self.x, self.y
+        stream = self.stream
+        weights = self.weights
+        x = self.x
+        y = self.y
         if self.dtype is None:
             assert isinstance(weights, Array2D)
             mixed_matmul(stream, weights, x, self.bias, y)
@@ -92,10 +95,8 @@ class GemmLaunch:
             return
         staging = workspace.stop + self._slice_bytes
         for tokens in pieces_of(y.rows, self._staged_tokens):
-            x, sums = (
-                self.x.some_rows(tokens),
-                Array2D.dense(staging, "float32", len(tokens), y.cols),
-            )
+            x = self.x.some_rows(tokens)
+            sums = Array2D.dense(staging, "float32", len(tokens), y.cols)
             if x.dtype != weights.dtype:
                 widened = Array2D.dense(round_up(sums.end, _ALIGNMENT), "float32", x.rows, x.cols)
                 copy_rows(stream, x, widened)
@@ -124,13 +125,15 @@ class GemmLaunch:
     @property
     def _slice_rows(self) -> int:
         """The rows in a slice, chosen to give as few slices as possible, of about equal size."""
-        unit, rows = _SLICE_ROW_MULTIPLE, self.weights.rows
+        unit = _SLICE_ROW_MULTIPLE
+        rows = self.weights.rows
         if self._is_ready and not self._is_staged:
             return rows
-        room = SLICE_BYTES - _STAGING_BYTES * self._is_staged
+        room = SLICE_BYTES - _STAGING_BYTES if self._is_staged else SLICE_BYTES
         if (l2_bytes := self.stream.device.l2_bytes) >= _LARGE_L2_BYTES and not self._is_ready:
             room = min(room, l2_bytes // 2)
-        units, fitting = ceil_div(rows, unit), max(room // (unit * self._row_bytes), 1)
+        units = ceil_div(rows, unit)
+        fitting = max(room // (unit * self._row_bytes), 1)
         count = ceil_div(units, fitting)
         return min(ceil_div(units, count) * unit, rows)
 
@@ -140,7 +143,8 @@ class GemmLaunch:
 
     @property
     def _token_bytes(self) -> int:
-        return 4 * (self._slice_rows + self.x.cols * (self.dtype != self.x.dtype))
+        widened_cols = 0 if self.dtype == self.x.dtype else self.x.cols
+        return ITEM_BYTES["float32"] * (self._slice_rows + widened_cols)
 
     @property
     def _staged_tokens(self) -> int:

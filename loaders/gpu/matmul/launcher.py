@@ -13,8 +13,10 @@ _PAST_FUSING = TENSOR_CORE.largest_batch + 1
 
 class MatmulLauncher:
     def __init__(self, matrices: Sequence[Matrix | Array2D], arch: int, tuning: Tuning) -> None:
-        self.matrices, self.rows = matrices, sum(matrix.rows for matrix in matrices)
-        self._arch, self._tuning = arch, tuning
+        self.matrices = matrices
+        self.rows = sum(matrix.rows for matrix in matrices)
+        self._arch = arch
+        self._tuning = tuning
         self._chosen: dict[tuple[object, ...], Steps] = {}
 
     def steps(
@@ -44,8 +46,8 @@ class MatmulLauncher:
         for launch in steps.launches:
             launch.multiply(stream, x, bias, y, scratch=scratch)
         if steps.gemms:
-            calls = [gemm.call(stream, x, bias, y) for gemm in steps.gemms]
-            nbytes = max(call.scratch_bytes for call in calls)
+            gemms = [gemm.prepare(stream, x, bias, y) for gemm in steps.gemms]
+            nbytes = max(gemm.scratch_bytes for gemm in gemms)
             address = scratch(nbytes) if nbytes else 0
-            for call in calls:
-                call.multiply(address)
+            for gemm in gemms:
+                gemm.multiply(address)

@@ -38,15 +38,21 @@ class MatmulOperators:
 
     def rows(self, lookup: Rows) -> None:
         matrices = matrices_of(lookup.table)
-        out, ids = self._memory.table(lookup.out), self._memory.table(lookup.ids)
+        out = self._memory.table(lookup.out)
+        ids = self._memory.table(lookup.ids)
         matrices.dequantize_into(self._workspace, matrices.product.matrices[0], out, ids)
 
     def matmul(self, matmul: Matmul) -> None:
-        memory, workspace = self._memory, self._workspace
-        linear, norm, gate = matmul.linear, matmul.norm, matmul.gate
+        memory = self._memory
+        workspace = self._workspace
+        linear = matmul.linear
+        norm = matmul.norm
+        gate = matmul.gate
         matrices = matrices_of(linear.weight)
-        x, out = memory.table(matmul.x), memory.table(matmul.out)
-        bias, residual = memory.optional_table(linear.bias), memory.optional_table(matmul.residual)
+        x = memory.table(matmul.x)
+        out = memory.table(matmul.out)
+        bias = memory.optional_table(linear.bias)
+        residual = memory.optional_table(matmul.residual)
         is_scaled = linear.scales is not None or matmul.scale != 1
         fusable = matrices.fusable(x.dtype, x.rows, norm is not None, None if is_scaled else gate)
         if norm is not None and "norm" not in fusable:
@@ -67,10 +73,13 @@ class MatmulOperators:
 
     def routed_matmul(self, matmul: RoutedMatmul) -> None:
         memory = self._memory
-        linear, gate = matmul.linear, matmul.gate
+        linear = matmul.linear
+        gate = matmul.gate
         experts = linear.weight._expert_matrices
         assert isinstance(experts, GpuExperts)
-        x, out, ids = memory.table(matmul.x), memory.table(matmul.out), memory.table(matmul.ids)
+        x = memory.table(matmul.x)
+        out = memory.table(matmul.out)
+        ids = memory.table(matmul.ids)
         bias, scales, factors = map(
             memory.optional_table, (linear.bias, linear.scales, matmul.weights)
         )
@@ -106,7 +115,8 @@ class MatmulOperators:
         y: Array2D,
     ) -> None:
         """With only what `fusable` has allowed."""
-        stream, scratch = self._workspace.stream, self._workspace.scratch
+        stream = self._workspace.stream
+        scratch = self._workspace.scratch
         if norm is None and gate is None and residual is None:
             matrices.product.multiply(stream, x, bias, y, scratch)
             return

@@ -16,7 +16,8 @@ from .choice import MatmulRequest, fuse_launches
 
 # Limits past which (token, expert) pairs are sorted first. Without sorting there is a thread block
 # for each pair, which scans the ids, and most then find no work.
-_MOST_UNSORTED, _UNSORTED_FOR_EACH_EXPERT = 1024, 4
+_MOST_UNSORTED = 1024
+_UNSORTED_FOR_EACH_EXPERT = 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class RoutedLauncher:
     """An MoE matmul. `matrices` has the first expert of each tensor, and all share an input."""
 
     def __init__(self, matrices: Sequence[Matrix], arch: int, tuning: Tuning) -> None:
-        self._matrices, self._arch, self._tuning = matrices, arch, tuning
+        self._matrices = matrices
+        self._arch = arch
+        self._tuning = tuning
         self._halves = _halves_of(matrices)
         self.takes_gate = self._halves is not None
         self._chosen: dict[MatmulRequest, list[_Step]] = {}
@@ -101,7 +104,8 @@ class RoutedLauncher:
 
 def _halves_of(matrices: Sequence[Matrix]) -> Sequence[Matrix] | None:
     """The gate and up halves of the rows, or None unless each is a tile-aligned matrix."""
-    first, half = matrices[0], sum(matrix.rows for matrix in matrices) // 2
+    first = matrices[0]
+    half = sum(matrix.rows for matrix in matrices) // 2
     if len(matrices) == 1 and half % first.layout.contract.rows == 0:
         return [first.some_rows(range(half)), first.some_rows(range(half, first.rows))]
     return matrices if [matrix.rows for matrix in matrices] == [half, half] else None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.layouts.targets import BFLOAT16_ARCH
@@ -31,7 +31,7 @@ class Temporaries(Protocol):
 class StreamContext:
     """A context manager that selects the GPU, locks it, and checks that the model is open.
 
-    A graph that captures the call keeps the weights at `weight_addresses` from being freed.
+    A graph that captures its work keeps the weights at `weight_addresses` from being freed.
     """
 
     def __init__(
@@ -41,7 +41,9 @@ class StreamContext:
         check_open: Callable[[], object],
         weight_addresses: Sequence[int] = (),
     ) -> None:
-        self._device, self._arrays, self._check_open = device, arrays, check_open
+        self._device = device
+        self._arrays = arrays
+        self._check_open = check_open
         self._weight_addresses = weight_addresses
         device.check_process()
         self.stream = Stream(device, arrays.stream())
@@ -64,7 +66,7 @@ class StreamContext:
             raise
         return self
 
-    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             self._device.leave(self._earlier, error, self.stream.handle)
         finally:
@@ -72,7 +74,9 @@ class StreamContext:
 
     def in_place(self, array: Array, alignment: int = 1) -> Array2D | None:
         """A 2-D view of the array, or None unless it is contiguous and aligned."""
-        address, dtype, shape = self._arrays.address(array), name_of(array.dtype), array.shape
+        address = self._arrays.address(array)
+        dtype = name_of(array.dtype)
+        shape = array.shape
         if not address or address % alignment or address % ITEM_BYTES[dtype]:
             return None
         cols = shape[-1] if shape else 1
@@ -119,10 +123,11 @@ class StreamContext:
         self, make: Callable[[tuple[int, ...], str], Array], shape: tuple[int, ...], dtype: str
     ) -> tuple[Array, Array2D]:
         try:
-            self._temporaries.append(array := make(shape, dtype))
+            array = make(shape, dtype)
         except MemoryError:  # From CuPy. torch's own error is left alone, as servers catch it.
             nbytes = math.prod(shape) * ITEM_BYTES[dtype]
             raise self._device.out_of_memory(nbytes, f"an array of {shape}") from None
+        self._temporaries.append(array)
         table = self.in_place(array)
         assert table is not None
         return array, table

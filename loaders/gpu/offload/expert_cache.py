@@ -27,19 +27,22 @@ class ExpertCache:
         experts: Sequence[Placement],
         homes: Mapping[str, int],
     ) -> None:
-        self._gpu, self.state = gpu, address if plan.nbytes else 0
+        self._gpu = gpu
+        self.state = address if plan.nbytes else 0
         self.half_life = HALF_LIFE_TOKENS * len(experts)
-        counts = (ENTRY_BYTES * one.tensor.experts for one in experts)
+        counts = (ENTRY_BYTES * placement.tensor.experts for placement in experts)
         *entries, slots = accumulate(counts, initial=address + STATE_BYTES)
-        pool, pools = address + plan.table_bytes, {}
+        pool = address + plan.table_bytes
+        pools = {}
         for size, count in plan.slots.items():
             pools[size] = CachedTensor(slots=slots, pool=pool, slot_bytes=size, slot_count=count)
-            slots, pool = slots + SLOT_BYTES * count, pool + size * count
+            slots += SLOT_BYTES * count
+            pool += size * count
         self._tensors = {}
-        for one, own_entries in zip(experts, entries, strict=True):
-            home = homes[one.tensor.name]
-            tensor = pools[slot_bytes(one)]._replace(home=home, entries=own_entries)
-            self._tensors[range(home, home + one.nbytes)] = tensor
+        for placement, own_entries in zip(experts, entries, strict=True):
+            home = homes[placement.tensor.name]
+            tensor = pools[slot_bytes(placement)]._replace(home=home, entries=own_entries)
+            self._tensors[range(home, home + placement.nbytes)] = tensor
         _open_caches.append(self)
 
     @staticmethod
@@ -52,9 +55,8 @@ class ExpertCache:
         """The experts from this one on."""
         for span, tensor in self._tensors.items():
             if matrix.tiles in span:
-                entries = tensor.entries + ENTRY_BYTES * (
-                    span.index(matrix.tiles) // matrix.expert_bytes
-                )
+                expert = (matrix.tiles - span.start) // matrix.expert_bytes
+                entries = tensor.entries + ENTRY_BYTES * expert
                 return tensor._replace(
                     home=matrix.tiles, entries=entries, expert_bytes=matrix.expert_bytes
                 )

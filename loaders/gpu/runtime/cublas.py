@@ -10,7 +10,8 @@ from .device import Array2D
 from .libraries import library
 
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
-_AS_IT_IS, _TRANSPOSED = 0, 1
+_AS_IT_IS = 0
+_TRANSPOSED = 1
 _COMPUTE_32F = 68
 _DEFAULT_ALGORITHM = -1
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
@@ -45,15 +46,19 @@ class Cublas:
     """A cuBLAS handle for the current GPU."""
 
     def __init__(self) -> None:
-        self._handle, self._lock = c_void_p(), threading.Lock()
+        self._handle = c_void_p()
+        self._lock = threading.Lock()
         _call("cublasCreate_v2", byref(self._handle))
         _call("cublasSetMathMode", self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def gemm(
         self, stream: int, x: Array2D, weights: Array2D, y: Array2D, add: bool, workspace: range
     ) -> None:
-        a, b, c = ((t.address, _DATA_TYPES[t.dtype], t.stride) for t in (weights, x, y))
-        alpha, beta = byref(c_float(1)), byref(c_float(add))
+        a, b, c = (
+            (array.address, _DATA_TYPES[array.dtype], array.stride) for array in (weights, x, y)
+        )
+        alpha = byref(c_float(1))
+        beta = byref(c_float(add))
         with self._lock:
             # In this order, since setting the stream resets the workspace.
             _call("cublasSetStream_v2", self._handle, stream)

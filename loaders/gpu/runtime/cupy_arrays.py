@@ -1,7 +1,5 @@
 """The Arrays interface for CuPy."""
 
-from typing import Any
-
 import cupy
 import numpy as np
 from cupy.cuda import runtime
@@ -17,7 +15,8 @@ class CupyArrays(Arrays):
     """CuPy arrays. A CUDA graph keeps its own temporaries, or CuPy's pool would reuse them."""
 
     def __init__(self, device: Device, index: int, graphs: Graphs) -> None:
-        self._device, self._index = device, index
+        self._device = device
+        self._index = index
         self._graphs = graphs
         self.description = f"a CuPy array or a torch tensor on cuda:{index}"
 
@@ -30,7 +29,7 @@ class CupyArrays(Arrays):
         with self._device.active():
             return cupy.ndarray(shape, numpy_dtype(dtype))
 
-    def from_numpy(self, array: NDArray[Any], dtype: str) -> Array:
+    def from_numpy(self, array: NDArray[np.generic], dtype: str) -> Array:
         """Copy to the GPU. `cupy.asarray` would leave an event that outlives the device switch."""
         data = np.ascontiguousarray(array, numpy_dtype(dtype)).reshape(-1).view(np.uint8)
         result = self.empty(array.shape, dtype)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, cast
 
 import cupy
@@ -23,7 +24,7 @@ from qpack.loaders.cpu.free_memory import available_memory
 from qpack.loaders.gpu.catalog import Kernel
 from .cublas import Cublas
 from .cupy_arrays import CupyArrays
-from .device import Allocation, Array2D, CompileError, Device, Shape
+from .device import Allocation, Array2D, CompileError, Device, KernelArgument, Shape
 from .graphs import Graphs
 from .libraries import relaxed_capture, require_compiler
 
@@ -55,8 +56,9 @@ def open_device(index: int | None) -> Device:
 def _current_index() -> int:
     """The current GPU. torch is asked first, as it tells CUDA only once that GPU has been used."""
     torch = _torch_with_cuda()
-    asks_torch = torch and torch.cuda.is_initialized()
-    return int(torch.cuda.current_device() if asks_torch else runtime.getDevice())
+    if torch and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return int(runtime.getDevice())
 
 
 @cache
@@ -78,7 +80,7 @@ def cupy_stream(stream: int) -> Any:
     return cupy.cuda.Stream.from_external(_Handle(stream))
 
 
-def _torch_with_cuda() -> Any:
+def _torch_with_cuda() -> ModuleType | None:
     """torch, if the program has imported it and it has CUDA; otherwise None.
 
     Memory is then allocated through torch, whose allocator would not otherwise know about it.
@@ -122,7 +124,8 @@ class _Executable:
 class CupyDevice(Device):
     def __init__(self, index: int) -> None:
         super().__init__()
-        self._index, self.label = index, f"cuda:{index}"
+        self._index = index
+        self.label = f"cuda:{index}"
         self._properties = properties = runtime.getDeviceProperties(index)
         self.name = properties["name"].decode()
         self.arch = 10 * properties["major"] + properties["minor"]
@@ -132,7 +135,7 @@ class CupyDevice(Device):
         # Under WSL, the GPU's memory is Windows', and no part of what Linux has.
         is_wsl = "microsoft" in platform.release().lower()
         self.shares_host_memory = bool(properties["integrated"]) and not is_wsl
-        self._functions: dict[str, Any] = {}
+        self._functions: dict[str, cupy.RawKernel] = {}
         self._allowed: dict[str, int] = {}
         new_event = partial(runtime.eventCreateWithFlags, runtime.eventDisableTiming)
         self._last_uses: dict[int, int] = defaultdict(new_event)
@@ -218,7 +221,7 @@ class CupyDevice(Device):
                     return Allocation(address, partial(self._free, address))
         return None
 
-    def _allocate_from_torch(self, torch: Any, nbytes: int) -> Allocation | None:
+    def _allocate_from_torch(self, torch: ModuleType, nbytes: int) -> Allocation | None:
         # torch reuses memory within a stream. No work is queued on ours, so none needs waiting for.
         stream = torch.cuda.ExternalStream(self._allocation_stream, self.label)
         try:
@@ -327,7 +330,7 @@ class CupyDevice(Device):
         kernel: Kernel,
         grid: Shape,
         block: Shape,
-        arguments: Sequence[Any],
+        arguments: Sequence[KernelArgument],
         shared_bytes: int = 0,
     ) -> None:
         function = self._functions.get(kernel.name) or self._compile(kernel)
@@ -336,7 +339,7 @@ class CupyDevice(Device):
             function.max_dynamic_shared_size_bytes = self._allowed[kernel.name] = shared_bytes
         function(grid, block, tuple(arguments), shared_mem=shared_bytes, stream=cupy_stream(stream))
 
-    def _compile(self, kernel: Kernel) -> Any:
+    def _compile(self, kernel: Kernel) -> cupy.RawKernel:
         function = cupy.RawKernel(kernel.source, kernel.name)
         try:
             with relaxed_capture():

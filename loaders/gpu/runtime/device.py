@@ -6,10 +6,12 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import DeviceError
@@ -19,6 +21,8 @@ from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.catalog import Kernel
 
 Shape: TypeAlias = tuple[int, int, int]
+# A scalar, or a struct as an array of one element.
+KernelArgument: TypeAlias = np.generic | NDArray[np.void]
 MATMUL_SWITCHES = ("ring", "staging", "several_passes", "raw_tensor_cores", "mixed_types")
 SWITCHES = (
     *MATMUL_SWITCHES,
@@ -221,7 +225,7 @@ class Device(ABC):
         kernel: Kernel,
         grid: Shape,
         block: Shape,
-        arguments: Sequence[Any],
+        arguments: Sequence[KernelArgument],
         shared_bytes: int = 0,
     ) -> None: ...
 
@@ -241,7 +245,8 @@ class Device(ABC):
         raise self.out_of_memory(nbytes, purpose, also_needed)
 
     def out_of_memory(self, nbytes: int, purpose: str, also_needed: int = 0) -> DeviceError:
-        needed, free = nbytes + also_needed, self.free_bytes() + also_needed
+        needed = nbytes + also_needed
+        free = self.free_bytes() + also_needed
         return DeviceError(
             f"out of GPU memory on {self.name}: {purpose} needs {format_size(needed)} "
             f"({needed:,} bytes), and {format_size(free)} ({free:,} bytes) is free"
@@ -254,5 +259,5 @@ class Stream(Struct, frozen=True):
     device: Device
     handle: int
 
-    def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: KernelArgument) -> None:
         self.device.launch(self.handle, kernel, grid, block, arguments)

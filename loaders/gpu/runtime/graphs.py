@@ -35,7 +35,8 @@ class Graph:
         # Not Python's memory, since CUDA may post to it while the interpreter shuts down.
         self._semaphore = c_void_p(_libc.malloc(_SEMAPHORE_BYTES))
         _libc.sem_init(self._semaphore, 0, 0)
-        user_object, destructor = c_void_p(), _libc.sem_post
+        user_object = c_void_p()
+        destructor = _libc.sem_post
         _call(
             "cuUserObjectCreate",
             byref(user_object),
@@ -71,7 +72,9 @@ class Graphs:
 
     def captured_on(self, stream: int) -> Graph:
         """The graph that this stream is capturing."""
-        status, capture_id, handle = c_int(), c_uint64(), c_void_p()
+        status = c_int()
+        capture_id = c_uint64()
+        handle = c_void_p()
         results = (byref(status), byref(capture_id), byref(handle))
         _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), *results, None, None)
         if capture_id.value not in self._by_capture_id:

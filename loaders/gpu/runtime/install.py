@@ -64,6 +64,8 @@ def suitable_cuda() -> int:
 def install_command() -> str:
     cuda = suitable_cuda()
     others = [name for name in installed_versions(r"cupy(-.*)?") if name != f"cupy-cuda{cuda}x"]
+    install = f"pip install {PACKAGES[cuda]}"
+    if not others:
+        return install
     # All CuPy packages install into the same folder, so the old one must be removed first.
-    removal = f"pip uninstall -y {' '.join([*others, f'cupy-cuda{cuda}x'])} && " * bool(others)
-    return f"{removal}pip install {PACKAGES[cuda]}"
+    return f"pip uninstall -y {' '.join(others)} cupy-cuda{cuda}x && {install}"

@@ -19,7 +19,7 @@ class NoRoomError(DeviceError, MemoryError):
     """Also a MemoryError, so that a caller gives the same advice on either processor."""
 
 
-def dtype_of(buffer: NDArray[Any]) -> str:
+def dtype_of(buffer: NDArray[np.generic]) -> str:
     return "bfloat16" if buffer.dtype == np.uint16 else buffer.dtype.name
 
 
@@ -70,7 +70,7 @@ class GpuBlock(Block):
     def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
         return self._memory.download(self.address + offset, nbytes)
 
-    def write(self, data: NDArray[Any], offset: int = 0) -> None:
+    def write(self, data: NDArray[np.generic], offset: int = 0) -> None:
         self._memory.upload(self.address + offset, data)
 
     def copy_from(self, source: Block) -> None:
@@ -135,16 +135,16 @@ class GpuMemory(Memory):
         self.place(array, self.block(array.nbytes, purpose))
         return array
 
-    def is_only_on_gpu(self, buffer: NDArray[Any]) -> bool:
+    def is_only_on_gpu(self, buffer: NDArray[np.generic]) -> bool:
         """Whether it is a view of one from `array`. The host has the numbers of any other."""
         return not buffer.flags.writeable and id(_owner_of(buffer)) in self._places
 
-    def place(self, array: NDArray[Any], block: Block, offset: int = 0) -> None:
+    def place(self, array: NDArray[np.generic], block: Block, offset: int = 0) -> None:
         """From now on this array, which owns its numbers, and its views mean bytes of the block."""
         self._places[id(array)] = block, block.address + offset
         weakref.finalize(array, _forget, weakref.ref(self), id(array)).atexit = False
 
-    def address(self, buffer: NDArray[Any] | None) -> int:
+    def address(self, buffer: NDArray[np.generic] | None) -> int:
         if buffer is None:
             return 0
         owner = _owner_of(buffer)
@@ -154,16 +154,16 @@ class GpuMemory(Memory):
             self.place(owner, block)
         return self._places[id(owner)][1] + buffer.ctypes.data - owner.ctypes.data
 
-    def table(self, buffer: NDArray[Any]) -> Array2D:
+    def table(self, buffer: NDArray[np.generic]) -> Array2D:
         """A contiguous buffer, with a row for each run of its last axis."""
         assert buffer.flags.c_contiguous
         cols = buffer.shape[-1]
         return Array2D.dense(self.address(buffer), dtype_of(buffer), buffer.size // cols, cols)
 
-    def optional_table(self, buffer: NDArray[Any] | None) -> Array2D | None:
+    def optional_table(self, buffer: NDArray[np.generic] | None) -> Array2D | None:
         return None if buffer is None else self.table(buffer)
 
-    def upload(self, address: int, data: NDArray[Any]) -> None:
+    def upload(self, address: int, data: NDArray[np.generic]) -> None:
         """`data` is not pinned, so CUDA has taken its bytes when this returns."""
         with self.using() as stream:
             stream.device.upload(stream.handle, address, data.reshape(-1).view(np.uint8))
@@ -172,25 +172,25 @@ class GpuMemory(Memory):
         with self.using() as stream:
             return stream.device.download(stream.handle, address, nbytes)
 
-    def write(self, buffer: NDArray[Any], values: NDArray[Any]) -> None:
+    def write(self, buffer: NDArray[np.generic], values: NDArray[np.generic]) -> None:
         self.upload(self.address(buffer), encoded(values, dtype_of(buffer)))
 
-    def read(self, buffer: NDArray[Any]) -> NDArray[Any]:
+    def read(self, buffer: NDArray[np.generic]) -> NDArray[Any]:
         return _numbers(self.download(self.address(buffer), buffer.nbytes), buffer)
 
-    def read_later(self, buffer: NDArray[Any]) -> Callable[[], NDArray[Any]]:
+    def read_later(self, buffer: NDArray[np.generic]) -> Callable[[], NDArray[Any]]:
         with self.using() as stream:
             wait = stream.device.download_later(stream.handle, self.address(buffer), buffer.nbytes)
         return lambda: _numbers(wait(), buffer)
 
 
-def _owner_of(buffer: NDArray[Any]) -> NDArray[Any]:
+def _owner_of(buffer: NDArray[np.generic]) -> NDArray[np.generic]:
     while isinstance(buffer.base, np.ndarray):
         buffer = buffer.base
     return buffer
 
 
-def _numbers(data: Bytes, buffer: NDArray[Any]) -> NDArray[Any]:
+def _numbers(data: Bytes, buffer: NDArray[np.generic]) -> NDArray[Any]:
     return decoded(data, dtype_of(buffer)).reshape(buffer.shape)
 
 

@@ -13,10 +13,15 @@ from .cache_policy import Policy
 from .fixture import Fixture
 
 # More slots than a warp has lanes, and experts that start in the middle of a word.
-_EXPERTS, _SLOTS, _EXPERT_BYTES, _ROOM, _HALF_LIFE, _CHOSEN = 70, 35, 1002, 1024, 4, 30
+_EXPERTS = 70
+_SLOTS = 35
+_EXPERT_BYTES = 1002
+_ROOM = 1024
+_HALF_LIFE = 4
+_CHOSEN = 30
 
 
-def visits(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
+def cache_kernels(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
     weights = fixture.random.integers(0, 256, (_EXPERTS + 1, _EXPERT_BYTES), np.uint8)
     sizes = (
         STATE_BYTES,
@@ -25,19 +30,25 @@ def visits(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
         _ROOM * _SLOTS,
         _ROOM * _CHOSEN,
     )
-    state, entries, slots, pool, staging = (fixture.empty(1, n, "uint8").address for n in sizes)
+    state, entries, slots, pool, staging = (
+        fixture.empty(1, size, "uint8").address for size in sizes
+    )
     home = fixture.put(weights, "uint8").address
     tensor = CachedTensor(home, entries, slots, pool, staging, _EXPERT_BYTES, _ROOM, _SLOTS)
-    policy, hits, found = Policy(_SLOTS, _HALF_LIFE), 0, list[Routes]()
+    policy = Policy(_SLOTS, _HALF_LIFE)
+    hits = 0
+    cached_routes: list[Routes] = []
     for _ in range(5):
         ids = fixture.random.integers(0, _EXPERTS, _CHOSEN)
         routes = Routes(fixture.put(ids, "int32"), range(_EXPERTS), _EXPERTS)
         visit = Visit(routes, [tensor], state, _HALF_LIFE, False)
         visit.around(
-            fixture.stream, fixture.empty(1, visit.scratch_bytes, "uint8").address, found.append
+            fixture.stream,
+            fixture.empty(1, visit.scratch_bytes, "uint8").address,
+            cached_routes.append,
         )
         hits += policy.use([0], ids.tolist())
-        moves = fixture.get(Array2D.dense(found[-1].moves, "int64", 1, _EXPERTS))[0]
+        moves = fixture.get(Array2D.dense(cached_routes[-1].moves, "int64", 1, _EXPERTS))[0]
         for expert in ids[:8].tolist():
             address = tensor.home + expert * _EXPERT_BYTES + int(moves[expert])
             copy = fixture.get(Array2D.dense(address, "uint8", 1, _EXPERT_BYTES))[0]

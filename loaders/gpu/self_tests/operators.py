@@ -101,13 +101,25 @@ def around_attention(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
 def epilogue(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
     ids = np.array([1, 0, 1])
     for dtype in FLOATS:
-        product, given = fixture.numbers(3, 600, "float32")
-        bias, added = fixture.numbers(2, 600, "float32")
-        scales, held = fixture.numbers(2, 2, "float32")
-        factors, weighed = fixture.numbers(3, 1, "float32")
-        residual, kept = fixture.numbers(3, 300, dtype)
-        out, experts = fixture.empty(3, 300, dtype), fixture.put(ids, "int64")
-        task = Epilogue(given, out, (300, 300), added, held, "silu", 0.5, kept, experts, weighed)
+        product, gpu_product = fixture.numbers(3, 600, "float32")
+        bias, gpu_bias = fixture.numbers(2, 600, "float32")
+        scales, gpu_scales = fixture.numbers(2, 2, "float32")
+        factors, gpu_factors = fixture.numbers(3, 1, "float32")
+        residual, gpu_residual = fixture.numbers(3, 300, dtype)
+        out = fixture.empty(3, 300, dtype)
+        experts = fixture.put(ids, "int64")
+        task = Epilogue(
+            gpu_product,
+            out,
+            (300, 300),
+            gpu_bias,
+            gpu_scales,
+            "silu",
+            0.5,
+            gpu_residual,
+            experts,
+            gpu_factors,
+        )
         task.launch().queue(fixture.stream)
         linear = product * np.repeat(scales.T[ids], 300, 1) + bias[ids]
         expected = apply_gate("silu", linear.astype(np.float32)) * factors * 0.5 + residual

@@ -19,7 +19,8 @@ class SelfTests:
     """One GPU's self-test results, cached on disk by GPU, driver, compiler and kernel source."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._lock = device, threading.Lock()
+        self._device = device
+        self._lock = threading.Lock()
         self._faults: dict[str, str | None] = {}
         self._warned: set[str] = set()
 

@@ -1,9 +1,11 @@
-"""The router's kernels, against float64."""
+"""The router's kernels and its torch form, against NumPy."""
 
+import numpy as np
 import pytest
 import torch
 
 from qpack.loaders.core.backend import RoutingRule
+from qpack.loaders.operators.moe import Route
 from qpack.loaders.torch import router_ops
 from qpack.torch import Linear
 from testing.models import random_blocks, write_gguf
@@ -24,27 +26,33 @@ def stored(gpu, tmp_path, kind="F32"):
     return Linear(weight)._stored(), torch.from_numpy(blocks.values).double()
 
 
-def chosen_by_hand(logits, choice, correction):
-    scores = logits.sigmoid() if choice.is_sigmoid else logits.softmax(-1)
-    ranks = (scores + correction).view(choice.groups, -1).clone()
-    for group in ranks.topk(2).values.sum(-1).argsort()[: choice.groups - choice.groups_used]:
-        ranks[group] = -torch.inf
-    ids = ranks.flatten().topk(choice.chosen).indices
-    return scores[ids] / (scores[ids].sum() if choice.normalizes else 1) * choice.scale, ids
-
-
+@pytest.mark.parametrize("has_gradient", [False, True], ids=["kernel", "torch"])
 @pytest.mark.parametrize("name", CHOICES)
-def test_experts_are_chosen_and_weighed_in_one_launch(gpu, tmp_path, name):
-    (experts, choice, is_corrected), (weight, _) = CHOICES[name], stored(gpu, tmp_path)
+def test_experts_are_chosen_and_weighed_as_the_engine_does(gpu, tmp_path, name, has_gradient):
+    experts, rule, is_corrected = CHOICES[name]
+    weight, _ = stored(gpu, tmp_path)
     random = torch.Generator().manual_seed(0)
-    logits, correction = (torch.randn(size, generator=random) for size in [(5, experts), experts])
-    given = (correction / 10).to(gpu.torch_device) if is_corrected else None
-    _, weights, ids = router_ops.choose_experts(weight, choice, logits.to(gpu.torch_device), given)
-    for token, own in enumerate(logits.double()):
-        expected = chosen_by_hand(own, choice, correction / 10 * is_corrected)
-        assert ids[token].tolist() == expected[1].tolist()
-        torch.testing.assert_close(weights[token].cpu(), expected[0].float())
-    assert gpu.launched == ["choose_experts"]
+    logits = torch.randn(5, experts, generator=random)
+    correction = torch.randn(experts, generator=random) / 10
+    shape = (5, rule.chosen)
+    expected = Route(
+        logits.numpy().copy(),
+        rule,
+        np.empty(shape, np.int64),
+        np.empty(shape, np.float32),
+        correction.numpy() if is_corrected else None,
+    )
+    expected.run_in_numpy()
+
+    _, weights, ids = router_ops.choose_experts(
+        weight,
+        rule,
+        logits.to(gpu.torch_device).requires_grad_(has_gradient),
+        correction.to(gpu.torch_device) if is_corrected else None,
+    )
+    assert ids.tolist() == expected.ids.tolist()
+    torch.testing.assert_close(weights.detach().cpu(), torch.from_numpy(expected.weights))
+    assert gpu.launched == ([] if has_gradient else ["choose_experts"])
 
 
 def test_ties_go_to_the_lowest_id_and_nan_stays_in_range(gpu, tmp_path):
