@@ -34,19 +34,22 @@ def default_device():
 class Gpu:
     """Makes `device` the one that "cuda" means, and notes the name of each kernel launched.
 
-    Known-answer checks, which depend on the tests that ran before, are noted apart, in `checked`.
+    Self-tests, which depend on the tests that ran before, are noted apart, in `checked`.
     Any other launch fails the test unless its kernel has passed, or `launches_unchecked` is set.
     """
 
     def __init__(self, device, monkeypatch):
-        self.device, self.launched, self.checked = device, [], []
+        self.device = device
+        self.launched = []
+        self.checked = []
         self.is_cuda = not isinstance(device, InterpretedDevice)
         self.xp = sys.modules["cupy"] if self.is_cuda else np
         self.torch_device = device.label
-        self.launches_unchecked, self._is_checking = False, False
+        self.launches_unchecked = False
+        self._is_self_testing = False
         self._find_fault = self_test_results.find_fault
         monkeypatch.setattr(device, "launch", self._launch)
-        monkeypatch.setattr(self_test_results, "find_fault", self._check)
+        monkeypatch.setattr(self_test_results, "find_fault", self._self_test)
         monkeypatch.setattr(discovery, "open_gpu", lambda index: device)
 
     def load(self, path, **options):
@@ -61,21 +64,21 @@ class Gpu:
         return array.get() if self.is_cuda else array
 
     def _launch(self, stream, kernel, *rest):
-        if not self._is_checking:
+        if not self._is_self_testing:
             faults = self_test_results.self_tests(self.device)._faults
             assert self.launches_unchecked or faults.get(kernel.name, "unchecked") is None
             self.launched.append(kernel.name)
         type(self.device).launch(self.device, stream, kernel, *rest)
 
-    def _check(self, device, kernel):
+    def _self_test(self, device, kernel):
         if device is not self.device:
             return self._find_fault(device, kernel)
         self.checked.append(kernel.name)
-        self._is_checking = True
+        self._is_self_testing = True
         try:
             if self.is_cuda:
                 return self._find_fault(device, kernel)
             with device.uncounted():
                 return self._find_fault(device, kernel)
         finally:
-            self._is_checking = False
+            self._is_self_testing = False

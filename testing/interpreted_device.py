@@ -47,7 +47,8 @@ class _Mapped:
 
     def __init__(self, device, *args):
         super().__init__(*args)
-        self._gpu, self._live = device, []
+        self._gpu = device
+        self._live = []
 
     def empty(self, shape, dtype):
         array = super().empty(shape, dtype)
@@ -89,13 +90,21 @@ class InterpretedDevice(Device):
     def __init__(self, arch=90, multiprocessors=1, capacity=1 << 40):
         super().__init__()
         self.name = f"the PTX interpreter as sm_{arch}"
-        self.arch, self.multiprocessors, self.capacity = arch, multiprocessors, capacity
-        self.memory, self.shared_bytes = ptx.Memory(), SHARED_KIB.get(arch, 99) << 10
-        self.launches, self.gemms, self.replays = [], 0, 0
-        self._capturing, self._used_streams = None, {0}
+        self.arch = arch
+        self.multiprocessors = multiprocessors
+        self.capacity = capacity
+        self.memory = ptx.Memory()
+        self.shared_bytes = SHARED_KIB.get(arch, 99) << 10
+        self.launches = []
+        self.gemms = 0
+        self.replays = 0
+        self._capturing = None
+        self._used_streams = {0}
         self.used = self.peak = self.pinned_bytes = self.uploaded = self.mapped = 0
-        self.count_traffic, self.poisons_new_arrays = False, True
-        self.truncate_mma_bits, self.runs_backward = None, False
+        self.count_traffic = False
+        self.poisons_new_arrays = True
+        self.truncate_mma_bits = None
+        self.runs_backward = False
         self._pending = defaultdict(list)
         self._streams = itertools.count(1)
         self._pinned = []
@@ -114,7 +123,8 @@ class InterpretedDevice(Device):
         """For work that should show in none of the device's figures."""
         names = ("capacity", "peak", "uploaded", "gemms", "launches")
         kept = {name: getattr(self, name) for name in names}
-        self.capacity, self.launches = 1 << 40, []
+        self.capacity = 1 << 40
+        self.launches = []
         try:
             yield
         finally:
@@ -205,12 +215,15 @@ class InterpretedDevice(Device):
 
     def capture(self, stream, queue_work):
         """Its launches are noted in `launches` once, and each replay in `replays`."""
-        earlier, self._pending[stream] = self._pending[stream], []
+        earlier = self._pending[stream]
+        self._pending[stream] = []
         self._capturing = stream
         try:
             queue_work()
         finally:
-            nodes, self._pending[stream], self._capturing = self._pending[stream], earlier, None
+            nodes = self._pending[stream]
+            self._pending[stream] = earlier
+            self._capturing = None
 
         def launch():
             self.replays += 1

@@ -59,7 +59,7 @@ def random_blocks(type_name, *shape, seed=0):
 
 def forget_kernels(monkeypatch, type_name):
     """Makes it like a type that a later gguf package decodes, and that qpack does not know."""
-    for name in [name for name, one in LAYOUTS.items() if one.contract.type == type_name]:
+    for name in [name for name, layout in LAYOUTS.items() if layout.contract.type == type_name]:
         monkeypatch.delitem(LAYOUTS, name)
 
 

@@ -64,7 +64,7 @@ GPT_OSS_20B = Outline(
 GEMMA4_26B = Outline(
     "gemma4",
     262_144,
-    _keys(30, 2816, 16, [8 if one else 2 for one in _SLIDES], 512, feed_forward_length=2112)
+    _keys(30, 2816, 16, [8 if slides else 2 for slides in _SLIDES], 512, feed_forward_length=2112)
     | {"attention.sliding_window": 1024, "attention.sliding_window_pattern": _SLIDES}
     | {"attention.key_length_swa": 256, "attention.value_length_swa": 256}
     | _experts(128, 8, 704),
@@ -95,7 +95,8 @@ def write_outline(folder: Path, outline: Outline) -> Path:
     for key, value in keys.items():
         kind = gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
-    sizes, rope = {}, np.ones(0, np.float32)
+    sizes = {}
+    rope = np.ones(0, np.float32)
     for name, shape, kind in _tensors(outline, keys):
         in_bytes = gguf.quant_shape_to_byte_shape(shape, kind := gguf.GGMLQuantizationType[kind])
         writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), kind)
@@ -125,7 +126,8 @@ def _tensors(outline: Outline, keys: dict):
         for place, _, role in tensor_map._specs(read_hparams(header))
     }
     for name, (place, role) in roles.items():
-        shape, kind = tuple(place[size] for size in role.shape.split()) or (1,), "F32"
+        shape = tuple(place[size] for size in role.shape.split()) or (1,)
+        kind = "F32"
         if role.kind in ("matrix", "table", "experts") and "gate_inp" not in name:
             is_sensitive = (place.layer or 0) % 2 == 0 and ("attn_v" in name or "ffn_down" in name)
             kind = "Q6_K" if is_sensitive or place.layer is None else "Q4_K"

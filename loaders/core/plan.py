@@ -111,7 +111,8 @@ class Planner:
     def _place_on_cpu(self, part: Part, cpu: Cpu) -> Placement:
         kind = part.tensor.type.name
         dtype = FLOAT_DTYPES.get(part.tensor.type.name)
-        path, reason = ("dense", f"{kind} is not quantized") if dtype else ("raw", "")
+        path = "dense" if dtype else "raw"
+        reason = f"{kind} is not quantized" if dtype else ""
         in_file = partial(Placement, part, path, dtype=dtype, home=Home.FILE)
         if len(part.tensor.shape) < 2 or part.tensor.nbytes == 0 or kind in NUMBER_DTYPES:
             return in_file(reason or "it is read from the file when it is used")

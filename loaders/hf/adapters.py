@@ -37,8 +37,10 @@ def prepare_for_adapters(model: PreTrainedModel, sources: Mapping[str, Source]) 
         path = name.rpartition(".")[0]
         if source.kind == "norm" and source.change == "plus_one":
             vars(model.get_submodule(path))["qpack_holds_one_more"] = True
-        elif source.kind == "table" and hasattr(table := model.get_submodule(path), "scale"):
-            table.embed_scale = table.scale
+        elif source.kind == "table":
+            table = model.get_submodule(path)
+            if hasattr(table, "scale"):
+                table.embed_scale = table.scale
         elif source.kind == "matrix" and path.rpartition(".")[2] in _CONV1D:
             vars(model.get_submodule(path))["qpack_is_transposed"] = True
     override(model, "get_submodule", _get_submodule)
@@ -116,12 +118,12 @@ def _repeats_a_projection(parent: nn.Module, layer: nn.Module) -> bool:
     A pattern such as ".*v_proj" also matches qkv_proj, which transformers' own model lacks.
     """
     fused = layer._modules.get("base_layer")
-    return any(
-        isinstance(inner := sibling._modules.get("base_layer"), Projection)
-        and inner._fused[0] is fused
-        and _adapters_of(sibling) & _adapters_of(layer)
-        for sibling in parent.children()
-    )
+    for sibling in parent.children():
+        inner = sibling._modules.get("base_layer")
+        is_slice = isinstance(inner, Projection) and inner._fused[0] is fused
+        if is_slice and _adapters_of(sibling) & _adapters_of(layer):
+            return True
+    return False
 
 
 def _adapters_of(layer: Any) -> set[str]:
@@ -146,7 +148,7 @@ def _before_loading(
         if parts == ["weight"] and not isinstance(module, Placeholders):
             if not _takes_matrix(model, path, module, values[key]):
                 del values[key]
-        elif parts[1:] and not hasattr(module, parts[0]):
+        elif len(parts) > 1 and not hasattr(module, parts[0]):
             raise QpackError(
                 f"the adapter has tensors for {path}, which is not adapted here: qpack supports "
                 "neither ensure_weight_tying nor adapting a fused module beside its projections"

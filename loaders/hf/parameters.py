@@ -113,4 +113,4 @@ class Parameters:
 
 def _joined(members: list[Weight], dimensions: int) -> Weight | FusedWeight:
     fused = fuse_as(members, dimensions)
-    return fused if members[1:] else fused.weights[0]
+    return fused if len(members) > 1 else fused.weights[0]

@@ -146,7 +146,8 @@ class Split:
             self._cut(name, Shard("experts", self._rank, self._ranks))
             return True
         # A matrix or bias made of several tensors stays whole: its rows would gather out of order.
-        if tensor.rows < self._ranks or source.tensors[1:] or (bias and bias.tensors[1:]):
+        is_fused = len(source.tensors) > 1 or (bias is not None and len(bias.tensors) > 1)
+        if tensor.rows < self._ranks or is_fused:
             return False
         self._cut(name, self._rows())
         return True

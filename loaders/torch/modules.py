@@ -36,7 +36,7 @@ class Quantized(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def _stored(self) -> tuple[list[Tensor], str]:
-        return cast(list[Tensor], [self._buffers[name] for name in self._names]), self._storage
+        return cast("list[Tensor]", [self._buffers[name] for name in self._names]), self._storage
 
     def __deepcopy__(self, copies: dict[int, object]) -> Self:
         copies.update({id(tensor): tensor for tensor in self._stored()[0]})

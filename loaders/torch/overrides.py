@@ -21,11 +21,11 @@ class Override(Generic[_Module, _Arguments, _Result]):
         self._function = function
 
     def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        module = cast(_Module, self._module())
+        module = cast("_Module", self._module())
         return self._function(module, *args, **kwargs)
 
     def __deepcopy__(self, copies: dict[int, _Module]) -> "Override[_Module, _Arguments, _Result]":
-        module = cast(_Module, self._module())
+        module = cast("_Module", self._module())
         return Override(copies.get(id(module), module), self._function)
 
 

@@ -54,8 +54,10 @@ class Decoder:
     """One statement. Each modifier must be taken, so that none is silently ignored."""
 
     def __init__(self, statement: Statement, context: Context):
-        self.statement, self.context = statement, context
-        self.opcode, self.operands = statement.opcode, statement.operands
+        self.statement = statement
+        self.context = context
+        self.opcode = statement.opcode
+        self.operands = statement.operands
         self.types = [name for name in statement.modifiers if name in DTYPES]
         self.untaken = [name for name in statement.modifiers if name not in DTYPES]
 
@@ -78,9 +80,11 @@ class Decoder:
 
     def source(self, operand, type_name: str, flush=False, lenient=False) -> Operand:
         """Read an operand as a type. `flush` applies .ftz; a `lenient` one may be undefined."""
-        slot, constant = 0, 0
+        slot = 0
+        constant = 0
         if isinstance(operand, Negated):
-            operand, constant = operand.predicate, 1
+            operand = operand.predicate
+            constant = 1
         if isinstance(operand, Register):
             self._check_width(operand, type_name)
             slot = self.context.slots[operand]
@@ -93,7 +97,8 @@ class Decoder:
 
     def target(self, operand, type_name: str, flush=False) -> Operand:
         """Write values of a type. A wider register extends them, with the sign if they have one."""
-        kind, form = (_MASKS[type_name], _SIGN_BITS[type_name]), _FORMATS.get(type_name, 0)
+        kind = (_MASKS[type_name], _SIGN_BITS[type_name])
+        form = _FORMATS.get(type_name, 0)
         if operand == "_":
             return Operand(0, *kind, 0, SPECIAL_REGISTERS.index("_"), form, flush, False, False)
         self.require(isinstance(operand, Register))

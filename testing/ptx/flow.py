@@ -70,7 +70,9 @@ def assign_temporary_slots(block: BasicBlock, lasting: set[Register], first: int
     for statement in block.statements:
         last_use.update(dict.fromkeys(statement.inputs + statement.outputs, statement))
 
-    slots, free, fresh = {}, [], itertools.count(first)
+    slots = {}
+    free = []
+    fresh = itertools.count(first)
     for statement in block.statements:
         for register in statement.outputs:
             if register not in lasting and register not in slots:
@@ -103,7 +105,8 @@ def _may_load_global(statement: Statement) -> bool:
 
 
 def _reachable_from(start: int, blocks: list[BasicBlock]) -> set[int]:
-    reached, pending = set(), [start]
+    reached = set()
+    pending = [start]
     while pending:
         index = pending.pop()
         block = blocks[index]

@@ -23,7 +23,8 @@ class Kernel:
     def __init__(self, ptx: str, name: str):
         self.name = name
         entry = parse_entry(ptx, name)
-        self._max_threads, self._variables = entry.max_threads, entry.variables
+        self._max_threads = entry.max_threads
+        self._variables = entry.variables
         self._layouts = {
             space: Layout(space, entry.variables) for space in ("param", "shared", "local")
         }
@@ -36,7 +37,8 @@ class Kernel:
         for layout in self._layouts.values():
             addresses.update(layout.offsets)
         self._blocks = flow.split_into_blocks(entry)
-        self._program, self._statements = Program(self._blocks, addresses), entry.statements
+        self._program = Program(self._blocks, addresses)
+        self._statements = entry.statements
         self._narrowest_shared_store = narrowest_shared_store(entry.statements)
 
     @property
@@ -76,12 +78,13 @@ class Kernel:
             raise Fault(f"{self.name}: {fault}") from None
         for array in self._module_variables.values():
             memory.map(array.ctypes.data, array.nbytes)
-        program, shared = self._program, Layout("shared", self._variables, shared_bytes)
+        program = self._program
+        shared = Layout("shared", self._variables, shared_bytes)
         tables = (program.blocks, program.instructions, program.operands, parameters)
         layouts = (shared, self._layouts["local"], self._layouts["param"])
         launch = native.Launch(
             *(table.ctypes.data for table in tables),
-            layouts=((), *((one.room.ctypes.data, one.nbytes) for one in layouts)),
+            layouts=((), *((layout.room.ctypes.data, layout.nbytes) for layout in layouts)),
             max_instructions=max_instructions,
             grid=tuple(map(int, grid)),
             block=tuple(map(int, block)),

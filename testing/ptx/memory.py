@@ -25,7 +25,9 @@ class _Region:
     """The bytes from `start` to `end`. `storage` owns them, unless they are foreign."""
 
     def __init__(self, start: int, nbytes: int, written: bool, storage: np.ndarray | None = None):
-        self.start, self.end, self.storage = start, start + nbytes, storage
+        self.start = start
+        self.end = start + nbytes
+        self.storage = storage
         self.bytes = np.frombuffer((ctypes.c_char * nbytes).from_address(start), np.uint8)
         self.written = None if written else _lazy_zeros(nbytes)
         self.bytes_read: ctypes.c_uint64 | None = None
@@ -58,7 +60,9 @@ class Memory:
     def map_host(self, memory: np.ndarray) -> int:
         """Admit pinned host memory. As under WSL, kernels reach it only at another address."""
         region = self._region_holding(self.allocate(memory.size), memory.size)
-        region.bytes, region.written, region.bytes_read = memory, None, self._bus_bytes
+        region.bytes = memory
+        region.written = None
+        region.bytes_read = self._bus_bytes
         return region.start
 
     @property
@@ -75,7 +79,8 @@ class Memory:
 
     def map(self, address: int, nbytes: int, written: bool = True) -> None:
         """Admit host memory that the caller keeps alive, in place of mappings that it overlaps."""
-        address, nbytes = int(address), int(nbytes)
+        address = int(address)
+        nbytes = int(nbytes)
         if nbytes == 0:
             return
         overlapping = self._overlapping(address, nbytes)

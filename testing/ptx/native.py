@@ -62,7 +62,8 @@ def core() -> ctypes.CDLL:
             subprocess.run([*_COMMAND, _SOURCES / "scheduler.cpp", "-o", draft], check=True)
             draft.rename(path)
     library = ctypes.CDLL(str(path))
-    library.find_operation.restype, library.run.restype = c_void_p, None
+    library.find_operation.restype = c_void_p
+    library.run.restype = None
     return library
 
 

@@ -99,7 +99,8 @@ def _output(program: ctypes.c_void_p, kind: str) -> bytes:
 
 
 def _version() -> tuple[int, int, int]:
-    major, minor = ctypes.c_int(), ctypes.c_int()
+    major = ctypes.c_int()
+    minor = ctypes.c_int()
     _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
     # NVRTC reports no patch level; the size of the library stands in for it.
     return major.value, minor.value, _library_path().stat().st_size

@@ -21,13 +21,16 @@ class Program:
         lasting = flow.find_lasting_registers(blocks)
         slots = {register: slot for slot, register in enumerate(lasting, len(SPECIAL_REGISTERS))}
         first_temporary = len(SPECIAL_REGISTERS) + len(slots)
-        self._instructions, self._operands, rows = [], [], []
+        self._instructions = []
+        self._operands = []
+        rows = []
         self.slots = first_temporary
         for block in blocks:
             temporaries = flow.assign_temporary_slots(block, lasting, first_temporary)
             self.slots = max([self.slots, *(slot + 1 for slot in temporaries.values())])
             slots.update(temporaries)
-            first, context = len(self._instructions), Context(addresses, slots, lasting)
+            first = len(self._instructions)
+            context = Context(addresses, slots, lasting)
             for statement in block.body:
                 self._add(decoder := Decoder(statement, context), decode(decoder))
             jump = Decoder(block.jump or _NO_JUMP, context)
@@ -42,13 +45,12 @@ class Program:
         del self._instructions, self._operands
 
     def _add(self, decoder: Decoder, operation: Operation, always: bool = True) -> None:
-        statement, (function, targets, sources, option) = decoder.statement, operation
+        statement = decoder.statement
+        function, targets, sources, option = operation
         decoder.require(not (statement.guard and flow.is_block_barrier(statement)))
         operands = (len(self._operands), len(targets), len(sources), option)
-        has_effects, is_collective = (
-            decoder.opcode in _WITH_EFFECTS,
-            flow.is_warp_operation(statement),
-        )
+        has_effects = decoder.opcode in _WITH_EFFECTS
+        is_collective = flow.is_warp_operation(statement)
         flags = (bool(statement.guard), has_effects, is_collective)
         self._instructions.append((function, statement.pc, *operands, *flags))
         guard = decoder.source(statement.guard or always, "pred")

@@ -24,8 +24,10 @@ class Traffic:
         self.record(np.empty(0, ACCESS), set())
 
     def record(self, accesses: np.ndarray, loop_pcs: set[int]) -> None:
-        is_shared, self._loop_pcs = accesses["is_shared"] != 0, loop_pcs
-        self.shared_accesses, self._global = accesses[is_shared], accesses[~is_shared]
+        is_shared = accesses["is_shared"] != 0
+        self._loop_pcs = loop_pcs
+        self.shared_accesses = accesses[is_shared]
+        self._global = accesses[~is_shared]
         self.loads = self._global[self._global["is_store"] == 0]
 
     def bytes_moved(self) -> int:
@@ -35,8 +37,10 @@ class Traffic:
 
     def read_counts(self, address: int, nbytes: int) -> np.ndarray:
         """For each byte of a range, how many warp-level requests read it."""
-        address, nbytes = int(address), int(nbytes)
-        loads, changes = self._distinct_loads(address, nbytes), np.zeros(nbytes + 1, np.int64)
+        address = int(address)
+        nbytes = int(nbytes)
+        loads = self._distinct_loads(address, nbytes)
+        changes = np.zeros(nbytes + 1, np.int64)
         starts = loads["address"] - address
         np.add.at(changes, np.maximum(starts, 0), 1)
         np.add.at(changes, np.minimum(starts + loads["width"], nbytes), -1)
@@ -61,7 +65,8 @@ class Traffic:
         # Wide accesses go by half or quarter warps. They are aligned, so two of them share either
         # all their banks or none, and a group of banks can stand in for one.
         unit = np.maximum(accesses["width"], BANK_BYTES)
-        units_per_row, units = BANKS * BANK_BYTES // unit, accesses["address"] // unit
+        units_per_row = BANKS * BANK_BYTES // unit
+        units = accesses["address"] // unit
         phases = WARP_SIZE * accesses["request"] + accesses["thread"] % WARP_SIZE // units_per_row
         distinct, _ = _distinct_pairs(phases, units)
         firsts, rows = _distinct_pairs(phases[distinct], (units % units_per_row)[distinct])

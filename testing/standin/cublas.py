@@ -11,7 +11,8 @@ from .hooks import Api
 from .machine import machine
 from .runtime import Handle, OutHandle
 
-_INVALID_VALUE, _NOT_SUPPORTED = 7, 15
+_INVALID_VALUE = 7
+_NOT_SUPPORTED = 15
 _COMPUTE_32F = 68
 _FLOAT32 = 0
 _DTYPES = {_FLOAT32: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
@@ -37,7 +38,8 @@ def cublasCreate_v2(handle: OutHandle):
 @api
 def cublasSetStream_v2(handle: Handle, stream: Handle):
     session = machine.lookup(handle)
-    session.stream, session.workspace = stream, None
+    session.stream = stream
+    session.workspace = None
 
 
 @api
@@ -59,7 +61,8 @@ def cublasGemmEx(
     compute: c_int,
 ):  # fmt: skip
     session = machine.lookup(handle)
-    stream, workspace = machine.own_stream(session.stream), session.workspace
+    stream = machine.own_stream(session.stream)
+    workspace = session.workspace
     if session.gpu is not stream.gpu:
         raise Refusal(_INVALID_VALUE, "a cuBLAS handle of another device")
     if compute != _COMPUTE_32F or a_type != b_type or c_type not in (a_type, _FLOAT32):
@@ -67,7 +70,8 @@ def cublasGemmEx(
     left = _matrix(stream.gpu, a, a_type, a_stride, (m, k), turn_a)
     right = _matrix(stream.gpu, b, b_type, b_stride, (k, n), turn_b)
     result = _matrix(stream.gpu, c, c_type, c_stride, (m, n), False)
-    scale, kept = alpha[0], beta[0]
+    scale = alpha[0]
+    kept = beta[0]
 
     def multiply():
         if workspace:

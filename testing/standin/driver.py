@@ -37,7 +37,8 @@ api["cuGetErrorString"] = cuGetErrorName
 
 @api
 def cuDevicePrimaryCtxGetState(index: c_int, flags: OutInt, is_active: OutInt):
-    flags[0], is_active[0] = 0, machine.gpu(index).has_context
+    flags[0] = 0
+    is_active[0] = machine.gpu(index).has_context
 
 
 @api
@@ -92,12 +93,14 @@ def cuLaunchKernel(
     block_x: c_uint, block_y: c_uint, block_z: c_uint,
     shared_bytes: c_uint, handle: Handle, pointers: OutHandle,
 ):  # fmt: skip
-    (gpu, kernel), stream = machine.lookup(function), machine.own_stream(handle)
+    gpu, kernel = machine.lookup(function)
+    stream = machine.own_stream(handle)
     if gpu is not stream.gpu:
         raise Refusal(Status.INVALID_HANDLE, f"{kernel.name} was loaded for another device")
     if shared_bytes > _allowed_shared_bytes.get(function, (48 << 10) - kernel.static_shared_bytes):
         raise Refusal(Status.INVALID_VALUE, f"{kernel.name} did not ask for its shared memory")
-    grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
+    grid = (grid_x, grid_y, grid_z)
+    block = (block_x, block_y, block_z)
     ptx.arguments.check_shape(grid, block, None)
     arguments = [
         host_bytes(pointers[index], dtype.itemsize).copy().view(dtype)[0]

@@ -14,7 +14,8 @@ from .errors import Refusal, Status
 from .machine import machine
 
 # x86-64: jump to the address in the next eight bytes; and return 0.
-_JUMP, _SUCCEED = b"\xff\x25\0\0\0\0", b"\x31\xc0\xc3"
+_JUMP = b"\xff\x25\0\0\0\0"
+_SUCCEED = b"\x31\xc0\xc3"
 _ANY_ACCESS = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
 
 redirected = {}

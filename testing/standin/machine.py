@@ -54,7 +54,8 @@ class Heap:
         return block.ctypes.data
 
     def map(self, address, memory):
-        self._blocks[address], self.mapped[memory.ctypes.data] = memory, address
+        self._blocks[address] = memory
+        self.mapped[memory.ctypes.data] = address
 
     def free(self, address):
         del self._blocks[address]
@@ -73,8 +74,11 @@ class Gpu:
     """`full_waits` counts the calls that waited for all of its streams."""
 
     def __init__(self, index):
-        self.index, self.has_context, self.full_waits = index, False, 0
-        self.heap, self.kernel_memory = Heap(), ptx.Memory()
+        self.index = index
+        self.has_context = False
+        self.full_waits = 0
+        self.heap = Heap()
+        self.kernel_memory = ptx.Memory()
         self.legacy_stream = Stream(self, is_blocking=True)
         self.streams = [self.legacy_stream]
 
@@ -104,11 +108,14 @@ class Thread:
 
 class Machine:
     def __init__(self):
-        self.gpus, self.pinned = [Gpu(0), Gpu(1)], Heap()
+        self.gpus = [Gpu(0), Gpu(1)]
+        self.pinned = Heap()
         # The most that can be registered in all, and in one call.
         self.pinnable_bytes = self.largest_registration = CAPACITY
-        self.complaints, self._lock = [], threading.RLock()
-        self._objects, self._handles = {}, itertools.count(0x1000, 0x10)
+        self.complaints = []
+        self._lock = threading.RLock()
+        self._objects = {}
+        self._handles = itertools.count(0x1000, 0x10)
         self._threads = defaultdict(Thread)
 
     @contextmanager
@@ -134,7 +141,8 @@ class Machine:
         return self.gpus[index]
 
     def select(self, gpu):
-        gpu.has_context, self.thread.contexts[-1] = True, gpu
+        gpu.has_context = True
+        self.thread.contexts[-1] = gpu
 
     def current_gpu(self):
         if (gpu := self.thread.contexts[-1]) is None:

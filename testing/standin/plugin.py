@@ -11,7 +11,8 @@ install()
 def complaints():
     """A test fails on any that it has not taken out, even if a library swallowed the error."""
     yield machine.complaints
-    left, machine.complaints[:] = list(machine.complaints), []
+    left = list(machine.complaints)
+    machine.complaints[:] = []
     assert not left, "\n".join(left)
 
 

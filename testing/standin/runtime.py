@@ -19,20 +19,26 @@ from .streams import Capture, CaptureMode, Event, Graph, Stream
 # The two that spell out an error stay NVIDIA's.
 NAMES = r"cuda(?!GetErrorName|GetErrorString)[A-Z]"
 VERSION = 13000
-MULTIPROCESSORS, L2_BYTES, SHARED_BYTES = 2, 4096, 227 << 10
-Handle, OutInt, OutHandle = c_size_t, POINTER(c_int), POINTER(c_size_t)
+MULTIPROCESSORS = 2
+L2_BYTES = 4096
+SHARED_BYTES = 227 << 10
+Handle = c_size_t
+OutInt = POINTER(c_int)
+OutHandle = POINTER(c_size_t)
 
 _NON_BLOCKING = 1
 _ATTRIBUTES = {1: 1024, 10: 32, 16: MULTIPROCESSORS, 36: 1, 75: ARCH // 10, 76: ARCH % 10}
 # cudaMemcpyKind: whether the source and the target are on a device. Kind 4 lets CUDA tell.
 _DIRECTIONS = [(False, False), (False, True), (True, False), (True, True)]
 
-_without_context, _with_context = Api(), Api()
+_without_context = Api()
+_with_context = Api()
 
 
 def api():
     """One copy of the runtime. Each remembers the device that a thread last set through it."""
-    chosen, functions = defaultdict(int), Api(_without_context)
+    chosen = defaultdict(int)
+    functions = Api(_without_context)
 
     @functions
     def cudaSetDevice(index: c_int):
@@ -122,7 +128,8 @@ def cudaDeviceSynchronize():
 
 @_with_context
 def cudaMemGetInfo(free: OutHandle, total: OutHandle):
-    free[0], total[0] = CAPACITY - machine.current_gpu().heap.used, CAPACITY
+    free[0] = CAPACITY - machine.current_gpu().heap.used
+    total[0] = CAPACITY
 
 
 @_with_context
@@ -158,7 +165,8 @@ def cudaFreeHost(address: Handle):
 @_with_context
 def cudaHostRegister(address: Handle, nbytes: c_size_t):
     machine.check_safe("pinning memory")
-    gpu, memory = machine.current_gpu(), host_bytes(address, nbytes)
+    gpu = machine.current_gpu()
+    memory = host_bytes(address, nbytes)
     if nbytes > min(machine.pinnable_bytes - gpu.heap.mapped_bytes, machine.largest_registration):
         return Status.OUT_OF_MEMORY
     gpu.heap.map(gpu.kernel_memory.map_host(memory), memory)
@@ -193,7 +201,9 @@ def cudaMemsetAsync(address: Handle, value: c_int, nbytes: c_size_t, handle: Han
 def cudaMemcpyAsync(target: Handle, source: Handle, nbytes: c_size_t, kind: c_int, handle: Handle):
     if not nbytes:
         return
-    stream, sender, receiver = machine.stream(handle), *map(machine.owner_of, (source, target))
+    stream = machine.stream(handle)
+    sender = machine.owner_of(source)
+    receiver = machine.owner_of(target)
     if _DIRECTIONS[kind : kind + 1] not in ([], [(bool(sender), bool(receiver))]):
         raise Refusal(Status.INVALID_VALUE, "a copy whose ends are not where its kind says")
     given = None if sender else host_bytes(source, nbytes).copy()
@@ -221,7 +231,8 @@ def cudaMemcpy(target: Handle, source: Handle, nbytes: c_size_t, kind: c_int):
 
 @_with_context
 def cudaDeviceGetStreamPriorityRange(least: OutInt, greatest: OutInt):
-    least[0], greatest[0] = 0, -3
+    least[0] = 0
+    greatest[0] = -3
 
 
 @_with_context

@@ -41,9 +41,11 @@ class Stream:
     """A blocking stream takes turns with its device's legacy stream."""
 
     def __init__(self, gpu, is_blocking):
-        self.gpu, self.is_blocking = gpu, is_blocking
+        self.gpu = gpu
+        self.is_blocking = is_blocking
         self.capture = None
-        self.pending, self._done = deque(), 0
+        self.pending = deque()
+        self._done = 0
 
     def enqueue(self, work):
         if self.capture:
@@ -94,7 +96,9 @@ class Stream:
 
 class Event:
     def __init__(self, gpu):
-        self.gpu, self._reach, self._capture = gpu, lambda: None, None
+        self.gpu = gpu
+        self._reach = lambda: None
+        self._capture = None
 
     def record(self, stream):
         if stream.gpu is not self.gpu:

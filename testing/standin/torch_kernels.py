@@ -103,7 +103,8 @@ def _on_cpu(operator, *args, **kwargs):
 
 class _Kernel:
     def __init__(self, operator):
-        self._operator, self._name = operator, operator._opname
+        self._operator = operator
+        self._name = operator._opname
         self._function = _CUDA_ONLY.get(operator, partial(_on_cpu, operator))
         self._written = [
             (index, argument.name)

@@ -23,8 +23,12 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.gated, self.requests, self.downloads = {}, set(), [], []
-        self.trouble, self.stopping = lambda *_: None, threading.Event()
+        self.repos = {}
+        self.gated = set()
+        self.requests = []
+        self.downloads = []
+        self.trouble = lambda *_: None
+        self.stopping = threading.Event()
         # What listings give in place of each SHA-256, if anything.
         self.listed_sha256 = None
 
@@ -54,7 +58,8 @@ def _listed(name, data, sha256):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
+        hub = self.server
+        path = urlsplit(self.path).path
         hub.requests.append(path)
         if not (match := _INFO.fullmatch(path) or _TREE.fullmatch(path) or _FILE.fullmatch(path)):
             return self._answer(404)

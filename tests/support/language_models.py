@@ -107,7 +107,8 @@ def _metadata(name, config):
 
 def _fill(reference, name, types):
     """Gives the model random weights that survive quantizing, and yields them as GGUF has them."""
-    config, rng = reference.config, np.random.default_rng(0)
+    config = reference.config
+    rng = np.random.default_rng(0)
     names = gguf.get_tensor_name_map(_ARCHITECTURES[name], config.num_hidden_layers)
     for seed, (parameter, values) in enumerate(reference.named_parameters()):
         tensor = names.get_name(parameter, [".weight", ".bias"])
@@ -115,7 +116,8 @@ def _fill(reference, name, types):
             values = values.T
         if values.ndim == 1:
             mean = tensor.endswith("norm.weight")
-            kind, data = "F32", rng.normal(mean, 0.3, values.shape).astype(np.float32)
+            kind = "F32"
+            data = rng.normal(mean, 0.3, values.shape).astype(np.float32)
         else:
             kind = next((t for end, t in types.items() if tensor.endswith(f"{end}.weight")), "Q8_0")
             if kind.endswith("_K"):
@@ -139,7 +141,8 @@ def logits_of(model, ids=IDS):
 
 def mean_divergence(expected, found):
     """Kullback-Leibler, of the next token, averaged over positions."""
-    expected, found = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+    expected = expected.double().log_softmax(-1)
+    found = found.double().log_softmax(-1)
     return (expected.exp() * (expected - found)).sum(-1).mean().item()
 
 

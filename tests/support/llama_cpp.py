@@ -28,7 +28,8 @@ EXACTLY = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", 256, "--no-warmup"]
 class Tiny:
     def __init__(self, name):
         folder = tiny_file(name).parent
-        self._name, self._answers = name, np.load(folder / f"{name.split('/')[-1]}.npz")
+        self._name = name
+        self._answers = np.load(folder / f"{name.split('/')[-1]}.npz")
         self.ids = torch.from_numpy(self._answers["ids"])[None]
         # llama.cpp looks GELU up in a float16 table.
         self.tolerance = 3e-3 if "gemma" in name else 1e-4

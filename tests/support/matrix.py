@@ -14,7 +14,7 @@ ARCHS = (70, 75, 80, 86, 89, 90, 100, 120)
 # Between them, these take every reader, engine and pipeline, and blocks of both sizes.
 CORE = ("q4_k/mma16", "q6_k/mma16", "q8_0/mma16", "q6_k/raw", "q4_k/row32-wide")
 # What a load on a recent GPU gives each type.
-USUAL = {one.contract.type: name for name, one in LAYOUTS.items() if "row32" not in name}
+USUAL = {layout.contract.type: name for name, layout in LAYOUTS.items() if "row32" not in name}
 
 
 def case(*values, name, is_core):

@@ -20,7 +20,8 @@ def pack_bit_by_bit(raw, tiled, rows):
     tile_bits = np.zeros((*blocks.shape[:2], 8 * tiled.tile_bytes), np.uint8)
     tile_bits[:, :, _addresses(tiled)] = field_bits
     tiles = np.packbits(tile_bits, axis=2, bitorder="little")
-    planes, at = [], 0
+    planes = []
+    at = 0
     for plane in tiled.planes:
         share = tiles[:, :, at : at + plane.nbytes]
         if plane.order == "columns":
@@ -32,7 +33,8 @@ def pack_bit_by_bit(raw, tiled, rows):
 
 def weights_of_tile(contract, tile):
     """Read each field through the contract, and apply the published formula."""
-    bits, fields = np.unpackbits(tile, bitorder="little").astype(np.int64), {}
+    bits = np.unpackbits(tile, bitorder="little").astype(np.int64)
+    fields = {}
     for name, addresses in bit_addresses(contract).items():
         found = bits[addresses] @ (1 << np.arange(addresses.shape[2]))
         if name in ("d", "dmin", "m"):

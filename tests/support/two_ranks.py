@@ -43,7 +43,8 @@ def torchrun(*args, cwd=ROOT):
 
 def input_gradient(model):
     """Of the embedded tokens. Gemma 4 needs their ids too, so a hook takes them."""
-    ids, embedded = IDS.to(model.device), []
+    ids = IDS.to(model.device)
+    embedded = []
 
     def take(module, inputs, rows):
         embedded.append(rows.detach().requires_grad_())
@@ -91,7 +92,8 @@ def run_layers(path, device):
     up = ColumnParallelLinear(weights["up"], weights["up_bias"])
     down = RowParallelLinear(weights["down"], weights["down_bias"])
     gathering = ColumnParallelLinear(weights["up"], weights["up_bias"], gather=True)
-    mlp, x = torch.nn.Sequential(up, torch.nn.Tanh(), down), X.to(weights.device).requires_grad_()
+    mlp = torch.nn.Sequential(up, torch.nn.Tanh(), down)
+    x = X.to(weights.device).requires_grad_()
     compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
     return {
         "paths": {weights["up"].path, weights["down"].path},

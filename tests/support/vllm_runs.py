@@ -74,7 +74,8 @@ def run_cases(folder, cases, runner=(__name__,)):
 
 def _holdings(model):
     modules = [module for module in model.modules() if isinstance(module, Quantized)]
-    weights, held = {weight for module in modules for weight in members_of(module.qpack)}, Counter()
+    weights = {weight for module in modules for weight in members_of(module.qpack)}
+    held = Counter()
     for weight in weights:
         part = weight._selection.placement.part
         # Tiles pad a matrix to a multiple of 16 rows, and add nothing else.
@@ -84,12 +85,14 @@ def _holdings(model):
         "bytes": dict(held),
         "paths": sorted({weight.path for weight in weights}),
         "homes": {
-            one.part.source.name: one.home.value
-            for one in (weight._selection.placement for weight in weights)
+            placement.part.source.name: placement.home.value
+            for placement in (weight._selection.placement for weight in weights)
         },
         "hit rate": next((weight._backend.hit_rate() for weight in weights), None),
         "largest parameter": max(parameter.numel() for parameter in model.parameters()),
-        "frequencies": [one.clone() for name, one in model.named_buffers() if "inv_freq" in name],
+        "frequencies": [
+            buffer.clone() for name, buffer in model.named_buffers() if "inv_freq" in name
+        ],
         "routing biases": [b.clone() for n, b in model.named_buffers() if "correction_bias" in n],
         "loaded": sorted(
             {name for weight in weights for name in getattr(weight._backend, "_bytes", ())}
@@ -121,7 +124,7 @@ def interpret_triton(patch):
 
 
 def _draft_counts(llm):
-    counters = {one.name: getattr(one, "value", None) for one in llm.get_metrics()}
+    counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     return [counters[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
 
 
@@ -143,7 +146,8 @@ def _run(options, patch, stack):
     from vllm.compilation.counter import compilation_counter
     from vllm.lora.request import LoRARequest
 
-    pieces, adapter = compilation_counter.num_piecewise_graphs_seen, options.pop("adapter", None)
+    pieces = compilation_counter.num_piecewise_graphs_seen
+    adapter = options.pop("adapter", None)
     forced = options.pop("forced", None)
     capacity = options.pop("capacity", 1 << 40)
     launched = _interpret(patch, capacity) if options.pop("interpreted", False) else []
@@ -163,9 +167,9 @@ def _run(options, patch, stack):
     prompts = [{"prompt_token_ids": ids} for ids in prompts]
     request = adapter and LoRARequest("adapter", 1, adapter)
     answers = llm.generate(prompts, sampling, use_tqdm=False, lora_request=request)
-    steps = [[*one.prompt_logprobs[1:], *one.outputs[0].logprobs] for one in answers]
+    steps = [[*answer.prompt_logprobs[1:], *answer.outputs[0].logprobs] for answer in answers]
     return {
-        "ids": [[*one.prompt_token_ids, *one.outputs[0].token_ids] for one in answers],
+        "ids": [[*answer.prompt_token_ids, *answer.outputs[0].token_ids] for answer in answers],
         "logprobs": [
             torch.tensor([[step[token].logprob for token in sorted(step)] for step in own])
             for own in steps

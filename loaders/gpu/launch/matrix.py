@@ -49,7 +49,7 @@ class Matrix:
         contract = layout.contract
         padded = padded_rows_for(rows, contract)
         planes = plane_strides(contract, experts * padded // contract.rows, cols // contract.cols)
-        side = (address + planes[1].start, experts * padded) if planes[1:] else (0, 0)
+        side = (address + planes[1].start, experts * padded) if len(planes) > 1 else (0, 0)
         stack = Matrix(layout, experts * padded, cols, address, *side, fits_float16, padded)
         return stack.some_rows(range(expert * padded, expert * padded + rows))
 

@@ -33,12 +33,14 @@ def store(decoder: Decoder) -> Operation:
 
 def atomic(decoder: Decoder) -> Operation:
     """Integer atom and red on global memory."""
-    target, address, *values = ["_"] * (decoder.opcode == "red") + decoder.operands
+    # red is atom with its result thrown away.
+    operands = ["_", *decoder.operands] if decoder.opcode == "red" else decoder.operands
+    target, address, *values = operands
     decoder.require(_take_form(decoder, values[0])[0] in ("global", "generic"))
     decoder.require(decoder.type in ("b32", "u32", "s32", "b64", "u64", "s64"))
     name = decoder.take("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc")
-    sign = f".{kind_of(decoder.type)}" * (name in ("min", "max"))
-    sources = [decoder.address(address), *(decoder.source(one, decoder.type) for one in values)]
+    sign = f".{kind_of(decoder.type)}" if name in ("min", "max") else ""
+    sources = [decoder.address(address), *(decoder.source(value, decoder.type) for value in values)]
     targets = [decoder.target(target, decoder.type)]
     return decoder.emit(f"atom.{name}{sign}", targets, sources)
 

@@ -37,13 +37,14 @@ def matrix_multiply(decoder: Decoder) -> Operation:
     shape = decoder.take("m16n8k16", "m16n8k8")
     decoder.require(shape and all(map(decoder.take, ("sync", "aligned", "row", "col"))))
     decoder.require(decoder.types in [["f32", half, half, "f32"] for half in ("f16", "bf16")])
-    pair, k_groups = f"{decoder.types[1]}x2", 2 if shape == "m16n8k16" else 1
+    pair = f"{decoder.types[1]}x2"
+    k_groups = 2 if shape == "m16n8k16" else 1
     decoder.require([len(each) for each in decoder.operands] == [4, 2 * k_groups, k_groups, 4])
     d, a, b, c = decoder.operands
-    sources = [decoder.source(one, pair) for one in a + b] + [
-        decoder.source(one, "f32") for one in c
-    ]
-    return decoder.emit(f"mma.{shape}", [decoder.target(one, "f32") for one in d], sources)
+    sources = [decoder.source(register, pair) for register in a + b]
+    sources += [decoder.source(register, "f32") for register in c]
+    targets = [decoder.target(register, "f32") for register in d]
+    return decoder.emit(f"mma.{shape}", targets, sources)
 
 
 def fence(decoder: Decoder) -> Operation:

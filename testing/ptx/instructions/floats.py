@@ -9,9 +9,13 @@ ARITY = {
     **dict.fromkeys(("fma", "mad"), 3),
 }
 # `Rounding` in core/floats.h.
-_ROUNDINGS, _SATURATES = [None, "rni", "rzi", "rmi", "rpi"], 8
+_ROUNDINGS = [None, "rni", "rzi", "rmi", "rpi"]
+_SATURATES = 8
 
-_LESS, _EQUAL, _GREATER, _UNORDERED = 1, 2, 4, 8
+_LESS = 1
+_EQUAL = 2
+_GREATER = 4
+_UNORDERED = 8
 _ORDERED = {"lt": _LESS, "eq": _EQUAL, "gt": _GREATER, "ne": _LESS | _GREATER}
 _ORDERED |= {"le": _LESS | _EQUAL, "ge": _GREATER | _EQUAL}
 _OF_INTEGERS = _ORDERED | {"lo": _LESS, "ls": _ORDERED["le"], "hi": _GREATER, "hs": _ORDERED["ge"]}
@@ -22,7 +26,8 @@ _TRUE = {"pred": 1, "u32": -1, "s32": -1, "f32": 0x3F800000}
 
 
 def arithmetic(decoder: Decoder) -> Operation:
-    type_name, arity = decoder.type, ARITY[decoder.opcode]
+    type_name = decoder.type
+    arity = ARITY[decoder.opcode]
     decoder.take("rn", "approx", "full")
     flush = type_name == "f32" and bool(decoder.take("ftz"))
     # There is nothing wider than f64 to fuse in.
@@ -41,11 +46,13 @@ def convert(decoder: Decoder) -> Operation:
         return decoder.compute("cvt.pair", to, given, given)
     if not is_float(given) and not is_float(to):
         return decoder.compute("mov", to, given)
-    flush, option = bool(decoder.take("ftz")), 0
+    flush = bool(decoder.take("ftz"))
+    option = 0
     decoder.take("rn")
     if is_float(given):
         option = _ROUNDINGS.index(decoder.take(*_ROUNDINGS[1:]))
-        option += _SATURATES * bool(decoder.take("sat") and is_float(to))
+        if decoder.take("sat") and is_float(to):
+            option += _SATURATES
     target, source = decoder.operands
     ends = [decoder.target(target, to, flush)], [decoder.source(source, given, flush)]
     return decoder.emit(f"cvt.{kind_of(to)}.{kind_of(given)}", *ends, option)
@@ -55,13 +62,13 @@ def compare(decoder: Decoder) -> Operation:
     """setp and set, with the optional last step of `setp.lt.and.s32 p, a, b, q`."""
     result, type_name = decoder.types if decoder.opcode == "set" else ("pred", decoder.type)
     relations = _OF_FLOATS if is_float(type_name) else _OF_INTEGERS
-    accepted, combination = relations.get(decoder.take(*relations)), decoder.take(*_TRUTH_TABLES)
+    accepted = relations.get(decoder.take(*relations))
+    combination = decoder.take(*_TRUTH_TABLES)
     decoder.require(accepted and result in _TRUE and not type_name.endswith("x2"))
     flush = type_name == "f32" and bool(decoder.take("ftz"))
     first = decoder.operands[0]
-    targets = [
-        decoder.target(one, result) for one in (first if isinstance(first, list) else [first])
-    ]
+    registers = first if isinstance(first, list) else [first]
+    targets = [decoder.target(register, result) for register in registers]
     sources = [
         *(decoder.source(operand, type_name, flush) for operand in decoder.operands[1:3]),
         decoder.source(decoder.operands[3] if combination else True, "pred"),

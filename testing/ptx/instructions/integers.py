@@ -8,7 +8,9 @@ _SIGN_AWARE = ("min", "max", "div", "rem", "shr", "bfe")
 
 
 def _name(decoder: Decoder) -> str:
-    return decoder.opcode + f".{kind_of(decoder.type)}" * (decoder.opcode in _SIGN_AWARE)
+    if decoder.opcode in _SIGN_AWARE:
+        return f"{decoder.opcode}.{kind_of(decoder.type)}"
+    return decoder.opcode
 
 
 def _form(*sources: str, result: str = "", lenient=()):
@@ -23,7 +25,8 @@ def _form(*sources: str, result: str = "", lenient=()):
 
 def multiply(decoder: Decoder) -> Operation:
     decoder.require(part := decoder.take("lo", "hi", "wide"))
-    source, bits = decoder.type, bit_width(decoder.type)
+    source = decoder.type
+    bits = bit_width(decoder.type)
     result = f"{source[0]}{2 * bits}" if part == "wide" else source
     name, extra = (f"mad_high.{kind_of(source)}", [bits]) if part == "hi" else ("mad", [])
     if decoder.opcode == "mul":
@@ -47,7 +50,7 @@ def leading_zeros(decoder: Decoder) -> Operation:
 
 def move(decoder: Decoder) -> Operation:
     target, source = decoder.operands
-    parts = next((one for one in decoder.operands if isinstance(one, list)), None)
+    parts = next((operand for operand in decoder.operands if isinstance(operand, list)), None)
     if parts is None:
         return decoder.compute("mov", decoder.type, decoder.type)
     part_type = f"b{bit_width(decoder.type) // len(parts)}"

@@ -345,5 +345,5 @@ def test_a_kernel_that_nvrtc_refuses_is_a_fault_and_no_crash(gpu):
     from qpack.loaders.gpu.catalog import TOP_K
 
     gpu.device._functions.pop("top_k", None)
-    fault = self_tests.__wrapped__(gpu.device).check(replace(TOP_K, entry="nonsense"))
+    fault = self_tests.__wrapped__(gpu.device).run(replace(TOP_K, entry="nonsense"))
     assert fault.startswith("cannot compile top_k for sm_90")

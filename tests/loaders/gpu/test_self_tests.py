@@ -117,7 +117,7 @@ def kernels_to_check():
 def test_every_kernel_passes_its_self_test(gpu, kernel):
     if kernel.oldest_arch > gpu.device.arch:
         pytest.skip(f"needs sm_{kernel.oldest_arch}")
-    assert self_tests(gpu.device).check(kernel) is None
+    assert self_tests(gpu.device).run(kernel) is None
 
 
 @pytest.mark.parametrize(

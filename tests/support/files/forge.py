@@ -56,7 +56,8 @@ def rewrite_manifest(path, edit=None, **fields):
 
 def rewrite_with_entries(path, edit):
     """Like `rewrite_manifest`, with the safetensors entries renamed to follow it."""
-    manifest, (_, data) = read_manifest(path), split_artifact(path)
+    manifest = read_manifest(path)
+    _, data = split_artifact(path)
     edit(manifest)
     entries = container.list_entries(msgspec.convert(manifest, Manifest))
     encoded = container.header_json(canonical_json(manifest), entries)
@@ -86,7 +87,8 @@ def unseen_contract(type_name):
     raw = find_layout(type_name, RAW).contract
     *others, codes = raw.fields
     bit_planes = Piece("q", 0, f"n:8:1 k:{codes.count}:8 b:{codes.bits}:{8 * codes.count}")
-    pieces, at = [], 3
+    pieces = []
+    at = 3
     for field in others:
         modes = f"b:{field.bits}:1 n:8:{field.bits} k:{field.count}:{8 * field.bits}"
         pieces.append(Piece(field.name, at, modes))
@@ -120,10 +122,12 @@ def write_unseen(model, path, variant="future8", contract_of=unseen_contract, **
 
 
 def _relaid(tensor, variant, contract_of, layouts, weightless):
-    raw, name = find_layout(tensor.type.name, RAW), f"{tensor.type.name.lower()}/{variant}"
+    raw = find_layout(tensor.type.name, RAW)
+    name = f"{tensor.type.name.lower()}/{variant}"
     layouts |= {raw.name: raw.contract, name: contract_of(tensor.type.name)}
     rows = padded_rows_for(tensor.rows, layouts[name])
-    transforms = (*[PadRows(rows)] * (rows > tensor.rows), ChangeLayout(raw.name, name))
+    padding = [PadRows(rows)] if rows > tensor.rows else []
+    transforms = (*padding, ChangeLayout(raw.name, name))
     tiling = trace(tensor, transforms, layouts)
     tile_chunks = cut_into_chunks(tiling.nbytes, tiling.tile_row_bytes)
     return replace(

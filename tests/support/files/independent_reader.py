@@ -46,7 +46,8 @@ def open_artifact(path):
 
 def read_chunks(stored, chunks):
     """Each chunk, checked and decompressed."""
-    total, step = chunks["nbytes"], chunks["chunk_bytes"]
+    total = chunks["nbytes"]
+    step = chunks["chunk_bytes"]
     sizes = [min(step, total - start) for start in range(0, total, step)]
     at = 0
     for size, stored_size, expected in zip(
@@ -86,7 +87,8 @@ def bit_addresses(contract):
 def gather_tiles(matrix, contract, blocks):
     """Shaped [tile row, block, byte of the tile]."""
     tile_rows = len(matrix) // blocks // sum(plane["nbytes"] for plane in contract["planes"])
-    planes, at = [], 0
+    planes = []
+    at = 0
     for plane in contract["planes"]:
         stored = np.frombuffer(matrix, np.uint8, tile_rows * blocks * plane["nbytes"], at)
         at += len(stored)
@@ -111,7 +113,8 @@ def undo_transforms(chunks, tensor, layouts):
     for step in reversed(tensor["transforms"]):
         *experts, rows, cols = tensor["shape"]
         if step["op"] == "change_layout":
-            source, target = layouts[step["source"]], layouts[step["target"]]
+            source = layouts[step["source"]]
+            target = layouts[step["target"]]
             chunks = [undo_layout(c, source, target, cols // source["cols"]) for c in chunks]
         else:
             require(step["op"] == "pad_rows", "unknown transform")

@@ -94,7 +94,8 @@ def long_rows(manifest):
 
 
 def many_chunks(manifest):
-    rest, extra = manifest["sources"][0]["rest"], limits.MAX_CHUNKS
+    rest = manifest["sources"][0]["rest"]
+    extra = limits.MAX_CHUNKS
     manifest["sources"][0]["nbytes"] += extra
     rest |= {"nbytes": rest["nbytes"] + extra, "chunk_bytes": 1}
     rest["digests"] *= rest["nbytes"]

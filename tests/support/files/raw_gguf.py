@@ -7,7 +7,14 @@ import gguf
 
 from testing.models import random_blocks
 
-UINT8, UINT16, UINT32, INT32, FLOAT32, STRING, ARRAY, UINT64 = 0, 2, 4, 5, 6, 8, 9, 10
+UINT8 = 0
+UINT16 = 2
+UINT32 = 4
+INT32 = 5
+FLOAT32 = 6
+STRING = 8
+ARRAY = 9
+UINT64 = 10
 CODES = {
     0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
 }  # fmt: skip
@@ -91,7 +98,7 @@ def write_shards(folder, groups, stem="model", tensors_in_all=None):
     paths = []
     for number, tensors in enumerate(groups):
         metadata = [
-            *[LLAMA] * (number == 0),
+            *([LLAMA] if number == 0 else []),
             ("split.no", value(UINT16, number)),
             ("split.count", value(UINT16, len(groups))),
             ("split.tensors.count", value(INT32, tensors_in_all or sum(map(len, groups)))),

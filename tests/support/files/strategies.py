@@ -35,7 +35,8 @@ def ggufs(draw):
     """The bytes of a valid GGUF, with tensors in any order and noise between them."""
     rng = np.random.default_rng(draw(st.integers(0, 999)))
     alignment = draw(st.sampled_from([1, 8, 32, 256]))
-    tensors, offset = [], 0
+    tensors = []
+    offset = 0
     for name in draw(st.lists(_names, max_size=5, unique_by=_as_bytes)):
         kind = type_by_name(draw(st.sampled_from(_TYPES)))
         outer = draw(st.lists(st.integers(0, 3), max_size=2))
@@ -72,7 +73,8 @@ options = st.builds(
 @st.composite
 def _contract(draw, fields, rows, plane_count, spare):
     """Each field's bits are cut in two boxes. Each box takes its modes in any order."""
-    pieces, ends = [[] for _ in range(plane_count)], [0] * plane_count
+    pieces = [[] for _ in range(plane_count)]
+    ends = [0] * plane_count
     boxes = []
     for field in fields:
         cut = draw(st.integers(1, field.bits))
@@ -84,7 +86,8 @@ def _contract(draw, fields, rows, plane_count, spare):
         for axis, size in (("n", rows), ("k", field.count)):
             factor = draw(st.sampled_from([f for f in range(1, size + 1) if size % f == 0]))
             digits += [(axis, factor), (axis, size // factor)]
-        strides, stride = {}, 1
+        strides = {}
+        stride = 1
         for index in draw(st.permutations(range(len(digits)))):
             strides[index] = stride
             stride *= digits[index][1]
@@ -111,7 +114,8 @@ def contract_pairs(draw):
     sizes = st.tuples(st.sampled_from([8, 16, 24]), st.integers(1, 9))
     found = draw(st.lists(sizes, min_size=1, max_size=3))
     fields = tuple(Field(f"f{i}", *size) for i, size in enumerate(found))
-    rows, planes = draw(st.integers(1, 8)), draw(st.integers(1, 3))
+    rows = draw(st.integers(1, 8))
+    planes = draw(st.integers(1, 3))
     spare = draw(st.sampled_from([0, 9]))
     return draw(_contract(fields, 1, 1, 0)), draw(_contract(fields, rows, planes, spare))
 
@@ -124,7 +128,8 @@ def mutated(draw, content, within):
     """`content` with a few changes, in its first `within` bytes."""
     data = bytearray(content)
     for _ in range(draw(st.integers(1, 3))):
-        at, width = draw(st.integers(0, within)), draw(st.sampled_from([1, 4, 8]))
+        at = draw(st.integers(0, within))
+        width = draw(st.sampled_from([1, 4, 8]))
         number = draw(st.sampled_from(_EDGES)).to_bytes(8, "little")[:width]
         noise = draw(st.binary(min_size=1, max_size=1))
         stop, new = draw(
