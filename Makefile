@@ -16,7 +16,7 @@ VLLM_VENV := $(VENV)-vllm
 MODELS := $(CURDIR)/.cache/models
 BUILD_MODELS := PATH="$$PATH:$(MODELS)/llama.cpp/bin" OMP_NUM_THREADS=1 $(BIN)/python -m tools.test_models
 
-.PHONY: demo models real-models quick test lint counts sass test-matrix test-real test-cuda test-vllm test-installs gpu-check
+.PHONY: demo models real-models quick test lint counts test-matrix test-real test-cuda test-vllm test-installs gpu-check
 
 # The workers fill the cores already, and BLAS's threads spin while they wait for one.
 quick test test-matrix test-real test-cuda: export OMP_NUM_THREADS = 1
@@ -46,8 +46,6 @@ lint: $(VENV)/.dev
 
 counts: $(VENV)/.dev
 	$(BIN)/python -m tools.counts
-
-sass: counts
 
 # llama.cpp's programs and vocabularies, and a tiny model of each architecture.
 models: $(VENV)/.dev $(MODELS)/llama.cpp

@@ -3,6 +3,18 @@
     python -m benchmarks.gpu [MODEL]
 
 Without a model, it times Llama-3-8B's shapes and Qwen3-30B-A3B's experts, with random weights.
+
+\b
+A switch turns one optimisation off. Without it:
+  ring                  the pipeline is `registers`
+  staging               the pipeline is `ring` at every batch
+  several_passes        cuBLAS takes over past 64 tokens
+  raw_tensor_cores      raw blocks get the portable kernel
+  mixed_types           a fused weight takes a launch for each type
+  norm, gate, residual  a launch of its own does that step
+  router                a router's norm, logits and choice take a launch each
+  lookahead             the host reads a token before it queues the next step
+
 Exits with 1 if a kernel's result is wrong, or if a part of the run failed.
 """
 

@@ -12,6 +12,7 @@ from tests.support.language_models import FIXTURE, write_model
 from tests.support.two_ranks import torchrun
 
 pytestmark = pytest.mark.usefixtures("beside_a_model")
+MANUAL = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 
 def test_the_python_examples(gpu, capsys):
@@ -43,13 +44,19 @@ def test_the_readmes_commands_need_no_gpu(no_gpu):
     assert run(*chat, "-p", "Every morning").stdout.startswith(" the baker opens the shop")
 
 
+def test_the_manual_has_at_most_18000_words():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 18_000
+
+
 def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in MANUAL:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             headings = re.findall(
                 r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text()
             )
-            anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+            anchors = [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
             assert anchor in ["", *anchors], f"{page.name}: {target}#{anchor}"
 
 
