@@ -24,10 +24,10 @@ from typing import Any
 
 import click
 
-from qpack.bench.plot import new_figure
 from qpack.cli.bench import batches_option, llama_bench_option
 from qpack.cli.options import json_option
 from qpack.cli.output.display import print_json
+from qpack.cli.output.figure import new_figure
 from qpack.format_spec.base.errors import QpackError
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import SWITCHES

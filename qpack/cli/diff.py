@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import click
 
-from qpack.bench.plot import new_figure
 from qpack.converter import diff as differ
 from qpack.converter.diff import Change, Difference, PackingChange, ValueChange
 from qpack.converter.output import check_destination, file_to_write
@@ -20,6 +19,7 @@ from .failures import EXIT_NO
 from .options import PATH, all_option, json_option
 from .output.display import format_shape, print_json, print_table, say
 from .output.error_plot import draw_errors, save
+from .output.figure import new_figure
 from .output.layers import across_layers
 from .output.progress import showing_progress
 

@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 import pytest
 
-from qpack.bench.plot import new_figure
 from qpack.cli import diff as command
+from qpack.cli.output.figure import new_figure
 from qpack.converter.diff import diff
 from qpack.format_spec.base.workers import JOBS_AHEAD
 from qpack.format_spec.store import Store
