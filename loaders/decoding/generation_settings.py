@@ -1,21 +1,50 @@
 """`GenerationSettings`: what a model says about generating."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
-from qpack.loaders.models.generation_keys import sampling_defaults, suppressed_ids
+from qpack.loaders.models.generation_keys import (
+    LLAMA_CPP_DEFAULTS,
+    LLAMA_CPP_ORDER,
+    SamplingOptions,
+    sampling_in_file,
+    sampling_in_modelfile,
+    suppressed_ids,
+)
 from qpack.loaders.models.tokenizer.interface import Tokenizer
+from qpack.loaders.sources import Modelfile
 from .model_file import ModelFile
+from .text.prompts import Messages
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What holds where a call says nothing. Only a Modelfile of Ollama's sets more than `sampling`.
+
+    `messages` open every chat, after the system message.
+    """
+
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    stops: Sequence[str] = ()
+    max_new_tokens: int | None = None
+    context: int | None = None
+    system: str = ""
+    messages: Messages = ()
+
+    def with_opening(self, chat: Messages) -> Messages:
+        if chat and chat[0].get("role") in SYSTEM_ROLES:
+            return [chat[0], *self.messages, *chat[1:]]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, *self.messages, *chat]
 
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """`sampling` has the model's defaults, in transformers' names."""
-
     tokenizer: Tokenizer
     vocabulary: int
-    sampling: Mapping[str, Any]
+    defaults: Defaults
     stop_tokens: Collection[int]
     suppressed: Sequence[int]
 
@@ -27,9 +56,27 @@ def read_settings(file: ModelFile) -> GenerationSettings:
     return GenerationSettings(
         tokenizer=tokenizer,
         vocabulary=vocabulary,
-        sampling=sampling_defaults(file.header),
+        defaults=defaults_of(Modelfile(), sampling_in_file(file.header)),
         stop_tokens=stop_tokens_of(tokenizer.eos_id if eos is None else eos),
         suppressed=suppressed_ids(file.header, len(tokenizer), vocabulary),
+    )
+
+
+def defaults_of(modelfile: Modelfile, beneath: SamplingOptions) -> Defaults:
+    """A Modelfile's settings. Its sampling options lie over those `beneath`."""
+    sampling = sampling_in_modelfile(modelfile.parameters, modelfile.name).over(beneath)
+    # Both a GGUF and a Modelfile state their options for llama.cpp's sampler.
+    if sampling.implies_sampling:
+        sampling = sampling.over(SamplingOptions(do_sample=True, samplers=LLAMA_CPP_ORDER))
+    if sampling.has_penalty and sampling.repeat_last_n is None:
+        sampling = replace(sampling, repeat_last_n=LLAMA_CPP_DEFAULTS.repeat_last_n)
+    return Defaults(
+        sampling=sampling,
+        stops=modelfile.stops,
+        max_new_tokens=modelfile.max_new_tokens,
+        context=modelfile.context,
+        system=modelfile.system,
+        messages=modelfile.messages,
     )
 
 

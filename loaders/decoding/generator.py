@@ -15,9 +15,10 @@ from qpack.format_spec.base.workers import Progress
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.hf.finite_logits import not_finite_in
 from qpack.loaders.hf.rotary import fixed_context
+from qpack.loaders.models.generation_keys import SamplingOptions
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from qpack.loaders.operators.base import Floats
-from .generation_settings import GenerationSettings, stop_tokens_of
+from .generation_settings import Defaults, GenerationSettings, stop_tokens_of
 from .model_state import ModelState
 from .request import Request
 from .text.prompts import UNSETTLED_TOKENS, shared_length
@@ -50,10 +51,18 @@ class Generator(TextGenerator):
 
     def _settings(self) -> GenerationSettings:
         config = self._model.generation_config
+        sampling = SamplingOptions(
+            do_sample=config.do_sample,
+            temperature=config.temperature,
+            top_k=config.top_k,
+            top_p=config.top_p,
+            min_p=config.min_p,
+            repetition_penalty=config.repetition_penalty,
+        )
         return GenerationSettings(
             tokenizer=WrappedTokenizer(self._tokenizer),
             vocabulary=self._model.config.vocab_size,
-            sampling=vars(config),
+            defaults=Defaults(sampling),
             stop_tokens=stop_tokens_of(config.eos_token_id),
             suppressed=config.suppress_tokens or (),
         )

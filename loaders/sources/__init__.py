@@ -1,5 +1,6 @@
 """What a model's name means: a file, a folder, a model of Ollama's, or one on the Hub."""
 
-from .resolve import locate
+from .ollama import Modelfile
+from .resolve import locate, modelfile_of
 
-__all__ = ["locate"]
+__all__ = ["Modelfile", "locate", "modelfile_of"]

@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from qpack.format_spec.base.errors import FormatError, QpackError, UsageError, os_errors
 from qpack.format_spec.base.paths import StrPath
+from qpack.format_spec.base.text_file import read_text
 from .folders import files_in
 
 SCHEME = "ollama://"
@@ -29,6 +30,7 @@ _LIBRARY_HOSTS = ("registry.ollama.ai", "ollama.com")
 _PART = r"\w[\w.-]*"
 _NAME = re.compile(rf"(?:(?:(\w[\w.:-]*)/)?({_PART})/)?({_PART})(?::({_PART}))?", re.ASCII)
 _Digest = Annotated[str, msgspec.Meta(pattern=r"\A(sha256[:-][0-9a-fA-F]{64})?\Z")]
+_Value = TypeVar("_Value")
 
 
 class _Layer(msgspec.Struct, rename="camel"):
@@ -43,6 +45,32 @@ class _Manifest(msgspec.Struct):
     manifests: list["_Manifest"] = []
     digest: _Digest = ""
     runner: str = ""
+
+
+class _Parameters(msgspec.Struct):
+    """Those that are not for the sampler. A count that is not above 0 stands for no limit."""
+
+    stop: list[str] | None = None
+    num_predict: int | None = None
+    num_ctx: int | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str = ""
+
+
+@dataclass(frozen=True)
+class Modelfile:
+    """A model's SYSTEM, MESSAGE and PARAMETER lines. One that is not Ollama's has none."""
+
+    name: str = ""
+    system: str = ""
+    messages: Sequence[Mapping[str, str]] = ()
+    parameters: Mapping[str, object] = field(default_factory=dict)
+    stops: Sequence[str] = ()
+    max_new_tokens: int | None = None
+    context: int | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +102,39 @@ class OllamaModel:
             blobs[0].stat()
             return blobs[0]
         raise FormatError(f"Ollama's {self.name} lacks its blob {blobs[0]}; {self._repair}")
+
+    def modelfile(self) -> Modelfile:
+        layers = self._layers(self._read(self.manifest))
+        params = self._text(layers, "params") or "{}"
+        limits = self._decode("parameters", params, _Parameters)
+        messages = self._decode("messages", self._text(layers, "messages") or "[]", list[_Message])
+        return Modelfile(
+            name=f"Ollama's {self.name}",
+            system=self._text(layers, "system"),
+            messages=msgspec.to_builtins(messages),
+            parameters=self._decode("parameters", params, dict[str, object]),
+            stops=[stop for stop in limits.stop or () if stop],
+            max_new_tokens=_limit(limits.num_predict),
+            context=_limit(limits.num_ctx),
+        )
+
+    def _text(self, layers: Sequence[_Layer], kind: str) -> str:
+        if not (blobs := self._blobs(layers, kind)):
+            return ""
+        try:
+            return "".join(read_text(blobs[-1]))
+        except QpackError as error:
+            raise FormatError(
+                f"Ollama's {self.name} has a bad {kind} blob ({error}); {self._repair}"
+            ) from None
+
+    def _decode(self, what: str, text: str, kind: type[_Value]) -> _Value:
+        try:
+            return msgspec.json.decode(text, type=kind)
+        except (RecursionError, msgspec.DecodeError) as error:
+            raise FormatError(
+                f"Ollama's {self.name} has damaged {what} ({error}); {self._repair}"
+            ) from None
 
     @property
     def _repair(self) -> str:
@@ -173,6 +234,10 @@ def file_stem(name: object, blob: StrPath) -> str | None:
             if model.gguf().name == path.name:
                 return model.name.rpartition("/")[2].removesuffix(":latest").replace(":", "-")
     return None
+
+
+def _limit(count: int | None) -> int | None:
+    return count if count is not None and count > 0 else None
 
 
 def _models_of(store: Path) -> Iterator[OllamaModel]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.paths import StrPath
@@ -31,9 +31,19 @@ def locate(model: _Given, source: _Given | None = None) -> tuple[_Given | str, _
     return found or model, found_source or source
 
 
+def modelfile_of(name: object) -> ollama.Modelfile:
+    """The settings that come with a model's name. Several names may share one file."""
+    model = ollama.find(name) if _may_be_name(name) else None
+    return model.modelfile() if model else ollama.Modelfile()
+
+
+def _may_be_name(name: object) -> TypeGuard[str]:
+    return isinstance(name, str) and not os.path.lexists(name)
+
+
 def _meaning(name: object) -> str | HubName | None:
     """The path of one of Ollama's models, or a name on the Hub. None for an ordinary path."""
-    if not isinstance(name, str) or os.path.lexists(name):
+    if not _may_be_name(name):
         return None
     if model := ollama.find(name):
         return str(model.gguf())

@@ -1,25 +1,32 @@
 """`qpack generate`."""
 
+import json
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import click
 import msgspec
+from click.core import ParameterSource
 
+from qpack.format_spec.base.errors import UsageError, warn
+from qpack.format_spec.base.text_file import read_text
 from qpack.loaders.decoding.conversation import opening
+from qpack.loaders.decoding.generation_settings import defaults_of
 from qpack.loaders.decoding.text.prompts import Prompt, encode_prompt
-from qpack.loaders.decoding.text_generator import context_for
+from qpack.loaders.models.generation_keys import SamplingOptions
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
-from .loading import Loader
+from qpack.loaders.sources import modelfile_of
+from .loading import Loader, choose_context
 from .options import PATH, json_option
 from .output.display import counted, print_json, tell
-from .output.replies import say_reply, showing_prefill
+from .output.replies import say_json, say_reply, showing_prefill
 from .text_input import read_prompt
 from .text_options import take_sampling, text_options
 
-# The values at which each option has no effect. They replace the file's.
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+# JSON that is cut short is of no use, and reasoning may come before it.
+_TOKENS_FOR_A_SCHEMA = 4096
+_LONGEST_SCHEMA = 1 << 22
 
 
 class Generation(msgspec.Struct, frozen=True):
@@ -42,11 +49,36 @@ class Generation(msgspec.Struct, frozen=True):
     reasoning: str | msgspec.UnsetType = msgspec.UNSET
 
 
+def _schema_in(_: object, __: object, path: str | None) -> object:
+    if path is None:
+        return None
+    from qpack.loaders.decoding.sampling.schema import grammar_of
+
+    text = next(read_text(path, _LONGEST_SCHEMA), "")
+    if len(text) == _LONGEST_SCHEMA:
+        raise UsageError(f"{path} is too long for a schema")
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON: {error}") from None
+    # A bad schema should not wait for the model to load.
+    grammar_of(schema)
+    return schema
+
+
 @click.command()
 @click.argument("file", type=PATH, metavar="MODEL")
-@click.option("-p", "--prompt", help="The text to continue. By default, standard input.")
+@click.option("-p", "--prompt", help="The text to continue. Any piped text goes before it.")
 @click.option(
     "--chat", is_flag=True, help="Wrap the prompt in the model's chat template, as a user message."
+)
+@click.option(
+    "--schema",
+    type=PATH,
+    metavar="FILE",
+    callback=_schema_in,
+    help="Hold the answer to the JSON schema in this file, and print only the JSON. -n is then "
+    f"{_TOKENS_FOR_A_SCHEMA} by default.",
 )
 @text_options(default_tokens=128)
 @json_option
@@ -54,6 +86,7 @@ def generate(
     file: str,
     prompt: str | None,
     chat: bool,
+    schema: object,
     system: str | None,
     count: int,
     stops: Sequence[str],
@@ -65,20 +98,22 @@ def generate(
 ) -> None:
     """Generate text from a prompt.
 
-    MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Decoding is
-    greedy unless --temperature, --top-k, --top-p or --min-p is given. The text streams to stdout,
-    and timings go to stderr.
+    MODEL is a GGUF or a .qpack artifact: a file, or a name in Ollama's store or on the Hugging Face
+    Hub. Decoding is greedy unless --temperature, --top-k, --top-p or --min-p is given, here or in
+    Ollama's Modelfile. The text streams to stdout, and timings go to stderr.
     """
     if chat := chat or (system, think, chat_template) != (None, None, None):
         prepare_to_render()
-    given = {name: value for name, value in take_sampling(options).items() if value is not None}
-    is_sampled = not given.keys().isdisjoint(_NEUTRAL)
-    sampling: Any = _NEUTRAL | {"do_sample": is_sampled, "repetition_penalty": 1.0} | given
+    sampling = take_sampling(options)
     loader = Loader(options)
     model = loader.open(file, chat_template, is_chat=chat)
-    context = most = context_for(model.config.context, context)
-    text = read_prompt(model, most) if prompt is None else prompt
-    messages = [*opening(system), {"role": "user", "content": text}]
+    defaults = defaults_of(modelfile_of(file), SamplingOptions())
+    if click.get_current_context().get_parameter_source("count") is ParameterSource.DEFAULT:
+        count = defaults.max_new_tokens or (count if schema is None else _TOKENS_FOR_A_SCHEMA)
+    most = choose_context(model, context, defaults)
+    context = most
+    text = read_prompt(model, most, prompt)
+    messages = defaults.with_opening([*opening(system), {"role": "user", "content": text}])
 
     @cache
     def encoded() -> Prompt:
@@ -90,12 +125,16 @@ def generate(
         context = min(most, max(len(encoded().ids), 1) + count)
     with loader.loaded(model, context, "shorten the prompt, lower -n") as llm:
         with showing_prefill() as progress:
-            asked = {"stop": stops, "think": think, "progress": progress, **sampling}
+            asked = {"stop": stops, "think": think, "schema": schema, **sampling}
+            reply = llm.stream(encoded(), count, progress=progress, _defaults=defaults, **asked)
             if as_json:
-                reply = llm.generate(encoded(), count, **asked)
-            else:
-                reply = llm.stream(encoded(), count, **asked)
+                list(reply)
+            elif schema is None:
                 say_reply(reply.pieces(), "" if chat else text)
+            else:
+                say_json(reply)
+        if schema is not None and reply.stopped_by != "end of text":
+            warn(f"the answer was cut short ({reply.stopped_by}), so it may not be whole JSON")
         weights = llm._runner.weights
         result = Generation(
             file=llm.report.file,

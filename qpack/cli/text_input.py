@@ -1,21 +1,36 @@
 """Reads prompts from standard input, and stops at one that is too long for the context."""
 
 import codecs
-import re
+import io
+import os
+import select
+import stat
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 
-from qpack.format_spec.base.errors import UsageError
+from qpack.format_spec.base.errors import UsageError, warn
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.text.prompts import CHARACTERS_AT_ONCE, TokenCounter
 from .output.display import tell
 
+_SECONDS_FOR_A_PIPE = 3
 
-def read_prompt(file: ModelFile, context: int) -> str:
+
+def read_prompt(file: ModelFile, context: int, given: str | None) -> str:
+    """Standard input, and then the text that is `given` with -p, joined as `ollama run` does."""
+    if given is not None:
+        piped = _text_of(_chunks_of_input(), file, context) if _has_input() else ""
+        if not piped.strip():
+            return given
+        return f"{piped} {given}" if given else piped.removesuffix("\n")
     if sys.stdin.isatty():
         tell("type the prompt, and end it with Ctrl-D")
-    return _text_of(_chunks_of_input(), file, context)
+    text = _text_of(_chunks_of_input(), file, context)
+    if not text.strip():
+        raise UsageError("standard input is empty; pipe a prompt into it, or give one with -p")
+    return text.removesuffix("\n")
 
 
 def read_lines(file: ModelFile, context: int) -> Iterator[str | UsageError]:
@@ -23,12 +38,49 @@ def read_lines(file: ModelFile, context: int) -> Iterator[str | UsageError]:
     while start := sys.stdin.buffer.readline(CHARACTERS_AT_ONCE):
         chunks = _chunks_of_line(start)
         try:
-            line: str | UsageError = _text_of(chunks, file, context)
+            line: str | UsageError = _text_of(chunks, file, context).removesuffix("\n")
         except UsageError as error:
             line = error
         yield line
         for _ in chunks:
             pass
+
+
+def _has_input() -> bool:
+    """Whether standard input is meant to be read, though -p gives a prompt.
+
+    A script or a service may hand down a pipe that nobody will ever write to or close.
+    """
+    try:
+        status = os.fstat(sys.stdin.fileno())
+    except io.UnsupportedOperation:
+        # A program that calls the command has put its input in memory.
+        return True
+    if not (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
+        return stat.S_ISREG(status.st_mode)
+    if select.select([sys.stdin], [], [], _SECONDS_FOR_A_PIPE)[0]:
+        return True
+    if _is_fed_by_a_pipeline(status):
+        tell("waiting for standard input")
+        return True
+    warn(
+        f"nothing came from standard input in {_SECONDS_FOR_A_PIPE} s, so the prompt is only -p; "
+        "add < /dev/null to skip this wait"
+    )
+    return False
+
+
+def _is_fed_by_a_pipeline(pipe: os.stat_result) -> bool:
+    """Whether the pipe is the output of a command that the same shell has started."""
+    import psutil
+
+    with suppress(psutil.Error):
+        for process in psutil.Process(os.getppid()).children(recursive=True):
+            with suppress(OSError):
+                output = os.stat(f"/proc/{process.pid}/fd/1")
+                if process.pid != os.getpid() and os.path.samestat(output, pipe):
+                    return True
+    return False
 
 
 def _chunks_of_input() -> Iterator[bytes]:
@@ -48,12 +100,12 @@ def _chunks_of_line(chunk: bytes) -> Iterator[bytes]:
 
 
 def _text_of(chunks: Iterable[bytes], file: ModelFile, context: int) -> str:
-    """The text, less a final newline. Invalid UTF-8 is refused on tokenizing, as in arguments."""
+    """The text, without a BOM or CRs. Invalid UTF-8 is refused on tokenizing, as in arguments."""
     counter = TokenCounter(context)
     pieces: list[str] = []
     for piece in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
         # Counting is a piece behind, so that a short text does not wait for the tokenizer.
         if pieces:
-            counter.add(file.tokenizer, pieces[-1])
+            counter.add(file.tokenizer, pieces[-1].replace("\r\n", "\n"))
         pieces.append(piece)
-    return re.sub(r"\r?\n\Z", "", "".join(pieces).removeprefix("\N{BYTE ORDER MARK}"))
+    return "".join(pieces).removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n")

@@ -2,22 +2,34 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import click
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.text_file import read_text
-from .devices import device_options
+from .devices import Command, device_options
 from .options import PATH, source_option
 
 _LONGEST_TEMPLATE = 1 << 22
+_SAMPLING_OPTIONS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "repeat_last_n",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+)
 
 
 class _Number(click.FloatRange):
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
-        number = super().convert(value, param, ctx)
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        number: float = super().convert(value, param, ctx)
         return number if math.isfinite(number) else self.fail(f"{value} is not finite", param, ctx)
 
 
@@ -55,8 +67,8 @@ dtype_option = click.option(
 )
 
 
-def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
-    options: list[Callable[[Any], Any]] = [
+def text_options(default_tokens: int | None) -> Callable[[Command], Command]:
+    options: list[Callable[[Command], Command]] = [
         click.option(
             "--system", metavar="TEXT", help="The system prompt. Implies the model's chat template."
         ),
@@ -93,12 +105,12 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
         click.option(
             "--temperature",
             type=_Number(0),
-            help="The sampling temperature; 0 is greedy. --top-k, --top-p and --min-p imply 1.",
+            help="The sampling temperature; 0 is greedy.",
         ),
         click.option(
             "--top-k",
-            type=click.IntRange(1),
-            help="Sample from only this many of the likeliest tokens.",
+            type=click.IntRange(0),
+            help="Sample from only this many of the likeliest tokens; 0 is all of them.",
         ),
         click.option(
             "--top-p",
@@ -117,6 +129,23 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
             help="Above 1, this lowers the logits of the tokens that are in the context.",
         ),
         click.option(
+            "--repeat-last-n",
+            type=click.IntRange(-1),
+            metavar="TOKENS",
+            help="How far back the repetition penalty looks; -1 is the whole context.  [default: "
+            "64 in chat, -1 in generate]",
+        ),
+        click.option(
+            "--presence-penalty",
+            type=_Number(-2, 2),
+            help="Subtract this from the logit of each token that the reply has already.",
+        ),
+        click.option(
+            "--frequency-penalty",
+            type=_Number(-2, 2),
+            help="Subtract this from a token's logit for each time that the reply has it.",
+        ),
+        click.option(
             "--seed",
             type=click.IntRange(0, 2**64 - 1),
             help="The seed for sampling. The same seed gives the same output.",
@@ -130,10 +159,15 @@ def text_options(default_tokens: int | None) -> Callable[[Any], Any]:
         ),
         source_option,
     ]
-    return lambda command: reduce(lambda inner, option: option(inner), options[::-1], command)
+
+    def add_to(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add_to
 
 
 def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
     """Pop the sampling options, which are arguments of `LLM.stream`."""
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
-    return {name: options.pop(name) for name in names}
+    return {name: options.pop(name) for name in _SAMPLING_OPTIONS}

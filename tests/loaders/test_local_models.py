@@ -1,6 +1,5 @@
 """Models that Ollama or LM Studio has downloaded, folders, and `qpack list`."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -12,6 +11,7 @@ from qpack.loaders.sources import locate, ollama
 from testing.models import random_blocks, write_gguf
 from tests.support.commands import ROOT, refusal, run, run_json
 from tests.support.hub import local_hub
+from tests.support.ollama import blob, manifest_of, pull, put
 
 MODEL = ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"
 SHARDS = sorted((ROOT / "fixtures" / "golden").glob("split-*.gguf"))
@@ -24,30 +24,6 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     with local_hub(monkeypatch, tmp_path / "home") as hub:
         yield hub
-
-
-def put(path, data):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(data)
-    return Path(path)
-
-
-def blob(data):
-    digest = hashlib.sha256(data).hexdigest()
-    put(ollama.stores()[0] / "blobs" / f"sha256-{digest}", data)
-    return f"sha256:{digest}"
-
-
-def manifest_of(**layers):
-    listed = [
-        {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": blob(data), "size": 1}
-        for kind, data in layers.items()
-    ]
-    return json.dumps({"schemaVersion": 2, "layers": listed or None}).encode()
-
-
-def pull(place, **layers):
-    return put(ollama.stores()[0] / place, manifest_of(**layers))
 
 
 def side_file(path):

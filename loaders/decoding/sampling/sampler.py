@@ -1,165 +1,142 @@
-"""Chooses each token from its logits, by transformers' rules."""
+"""`Sampler`: chooses the tokens of one reply from their logits."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qpack.format_spec.base.errors import QpackError, bad_value
+from qpack.format_spec.base.errors import QpackError
 from qpack.loaders.operators.base import Floats
-
-_SMALLEST_WEIGHT = float(np.finfo(np.float32).tiny)
-# Logits that are scaled by more than this could leave float32's range.
-_LARGEST_FACTOR = 1e30
-# The options that make decoding sample, each with its largest value.
-RULES = {"temperature": math.inf, "top_k": math.inf, "top_p": 1, "min_p": 1}
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """Sampling options, run in transformers' order. With no `seed`, each text gets a new one.
-
-    A temperature of 0 takes the likeliest token, after the repetition penalty.
-    """
-
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float = 1.0
+from .candidates import Candidates
+from .options import Sampling
+from .penalties import Penalties
 
 
 class TokenLogprobs(NamedTuple):
-    """A chosen token's log-probability, and those of the likeliest tokens, by id."""
+    """A chosen token's log-probability, and those of the likeliest tokens, by id and best first.
+
+    They are the model's own, before any bias, penalty, schema or temperature.
+    """
 
     token: int
     logprob: float
     top: dict[int, float]
 
 
-def is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+class Constraint(Protocol):
+    """Says which tokens may come next, as it follows a reply."""
 
+    def allowed(self) -> NDArray[np.bool_]: ...
 
-def choose_sampling(
-    defaults: Mapping[str, Any], do_sample: bool | None, penalty: Any, seed: Any, **given: Any
-) -> Sampling | None:
-    """The `given` RULES, over `defaults` in transformers' names. None is plain greedy decoding."""
-    if do_sample is None:
-        do_sample = defaults.get("do_sample") or any(value is not None for value in given.values())
-    rules = {name: defaults.get(name) if given[name] is None else given[name] for name in RULES}
-    for name, value in rules.items():
-        if name == "top_k" and not (value is None or is_count(value)):
-            raise bad_value(name, value, "a whole number from 0")
-        if value is not None and not (isinstance(value, Real) and 0 <= float(value) <= RULES[name]):
-            allowed = "a number from 0 to 1" if RULES[name] == 1 else "a number from 0"
-            raise bad_value(name, value, allowed)
-    if penalty is None:
-        penalty = defaults.get("repetition_penalty")
-    if penalty is None:
-        penalty = 1.0
-    if not (isinstance(penalty, Real) and float(penalty) > 0):
-        raise bad_value("repetition_penalty", penalty, "a number above 0")
-    if not (seed is None or (is_count(seed) and seed < 2**64)):
-        raise bad_value("seed", seed, "a whole number from 0 to 2**64 - 1")
-    penalty = min(max(float(penalty), 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
-    temperature = 1.0 if rules["temperature"] is None else rules["temperature"]
-    if not do_sample or temperature < 1 / _LARGEST_FACTOR:
-        return None if penalty == 1 else Sampling(0.0, repetition_penalty=penalty)
-    return Sampling(
-        temperature=float(min(temperature, _LARGEST_FACTOR)),
-        top_k=int(rules["top_k"] or 0) or None,
-        top_p=None if rules["top_p"] in (None, 1) else float(rules["top_p"]),
-        min_p=float(rules["min_p"] or 0) or None,
-        seed=None if seed is None else int(seed),
-        repetition_penalty=penalty,
-    )
+    def add(self, token: int) -> None: ...
 
 
 class Sampler:
-    """Chooses the tokens of one reply. With no `sampling`, that is the likeliest each time."""
+    """With no `sampling`, it takes the likeliest token each time.
+
+    `logprobs` is how many of the likeliest tokens to record beside each one that is chosen.
+    """
 
     def __init__(
         self,
         sampling: Sampling | None = None,
         prompt: Sequence[int] = (),
         suppressed: Sequence[int] = (),
+        logprobs: int | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
-        # Whether `choose` only takes the likeliest token that is not `suppressed`.
-        self.is_greedy = sampling is None
+        sampling = sampling or Sampling(temperature=0.0)
         self.suppressed = suppressed
         # For each chosen token, if they were asked for.
-        self.logprobs: list[TokenLogprobs] | None = None
-        self._sampling = sampling or Sampling(temperature=0.0)
+        self.logprobs: list[TokenLogprobs] | None = None if logprobs is None else []
+        self._sampling = sampling
         self._suppressed = np.array(suppressed, np.intp)
-        self._seen = set(prompt)
-        if self._sampling.temperature:
-            self._random = np.random.default_rng(self._sampling.seed)
+        self._biased = np.array(list(sampling.logit_bias), np.intp)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self._top_count = logprobs or 0
+        self._constraint = constraint
+        self._penalties = Penalties(sampling, prompt) if sampling.has_penalty else None
+        self._takes_likeliest = not (sampling.draws or sampling.has_penalty)
+        # Whether `choose` only takes the likeliest token that is not `suppressed`.
+        self.is_greedy = (
+            self._takes_likeliest
+            and not sampling.logit_bias
+            and logprobs is None
+            and constraint is None
+        )
+        self._random = None
+        if sampling.draws:
+            self._random = np.random.default_rng(sampling.seed)
             # A seed fixes a random number for each position, whatever the device.
             self._random.random(len(prompt))
 
-    def choose(self, scores: Floats) -> int:
-        """The token for these logits, which it overwrites."""
+    def choose(self, logits: Floats) -> int:
+        """The next token of the reply. It overwrites the logits."""
         with np.errstate(over="ignore", under="ignore"):
-            if self._sampling.repetition_penalty != 1:
-                self._penalize(scores)
-            scores[self._suppressed] = -np.inf
-            token = int(scores.argmax())
-            if scores[token] == -np.inf:
-                raise QpackError("every token is suppressed, so none can be generated")
-            if self._sampling.temperature:
-                token = self._draw(*candidates(scores, self._sampling))
-        self._seen.add(token)
+            logprobs = None if self.logprobs is None else _log_softmax(logits)
+            candidates = self.candidates(logits)
+            token = candidates.draw(self._random.random() if self._random else 0.0)
+        if self.logprobs is not None and logprobs is not None:
+            self.logprobs.append(self._describe(token, logprobs))
+        if self._penalties:
+            self._penalties.add(token)
+        if self._constraint:
+            self._constraint.add(token)
         return token
 
-    def _penalize(self, scores: Floats) -> None:
-        seen = np.fromiter(self._seen, np.intp, len(self._seen))
-        logits = scores[seen]
-        penalty = self._sampling.repetition_penalty
-        lowered = np.where(logits < 0, logits * penalty, logits / penalty)
-        scores[seen] = np.minimum(lowered, np.finfo(np.float32).max)
+    def candidates(self, logits: Floats) -> Candidates:
+        """The tokens that `choose` would draw from. It overwrites the logits."""
+        candidates = self._allowed(logits)
+        if self._takes_likeliest:
+            return candidates.likeliest()
+        sampling = self._sampling
+        for sampler in sampling.samplers:
+            match sampler:
+                case "penalties" if self._penalties:
+                    self._penalties.apply(candidates)
+                case "temperature":
+                    candidates = candidates.at_temperature(sampling.temperature)
+                case "top_k":
+                    candidates = candidates.top_k(sampling.top_k)
+                case "top_p":
+                    candidates = candidates.top_p(sampling.top_p)
+                case "min_p":
+                    candidates = candidates.min_p(sampling.min_p)
+        return candidates
 
-    def _draw(self, ids: NDArray[np.intp], weights: Floats) -> int:
-        totals = weights.cumsum(dtype=np.float64)
-        drawn = self._random.random() * totals[-1]
-        return int(ids[totals[:-1].searchsorted(drawn, side="right")])
+    def _allowed(self, logits: Floats) -> Candidates:
+        logits[self._biased] += self._biases
+        logits[self._suppressed] = -np.inf
+        if self._constraint is None:
+            if logits.max() == -np.inf:
+                raise QpackError("every token is suppressed, so none can be generated")
+            return Candidates(_all_ids(len(logits)), logits)
+        ids = np.flatnonzero(self._constraint.allowed())
+        logits = logits[ids]
+        if logits.max(initial=-np.inf) == -np.inf:
+            raise QpackError("the model may generate none of the tokens that the schema allows")
+        return Candidates(ids, logits)
+
+    def _describe(self, token: int, logprobs: Floats) -> TokenLogprobs:
+        chosen = float(logprobs[token])
+        if not self._top_count:
+            return TokenLogprobs(token, chosen, {})
+        logprobs[self._suppressed] = -np.inf
+        best = Candidates(_all_ids(len(logprobs)), logprobs).top_k(self._top_count)
+        ranked = best.ids[np.argsort(-best.logits, kind="stable")[: self._top_count]]
+        ranked = ranked[np.isfinite(logprobs[ranked])]
+        top = dict(zip(ranked.tolist(), logprobs[ranked].tolist(), strict=True))
+        return TokenLogprobs(token, chosen, top)
 
 
-def candidates(scores: Floats, sampling: Sampling) -> tuple[NDArray[np.intp], Floats]:
-    """The tokens that the rules leave, and their probabilities relative to the likeliest one's."""
-    top_ids = None
-    if sampling.top_k and sampling.top_k < len(scores):
-        least = np.partition(scores, -sampling.top_k)[-sampling.top_k]
-        top_ids = np.flatnonzero(scores >= least)
-        scores = scores[top_ids]
-    # With the largest logit at 0, even a tiny temperature cannot overflow to +inf.
-    weights = scores - scores.max()
-    weights /= sampling.temperature
-    np.exp(weights, out=weights)
-    least_weight = max(sampling.min_p or 0.0, _SMALLEST_WEIGHT)
-    if sampling.top_p is None:
-        kept = np.flatnonzero(weights >= least_weight)
-    else:
-        kept = _nucleus(weights, sampling.top_p, least_weight)
-    return kept if top_ids is None else top_ids[kept], weights[kept]
+@lru_cache(maxsize=2)
+def _all_ids(count: int) -> NDArray[np.intp]:
+    return np.arange(count)
 
 
-def _nucleus(weights: Floats, top_p: float, least_weight: float) -> NDArray[np.intp]:
-    """The fewest tokens that have `top_p` of the whole weight, less those under `least_weight`."""
-    total = float(weights.sum(dtype=np.float64))
-    # Tokens that are lighter than this cannot add up to what is left out, so they need no sorting.
-    negligible = (1 - top_p) * total / len(weights)
-    ids = np.flatnonzero(weights >= max(negligible, least_weight))
-    weights = weights[ids]
-    descending = np.sort(weights)[::-1]
-    count = 1 + int(descending[:-1].cumsum(dtype=np.float64).searchsorted(top_p * total))
-    lightest = descending[count - 1]
-    is_kept = weights > lightest
-    ties = np.flatnonzero(weights == lightest)
-    is_kept[ties[: count - np.count_nonzero(is_kept)]] = True
-    return ids.compress(is_kept)
+def _log_softmax(logits: Floats) -> Floats:
+    logprobs: Floats = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    return logprobs

@@ -1,5 +1,6 @@
 """Prints a model's reply as it streams."""
 
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from itertools import chain
@@ -10,6 +11,8 @@ from .progress import showing_wait
 
 # Prefill reports only between its chunks, and a large model takes seconds for this many tokens.
 _LONG_PROMPT = 128
+# The control characters that a JSON string may hold unescaped.
+_CONTROLS_IN_JSON = re.compile(r"[\x7f-\x9f]")
 
 
 def showing_prefill() -> AbstractContextManager[Progress | None]:
@@ -36,6 +39,13 @@ def say_reply(pieces: Iterable[tuple[str, bool]], echo: str = "") -> None:
     finally:
         if thought is not None:
             _end_reasoning(thought, "")
+    say_piece("\n")
+
+
+def say_json(texts: Iterable[str]) -> None:
+    """Print an answer that is JSON, with JSON's own escapes for what a terminal must not get."""
+    for text in texts:
+        say_piece(_CONTROLS_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
     say_piece("\n")
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from qpack.loaders.decoding.runner import Runner
 from tests.support.commands import run
 from tests.support.language_models import (
     TOKENS,
@@ -9,6 +10,7 @@ from tests.support.language_models import (
 )
 
 ON_CPU = ("--device", "cpu")
+GREEDY = (*ON_CPU, "--temperature", 0)
 
 
 TEMPLATE = (
@@ -32,6 +34,25 @@ def talker(folder, name="llama", template=TEMPLATE, **settings):
 
 def piped(text, *args, status=0):
     return run(*args, status=status, stdin=text)
+
+
+def requests_of(monkeypatch, describe=lambda request: request):
+    """Each request that reaches the model, as `describe` gives it."""
+    requests = []
+    generate = Runner.generate
+
+    def noting(runner, request):
+        requests.append(describe(request))
+        return generate(runner, request)
+
+    monkeypatch.setattr(Runner, "generate", noting)
+    return requests
+
+
+def prompts_of(monkeypatch):
+    return requests_of(
+        monkeypatch, lambda request: "".join(TOKENS[token] for token in request.prompt)
+    )
 
 
 def by_transformers(model, tokenizer, text, count, **options):

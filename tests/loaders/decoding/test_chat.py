@@ -16,7 +16,15 @@ from qpack.loaders.decoding.text.text_stream import UntilStop
 from qpack.loaders.engine import caches
 from qpack.loaders.models.tokenizer import rendering
 from qpack.loaders.models.tokenizer.file_tokenizer import FileTokenizer
-from tests.loaders.decoding.talking import LETTERS, ON_CPU, TEMPLATE, piped, talker
+from tests.loaders.decoding.talking import (
+    GREEDY,
+    LETTERS,
+    ON_CPU,
+    TEMPLATE,
+    piped,
+    prompts_of,
+    talker,
+)
 from tests.support.commands import refusal, run, run_json
 from tests.support.language_models import FIXTURE, PROMPT, RECITED, TOKENS, greedy, write_model
 
@@ -46,7 +54,7 @@ def prefills(monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "granite"])
 def test_a_chat_computes_each_token_once(tmp_path, prefills, name):
     path = talker(tmp_path, name, metadata={"granite.logit_scale": 1.0} if name != "llama" else {})
-    result = piped("b\n\nc\n", "chat", path, "-p", "a", "--system", "S", "-n", 4, *ON_CPU)
+    result = piped("b\n\nc\n", "chat", path, "-p", "a", "--system", "S", "-n", 4, *GREEDY)
     text, replies = "s:S;", result.stdout.splitlines()
     for message, reply in zip("abc", replies, strict=True):
         text += f"u:{message};a:"
@@ -59,7 +67,7 @@ def test_a_chat_computes_each_token_once(tmp_path, prefills, name):
 
 def test_a_template_may_rewrite_the_past(tmp_path, prefills):
     path = talker(tmp_path, template=TEMPLATE.replace("a:{%", "a:?{%"))
-    first, second = piped("a\nb\n", "chat", path, "-n", 4, *ON_CPU).stdout.splitlines()
+    first, second = piped("a\nb\n", "chat", path, "-n", 4, *GREEDY).stdout.splitlines()
     assert second == continuation(path, f"u:a;a:{first};u:b;a:?", 4)
     assert prefills[1] == len(f"{first};u:b;a:?")
 
@@ -74,22 +82,10 @@ def test_ctrl_c_within_a_step_ends_the_reply_and_keeps_what_was_said(tmp_path, m
         return end_step(*args)
 
     monkeypatch.setattr(caches.Sequence, "end_step", interrupted)
-    result = piped("a\nb\n", "chat", path, "-n", 6, *ON_CPU)
+    result = piped("a\nb\n", "chat", path, "-n", 6, *GREEDY)
     first, second = result.stdout.splitlines()
     assert first == continuation(path, "u:a;a:", 3) and "Ctrl-C" in result.stderr
     assert second == continuation(path, f"u:a;a:{first};u:b;a:", 6)
-
-
-def prompts_of(monkeypatch):
-    """The text of each prompt that reaches the token loop."""
-    texts, generate = [], Runner.generate
-
-    def noting(loop, request):
-        texts.append("".join(TOKENS[token] for token in request.prompt))
-        return generate(loop, request)
-
-    monkeypatch.setattr(Runner, "generate", noting)
-    return texts
 
 
 @pytest.mark.parametrize("limit", [[], ["--context", 32]], ids=["the model's", "--context"])
@@ -99,7 +95,7 @@ def test_a_full_context_drops_the_oldest_turns(tmp_path, monkeypatch, limit):
         prompts_of(monkeypatch),
     )
     lines = f"1\n2\n3\n{'4' * 40}\n{'5' * 19}\n"
-    result = piped(lines, "chat", path, "--system", "S", "-n", 2, *limit, *ON_CPU)
+    result = piped(lines, "chat", path, "--system", "S", "-n", 2, *limit, *GREEDY)
     a, b, *_ = replies = result.stdout.splitlines()
     assert asked == [
         "s:S;u:1;a:",
@@ -112,16 +108,25 @@ def test_a_full_context_drops_the_oldest_turns(tmp_path, monkeypatch, limit):
     assert "dropped the oldest 3 turns, and kept the system message" in result.stderr
 
 
-def test_only_as_many_turns_are_dropped_as_a_reply_needs(tmp_path, monkeypatch):
-    path, asked = talker(tmp_path), prompts_of(monkeypatch)
-    result = piped("1\n2\n3\n4\n", "chat", path, "-n", 2, "--context", 26, *ON_CPU)
-    _, b, c, _ = result.stdout.splitlines()
-    assert asked[-1] == f"u:2;a:{b};u:3;a:{c};u:4;a:"
+def test_the_last_turn_stays_if_a_reply_has_room(tmp_path, monkeypatch):
+    path = talker(tmp_path)
+    asked = prompts_of(monkeypatch)
+    result = piped("1\n2\n3\n", "chat", path, "-n", 2, "--context", 20, *GREEDY)
+    assert asked[-1] == f"u:2;a:{result.stdout.splitlines()[1]};u:3;a:"
     assert result.stderr.count("dropped the oldest 1 turn)") == 1
 
 
+def test_a_full_context_is_prefilled_only_now_and_then(tmp_path, prefills):
+    path = talker(tmp_path, max_position_embeddings=200)
+    lines = "".join(f"{number}\n" for number in range(100, 150))
+    result = piped(lines, "chat", path, "--system", "S", "-n", 2, *GREEDY)
+    long = [length for length in prefills if length > len("s:S;u:100;a:")]
+    assert len(long) == result.stderr.count("the context is full") <= 5
+    assert 0 < max(long) <= 110
+
+
 def test_a_reply_that_fills_the_context_does_not_end_the_chat(tmp_path):
-    result = piped("a\nb\n", "chat", talker(tmp_path, max_position_embeddings=12), *ON_CPU)
+    result = piped("a\nb\n", "chat", talker(tmp_path, max_position_embeddings=12), *GREEDY)
     assert list(map(len, result.stdout.splitlines())) == [12 - len("u:a;a:")] * 2
     assert result.stderr.count("(cut short: context length)") == 2
 
@@ -129,8 +134,8 @@ def test_a_reply_that_fills_the_context_does_not_end_the_chat(tmp_path):
 def test_a_bad_line_is_skipped_and_leaves_no_trace(tmp_path, monkeypatch):
     picky = "{{ raise_exception('no x') if messages[-1].content == 'x' else '' }}"
     path, asked = talker(tmp_path, template=picky + TEMPLATE), prompts_of(monkeypatch)
-    result = piped(b"a\n\xff\nx\n/bye\n", "chat", path, "-n", 1, *ON_CPU)
-    assert asked == ["u:a;a:", f"u:a;a:{result.stdout[0]};u:/bye;a:"]
+    result = piped(b"a\n\xff\nx\n/b/ye\n", "chat", path, "-n", 1, *GREEDY)
+    assert asked == ["u:a;a:", f"u:a;a:{result.stdout[0]};u:/b/ye;a:"]
     assert [line for line in result.stderr.splitlines() if line.startswith("error")] == [
         "error: the prompt is not UTF-8",
         "error: the chat template failed: no x",
@@ -141,36 +146,20 @@ def test_an_empty_reply_is_left_out_for_a_template_that_refuses_it(tmp_path, mon
     strict = "{% for m in messages if not m.content %}{{ raise_exception('empty') }}{% endfor %}"
     asked, stops = prompts_of(monkeypatch), [f"--stop={TOKENS[token]}" for token in LETTERS]
     for template in (TEMPLATE, strict + TEMPLATE):
-        piped("1\n2\n", "chat", talker(tmp_path, template=template), *stops, *ON_CPU)
+        piped("1\n2\n", "chat", talker(tmp_path, template=template), *stops, *GREEDY)
     assert asked[1::2] == ["u:1;a:;u:2;a:", "u:1ĊĊ2;a:"]
-
-
-def test_a_chat_samples_as_the_file_says_and_generate_does_not(tmp_path):
-    stated = {"general.sampling.temp": 5.0, "general.sampling.top_k": 9}
-    path = talker(tmp_path, metadata=stated | {"general.sampling.penalty_repeat": 1.5})
-    usual = (path, "-p", "a", "-n", 12, "--seed", 1, *ON_CPU)
-    as_flags = ("--chat", "--temperature", 5, "--repetition-penalty", 1.5, "--top-k")
-    sampled, plain = run("chat", *usual), run("generate", *usual, "--chat").stdout
-    assert sampled.stdout == run("generate", *usual, *as_flags, 9).stdout != plain
-    assert "temperature 5, top-k 9, repetition-penalty 1.5, from the file's" in sampled.stderr
-    assert plain == continuation(path, "u:a;a:", 12) + "\n"
-    mixed = run("chat", *usual, "--top-k", 3)
-    assert mixed.stdout == run("generate", *usual, *as_flags, 3).stdout != sampled.stdout
-    assert "top-k" not in mixed.stderr
-    greedy = run("chat", *usual, "--temperature", 0, "--repetition-penalty", 1)
-    assert greedy.stdout == plain and "sampling" not in greedy.stderr
 
 
 @pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
 def test_think_sets_the_templates_switch(tmp_path, monkeypatch, name):
     path, asked = talker(tmp_path, template=f"[{{{{ {name} }}}}]"), prompts_of(monkeypatch)
     for command in (["chat"], ["chat", "--think"], ["generate", "--no-think"]):
-        assert "warning" not in run(*command, path, "-p", "a", "-n", 1, *ON_CPU).stderr
+        assert "warning" not in run(*command, path, "-p", "a", "-n", 1, *GREEDY).stderr
     assert asked == ["[]", "[True]", "[False]"]
 
 
 def test_think_warns_of_a_template_without_a_switch(tmp_path):
-    result = run("chat", talker(tmp_path), "--no-think", "-p", "a", "-n", 1, *ON_CPU)
+    result = run("chat", talker(tmp_path), "--no-think", "-p", "a", "-n", 1, *GREEDY)
     assert "warning: --no-think changes nothing" in result.stderr
 
 
@@ -188,7 +177,7 @@ def test_a_template_file_from_windows_is_the_same_template(tmp_path, monkeypatch
         "a",
         "-n",
         1,
-        *ON_CPU,
+        *GREEDY,
         "--chat-template",
         file := tmp_path / "t",
     )
@@ -206,27 +195,27 @@ def test_a_template_file_from_windows_is_the_same_template(tmp_path, monkeypatch
 
 
 def test_a_chat_needs_a_template_before_anyone_types(tmp_path):
-    assert "--chat-template FILE" in refusal("chat", write_model(tmp_path).path, *ON_CPU)
+    assert "--chat-template FILE" in refusal("chat", write_model(tmp_path).path, *GREEDY)
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
 def test_generate_reads_standard_input(ending):
-    assert piped(PROMPT + ending, "generate", FIXTURE, *ON_CPU).stdout == f"{PROMPT}{RECITED}\n"
+    assert piped(PROMPT + ending, "generate", FIXTURE, *GREEDY).stdout == f"{PROMPT}{RECITED}\n"
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])
 def test_input_that_is_not_utf8_is_refused(command):
-    assert "not UTF-8" in piped(b"\xff\n", command, FIXTURE, *ON_CPU, status=2).stderr
+    assert "not UTF-8" in piped(b"\xff\n", command, FIXTURE, *GREEDY, status=2).stderr
 
 
 def test_a_system_message_makes_the_prompt_a_chat(tmp_path):
-    result = piped("hi", "generate", talker(tmp_path), "--system", "S", "-n", 1, "--json", *ON_CPU)
+    result = piped("hi", "generate", talker(tmp_path), "--system", "S", "-n", 1, "--json", *GREEDY)
     tokens = json.loads(result.stdout)["prompt_tokens"]
     assert "".join(TOKENS[token] for token in tokens) == "s:S;u:hi;a:"
 
 
 def test_a_stop_text_ends_the_text_before_it():
-    arguments = ("generate", FIXTURE, "-p", PROMPT, "--stop", "time", "--stop", "ne of th", *ON_CPU)
+    arguments = ("generate", FIXTURE, "-p", PROMPT, "--stop", "time", "--stop", "ne of th", *GREEDY)
     assert run(*arguments).stdout == f"{PROMPT}, and no\n"
     found = run_json(*arguments)
     assert (found["text"], found["stopped_by"]) == (", and no", "stop text")
@@ -291,7 +280,7 @@ def test_a_gpus_logits_are_watched_too(gpu, tmp_path, tensors, cause):
 @pytest.mark.parametrize("command, advice", [("generate", "lower -n"), ("chat", "lower --context")])
 def test_no_memory_for_the_cache_is_an_error(monkeypatch, command, advice):
     monkeypatch.setattr(caches, "_grow", lambda *_: np.zeros(1 << 60, np.uint8))
-    message = refusal(command, FIXTURE, "-p", "a", *ON_CPU)
+    message = refusal(command, FIXTURE, "-p", "a", *GREEDY)
     assert "not enough memory for the KV cache" in message and advice in message
 
 
@@ -308,7 +297,7 @@ def test_a_template_that_runs_away_is_an_error(tmp_path, monkeypatch, template, 
     monkeypatch.setitem(rendering._LIMITS, "seconds", 0.2 if message == "finish" else 60)
     path = talker(tmp_path, template=template)
     with ThreadPoolExecutor(1) as pool:
-        assert message in pool.submit(refusal, "chat", path, "-p", "a", *ON_CPU).result()
+        assert message in pool.submit(refusal, "chat", path, "-p", "a", *GREEDY).result()
 
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(tmp_path, monkeypatch):
@@ -321,7 +310,7 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(tmp_path, monkeyp
 
     monkeypatch.setattr(FileTokenizer, "encode", noting)
     for command in ("generate", "chat"):
-        message = piped("ab " * 3_000_000, command, path, *ON_CPU, status=2).stderr
+        message = piped("ab " * 3_000_000, command, path, *GREEDY, status=2).stderr
         assert "or more tokens leave no room in a context of 65,536" in message
     assert sum(lengths) < 500_000
     # This one has more characters than the context has tokens, and fits.
@@ -337,7 +326,7 @@ def test_huge_input_is_refused_without_being_held(tmp_path, command):
     def run_on(stream, status):
         tracemalloc.start()
         try:
-            result = piped(stream, command, path, "-n", 2, *ON_CPU, status=status)
+            result = piped(stream, command, path, "-n", 2, *GREEDY, status=status)
             return result, tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -352,6 +341,6 @@ def test_huge_input_is_refused_without_being_held(tmp_path, command):
 def test_input_that_is_read_in_pieces_is_the_same_text(tmp_path, monkeypatch, command):
     monkeypatch.setattr("qpack.cli.text_input.CHARACTERS_AT_ONCE", 2)
     path, asked, text = talker(tmp_path), prompts_of(monkeypatch), "a é€ the"
-    piped(f"{text}\r\n".encode("utf-8-sig"), command, path, "-n", 1, *ON_CPU)
-    run(command, path, "-p", text, "-n", 1, *ON_CPU)
+    piped(f"{text}\r\n".encode("utf-8-sig"), command, path, "-n", 1, *GREEDY)
+    run(command, path, "-p", text, "-n", 1, *GREEDY)
     assert len(asked) == 2 and asked[0] == asked[1]

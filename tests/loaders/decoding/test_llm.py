@@ -186,7 +186,7 @@ def test_sampling_defaults_to_the_files(llm, tmp_path):
     plain = llm.generate("a", 12).text
     hot = llm.generate("a", 12, temperature=5, top_k=9, seed=1).text
     stated = {"general.sampling.temp": 5.0, "general.sampling.top_k": 9}
-    sampling = qpack.LLM(talker(tmp_path, metadata=stated), "cpu")
+    sampling = qpack.LLM(talker(tmp_path, metadata=stated), "cpu", activations="exact")
     assert sampling.generate("a", 12, seed=1).text == hot != plain
     assert sampling.generate("a", 12, do_sample=False).text == plain
 

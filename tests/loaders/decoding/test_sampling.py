@@ -1,4 +1,4 @@
-"""The NumPy sampler, against transformers' rules."""
+"""The NumPy sampler, against transformers, and its penalties, biases and log-probabilities."""
 
 from collections import Counter
 
@@ -8,7 +8,11 @@ import torch
 import transformers
 
 import qpack
-from qpack.loaders.decoding.sampling.sampler import Sampler, Sampling, candidates
+from qpack.hf import Generator, from_pretrained
+from qpack.loaders.decoding.sampling.candidates import Candidates
+from qpack.loaders.decoding.sampling.options import Sampling
+from qpack.loaders.decoding.sampling.sampler import Sampler
+from tests.loaders.decoding.talking import LETTERS, talker
 from tests.support.commands import run, run_json
 from tests.support.language_models import write_model
 
@@ -23,6 +27,11 @@ OPTIONS = [
     {"top_p": 0.3, "min_p": 1e-4},
     {"temperature": 2.0, "top_k": 5, "top_p": 0.8, "min_p": 0.1},
 ]
+
+
+def candidates(logits, sampling):
+    found = Sampler(sampling).candidates(logits.copy())
+    return found.ids, found.weights()
 
 
 def by_transformers(logits, options):
@@ -63,6 +72,111 @@ def test_top_k_keeps_ties_and_top_p_cuts_among_them():
     for options in ({"top_k": 2}, {"top_p": 0.4}, {"top_p": 0.0}):
         ids, _ = candidates(logits, Sampling(**options))
         assert len(ids) == np.count_nonzero(by_transformers(logits, options)) and 1 not in ids
+
+
+def test_a_draw_from_many_tokens_follows_their_running_sum():
+    logits = np.random.default_rng(0).normal(0, 2, 5000).astype(np.float32)
+    logits[:600] = logits[4000:] = -np.inf
+    totals = np.exp(logits.astype(np.float64)).cumsum()
+    many = Candidates(np.arange(5000), logits)
+    for uniform in np.linspace(0, 1, 50, endpoint=False):
+        assert many.draw(uniform) == totals.searchsorted(uniform * totals[-1], side="right")
+    assert many.draw(np.nextafter(1, 0)) == 3999
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    with qpack.LLM(talker(tmp_path_factory.mktemp("talker")), "cpu", activations="exact") as llm:
+        yield llm
+
+
+def logits_for(llm, prompt, reply):
+    return torch.from_numpy(llm.logits(prompt + reply.tokens)[len(prompt) - 1 : -1])
+
+
+@pytest.mark.parametrize("presence, frequency", [(2, 0), (0, 0.4), (-0.5, 0.3)])
+def test_openais_penalties_count_the_reply_and_not_the_prompt(llm, presence, frequency):
+    prompt = LETTERS
+    reply = llm.generate(prompt, 30, presence_penalty=presence, frequency_penalty=frequency)
+    for step, logits in enumerate(logits_for(llm, prompt, reply)):
+        counts = torch.bincount(torch.tensor(reply.tokens[:step]).long(), minlength=len(logits))
+        penalized = logits - counts * frequency - counts.clamp(max=1) * presence
+        assert reply.tokens[step] == penalized.argmax()
+    assert reply.tokens != llm.generate(prompt, 30).tokens
+
+
+@pytest.mark.parametrize("window", [0, 1, 5])
+def test_the_repetition_penalty_looks_back_over_its_window(llm, window):
+    prompt = LETTERS[:8]
+    reply = llm.generate(prompt, 30, repetition_penalty=3, repeat_last_n=window)
+    penalize = transformers.RepetitionPenaltyLogitsProcessor(3.0)
+    for step, logits in enumerate(logits_for(llm, prompt, reply)):
+        text = torch.tensor([prompt + reply.tokens[:step]])
+        assert (
+            reply.tokens[step] == penalize(text[:, text.shape[1] - window :], logits[None]).argmax()
+        )
+    assert reply.tokens != llm.generate(prompt, 30, repetition_penalty=3).tokens
+
+
+def test_a_bias_forces_or_bars_a_token(llm):
+    first = llm.generate("a", 1).tokens[0]
+    assert llm.generate("a", 3, logit_bias={7: 100}).tokens == [7] * 3
+    assert llm.generate("a", 3, logit_bias={"7": 100}, top_k=2).tokens == [7] * 3
+    for bias in (-100, -np.inf):
+        assert first not in llm.generate("a", 20, logit_bias={first: bias}).tokens
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_logprobs_are_the_models_own_whatever_the_sampling(llm, count):
+    prompt = LETTERS[:4]
+    options = {"temperature": 2, "seed": 1, "logit_bias": {LETTERS[0]: 3}, "presence_penalty": 1}
+    reply = llm.generate(prompt, 6, logprobs=count, **options)
+    plain = llm.generate(prompt, 6, **options)
+    assert reply.tokens == plain.tokens and plain.logprobs is None
+    rows = logits_for(llm, prompt, reply).double().log_softmax(-1)
+    for token, found, row in zip(reply.tokens, reply.logprobs, rows, strict=True):
+        best = row.topk(count)
+        assert (found.token, list(found.top)) == (token, best.indices.tolist())
+        expected = [row[token].item(), *best.values.tolist()]
+        assert [found.logprob, *found.top.values()] == pytest.approx(expected, abs=1e-4)
+
+
+def test_logprobs_list_no_token_that_cannot_come():
+    sampler = Sampler(suppressed=[1], logprobs=100)
+    sampler.choose(LOGITS.copy())
+    assert list(sampler.logprobs[0].top) == [3, 6, 4, 0, 2]
+
+
+def test_a_generator_takes_the_same_options(llm):
+    options = {"logprobs": 2, "logit_bias": {LETTERS[0]: 2}, "frequency_penalty": 1}
+    reply = Generator(*from_pretrained(llm.report.file, "cpu")).stream("a", 8, **options)
+    assert "".join(reply) == llm.generate("a", 8, **options).text != llm.generate("a", 8).text
+    assert [entry.token for entry in reply.logprobs] == reply.tokens
+
+
+def test_only_a_plain_argmax_is_greedy():
+    assert Sampler().is_greedy and Sampler(Sampling(temperature=0, top_k=5), [1], [2]).is_greedy
+    assert not (Sampler(Sampling()).is_greedy or Sampler(logprobs=0).is_greedy)
+    assert not Sampler(constraint=object()).is_greedy
+    for option in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
+        assert not Sampler(Sampling(temperature=0, **{option: 2})).is_greedy
+    assert not Sampler(Sampling(temperature=0, logit_bias={1: 2})).is_greedy
+
+
+@pytest.mark.parametrize(
+    "name, values",
+    [
+        ("logprobs", [-1, True, 1.5]),
+        ("logit_bias", [[1], {-1: 1}, {10**6: 1}, {"a": 1}, {1: "a"}, {1: np.nan}]),
+        ("presence_penalty", [np.nan, np.inf, "1"]),
+        ("frequency_penalty", [-np.inf]),
+        ("repeat_last_n", [-2, 0.5]),
+    ],
+)
+def test_a_bad_argument_is_named(llm, name, values):
+    for value in values:
+        with pytest.raises(qpack.QpackError, match=name):
+            llm.stream("a", **{name: value})
 
 
 def test_a_vocabulary_that_is_all_suppressed_is_an_error():

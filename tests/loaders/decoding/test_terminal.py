@@ -6,7 +6,7 @@ import select
 import signal
 from contextlib import suppress
 
-from tests.loaders.decoding.talking import ON_CPU, talker
+from tests.loaders.decoding.talking import GREEDY, ON_CPU, talker
 from tests.support.commands import start
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 
@@ -36,7 +36,7 @@ def test_a_session(tmp_path):
     path = talker(tmp_path, max_position_embeddings=1 << 20, num_hidden_layers=1)
     ours, theirs = pty.openpty()
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
-    process = start("chat", path, *ON_CPU, prelude=PRELUDE, env={"TERM": "xterm"}, **streams)
+    process = start("chat", path, *GREEDY, prelude=PRELUDE, env={"TERM": "xterm"}, **streams)
     os.close(theirs)
 
     def read_until(text):

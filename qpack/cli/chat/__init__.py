@@ -1,0 +1,5 @@
+"""`qpack chat`."""
+
+from .command import chat
+
+__all__ = ["chat"]
