@@ -10,7 +10,7 @@ _CACHE_NUMBERS = _NUMBERS | {SCALED_FLOAT16: "ScaledFloat16"}
 _READERS = {"mma16": "Mma16", RAW: "RawBlocks"}
 
 
-def _joined(*headers: str) -> str:
+def joined(*headers: str) -> str:
     """One text of these files of kernels/ and of all that they include, each of them once."""
     seen: set[str] = set()
 
@@ -30,22 +30,22 @@ def every_format() -> list[str]:
 
 def driver_source() -> str:
     """The thread pool, the replay, and the parts of a matmul that are the same for every type."""
-    return _joined("pool.h", "product.h", "replay.h")
+    return joined("pool.h", "product.h", "replay.h")
 
 
 def loading_source() -> str:
     """What a load itself needs: the handler of SIGBUS, and the search for bad scales."""
-    return _joined("mapped_files.h", "scales.h")
+    return joined("mapped_files.h", "scales.h")
 
 
 def matmul_source(format: str, activations: str) -> str:
     """`format` is a layout's name or a dtype's. The library exports its `Kernel`."""
     if format in _NUMBERS:
-        text, kernel = _joined("unquantized.h"), f"Unquantized<{_NUMBERS[format]}>::kernel()"
+        text, kernel = joined("unquantized.h"), f"Unquantized<{_NUMBERS[format]}>::kernel()"
     else:
         layout = LAYOUTS[format]
         kind = type_by_name(layout.contract.type)
-        text = _joined("quantized.h") + decoder_source([kind.name])
+        text = joined("quantized.h") + decoder_source([kind.name])
         tile = f"Tile<{kind.name}, {_READERS[layout.variant]}, {kind.block_bytes}>"
         kernel = f"{activations}_kernel<{tile}>()"
     return f"{text}\nEXPORT const Kernel kernel = {kernel};\n"
@@ -53,7 +53,7 @@ def matmul_source(format: str, activations: str) -> str:
 
 def operators_source() -> str:
     """The engine's operators that need neither a weight's type nor a head's size."""
-    return _joined("elementwise.h", "moe.h", "recurrent.h")
+    return joined("elementwise.h", "moe.h", "recurrent.h")
 
 
 def attention_source(layer: KvLayer) -> str:
@@ -61,7 +61,7 @@ def attention_source(layer: KvLayer) -> str:
     shared = "true" if layer.values_are_keys else "false"
     number = _CACHE_NUMBERS[layer.dtype]
     page = f"Page<{layer.key_size}, {layer.value_size}, {shared}, {number}>"
-    return f"""{_joined("attention.h")}
+    return f"""{joined("attention.h")}
 EXPORT int rope_store(const RopeStore& task) {{ return rope_and_store<{page}>(task); }}
 EXPORT int attend(const Attend& task) {{ return Attention<{page}>(task).run(); }}
 """

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .machine.torch_threads import cpus_of_bound_threads
 from .structs import Lookup, Matrix, Product, Threads
 
 # A kernel takes the address of its struct, and gives 0 if it ran out of memory.
@@ -40,6 +41,8 @@ class Driver:
         self.replay = function_in(library, "replay")
         self.library, self._run_on_threads = library, address_of(library, "run_on_threads")
         library.read_memory.argtypes = [c_void_p, c_void_p, c_int64]
+        for cpu in cpus_of_bound_threads():
+            library.allow_cpu(cpu)
         os.register_at_fork(after_in_child=library.forget_threads)
 
     def threads(self, count: int, openmp: int | None = None) -> Threads:

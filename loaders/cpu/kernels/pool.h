@@ -4,136 +4,165 @@
 #include <sched.h>
 #include <time.h>
 
-#include "threads.h"
+#include "job.h"
+#include "thread_limit.h"
 
-constexpr int MOST_THREADS = 1024;
+INLINE i64 nanoseconds_now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1'000'000'000ll + time.tv_nsec;
+}
 
-#define ATOMIC(operation, ...) __atomic_##operation(__VA_ARGS__, __ATOMIC_SEQ_CST)
-
-// Each thread works through a range of its own, so that it reads memory in one stream, and then
-// helps with the others' ranges. So a thread that comes late, or never, holds nothing up.
-struct Job {
-  i64 items, threads;
-  Work work;
-  const void* context;
-  int arrivals;
-  struct alignas(64) {
-    i64 taken;
-  } ranges[MOST_THREADS];
-
-  static void take_part(void* pointer) {
-    Job& job = *static_cast<Job*>(pointer);
-    const int own = ATOMIC(fetch_add, &job.arrivals, 1);
-    for (int turn = 0; own < job.threads && turn < job.threads; turn++) {
-      const i64 range = (own + turn) % job.threads;
-      const i64 first = job.items * range / job.threads, end = job.items * (range + 1) / job.threads;
-      for (i64 item; (item = first + ATOMIC(fetch_add, &job.ranges[range].taken, 1)) < end;) {
-        job.work(job.context, item);
-      }
-    }
-  }
-};
-
-class Pool {
-  // A worker spins this long for the next job, which bridges the gaps in a model's step.
+// Where threads wait for a condition. They spin for a moment, and then sleep.
+class Signal {
+  // Long enough to bridge the gaps between the jobs of a model's step, and between its steps.
   static constexpr i64 SPIN_NANOSECONDS = 300'000;
-  // Kernels keep their panels and sums on the stack.
-  static constexpr i64 STACK_BYTES = 2 << 20;
 
   pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
-  int workers = 0, sleepers = 0, wanted = 0, inside = 0;
-  bool is_taken = false;
-  u32 generation = 0;
-  Job* job = nullptr;
+  pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+  int sleepers = 0;
 
-  static i64 now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1'000'000'000ll + time.tv_nsec;
-  }
-
-  // Yielding now and then lets the awaited thread run, if there are more threads than cores.
-  static void pause(u32 spins) {
+ public:
+  // Gives whether it slept.
+  template <class Condition>
+  bool wait_until(const Condition& holds) {
+    if (holds()) return false;
+    const i64 deadline = nanoseconds_now() + SPIN_NANOSECONDS;
+    for (u32 spins = 1; spins % 64 || nanoseconds_now() < deadline; spins++) {
+      if (holds()) return false;
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+      __builtin_ia32_pause();
 #endif
-    if (spins % 256 == 255) sched_yield();
-  }
-
-  void wait_for_job_after(u32 seen, bool may_spin) {
-    const i64 deadline = now() + SPIN_NANOSECONDS * may_spin;
-    for (u32 spins = 0; spins % 64 || now() < deadline; pause(spins++)) {
-      if (ATOMIC(load_n, &generation) != seen) return;
     }
     pthread_mutex_lock(&mutex);
     ATOMIC(fetch_add, &sleepers, 1);
-    while (ATOMIC(load_n, &generation) == seen) pthread_cond_wait(&wake, &mutex);
+    while (!holds()) pthread_cond_wait(&changed, &mutex);
     ATOMIC(fetch_sub, &sleepers, 1);
     pthread_mutex_unlock(&mutex);
+    return true;
   }
 
+  // To be called after each change that a condition may depend on.
+  void notify() {
+    if (!ATOMIC(load_n, &sleepers)) return;
+    pthread_mutex_lock(&mutex);
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&mutex);
+  }
+};
+
+// The CPUs that workers run on. If there are none, they inherit those of the thread that starts them.
+cpu_set_t worker_cpus;
+
+// The caller is thread 0 of its job, and the workers are numbered from 1.
+class Pool {
+  // Kernels keep their panels and sums on the stack.
+  static constexpr i64 STACK_BYTES = 2 << 20;
+
+  // What workers spin on. A cache line that many threads wrote would take microseconds to pass round.
+  alignas(64) u32 generation = 0;
+  int wanted = 0;
+  Job* job = nullptr;
+  struct alignas(64) {
+    bool is_in_job;
+  } workers[MOST_THREADS] = {};
+  alignas(64) Signal new_job, more_wanted, left_job;
+  alignas(64) bool is_taken = false;
+  int started = 1;
+  ThreadLimit limit;
+
   [[noreturn]] void serve(int number) {
+    if (CPU_COUNT(&worker_cpus)) sched_setaffinity(0, sizeof worker_cpus, &worker_cpus);
     for (;;) {
+      more_wanted.wait_until([&] { return number < ATOMIC(load_n, &wanted); });
       const u32 seen = ATOMIC(load_n, &generation);
-      const bool is_wanted = number < ATOMIC(load_n, &wanted);
-      if (is_wanted) {
-        ATOMIC(fetch_add, &inside, 1);
-        if (Job* open = ATOMIC(load_n, &job)) Job::take_part(open);
-        ATOMIC(fetch_sub, &inside, 1);
-      }
-      wait_for_job_after(seen, is_wanted);
+      ATOMIC(store_n, &workers[number].is_in_job, true);
+      if (Job* open = ATOMIC(load_n, &job)) open->take_part(number);
+      ATOMIC(store_n, &workers[number].is_in_job, false);
+      left_job.notify();
+      new_job.wait_until([&] { return ATOMIC(load_n, &generation) != seen; });
     }
   }
 
   // If the system refuses a thread, the others do its share.
-  void hire(int count) {
+  void start_workers(int threads) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     const auto start = [](void* number) -> void* { shared.serve(reinterpret_cast<i64>(number)); };
-    for (pthread_t thread; workers < count; workers++) {
-      if (pthread_create(&thread, &attributes, start, reinterpret_cast<void*>(i64(workers)))) break;
+    for (pthread_t thread; started < threads; started++) {
+      if (pthread_create(&thread, &attributes, start, reinterpret_cast<void*>(i64(started)))) break;
     }
     pthread_attr_destroy(&attributes);
+  }
+
+  void open_job(Job& own, int threads) {
+    if (started < threads) start_workers(threads);
+    if (wanted != threads) {
+      ATOMIC(store_n, &wanted, threads);
+      more_wanted.notify();
+    }
+    ATOMIC(store_n, &job, &own);
+    ATOMIC(fetch_add, &generation, 1);
+    new_job.notify();
+  }
+
+  // Waits for the workers that are still in the job, and gives whether it slept.
+  bool close_job() {
+    ATOMIC(store_n, &job, nullptr);
+    bool has_slept = false;
+    for (int number = 1; number < started; number++) {
+      has_slept |= left_job.wait_until([&] { return !ATOMIC(load_n, &workers[number].is_in_job); });
+    }
+    return has_slept;
   }
 
  public:
   static Pool shared;
 
-  // While one caller has the pool, any other does its job alone.
-  void run(Job& own, int threads) {
-    if (ATOMIC(exchange_n, &is_taken, true)) return Job::take_part(&own);
-    if (workers < threads - 1) hire(threads - 1);
-    ATOMIC(store_n, &wanted, threads - 1);
-    ATOMIC(store_n, &job, &own);
-    ATOMIC(fetch_add, &generation, 1);
-    if (ATOMIC(load_n, &sleepers)) {
-      pthread_mutex_lock(&mutex);
-      pthread_cond_broadcast(&wake);
-      pthread_mutex_unlock(&mutex);
-    }
-    Job::take_part(&own);
-    ATOMIC(store_n, &job, nullptr);
-    for (u32 spins = 0; ATOMIC(load_n, &inside); spins++) pause(spins);
+  // False if another caller has the pool.
+  bool run(i64 items, int most_threads, Work work, const void* context) {
+    if (ATOMIC(exchange_n, &is_taken, true)) return false;
+    const i64 start = nanoseconds_now();
+    const int threads = limit.allowed(most_threads);
+    Job own(items, threads, work, context);
+    open_job(own, threads);
+    const i64 own_items = own.take_part(0);
+    const i64 own_end = nanoseconds_now();
+    const bool has_slept = close_job();
+    const i64 end = nanoseconds_now();
+    // A worker that keeps its core ends about an item's time after the caller, at the latest.
+    const bool has_stalled = has_slept && (end - own_end) * own_items > 2 * (own_end - start);
+    limit.add_job(most_threads, end - start, has_stalled ? end - own_end : 0, end);
     ATOMIC(store_n, &is_taken, false);
+    return true;
   }
 };
 
 Pool Pool::shared;
 
-EXPORT void run_on_threads(const Threads& threads, i64 items, Work work, const void* context) {
-  if (items <= 1 || threads.count == 1) {
-    for (i64 item = 0; item < items; item++) work(context, item);
-    return;
-  }
-  Job job;
-  job.items = items, job.threads = min(items, threads.count), job.work = work, job.context = context;
-  job.arrivals = 0;
-  for (int range = 0; range < job.threads; range++) job.ranges[range].taken = 0;
+void run_on_openmp(const Threads& threads, i64 items, Work work, const void* context) {
+  struct Team {
+    Job job;
+    int arrivals;
+  } team{{items, int(threads.count), work, context}, 0};
+  const auto take_part = [](void* pointer) {
+    Team& team = *static_cast<Team*>(pointer);
+    team.job.take_part(ATOMIC(fetch_add, &team.arrivals, 1));
+  };
   // OpenMP ends or starts threads whenever a team's size changes, so it is always asked for all.
-  threads.openmp ? threads.openmp(Job::take_part, &job, threads.count, 0) : Pool::shared.run(job, threads.count);
+  threads.openmp(take_part, &team, threads.count, 0);
 }
+
+EXPORT void run_on_threads(const Threads& threads, i64 items, Work work, const void* context) {
+  if (items > 1 && threads.count > 1) {
+    if (threads.openmp) return run_on_openmp(threads, items, work, context);
+    if (Pool::shared.run(items, threads.count, work, context)) return;
+  }
+  for (i64 item = 0; item < items; item++) work(context, item);
+}
+
+EXPORT void allow_cpu(int cpu) { CPU_SET(cpu, &worker_cpus); }
 
 // A forked child has none of its parent's threads.
 EXPORT void forget_threads() { Pool::shared = Pool(); }

@@ -10,7 +10,8 @@ import numpy as np
 from qpack.format_spec.base.digests import Bytes
 from qpack.format_spec.base.errors import os_errors
 from qpack.format_spec.base.input_file import InputFile
-from qpack.format_spec.base.workers import Progress, Tally, in_order, on_threads
+from qpack.format_spec.base.limits import MIB
+from qpack.format_spec.base.workers import JOBS_AHEAD, Progress, Tally, in_order, on_threads
 from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Home, Placement
@@ -19,7 +20,8 @@ from .mapped_file import MappedFile, prefer_huge_pages
 from .scale_search import compiled_scale_search
 
 # More threads than this only wait for memory, and for the GIL.
-_MOST_HASHING_THREADS = 32
+_MOST_LOADING_THREADS = 32
+_HUGE_PAGE = 2 * MIB
 
 
 def chunk_checks(store: Store, part: Part) -> Iterator[Callable[[], object]]:
@@ -50,7 +52,7 @@ def hold_in_memory(
     sizes += [placement.tensor.nbytes for placement in others]
     tally = Tally(sum(sizes), progress)
     # Checks need no buffers, so all cores can take part.
-    threads = min(usable_cpus(), _MOST_HASHING_THREADS)
+    threads = min(usable_cpus(), _MOST_LOADING_THREADS)
     # With no weight in memory there may be no compiler.
     with store.loading(compiled_scale_search() if held else None):
         for jobs in (on_threads(checks, threads), in_order(reads)):
@@ -80,13 +82,31 @@ def _read(store: Store, placement: Placement, held: Mapping[str, Bytes]) -> int:
 def _allocate(store: Store, placements: Sequence[Placement]) -> dict[str, Bytes]:
     if not placements:
         return {}
-    nbytes, offset, held = sum(one.aligned_bytes for one in placements), 0, {}
+    nbytes = sum(placement.aligned_bytes for placement in placements)
     with os_errors(f"allocate {nbytes:,} bytes for {store.path}"):
         pages = weight_memory(nbytes)
-    for one in placements:
-        held[one.tensor.name] = np.frombuffer(pages, np.uint8, one.nbytes, offset)
-        offset += one.aligned_bytes
+    held = {}
+    offset = 0
+    for placement in placements:
+        held[placement.tensor.name] = np.frombuffer(pages, np.uint8, placement.nbytes, offset)
+        offset += placement.aligned_bytes
+    _touch_on_all_cores(np.frombuffer(pages, np.uint8))
     return held
+
+
+def _touch_on_all_cores(memory: Bytes) -> None:
+    """A page lies in the memory of the socket that touches it first.
+
+    The few threads that fill the weights might all run on one socket. If all cores take turns,
+    every matrix is spread over the sockets, and so has the bandwidth of them all.
+    """
+    threads = min(usable_cpus(), _MOST_LOADING_THREADS)
+    if threads <= JOBS_AHEAD:
+        return
+    starts = range(0, len(memory), _HUGE_PAGE)
+    first_bytes = (memory[start : start + _HUGE_PAGE : mmap.PAGESIZE] for start in starts)
+    for _ in on_threads((partial(piece.fill, 0) for piece in first_bytes), threads):
+        pass
 
 
 def weight_memory(nbytes: int) -> mmap.mmap:

@@ -15,19 +15,38 @@ def torch_threads(count: int) -> int | None:
     Two pools that spin on the same cores slow each other several times over, so work on torch's
     tensors runs on torch's threads.
     """
-    return _parallel_entry() if sys.modules["torch"].get_num_threads() == count else None
+    if sys.modules["torch"].get_num_threads() != count or not _has("GOMP_parallel"):
+        return None
+    return ctypes.cast(_openmp().GOMP_parallel, ctypes.c_void_p).value
+
+
+def cpus_of_bound_threads() -> set[int]:
+    """The CPUs of OpenMP's places, if it binds its threads.
+
+    With $OMP_PROC_BIND, importing torch binds the main thread to the first place. Its affinity then
+    no longer tells which CPUs the process was given.
+    """
+    if not _has("omp_get_num_places"):
+        return set()
+    cpus: set[int] = set()
+    for place in range(_openmp().omp_get_num_places()):
+        ids = (ctypes.c_int * _openmp().omp_get_place_num_procs(place))()
+        _openmp().omp_get_place_proc_ids(place, ids)
+        cpus.update(ids)
+    return cpus
+
+
+def _has(function: str) -> bool:
+    return "torch._C" in sys.modules and hasattr(_openmp(), function)
 
 
 @cache
-def _torch_library() -> ctypes.CDLL:
-    """A symbol is also looked for in the libraries that this one depends on, such as OpenMP's."""
+def _openmp() -> ctypes.CDLL:
+    """The runtime that torch calls: a preloaded one, or else the one that it depends on."""
+    preloaded = ctypes.CDLL(None)
+    if hasattr(preloaded, "GOMP_parallel"):
+        return preloaded
     return ctypes.CDLL(sys.modules["torch._C"].__file__)
-
-
-@cache
-def _parallel_entry() -> int | None:
-    entry = getattr(_torch_library(), "GOMP_parallel", None)
-    return entry and ctypes.cast(entry, ctypes.c_void_p).value
 
 
 def _end_threads() -> None:
@@ -35,13 +54,13 @@ def _end_threads() -> None:
 
     Once they have ended, parent and child each start their own when they next need them.
     """
-    if "torch._C" in sys.modules and hasattr(_torch_library(), "omp_pause_resource_all"):
-        _torch_library().omp_pause_resource_all(_PAUSE_SOFT)
+    if _has("omp_pause_resource_all"):
+        _openmp().omp_pause_resource_all(_PAUSE_SOFT)
 
 
 def _do_without_threads() -> None:
     """For an OpenMP that is too old to end its threads."""
-    if "torch._C" in sys.modules and not hasattr(_torch_library(), "omp_pause_resource_all"):
+    if "torch._C" in sys.modules and not _has("omp_pause_resource_all"):
         sys.modules["torch"].set_num_threads(1)
 
 

@@ -12,12 +12,17 @@ import pytest
 
 from qpack.loaders.cpu import threads
 from qpack.loaders.cpu.machine import cgroups
+from qpack.loaders.cpu.machine.cores import performance_cores
 from testing.models import random_blocks
 from testing.products import activations, make_artifact, same_bits
 from tests.support.commands import NO_THREADS, ROOT, finish, start
 from tests.support.cpu import load_on_cpu
 
 INPUTS = [activations(batch, 1024, dtype="float32") for batch in (1, 3, 40, 2)]
+CAPACITIES = {
+    f"../../devices/system/cpu/cpu{cpu}/cpu_capacity": f"{capacity}\n"
+    for cpu, capacity in {0: 1024, 1: 900, 2: 900, 3: 400, 8: 1024, 9: 900}.items()
+}
 
 
 @pytest.fixture
@@ -93,6 +98,9 @@ def test_a_load_works_where_no_thread_can_start(tmp_path):
     [
         ({}, None, 4),
         ({}, "3,2", 3),
+        ({"../../devices/cpu_atom/cpus": "2,3-7\n"}, None, 2),
+        ({"../../devices/cpu_atom/cpus": "0-15\n"}, None, 4),
+        (CAPACITIES, None, 3),
         ({}, "many", 4),
         ({"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, None, 2),
         ({"cpu,cpuacct/cpu.cfs_quota_us": "-1", "cpu,cpuacct/cpu.cfs_period_us": "10"}, None, 4),
@@ -115,3 +123,27 @@ def test_the_default_is_the_physical_cores_that_may_be_used(
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9})
     monkeypatch.setenv("OMP_NUM_THREADS", variable or "")
     assert threads.thread_count() == count
+
+
+_BOUND = """
+import os, sys
+given = os.sched_getaffinity(0)
+from qpack.loaders.cpu.threads import thread_count
+expected = thread_count()
+import numpy, qpack, torch
+assert len(os.sched_getaffinity(0)) < len(given)
+model = qpack.load(sys.argv[1], "cpu")
+assert model.report.threads == expected
+before = set(os.listdir("/proc/self/task"))
+for _ in range(50):
+    model["w"].matmul(numpy.ones((64, 1024), "float32"))
+workers = set(os.listdir("/proc/self/task")) - before
+assert workers and all(os.sched_getaffinity(int(worker)) == given for worker in workers)
+"""
+
+
+@pytest.mark.skipif(performance_cores() < 2, reason="needs two cores")
+def test_torch_binding_the_main_thread_takes_no_cores_away(tmp_path):
+    path = make_artifact(tmp_path, {"w": random_blocks("Q4_K", 512, 1024)})
+    environment = os.environ | {"OMP_PROC_BIND": "close", "OMP_NUM_THREADS": ""}
+    subprocess.run([sys.executable, "-c", _BOUND, path], cwd=ROOT, env=environment, check=True)
