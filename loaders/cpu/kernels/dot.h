@@ -1,6 +1,6 @@
 // Dot products of four unsigned codes with four signed 8-bit activations, in each lane.
 
-#include "vectors.h"
+#include "words.h"
 
 // VNNI and Arm's dot product add into 32 bits. Without them, a lane holds two 16-bit sums, of its
 // first two products and of its last two, which must be widened before they overflow.
@@ -20,34 +20,44 @@ constexpr bool HAS_SIGNED_CODES = false;
 using Shorts = Vector<short, 2 * LANES>;
 using WrappingShorts = Vector<u16, 2 * LANES>;
 
-INLINE Word add_dot(Word sums, Word codes, Word x) {
+// Adds the dot products of V vectors of codes with the same activations to `sums`.
+template <int V>
+INLINE void add_dots(Word (&sums)[V], const Word (&codes)[V], Word x) {
 #if defined(__AVX512VNNI__)
-  return Word(_mm512_dpbusd_epi32(Native(sums), Native(codes), Native(x)));
+  UNROLL for (int v = 0; v < V; v++) sums[v] = Word(_mm512_dpbusd_epi32(Native(sums[v]), Native(codes[v]), Native(x)));
 #elif defined(__AVXVNNI__)
-  return Word(_mm256_dpbusd_avx_epi32(Native(sums), Native(codes), Native(x)));
+  UNROLL for (int v = 0; v < V; v++) sums[v] = Word(_mm256_dpbusd_avx_epi32(Native(sums[v]), Native(codes[v]), Native(x)));
 #elif defined(__ARM_FEATURE_DOTPROD)
-  return Word(vdotq_s32(Ints(sums), int8x16_t(codes), int8x16_t(x)));
+  UNROLL for (int v = 0; v < V; v++) sums[v] = Word(vdotq_s32(Ints(sums[v]), int8x16_t(codes[v]), int8x16_t(x)));
 #elif defined(__AVX2__)
-  WrappingShorts total = WrappingShorts(sums) + WrappingShorts(X86(maddubs_epi16)(Native(codes), Native(x)));
-  asm("" : "+v"(total));  // Or the compiler regroups the additions, and runs out of registers.
-  return Word(total);
+  // Or the compiler regroups the additions, and runs out of registers.
+  WrappingShorts products[V];
+  UNROLL for (int v = 0; v < V; v++) compute_here(products[v] = WrappingShorts(X86(maddubs_epi16)(Native(codes[v]), Native(x))));
+  UNROLL for (int v = 0; v < V; v++) compute_here(sums[v] = Word(WrappingShorts(sums[v]) + products[v]));
 #else
-  const WrappingShorts even = WrappingShorts(Shorts(WrappingShorts(x) << 8) >> 8), odd = WrappingShorts(Shorts(x) >> 8);
-  return Word(WrappingShorts(sums) + (WrappingShorts(codes) & 0xff) * even + (WrappingShorts(codes) >> 8) * odd);
+  const WrappingShorts even = WrappingShorts(Shorts(WrappingShorts(x) << 8) >> 8);
+  const WrappingShorts odd = WrappingShorts(Shorts(x) >> 8);
+  UNROLL for (int v = 0; v < V; v++) {
+    const WrappingShorts pairs = WrappingShorts(codes[v]);
+    sums[v] = Word(WrappingShorts(sums[v]) + (pairs & 0xff) * even + (pairs >> 8) * odd);
+  }
 #endif
 }
 
-// What add_dot has summed, as 32-bit integers, times `factor`.
-INLINE Ints widen_sums(Word sums, short factor) {
-  if constexpr (!HAS_NARROW_SUMS) return Ints(sums) * int(factor);
+// Each lane's low 16 bits, twice.
+INLINE Shorts in_both_halves(Ints numbers) { return Shorts(select_bytes(Word(numbers), 0x01000100)); }
+
+// What add_dots has summed, as 32-bit integers. Narrow sums are multiplied by `factors`.
+INLINE Ints widen_sums(Word sums, Shorts factors) {
+  if constexpr (!HAS_NARROW_SUMS) return Ints(sums);
 #if defined(__AVX2__)
-  return Ints(X86(madd_epi16)(Native(sums), Native(factor - Shorts{})));
+  return Ints(X86(madd_epi16)(Native(sums), Native(factors)));
 #else
-  return ((Ints(sums << 16) >> 16) + (Ints(sums) >> 16)) * int(factor);
+  return ((Ints(sums << 16) >> 16) + (Ints(sums) >> 16)) * (Ints(factors) >> 16);
 #endif
 }
 
-// How codes that stand for `code - ZERO` go through add_dot without overflow.
+// How codes that stand for `code - ZERO` go through add_dots without overflow.
 template <int BITS, int ZERO, int GROUP>
 struct DotPlan {
   // Two products of 8-bit codes can overflow 16 bits, so their nibbles are multiplied apart.

@@ -1,6 +1,6 @@
 // Decodes tiles to float32, a few hundred columns at a time, and multiplies in float32.
 
-#include "tile.h"
+#include "panels.h"
 
 template <class Tile>
 struct FloatMethod {
@@ -11,6 +11,19 @@ struct FloatMethod {
   using Column = Real[PANEL_VECTORS];
   static constexpr int PANEL_COLS = (16 << 10) / sizeof(Column), DECODED_COLS = 256;
   using Strips = typename Tile::Strip[PANEL_VECTORS];
+
+  static NO_INLINE void decode(const TileRows matrix, PanelPlace place, Strips* __restrict strips) {
+    Tile::for_panel_blocks(matrix, place, [&](const Tile& tile, int block, int vector) INLINED {
+      tile.for_strips([&](int index, const typename Tile::Strip& strip) INLINED {
+        typename Tile::Strip& own = strips[block * Tile::STRIPS + index][vector];
+        for_constants<8>([&](auto i) INLINED { own.words[i] = strip.words[i]; });
+        for_constants<Tile::Strip::GROUPS>([&](auto group) INLINED {
+          own.scales[group] = strip.scales[group];
+          if constexpr (Tile::HAS_MIN) own.offsets[group] = strip.offsets[group];
+        });
+      });
+    });
+  }
 
   // Only the last addition can round, so these are ggml's values bit for bit.
   static NO_INLINE void expand(const Strips* strips, int cols, Column* columns) {
@@ -30,7 +43,7 @@ struct FloatMethod {
     Strips strips[Tile::STRIPS];
     Column columns[Tile::COLS];
     for (i64 first = 0; first < matrix.cols; first += Tile::COLS) {
-      Tile::decode_panel(matrix, 0, first, Tile::COLS, strips);
+      decode(matrix, {0, first, Tile::COLS}, strips);
       expand(strips, Tile::COLS, columns);
       for (int i = 0; i < count; i++) {
         const int position = position_of(ids[i] % TILE_ROWS);
@@ -74,19 +87,19 @@ struct FloatMethod {
     for (int t = 0; t < round_up(tokens, TOKENS) + TOKENS; t++) {
       x[t] = reinterpret_cast<const float*>(prepared[min(t, tokens - 1)]);
     }
-    for (i64 first = 0; first < matrix.cols; first += DECODED_COLS) {
-      const int decoded = min<i64>(DECODED_COLS, matrix.cols - first);
-      for (i64 row = 0; row < matrix.count; row += PANEL_TILE_ROWS) {
-        Tile::decode_panel(matrix, row, first, decoded, strips);
-        for (int col = 0; col < decoded; col += PANEL_COLS) {
-          const int cols = min(PANEL_COLS, decoded - col);
-          expand(strips + col / 32, cols, panel);
-          for (int start = 0; start < tokens; start += TOKENS) {
-            add_panel(panel, cols, x + start, first + col, sums + start * stride + TILE_ROWS * row, stride);
-          }
+    using Next = NextPanel<Tile, DECODED_COLS>;
+    for_panels<Tile, DECODED_COLS>(matrix, round_up(tokens, TOKENS), 32 * sizeof(float), [&](PanelPlace place, Next& next) INLINED {
+      decode(matrix, place, strips);
+      for (int col = 0; col < place.cols; col += PANEL_COLS) {
+        const int cols = min(PANEL_COLS, place.cols - col);
+        expand(strips + col / 32, cols, panel);
+        for (int strip = 0; strip < cols / 32; strip++) next.template prefetch_during<Next::DECODING_TIME * PANEL_VECTORS>();
+        for (int start = 0; start < tokens; start += TOKENS) {
+          for (int strip = 0; strip < cols / 32; strip++) next.template prefetch_during<TOKENS * PANEL_VECTORS>();
+          add_panel(panel, cols, x + start, place.first_col + col, sums + start * stride + TILE_ROWS * place.row, stride);
         }
       }
-    }
+    });
     for (int t = 0; t < tokens; t++) {
       for (i64 row = 0; row < matrix.count; row++) sort_sums(sums + t * stride + TILE_ROWS * row, 1);
     }

@@ -1,166 +1,163 @@
-// Multiplies a tile's codes by rounded activations, in integers. Each lane is a row and the
-// activations are broadcast, so nothing is ever summed across lanes.
+// Multiplies tiles by rounded activations: one token's as the tiles are decoded, and several tokens'
+// through a panel of decoded tiles. Both add a row's terms in the same order, so they give the same bits.
 
-#include "rounding.h"
-#include "tile.h"
+#include "panels.h"
+#include "strip_product.h"
 
 template <class Tile, int PLANES>
 struct IntegerMethod {
   using Token = Rounded<Tile, PLANES>;
-  using Plan = typename Token::Plan;
+  using Strips = StripProduct<Tile, PLANES>;
   using Plane = typename Token::Plane;
-  using Strip = typename Tile::Strip;
-  static constexpr int GROUP = Tile::GROUP, CHAINS = GROUP / 4 / Plan::CHAIN;
-  // As many tokens at a time as leave their sums in registers.
-  static constexpr int TOKENS = LANES == 16 ? 4 : 3;
+  using Operands = typename Strips::Operands;
+  static constexpr bool SUMS_BLOCKS = Strips::SUMS_BLOCKS;
+  // As many tokens at a time as leave their dot products in registers.
+  static constexpr int TOKENS = 4;
   // As many decoded columns as leave room in the L1 cache for the activations.
-  static constexpr int PANEL_BLOCKS = 512 / Plan::PIECES / Tile::COLS, PANEL_STRIPS = PANEL_BLOCKS * Tile::STRIPS;
-  // The codes as add_dot takes them: all first pieces, and then any second ones.
-  using Panel = Strip[Plan::PIECES * PANEL_STRIPS][PANEL_VECTORS];
+  static constexpr int PANEL_COLS = 512 / Token::Plan::PIECES;
 
-  // Adds the dot products of one chain of words to `dots`, from chain STEP of a group to its last.
-  // The group is number IN_STRIP of its strip, and number `group` of its block.
-  template <bool IS_PANEL, int IN_STRIP, int STEP = 0, int V, int T>
-  static INLINE void add_chains(const Strip* strips, const Plane* const (&x)[T], int group, Ints (&dots)[T][V]) {
-    constexpr int PIECE = STEP / CHAINS, CHAIN = STEP % CHAINS;
-    Word chains[T][V] = {};
-    if constexpr (PIECE == 0 && Plan::OFFSET) {
-      UNROLL for (int t = 0; t < T; t++) {
-        UNROLL for (int v = 0; v < V; v++) chains[t][v] = splat(x[t]->starts[group * CHAINS + CHAIN]);
-      }
-    }
-    UNROLL for (int word = CHAIN * Plan::CHAIN; word < (CHAIN + 1) * Plan::CHAIN; word++) {
-      Word codes[V];
-      UNROLL for (int v = 0; v < V; v++) {
-        const Word found = strips[IS_PANEL * PIECE * PANEL_STRIPS * V + v].words[IN_STRIP * GROUP / 4 + word];
-        codes[v] = IS_PANEL ? found : Plan::piece(found, PIECE);
-      }
-      UNROLL for (int t = 0; t < T; t++) {
-        const Word four = splat(load<u32>(x[t]->values + group * GROUP + 4 * word));
-        UNROLL for (int v = 0; v < V; v++) chains[t][v] = add_dot(chains[t][v], codes[v], four);
-      }
-    }
-    UNROLL for (int t = 0; t < T; t++) {
-      UNROLL for (int v = 0; v < V; v++) dots[t][v] += widen_sums(chains[t][v], Plan::weight_of_piece(PIECE));
-    }
-    if constexpr (STEP + 1 < Plan::PIECES * CHAINS) add_chains<IS_PANEL, IN_STRIP, STEP + 1>(strips, x, group, dots);
-  }
+  struct alignas(64) Panel {
+    Operands strips[PANEL_COLS / 32][PANEL_VECTORS];
+    Real factors[SUMS_BLOCKS ? PANEL_COLS / Tile::COLS : 0][PANEL_VECTORS];
+  };
 
-  // Adds the products of strip `index` of V vectors of rows with T planes to `sums`.
-  template <bool IS_PANEL, int V, int T>
-  static INLINE void add_strip(const Strip* strips, const Plane* const (&x)[T], int index, Real (&sums)[T][V]) {
-    for_constants<Strip::GROUPS>([&](auto in_strip) INLINED {
-      const int group = index * Strip::GROUPS + in_strip;
-      Ints dots[T][V] = {};
-      add_chains<IS_PANEL, in_strip>(strips, x, group, dots);
-      UNROLL for (int v = 0; v < V; v++) {
-        UNROLL for (int t = 0; t < T; t++) {
-          const Real dot = to_real(dots[t][v]), scale = strips[v].scales[in_strip];
-          sums[t][v] = Tile::GROUPS == 1 ? dot * scale : multiply_add(dot, scale, sums[t][v]);
-          if constexpr (Tile::HAS_MIN) {
-            sums[t][v] = multiply_add(strips[v].offsets[in_strip], splat(x[t]->sums[group]), sums[t][v]);
-          }
-        }
-      }
-    });
-  }
+  static INLINE const Token& token_in(const u8* prepared) { return *reinterpret_cast<const Token*>(prepared); }
 
   // One token's sums for a tile row, straight from the tiles. Memory sets the pace here.
   static NO_INLINE void stream_row(const TileRows matrix, i64 tile_row, const Token& token, float* out) {
-    Real totals[PARTS] = {};
+    using Sums = Real[PLANES][1];
+    Sums totals[PARTS] = {};
     for (int listed = 0; listed < token.count; listed++) {
-      const auto& block = token.blocks[listed];
-      const Plane* planes[PLANES];
-      UNROLL for (int p = 0; p < PLANES; p++) planes[p] = &block.planes[p];
-      const auto add_part = [&](int part) INLINED {
-        const Tile tile(Tile::place_of(matrix, tile_row, block.index, part));
-        Real sums[PLANES][1] = {};
-        tile.for_strips([&](int index, const Strip& strip) INLINED {
-          add_strip<false>(&strip, planes, index, sums);
-          // Or the compiler issues all of a block's prefetches at once, and they stall on a full queue.
-          UNROLL for (int p = 0; p < PLANES; p++) compute_here(sums[p][0]);
+      const auto* block = &token.blocks[listed];
+      int index = listed;
+      if constexpr (Token::MOST_LISTINGS > 1) index = block->index[0];
+      Tile::for_parts([&](int part) INLINED {
+        // Or the compiler broadcasts a block's activations once for all parts, and spills them.
+        if constexpr (Tile::STRIPS > 1) hide_from_compiler(block);
+        Sums own;
+        Sums block_sums = {};
+        UNROLL for (int p = 0; p < PLANES; p++) own[p][0] = totals[part][p][0];
+        const Tile tile(Tile::place_of(matrix, tile_row, index, part));
+        tile.for_strips([&](int strip_index, const typename Tile::Strip& strip) INLINED {
+          tile.prefetch_share(strip_index);
+          const Plane* planes[PLANES];
+          UNROLL for (int p = 0; p < PLANES; p++) planes[p] = &block->planes[strip_index][p];
+          Operands operands;
+          operands.take(strip);
+          Strips::add_codes(&operands, planes, SUMS_BLOCKS ? block_sums : own);
+          Strips::add_offsets(&operands, planes, own);
+          const bool ends_block = SUMS_BLOCKS && strip_index == Tile::STRIPS - 1;
+          UNROLL for (int p = 0; p < PLANES; p++) {
+            if (ends_block) own[p][0] = multiply_add(block_sums[p][0], strip.factor, own[p][0]);
+            // Or the compiler issues all of a block's prefetches at once, and they stall on a full queue.
+            compute_here(own[p][0]);
+            if constexpr (SUMS_BLOCKS) compute_here(block_sums[p][0]);
+          }
         });
-        Real sum = sums[PLANES - 1][0] * planes[PLANES - 1]->step;
-        UNROLL for (int p = PLANES - 2; p >= 0; p--) sum = multiply_add(sums[p][0], splat(planes[p]->step), sum);
-        totals[part] += sum;
-      };
-      if constexpr (Tile::GROUPS == 1) {
-        UNROLL for (int part = 0; part < PARTS; part++) add_part(part);
-      } else {
-        NO_UNROLL for (int part = 0; part < PARTS; part++) {
-          // Or the compiler broadcasts a block's activations once for all parts, and spills them.
-          UNROLL for (int p = 0; p < PLANES; p++) asm volatile("" : "+r"(planes[p]));
-          add_part(part);
-        }
-      }
+        UNROLL for (int p = 0; p < PLANES; p++) totals[part][p][0] = own[p][0];
+      });
     }
-    __builtin_memcpy(out, totals, sizeof totals);
+    for (int part = 0; part < PARTS; part++) {
+      Real total = totals[part][PLANES - 1][0];
+      for (int p = PLANES - 2; p >= 0; p--) total += totals[part][p][0];
+      store(out + part * LANES, total);
+    }
     sort_sums(out, token.unit);
   }
 
   static void stream(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
     for (i64 row = 0; row < matrix.count; row++) {
       for (int t = 0; t < tokens; t++) {
-        const Token& token = *reinterpret_cast<const Token*>(prepared[t]);
-        stream_row(matrix, matrix.first + row, token, sums + t * stride + TILE_ROWS * row);
+        stream_row(matrix, matrix.first + row, token_in(prepared[t]), sums + t * stride + TILE_ROWS * row);
       }
     }
   }
 
-  static INLINE void split_codes(Panel& panel, int strips) {
-    for (int index = 0; index < strips; index++) {
-      UNROLL for (int i = 0; i < 8 * PANEL_VECTORS; i++) {
-        const Word codes = panel[index][i / 8].words[i % 8];
-        UNROLL for (int piece = 0; piece < Plan::PIECES; piece++) {
-          panel[piece * PANEL_STRIPS + index][i / 8].words[i % 8] = Plan::piece(codes, piece);
+  using Next = NextPanel<Tile, PANEL_COLS>;
+
+  static NO_INLINE void decode(const TileRows matrix, PanelPlace place, Panel& __restrict panel, Next& shared_next) {
+    Next next = shared_next;
+    Tile::for_panel_blocks(matrix, place, [&](const Tile& tile, int block, int vector) INLINED {
+      tile.for_strips([&](int index, const typename Tile::Strip& strip) INLINED {
+        next.template prefetch_during<Next::DECODING_TIME>();
+        panel.strips[block * Tile::STRIPS + index][vector].take(strip);
+        if constexpr (SUMS_BLOCKS) {
+          if (index == 0) panel.factors[block][vector] = strip.factor;
         }
-      }
-    }
+      });
+    });
+    shared_next = next;
   }
 
-  // Adds the products of decoded blocks with TOKENS tokens to `out`. Arithmetic sets the pace here.
-  static INLINE void add_panel(const Strip (*panel)[PANEL_VECTORS], int blocks, const Token* const (&tokens)[TOKENS],
-                               i64 first_block, float* out, int stride) {
-    Real totals[TOKENS][PANEL_VECTORS] = {};
-    NO_UNROLL for (int block = 0; block < blocks; block++) {
-      const Plane* planes[TOKENS];
-      UNROLL for (int t = 0; t < TOKENS; t++) planes[t] = tokens[t]->blocks[first_block + block].planes;
-      Real sums[TOKENS][PANEL_VECTORS] = {};
-      NO_UNROLL for (int index = 0; index < Tile::STRIPS; index++) add_strip<true>(*panel++, planes, index, sums);
-      UNROLL for (int t = 0; t < TOKENS; t++) {
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-          totals[t][v] = multiply_add(sums[t][v], splat(planes[t]->step), totals[t][v]);
-        }
+  // Adds the products of a panel with T tokens to `out`. Arithmetic sets the pace here.
+  template <int T>
+  static NO_INLINE void add_panel(const Panel& panel, PanelPlace place, const u8* const* prepared, float* out, int stride,
+                                  Next& shared_next) {
+    using Sums = Real[T][PANEL_VECTORS];
+    const auto for_all = [](const auto& stage) INLINED { Strips::template for_all<T, PANEL_VECTORS>(stage); };
+    Next next = shared_next;
+    const Plane* firsts[T];
+    UNROLL for (int t = 0; t < T; t++) firsts[t] = token_in(prepared[t]).blocks->planes[0] + place.first_col / 32;
+    // Calls body(strips, planes) for `count` strips.
+    const auto for_strips = [&](int first, int count, const auto& body) INLINED {
+      NO_UNROLL for (i64 index = first; index < first + count; index++) {
+        const Plane* planes[T];
+        UNROLL for (int t = 0; t < T; t++) planes[t] = firsts[t] + index;
+        body(panel.strips[index], planes);
       }
-    }
-    UNROLL for (int t = 0; t < TOKENS; t++) {
-      UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-        float* to = out + t * stride + LANES * v;
-        store(to, first_block ? load<Real>(to) + totals[t][v] : totals[t][v]);
+    };
+    const auto load_totals = [&](Sums& totals, bool is_first) INLINED {
+      for_all([&](int t, int v) INLINED { totals[t][v] = is_first ? Real{} : load<Real>(out + t * stride + LANES * v); });
+    };
+    if constexpr (SUMS_BLOCKS) {
+      NO_UNROLL for (int block = 0; block < place.cols / Tile::COLS; block++) {
+        Sums sums = {};
+        for_strips(block * Tile::STRIPS, Tile::STRIPS, [&](const Operands* strips, const auto& planes) INLINED {
+          next.template prefetch_during<T * PANEL_VECTORS>();
+          Strips::add_codes(strips, planes, sums);
+        });
+        Sums totals;
+        load_totals(totals, place.first_col == 0 && block == 0);
+        for_strips(block * Tile::STRIPS, Tile::STRIPS, [&](const Operands* strips, const auto& planes) INLINED {
+          Strips::add_offsets(strips, planes, totals);
+        });
+        for_all([&](int t, int v) INLINED {
+          store(out + t * stride + LANES * v, multiply_add(sums[t][v], panel.factors[block][v], totals[t][v]));
+        });
       }
+    } else {
+      Sums totals;
+      load_totals(totals, place.first_col == 0);
+      for_strips(0, place.cols / 32, [&](const Operands* strips, const auto& planes) INLINED {
+        next.template prefetch_during<T * PANEL_VECTORS>();
+        Strips::add_codes(strips, planes, totals);
+        Strips::add_offsets(strips, planes, totals);
+      });
+      for_all([&](int t, int v) INLINED { store(out + t * stride + LANES * v, totals[t][v]); });
     }
+    shared_next = next;
   }
 
-  static void through_panels(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
+  static void multiply(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
     static_assert(PLANES == 1, "only then does every token list each block once");
     if (tokens == 1) return stream(matrix, prepared, tokens, sums, stride);
-    const auto token_at = [&](int t) { return reinterpret_cast<const Token*>(prepared[min(t, tokens - 1)]); };
-    const i64 all_blocks = matrix.cols / Tile::COLS;
     Panel panel;
-    for (i64 first = 0; first < all_blocks; first += PANEL_BLOCKS) {
-      const int blocks = min<i64>(PANEL_BLOCKS, all_blocks - first);
-      for (i64 row = 0; row < matrix.count; row += PANEL_TILE_ROWS) {
-        Tile::decode_panel(matrix, row, first * Tile::COLS, blocks * Tile::COLS, panel);
-        if constexpr (Plan::PIECES > 1 || Plan::FLIPS_SIGN) split_codes(panel, blocks * Tile::STRIPS);
-        for (int start = 0; start < tokens; start += TOKENS) {
-          const Token* some[TOKENS];
-          UNROLL for (int t = 0; t < TOKENS; t++) some[t] = token_at(start + t);
-          add_panel(panel, blocks, some, first, sums + start * stride + TILE_ROWS * row, stride);
-        }
+    const int groups = ceil_div(tokens, TOKENS);
+    for_panels<Tile, PANEL_COLS>(matrix, tokens, sizeof(Plane), [&](PanelPlace place, Next& next) INLINED {
+      decode(matrix, place, panel, next);
+      // The groups are as equal as they can be, since one token by itself is slow.
+      for (int first = 0, group = 0; group < groups; group++) {
+        const int count = tokens - first == TOKENS + 1 ? ceil_div(TOKENS + 1, 2) : min(tokens - first, TOKENS);
+        float* out = sums + first * stride + TILE_ROWS * place.row;
+        for_constants<TOKENS + 1, 2>([&](auto size) INLINED {
+          if (count == size) add_panel<size>(panel, place, prepared + first, out, stride, next);
+        });
+        first += count;
       }
-    }
+    });
     for (int t = 0; t < tokens; t++) {
-      for (i64 row = 0; row < matrix.count; row++) sort_sums(sums + t * stride + TILE_ROWS * row, token_at(t)->unit);
+      const float unit = token_in(prepared[t]).unit;
+      for (i64 row = 0; row < matrix.count; row++) sort_sums(sums + t * stride + TILE_ROWS * row, unit);
     }
   }
 };

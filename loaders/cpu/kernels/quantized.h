@@ -15,6 +15,6 @@ constexpr Kernel exact_kernel() {
 template <class Tile>
 constexpr Kernel int8_kernel() {
   using Integers = IntegerMethod<Tile, 1>;
-  const Method method{Integers::Token::prepared_bytes, Integers::Token::prepare, Integers::through_panels};
+  const Method method{Integers::Token::prepared_bytes, Integers::Token::prepare, Integers::multiply};
   return {method, method, 1, FloatMethod<Tile>::dequantize};
 }

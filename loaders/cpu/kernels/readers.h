@@ -70,6 +70,13 @@ struct BlockPlace {
   const u8* first;
   int part, last_row;
   i64 row_bytes;
+
+  // The same, for loads that are to stay after this point.
+  INLINE BlockPlace anew() const {
+    BlockPlace copy = *this;
+    hide_from_compiler(copy.first);
+    return copy;
+  }
 };
 
 // A layout has a Source, which is made once for a block, and a Reader over it for each LANE.
@@ -148,6 +155,7 @@ struct RawBlocks {
       });
     }
 
+    INLINE const Source& anew() const { return *this; }
     INLINE Word word_at(int offset) const { return offset % 4 ? from_end[offset / 4] : from_start[offset / 4]; }
 
     // The bytes from `offset` to the end of their word.

@@ -13,7 +13,18 @@ struct Strip {
   static constexpr int GROUPS = 32 / GROUP;
   Word words[8];
   Real scales[GROUPS], offsets[GROUPS];
+  // In some types, a scale is the block's factor times a small whole number.
+  Real factor;
+  Ints multipliers[GROUPS];
 };
+
+// Where a panel lies in some tile rows: from number `row` of those on, and in `cols` columns.
+struct PanelPlace {
+  i64 row, first_col;
+  int cols;
+};
+
+struct FineScales;
 
 // `Type` is a decoder, and `Layout` has the readers.
 template <template <template <int> class> class Type, class Layout, int BYTES>
@@ -25,6 +36,10 @@ struct Tile {
   static constexpr int ZERO = Block<0>::ZERO, BITS = Block<0>::BITS;
   static constexpr bool HAS_MIN = Block<0>::HAS_MIN, IS_PACKED = Layout::ROWS_SIDE_BY_SIDE > 1;
   static constexpr int BLOCK_STRIDE = Layout::ROWS_SIDE_BY_SIDE * BYTES;
+  // NVFP4's multipliers are floats, and those of the IQ1, IQ2 and IQ3 types are eighths.
+  static constexpr bool HAS_WHOLE_MULTIPLIERS = COLS >= 128;
+  static constexpr float MULTIPLIER_UNITS = __is_base_of(FineScales, Block<0>) ? 8 : 1;
+  static constexpr int STRIPS_THAT_SHARE_BYTES = BITS % 4 ? 4 : 2;
   using Strip = ::Strip<GROUP>;
   const BlockPlace place;
   const typename Layout::template Source<BYTES> source;
@@ -37,58 +52,74 @@ struct Tile {
 
   INLINE Tile(const BlockPlace& place) : place(place), source(place) {}
 
-  // Calls body(index, strip) for each strip. Each reads the whole block again. The compiler keeps
-  // only the loads that it needs, so they come just before their use, and the block never has to
-  // fit in registers.
+  // Calls body(index, strip) for each strip. Each reads the whole block again, and the compiler keeps
+  // only the loads that it needs.
   template <class Body>
   INLINE void for_strips(const Body& body) const {
     Block<0> scales;
     scales.read(source);
+    Block<0> first;
+    Block<1> second;
+    Block<2> third;
+    Block<3> fourth;
+    const auto for_lanes = [&](const auto& step) INLINED {
+      step(first, 0);
+      step(second, 1);
+      step(third, 2);
+      step(fourth, 3);
+    };
     for_constants<STRIPS>([&](auto index) INLINED {
+      if constexpr (index % STRIPS_THAT_SHARE_BYTES == 0) {
+        const auto& own_source = source.anew();
+        for_lanes([&](auto& block, int) INLINED { block.read(own_source); });
+      }
       Strip strip;
-      prefetch_share(index, STRIPS);
-      for_constants<4>([&](auto lane) INLINED {
-        Block<lane> block;
-        block.read(source);
-        constexpr int FIRST = Block<0>::RUN == 8 ? 2 * lane : lane, SECOND = FIRST + (Block<0>::RUN == 8 ? 1 : 4);
-        strip.words[FIRST] = block.codes(0, index, 0), strip.words[SECOND] = block.codes(0, index, 1);
+      for_lanes([&](const auto& block, int lane) INLINED {
+        strip.words[Block<0>::RUN == 8 ? 2 * lane : lane] = block.codes(0, index, 0);
+        strip.words[Block<0>::RUN == 8 ? 2 * lane + 1 : lane + 4] = block.codes(0, index, 1);
       });
-      for_constants<Strip::GROUPS>([&](auto group) INLINED {
-        strip.scales[group] = scales.scale(0, index * Strip::GROUPS + group);
-        if constexpr (HAS_MIN) strip.offsets[group] = -scales.minimum(0, index * Strip::GROUPS + group);
+      for_constants<Strip::GROUPS>([&](auto in_strip) INLINED {
+        const int group = index * Strip::GROUPS + in_strip;
+        strip.scales[in_strip] = scales.scale(0, group);
+        if constexpr (HAS_MIN) strip.offsets[in_strip] = -scales.minimum(0, group);
+        if constexpr (HAS_WHOLE_MULTIPLIERS) {
+          strip.multipliers[in_strip] = __builtin_convertvector(scales.multiplier(0, group) * MULTIPLIER_UNITS, Ints);
+          strip.factor = scales.factor(0) * (1 / MULTIPLIER_UNITS);
+        }
       });
       body(index, strip);
     });
   }
 
-  // Decodes one vector of a panel's strips.
-  static NO_INLINE void decode(const BlockPlace& place, Strip (*__restrict panel)[PANEL_VECTORS], int vector) {
-    Tile(place).for_strips([&](int index, const Strip& strip) INLINED {
-      Strip& own = panel[index][vector];
-      for_constants<8>([&](auto i) INLINED { own.words[i] = strip.words[i]; });
-      for_constants<Strip::GROUPS>([&](auto group) INLINED {
-        own.scales[group] = strip.scales[group];
-        if constexpr (HAS_MIN) own.offsets[group] = strip.offsets[group];
+  // Calls body(part) for each vector of a tile's rows. Only short blocks are worth unrolling.
+  template <class Body>
+  static INLINE void for_parts(const Body& body) {
+    if constexpr (STRIPS == 1 || PARTS == 1) {
+      UNROLL for (int part = 0; part < PARTS; part++) body(part);
+    } else {
+      for_rolled(PARTS, body);
+    }
+  }
+
+  // Calls body(tile, block, vector) for each block of each vector of a panel's rows. Past the end of
+  // `matrix`, its last tile row is repeated.
+  template <class Body>
+  static INLINE void for_panel_blocks(const TileRows& matrix, PanelPlace panel, const Body& body) {
+    for_rolled(PANEL_VECTORS, [&](int vector) INLINED {
+      const i64 tile_row = matrix.first + min(panel.row + vector / PARTS, matrix.count - 1);
+      BlockPlace place = place_of(matrix, tile_row, panel.first_col / COLS, vector % PARTS);
+      for_rolled(panel.cols / COLS, [&](int block) INLINED {
+        body(Tile(place), block, vector);
+        place.first += BLOCK_STRIDE;
       });
     });
   }
 
-  // Decodes `cols` columns, from tile row `row` of `matrix` on. Past its end, the last is repeated.
-  static INLINE void decode_panel(const TileRows& matrix, i64 row, i64 first_col, int cols,
-      Strip (*panel)[PANEL_VECTORS]) {
-    NO_UNROLL for (int vector = 0; vector < PANEL_VECTORS; vector++) {
-      const i64 tile_row = matrix.first + min(row + vector / PARTS, matrix.count - 1);
-      NO_UNROLL for (int col = 0; col < cols; col += COLS) {
-        decode(place_of(matrix, tile_row, (first_col + col) / COLS, vector % PARTS), panel + col / 32, vector);
-      }
-    }
-  }
-
-  // Prefetches share `index` of `count`, of the bytes that will be read a little later. Spread over
+  // Prefetches strip `index`'s share of the bytes that will be read a little later. Spread over
   // the work like this, the requests keep memory busy without ever filling the CPU's queue.
-  INLINE void prefetch_share(int index, int count) const {
+  INLINE void prefetch_share(int index) const {
     constexpr int AHEAD = 4096, TILE_BYTES = TILE_ROWS * BYTES;
-    const int lines = ceil_div(TILE_BYTES, 64 * PARTS * count), first = (place.part * count + index) * lines;
+    const int lines = ceil_div(TILE_BYTES, 64 * PARTS * STRIPS), first = (place.part * STRIPS + index) * lines;
     if constexpr (IS_PACKED) {
       UNROLL for (int i = 0; i < lines; i++) prefetch(place.first + AHEAD + 64 * (first + i));
     } else if (index == 0) {
@@ -100,12 +131,20 @@ struct Tile {
   }
 };
 
+template <int FIRST>
+constexpr int positions_from(int lane) { return position_of(FIRST + lane); }
+
 // Puts 16 sums that are in the vectors' order into the order of their rows, and scales them.
 INLINE void sort_sums(float* sums, float factor) {
-  float sorted[TILE_ROWS];
-  for (int pair = 0; pair < TILE_ROWS / 2; pair++) {
-    sorted[row_at(2 * pair)] = sums[2 * pair] * factor;
-    sorted[row_at(2 * pair + 1)] = sums[2 * pair + 1] * factor;
+  if constexpr (PARTS <= 2) {
+    const Word low = load<Word>(sums);
+    const Word high = load<Word>(sums + TILE_ROWS - LANES);
+    for_constants<PARTS>([&](auto part) INLINED {
+      store(sums + part * LANES, Real(shuffle<positions_from<part * LANES>>(low, high)) * factor);
+    });
+  } else {
+    float sorted[TILE_ROWS];
+    for (int row = 0; row < TILE_ROWS; row++) sorted[row] = sums[position_of(row)] * factor;
+    __builtin_memcpy(sums, sorted, sizeof sorted);
   }
-  __builtin_memcpy(sums, sorted, sizeof sorted);
 }

@@ -83,6 +83,9 @@ INLINE void store_some(float* to, Real values, i64 count) {
 INLINE Real splat(float value) { return value - Real{}; }
 INLINE Word splat(u32 value) { return value - Word{}; }
 
+// The four bytes at `from`, in each lane.
+INLINE Word broadcast(const void* from) { return Word(splat(load<float>(from))); }
+
 INLINE Real to_real(Ints values) { return __builtin_convertvector(values, Real); }
 
 // a * b + c. The compiler is told to fuse nothing itself, so that it rounds alike in every loop.
@@ -96,31 +99,30 @@ INLINE Real multiply_add(Real a, Real b, Real c) {
 #endif
 }
 
-INLINE float sum_of_lanes(Real values) {
-  UNROLL for (int width = LANES / 2; width; width /= 2) {
-    UNROLL for (int lane = 0; lane < width; lane++) values[lane] += values[lane + width];
-  }
-  return values[0];
-}
-
-INLINE float max_of_lanes(Real values) {
-  UNROLL for (int width = LANES / 2; width; width /= 2) {
-    UNROLL for (int lane = 0; lane < width; lane++) values[lane] = max<float>(values[lane], values[lane + width]);
-  }
-  return values[0];
-}
-
 // From memory into the L2 cache, and from there into the L1 cache.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 
 // Keeps the compiler from moving the work for `values` past this point. It costs no instruction.
-INLINE void compute_here(Real& values) {
+template <class AnyVector>
+INLINE void compute_here(AnyVector& values) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(values));
 #elif defined(__aarch64__)
   asm volatile("" : "+w"(values));
 #endif
+}
+
+// The compiler then knows nothing of the value, so it reuses nothing that it computed from it.
+template <class T>
+INLINE void hide_from_compiler(T& value) { asm volatile("" : "+r"(value)); }
+
+// A loop that stays one. GCC unrolls a short one despite a pragma, and a long body then no longer
+// fits the CPU's cache of decoded instructions.
+template <class Body>
+INLINE void for_rolled(int count, const Body& body) {
+  hide_from_compiler(count);
+  NO_UNROLL for (int index = 0; index < count; index++) body(index);
 }
 
 // A loop counter that is a constant in the loop's body, and so can be a template argument.
@@ -129,13 +131,20 @@ struct Constant {
   constexpr operator int() const { return N; }
 };
 
-template <int END, int NEXT = 0, class Body>
-INLINE void for_constants(const Body& body) {
-  if constexpr (NEXT < END) {
-    body(Constant<NEXT>{});
-    for_constants<END, NEXT + 1>(body);
-  }
-}
+template <int... INDICES>
+struct Indices {
+  template <class Body>
+  static INLINE void call(const Body& body) { (body(Constant<INDICES>{}), ...); }
+};
+
+template <int FIRST, int END, int... LATER>
+struct IndicesFrom : IndicesFrom<FIRST, END - 1, END - 1, LATER...> {};
+
+template <int FIRST, int... LATER>
+struct IndicesFrom<FIRST, FIRST, LATER...> : Indices<LATER...> {};
+
+template <int END, int FIRST = 0, class Body>
+INLINE void for_constants(const Body& body) { IndicesFrom<FIRST, END>::call(body); }
 
 // Lane i of the result is element SOURCE(i) of `a` followed by `b`. The lanes move as floats, for
 // which x86 has more shuffles.
@@ -150,6 +159,40 @@ INLINE Word shuffle(Word a, Word b) {
     return Word(__builtin_shuffle(Real(a), Real(b), Ints{INDICES...}));
 #endif
   }
+}
+
+template <int DISTANCE>
+constexpr int lane_at_distance(int lane) { return lane ^ DISTANCE; }
+
+// Combines each lane with the one half a vector away, then a quarter, and so on.
+template <int DISTANCE = LANES / 2, class Combine>
+INLINE float reduce_lanes(Real values, const Combine& combine) {
+  if constexpr (DISTANCE == 0) {
+    return values[0];
+  } else {
+    const Real others = Real(shuffle<lane_at_distance<DISTANCE>>(Word(values), Word(values)));
+    return reduce_lanes<DISTANCE / 2>(combine(values, others), combine);
+  }
+}
+
+INLINE float sum_of_lanes(Real values) {
+  return reduce_lanes(values, [](Real a, Real b) INLINED { return a + b; });
+}
+
+INLINE float max_of_lanes(Real values) {
+  return reduce_lanes(values, [](Real a, Real b) INLINED { return max(a, b); });
+}
+
+// Stores 32 integers, each of which fits a byte.
+INLINE void store_as_bytes(i8* to, const Ints (&numbers)[32 / LANES]) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  // These instructions work within each 16 bytes, so the words end up out of order.
+  const Native low = _mm256_packs_epi32(Native(numbers[0]), Native(numbers[1]));
+  const Native high = _mm256_packs_epi32(Native(numbers[2]), Native(numbers[3]));
+  store(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), Native(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+#else
+  UNROLL for (int i = 0; i < 32 / LANES; i++) store(to + i * LANES, __builtin_convertvector(numbers[i], Vector<i8>));
+#endif
 }
 
 // Loads one narrow integer for each lane.

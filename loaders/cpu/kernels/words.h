@@ -9,7 +9,39 @@
 INLINE Ints as_signed(Word word) { return Ints(word); }
 INLINE Real to_real(Word word) { return to_real(Ints(word)); }
 INLINE Real real_from_bits(Ints bits) { return Real(bits); }
-INLINE Word byte_of(Word word, int index) { return word >> 8 * index & 0xff; }
+
+// Where each lane starts in its 16 bytes, in all four bytes of the lane.
+alignas(64) constexpr u32 LANE_STARTS[] = {0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c,
+                                           0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c};
+
+// Each byte of `selectors` names a byte of the word, or with its top bit set, zero.
+INLINE Word select_bytes(Word word, u32 selectors) {
+#if defined(__AVX2__)
+  return Word(X86(shuffle_epi8)(Native(word), Native(load<Word>(LANE_STARTS) | selectors)));
+#elif defined(__aarch64__)
+  return Word(vqtbl1q_u8(uint8x16_t(word), uint8x16_t(load<Word>(LANE_STARTS) | selectors)));
+#else
+  Word selected{};
+  UNROLL for (int to = 0; to < 4; to++) {
+    const int from = selectors >> 8 * to & 0xff;
+    if (from < 4) selected |= (word >> 8 * from & 0xff) << 8 * to;
+  }
+  return selected;
+#endif
+}
+
+// Each nibble of `selectors` names one of the eight bytes of `low` and `high`.
+INLINE Word pick_bytes(Word low, Word high, u32 selectors) {
+  const u32 bytes = (selectors & 0xf) | (selectors & 0xf0) << 4 | (selectors & 0xf00) << 8 | (selectors & 0xf000) << 12;
+  const u32 is_high = (bytes & 0x04040404) << 5;
+  const Word from_low = select_bytes(low, (bytes & 0x03030303) | is_high);
+  return is_high ? from_low | select_bytes(high, (bytes & 0x03030303) | (is_high ^ 0x80808080)) : from_low;
+}
+
+INLINE Word byte_of(Word word, int index) {
+  return index == 0 ? word & 0xff : index == 3 ? word >> 24 : select_bytes(word, 0x80808000 | index);
+}
+
 INLINE Real signed_byte(Word word, int index) { return to_real(Ints(word << (24 - 8 * index)) >> 24); }
 
 template <class WordOrScalar>
@@ -20,17 +52,6 @@ INLINE Word parity(Word word) {
   word ^= word >> 4;
   word ^= word >> 2;
   return word ^ word >> 1;
-}
-
-// Each nibble of `selectors` names one of the eight bytes of `low` and `high`.
-INLINE Word pick_bytes(Word low, Word high, u32 selectors) {
-  Word picked{};
-  UNROLL for (int to = 0; to < 4; to++) {
-    const int from = selectors >> 4 * to & 7, shift = 8 * (to - from % 4);
-    const Word source = from < 4 ? low : high;
-    picked |= (shift < 0 ? source >> -shift : source << shift) & 0xffu << 8 * to;
-  }
-  return picked;
 }
 
 INLINE Word table_word(const i8* table, Word index) {

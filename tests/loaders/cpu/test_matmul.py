@@ -39,6 +39,27 @@ def test_every_type_at_batches_around_each_method(tmp_path, kind, mode):
     assert same_bits(weight.rows([44, 0, 17, 17]), blocks.values[[44, 0, 17, 17]])
 
 
+@types([*USUAL, "F16"])
+def test_int8_gives_a_token_the_same_bits_in_any_batch(tmp_path, kind):
+    blocks = random_blocks(kind, 45, 1280)
+    weight = load_on_cpu(tmp_path, {"w": blocks}, activations="int8")["w"]
+    x = floats(200, 1280)
+    alone = np.stack([weight.matmul(token) for token in x])
+    for batch in (2, 3, 4, 5, 7, 9, 200):
+        assert same_bits(weight.matmul(x[:batch]), alone[:batch])
+
+
+def test_an_outlier_costs_int8_only_the_precision_of_its_own_32_columns(tmp_path):
+    blocks = random_blocks("Q4_K", 64, 256)
+    weight = load_on_cpu(tmp_path, {"w": blocks}, activations="int8")["w"]
+    x = floats(1, 256)
+    x[0, :32] = 0
+    outlier = np.zeros_like(x)
+    outlier[0, 5] = 500
+    found = weight.matmul(x + outlier) - true_product(outlier, blocks.values)
+    assert worst_error(found, true_product(x, blocks.values)) < LIMITS["int8"]
+
+
 @types(PACKED)
 def test_raw_blocks_of_a_type_that_could_be_packed(tmp_path, kind):
     tensors = {"w": random_blocks(kind, 19, 512), "other": random_blocks("Q8_0", 16, 32)}
