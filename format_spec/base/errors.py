@@ -71,9 +71,9 @@ def warn(message: str, category: type[QpackWarning] = QpackWarning) -> None:
     warnings.warn(printable(message), category, stacklevel=3)
 
 
-def notify(message: str) -> None:
-    """Say why there is a wait. Commands print it, and programs find it in the "qpack" log."""
-    logging.getLogger("qpack").info(message)
+def notify(message: str, level: int = logging.INFO) -> None:
+    """Say why something is slow. Commands print it, and programs find it in the "qpack" log."""
+    logging.getLogger("qpack").log(level, printable(message))
 
 
 @contextmanager

@@ -33,6 +33,9 @@ class LLM(TextGenerator):
     does not share with earlier prompts and replies. Those before the latest are kept within
     `cache_memory`, in bytes or like "10GiB".
 
+    `draft` says where speculative decoding gets its guesses: "auto" takes the model's MTP layer and
+    a lookup in the text, a smaller model's name takes that and the lookup, and "none" turns it off.
+
     Any thread may use it. Up to `parallel` replies share each step, and the others queue.
 
     `tokenizer` is a tokenizer, name or folder to use instead of the file's. `dtype` is that of a
@@ -45,6 +48,7 @@ class LLM(TextGenerator):
         path: StrPath | ModelFile,
         device: object = "auto",
         context: int | None = None,
+        draft: StrPath = "auto",
         *,
         tokenizer: object = None,
         keep_cache: bool = True,
@@ -84,6 +88,7 @@ class LLM(TextGenerator):
                 keep_cache=keep_cache,
                 cache_bytes=cache_bytes,
                 parallel=parallel,
+                draft=draft,
                 dtype=dtype,
                 on_mismatch=on_mismatch,
                 arch=arch,

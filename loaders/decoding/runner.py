@@ -1,14 +1,25 @@
 """`Runner`: a loaded model that turns token ids into more of them, with no tokenizer."""
 
+import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from qpack.format_spec.base.errors import DeviceError, FallbackWarning, notify, option, warn
+from qpack.format_spec.base.errors import (
+    DeviceError,
+    FallbackWarning,
+    QpackError,
+    notify,
+    option,
+    warn,
+)
+from qpack.format_spec.base.paths import StrPath
 from qpack.loaders.core.model import Model
 from qpack.loaders.core.multiplier import float_name
+from qpack.loaders.engine.caches import Sequence
 from qpack.loaders.engine.engine import Engine, Feed
 from qpack.loaders.engine.output_layer import OutputLayer, output_tensors
 from qpack.loaders.engine.processors import backend_for
@@ -17,16 +28,26 @@ from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.install import list_cards
 from qpack.loaders.models.unsupported_keys import warn_of_ignored_keys
 from qpack.loaders.operators.base import Floats
+from .drafts.draft_files import DraftFiles, find_draft_files
+from .drafts.draft_model import DraftModel
+from .drafts.drafter import Drafter
+from .drafts.mtp_drafter import MtpDrafter
+from .drafts.speculator import Speculator
+from .drafts.timing import GuessTimes
 from .model_file import ModelFile
+from .prefix_cache import PrefixCache
 from .request import Request
 from .scheduling.scheduler import Scheduler
 from .scheduling.token_stream import TokenStream
+
+# The share of the memory for kept sequences that goes to a draft model's.
+_DRAFT_CACHE_SHARE = 0.25
 
 
 class Runner:
     """Any thread may use it. `options` are those of `qpack.load`.
 
-    `dtype` is that of its activations. `Scheduler` explains the other arguments.
+    `dtype` is that of its activations, and `draft` is `LLM`'s. `Scheduler` explains the rest.
     """
 
     def __init__(
@@ -38,6 +59,7 @@ class Runner:
         dtype: object = None,
         parallel: int = 1,
         cache_bytes: int = 0,
+        draft: StrPath = "none",
         **options: Any,
     ) -> None:
         device = resolve_device(device)
@@ -47,11 +69,28 @@ class Runner:
             notify(f"{ignored} changes nothing on the CPU, where qpack computes in float32")
         warn_of_ignored_keys(file.hparams)
         self._file = file
-        self._options = options | {"device": device, "source": file.source}
-        self.engine = Engine(file.header, file.config, context, dtype=asked, **self._options)
+        self._options: dict[str, Any] = options | {"device": device, "source": file.source}
+        drafts = find_draft_files(file, draft)
+        has_draft_model = drafts is not None and drafts.model is not None
+        draft_cache_bytes = int(cache_bytes * _DRAFT_CACHE_SHARE) if has_draft_model else 0
+        with ExitStack() as opened:
+            self.engine = opened.enter_context(self._load(context, asked, drafts or DraftFiles()))
+            open_model: Callable[[Sequence], Drafter] | None = None
+            if self.engine.mtp is not None:
+                open_model = partial(MtpDrafter, self.engine.mtp, GuessTimes())
+            elif drafts is not None and drafts.model is not None:
+                engine = self._load_draft_model(drafts.model, context, asked)
+                cache = PrefixCache(engine, draft_cache_bytes) if keep_cache else None
+                model = DraftModel(engine, file.config.vocabulary, cache)
+                open_model = opened.enter_context(closing(model)).open
+            self._opened = opened.pop_all()
         self.weights: Model = self.engine.weights
         self.dtype = self.engine.dtype
-        self._scheduler = Scheduler(self.engine, parallel, keep_cache, cache_bytes)
+        # A GPU captures its graph in the second step of a size.
+        warm_ups = 1 if self.weights.report.arch is None else 2
+        speculator = None if drafts is None else Speculator(open_model, warm_ups)
+        cache_bytes -= draft_cache_bytes
+        self._scheduler = Scheduler(self.engine, speculator, parallel, keep_cache, cache_bytes)
 
     @property
     def replays_graph(self) -> bool:
@@ -86,7 +125,29 @@ class Runner:
         return OutputLayer(config, tensors, backend).logits
 
     def close(self) -> None:
-        self._scheduler.close()
+        self._scheduler.close(self._opened.close)
+
+    def _load(self, context: int, dtype: str | None, drafts: DraftFiles) -> Engine:
+        """If the load fails with an MTP layer and works without, that layer was the cause."""
+        file = self._file
+        load = partial(Engine, file.header, file.config, context, dtype=dtype, **self._options)
+        problem = drafts.mtp_problem
+        if drafts.mtp is not None:
+            try:
+                return load(mtp=drafts.mtp)
+            except QpackError as error:
+                problem = str(error)
+        engine = load()
+        if problem is not None:
+            notify(f"drafting without the model's MTP layer: {problem}", logging.WARNING)
+        return engine
+
+    def _load_draft_model(self, file: ModelFile, context: int, dtype: str | None) -> Engine:
+        """It is never offloaded."""
+        options = self._options.copy()
+        options.update(source=file.source, gpu_memory=None, progress=None)
+        context = min(context, file.config.context)
+        return Engine(file.header, file.config, context, dtype=dtype, **options)
 
 
 def resolve_device(device: object) -> str:

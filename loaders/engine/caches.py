@@ -30,6 +30,8 @@ class CacheLayout:
         # The widest window of the sliding layers.
         self.window = 0
         self.state_size = 0
+        # The numbers that all recurrent layers together take in for a token.
+        self.recurrent_input_size = 0
 
     def add_attention(self, index: int, layer: KvLayer) -> KvLayer:
         """Place the keys and values of layer `index`."""
@@ -47,6 +49,12 @@ class CacheLayout:
         offset = self.state_size
         self.state_size += round_up(size, CACHE_LINE // STATE_ITEM_BYTES)
         return offset
+
+    def add_recurrent_input(self, size: int) -> slice:
+        """The place of a layer's input among those that are saved for a token."""
+        start = self.recurrent_input_size
+        self.recurrent_input_size += size
+        return slice(start, start + size)
 
     def most_bytes(self, context: int, step_tokens: int, has_checkpoint: bool) -> int:
         """The peak of a sequence of `context` tokens, which runs in steps of `step_tokens`."""
@@ -135,6 +143,15 @@ class Sequence:
         del self.tokens[length:]
         self._states_length = length
         return length
+
+    def swap_states(self, states: Block, length: int) -> Block:
+        """Go back to `length`, where it had these recurrent states, and return the present ones."""
+        self._states_length = None
+        present = self.memory.states
+        self.memory.states = states
+        del self.tokens[length:]
+        self._states_length = length
+        return present
 
     def fork(self, length: int) -> "Sequence":
         """What `trim` would leave, as a new sequence. They share each page until one writes it."""

@@ -19,6 +19,7 @@ from qpack.loaders.models.model_config import (
     ShortConvConfig,
 )
 from qpack.loaders.operators.base import Floats, Ids
+from qpack.loaders.operators.batch import CacheMemory
 from qpack.loaders.operators.elementwise import KeepRows, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Matmul, Rows
 from .attention import Attention, LatentAttention
@@ -26,7 +27,7 @@ from .caches import CacheLayout
 from .feed_forward import Residual, feed_forward_of
 from .mixer import Mixer
 from .recorder import Recorder, Tokens
-from .recurrent import DeltaNet, ShortConv
+from .recurrent import DeltaNet, RecurrentMixer, ShortConv
 from .rope import Rope
 from .tensors import Tensors
 
@@ -50,6 +51,24 @@ class Inputs:
         """Those that the host fills before each step. Recording the step adds to them."""
         arrays = [self.host_ids, self.positions, self.wanted_rows, *self.tokens.arrays]
         return arrays if self.wanted_tokens is self.tokens else arrays + self.wanted_tokens.arrays
+
+    def fill(
+        self, ids: list[int], runs: list[tuple[CacheMemory, range]], wanted: list[int]
+    ) -> None:
+        """`runs` has each sequence's positions, and `wanted` how many of its last ones are."""
+        wanted_runs = []
+        wanted_rows: list[int] = []
+        end = 0
+        for (memory, positions), count in zip(runs, wanted, strict=True):
+            wanted_runs.append((memory, positions[len(positions) - count :]))
+            end += len(positions)
+            wanted_rows += range(end - count, end)
+        self.host_ids[:] = ids
+        self.wanted_rows[:] = wanted_rows
+        self.tokens.fill(runs)
+        self.positions[:] = self.tokens.batch.positions
+        if self.wanted_tokens is not self.tokens:
+            self.wanted_tokens.fill(wanted_runs)
 
     def forget_sequences(self) -> None:
         """A recorded step outlasts the sequences that it ran on, and must not keep their caches."""
@@ -118,10 +137,14 @@ class Decoder:
         self._layers = []
         for index, mixer_config in enumerate(config.mixers):
             layer_tensors = tensors.of_layer(index)
-            mixer = _mixer(mixer_config, index, layer_tensors, rope_of, layout)
+            mixer = build_mixer(mixer_config, index, layer_tensors, rope_of, layout)
             self._layers.append(Layer(config, layer_tensors, mixer))
         self._final_norm = tensors.norm(*tensors.present("output_norm", "token_embd_norm"))
         self._last_writer = [layer for layer in self._layers if layer.mixer.writes_cache][-1]
+
+    @property
+    def recurrent_mixers(self) -> list[RecurrentMixer]:
+        return [layer.mixer for layer in self._layers if isinstance(layer.mixer, RecurrentMixer)]
 
     def record(self, step: Recorder, inputs: Inputs) -> Floats:
         """Record a step. It gives the wanted tokens' hidden states, after the final norm."""
@@ -178,7 +201,7 @@ class Decoder:
         return embeddings
 
 
-def _mixer(
+def build_mixer(
     config: MixerConfig,
     index: int,
     tensors: Tensors,

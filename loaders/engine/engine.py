@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -13,16 +14,19 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import Progress
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.model_config import ModelConfig
+from qpack.loaders.models.mtp import MtpConfig
 from qpack.loaders.operators.base import Floats, Program
 from qpack.loaders.operators.elementwise import Argmax, Pointwise
 from .caches import CacheLayout, Sequence
 from .decoder import Decoder, Inputs
 from .dry_run import largest_step
+from .mtp import Mtp, MtpLayer
 from .not_finite import NotFiniteError, not_finite
 from .output_layer import OutputLayer
 from .processors import backend_for, settings_for
 from .recent import Recent
 from .recorder import Recorder
+from .rollback import MOST_DRAFT_STEP_TOKENS, Rollback
 from .tensors import Tensors
 
 # Steps of this many shapes stay recorded. Batches and drafts make many short ones that come again,
@@ -36,11 +40,29 @@ _Result: TypeAlias = Literal["hidden states", "logits", "token"]
 
 @dataclass(frozen=True)
 class Feed:
-    """Tokens to add to a sequence. The results of the last `wanted` of them are needed."""
+    """Tokens to add to a sequence. The results of the last `wanted` of them are needed.
+
+    `Engine.rollback` can take any of the last `drafted` back, until the next step.
+    """
 
     sequence: Sequence
     tokens: list[int]
     wanted: int = 1
+    drafted: int = 0
+
+    @property
+    def draft(self) -> list[int]:
+        return self.tokens[len(self.tokens) - self.drafted :]
+
+    def with_draft(self, draft: list[int]) -> "Feed":
+        return Feed(self.sequence, self.tokens + draft, self.wanted + len(draft), len(draft))
+
+
+class Results(NamedTuple):
+    """The logits of a feed's wanted tokens, and perhaps the hidden states of all its tokens."""
+
+    logits: Floats
+    hidden: Floats | None
 
 
 class Choice(NamedTuple):
@@ -48,6 +70,13 @@ class Choice(NamedTuple):
 
     token: int
     logit: float
+
+
+class _StepShape(NamedTuple):
+    tokens: int
+    wanted: int
+    result: _Result
+    saves_inputs: bool
 
 
 @dataclass(frozen=True)
@@ -61,7 +90,7 @@ class Engine:
     """Runs in one thread at a time. No sequence may be longer than `context`.
 
     `device` and `options` are those of `qpack.load`, whose result is `weights`. `dtype` is that of
-    the activations and the KV cache on a GPU.
+    the activations and the KV cache on a GPU. Given `mtp`, it loads that layer too.
     """
 
     def __init__(
@@ -71,19 +100,27 @@ class Engine:
         context: int,
         device: object = "cpu",
         dtype: object = None,
+        mtp: MtpConfig | None = None,
         **options: Any,
     ) -> None:
         self.config = config
         self.context = context
+        has_own_mtp = mtp is not None and mtp.header.path == header.path
+        names = config.tensors + mtp.tensors if mtp and has_own_mtp else config.tensors
         self.weights, self.tensors = Tensors.load(
-            header, config.tensors, config.norm_epsilon, device, **options
+            header, names, config.norm_epsilon, device, **options
         )
         with ExitStack() as opened:
             opened.callback(self.weights.close)
+            if mtp and not has_own_mtp:
+                self._load_side_file(mtp, device, options, opened)
             settings = settings_for(header, self.weights, dtype)
             self.dtype = settings.dtype
             self.cache_layout = CacheLayout(settings.cache_dtype)
             self._decoder = Decoder(config, self.tensors, context, self.cache_layout)
+            mtp_layer = None
+            if mtp is not None:
+                mtp_layer = MtpLayer(config, mtp.mixer, self.tensors, context, self.cache_layout)
             caches = self.cache_layout.layers.values()
             self.backend = backend_for(self.weights, self.dtype, caches, context)
             opened.callback(self.backend.close)
@@ -97,6 +134,10 @@ class Engine:
             # A token's id and then its logit, side by side so that one copy fetches both.
             self._choice = self._memory.array([2], np.int64, "the chosen token")
             self._penalties = self._memory.array([1, config.vocabulary], np.float32, "the logits")
+            self.mtp = None if mtp_layer is None else Mtp(mtp_layer, self.backend)
+            self.rollback = Rollback(
+                self._decoder.recurrent_mixers, self.cache_layout, self.backend, self._scratch
+            )
             self._opened = opened.pop_all()
         # The call of `greedy_choices` that those two buffers now belong to.
         self._chooser: object = None
@@ -114,6 +155,7 @@ class Engine:
         self._opened.close()
         self._short_steps.clear()
         self._long_steps.clear()
+        self.rollback.clear()
 
     def new_sequence(self) -> Sequence:
         return Sequence(self.cache_layout, self._memory)
@@ -135,6 +177,17 @@ class Engine:
         They share steps of at most `step_tokens`. `progress` gets the tokens done, and the total.
         """
         return self._results(list(feeds), "hidden states", self.config.width, progress)
+
+    def step(self, feeds: list[Feed], with_hidden: bool = False) -> list[Results]:
+        """Like `logits`, with each feed's apart."""
+        wanted = [feed.wanted for feed in feeds]
+        if not with_hidden:
+            return [Results(logits, None) for logits in _split(self.logits(feeds), wanted)]
+        hidden = self.hidden_states(replace(feed, wanted=len(feed.tokens)) for feed in feeds)
+        by_feed = _split(hidden, [len(feed.tokens) for feed in feeds])
+        last = [rows[len(rows) - count :] for rows, count in zip(by_feed, wanted, strict=True)]
+        logits = self.output_layer.logits(np.concatenate([hidden[:0], *last]))
+        return list(map(Results, _split(logits, wanted), by_feed))
 
     def greedy_choices(
         self, sequence: Sequence, token: int, count: int, suppressed: Collection[int] = ()
@@ -174,6 +227,16 @@ class Engine:
                 break
         yield read()
 
+    def _load_side_file(
+        self, mtp: MtpConfig, device: object, options: dict[str, Any], opened: ExitStack
+    ) -> None:
+        """It is never offloaded, and its copies of the embedding and the output are left out."""
+        options = options | {"source": None, "gpu_memory": None, "progress": None}
+        epsilon = self.config.norm_epsilon
+        weights, tensors = Tensors.load(mtp.header, mtp.tensors, epsilon, device, **options)
+        opened.callback(weights.close)
+        self.tensors = replace(self.tensors, weights=self.tensors.weights | tensors.weights)
+
     def _suppress(self, tokens: Collection[int]) -> None:
         penalties = np.zeros(self._penalties.shape, np.float32)
         penalties[0, list(tokens)] = -np.inf
@@ -209,6 +272,9 @@ class Engine:
         """The kernels trust their ids and positions."""
         if len({id(feed.sequence) for feed in feeds}) < len(feeds):
             raise UsageError("a batch may have each sequence only once")
+        most = min(MOST_DRAFT_STEP_TOKENS, self.step_tokens)
+        if any(feed.drafted for feed in feeds) and sum(len(feed.tokens) for feed in feeds) > most:
+            raise UsageError(f"a batch with drafts may have only {most} tokens")
         for feed in feeds:
             if not 0 <= feed.wanted <= len(feed.tokens):
                 raise UsageError(f"{len(feed.tokens)} tokens have no {feed.wanted} results")
@@ -227,38 +293,39 @@ class Engine:
 
     def _begin_step(self, feeds: list[Feed], result: _Result) -> Floats:
         """Run or queue one step, and return its result's buffer. The caller ends the step."""
-        count = sum(len(feed.tokens) for feed in feeds)
-        step = self._recorded(count, sum(feed.wanted for feed in feeds), result)
-        runs = []
-        wanted_runs = []
-        wanted_rows: list[int] = []
-        end = 0
-        for feed in feeds:
-            positions = feed.sequence.begin_step(len(feed.tokens))
-            runs.append((feed.sequence.memory, positions))
-            wanted_runs.append((feed.sequence.memory, positions[len(positions) - feed.wanted :]))
-            end += len(feed.tokens)
-            wanted_rows += range(end - feed.wanted, end)
-        inputs = step.inputs
-        inputs.host_ids[:] = [token for feed in feeds for token in feed.tokens]
-        inputs.wanted_rows[:] = wanted_rows
-        inputs.tokens.fill(runs)
-        inputs.positions[:] = inputs.tokens.batch.positions
-        if inputs.wanted_tokens is not inputs.tokens:
-            inputs.wanted_tokens.fill(wanted_runs)
+        ids = [token for feed in feeds for token in feed.tokens]
+        wanted = [feed.wanted for feed in feeds]
+        saves_inputs = self._save_states(feeds)
+        shape = _StepShape(len(ids), sum(wanted), result, saves_inputs)
+        steps = self._short_steps if len(ids) <= _SHORT_STEP_TOKENS else self._long_steps
+        step = steps.get(shape, partial(self._record, shape))
+        runs = [
+            (feed.sequence.memory, feed.sequence.begin_step(len(feed.tokens))) for feed in feeds
+        ]
+        step.inputs.fill(ids, runs, wanted)
         try:
             step.program.run()
         finally:
-            inputs.forget_sequences()
+            step.inputs.forget_sequences()
         return step.result
 
-    def _recorded(self, count: int, wanted: int, result: _Result) -> _RecordedStep:
-        steps = self._short_steps if count <= _SHORT_STEP_TOKENS else self._long_steps
-        return steps.get((count, wanted, result), partial(self._record, count, wanted, result))
+    def _save_states(self, feeds: list[Feed]) -> bool:
+        """Whether some recurrent states will take in a draft, and so may have to go back."""
+        first_rows = {}
+        row = 0
+        for feed in feeds:
+            if feed.drafted and self.cache_layout.state_size:
+                first_rows[feed.sequence] = row
+            row += len(feed.tokens)
+        self.rollback.save(first_rows)
+        return bool(first_rows)
 
-    def _record(self, count: int, wanted: int, result: _Result) -> _RecordedStep:
+    def _record(self, shape: _StepShape) -> _RecordedStep:
+        count, wanted, result, saves_inputs = shape
         recorder = Recorder(self._scratch, self.dtype)
         inputs = Inputs(count, wanted, self._choice[:1] if result == "token" else None)
+        if saves_inputs:
+            inputs.tokens.saved_inputs = self.rollback.inputs[:count]
         buffer = self._decoder.record(recorder, inputs)
         operators = recorder.operators
         if wanted and result != "hidden states":
@@ -278,6 +345,11 @@ def _as_choice(numbers: NDArray[np.int64]) -> Choice:
     return Choice(int(numbers[0]), float(_logit_in(numbers)[0]))
 
 
+def _split(rows: Floats, counts: list[int]) -> list[Floats]:
+    ends = accumulate(counts)
+    return [rows[end - count : end] for count, end in zip(counts, ends, strict=True)]
+
+
 def _cut_into_steps(feeds: list[Feed], most: int) -> Iterator[list[Feed]]:
     """Batches of `most` tokens, but for the last. A feed that does not fit goes on in the next."""
     batch = []
@@ -287,7 +359,8 @@ def _cut_into_steps(feeds: list[Feed], most: int) -> Iterator[list[Feed]]:
         while start < len(feed.tokens):
             end = min(start + room, len(feed.tokens))
             first_wanted = max(len(feed.tokens) - feed.wanted, start)
-            batch.append(Feed(feed.sequence, feed.tokens[start:end], max(end - first_wanted, 0)))
+            wanted = max(end - first_wanted, 0)
+            batch.append(Feed(feed.sequence, feed.tokens[start:end], wanted, feed.drafted))
             room -= end - start
             start = end
             if not room:

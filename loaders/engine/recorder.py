@@ -80,6 +80,8 @@ class Tokens:
 
     def __init__(self, count: int) -> None:
         self.batch = Batch(count)
+        # Where the recurrent layers must save their inputs, in a step that has drafts.
+        self.saved_inputs: Floats | None = None
         self._tables: dict[PositionFunction, Floats] = {}
 
     def table(self, function: PositionFunction, size: int) -> Floats:

@@ -17,17 +17,14 @@ from .model_config import (
     ShortConvConfig,
     Yarn,
 )
-from .tensor_map import match_tensors, scale_of
+from .tensor_map import match_tensors, tensor_names
 
 
 def describe_model(hparams: Hparams) -> ModelConfig:
     """Refuses a file whose tensors do not fit its settings."""
     record = architecture_of(hparams.header)
     settings = hparams.settings
-    sources = match_tensors(hparams).values()
-    tensors = [name for source in sources for name in source.tensors]
-    tensors += [scale_of(name) for source in sources for name in source.scaled]
-    tensors += hparams.header.rope_factors
+    tensors = [*tensor_names(match_tensors(hparams)), *hparams.header.rope_factors]
     width = settings["hidden_size"]
     embedding_scale = settings.get("embedding_multiplier", 1.0)
     if record.forward.scales_embedding:
@@ -116,8 +113,9 @@ def _attention(layer: Hparams, kind: str) -> AttentionConfig:
 
 def _source_of_cache(layer: Hparams, kind: str) -> int | None:
     """The last layers may read the cache of the last layer of their kind that has one."""
-    with_caches = range(len(layer.layers) - layer.settings.get("num_kv_shared_layers", 0))
-    if layer.layer in with_caches:
+    sharing_layers = layer.settings.get("num_kv_shared_layers", 0)
+    with_caches = range(len(layer.layers) - sharing_layers)
+    if not sharing_layers or layer.layer in with_caches:
         return None
     return max(index for index in with_caches if layer["layer_types"][index] == kind)
 

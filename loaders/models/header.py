@@ -46,6 +46,8 @@ class Header:
     stored_names: Mapping[str, str] = field(default_factory=dict)
     # Why the file cannot be translated from Ollama's form, if it cannot.
     untranslatable: str = ""
+    # Those of Ollama's tensors that the translation leaves out.
+    hidden_tensors: tuple[str, ...] = ()
 
     @staticmethod
     def read(path: StrPath, source: StrPath | None) -> "Header":
@@ -63,7 +65,9 @@ class Header:
             and 0 < tensor.nbytes <= _MOST_ROPE_FACTOR_BYTES
         }
         form = translate(Metadata(store.read_gguf_header(0)), store.tensors)
-        return Header(path, form, form.tensors, factors, form.stored_names, form.refusal)
+        shown = {form.stored_names.get(name, name) for name in form.tensors}
+        hidden = tuple(name for name in store.tensors if name not in shown)
+        return Header(path, form, form.tensors, factors, form.stored_names, form.refusal, hidden)
 
     def arch_key_name(self, key: str) -> str:
         return f"{self.get('general.architecture', str)}.{key}"

@@ -9,7 +9,7 @@ _MTP = "nextn_predict_layers"
 
 
 def layer_count(header: Header) -> int:
-    """The number of layers, not counting trailing MTP layers, which qpack does not run.
+    """The number of layers, not counting trailing MTP layers, which only draft.
 
     A file may declare MTP layers that `block_count` leaves out. So a layer is only taken for one if
     it has `nextn` tensors, or has been removed.

@@ -1,6 +1,6 @@
 """Maps each parameter of a model to the GGUF tensors that fill it, for transformers and vLLM."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Literal
@@ -61,10 +61,30 @@ def match_tensors(hparams: Hparams) -> dict[str, Source]:
     projections, the parameter is named after `Block.fused`, a module that transformers may lack.
     """
     header = hparams.header
+    sources = _match(header, _specs(hparams), ignored=mtp_tensors(header, len(hparams.layers)))
+    for parameter, order in _permutations(hparams):
+        sources[parameter] = replace(sources.get(parameter, Source((), "inside")), order=order)
+    return sources
+
+
+def match_layer(layer: Hparams, specs: Sequence[TensorSpec]) -> dict[str, Source]:
+    """Like `match_tensors`, for a header that has only this layer's tensors."""
+    return _match(layer.header, [(layer, "", spec) for spec in _applying(specs, layer)], set())
+
+
+def tensor_names(sources: Mapping[str, Source]) -> list[str]:
+    """All the tensors that these sources read, each once."""
+    names = [name for source in sources.values() for name in source.tensors]
+    names += [scale_of(name) for source in sources.values() for name in source.scaled]
+    return list(dict.fromkeys(names))
+
+
+def _match(
+    header: Header, specs: Iterable[tuple[Hparams, str, TensorSpec]], ignored: set[str]
+) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     shapes: dict[str, tuple[int, ...]] = {}
-    ignored = mtp_tensors(header, len(hparams.layers))
-    for scope, path, spec in _specs(hparams):
+    for scope, path, spec in specs:
         tensor = scope.full_name(spec.tensor)
         parameter = path + spec.parameter
         if spec.kind == "unused":
@@ -91,8 +111,6 @@ def match_tensors(hparams: Hparams) -> dict[str, Source]:
                 shapes[scale] = shapes[tensor][:-2] or (1,)
         sources[parameter] = replace(source, scaled=tuple(scaled))
     _require_tensors(header, shapes, ignored)
-    for parameter, order in _permutations(hparams):
-        sources[parameter] = replace(sources.get(parameter, Source((), "inside")), order=order)
     return sources
 
 

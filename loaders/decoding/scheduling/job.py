@@ -35,6 +35,11 @@ class Job:
     is_closed: bool = False
 
     @property
+    def running_sequence(self) -> Sequence:
+        assert self.sequence is not None
+        return self.sequence
+
+    @property
     def generated_tokens(self) -> int:
         return len(self.text) - len(self.request.prompt)
 

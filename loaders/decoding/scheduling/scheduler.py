@@ -7,11 +7,12 @@ from functools import partial
 from typing import TypeVar
 
 from qpack.format_spec.base.errors import DeviceError, QpackError
+from qpack.loaders.decoding.drafts.speculator import Speculator
+from qpack.loaders.decoding.prefix_cache import PrefixCache
 from qpack.loaders.decoding.request import Request
 from qpack.loaders.decoding.text.prompts import UNSETTLED_TOKENS, shared_length
 from qpack.loaders.engine.engine import Engine
 from .job import Job
-from .prefix_cache import PrefixCache
 from .stepper import Stepper
 from .token_stream import TokenStream
 
@@ -31,12 +32,19 @@ class Scheduler:
     `PrefixCache` of `cache_bytes`.
     """
 
-    def __init__(self, engine: Engine, parallel: int, keep_cache: bool, cache_bytes: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        speculator: Speculator | None,
+        parallel: int,
+        keep_cache: bool,
+        cache_bytes: int,
+    ) -> None:
         self._parallel = parallel
         self._engine = engine
         self._keeps_cache = keep_cache
         self._cache = PrefixCache(engine, cache_bytes)
-        self._stepper = Stepper(engine, self._cache)
+        self._stepper = Stepper(engine, self._cache, speculator)
         # In the order of their arrival. Only `submit` changes it without the lock.
         self._jobs: dict[Job, weakref.ref[TokenStream]] = {}
         self._lock = threading.Lock()
@@ -53,17 +61,17 @@ class Scheduler:
         """Lend the engine to `work`, which is called again if it runs out of memory."""
         return self._locked(partial(self._cache.making_room, work))
 
-    def close(self) -> None:
-        """Close the engine, which ends all requests."""
-        self._locked(self._close)
+    def close(self, close_engines: Callable[[], None]) -> None:
+        """End all requests, once the step that is running has ended."""
+        self._locked(partial(self._close, close_engines))
 
-    def _close(self) -> None:
-        self._engine.close()
+    def _close(self, close_engines: Callable[[], None]) -> None:
         for job in list(self._jobs):
             if not job.has_ended:
                 job.error = QpackError("the model is closed")
         self._retire_ended()
         self._cache.clear()
+        close_engines()
 
     def _locked(self, work: Callable[[], T]) -> T:
         try:
@@ -131,7 +139,7 @@ class Scheduler:
         prompt = job.request.prompt
         # The last token always runs, since its logits are needed.
         prefix = prompt[:-1]
-        sequences = {other: other.sequence for other in self._started() if other.sequence}
+        sequences = {other: other.running_sequence for other in self._started()}
         reusable = self._cache.reusable_length(prefix, sequences.values())
         worth_sharing = reusable + _LEAST_SHARED_TOKENS
         longest_match = self._cache.longest_match(prefix)

@@ -176,6 +176,7 @@ DEEPSEEK = Architecture(
         SCALE.name: 1.0,
     },
     blocks=_BLOCKS,
+    has_mtp=True,
     expert_gate="silu",
 )
 
@@ -206,5 +207,6 @@ GLM = Architecture(
     blocks=(ATTENTION_BLOCK, *_BLOCKS),
     expert_gate="silu",
     overflows_float16=True,
+    has_mtp=True,
 )
 RECORDS = (DEEPSEEK, GLM)

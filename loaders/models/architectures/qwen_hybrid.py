@@ -168,6 +168,7 @@ QWEN3_5 = Architecture(
         Reorder("linear_attn.out_proj.weight", _round_robin("state"), "cols"),
     ),
     blocks=(ATTENTION_BLOCK, _DELTA_NET_BLOCK, mlp_block()),
+    has_mtp=True,
     splits=False,
     # The recurrent state is float32, as in llama.cpp.
     vllm_class=VllmClass(settings={"mamba_ssm_dtype": "float32"}),

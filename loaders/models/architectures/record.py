@@ -101,6 +101,8 @@ class Architecture:
     eager_attention: bool = False
     # Whether the activations of its published models exceed float16's range.
     overflows_float16: bool = False
+    # Whether the block after its last may be an MTP layer of DeepSeek-V3's kind.
+    has_mtp: bool = False
     # Whether it supports tensor parallelism in `from_pretrained`.
     splits: bool = True
     # Whether the vLLM plugin accepts it. The tests then compare its log-probabilities there.

@@ -23,12 +23,11 @@ def alone(runner, prompts, count):
 def record_steps(runner):
     """A list that gains, for each step, how many tokens each of its sequences was fed."""
     steps = []
-    logits = runner.engine.logits
+    step = runner.engine.step
 
-    def recording(feeds):
-        feeds = list(feeds)
+    def recording(feeds, **options):
         steps.append([len(feed.tokens) for feed in feeds])
-        return logits(feeds)
+        return step(feeds, **options)
 
-    runner.engine.logits = recording
+    runner.engine.step = recording
     return steps

@@ -1,0 +1,114 @@
+"""Finds a model's multi-token prediction (MTP) layer: in its own file, or in one beside it."""
+
+import os
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from pathlib import Path
+
+from qpack.format_spec.base.errors import QpackError
+from qpack.format_spec.base.paths import StrPath
+from .architectures import architecture_of
+from .architectures.hparams import Hparams
+from .architectures.tensor_specs import matrix, norm, optional
+from .describe import describe_mixer
+from .header import Header, UnsupportedModelError
+from .model_config import MixerConfig
+from .mtp_layers import mtp_tensors
+from .tensor_map import match_layer, tensor_names
+
+# An MTP layer is an ordinary one with these beside it. No transformers model loads them.
+_OWN_TENSORS = (
+    norm("nextn.enorm", "enorm"),
+    norm("nextn.hnorm", "hnorm"),
+    matrix("nextn.eh_proj", "eh_proj", "width two_widths"),
+    optional(matrix("nextn.embed_tokens", "embed_tokens", "vocab_size width", "table")),
+    optional(norm("nextn.shared_head_norm", "shared_head.norm")),
+    optional(matrix("nextn.shared_head_head", "shared_head.head", "vocab_size width")),
+)
+
+
+@dataclass(frozen=True)
+class MtpConfig:
+    """`header` is that of the file that holds the layer's `tensors`."""
+
+    header: Header
+    tensors: tuple[str, ...]
+    mixer: MixerConfig
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.header.tensors[name].nbytes for name in self.tensors)
+
+
+class UnusableMtpError(QpackError):
+    """The model has an MTP layer, which cannot be used. The message says why."""
+
+
+def find_mtp(hparams: Hparams, source: StrPath | None = None) -> MtpConfig | None:
+    """The file's own layer, or else that of an `mtp-*.gguf` beside it or beside its `source`."""
+    header = hparams.header
+    problems = []
+    if mtp_tensors(header, len(hparams.layers)):
+        try:
+            return describe_mtp(hparams, header)
+        except UnusableMtpError as error:
+            problems.append(error)
+    elif any(name.startswith("mtp.") for name in header.hidden_tensors):
+        problems.append(UnusableMtpError(f"{header.path} has it under Ollama's names"))
+    for path in _side_files(header.path, source) if architecture_of(header).has_mtp else ():
+        try:
+            side_header = Header.read(path, None)
+            if _architecture(side_header) == _architecture(header):
+                return describe_mtp(hparams, side_header)
+        except QpackError as error:
+            problems.append(UnusableMtpError(str(error)))
+    if problems:
+        raise problems[0]
+    return None
+
+
+def describe_mtp(hparams: Hparams, holder: Header) -> MtpConfig:
+    """The first MTP layer that `holder` has for this model. It serves every place of a draft."""
+    record = architecture_of(hparams.header)
+    if not record.has_mtp:
+        raise UnusableMtpError(f"qpack runs none for the architecture {record.name!r}")
+    if _architecture(holder) != record.name:
+        raise UnusableMtpError(f"{holder.path} is for {_architecture(holder)!r}")
+    index = len(hparams.layers)
+    prefix = f"blk.{index}."
+    tensors = {name: tensor for name, tensor in holder.tensors.items() if name.startswith(prefix)}
+    settings = dict(hparams.settings)
+    if "layer_types" in settings:
+        settings["layer_types"] = [*settings["layer_types"], "full_attention"]
+    layer = replace(
+        hparams.at(index),
+        header=replace(hparams.header, tensors=tensors),
+        settings=settings,
+        sizes={**hparams.sizes, "two_widths": lambda scope: 2 * scope["width"]},
+    )
+    try:
+        sources = match_layer(layer, (*_OWN_TENSORS, *record.layer))
+    except UnsupportedModelError as error:
+        _, reason = error.args
+        raise UnusableMtpError(f"in {holder.path}, {reason}") from None
+    return MtpConfig(holder, tuple(tensor_names(sources)), describe_mixer(layer))
+
+
+def holds_only_mtp(header: Header) -> bool:
+    names = header.tensors
+    return "blk.0.attn_norm.weight" not in names and any(".nextn." in name for name in names)
+
+
+def _architecture(header: Header) -> str:
+    return header.get("general.architecture", str)
+
+
+def _side_files(path: str, source: StrPath | None) -> list[Path]:
+    """A folder may hold several models, so the names most like this one's come first."""
+    folders = [Path(path).parent]
+    if source is not None:
+        given = Path(os.fsdecode(source))
+        folders.append(given if given.is_dir() else given.parent)
+    wanted = f"mtp-{Path(path).name}".lower()
+    files = sorted({file for folder in folders for file in folder.glob("mtp-*.gguf")})
+    return sorted(files, key=lambda file: -SequenceMatcher(a=file.name.lower(), b=wanted).ratio())

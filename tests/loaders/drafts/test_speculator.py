@@ -1,0 +1,88 @@
+"""How many tokens are drafted, for texts and step times that are made up."""
+
+import numpy as np
+import pytest
+
+from qpack.loaders.decoding.drafts.lookup import Lookup
+from qpack.loaders.decoding.drafts.speculator import Speculator
+from qpack.loaders.decoding.drafts.timing import StepTimes
+from .replaying import Oracle, speed_up
+
+
+def cheap(tokens):
+    return 1 + 0.12 * (tokens - 1)
+
+
+def dear(tokens):
+    """As in an MoE, which reads more experts for each token."""
+    return 1 + 0.7 * (tokens - 1)
+
+
+def with_a_jump(tokens):
+    return 1 if tokens == 1 else 1.9 + 0.05 * tokens
+
+
+def random_text(length, vocabulary, seed=0):
+    return np.random.default_rng(seed).integers(0, vocabulary, length).tolist()
+
+
+def with_model(whole, knows, seconds):
+    return Speculator(lambda _: Oracle(whole, knows, seconds))
+
+
+@pytest.mark.parametrize(
+    "text, draft, token, length",
+    [
+        ([1, 2, 3, 9, 2, 4, 1, 2], [], 3, 2),
+        ([5, 1, 5, 2, 7, 5], [], 2, 1),
+        ([7, 7], [7, 7], 7, 3),
+        ([1, 2, 262143], [8, 2], 262143, 1),
+        ([1], [2, 3, 2], 3, 1),
+    ],
+)
+def test_the_lookup_follows_the_latest_of_the_longest_matches(text, draft, token, length):
+    assert Lookup().guess(text, draft)[:2] == (token, length)
+    assert Lookup().guess([*text, 99], []) is None
+
+
+@pytest.mark.parametrize("cost", [cheap, dear, with_a_jump])
+@pytest.mark.parametrize("vocabulary", [8, 200, 50_000])
+def test_a_text_with_nothing_to_look_up_loses_next_to_nothing(cost, vocabulary):
+    assert speed_up(Speculator(), [random_text(400, vocabulary)], 100, cost) > 0.97
+
+
+@pytest.mark.parametrize("cost, least", [(cheap, 4.5), (dear, 1.25), (with_a_jump, 4.5)])
+def test_a_text_that_is_copied_gets_most_of_what_the_step_times_allow(cost, least):
+    assert speed_up(Speculator(), [random_text(300, 50_000) * 2], 300, cost) > least
+
+
+def test_a_model_that_is_wrong_is_only_probed_and_is_taken_up_once_it_is_right():
+    whole = random_text(1500, 50_000)
+    assert speed_up(with_model(whole, lambda _: False, 0.2), [whole], 10, cheap) > 0.97
+    improving = with_model(whole, lambda position: position > 300, 0.1)
+    assert speed_up(improving, [whole], 10, cheap) > 1.7
+
+
+def test_a_model_that_is_as_slow_as_the_large_one_is_not_asked():
+    whole = random_text(400, 50_000)
+    assert (
+        speed_up(with_model(whole, lambda position: position % 3, 1.0), [whole], 10, cheap) > 0.97
+    )
+
+
+def test_drafts_give_way_where_other_requests_fill_the_step():
+    """Four tokens cost no more than one, and each one after them costs its own time."""
+
+    def cost(tokens):
+        return max(tokens / 4, 1)
+
+    wholes = [random_text(400, 3, seed) for seed in range(6)]
+    assert speed_up(Speculator(), wholes[:1], 100, cost) > 1.3
+    assert speed_up(Speculator(), wholes, 100, cost) > 0.95
+
+
+def test_a_slower_machine_slows_the_sizes_that_it_has_not_run_since():
+    times = StepTimes(warm_ups=1)
+    for tokens, seconds in [(1, 50), (1, 1), (4, 50), (4, 1.5), *[(1, 2)] * 30]:
+        times.add(tokens, seconds)
+    assert [times.seconds(1), times.seconds(4)] == pytest.approx([2, 3], rel=0.01)
