@@ -88,12 +88,15 @@ class Evaluation:
     """A tokenized text, in `windows` of `context` tokens. Tokens after the last are not used."""
 
     def __init__(self, tokenizer: Tokenizer, text: Iterable[str], context: int) -> None:
-        self._vocabulary, self._bos = len(tokenizer), tokenizer.added_bos
-        self.context, self.tokens = context, 0
+        self._vocabulary = len(tokenizer)
+        self._bos = tokenizer.added_bos
+        self.context = context
+        self.tokens = 0
         self._first_logits: Callable[[Floats], Floats] | None = None
         self._first_width = 0
         with ExitStack() as closing:
-            self._ids, self._hidden = _Spool(closing), _Spool(closing)
+            self._ids = _Spool(closing)
+            self._hidden = _Spool(closing)
             start = [] if self._bos is None else [self._bos]
             for ids in filter(None, chain([start], tokenize_in_pieces(tokenizer, text))):
                 self._ids.write(np.array(ids, np.int64))

@@ -1,16 +1,19 @@
-"""`Reply`: the text of generated tokens, as a stream."""
+"""`Reply`: the text and the tool calls of generated tokens, as a stream."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
+from qpack.loaders.models.chat.messages import Message
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from .request import Request
 from .text.prompts import Prompt
-from .text.reasoning import Markers, ReplyText, Separator
-from .text.text_stream import UntilStop, stream_text
+from .text.reply_parser import ReplyEvent, ReplyParser
+from .text.separator import ReplyText
+from .text.tool_calls import ToolCall
 
-StopReason = Literal["end of text", "stop text", "token limit", "context length"]
+StopReason = Literal["end of text", "stop text", "token limit", "context length", "closed"]
 
 
 class Reply(Iterator[str]):
@@ -27,18 +30,18 @@ class Reply(Iterator[str]):
     ) -> None:
         self.tokens: list[int] = []
         self.seconds: list[float] = []
-        self._said: list[ReplyText] = []
-        self._count = count
-        self._stop_tokens = request.stop_tokens
+        self.tool_calls: list[ToolCall] = []
         self.usage = request.usage
         self.logprobs = request.sampler.logprobs
-        self._markers = None if prompt.chat is None else Markers.of_prompt(tokenizer, prompt)
-        controls = self._markers.controls if self._markers else {}
-        texts = stream_text(tokenizer, prompt.ids, self._timed(tokens), controls)
-        self._texts = UntilStop(texts, stops)
-        self._pieces: Iterator[ReplyText] = map(ReplyText, self._texts)
-        if self._markers:
-            self._pieces = Separator(self._markers, prompt.chat or "").separate(self._texts)
+        self.is_finished = False
+        self._source = tokens
+        self._count = count
+        self._room = request.count
+        self._stop_tokens = request.stop_tokens
+        self._parser = ReplyParser(tokenizer, prompt, stops)
+        self._said: list[ReplyText] = []
+        self._unread: deque[ReplyEvent] = deque()
+        self._is_cut_short = False
 
     def __iter__(self) -> Self:
         return self
@@ -48,9 +51,60 @@ class Reply(Iterator[str]):
 
     def pieces(self) -> Iterator[ReplyText]:
         """The reasoning too, as pairs of a text and whether it is reasoning."""
-        for piece in self._pieces:
-            self._said.append(piece)
-            yield piece
+        return (event for event in self.events() if isinstance(event, ReplyText))
+
+    def events(self) -> Iterator[ReplyEvent]:
+        """The `pieces`, and among them each tool call, as a dict, once it is whole."""
+        while self._unread or not self.is_finished:
+            if self._unread:
+                yield self._unread.popleft()
+            else:
+                self._take_token()
+
+    def advance(self) -> list[ReplyEvent]:
+        """Take one token, unless the reply `is_finished`, and return the events not yet read."""
+        if not self.is_finished:
+            self._take_token()
+        events = list(self._unread)
+        self._unread.clear()
+        return events
+
+    def close(self) -> None:
+        """End the reply where it is, and let the model go on to others."""
+        if not self.is_finished:
+            self._is_cut_short = True
+            self._finish()
+
+    def _take_token(self) -> None:
+        asked = time.perf_counter()
+        try:
+            token = next(self._source, None)
+        except BaseException:
+            self.close()
+            raise
+        if token is not None:
+            self.seconds.append(time.perf_counter() - asked)
+            self.tokens.append(token)
+        if token is None or token in self._stop_tokens:
+            self._finish()
+            return
+        self._note(self._parser.add(token))
+        if self._parser.has_stopped or len(self.tokens) == self._room:
+            self._finish()
+
+    def _finish(self) -> None:
+        self.is_finished = True
+        if close := getattr(self._source, "close", None):
+            close()
+        self._note(self._parser.flush())
+
+    def _note(self, events: list[ReplyEvent]) -> None:
+        self._unread += events
+        for event in events:
+            if isinstance(event, ReplyText):
+                self._said.append(event)
+            else:
+                self.tool_calls.append(event)
 
     @property
     def text(self) -> str:
@@ -61,17 +115,18 @@ class Reply(Iterator[str]):
         return "".join(piece.text for piece in self._said if piece.is_reasoning).rstrip()
 
     @property
-    def message(self) -> dict[str, Any]:
+    def message(self) -> Message:
         """The reply as a message for the next turn, with reasoning where the template wants it."""
-        if self._markers is None:
-            return {"role": "assistant", "content": self.text}
-        return self._markers.message(self.reasoning, self.text)
+        message = self._parser.markers.message(self.reasoning, self.text)
+        return message | {"tool_calls": list(self.tool_calls)} if self.tool_calls else message
 
     @property
     def stopped_by(self) -> StopReason:
         """Why a finished reply ended."""
-        if self._texts.has_stopped:
+        if self._parser.has_stopped:
             return "stop text"
+        if self._is_cut_short:
+            return "closed"
         if self.tokens and self.tokens[-1] in self._stop_tokens:
             return "end of text"
         return "token limit" if len(self.tokens) == self._count else "context length"
@@ -80,12 +135,3 @@ class Reply(Iterator[str]):
     def tokens_per_second(self) -> float | None:
         """Without the first token, which is prefill's, and the time that the caller takes."""
         return len(later) / sum(later) if (later := self.seconds[1:]) else None
-
-    def _timed(self, tokens: Iterator[int]) -> Iterator[int]:
-        asked = time.perf_counter()
-        for token in tokens:
-            self.seconds.append(time.perf_counter() - asked)
-            self.tokens.append(token)
-            if token not in self._stop_tokens:
-                yield token
-            asked = time.perf_counter()

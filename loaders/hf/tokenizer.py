@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 from gguf import TokenType
-from tokenizers import models, processors
+from tokenizers import AddedToken, models, processors
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from qpack.format_spec.base.errors import warn
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.tokenizer.build import build_backend, build_model
-from qpack.loaders.models.tokenizer.decoding import silencing_unused
+from qpack.loaders.models.tokenizer.decoding import aliases_for, printing_as_stated
 from qpack.loaders.models.tokenizer.merges import (
     Merge,
     fitting_merges,
@@ -19,6 +19,7 @@ from qpack.loaders.models.tokenizer.merges import (
 )
 from qpack.loaders.models.tokenizer.opening import tokenizer_name
 from qpack.loaders.models.tokenizer.recipe import Bpe, Recipe, read_recipe, warn_of_lost_scores
+from qpack.loaders.models.tokenizer.vocabulary import SPECIAL
 from qpack.loaders.models.tokenizer.wrapped import load_with_transformers
 
 
@@ -27,19 +28,27 @@ def read_tokenizer(header: Header, config: Any) -> Any:
     warn_of_lost_scores(header, recipe)
     vocabulary = recipe.vocabulary
     ids = vocabulary.ids_of(np.arange(len(vocabulary.tokens)))
-    merges = _merges(header, recipe, ids)
+    ids.pop("", None)
+    # No merge may make a control token out of text.
+    controls = vocabulary.of_types(*SPECIAL)
+    text_ids = {token: index for token, index in ids.items() if index not in controls}
+    merges = _merges(header, recipe, text_ids)
+    aliases = aliases_for(vocabulary, ids)
+    ids |= {alias: index for index, alias in aliases.items()}
     model = build_model(recipe, ids, merges, ignore_merges=recipe.prefers_whole_words)
     # transformers treats a token with a role (BOS, EOS, ...) as special: it splits text there and
     # can skip it in decoding. So ordinary text gets no role.
     roles = {
-        name: vocabulary.tokens[index]
+        name: aliases.get(index, vocabulary.tokens[index])
         for name, index in recipe.roles.items()
         if not vocabulary.is_text(index)
     }
     # transformers copies the backend through JSON, which takes a second with Llama 3's merges. So
     # they are attached afterwards.
     backend = build_backend(recipe, models.BPE(ids, []))
-    backend.decoder = silencing_unused(backend.decoder, vocabulary)
+    backend.decoder = printing_as_stated(backend.decoder, vocabulary, aliases)
+    hidden = [alias for index, alias in aliases.items() if index in controls]
+    backend.add_tokens([AddedToken(alias, normalized=False, special=True) for alias in hidden])
     tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_object=backend,
         add_bos_token=recipe.adds_bos,
@@ -62,9 +71,8 @@ def _merges(header: Header, recipe: Recipe, ids: dict[str, int]) -> list[Merge]:
         return fitting_merges(model.merges.tolist(), ids)
     merges = implied_merges(model.scores_of(ids))
     normal = recipe.vocabulary.of_types(TokenType.NORMAL)
-    if has_contested_ties(
-        merges, model.scores_of({token: ids[token] for token in normal.values()})
-    ):
+    normal_ids = {token: index for token, index in ids.items() if index in normal}
+    if has_contested_ties(merges, model.scores_of(normal_ids)):
         warn(
             f"{header.path} gives tokens equal scores, so in transformers their order decides how "
             "text is tokenized"
@@ -76,8 +84,9 @@ def _framing(recipe: Recipe) -> Any:
     """A post-processor that adds BOS and EOS by id, as the tokenizer may not know their roles."""
 
     def framed(text: str, part: int) -> list[str]:
-        names = [*["bos_token"] * recipe.adds_bos, text, *["eos_token"] * recipe.adds_eos]
-        return [f"{name}:{part}" for name in names]
+        before = ["bos_token"] if recipe.adds_bos else []
+        after = ["eos_token"] if recipe.adds_eos else []
+        return [f"{name}:{part}" for name in (*before, text, *after)]
 
     known = [
         {"id": name, "ids": [index], "tokens": [recipe.vocabulary.tokens[index]]}

@@ -147,6 +147,7 @@ def _gemma3(form: Form) -> None:
     form.default(".rope.freq_base", 1e6)
     form.default(epsilon, 1e-6)
     form.default("tokenizer.ggml.add_space_prefix", False)
+    form.default("tokenizer.chat_template", "gemma")
     layers = form.number(".block_count")
     context = form.number(".context_length")
     has_window = form.number(".attention.sliding_window") < context

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from qpack.loaders.decoding.text.text_stream import Detokenizer
 from qpack.loaders.hf.tokenizer import read_tokenizer
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.tokenizer.opening import open_tokenizer
@@ -59,6 +60,13 @@ def own_tokenizer_of(keys):
 def endings_of(keys):
     tokens = keys["ggml.tokens"]
     return [tokens[i] for i in stop_ids(Header("model.gguf", metadata_of(keys), {}), len(tokens))]
+
+
+def streamed(tokenizer, prompt, tokens):
+    """The texts that a stream gives, other than empty ones."""
+    detokenizer = Detokenizer(tokenizer, prompt)
+    yield from filter(None, map(detokenizer.add, tokens))
+    yield from filter(None, [detokenizer.flush()])
 
 
 def pieces_of(tokenizer, text):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, TypeAlias, cast
 
@@ -10,8 +10,16 @@ import numpy as np
 
 from qpack.format_spec.base.errors import UsageError, Wording, warn
 from qpack.loaders.core.arrays import describe
+from qpack.loaders.models.chat.fitting import prepare_chat
+from qpack.loaders.models.chat.messages import Tool, read_tools
+from qpack.loaders.models.chat.template import QUESTION, ChatTemplate
+from qpack.loaders.models.tokenizer.escaping import MARK, Escaper, unescape
 from qpack.loaders.models.tokenizer.interface import Tokenizer
-from qpack.loaders.models.tokenizer.rendering import TemplateError, render_chat
+from qpack.loaders.models.tokenizer.rendering import TemplateError
+from .call_syntaxes import BARE_JSON
+from .markers import Markers
+from .tool_calls import CallFormat
+from .tool_choice import call_schema, choose_call_format
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any]]
@@ -34,10 +42,27 @@ class PromptTooLongError(UsageError):
 
 @dataclass(frozen=True)
 class Prompt:
-    """`chat` is the text that the chat template wrote, or None for a text to continue."""
+    """`chat` is the text that the chat template wrote, or None for a text to continue.
+
+    With a `call_format`, the reply's tool calls are taken out of its text.
+    """
 
     ids: list[int]
     chat: str | None = None
+    tools: Sequence[Tool] = ()
+    call_format: CallFormat | None = None
+
+    def markers(self, tokenizer: Tokenizer) -> Markers:
+        """Those of the reply's reasoning. A text to continue has none."""
+        return Markers() if self.chat is None else Markers.of(tokenizer)
+
+    def requiring_call(self, name: str | None = None) -> tuple["Prompt", dict[str, object]]:
+        """For OpenAI's `tool_choice`: a call of the function `name`, or of any of the tools.
+
+        Returns a prompt and a JSON schema. An answer that is held to the schema is read as a call.
+        """
+        schema = call_schema(self.tools, name)
+        return replace(self, call_format=CallFormat(BARE_JSON, self.tools)), schema
 
 
 class TokenCounter:
@@ -66,26 +91,65 @@ def encode_prompt(
     `think` sets the chat template's switch for reasoning, and `template_arguments` are any other
     variables for it. `tools` are functions that the model may call, in OpenAI's form.
     """
+    offered = read_tools(tools)
+    if _is_chat(prompt):
+        variables = _variables(template_arguments) | _switch(think)
+        return _encode_chat(tokenizer, cast(Messages, prompt), offered, variables, context)
+    if offered or template_arguments:
+        what = "tools" if offered else "chat_template_kwargs"
+        raise UsageError(f"{what} are for a list of messages, and the prompt is {describe(prompt)}")
     if isinstance(prompt, str):
         return Prompt(_encode(tokenizer, prompt, context, add_special_tokens=True))
     if ids := as_token_ids(prompt):
         return Prompt(ids)
-    if not _is_chat(prompt):
-        raise UsageError(
-            f"the prompt is {describe(prompt)}; it must be a text, a list of token ids, or a list "
-            "of messages such as {'role': 'user', 'content': 'Hello'}"
-        )
-    variables = {**(template_arguments or {}), **_switch(think), "tools": tools}
-    text = render_chat(tokenizer, cast(Messages, prompt), **variables)
-    return Prompt(_encode(tokenizer, text, context, add_special_tokens=False), text)
+    raise UsageError(
+        f"the prompt is {describe(prompt)}; it must be a text, a list of token ids, or a list "
+        "of messages such as {'role': 'user', 'content': 'Hello'}"
+    )
+
+
+def _variables(template_arguments: object) -> dict[str, Any]:
+    if template_arguments is None:
+        return {}
+    if not isinstance(template_arguments, Mapping):
+        raise UsageError(f"chat_template_kwargs is {describe(template_arguments)}, not a dict")
+    for name in ("messages", "tools"):
+        if name in template_arguments:
+            raise UsageError(f"chat_template_kwargs cannot have {name!r}, which are given apart")
+    return dict(template_arguments)
+
+
+def _encode_chat(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    tools: list[Tool],
+    variables: dict[str, Any],
+    context: int,
+) -> Prompt:
+    try:
+        variables = Escaper.of(tokenizer.reserved_spellings).escape(variables)
+        template = ChatTemplate.of(tokenizer, variables, has_tools=bool(tools))
+        text = template.render(*prepare_chat(tokenizer, template, messages, tools))
+    except RecursionError:
+        raise UsageError("the messages or the tools are nested too deeply") from None
+    except TemplateError as error:
+        error.args = (unescape(str(error)),)
+        raise
+    ids = _encode(tokenizer, text, context, add_special_tokens=False)
+    call_format = choose_call_format(tokenizer, template, tools) if tools else None
+    return Prompt(ids, unescape(text), tools, call_format)
 
 
 def encode_text(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    """With `add_special_tokens`, it starts with any BOS that the model wants, but only once."""
     try:
         text.encode()
     except UnicodeEncodeError:
         raise UsageError("the prompt is not UTF-8") from None
-    return tokenizer.encode(text, add_special_tokens)
+    if MARK in text:
+        return tokenizer.encode_escaped(text)
+    ids = tokenizer.encode(text, add_special_tokens)
+    return ids[tokenizer.to_continue(ids)] if add_special_tokens else ids
 
 
 def as_token_ids(value: object) -> list[int] | None:
@@ -119,9 +183,12 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def warn_unless_switchable(tokenizer: Tokenizer, think: bool) -> None:
-    hello = [{"role": "user", "content": "Hello"}]
+    def prompt(is_on: bool) -> str:
+        template = ChatTemplate.of(tokenizer, _switch(is_on), has_tools=False)
+        return template.render(*prepare_chat(tokenizer, template, [QUESTION], []))
+
     with suppress(TemplateError):
-        if len({render_chat(tokenizer, hello, **_switch(on)) for on in (False, True)}) == 1:
+        if prompt(True) == prompt(False):
             flag = "--think" if think else "--no-think"
             name = flag if Wording.is_command_line else f"think={think}"
             warn(f"{name} changes nothing, since the chat template has no switch for reasoning")
@@ -133,14 +200,17 @@ def _switch(think: bool | None) -> dict[str, bool]:
 
 
 def _is_chat(prompt: object) -> bool:
-    messages = prompt if isinstance(prompt, Sequence) else ()
-    return bool(messages) and all(isinstance(one, Mapping) and "role" in one for one in messages)
+    if not (isinstance(prompt, Sequence) and prompt):
+        return False
+    return all(isinstance(message, Mapping) and "role" in message for message in prompt)
 
 
 def _encode(tokenizer: Tokenizer, text: str, context: int, add_special_tokens: bool) -> list[int]:
     counter = TokenCounter(context)
-    for end in range(CHARACTERS_AT_ONCE, len(text), CHARACTERS_AT_ONCE):
-        counter.add(tokenizer, text[end - CHARACTERS_AT_ONCE : end])
+    # Without its marks, a text has no more tokens than with them.
+    plain = unescape(text)
+    for end in range(CHARACTERS_AT_ONCE, len(plain), CHARACTERS_AT_ONCE):
+        counter.add(tokenizer, plain[end - CHARACTERS_AT_ONCE : end])
     if len(ids := encode_text(tokenizer, text, add_special_tokens)) >= context:
         raise PromptTooLongError(f"{len(ids):,}", context)
     bos = tokenizer.bos_id

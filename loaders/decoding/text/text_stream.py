@@ -1,12 +1,17 @@
 """Streaming detokenization and stop strings."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import codecs
+import re
+from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 # A character has at most 4 bytes, so an unfinished one lies within this many tokens.
 _UNFINISHED_TOKENS = 3
+# SentencePiece's token for a byte.
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Detokenizer:
@@ -20,13 +25,36 @@ class Detokenizer:
         self, tokenizer: Tokenizer, prompt: Sequence[int], kept: Mapping[int, str] | None = None
     ) -> None:
         self._tokenizer = tokenizer
+        self._vocabulary = len(tokenizer)
         self._kept = kept or {}
         self._context = list(prompt)
         self._waiting: list[int] = []
+        self._bytes = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:
         if token in self._kept:
             return self.flush() + self._kept[token]
+        byte = self._byte_of(token)
+        if byte is None:
+            return self._bytes.decode(b"", final=True) + self._add_piece(token)
+        # The tokenizer would spoil a whole run of byte tokens if one of them were out of place.
+        text = self._release() + self._bytes.decode(bytes([byte]))
+        self._context = [token]
+        return text
+
+    def flush(self) -> str:
+        return self._release() + self._bytes.decode(b"", final=True)
+
+    def _byte_of(self, token: int) -> int | None:
+        if token >= self._vocabulary:
+            return None
+        spelled = _BYTE_TOKEN.fullmatch(self._tokenizer.token(token))
+        # In another kind of vocabulary, such a token is the text that it spells.
+        if not spelled or len(self._tokenizer.decode([token])) > 1:
+            return None
+        return int(spelled[1], 16)
+
+    def _add_piece(self, token: int) -> str:
         self._waiting.append(token)
         text = self._text_of(self._waiting)
         if text and not text.endswith(_REPLACEMENT):
@@ -44,46 +72,47 @@ class Detokenizer:
             return settled
         return ""
 
-    def flush(self) -> str:
+    def _release(self) -> str:
         text = self._text_of(self._waiting)
         self._waiting = []
         return text
 
     def _text_of(self, ids: list[int]) -> str:
+        if not ids:
+            return ""
         decode = self._tokenizer.decode
         return decode(self._context + ids)[len(decode(self._context)) :]
 
 
-def stream_text(
-    tokenizer: Tokenizer,
-    prompt: Sequence[int],
-    tokens: Iterable[int],
-    kept: Mapping[int, str] | None = None,
-) -> Iterator[str]:
-    detokenizer = Detokenizer(tokenizer, prompt, kept)
-    yield from filter(None, map(detokenizer.add, tokens))
-    yield from filter(None, [detokenizer.flush()])
+class StopFinder:
+    """Passes text on up to the first stop string, holding back what could start one."""
 
-
-class UntilStop:
-    """Streams text up to the first stop string, holding back whatever could be the start of one."""
-
-    def __init__(self, pieces: Iterable[str], stops: Sequence[str]) -> None:
-        self._pieces, self._stops = pieces, stops
+    def __init__(self, stops: Sequence[str]) -> None:
         self.has_stopped = False
+        self._stops = stops
+        self._waiting = ""
+        # For each character that is waiting, whether it is to be passed on.
+        self._are_shown: list[bool] = []
 
-    def __iter__(self) -> Iterator[str]:
-        waiting = ""
-        for piece in self._pieces:
-            waiting += piece
-            if found := [waiting.index(stop) for stop in self._stops if stop in waiting]:
-                waiting, self.has_stopped = waiting[: min(found)], True
-                break
-            if sure := unsure_from(waiting, self._stops):
-                yield waiting[:sure]
-                waiting = waiting[sure:]
-        if waiting:
-            yield waiting
+    def add(self, text: str, is_shown: bool = True) -> str:
+        """A text that is not shown, such as a control token's, may be part of a stop string."""
+        if self.has_stopped:
+            return ""
+        self._waiting += text
+        self._are_shown += [is_shown] * len(text)
+        if found := [self._waiting.index(stop) for stop in self._stops if stop in self._waiting]:
+            self.has_stopped = True
+            return self._take(min(found))
+        return self._take(unsure_from(self._waiting, self._stops))
+
+    def flush(self) -> str:
+        return "" if self.has_stopped else self._take(len(self._waiting))
+
+    def _take(self, length: int) -> str:
+        taken = "".join(compress(self._waiting[:length], self._are_shown))
+        self._waiting = self._waiting[length:]
+        del self._are_shown[:length]
+        return taken
 
 
 def unsure_from(text: str, markers: Sequence[str]) -> int:

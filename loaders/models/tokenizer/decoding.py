@@ -11,6 +11,8 @@ from .vocabulary import MATCHED_WHOLE, SPACE, Vocabulary
 
 # A temporary marker made of Unicode noncharacters, which are reserved for internal use.
 _VERBATIM = "\ufdd0\ufdef\ufdd0"
+# This and its id follow the spelling of a token that needs one of its own.
+_ALIAS = "\ufdd1\ufdef\ufdd1"
 
 
 def byte_level_decoder(vocabulary: Vocabulary) -> Any:
@@ -24,7 +26,7 @@ def byte_level_decoder(vocabulary: Vocabulary) -> Any:
     misread = [word for word in added if not word.isascii() and set(word) <= alphabet]
     if not misread:
         return decoders.ByteLevel()
-    marking = decoders.Replace(Regex(rf"\A(?={_one_of(misread)})"), _VERBATIM)
+    marking = decoders.Replace(Regex(rf"\A(?={_any_of(misread)})"), _VERBATIM)
     return decoders.Sequence([marking, decoders.ByteLevel(), decoders.Replace(_VERBATIM, "")])
 
 
@@ -35,14 +37,36 @@ def sentencepiece_decoder(adds_space: bool) -> Any:
     return decoders.Sequence(steps)
 
 
-def silencing_unused(decoder: Any, vocabulary: Vocabulary) -> Any:
-    """Decode UNUSED tokens to nothing. Making them special would also match them in input text."""
-    if not (unused := vocabulary.of_types(TokenType.UNUSED)):
-        return decoder
-    silencing = decoders.Replace(Regex(rf"\A{_one_of(unused.values())}"), "")
-    return decoders.Sequence([silencing, decoder])
+def aliases_for(vocabulary: Vocabulary, ids: dict[str, int]) -> dict[int, str]:
+    """Spellings for the tokens that are not among `ids`, since the library needs one for each id.
+
+    These are the empty tokens, and those that are spelled like another.
+    """
+    aliases = {}
+    for index in sorted(set(range(len(vocabulary.tokens))) - set(ids.values())):
+        is_unused = vocabulary.types[index] == TokenType.UNUSED
+        aliases[index] = f"{'' if is_unused else vocabulary.tokens[index]}{_ALIAS}{index}"
+    return aliases
 
 
-def _one_of(tokens: Iterable[str]) -> str:
+def without_alias(token: str) -> str:
+    return token.partition(_ALIAS)[0]
+
+
+def printing_as_stated(decoder: Any, vocabulary: Vocabulary, aliases: dict[int, str]) -> Any:
+    """Decode aliases as their tokens, and UNUSED tokens to nothing.
+
+    Making those special would also match them in input text.
+    """
+    steps = []
+    unused = vocabulary.of_types(TokenType.UNUSED)
+    if silent := [token for index, token in unused.items() if index not in aliases]:
+        steps.append(decoders.Replace(Regex(rf"\A{_any_of(silent)}"), ""))
+    if aliases:
+        steps.append(decoders.Replace(Regex(rf"{_ALIAS}\d+\z"), ""))
+    return decoders.Sequence([*steps, decoder]) if steps else decoder
+
+
+def _any_of(tokens: Iterable[str]) -> str:
     """A regex that matches any of `tokens`, up to the end of the string."""
     return rf"(?:{'|'.join(map(re.escape, tokens))})\z"

@@ -17,6 +17,7 @@ from tokenizers import pre_tokenizers
 
 from qpack.loaders.models.header import Header
 from .build import build_backend, build_model
+from .escaping import unescaping
 from .interface import Tokenizer
 from .merges import Merge, fitting_merges, merge_by_score
 from .recipe import Bpe, SentencePiece, read_recipe, warn_of_lost_scores
@@ -39,6 +40,7 @@ class FileTokenizer(Tokenizer):
         self._symbols = self._vocabulary.ids_of(self._symbol_ids())
         self._unmerged = self._model_of(self._symbols, [])
         self._backend = build_backend(recipe, self._unmerged)
+        self._backend.normalizer = unescaping(self._backend.normalizer)
         self._decoder = self._backend.decoder
         # The backend's model changes with each text.
         self._lock = threading.Lock()
@@ -46,16 +48,16 @@ class FileTokenizer(Tokenizer):
         self.special_tokens = {name: self.token(index) for name, index in recipe.roles.items()}
         self.bos_id = recipe.roles.get("bos_token")
         self.eos_id = recipe.roles.get("eos_token")
-        self.added_bos = self.bos_id if recipe.adds_bos else None
+        before = [recipe.roles["bos_token"]] if recipe.adds_bos else []
+        after = [recipe.roles["eos_token"]] if recipe.adds_eos else []
+        self.framing = (before, after)
 
     def _symbol_ids(self) -> NDArray[np.intp]:
         """What a text consists of before any merge: characters, bytes and added tokens."""
         is_symbol = self._vocabulary.are_characters()
         first_three_bytes = self._tokens.prefixes & np.uint64(0xFFFFFF)
         is_symbol |= first_three_bytes == int.from_bytes(_BYTE_TOKEN_START, "little")
-        # If a token is listed twice, the later id counts, whatever its type.
-        added = self._token_hashes[np.isin(self._vocabulary.types, MATCHED_WHOLE)]
-        is_symbol |= np.isin(self._token_hashes, added, kind="table")
+        is_symbol |= np.isin(self._vocabulary.types, MATCHED_WHOLE)
         if (unknown := self._recipe.roles.get("unk_token")) is not None:
             is_symbol[unknown] = True
         return np.flatnonzero(is_symbol)
@@ -65,20 +67,23 @@ class FileTokenizer(Tokenizer):
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         ids = [index for _, index in self._encode(text, matches_controls=True)]
-        if add_special_tokens and self._recipe.adds_bos:
-            ids.insert(0, self._recipe.roles["bos_token"])
-        if add_special_tokens and self._recipe.adds_eos:
-            ids.append(self._recipe.roles["eos_token"])
-        return ids
+        before, after = self.framing
+        return before + ids + after if add_special_tokens else ids
 
     def encode_as_text(self, text: str) -> list[tuple[int, int]]:
         return self._encode(text, matches_controls=False)
+
+    def encode_escaped(self, text: str) -> list[int]:
+        return self.encode(text, add_special_tokens=False)
 
     def _encode(self, text: str, matches_controls: bool) -> list[tuple[int, int]]:
         # This is the text as merges see it: normalized, and spelled as the vocabulary spells it.
         unmerged = self._encode_with(self._unmerged, text, matches_controls)
         substrings = Substrings("".join(unmerged.tokens))
-        ids = self._vocabulary.ids_of(self._candidates(substrings))
+        candidates = self._candidates(substrings)
+        # No merge may make a control token out of text.
+        is_text = ~np.isin(self._vocabulary.types[candidates], SPECIAL)
+        ids = self._vocabulary.ids_of(candidates[is_text])
         model = self._recipe.model
         if isinstance(model, SentencePiece):
             return self._merge_by_score(unmerged, ids, model.scores_of(ids))
@@ -117,7 +122,11 @@ class FileTokenizer(Tokenizer):
         is_whole = np.isin(self._vocabulary.types[indices], (*MATCHED_WHOLE, TokenType.BYTE))
         unmergeable = set(np.flatnonzero(is_whole).tolist())
         merged = merge_by_score(self._tokens.take(indices), scores, unmergeable)
-        return [(symbols[at][0], ids.get(piece, symbols[at][1])) for at, piece in merged.items()]
+        placed = []
+        for at, piece in merged.items():
+            offset, index = symbols[at]
+            placed.append((offset, index if at in unmergeable else ids.get(piece, index)))
+        return placed
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         indices = np.array(ids, np.intp)
@@ -132,6 +141,10 @@ class FileTokenizer(Tokenizer):
 
     def control_tokens(self) -> dict[int, str]:
         return self._vocabulary.of_types(*SPECIAL)
+
+    @cached_property
+    def added_spellings(self) -> frozenset[str]:
+        return frozenset(self._vocabulary.of_types(*MATCHED_WHOLE).values())
 
     def has_token(self, marker: str) -> bool:
         return marker in self._tokens and super().has_token(marker)

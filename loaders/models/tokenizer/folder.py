@@ -3,11 +3,14 @@
 import json
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from .decoding import without_alias
+from .escaping import encode_escaped
 from .interface import Tokenizer
 
 VOCABULARY_FILE = "tokenizer.json"
@@ -41,7 +44,8 @@ class FolderTokenizer(Tokenizer):
         for index in sorted(listed, key=int):
             if listed[index]["content"] not in added:
                 self._backend.add_tokens([tokenizers.AddedToken(**listed[index])])
-        controls = set(self.control_tokens().values())
+        known = self._backend.get_added_tokens_decoder().values()
+        controls = {token.content for token in known if token.special}
         self._backend.add_special_tokens(
             [token for token in self.special_tokens.values() if token not in controls]
         )
@@ -64,15 +68,25 @@ class FolderTokenizer(Tokenizer):
             found = self._backend.encode(text, add_special_tokens=False)
         return list(zip([start for start, _ in found.offsets], found.ids, strict=True))
 
+    def encode_escaped(self, text: str) -> list[int]:
+        return encode_escaped(self._backend, text)
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
     def token(self, index: int) -> str:
-        return str(self._backend.id_to_token(index))
+        return without_alias(str(self._backend.id_to_token(index)))
 
     def control_tokens(self) -> dict[int, str]:
         added = self._backend.get_added_tokens_decoder()
-        return {index: token.content for index, token in added.items() if token.special}
+        return {
+            index: without_alias(token.content) for index, token in added.items() if token.special
+        }
+
+    @cached_property
+    def added_spellings(self) -> frozenset[str]:
+        added = self._backend.get_added_tokens_decoder()
+        return frozenset(token.content for token in added.values())
 
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str | dict[str, str] | None:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
+from .escaping import looks_like_control
+
 
 class Tokenizer(ABC):
     """Turns text into token ids, and back. Several threads may use one at once.
@@ -30,6 +32,10 @@ class Tokenizer(ABC):
         """Each token's offset in the text, and its id. A control token's name is only text here."""
 
     @abstractmethod
+    def encode_escaped(self, text: str) -> list[int]:
+        """The ids of a text that has the marks of an `Escaper`, with no BOS or EOS added."""
+
+    @abstractmethod
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The text of these ids. One that stands for no token is left out."""
 
@@ -41,13 +47,42 @@ class Tokenizer(ABC):
     def control_tokens(self) -> dict[int, str]:
         """The tokens that `skip_special_tokens` leaves out, by their ids."""
 
+    @property
+    @abstractmethod
+    def added_spellings(self) -> frozenset[str]:
+        """The tokens that are matched whole in a text: control tokens and user-defined ones."""
+
+    @cached_property
+    def reserved_spellings(self) -> frozenset[str]:
+        """The tokens that only a chat template may write."""
+        lookalikes = filter(looks_like_control, self.added_spellings)
+        return frozenset([*self.control_tokens().values(), *lookalikes])
+
     def has_token(self, marker: str) -> bool:
         """Whether a marker such as "</think>" is one token."""
         return len(self.encode(marker, add_special_tokens=False)) == 1
 
     @cached_property
-    def added_bos(self) -> int | None:
-        """The token that `encode` puts before every text, if any."""
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The tokens that `encode` puts before every text, and those that it puts after."""
         framed = self.encode("a")
         bare = self.encode("a", add_special_tokens=False)
-        return framed[0] if framed[:1] != bare[:1] else None
+        start = framed.index(bare[0]) if bare else len(framed)
+        return framed[:start], framed[start + len(bare) :]
+
+    def to_continue(self, framed: Sequence[int]) -> slice:
+        """The part of `encode`'s result that a model should continue.
+
+        It lacks an added EOS, and an added BOS if the text has its own.
+        """
+        before, after = self.framing
+        end = len(framed)
+        if list(framed[end - len(after) :]) == after:
+            end -= len(after)
+        has_two = list(framed[:end][: 2 * len(before)]) == before + before
+        return slice(len(before) if has_two else 0, end)
+
+    @property
+    def added_bos(self) -> int | None:
+        before, _ = self.framing
+        return before[0] if before else None

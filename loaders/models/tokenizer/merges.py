@@ -37,7 +37,8 @@ def implied_merges(scores: dict[str, float]) -> list[Merge]:
 
 def has_contested_ties(merges: list[Merge], scores: dict[str, float]) -> bool:
     """Whether two merges with equal scores can compete for the same middle piece."""
-    ending, starting = defaultdict(set), defaultdict(set)
+    ending = defaultdict(set)
+    starting = defaultdict(set)
     sharing = Counter(scores.values())
     for left, right in merges:
         token = left + right

@@ -66,7 +66,8 @@ def read_recipe(header: Header, embedding_rows: int) -> Recipe:
     vocabulary = _checked_vocabulary(header, embedding_rows)
     tokens = vocabulary.tokens
     model = _sentencepiece(header, vocabulary) if kind == "llama" else _bpe(header, tokens)
-    roles = {name: i for name, role in _ROLES.items() if (i := vocabulary.role(role)) is not None}
+    role_ids = {name: vocabulary.role(role) for name, role in _ROLES.items()}
+    roles = {name: index for name, index in role_ids.items() if index is not None}
     adds_bos = "bos_token" in roles and _adds_bos(header, model)
     bos = tokens[roles["bos_token"]] if adds_bos else None
     # Ordinary text gets no role in the tokenizer, so templates get these as variables instead.

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,14 @@ from .templates import template_advice
 
 # `characters` is how many a template may add to the messages.
 _LIMITS = {"seconds": 5, "memory": 256 << 20, "characters": 1 << 22}
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class TemplateError(QpackError):
     """A chat template refused its messages, or passed a limit."""
+
+
+class TemplateKilledError(TemplateError):
+    """Its process ended, as it does when time runs out. So no other messages are tried."""
 
 
 class _Renderer:
@@ -57,14 +60,16 @@ class _Renderer:
             return self._process
 
     def stop(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process:
             with suppress(BrokenPipeError), process:
                 process.kill()
 
     def ask(self, request: bytes) -> dict[str, str]:
         with self._lock:
-            process, answer = self.start(), b""
+            process = self.start()
+            answer = b""
             assert process.stdin and process.stdout
             try:
                 with suppress(BrokenPipeError):
@@ -77,8 +82,8 @@ class _Renderer:
                 if not answer.endswith(b"\n"):
                     self.stop()
         if status == -signal.SIGALRM:
-            return {"error": f"it did not finish within {_LIMITS['seconds']} seconds"}
-        return {"error": f"the process that renders it ended with status {status}"}
+            return {"killed": f"it did not finish within {_LIMITS['seconds']} seconds"}
+        return {"killed": f"the process that renders it ended with status {status}"}
 
 
 _RENDERER = _Renderer()
@@ -91,31 +96,14 @@ def prepare_to_render() -> None:
     _RENDERER.start()
 
 
-def chat_template_of(tokenizer: Tokenizer) -> str:
-    templates = tokenizer.chat_template
-    if not (template := templates.get("default") if isinstance(templates, dict) else templates):
+def chat_template_of(tokenizer: Tokenizer, has_tools: bool = False) -> str:
+    """A model may have a second template, for chats with tools."""
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = template.get("tool_use" if has_tools and "tool_use" in template else "default")
+    if not template:
         raise UsageError(f"the model has no chat template; {template_advice()}")
     return str(template)
-
-
-def render_chat(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **variables: Any
-) -> str:
-    """The text of transformers' `apply_chat_template`, up to where the assistant's reply begins."""
-    variables = tokenizer.special_tokens | variables | {"add_generation_prompt": True}
-    variables["messages"] = [_for_templates(message) for message in messages]
-    return render_template(chat_template_of(tokenizer), variables)
-
-
-def _for_templates(message: Mapping[str, Any]) -> dict[str, Any]:
-    # OpenAI's clients write absent fields as None, which templates print or fail on.
-    fields = {name: value for name, value in message.items() if value is not None}
-    fields.setdefault("content", "")
-    # Templates read a message's reasoning under either of these names.
-    if names := [name for name in REASONING_FIELDS if name in fields]:
-        fields.setdefault("thinking", fields[names[0]])
-        fields.setdefault("reasoning_content", fields[names[0]])
-    return fields
 
 
 def render_template(template: str, variables: Mapping[str, Any]) -> str:
@@ -127,6 +115,9 @@ def render_template(template: str, variables: Mapping[str, Any]) -> str:
         raise UsageError(
             f"messages may hold only text, numbers, lists and dicts: {error}"
         ) from None
-    if "error" in (answer := _RENDERER.ask(request)):
+    answer = _RENDERER.ask(request)
+    if "killed" in answer:
+        raise TemplateKilledError(f"the chat template failed: {answer['killed']}")
+    if "error" in answer:
         raise TemplateError(f"the chat template failed: {answer['error']}")
     return answer["text"]

@@ -8,7 +8,7 @@ import json
 import resource
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -57,6 +57,26 @@ class _DictMaker:
     fromkeys: Callable[..., Any] = staticmethod(dict.fromkeys)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """As in llama.cpp, a template may use a list of its own as a queue, which Kimi K2's does."""
+
+    # The ids of the lists that the template was given, which it may not change.
+    given_lists: frozenset[int] = frozenset()
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) is list and attr in ("append", "pop") and id(obj) not in self.given_lists:
+            return True
+        return super().is_safe_attribute(obj, attr, value)
+
+
+def _lists_in(value: object) -> Iterator[int]:
+    if isinstance(value, list):
+        yield id(value)
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _lists_in(item)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -73,6 +93,9 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter writes for HTML, and sorts keys."""
+    # Filters such as `map` give a generator here, and a list in llama.cpp.
+    if isinstance(value, Iterator):
+        value = list(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -80,7 +103,7 @@ def _to_json(
 
 @lru_cache
 def _compiled(template: str) -> Template:
-    sandbox = ImmutableSandboxedEnvironment(
+    sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, LoopControlExtension]
     )
     sandbox.filters["tojson"] = _to_json
@@ -111,6 +134,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (most, hard))
         signal.setitimer(signal.ITIMER_REAL, request["seconds"])
         try:
+            _Sandbox.given_lists = frozenset(_lists_in(request["variables"]))
             text = _compiled(request["template"]).render(request["variables"])
             if len(text) > request["characters"] + len(line):
                 raise ValueError(f"it wrote {len(text):,} characters")

@@ -30,7 +30,8 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _BLANKS = r"\s+(?!\S)|\s+"
 _LINES = rf"\s*[\r\n]+|{_BLANKS}"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _MARKED_WORD = r"[\p{L}\p{M}]+"
 
@@ -54,7 +55,7 @@ _YOUTU_SCRIPTS = (
     "3105-312F",
     "4E00-9FA5 3040-30FF",
 )
-_YOUTU = ("|".join(f"{_among(one)}+" for one in _YOUTU_SCRIPTS), _GPT4O.replace("{1,3}", ""))
+_YOUTU = ("|".join(f"{_among(script)}+" for script in _YOUTU_SCRIPTS), _GPT4O.replace("{1,3}", ""))
 _BLOOM = r" ?[^()|.,!?\s\x{2026}\x{3002}\x{FF0C}\x{3001}\x{964}\x{6D4}\x{60C}]+"
 _FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")
 _DEFAULT = (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")

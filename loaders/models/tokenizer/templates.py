@@ -23,17 +23,22 @@ class _Format:
     system: str | None = None
     assistant: str | None = None
     trims: bool = False
+    # The user's turn after a system message, if that message has begun it.
+    after_system: str | None = None
 
     def jinja(self) -> str:
         def written(turn: str | None) -> str:
-            fields = {"ROLE": "message.role", "TEXT": "message.content" + "|trim" * self.trims}
-            parts = re.split("(ROLE|TEXT)", turn or self.turn)
-            return "".join(f"{{{{ {fields.get(p) or _literal(p)} }}}}" for p in parts if p)
+            text = "message.content|trim" if self.trims else "message.content"
+            fields = {"ROLE": "message.role", "TEXT": text}
+            parts = filter(None, re.split("(ROLE|TEXT)", turn or self.turn))
+            return "".join(f"{{{{ {fields.get(part) or _literal(part)} }}}}" for part in parts)
 
         return (
             "{% for message in messages %}"
             f"{{% if message.role == 'system' %}}{written(self.system)}"
             f"{{% elif message.role == 'assistant' %}}{written(self.assistant)}"
+            "{% elif not loop.first and loop.previtem.role == 'system' %}"
+            f"{written(self.after_system)}"
             f"{{% else %}}{written(self.turn)}{{% endif %}}{{% endfor %}}"
             f"{{% if add_generation_prompt %}}{{{{ {_literal(self.reply)} }}}}{{% endif %}}"
         )
@@ -56,6 +61,14 @@ FORMATS = {
     "falcon3": _headed("<|ROLE|>\n", "\n"),
     "zephyr": _headed("<|ROLE|>\n", "<|endoftext|>\n"),
     "granite": _headed("<|start_of_role|>ROLE<|end_of_role|>", "<|end_of_text|>\n"),
+    "gemma": _Format(
+        "<start_of_turn>user\nTEXT<end_of_turn>\n",
+        reply="<start_of_turn>model\n",
+        system="<start_of_turn>user\nTEXT\n\n",
+        after_system="TEXT<end_of_turn>\n",
+        assistant="<start_of_turn>model\nTEXT<end_of_turn>\n",
+        trims=True,
+    ),
     "mistral-v7": _mistral(" "),
     "mistral-v7-tekken": _mistral(""),
     "deepseek3": _Format(

@@ -12,7 +12,7 @@ from .merges import halves
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # Chat models end a turn with one of these, though many files name only one of them as eos.
-_STOP_TOKENS = (
+STOP_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>", "<turn|>"),
     *("</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
@@ -57,8 +57,20 @@ class Vocabulary:
         self._is_sentencepiece = header.get("tokenizer.ggml.model", str, None) == "llama"
 
     def ids_of(self, indices: NDArray[np.intp]) -> dict[str, int]:
-        """Some of the tokens, with their ids. If one is listed twice, the later id counts."""
-        return dict(zip(self.tokens.take(indices), indices.tolist(), strict=True))
+        """Some of the tokens, with their ids. Of those spelled alike, `_ranks` chooses one."""
+        ranked = indices[np.argsort(self._ranks[indices], kind="stable")]
+        return dict(zip(self.tokens.take(ranked), ranked.tolist(), strict=True))
+
+    @cached_property
+    def _ranks(self) -> NDArray[np.int8]:
+        """Of tokens that are spelled alike, a text gets the highest, and of equals the last."""
+        ranks = np.zeros(len(self.tokens), np.int8)
+        ranks[self.types == TokenType.UNUSED] = -1
+        ranks[np.isin(self.types, MATCHED_WHOLE)] = 1
+        for index in map(self.named, ("bos", "eos")):
+            if index is not None and not self.is_text(index):
+                ranks[index] = 2
+        return ranks
 
     def named(self, role: str) -> int | None:
         """The id that the file gives a role, such as "bos". One out of range is ignored."""
@@ -93,19 +105,34 @@ class Vocabulary:
     @cached_property
     def stops(self) -> list[int]:
         """The ids of the stop tokens, with the file's EOS first."""
-        found = [*map(self.named, _STOP_ROLES), *self._markers(_STOP_TOKENS)]
+        found = [*map(self.named, _STOP_ROLES), *self._markers(STOP_TOKENS)]
         # Ollama's converter lists all those of the model's generation_config.json.
         listed = self._header.get("tokenizer.ggml.eos_token_ids", list[int], [])
         found += [index for index in listed if 0 <= index < self._count]
         for role in _STOP_ROLES:
             found += self._unnamed(role)
-        return [i for i in dict.fromkeys(found) if i is not None and i != self._end_of_reasoning]
+        stops = [index for index in found if index is not None and index != self._end_of_reasoning]
+        # A control token that is spelled like a stop token is the same one to a reader.
+        twins = [twin for index in stops for twin in self._control_twins(index)]
+        return list(dict.fromkeys(stops + twins))
+
+    def _control_twins(self, index: int) -> list[int]:
+        spelling = self.tokens[index] if self.tokens else ""
+        alike = self._spelled(spelling) if spelling else []
+        return [twin for twin in alike if self._stated_types[twin] == TokenType.CONTROL]
+
+    def _spelled(self, spelling: str) -> list[int]:
+        """The ids of all the tokens that are spelled so."""
+        if (last := self.tokens.find(spelling)) is None:
+            return []
+        alike = np.flatnonzero(self.tokens.prefixes == self.tokens.prefixes[last])
+        return [index for index in alike.tolist() if self.tokens[index] == spelling]
 
     @cached_property
     def types(self) -> NDArray[np.int32]:
         """Token types, corrected: converters often mark a control token USER_DEFINED or NORMAL."""
         types = self._stated_types.copy()
-        controls = self._markers((*_STOP_TOKENS, *_MORE_CODE_MARKERS))
+        controls = self._markers((*STOP_TOKENS, *_MORE_CODE_MARKERS))
         controls += [index for role in _CODE_ROLES for index in self._unnamed(role)]
         for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
             # An added token such as <think> must stay visible, even if it is also the padding.
@@ -138,19 +165,20 @@ class Vocabulary:
         return self._markers(_CODE_ROLES.get(role, ())) if self.named(role) is None else []
 
     def _markers(self, spellings: tuple[str, ...]) -> list[int]:
-        found = sorted(index for index in map(self.tokens.find, spellings) if index is not None)
+        found = sorted(index for spelling in spellings for index in self._spelled(spelling))
         return [index for index in found if self._is_marker(index)]
 
     def _is_marker(self, index: int) -> bool:
         """Whether this is a control token, not a lookalike such as the HTML tag </s>."""
-        token, kind = self.tokens[index], int(self._stated_types[index])
+        token = self.tokens[index]
+        kind = int(self._stated_types[index])
         if kind == TokenType.USER_DEFINED and index == self.named("eos"):
             return True
         if kind == TokenType.BYTE or not _MARKER.fullmatch(token):
             return False
         if kind == TokenType.CONTROL or _BARRED.fullmatch(token):
             return True
-        if token in ("<s>", *_STOP_TOKENS) and index in (self.named("bos"), self.named("eos")):
+        if token in ("<s>", *STOP_TOKENS) and index in (self.named("bos"), self.named("eos")):
             return True
         html_tag = self.tokens.find("</b>")
         if token == "</s>" and html_tag is not None and self._stated_types[html_tag] == kind:

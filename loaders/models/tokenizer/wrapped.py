@@ -4,9 +4,12 @@ import importlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from qpack.format_spec.base.errors import QpackError, UsageError
+from .decoding import without_alias
+from .escaping import encode_escaped
 from .interface import Tokenizer
 
 
@@ -40,15 +43,29 @@ class WrappedTokenizer(Tokenizer):
         starts = [start for start, _ in found.offset_mapping]
         return list(zip(starts, found.input_ids, strict=True))
 
+    def encode_escaped(self, text: str) -> list[int]:
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise UsageError(
+                "a message spells a control token, which only a tokenizer with a tokenizer.json "
+                "can keep as text"
+            )
+        return encode_escaped(self._tokenizer.backend_tokenizer, text)
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
     def token(self, index: int) -> str:
-        return str(self._tokenizer.convert_ids_to_tokens([index])[0])
+        return without_alias(str(self._tokenizer.convert_ids_to_tokens([index])[0]))
 
     def control_tokens(self) -> dict[int, str]:
         added = self._tokenizer.added_tokens_decoder
-        return {index: token.content for index, token in added.items() if token.special}
+        return {
+            index: without_alias(token.content) for index, token in added.items() if token.special
+        }
+
+    @cached_property
+    def added_spellings(self) -> frozenset[str]:
+        return frozenset(token.content for token in self._tokenizer.added_tokens_decoder.values())
 
 
 def is_from_transformers(tokenizer: object) -> bool:

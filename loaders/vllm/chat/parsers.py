@@ -12,8 +12,10 @@ from vllm.parser import ParserManager
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
+from qpack.loaders.models.chat.samples import Reading, Sample
+from qpack.loaders.models.chat.template import QUESTION, TOOLS
 from qpack.loaders.models.tokenizer.rendering import TemplateError
-from .samples import QUESTION, TOOLS, ChatFormat, Reading, Sample
+from .samples import ChatFormat
 
 # Several parsers may read one format. These, the most widely used, are tried first.
 _TOOLS_FIRST = (
@@ -75,8 +77,11 @@ def _with_reasoning(chat: ChatFormat, parsers: Parsers) -> Iterator[Parsers]:
 def _first_fit(
     chat: ChatFormat, options: Iterable[Parsers], samples: Sequence[Sample], otherwise: Parsers
 ) -> Parsers:
-    variants = (each for one in options for each in (one, replace(one, keeps_special=True)))
-    return next((one for one in variants if _fits(chat, one, samples)), otherwise)
+    for parsers in options:
+        for variant in (parsers, replace(parsers, keeps_special=True)):
+            if _fits(chat, variant, samples):
+                return variant
+    return otherwise
 
 
 def _fits(chat: ChatFormat, parsers: Parsers, samples: Sequence[Sample]) -> bool:
@@ -98,9 +103,8 @@ def read_back(tokenizer: Any, parsers: Parsers, sample: Sample) -> Iterator[Read
     )
     offer = {"tools": TOOLS, "tool_choice": "auto"} if sample.meaning.calls else {}
     request = ChatCompletionRequest(messages=[QUESTION], **offer)
-    prompt, ids = (
-        tokenizer.encode(t, add_special_tokens=False) for t in (sample.prompt, sample.reply)
-    )
+    prompt = tokenizer.encode(sample.prompt, add_special_tokens=False)
+    ids = tokenizer.encode(sample.reply, add_special_tokens=False)
 
     def parser() -> Any:
         variables = parsers.variables | sample.variables
@@ -115,11 +119,13 @@ def read_back(tokenizer: Any, parsers: Parsers, sample: Sample) -> Iterator[Read
     request = parser().adjust_request(request)
     skips = request.skip_special_tokens is not False and not parsers.keeps_special
     reasoning, content, calls = parser().parse(text(len(ids)), request, True, ids)
-    yield _reading([reasoning], [content], [(one.name, one.arguments) for one in calls or ()])
+    yield _reading([reasoning], [content], [(call.name, call.arguments) for call in calls or ()])
 
-    stream, deltas = parser(), []
+    stream = parser()
+    deltas = []
     for at, token in enumerate(ids):
-        piece, is_last = text(at + 1)[len(text(at)) :], at + 1 == len(ids)
+        piece = text(at + 1)[len(text(at)) :]
+        is_last = at + 1 == len(ids)
         if delta := stream.parse_delta(piece, [token], request, prompt, finished=is_last):
             deltas.append(delta)
     parts: dict[int, tuple[str, str]] = {}
@@ -127,11 +133,13 @@ def read_back(tokenizer: Any, parsers: Parsers, sample: Sample) -> Iterator[Read
         name, arguments = parts.get(call.index, ("", ""))
         new = call.function
         parts[call.index] = (name + (new.name or ""), arguments + (new.arguments or ""))
-    yield _reading([d.reasoning for d in deltas], [d.content for d in deltas], parts.values())
+    thoughts = [delta.reasoning for delta in deltas]
+    yield _reading(thoughts, [delta.content for delta in deltas], parts.values())
 
 
 def _reading(
     reasoning: Iterable[str | None], content: Iterable[str | None], calls: Iterable[tuple[str, str]]
 ) -> Reading:
-    thought, answer = ("".join(filter(None, pieces)).strip() for pieces in (reasoning, content))
+    thought = "".join(filter(None, reasoning)).strip()
+    answer = "".join(filter(None, content)).strip()
     return Reading(thought, answer, tuple((name, json.loads(text)) for name, text in calls))

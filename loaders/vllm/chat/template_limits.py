@@ -13,6 +13,7 @@ from vllm.renderers import hf
 from vllm.renderers.hf import resolve_chat_template
 
 from qpack.loaders.models.tokenizer.rendering import TemplateError, render_template
+from .prompts import keep_prompts_intact
 
 _compile = chat_template_utils._compile_jinja_template
 
@@ -21,6 +22,7 @@ def limit_chat_templates() -> None:
     vars(chat_template_utils)["_compile_jinja_template"] = _LimitedTemplate
     hf.resolve_chat_template = _resolve
     AnthropicServingMessages._detect_merge_inline_system = staticmethod(_needs_system_first)
+    keep_prompts_intact()
 
 
 class _LimitedTemplate:

@@ -189,3 +189,4 @@ def test_what_ollama_knows_of_each_gemma_3(layers, factor, cap):
     form = translate(metadata | {"tokenizer.ggml.tokens": ["a"] * 321}, tensors)
     assert (form.get(".rope.scaling.factor"), form.get(".final_logit_softcapping")) == (factor, cap)
     assert len(form["tokenizer.ggml.tokens"]) == 320 and not form["tokenizer.ggml.add_space_prefix"]
+    assert form["tokenizer.chat_template"] == "gemma"

@@ -12,7 +12,6 @@ import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.decoding.text import prompts
-from qpack.loaders.decoding.text.text_stream import UntilStop
 from qpack.loaders.engine import caches
 from qpack.loaders.models.tokenizer import rendering
 from qpack.loaders.models.tokenizer.file_tokenizer import FileTokenizer
@@ -220,20 +219,6 @@ def test_a_stop_text_ends_the_text_before_it():
     found = run_json(*arguments)
     assert (found["text"], found["stopped_by"]) == (", and no", "stop text")
     assert "--stop" in run(*arguments, "--stop", "", status=2).stderr
-
-
-@pytest.mark.parametrize(
-    "pieces, stops, shown, has_stopped",
-    [
-        (["xa", "a", "ab", "y"], ["aab"], ["x", "a"], True),
-        (["xa", "c", "a"], ["ab"], ["x", "ac", "a"], False),
-        (["abcd"], ["cd", "bc"], ["a"], True),
-        (["ab"], ["ab"], [], True),
-    ],
-)
-def test_only_what_may_start_a_stop_text_waits(pieces, stops, shown, has_stopped):
-    text = UntilStop(pieces, stops)
-    assert (list(text), text.has_stopped) == (shown, has_stopped)
 
 
 def with_nan(*shape):

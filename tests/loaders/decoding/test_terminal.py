@@ -14,7 +14,7 @@ from tests.support.language_models import FIXTURE, PROMPT, RECITED
 PRELUDE = """
 import signal
 from qpack.loaders.decoding import llm
-from qpack.loaders.decoding.text import reasoning
+from qpack.loaders.decoding.text import separator
 signal.signal(signal.SIGINT, signal.default_int_handler)
 stream = llm.LLM.stream
 
@@ -23,8 +23,9 @@ def showing(self, prompt, **options):
     if "forever" in prompt.chat.rpartition("u:")[2]:
         return stream(self, prompt, **options)
     reply = stream(self, prompt, **options | {"max_new_tokens": 2})
-    list(reply._pieces)
-    reply._pieces = iter([reasoning.ReplyText("hm", True), reasoning.ReplyText("OK")])
+    list(reply)
+    reply._said.clear()
+    reply._note([separator.ReplyText("hm", True), separator.ReplyText("OK")])
     return reply
 
 llm.LLM.stream = showing

@@ -4,7 +4,6 @@ import pytest
 
 import qpack
 from qpack.hf import from_pretrained
-from qpack.loaders.decoding.text.text_stream import stream_text
 from qpack.loaders.models.tokenizer.splitting import SPLITTINGS
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from tests.support.commands import ROOT
@@ -16,6 +15,7 @@ from tests.support.vocabularies import (
     byte_level,
     pieces_of,
     sentencepiece,
+    streamed,
     tokenizer_of,
 )
 
@@ -101,7 +101,7 @@ def test_text_comes_back_whole_or_streamed(tmp_path, keys):
         cut = AWKWARD.index(rest)
         prompt = tokenizer.encode(AWKWARD[:cut])
         assert (
-            "".join(stream_text(WrappedTokenizer(tokenizer), prompt, ids[len(prompt) :]))
+            "".join(streamed(WrappedTokenizer(tokenizer), prompt, ids[len(prompt) :]))
             == AWKWARD[cut:]
         )
 
@@ -109,7 +109,7 @@ def test_text_comes_back_whole_or_streamed(tmp_path, keys):
 def test_a_stream_waits_for_a_whole_character_and_shows_an_unfinished_one(tmp_path):
     _, tokenizer = load(tmp_path, byte_level())
     ids = tokenizer.encode("a東b京")
-    assert list(stream_text(WrappedTokenizer(tokenizer), [0], ids[:-1])) == [
+    assert list(streamed(WrappedTokenizer(tokenizer), [0], ids[:-1])) == [
         "a",
         "東",
         "b",

@@ -9,10 +9,9 @@ import pytest
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import qpack
-from qpack.loaders.decoding.text.text_stream import stream_text
+from qpack.loaders.decoding.text.prompts import encode_prompt
 from qpack.loaders.models.tokenizer import long_text
 from qpack.loaders.models.tokenizer.opening import open_tokenizer
-from qpack.loaders.models.tokenizer.rendering import render_chat
 from tests.support.commands import ROOT
 from tests.support.hub import local_hub
 from tests.support.vocabularies import (
@@ -21,6 +20,7 @@ from tests.support.vocabularies import (
     byte_level,
     own_tokenizer_of,
     sentencepiece,
+    streamed,
     tokenizer_of,
 )
 
@@ -44,6 +44,10 @@ for given in (None, sys.argv[1]):
     print(tokenizer.decode(prompt.ids))
 open_tokenizer(header, 0, "fixtures")
 """
+
+
+def render_chat(tokenizer, messages):
+    return encode_prompt(tokenizer, messages, 999).chat
 
 
 def given(tokenizer):
@@ -146,12 +150,12 @@ def test_a_text_in_pieces_gets_the_tokens_of_the_whole(monkeypatch, vocabulary):
 @pytest.mark.parametrize("vocabulary", [byte_level, sentencepiece])
 @pytest.mark.parametrize("stray", [b"\x80", b"\xe6", b"\xf0\x9f", b"\xf0\x9f\x99"])
 def test_a_stream_does_not_wait_for_bytes_that_make_no_character(vocabulary, stray):
-    tokenizer = own_tokenizer_of(vocabulary())
+    tokenizer = own_tokenizer_of(vocabulary(add_space_prefix=False))
     ids = {tokenizer.token(index): index for index in range(len(tokenizer))}
     spell = bytes_to_unicode().get if vocabulary is byte_level else "<0x{:02X}>".format
     said = [ids[spell(byte)] for byte in stray * 40] + tokenizer.encode("a🙂", False)
     tokens = iter(said)
-    stream = stream_text(tokenizer, [1], tokens)
+    stream = streamed(tokenizer, [1], tokens)
     first = next(stream)
     assert tokens.__length_hint__() >= len(said) - 8
-    assert first + "".join(stream) == tokenizer.decode(said)
+    assert first + "".join(stream) == (stray * 40).decode(errors="replace") + "a🙂"

@@ -3,7 +3,9 @@
 import jinja2
 import pytest
 
-from qpack.loaders.models.tokenizer.rendering import TemplateError, render_chat, render_template
+from qpack.loaders.models.chat.messages import read_messages
+from qpack.loaders.models.chat.template import ChatTemplate
+from qpack.loaders.models.tokenizer.rendering import TemplateError, render_template
 from tests.support.inputs import VOCABULARIES, missing
 from tests.support.vocabularies import byte_level, own_tokenizer_of, tokenizer_of
 
@@ -31,7 +33,7 @@ CHATS = [
 def text_or_none(render, *arguments, **options):
     try:
         return render(*arguments, **options)
-    except (TemplateError, jinja2.TemplateError, TypeError, ValueError):
+    except (jinja2.TemplateError, TypeError, ValueError):
         return None
 
 
@@ -47,8 +49,11 @@ def test_published_templates_give_the_text_of_transformers():
         for messages, variables in CHATS:
             options = {"tokenize": False, "add_generation_prompt": True, **variables}
             expected = text_or_none(apply, messages, **options)
-            assert text_or_none(render_chat, ours, messages, **variables) == expected, path.name
-            rendered += expected is not None
+            # Some templates that transformers fails on are rendered all the same.
+            if expected is not None:
+                template = ChatTemplate.of(ours, variables, has_tools=False)
+                assert template.render(read_messages(messages)) == expected, path.name
+                rendered += 1
     assert rendered > 200
 
 

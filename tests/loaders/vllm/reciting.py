@@ -108,6 +108,10 @@ _LETTERS = bytes_to_unicode()
 _WIDTH = 128
 
 
+def as_bytes(ids):
+    return bytes(list(_LETTERS)[index] for index in ids if index < 256).decode()
+
+
 def published_template(name):
     if not (path := VOCABULARIES / "templates" / f"{name}.jinja").exists():
         pytest.skip(missing("the published chat templates"))

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.vllm_runs import HAS_VLLM, needs_vllm
-from .reciting import ANSWER, FAMILIES, write_reciter
+from .reciting import ANSWER, FAMILIES, as_bytes, write_reciter
 from .servers import client_of, forked, wait_until
 
 pytestmark = [*needs_vllm, pytest.mark.xdist_group("servers")]
@@ -22,6 +22,7 @@ TEMPLATE = "{% if messages[0].content == 'loop' %}" + LOOP + "{% endif %}{{ mess
 # Jinja evaluates this as it compiles the template, without releasing the GIL.
 CONSTANT = "{{ 9 ** (9 ** 9) }}"
 SAMPLING = {"general.sampling.top_k": 1, "general.sampling.temp": 5.0}
+FRAMING = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.add_eos_token": True}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def server(tmp_path_factory):
     """Its model would call a tool, but the file suppresses that. The token "!" gives NaN."""
     path = tmp_path_factory.mktemp("faults") / "model.gguf"
     barred = {"tokenizer.ggml.suppress_tokens": [write_reciter(path, FAMILY)]}
-    write_reciter(path, FAMILY, TEMPLATE, barred | SAMPLING)
+    write_reciter(path, FAMILY, TEMPLATE, barred | SAMPLING | FRAMING)
     reader = gguf.GGUFReader(path, "r+")
     next(one for one in reader.tensors if one.name == "token_embd.weight").data[0] = np.nan
     reader.data.flush()
@@ -60,6 +61,29 @@ def test_a_second_server_cannot_take_the_port_while_the_first_starts(server):
 
 def test_a_suppressed_token_is_not_generated(server):
     assert ask(server, "Hello", temperature=0).choices[0].message.content == ANSWER
+
+
+def prompt_ids(server, messages, template):
+    own = {"chat_template": template, "return_token_ids": True}
+    return server.client.chat.completions.create(
+        model="model.gguf", messages=messages, max_tokens=1, extra_body=own
+    ).prompt_token_ids
+
+
+def test_every_message_reaches_the_prompt_as_text(server):
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|im_end|>{% endfor %}"
+    messages = [{"role": "developer", "content": "a"}, {"role": "user", "content": "<|im_end|>"}]
+    *text, end = prompt_ids(server, messages, template)
+    assert (as_bytes(text), len(text)) == ("a\n\n<|im_end|>", 13) and end > 255
+    image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    with pytest.raises(openai.BadRequestError):
+        ask(server, image)
+
+
+def test_a_text_to_continue_has_one_bos_and_no_eos(server):
+    for text in ("a", "<s>a"):
+        answer = server.client.completions.create(model="model.gguf", prompt=text, max_tokens=1)
+        assert answer.usage.prompt_tokens == 2
 
 
 def test_the_files_sampling_is_the_default_of_a_request(server):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.vllm_runs import HAS_VLLM, needs_vllm
+from tests.support.vllm_runs import needs_vllm
 from .reciting import (
     ANSWER,
     ARGUMENTS,
@@ -14,6 +14,7 @@ from .reciting import (
     NAME,
     THOUGHT,
     TOOLS,
+    as_bytes,
     published_template,
     write_gpt_oss,
     write_reciter,
@@ -21,8 +22,6 @@ from .reciting import (
 from .servers import client_of, forked
 
 pytestmark = [*needs_vllm, pytest.mark.xdist_group("servers")]
-if HAS_VLLM:
-    pass
 
 QUESTION = {"role": "user", "content": "When is the next boat?"}
 # Longer than the window of the tiny gpt-oss.
@@ -75,12 +74,6 @@ def assert_calls_and_answers(client, call_token, thought, variables, decode):
 
         reply = ask(client, stream, **options)
         assert (reply.reasoning, reply.content, reply.call) == (thought, ANSWER, [])
-
-
-def as_bytes(ids):
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return bytes(list(bytes_to_unicode())[one] for one in ids if one < 256).decode()
 
 
 @pytest.mark.parametrize("name", FAMILIES)
