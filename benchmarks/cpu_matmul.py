@@ -25,7 +25,7 @@ from qpack.loaders.core.plan import ACTIVATIONS, CPU_FAMILY
 from qpack.loaders.cpu.driver import FusedMatrices, pointer, run
 from qpack.loaders.cpu.engine import CpuEngine, find_engine
 from qpack.loaders.cpu.self_tests import TOLERANCES
-from qpack.loaders.cpu.structs import Matrix
+from qpack.loaders.cpu.structs import CpuMatrix
 from qpack.loaders.cpu.threads import thread_count
 from qpack.loaders.quant.samples import random_blocks
 
@@ -67,9 +67,9 @@ def measure(engine: CpuEngine, reader: MemoryReader, layout: Layout, activations
     errors = []
 
     def multiply(tokens: int, rows: int) -> float:
-        fused = FusedMatrices([Matrix(kernel, pointer(reader.memory), 0, rows)], _COLS)
+        fused = FusedMatrices([CpuMatrix(kernel, pointer(reader.memory), 0, rows)], _COLS)
         y = np.ones((tokens, rows), np.float32)
-        task = fused.product(
+        task = fused.arguments(
             reader.threads, x=pointer(x), out=pointer(y), inputs=tokens, outputs=tokens
         )
         seconds = seconds_of(partial(run, engine.driver.multiply, task))

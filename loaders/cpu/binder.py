@@ -42,7 +42,7 @@ class CpuBinder(Binder):
 
     def _bind(self, placed: Placed, hold: Hold) -> BoundMatrices | None:
         formats = [storage.format for _, storage in placed if storage.nbytes]
-        if not formats or not all(one in LAYOUTS or one in FLOATS for one in formats):
+        if not formats or not all(name in LAYOUTS or name in FLOATS for name in formats):
             return None
         watches = watches_at(address for address, _ in placed)
         return BoundMatrices(find_engine(), self._cpu, placed, hold, watches)

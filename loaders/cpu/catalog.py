@@ -25,7 +25,7 @@ def joined(*headers: str) -> str:
 
 def every_format() -> list[str]:
     """The layouts and dtypes that have a matmul kernel."""
-    return [*(name for name, one in LAYOUTS.items() if one.variant in _READERS), *_NUMBERS]
+    return [*(name for name, layout in LAYOUTS.items() if layout.variant in _READERS), *_NUMBERS]
 
 
 def driver_source() -> str:
@@ -41,7 +41,8 @@ def loading_source() -> str:
 def matmul_source(format: str, activations: str) -> str:
     """`format` is a layout's name or a dtype's. The library exports its `Kernel`."""
     if format in _NUMBERS:
-        text, kernel = joined("unquantized.h"), f"Unquantized<{_NUMBERS[format]}>::kernel()"
+        text = joined("unquantized.h")
+        kernel = f"Unquantized<{_NUMBERS[format]}>::kernel()"
     else:
         layout = LAYOUTS[format]
         kind = type_by_name(layout.contract.type)

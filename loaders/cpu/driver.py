@@ -4,13 +4,13 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_int64, c_void_p
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .machine.torch_threads import cpus_of_bound_threads
-from .structs import Lookup, Matrix, Product, Threads
+from .structs import CpuMatrix, Lookup, MatmulArguments, Threads
 
 # A kernel takes the address of its struct, and gives 0 if it ran out of memory.
 Function: TypeAlias = Callable[[int], int]
@@ -24,7 +24,7 @@ def function_in(library: ctypes.CDLL, name: str) -> Function:
     return ctypes.CFUNCTYPE(ctypes.c_int, c_void_p)(address_of(library, name))
 
 
-def pointer(array: NDArray[Any] | None) -> int | None:
+def pointer(array: NDArray[np.generic] | None) -> int | None:
     return None if array is None else array.ctypes.data
 
 
@@ -39,7 +39,8 @@ class Driver:
         self.multiply = function_in(library, "multiply")
         self.look_up = function_in(library, "look_up")
         self.replay = function_in(library, "replay")
-        self.library, self._run_on_threads = library, address_of(library, "run_on_threads")
+        self.library = library
+        self._run_on_threads = address_of(library, "run_on_threads")
         library.read_memory.argtypes = [c_void_p, c_void_p, c_int64]
         for cpu in cpus_of_bound_threads():
             library.allow_cpu(cpu)
@@ -49,26 +50,28 @@ class Driver:
         return Threads(self._run_on_threads, count, openmp)
 
     def dequantize(
-        self, threads: Threads, matrix: Matrix, ids: NDArray[np.int64], out: NDArray[np.float32]
+        self, threads: Threads, matrix: CpuMatrix, ids: NDArray[np.int64], out: NDArray[np.float32]
     ) -> None:
         """Write the weights of the rows `ids` to `out`. Both arrays are contiguous."""
         arguments = (out.shape[1], pointer(ids), len(ids), pointer(out))
         run(self.look_up, Lookup(addressof(threads), addressof(matrix), *arguments))
 
-    def read_memory(self, threads: Threads, memory: NDArray[Any]) -> None:
+    def read_memory(self, threads: Threads, memory: NDArray[np.generic]) -> None:
         """Only read these bytes: the limit that a benchmark compares a matmul with."""
         self.library.read_memory(addressof(threads), pointer(memory), memory.nbytes)
 
 
 class FusedMatrices:
-    """Matrices that share their input, as a `Product` points to them."""
+    """Matrices that share their input, as `MatmulArguments` points to them."""
 
-    def __init__(self, matrices: Sequence[Matrix], cols: int, experts: int = 1) -> None:
-        self.matrices = (Matrix * len(matrices))(*matrices)
-        self.rows, self.cols, self.experts = sum(one.rows for one in matrices), cols, experts
+    def __init__(self, matrices: Sequence[CpuMatrix], cols: int, experts: int = 1) -> None:
+        self.matrices = (CpuMatrix * len(matrices))(*matrices)
+        self.rows = sum(matrix.rows for matrix in matrices)
+        self.cols = cols
+        self.experts = experts
 
-    def product(self, threads: Threads, **fields: object) -> Product:
+    def arguments(self, threads: Threads, **fields: object) -> MatmulArguments:
         """The caller keeps this object, `threads` and the arrays alive while it is used."""
         sizes = (len(self.matrices), self.rows, self.cols)
         fields = {"scale": 1.0, "experts": self.experts, **fields}
-        return Product(addressof(threads), addressof(self.matrices), *sizes, **fields)
+        return MatmulArguments(addressof(threads), addressof(self.matrices), *sizes, **fields)

@@ -16,7 +16,7 @@ from qpack.loaders.operators.moe import LEAST_SUM, Route, SumExperts
 from qpack.loaders.operators.recurrent import Conv, DeltaRule
 from . import operator_structs as structs
 from .driver import FusedMatrices, pointer
-from .structs import GATES, Lookup, Matrix, Threads
+from .structs import GATES, CpuMatrix, Lookup, Threads
 
 
 class Launch(NamedTuple):
@@ -55,7 +55,7 @@ def matmul_launch(operator: Operator, matrices: FusedMatrices, threads: Threads)
         case _:
             raise TypeError(f"{type(operator).__name__} reads no weight")
     matrices = _with_scales(matrices, operator.linear)
-    product = matrices.product(
+    arguments = matrices.arguments(
         threads,
         x=pointer(operator.x),
         inputs=operator.x.size // matrices.cols,
@@ -65,14 +65,14 @@ def matmul_launch(operator: Operator, matrices: FusedMatrices, threads: Threads)
         gate=GATES.index(operator.gate),
         **fields,
     )
-    return Launch("multiply", product, matrices)
+    return Launch("multiply", arguments, matrices)
 
 
 def _with_scales(fused: FusedMatrices, linear: Linear) -> FusedMatrices:
     if linear.scales is None:
         return fused
     scaled = [
-        Matrix(matrix.kernel, matrix.bytes, matrix.expert_bytes, matrix.rows, pointer(scales))
+        CpuMatrix(matrix.kernel, matrix.bytes, matrix.expert_bytes, matrix.rows, pointer(scales))
         for matrix, scales in zip(fused.matrices, linear.scales, strict=True)
     ]
     return FusedMatrices(scaled, fused.cols, fused.experts)

@@ -1,9 +1,8 @@
-"""Matrices and experts for the CPU's kernels: from the caller's arrays to a `Product`."""
+"""Matrices and experts for the CPU's kernels: from the caller's arrays to `MatmulArguments`."""
 
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,7 @@ from .engine import CpuEngine
 from .file_watch import FileWatch, reading
 from .host_matrices import HostMatrices
 from .machine.torch_threads import torch_threads
-from .structs import GATES, Matrix, Threads
+from .structs import GATES, CpuMatrix, Threads
 
 
 class BoundMatrices(FusedMatrices):
@@ -28,14 +27,20 @@ class BoundMatrices(FusedMatrices):
         first = placed[0][1]
         experts = 1 if first.stacked is None else first.stacked
         matrices = [
-            Matrix(
-                engine.kernel(one.format, cpu.activations), address, one.nbytes // experts, one.rows
+            CpuMatrix(
+                kernel=engine.kernel(storage.format, cpu.activations),
+                bytes=address,
+                expert_bytes=storage.nbytes // experts,
+                rows=storage.rows,
             )
-            for address, one in placed
-            if one.nbytes
+            for address, storage in placed
+            if storage.nbytes
         ]
         super().__init__(matrices, first.cols, experts)
-        self.engine, self.cpu, self.hold, self.watches = engine, cpu, hold, watches
+        self.engine = engine
+        self.cpu = cpu
+        self.hold = hold
+        self.watches = watches
 
     def threads(self, for_torch: bool) -> Threads:
         count = self.cpu.threads
@@ -48,30 +53,35 @@ class BoundMatrices(FusedMatrices):
         with reading(self.watches):
             yield
 
-    def multiply(self, arrays: Arrays, out: Array, inputs: dict[str, Array], **fields: Any) -> None:
-        """`inputs` and `fields` are those of `Product`: arrays of any dtype, and numbers."""
+    def multiply(
+        self, arrays: Arrays, out: Array, inputs: dict[str, Array], **numbers: float
+    ) -> None:
+        """`inputs` and `numbers` are fields of `MatmulArguments`. Inputs may have any dtype."""
         held = {
-            name: _readable(arrays, name, one) for name, one in inputs.items() if one is not None
+            name: _readable(arrays, name, array)
+            for name, array in inputs.items()
+            if array is not None
         }
-        fields |= {name: pointer(one) for name, one in held.items()}
+        pointers = {name: pointer(array) for name, array in held.items()}
         is_float32 = name_of(out.dtype) == "float32"
         y = arrays.to_float32(out) if is_float32 and arrays.address(out) else None
         # The kernels read all of x before they write, but not so the other inputs.
         is_in_place = y is not None and not any(
-            np.may_share_memory(y, one) for name, one in held.items() if name != "x"
+            np.may_share_memory(y, array) for name, array in held.items() if name != "x"
         )
-        y = y if y is not None and is_in_place else np.empty(out.shape, np.float32)
+        if y is None or not is_in_place:
+            y = np.empty(out.shape, np.float32)
         threads = self.threads(isinstance(arrays, TorchArrays))
         counts = {"inputs": held["x"].size // self.cols, "outputs": y.size // y.shape[-1]}
-        product = self.product(threads, out=pointer(y), **counts, **fields)
+        arguments = self.arguments(threads, out=pointer(y), **counts, **pointers, **numbers)
         with self.reading():
-            run(self.engine.driver.multiply, product)
+            run(self.engine.driver.multiply, arguments)
         if not is_in_place:
             with np.errstate(over="ignore"):
                 arrays.assign(out, arrays.from_numpy(y, "float32"))
 
 
-def _readable(arrays: Arrays, name: str, array: Array) -> NDArray[Any]:
+def _readable(arrays: Arrays, name: str, array: Array) -> NDArray[np.int64] | NDArray[np.float32]:
     """Contiguous and aligned."""
     found = np.asarray(array, np.int64) if name == "ids" else arrays.to_float32(array)
     return found if found.flags.c_contiguous and found.flags.aligned else found.copy()
@@ -86,11 +96,17 @@ class CpuMatrices(HostMatrices):
         self.bound.multiply(arrays, out, {"x": x, "bias": bias})
 
     def product(self, arrays: Arrays, x: Array) -> NDArray[np.float32]:
-        self.matmul(arrays, x, None, out := arrays.empty((len(x), self._rows), "float32"))
+        out = arrays.empty((len(x), self._rows), "float32")
+        self.matmul(arrays, x, None, out)
         return arrays.to_float32(out)
 
     def fusable(self, dtype: str, batch: int, normed: bool, gate: str | None) -> set[str]:
-        return {"residual", *["norm"] * normed, *["gate"] * bool(gate)}
+        steps = {"residual"}
+        if normed:
+            steps.add("norm")
+        if gate:
+            steps.add("gate")
+        return steps
 
     def fused_matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, fused: Fused) -> None:
         inputs = {"x": x, "bias": bias, "norm": fused.norm, "residual": fused.residual}
@@ -99,10 +115,11 @@ class CpuMatrices(HostMatrices):
         )
 
     def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
-        return self._decode(arrays, [_readable(arrays, "ids", ids).ravel()], dtype)
+        return self._decode(arrays, [np.asarray(ids, np.int64).flatten()], dtype)
 
     def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array:
-        ids, base = [], 0
+        ids = []
+        base = 0
         for matrix in self.bound.matrices:
             ids.append(np.arange(max(rows.start - base, 0), min(rows.stop - base, matrix.rows)))
             base += matrix.rows
@@ -110,7 +127,8 @@ class CpuMatrices(HostMatrices):
 
     def _decode(self, arrays: Arrays, ids: Sequence[NDArray[np.int64]], dtype: str) -> Array:
         """`ids` has the rows that are wanted of the first matrix, of the second, and so on."""
-        bound, done = self.bound, 0
+        bound = self.bound
+        done = 0
         values = np.empty((sum(map(len, ids)), bound.cols), np.float32)
         threads = bound.threads(isinstance(arrays, TorchArrays))
         with bound.reading():
@@ -135,7 +153,8 @@ class CpuExperts(ExpertMatrices):
 
     def expert(self, index: int) -> CpuMatrices:
         own = copy.copy(self.bound)
-        own.matrices, own.experts = type(own.matrices)(*own.matrices), 1
+        own.matrices = type(own.matrices)(*own.matrices)
+        own.experts = 1
         for matrix in own.matrices:
             matrix.bytes += index * matrix.expert_bytes
         return CpuMatrices(own, self.arrays_for)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from ctypes import addressof
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.base.errors import FallbackWarning, warn
@@ -88,7 +88,7 @@ class CpuOperators(OperatorBackend):
             warn(f"all but the matmuls run in NumPy, which is slow, since {error}", FallbackWarning)
 
     def prepare(
-        self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[Any]] = ()
+        self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[np.generic]] = ()
     ) -> Program:
         operators = list(unfused(operators))
         parts: list[Program] = []

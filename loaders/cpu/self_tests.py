@@ -1,7 +1,5 @@
 """Small problems that a matmul kernel must get right before it is used. NumPy gives the answers."""
 
-from typing import Any
-
 import gguf
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +10,16 @@ from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode, type_by_n
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
 from qpack.loaders.quant.samples import random_blocks
 from .driver import Driver, FusedMatrices, pointer, run
-from .structs import GATES, Matrix
+from .structs import GATES, CpuMatrix
 
 # Sizes that end in the middle of a tile and of a panel, and batches for each method of a kernel.
-_ROWS, _COLS, _BATCHES = 22, 768, (1, 3, 13)
+_ROWS = 22
+_COLS = 768
+_BATCHES = (1, 3, 13)
 TOLERANCES = {"exact": 1e-5, "int8": 3e-2}
 
 
-def is_close(found: NDArray[Any], expected: NDArray[Any], tolerance: float) -> bool:
+def is_close(found: NDArray[np.floating], expected: NDArray[np.floating], tolerance: float) -> bool:
     errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     return bool((errors <= tolerance).all())
 
@@ -33,30 +33,31 @@ def _sample(format: str, random: np.random.Generator) -> tuple[Bytes, NDArray[np
             tiling = tiling_of(layout, _ROWS, _COLS)
             held = tiling.apply(blocks, range(tiling.tile_rows))
     else:
-        kind = type_by_name(next(name for name, one in FLOAT_DTYPES.items() if one == format))
+        kind = type_by_name(next(name for name, dtype in FLOAT_DTYPES.items() if dtype == format))
         numbers = random.standard_normal((_ROWS, _COLS), np.float32)
         held = blocks = gguf.quantize(numbers, gguf.GGMLQuantizationType(kind.id)).view(np.uint8)
     return held, decode(kind, blocks).reshape(_ROWS, _COLS)
 
 
 def matmul_is_right(driver: Driver, kernel: int, format: str, activations: str) -> bool:
-    random, threads = np.random.default_rng(0), driver.threads(1)
+    random = np.random.default_rng(0)
+    threads = driver.threads(1)
     held, values = _sample(format, random)
-    fused = FusedMatrices([Matrix(kernel, pointer(held), held.nbytes, _ROWS)], _COLS)
+    fused = FusedMatrices([CpuMatrix(kernel, pointer(held), held.nbytes, _ROWS)], _COLS)
     rows = np.zeros_like(values)
     driver.dequantize(threads, fused.matrices[0], np.arange(_ROWS), rows)
     results = [np.array_equal(rows, values)]
     for batch in _BATCHES:
         x = random.standard_normal((batch, _COLS), np.float32)
-        y, expected = (
-            np.zeros((batch, _ROWS), np.float32),
-            np.einsum("tc,rc->tr", x, values, dtype=float),
-        )
-        task = fused.product(threads, x=pointer(x), inputs=batch, out=pointer(y), outputs=batch)
+        y = np.zeros((batch, _ROWS), np.float32)
+        expected = np.einsum("tc,rc->tr", x, values, dtype=float)
+        task = fused.arguments(threads, x=pointer(x), inputs=batch, out=pointer(y), outputs=batch)
         run(driver.multiply, task)
         results.append(is_close(y, expected, TOLERANCES[activations]))
-    gated, (gate, up) = np.zeros((batch, _ROWS // 2), np.float32), np.split(y.astype(float), 2, 1)
-    task.out, task.gate = pointer(gated), GATES.index("silu")
+    gated = np.zeros((batch, _ROWS // 2), np.float32)
+    gate, up = np.split(y.astype(float), 2, 1)
+    task.out = pointer(gated)
+    task.gate = GATES.index("silu")
     run(driver.multiply, task)
     results.append(is_close(gated, gate * (1 + np.tanh(gate / 2)) / 2 * up, TOLERANCES["exact"]))
     return all(results)

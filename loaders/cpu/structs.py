@@ -12,7 +12,7 @@ class Threads(ctypes.Structure):
     _fields_ = (("run", c_void_p), ("count", c_int64), ("openmp", c_void_p))
 
 
-class Matrix(ctypes.Structure):
+class CpuMatrix(ctypes.Structure):
     """One of the matrices of a product. Each of its experts has `rows` rows."""
 
     _fields_ = (
@@ -25,7 +25,7 @@ class Matrix(ctypes.Structure):
     )
 
 
-class Product(ctypes.Structure):
+class MatmulArguments(ctypes.Structure):
     """out = gate(norm(x) @ matrices.T + bias) * scale + residual, all in float32."""
 
     _fields_ = (

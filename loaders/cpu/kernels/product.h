@@ -7,18 +7,18 @@
 #include "kernel.h"
 #include "threads.h"
 
-// Mirrors Matrix in structs.py.
-struct Matrix {
+// Mirrors CpuMatrix in structs.py.
+struct CpuMatrix {
   const Kernel* kernel;
   const u8* bytes;
   i64 expert_bytes, rows;
   const float* scales;
 };
 
-// Mirrors Product in structs.py, which explains the fields.
-struct Product {
+// Mirrors MatmulArguments in structs.py, which explains the fields.
+struct MatmulArguments {
   const Threads* threads;
-  const Matrix* matrices;
+  const CpuMatrix* matrices;
   i64 matrix_count, rows, cols;
   const float* x;
   i64 inputs;
@@ -51,7 +51,7 @@ class Multiplication {
     bool is_borrowed;
   };
 
-  const Product& product;
+  const MatmulArguments& product;
   const i64 width = product.gate == Gate::NONE ? product.rows : product.rows / 2;
   Array<i64> order, starts;
   Array<Batch> batches;
@@ -132,7 +132,7 @@ class Multiplication {
     const i64 outputs_per_input = product.outputs / product.inputs;
     i64 skipped = -1;
     for (i64 index = 0, base = 0; index < product.matrix_count; base += product.matrices[index++].rows) {
-      const Matrix& matrix = product.matrices[index];
+      const CpuMatrix& matrix = product.matrices[index];
       const i64 start = max(first - base, 0ll), end = min(first + count - base, matrix.rows);
       if (start >= end) continue;
       if (skipped < 0) skipped = start % TILE_ROWS;
@@ -176,7 +176,7 @@ class Multiplication {
   }
 
  public:
-  explicit Multiplication(const Product& product) : product(product) {}
+  explicit Multiplication(const MatmulArguments& product) : product(product) {}
 
   // False if memory ran out.
   bool run() {
@@ -196,12 +196,12 @@ class Multiplication {
   }
 };
 
-EXPORT int multiply(const Product& product) { return Multiplication(product).run(); }
+EXPORT int multiply(const MatmulArguments& product) { return Multiplication(product).run(); }
 
 // Mirrors Lookup in structs.py.
 struct Lookup {
   const Threads* threads;
-  const Matrix* matrix;
+  const CpuMatrix* matrix;
   i64 cols;
   const i64* ids;
   i64 count;
@@ -210,7 +210,7 @@ struct Lookup {
 
 // Writes the weights of the rows `ids`. Neighbours that share a tile row are decoded together.
 EXPORT int look_up(const Lookup& task) {
-  const Matrix& matrix = *task.matrix;
+  const CpuMatrix& matrix = *task.matrix;
   const i64 *ids = task.ids, count = task.count, cols = task.cols;
   task.threads->for_each(ceil_div(count, TILE_ROWS), [&](i64 piece) {
     const i64 end = min((piece + 1) * TILE_ROWS, count);

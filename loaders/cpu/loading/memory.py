@@ -117,13 +117,15 @@ def weight_memory(nbytes: int) -> mmap.mmap:
 
 
 def _fill(store: Store, placement: Placement, memory: Bytes) -> None:
-    part, tiling = placement.part, placement.tiling
+    part = placement.part
+    tiling = placement.tiling
     if placement.path == "packed":
         for index in part.chunks(store):
             store.read_chunk(part.source, index, memory[part.source.chunks.span(index).start :])
         return
     # A chunk may end in the middle of a tile's rows, which then wait for the next.
-    waiting, done = np.empty(0, np.uint8), 0
+    waiting = np.empty(0, np.uint8)
+    done = 0
     for group in part.groups(store, part.all_rows):
         blocks = part.read(store, group).ravel()
         if tiling is None:

@@ -56,5 +56,8 @@ def cpu_name() -> str:
 def supported_instruction_sets() -> list[InstructionSet]:
     """Those that this CPU runs, fastest first."""
     present = set(_cpuinfo().get("flags", _cpuinfo().get("Features", "")).split())
-    own = (one for one in INSTRUCTION_SETS if one.machine == platform.machine())
-    return [one for one in own if present.issuperset(one.features)]
+    return [
+        instructions
+        for instructions in INSTRUCTION_SETS
+        if instructions.machine == platform.machine() and present.issuperset(instructions.features)
+    ]
