@@ -24,7 +24,7 @@
 //   own_lane        the lane's number, from which column<RUN> gives the columns of its words
 //
 // RUN is the number of consecutive columns that a lane takes. A reader of raw blocks also has
-// load_byte, load_half and load_word, for any offset.
+// load_byte, load_half and load_word, for any offset, and load_entry, which looks a byte up in a table.
 
 template <class Block>
 DEVICE constexpr int group_of(int strip, int word) {

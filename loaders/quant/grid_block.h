@@ -14,6 +14,11 @@ struct GridBlock : FineScales {
   DEVICE Word half_at(int row, u32 offset) const { return Reader::load_half(blocks[row], offset); }
   DEVICE Word word_at(int row, u32 offset) const { return Reader::load_word(blocks[row], offset); }
 
+  // The entry of a codebook that byte 0 or 1 of the 16 bits at `offset` selects.
+  DEVICE Word entry_at(const signed char* codebook, int row, u32 offset, int byte) const {
+    return Reader::load_entry(codebook, blocks[row], offset, byte);
+  }
+
   DEVICE Word nibble_at(int row, u32 offset, int index) const {
     return byte_at(row, offset + index / 2) >> 4 * (index % 2) & 15;
   }
@@ -27,8 +32,9 @@ struct GridBlock : FineScales {
   static DEVICE u32 half_of(int word) { return RUN == 8 ? word : Reader::own_lane() % 2; }
 
   static DEVICE Word half_of_eight(const signed char* codebook, Word index, int word) {
-    if constexpr (RUN == 4) return table_word(codebook, 2 * index + half_of(word));
-    return table_half(codebook, index, word);
+    // A GPU's thread that needs only one half loads only that.
+    if constexpr (RUN == 4 && sizeof(Word) == 4) return table_word(codebook, 2 * index + half_of(word));
+    return table_half(codebook, index, half_of(word));
   }
 
   // An octet has an even number of minus signs, so its eighth sign is the parity of the other
@@ -36,8 +42,7 @@ struct GridBlock : FineScales {
   static DEVICE Word eight_signs(Word seven) { return (seven & 0x7f) | parity(seven & 0x7f) << 7; }
 
   static DEVICE Word signed_codes(Word sizes, Word signs, int word) {
-    const Word minus = (signs >> 4 * half_of(word) & 15) * 0x00204081 & 0x01010101;
-    return ((sizes | 0x40404040) ^ minus * 0x7f) + minus;
+    return signed_codes_of(sizes, signs, half_of(word));
   }
 
   // IQ1 weights are -1, 0 or 1, plus or minus a delta of 1/8. Returns their codes, in eighths.

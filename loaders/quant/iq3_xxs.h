@@ -6,9 +6,9 @@ template <template <int> class ReaderOf>
 struct IQ3_XXS : GridBlock<ReaderOf<98>, 32> {
   DEVICE Word codes(int row, int strip, int word) const {
     const u32 octet = this->octet_of(word);
-    const Word index = byte_of(this->half_at(row, 2 + 8 * strip + 2 * octet), word);
+    const Word sizes = this->entry_at(IQ3_XXS_CODEBOOK, row, 2 + 8 * strip + 2 * octet, word);
     const Word signs = this->eight_signs(this->word_at(row, 66 + 4 * strip) >> 7 * octet);
-    return this->signed_codes(table_word(IQ3_XXS_CODEBOOK, index), signs, word);
+    return this->signed_codes(sizes, signs, word);
   }
 
   DEVICE Real multiplier(int row, int group) const {

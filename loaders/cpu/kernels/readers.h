@@ -12,32 +12,14 @@ constexpr int PARTS = TILE_ROWS / LANES;
 INLINE constexpr int row_at(int position) { return position / 2 + position % 2 * 8; }
 INLINE constexpr int position_of(int row) { return row % 8 * 2 + row / 8; }
 
-// Shuffles within each 16 bytes of two vectors, which every instruction set does in one step.
-template <int A, int B, int C, int D>
-constexpr int within_fours(int lane) {
-  constexpr int SOURCES[] = {A, B, C, D};
-  return lane / 4 * 4 + SOURCES[lane % 4] % 4 + SOURCES[lane % 4] / 4 * LANES;
-}
-
-INLINE Word every_other(Word a, Word b, int odd) {
-  return odd ? shuffle<within_fours<1, 3, 5, 7>>(a, b) : shuffle<within_fours<0, 2, 4, 6>>(a, b);
-}
-
 INLINE Word pairs_of(Word a, Word b, int second) {
   return second ? shuffle<within_fours<2, 3, 6, 7>>(a, b) : shuffle<within_fours<0, 1, 4, 5>>(a, b);
 }
 
 // A vector of 16-byte pieces: as many of these four as fit.
 INLINE Word load_pieces(const u8* first, const u8* second, const u8* third, const u8* fourth) {
-#if defined(__AVX512BW__)
-  __m512i all = _mm512_inserti32x4(_mm512_castsi128_si512(load<__m128i>(first)), load<__m128i>(second), 1);
-  all = _mm512_inserti32x4(all, load<__m128i>(third), 2);
-  return Word(_mm512_inserti32x4(all, load<__m128i>(fourth), 3));
-#elif defined(__AVX2__)
-  return Word(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(first)), load<__m128i>(second), 1));
-#else
-  return load<Word>(first);
-#endif
+  const u8* const pieces[] = {first, second, third, fourth};
+  return join_pieces([&](int index) INLINED { return load<Vector<i64, 2>>(pieces[index]); });
 }
 
 INLINE Word load_pieces(const u8* first, int stride) {
@@ -136,9 +118,9 @@ struct RawBlocks {
   struct Source {
     static constexpr int WORDS = BLOCK_BYTES / 4, ODD_BYTES = BLOCK_BYTES % 4;
     Word from_start[WORDS], from_end[WORDS];
+    const u8* rows[16] = {};
 
     INLINE Source(const BlockPlace& place) {
-      const u8* rows[16] = {};
       UNROLL for (int lane = 0; lane < LANES; lane++) {
         rows[lane] = place.first + min(row_at(LANES * place.part + lane), place.last_row) * place.row_bytes;
       }
@@ -156,12 +138,12 @@ struct RawBlocks {
     }
 
     INLINE const Source& anew() const { return *this; }
-    INLINE Word word_at(int offset) const { return offset % 4 ? from_end[offset / 4] : from_start[offset / 4]; }
+    INLINE Word word_at(u32 offset) const { return offset % 4 ? from_end[offset / 4] : from_start[offset / 4]; }
 
     // The bytes from `offset` to the end of their word.
-    INLINE Word bytes_at(int offset) const {
-      const int start = offset < ODD_BYTES ? 0 : offset - (offset - ODD_BYTES) % 4;
-      return word_at(start) >> 8 * (offset - start);
+    INLINE Word bytes_at(u32 offset) const {
+      if (offset < ODD_BYTES) return from_start[0] >> 8 * offset;
+      return (ODD_BYTES ? from_end : from_start)[(offset - ODD_BYTES) / 4] >> 8 * ((offset - ODD_BYTES) % 4);
     }
   };
 
@@ -178,6 +160,11 @@ struct RawBlocks {
       static INLINE Word load_word(Address at, int offset) { return at->word_at(offset); }
       static INLINE Word load_half(Address at, int offset) { return at->bytes_at(offset) & 0xffff; }
       static INLINE Word load_byte(Address at, int offset) { return at->bytes_at(offset) & 0xff; }
+
+      // These indices are read where they lie, which spares transposing and extracting them.
+      static INLINE Word load_entry(const i8* table, Address at, i64 offset, int byte) {
+        return table_words(table, [&](int lane) INLINED { return at->rows[lane][offset + byte]; });
+      }
 
       template <int BYTES, int N>
       INLINE void header(int offset, Word (&to)[1][N]) const {

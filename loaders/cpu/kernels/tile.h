@@ -36,10 +36,13 @@ struct Tile {
   static constexpr int ZERO = Block<0>::ZERO, BITS = Block<0>::BITS;
   static constexpr bool HAS_MIN = Block<0>::HAS_MIN, IS_PACKED = Layout::ROWS_SIDE_BY_SIDE > 1;
   static constexpr int BLOCK_STRIDE = Layout::ROWS_SIDE_BY_SIDE * BYTES;
-  // NVFP4's multipliers are floats, and those of the IQ1, IQ2 and IQ3 types are eighths.
+  // The IQ1, IQ2 and IQ3 types, whose strips take hundreds of instructions each.
+  static constexpr bool HAS_GRID = __is_base_of(FineScales, Block<0>);
+  // NVFP4's multipliers are floats, and those of types with a grid are eighths.
   static constexpr bool HAS_WHOLE_MULTIPLIERS = COLS >= 128;
-  static constexpr float MULTIPLIER_UNITS = __is_base_of(FineScales, Block<0>) ? 8 : 1;
-  static constexpr int STRIPS_THAT_SHARE_BYTES = BITS % 4 ? 4 : 2;
+  static constexpr float MULTIPLIER_UNITS = HAS_GRID ? 8 : 1;
+  // Strips whose codes share bytes are decoded together.
+  static constexpr int STRIPS_AT_ONCE = min(STRIPS, HAS_GRID ? 1 : BITS % 4 ? 4 : 2);
   using Strip = ::Strip<GROUP>;
   const BlockPlace place;
   const typename Layout::template Source<BYTES> source;
@@ -52,43 +55,59 @@ struct Tile {
 
   INLINE Tile(const BlockPlace& place) : place(place), source(place) {}
 
-  // Calls body(index, strip) for each strip. Each reads the whole block again, and the compiler keeps
-  // only the loads that it needs.
-  template <class Body>
-  INLINE void for_strips(const Body& body) const {
-    Block<0> scales;
-    scales.read(source);
+  // The decoders of the four quarters of each strip's columns.
+  struct Quarters {
     Block<0> first;
     Block<1> second;
     Block<2> third;
     Block<3> fourth;
-    const auto for_lanes = [&](const auto& step) INLINED {
-      step(first, 0);
-      step(second, 1);
-      step(third, 2);
-      step(fourth, 3);
-    };
-    for_constants<STRIPS>([&](auto index) INLINED {
-      if constexpr (index % STRIPS_THAT_SHARE_BYTES == 0) {
-        const auto& own_source = source.anew();
-        for_lanes([&](auto& block, int) INLINED { block.read(own_source); });
-      }
-      Strip strip;
-      for_lanes([&](const auto& block, int lane) INLINED {
-        strip.words[Block<0>::RUN == 8 ? 2 * lane : lane] = block.codes(0, index, 0);
-        strip.words[Block<0>::RUN == 8 ? 2 * lane + 1 : lane + 4] = block.codes(0, index, 1);
-      });
-      for_constants<Strip::GROUPS>([&](auto in_strip) INLINED {
-        const int group = index * Strip::GROUPS + in_strip;
-        strip.scales[in_strip] = scales.scale(0, group);
-        if constexpr (HAS_MIN) strip.offsets[in_strip] = -scales.minimum(0, group);
-        if constexpr (HAS_WHOLE_MULTIPLIERS) {
-          strip.multipliers[in_strip] = __builtin_convertvector(scales.multiplier(0, group) * MULTIPLIER_UNITS, Ints);
-          strip.factor = scales.factor(0) * (1 / MULTIPLIER_UNITS);
-        }
-      });
-      body(index, strip);
+
+    template <class Body>
+    INLINE void for_each(const Body& body) {
+      body(first, 0);
+      body(second, 1);
+      body(third, 2);
+      body(fourth, 3);
+    }
+  };
+
+  static INLINE Strip decode_strip(const Block<0>& scales, Quarters& quarters, int index) {
+    Strip strip;
+    quarters.for_each([&](const auto& block, int lane) INLINED {
+      strip.words[Block<0>::RUN == 8 ? 2 * lane : lane] = block.codes(0, index, 0);
+      strip.words[Block<0>::RUN == 8 ? 2 * lane + 1 : lane + 4] = block.codes(0, index, 1);
     });
+    for_constants<Strip::GROUPS>([&](auto in_strip) INLINED {
+      const int group = index * Strip::GROUPS + in_strip;
+      strip.scales[in_strip] = scales.scale(0, group);
+      if constexpr (HAS_MIN) strip.offsets[in_strip] = -scales.minimum(0, group);
+      if constexpr (HAS_WHOLE_MULTIPLIERS) {
+        strip.multipliers[in_strip] = __builtin_convertvector(scales.multiplier(0, group) * MULTIPLIER_UNITS, Ints);
+        strip.factor = scales.factor(0) * (1 / MULTIPLIER_UNITS);
+      }
+    });
+    return strip;
+  }
+
+  // Calls body(index, strip) for each strip.
+  template <class Body>
+  INLINE void for_strips(const Body& body) const {
+    Block<0> scales;
+    scales.read(source);
+    // The compiler keeps only the loads that these strips need. If it read the block just once, it
+    // would load all the codes at the start, and spill them.
+    const auto some_strips = [&](int first) INLINED {
+      Quarters quarters;
+      const auto& own_source = source.anew();
+      quarters.for_each([&](auto& block, int) INLINED { block.read(own_source); });
+      for_constants<STRIPS_AT_ONCE>([&](auto i) INLINED { body(first + i, decode_strip(scales, quarters, first + i)); });
+    };
+    if constexpr (HAS_GRID) {
+      // The mask tells the compiler the index's range.
+      for_rolled(STRIPS, [&](int index) INLINED { some_strips(index & (STRIPS - 1)); });
+    } else {
+      for_constants<STRIPS / STRIPS_AT_ONCE>([&](auto turn) INLINED { some_strips(turn * STRIPS_AT_ONCE); });
+    }
   }
 
   // Calls body(part) for each vector of a tile's rows. Only short blocks are worth unrolling.
@@ -122,8 +141,10 @@ struct Tile {
     const int lines = ceil_div(TILE_BYTES, 64 * PARTS * STRIPS), first = (place.part * STRIPS + index) * lines;
     if constexpr (IS_PACKED) {
       UNROLL for (int i = 0; i < lines; i++) prefetch(place.first + AHEAD + 64 * (first + i));
-    } else if (index == 0) {
-      UNROLL for (int row = 0; row < LANES; row++) {
+    } else {
+      constexpr int ROWS = ceil_div(LANES, STRIPS);
+      UNROLL for (int i = 0; i < ROWS; i++) {
+        const int row = index * ROWS + i;
         const u8* next = place.first + (TILE_ROWS + LANES * place.part + row) * place.row_bytes;
         UNROLL for (int at = 0; at < BYTES; at += 64) prefetch(next + at);
       }

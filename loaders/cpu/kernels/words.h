@@ -47,27 +47,78 @@ INLINE Real signed_byte(Word word, int index) { return to_real(Ints(word << (24 
 template <class WordOrScalar>
 INLINE Word and_or(Word a, u32 mask, WordOrScalar b) { return (a & mask) | b; }
 
-// Bit 0 of the result says whether an odd number of the low 8 bits is set.
-INLINE Word parity(Word word) {
-  word ^= word >> 4;
-  word ^= word >> 2;
-  return word ^ word >> 1;
-}
-
-INLINE Word table_word(const i8* table, Word index) {
+// A vector of 16-byte pieces: as many of piece(0) to piece(3) as fit.
+template <class Piece>
+INLINE Word join_pieces(const Piece& piece) {
 #if defined(__AVX512BW__)
-  return Word(_mm512_i32gather_epi32(Native(index), table, 4));
+  const __m512i half = _mm512_inserti32x4(_mm512_castsi128_si512(__m128i(piece(0))), __m128i(piece(1)), 1);
+  return Word(_mm512_inserti32x4(_mm512_inserti32x4(half, __m128i(piece(2)), 2), __m128i(piece(3)), 3));
 #elif defined(__AVX2__)
-  return Word(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), Native(index), 4));
+  return Word(_mm256_inserti128_si256(_mm256_castsi128_si256(__m128i(piece(0))), __m128i(piece(1)), 1));
 #else
-  Word words{};
-  UNROLL for (int lane = 0; lane < LANES; lane++) words[lane] = load<u32>(table + 4 * index[lane]);
-  return words;
+  return Word(piece(0));
 #endif
 }
 
-// One half of an entry of a table of 8-byte entries.
-INLINE Word table_half(const i8* table, Word index, int half) { return table_word(table + 4 * half, 2 * index); }
+// Shuffles within each 16 bytes of two vectors, which every instruction set does in one step.
+template <int A, int B, int C, int D>
+constexpr int within_fours(int lane) {
+  constexpr int SOURCES[] = {A, B, C, D};
+  return lane / 4 * 4 + SOURCES[lane % 4] % 4 + SOURCES[lane % 4] / 4 * LANES;
+}
+
+INLINE Word every_other(Word a, Word b, int odd) {
+  return odd ? shuffle<within_fours<1, 3, 5, 7>>(a, b) : shuffle<within_fours<0, 2, 4, 6>>(a, b);
+}
+
+// The tables are read an entry at a time. A gather instruction is slower than that on AMD's CPUs,
+// and on many of Intel's.
+template <class IndexOf>
+INLINE Word table_words(const i8* table, const IndexOf& index_of_lane) {
+  return join_pieces([&](int piece) INLINED {
+    Vector<u32, 4> words{load<u32>(table + 4ll * index_of_lane(4 * piece))};
+    UNROLL for (int i = 1; i < 4; i++) {
+#if defined(__AVX2__)
+      asm("" : "+v"(words));  // Or the compiler loads into more registers, and shuffles them.
+#endif
+      words[i] = load<u32>(table + 4ll * index_of_lane(4 * piece + i));
+    }
+    return words;
+  });
+}
+
+// One instruction moves two lanes to an ordinary register.
+INLINE i64 lane_of(Word word, int lane) {
+  return u32(Vector<unsigned long long, LANES / 2>(word)[lane / 2] >> lane % 2 * 32);
+}
+
+INLINE Word table_word(const i8* table, Word index) {
+  return table_words(table, [&](int lane) INLINED { return lane_of(index, lane); });
+}
+
+// One half of an entry of a table of 8-byte entries. The compiler reads each entry once for both.
+INLINE Word table_half(const i8* table, Word index, int half) {
+  const auto entries = [&](int second) INLINED {
+    return join_pieces([&](int piece) INLINED {
+      const int lane = 4 * piece + 2 * second;
+      return Vector<i64, 2>{load<i64>(table + 8 * lane_of(index, lane)), load<i64>(table + 8 * lane_of(index, lane + 1))};
+    });
+  };
+  return every_other(entries(0), entries(1), half);
+}
+
+// Four bytes of 64 plus a size, or of 64 minus it where its bit in one half of the byte `signs` is set.
+INLINE Word signed_codes_of(Word sizes, Word signs, int half) {
+  using Bytes = Vector<u8, 4 * LANES>;
+  const Bytes bits = Bytes(splat(0x08040201u << 4 * half));
+  const Bytes chosen = Bytes(select_bytes(signs, 0)) & bits;
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  const Bytes negative_if_set = chosen + Bytes(splat(half ? 0x01406070u : 0x787c7e7fu));
+  return Word(64 + Bytes(_mm256_sign_epi8(Native(sizes), Native(negative_if_set))));
+#else
+  return Word(chosen != 0 ? 64 - Bytes(sizes) : 64 + Bytes(sizes));
+#endif
+}
 
 // Looks up the low nibbles of four bytes, or the high ones, in a table of 16 bytes.
 template <u32... FOURS>
@@ -85,4 +136,9 @@ INLINE Word look_up_nibbles(Word nibbles, bool high) {
   for (int i = 0; i < 16; i++) bytes[i] = Vector<u8, 16>(table)[bytes[i]];
   return Word(bytes);
 #endif
+}
+
+// Bit 0 of the result says whether an odd number of bits is set, in a number of under 8 bits.
+INLINE Word parity(Word word) {
+  return look_up_nibbles<0x00010100, 0x01000001, 0x01000001, 0x00010100>(word ^ word >> 4, false);
 }

@@ -89,6 +89,10 @@ struct RawReader : QuadLanes {
   static DEVICE u32 load_word(Address block, u32 offset) {
     return __byte_perm(load_half(block, offset), load_half(block, offset + 2), 0x5410);
   }
+
+  static DEVICE u32 load_entry(const signed char* table, Address block, u32 offset, int byte) {
+    return table_word(table, byte_of(load_half(block, offset), byte));
+  }
 };
 
 template <int BLOCK_BYTES, int TILE_ROWS>

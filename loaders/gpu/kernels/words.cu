@@ -25,6 +25,12 @@ DEVICE Word table_half(const signed char* table, Word index, int half) {
   return half ? entry.y : entry.x;
 }
 
+// Four bytes of 64 plus a size, or of 64 minus it where its bit in one half of the byte `signs` is set.
+DEVICE Word signed_codes_of(Word sizes, Word signs, u32 half) {
+  const Word minus = (signs >> 4 * half & 15) * 0x00204081 & 0x01010101;
+  return ((sizes | 0x40404040) ^ minus * 0x7f) + minus;
+}
+
 // Looks up the low nibbles of four bytes, or the high ones, in a table of 16 bytes. Both come from
 // the same two lookups, which the compiler then does once.
 template <u32 FROM_0, u32 FROM_4, u32 FROM_8, u32 FROM_12>
