@@ -7,8 +7,10 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from qpack.format_spec.artifact.manifest import (
+    CHUNK_BYTES,
     REQUIRES_ZSTD,
     ChangeLayout,
+    Chunks,
     Manifest,
     Target,
     Tensor,
@@ -22,9 +24,14 @@ from qpack.format_spec.artifact.transforms import (
 )
 from qpack.format_spec.base.errors import UsageError, warn
 from qpack.format_spec.base.globs import first_matches
-from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
+from qpack.format_spec.gguf.tensor_roles import is_large_table, is_only_looked_up
 from qpack.format_spec.layouts.shipped import WIDE, Layout, find_layout
 from qpack.format_spec.layouts.targets import DEFAULT_ARCH, families_of, parse_arch
+
+# The first use of a table's row reads its whole chunk, so chunks are small. Every load parses
+# their checksums, so a very large table gets larger chunks instead of more.
+_TABLE_CHUNK_BYTES = 128 * 1024
+_TABLE_CHUNKS = 65_536
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,8 @@ def draft_manifest(source: Manifest, options: Options) -> Manifest:
 
 
 def _choose(tensor: Tensor, family: str, selected: bool) -> Layout | str:
+    if is_large_table(tensor):
+        return "its rows are read from the file one by one"
     choice = choose_layout(tensor, family)
     return choice if selected or isinstance(choice, str) else "left out by --only"
 
@@ -115,9 +124,15 @@ def _widen(
     return notes
 
 
+def _table_chunks(tensor: Tensor) -> Chunks:
+    size = min(max(_TABLE_CHUNK_BYTES, tensor.nbytes // _TABLE_CHUNKS), CHUNK_BYTES)
+    return cut_into_chunks(tensor.nbytes, tensor.row_bytes, size)
+
+
 def _draft_tensor(tensor: Tensor, choice: Layout | str, note: str, options: Options) -> Tensor:
     if isinstance(choice, str):
-        return replace(tensor, reason=choice)
+        chunks = _table_chunks(tensor) if is_large_table(tensor) else tensor.chunks
+        return replace(tensor, reason=choice, chunks=chunks)
     tiling = tiling_into(choice, tensor)
     tile_chunks = cut_into_chunks(tiling.nbytes, tiling.tile_row_bytes)
     return replace(

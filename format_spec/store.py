@@ -87,6 +87,15 @@ class Store:
         finally:
             self._scales = None
             self._recorded.is_recording = False
+        self._judge(scales)
+
+    def check_scales(self, tensor: Tensor, start: int, blocks: Bytes) -> None:
+        """As `loading` would, for blocks that are read later, from byte `start` of the tensor."""
+        scales = ScaleWatch()
+        scales.look(tensor, start, blocks)
+        self._judge(scales)
+
+    def _judge(self, scales: ScaleWatch) -> None:
         if self._allows_nonfinite:
             scales.report()
         else:

@@ -30,7 +30,7 @@ from .core.backend import Backend, Binder
 from .core.model import Model
 from .core.offload import PinningError, bytes_at
 from .core.parts import Part, Shard, Slice
-from .core.placement import Concern, Cpu, Gpu, Home, Placement
+from .core.placement import Concern, Cpu, Gpu, Home, Placement, without_tables
 from .core.plan import ACTIVATIONS, Planner
 from .core.report import make_report
 from .core.weight import Weight
@@ -60,6 +60,7 @@ def load(
     gpu_memory: int | str | None = None,
     allow_nonfinite: bool = False,
     progress: Progress | None = None,
+    tables_in_file: bool = True,
 ) -> Model:
     """Load an artifact (a .qpack file) or a GGUF onto `device`: "cuda", "cuda:1", "cpu" or "auto".
 
@@ -80,6 +81,9 @@ def load(
 
     A scale that is infinite or NaN is an error, or with `allow_nonfinite` a warning. `progress` is
     called with the bytes done and the total bytes.
+
+    A table of which a token needs only a few rows, `per_layer_token_embd`, stays in the file, and
+    `rows` reads and checks those. With `tables_in_file=False` it is loaded like any other tensor.
     """
     choose = partial(_choose_parts, only=only, shards=shards)
     load_on = partial(
@@ -94,6 +98,7 @@ def load(
         gpu_memory=gpu_memory,
         allow_nonfinite=allow_nonfinite,
         progress=progress,
+        tables_in_file=tables_in_file,
     )
     return with_cpu_fallback(load_on, device)
 
@@ -141,6 +146,7 @@ def _load(
     gpu_memory: int | str | None = None,
     allow_nonfinite: bool = False,
     progress: Progress | None = None,
+    tables_in_file: bool = True,
 ) -> Model:
     if not (progress is None or callable(progress)):
         raise UsageError(f"progress must be a function, not {progress!r}")
@@ -164,6 +170,7 @@ def _load(
             path=store.path,
             source=store.given_source,
             gpu_memory=limit,
+            tables_in_file=tables_in_file,
         )
         if gpu:
             from . import load_on_gpu
@@ -178,7 +185,7 @@ def _load(
         metadata = Metadata(store.read_gguf_header(0))
         backend: Backend
         if isinstance(planner.processor, Cpu):
-            backend = CpuBackend(store, placements, planner.processor, progress)
+            backend = CpuBackend(store, without_tables(placements), planner.processor, progress)
         else:
             assert gpu is not None
             backend, planner, placements = load_on_gpu.upload(
@@ -220,6 +227,9 @@ def _plan_for_cpu(
     formats = [placement.format for placement in placements if placement.home is not Home.FILE]
     if not formats:
         return planner, placements
+    # The engine decodes the rows that it reads of a table with a kernel too.
+    tables = [placement for placement in placements if placement.is_table]
+    formats += [table.format for table in tables if table.layout or table.dtype]
     try:
         engine = find_engine()
         engine.prepare(formats, cpu.activations)

@@ -11,7 +11,7 @@ from .core.advice import describe_concerns
 from .core.backend import Backend, Binder
 from .core.offload import bytes_at
 from .core.parts import Part
-from .core.placement import Concern, Gpu, Home, Placement
+from .core.placement import Concern, Gpu, Home, Placement, without_tables
 from .core.plan import Planner
 from .gpu import discovery
 from .gpu.backend import GpuBackend, RangeExceededError
@@ -76,7 +76,8 @@ def upload(
     if bytes_at(Home.PINNED, placements):
         require_host_memory(gpu)
     try:
-        backend = GpuBackend(store, placements, gpu, planner.gpu.arch, planner.gpu_memory, progress)
+        held = without_tables(placements)
+        backend = GpuBackend(store, held, gpu, planner.gpu.arch, planner.gpu_memory, progress)
         return backend, planner, placements
     except RangeExceededError as error:
         planner = replace(planner, beyond_float16=error.names)

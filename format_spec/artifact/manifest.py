@@ -172,9 +172,9 @@ class Manifest(msgspec.Struct, frozen=True):
         return [range(start, stop) for start, stop in zip(starts, stops, strict=True)]
 
 
-def cut_into_chunks(nbytes: int, unit: int = 1) -> Chunks:
-    """Split `nbytes` into chunks of about CHUNK_BYTES, each a multiple of `unit` bytes."""
-    return Chunks(nbytes, max(1, CHUNK_BYTES // unit) * unit)
+def cut_into_chunks(nbytes: int, unit: int = 1, size: int | None = None) -> Chunks:
+    """Split `nbytes` into chunks of about `size` or CHUNK_BYTES, each a multiple of `unit`."""
+    return Chunks(nbytes, max(1, (size or CHUNK_BYTES) // unit) * unit)
 
 
 def json_schema() -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -62,13 +62,21 @@ class InputFile:
             self._file.close()
 
     def read_into(self, out: memoryview, offset: int) -> None:
+        self.read_scattered([(out, offset)])
+
+    def read_scattered(self, reads: Iterable[tuple[memoryview, int]]) -> None:
+        """Fill each buffer from its offset."""
         with self.descriptor() as fd:
-            while out.nbytes:
-                count = os.preadv(fd, [out], offset)
-                if count == 0:
-                    raise DamageError(f"{self.path} changed while it was being read: it shrank")
-                out = out[count:]
-                offset = offset + count
+            for out, offset in reads:
+                self._fill(fd, out, offset)
+
+    def _fill(self, fd: int, out: memoryview, offset: int) -> None:
+        while out.nbytes:
+            count = os.preadv(fd, [out], offset)
+            if count == 0:
+                raise DamageError(f"{self.path} changed while it was being read: it shrank")
+            out = out[count:]
+            offset = offset + count
 
     def read(self, offset: int, nbytes: int) -> bytes:
         out = bytearray(nbytes)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.store import Store
 from .arrays import Array, Arrays, ArraysFor, is_torch
+from .file_table import FileTable
 from .placement import Cpu, Gpu, Placement
 
 
@@ -182,6 +183,7 @@ class Backend(ABC):
         self._arrays: dict[type, Arrays] = {}
         self._libraries: dict[bool, Arrays] = {}
         self._lent: dict[tuple[str, range, bool], tuple[Array, Storage]] = {}
+        self._tables: dict[str, FileTable] = {}
 
     def __deepcopy__(self, _: object) -> Self:
         """Weights never change, so copies of a model share them."""
@@ -211,6 +213,13 @@ class Backend(ABC):
                 self._libraries[torch] = self._binder.arrays(torch)
             arrays = self._arrays[type(example)] = self._libraries[torch]
         return arrays
+
+    def file_table(self, placement: Placement) -> FileTable:
+        self.check_open()
+        tensor = placement.part.source
+        if tensor.name not in self._tables:
+            self._tables[tensor.name] = FileTable(self.store, tensor)
+        return self._tables[tensor.name]
 
     def lend(
         self, selection: Selection, arrays: Arrays, has_experts: bool
@@ -242,7 +251,9 @@ class Backend(ABC):
         """Read the original GGUF blocks."""
         part = selection.placement.part
         rows = selection.all_rows
-        if not part.source.type.block_bytes:
+        if selection.placement.is_table:
+            blocks = self.file_table(selection.placement).read(np.arange(len(rows)))
+        elif not part.source.type.block_bytes:
             blocks = self.store.read_source(part.source, range(part.source.nbytes))
         else:
             blocks = np.empty((len(rows), part.tensor.row_bytes), np.uint8)

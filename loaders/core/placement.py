@@ -1,6 +1,7 @@
 """Where a loaded tensor lives and in what layout, and the processors that a load can target."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import cached_property
@@ -74,7 +75,7 @@ class Placement:
     """How one tensor is loaded.
 
     It is held as quantized blocks in `layout`, as unquantized numbers of `dtype`, or, if both are
-    None, just as the file has it.
+    None, just as the file has it. Of a table that stays in the file, nothing is held.
     """
 
     part: Part
@@ -84,6 +85,7 @@ class Placement:
     dtype: str | None = None
     concern: Concern | None = None
     home: Home = Home.GPU
+    is_table: bool = False
 
     @property
     def tensor(self) -> Tensor:
@@ -112,7 +114,7 @@ class Placement:
 
     @cached_property
     def nbytes(self) -> int:
-        if self.path == "unsupported":
+        if self.path == "unsupported" or self.is_table:
             return 0
         if self.dtype:
             return math.prod(self.tensor.shape) * ITEM_BYTES[self.dtype]
@@ -126,3 +128,8 @@ class Placement:
     @property
     def aligned_bytes(self) -> int:
         return round_up(self.nbytes, ALIGNMENT)
+
+
+def without_tables(placements: Iterable[Placement]) -> list[Placement]:
+    """Those that a load reads."""
+    return [placement for placement in placements if not placement.is_table]

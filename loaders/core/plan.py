@@ -10,6 +10,7 @@ from qpack.format_spec.artifact.transforms import Tiling, choose_layout, no_layo
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import format_size
+from qpack.format_spec.gguf.tensor_roles import is_large_table
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
 from qpack.format_spec.layouts.shipped import RAW, Layout, find_layout, recognise
 from qpack.format_spec.layouts.targets import FAMILIES, families_of
@@ -34,7 +35,8 @@ class Planner:
 
     A plain GGUF has a manifest too, with no target family. `path` and `source` are the files that
     the user named, for the command that a warning suggests. `gpu_memory` is the most that weights
-    may take on a GPU, and `free_ram` is what a run on the CPU has to fit in.
+    may take on a GPU, and `free_ram` is what a run on the CPU has to fit in. With
+    `tables_in_file`, a table of which a token needs only a few rows is not loaded.
     """
 
     manifest: Manifest
@@ -45,6 +47,7 @@ class Planner:
     source: Path | None = None
     gpu_memory: int | None = None
     free_ram: int | None = None
+    tables_in_file: bool = True
 
     def __post_init__(self) -> None:
         if str(self.on_mismatch) not in MISMATCH_POLICIES:
@@ -92,6 +95,8 @@ class Planner:
         if not kind.decodable:
             reason = f"{kind.name} is unknown" if not kind.known else f"{kind.name} has no decoder"
             return _unsupported(part, reason)
+        if self.tables_in_file and part.is_whole and is_large_table(part.source):
+            return self._place_table(part)
         if isinstance(self.processor, Cpu):
             return self._place_on_cpu(part, self.processor)
         if max(len(part.all_rows), len(part.cols)) > MAX_EXTENT:
@@ -107,6 +112,16 @@ class Planner:
                 reason += ", since its values are outside float16's range"
             return Placement(part, "dense", reason, dtype=dtype, concern=Concern.EXPANDED)
         return self._place_quantized(part, self.processor)
+
+    def _place_table(self, part: Part) -> Placement:
+        source = part.source
+        reason = "it stays in the file, and only the rows that are needed are read"
+        if source.chunks.frames or (source.transforms and not self.manifest.weightless):
+            reason += "; that is faster after `qpack convert`, without --compress"
+        dtype = FLOAT_DTYPES.get(source.type.name)
+        layout = find_layout(source.type.name, RAW)
+        path = "dense" if dtype else "raw"
+        return Placement(part, path, reason, layout, dtype, home=Home.FILE, is_table=True)
 
     def _place_on_cpu(self, part: Part, cpu: Cpu) -> Placement:
         kind = part.tensor.type.name

@@ -36,6 +36,8 @@ class Report(msgspec.Struct, frozen=True):
 
     `host_bytes` are weights that the GPU reads from host memory. The expert cache takes
     `expert_cache_bytes` on the GPU, beside `nbytes`, and holds a `cached_share` of the experts.
+
+    `file_bytes` are tables that stay in the file, and take no memory.
     """
 
     file: str
@@ -51,6 +53,7 @@ class Report(msgspec.Struct, frozen=True):
     host_bytes: int = 0
     expert_cache_bytes: int = 0
     cached_share: float | None = None
+    file_bytes: int = 0
 
     @property
     def _homes(self) -> str:
@@ -77,6 +80,9 @@ class Report(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         took = "" if self.seconds is None else f" in {self.seconds:.2f} s"
         size = self._homes if self.host_bytes else format_size(self.nbytes)
+        if self.file_bytes:
+            size += f", and {format_size(self.file_bytes)} left in the file"
+            took = took and f",{took}"
         lines = [f"{self.file} on {self._where}: {size}{took}"]
         groups = defaultdict(list)
         for tensor in self.tensors:
@@ -137,4 +143,5 @@ def make_report(
         host_bytes=host_bytes,
         expert_cache_bytes=cache.nbytes,
         cached_share=cache.share if cache.experts else None,
+        file_bytes=sum(placement.tensor.nbytes for placement in placements if placement.is_table),
     )

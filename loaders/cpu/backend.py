@@ -76,5 +76,5 @@ class CpuBackend(Backend):
 
 
 def _have_kernels(selections: Sequence[Selection]) -> bool:
-    placements = [one.placement for one in selections if one.placement.nbytes]
+    placements = [one.placement for one in selections if one.placement.tensor.nbytes]
     return bool(placements) and all(one.home is not Home.FILE for one in placements)

@@ -1,33 +1,14 @@
 """Notices when a model's file changes after the load, before any result of its weights is used."""
 
-import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from qpack.format_spec.base.errors import DamageError
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.base.workers import in_order
+from qpack.loaders.core.file_signs import Signs
 from .loading.mapped_file import MappedFile
-
-_SECOND = 10**9
-
-
-class _Signs(NamedTuple):
-    size: int
-    modified: int
-    changed: int
-
-    @staticmethod
-    def of(status: os.stat_result) -> "_Signs":
-        return _Signs(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    def are_lasting(self) -> bool:
-        """False while another write could still get the same time: a file's clock is coarse."""
-        tick = _SECOND // 50 if self.changed % _SECOND else 2 * _SECOND
-        return abs(time.time_ns() - self.changed) > tick
 
 
 class FileWatch:
@@ -43,7 +24,7 @@ class FileWatch:
         self._file = file
         self._checks = checks
         self._mapped = mapped
-        signs = _Signs.of(file.status())
+        signs = Signs.of(file.status())
         self._trusted = signs if signs.are_lasting() else None
 
     def check(self, since: int | None = None) -> int:
@@ -54,7 +35,7 @@ class FileWatch:
         was written to and is whole again, which `reading` arranges.
         """
         mapped = self._mapped
-        signs = _Signs.of(self._file.status())
+        signs = Signs.of(self._file.status())
         if signs.size != self._file.size:
             raise self._damage(f"it had {self._file.size:,} bytes, and has {signs.size:,}")
         if mapped and mapped.has_faulted():

@@ -10,6 +10,7 @@ from qpack.loaders.core.weight import FusedWeight
 from qpack.loaders.operators.attention import Attend, RopeStore
 from qpack.loaders.operators.base import Floats, Operator
 from qpack.loaders.operators.batch import Batch, KvLayer
+from qpack.loaders.operators.dequantize import Dequantize
 from qpack.loaders.operators.elementwise import Dot, KeepRows, Norm, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Linear, Matmul, RoutedMatmul, Rows
 from qpack.loaders.operators.moe import LEAST_SUM, Route, SumExperts
@@ -66,6 +67,16 @@ def matmul_launch(operator: Operator, matrices: FusedMatrices, threads: Threads)
         **fields,
     )
     return Launch("multiply", arguments, matrices)
+
+
+def dequantize_launch(operator: Dequantize, kernel: int, threads: Threads) -> Launch:
+    """`kernel` is the address of the `Kernel` for its format."""
+    rows, cols = operator.out.shape
+    matrix = CpuMatrix(kernel, pointer(operator.blocks), operator.blocks.nbytes, rows)
+    ids = np.arange(rows, dtype=np.int64)
+    table = (addressof(matrix), cols)
+    lookup = Lookup(addressof(threads), *table, pointer(ids), rows, pointer(operator.out))
+    return Launch("look_up", lookup, (matrix, ids))
 
 
 def _with_scales(fused: FusedMatrices, linear: Linear) -> FusedMatrices:

@@ -16,6 +16,7 @@ from qpack.loaders.operators.attention import Attend, RopeStore
 from qpack.loaders.operators.backend import OperatorBackend
 from qpack.loaders.operators.base import NumpyProgram, Operator, Program, unfused
 from qpack.loaders.operators.batch import KvLayer
+from qpack.loaders.operators.dequantize import Dequantize
 from qpack.loaders.operators.elementwise import Argmax
 from qpack.loaders.operators.memory import Block, HostMemory
 from . import catalog, structs
@@ -24,7 +25,14 @@ from .driver import Driver, address_of, function_in, run
 from .engine import SelfTest, find_engine
 from .file_watch import reading
 from .free_memory import require_memory
-from .launches import Launch, attention_launch, matmul_launch, other_launch, weight_of
+from .launches import (
+    Launch,
+    attention_launch,
+    dequantize_launch,
+    matmul_launch,
+    other_launch,
+    weight_of,
+)
 from .matrices import BoundMatrices, CpuExperts, CpuMatrices
 
 # Attention keeps its queries on a thread's stack, which has room for heads of this size.
@@ -77,6 +85,7 @@ class CpuOperators(OperatorBackend):
 
     def __init__(self, model: Model, caches: Iterable[KvLayer] = ()) -> None:
         self.memory = _CheckedMemory()
+        self._activations = model.report.activations or "exact"
         self._driver: Driver | None = None
         self._libraries: dict[KvLayer | None, ctypes.CDLL] = {}
         # Without kernels for its matrices, the load has already warned.
@@ -132,6 +141,11 @@ class CpuOperators(OperatorBackend):
         """The operator's launch and the library of its kernel, or None if it has no kernel."""
         if self._driver is None or isinstance(operator, Argmax):
             return None
+        if isinstance(operator, Dequantize):
+            if operator.format is None:
+                return None
+            kernel = find_engine().kernel(operator.format, self._activations)
+            return self._driver.library, dequantize_launch(operator, kernel, self._threads)
         if weight_of(operator) is not None:
             if (matrices := _bound_matrices(operator)) is None:
                 return None

@@ -16,17 +16,31 @@ from .host_matrices import HostMatrices
 
 @dataclass(frozen=True)
 class Blocks:
-    """Some `rows` of raw blocks. `groups` cuts any of them into what `read` takes at once."""
+    """Some `rows` of raw blocks. `groups` cuts any of them into what `read` takes at once.
+
+    If single rows are cheap to read, `take` reads any, by their ids.
+    """
 
     kind: GgmlType
     rows: range
     cols: int
     read: Callable[[range], Bytes]
     groups: Callable[[range], Iterable[range]] = lambda rows: [rows]
+    take: Callable[[NDArray[np.int64]], Bytes] | None = None
 
     @staticmethod
     def in_file(backend: Backend, selection: Selection) -> "Blocks":
         part = selection.placement.part
+        if selection.placement.is_table:
+            take = backend.file_table(selection.placement).read
+            return Blocks(
+                part.tensor.type,
+                selection.all_rows,
+                part.tensor.cols,
+                read=lambda rows: take(np.arange(rows.start, rows.stop)),
+                groups=partial(part.groups, backend.store),
+                take=take,
+            )
         reads = (partial(part.read, backend.store), partial(part.groups, backend.store))
         return Blocks(part.tensor.type, selection.all_rows, part.tensor.cols, *reads)
 
@@ -45,7 +59,13 @@ class NumpyMatrices(HostMatrices):
 
     def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
         table = self._members[0]
-        wanted = np.asarray(ids, np.int64).ravel() + table.rows.start
+        # `tolist` also fetches ids from a GPU, which nothing has checked yet.
+        wanted = np.array(ids.reshape(-1).tolist(), np.int64) + table.rows.start
+        if table.take:
+            is_row = (wanted >= 0) & (wanted < len(table.rows))
+            found = np.full((len(wanted), table.cols), np.nan, np.float32)
+            found[is_row] = decode(table.kind, table.take(wanted[is_row])).reshape(-1, table.cols)
+            return arrays.from_numpy(found, dtype)
         values = np.empty((len(wanted), table.cols), np.float32)
         for group in table.groups(table.rows):
             inside = (wanted >= group.start) & (wanted < group.stop)

@@ -22,6 +22,7 @@ from qpack.loaders.operators.base import Floats, Ids
 from qpack.loaders.operators.batch import CacheMemory
 from qpack.loaders.operators.elementwise import KeepRows, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Matmul, Rows
+from qpack.loaders.operators.table_rows import Table, TableRows
 from .attention import Attention, LatentAttention
 from .caches import CacheLayout
 from .feed_forward import Residual, feed_forward_of
@@ -45,11 +46,13 @@ class Inputs:
         self.tokens = Tokens(count)
         self.wanted_rows = np.zeros(wanted, np.int64)
         self.wanted_tokens = self.tokens if wanted == count else Tokens(wanted)
+        self.table_rows: list[TableRows] = []
 
     @property
     def arrays(self) -> list[NDArray[Any]]:
         """Those that the host fills before each step. Recording the step adds to them."""
         arrays = [self.host_ids, self.positions, self.wanted_rows, *self.tokens.arrays]
+        arrays += [rows.blocks for rows in self.table_rows]
         return arrays if self.wanted_tokens is self.tokens else arrays + self.wanted_tokens.arrays
 
     def fill(
@@ -69,6 +72,14 @@ class Inputs:
         self.positions[:] = self.tokens.batch.positions
         if self.wanted_tokens is not self.tokens:
             self.wanted_tokens.fill(wanted_runs)
+
+    def look_up(self, step: Recorder, table: Table) -> Floats:
+        """Each token's rows of a table that stays in the file, side by side in a new buffer."""
+        rows = TableRows(table, len(self.ids))
+        self.table_rows.append(rows)
+        out = step.buffer(len(self.ids), table.output_size)
+        step.add(rows.decode_into(out))
+        return out
 
     def forget_sequences(self) -> None:
         """A recorded step outlasts the sequences that it ran on, and must not keep their caches."""
@@ -130,7 +141,7 @@ class Decoder:
             tensors.matrix("position_embd") if tensors.present("position_embd") else None
         )
         if config.layer_embedding_size:
-            self._layer_embedding = tensors.matrix("per_layer_token_embd")
+            self._layer_embedding = Table(tensors.weights["per_layer_token_embd.weight"])
             self._layer_projection = tensors.linear("per_layer_model_proj")
             self._layer_norm = tensors.norm("per_layer_proj_norm")
         rope_of = cache(lambda rope: Rope(rope, context))
@@ -188,8 +199,7 @@ class Decoder:
         size = self._config.layer_embedding_size
         if not size:
             return None
-        flat = step.buffer(len(hidden), len(self._layers) * size)
-        step.add(Rows(self._layer_embedding, inputs.ids, flat))
+        flat = inputs.look_up(step, self._layer_embedding)
         step.add(Pointwise(flat, flat, scale=math.sqrt(size)))
         embeddings = flat.reshape(len(hidden), -1, size)
         with step.temporaries():

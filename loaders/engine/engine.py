@@ -128,6 +128,7 @@ class Engine:
             weight_bytes = sum(weight.nbytes for weight in self.weights.values())
             largest = largest_step(self._decoder, settings, weight_bytes, context)
             self.step_tokens = largest.tokens
+            self._reads_tables = bool(largest.inputs.table_rows)
             self._memory = self.backend.memory
             scratch_bytes = largest.recorder.peak_bytes
             self._scratch = self._memory.array([scratch_bytes], np.uint8, "the activations")
@@ -196,13 +197,15 @@ class Engine:
 
         No token in `suppressed` is chosen. A GPU starts on the next step before the host has this
         one's choice, so the sequence may hold a choice as soon as it is yielded. If it is sent
-        True, the choice that it then yields is its last.
+        True, the choice that it then yields is its last. A step that reads rows of a table from the
+        file needs its token on the host, and so does not start early.
         """
         self._check_length(len(sequence.tokens) + count)
         self._check_ids([token])
         if not count:
             return
         chooser = object()
+        looks_ahead = self.backend.looks_ahead and not self._reads_tables
 
         def continue_from(token: int) -> None:
             self._chooser = None
@@ -211,16 +214,16 @@ class Engine:
             self._chooser = chooser
 
         continue_from(token)
-        read = self._choose_later(sequence)
+        read = self._choose_later(sequence, token)
         sequence.end_step([token])
         for _ in range(count - 1):
-            if not self.backend.looks_ahead:
+            if not looks_ahead:
                 stops = yield read()
             if self._chooser is not chooser:
                 continue_from(read().token)
-            read_next = self._choose_later(sequence)
+            read_next = self._choose_later(sequence, 0 if looks_ahead else read().token)
             sequence.end_step([read().token])
-            if self.backend.looks_ahead:
+            if looks_ahead:
                 stops = yield read()
             read = read_next
             if stops:
@@ -242,9 +245,9 @@ class Engine:
         penalties[0, list(tokens)] = -np.inf
         self._memory.write(self._penalties, penalties)
 
-    def _choose_later(self, sequence: Sequence) -> Callable[[], Choice]:
-        """Begin a step on the token that was chosen last, whose id the host need not know yet."""
-        self._begin_step([Feed(sequence, [0])], "token")
+    def _choose_later(self, sequence: Sequence, token: int) -> Callable[[], Choice]:
+        """Begin a step on the token that was chosen last. Only tables need its id as `token`."""
+        self._begin_step([Feed(sequence, [token])], "token")
         read = self._memory.read_later(self._choice)
         return cache(lambda: _as_choice(read()))
 
@@ -299,6 +302,8 @@ class Engine:
         shape = _StepShape(len(ids), sum(wanted), result, saves_inputs)
         steps = self._short_steps if len(ids) <= _SHORT_STEP_TOKENS else self._long_steps
         step = steps.get(shape, partial(self._record, shape))
+        for rows in step.inputs.table_rows:
+            rows.fill((feed.sequence.tokens, feed.tokens) for feed in feeds)
         runs = [
             (feed.sequence.memory, feed.sequence.begin_step(len(feed.tokens))) for feed in feeds
         ]

@@ -12,7 +12,7 @@ from qpack.format_spec.store import Store
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.offload import CachePlan, bytes_at, pinned_experts
 from qpack.loaders.core.parts import Part
-from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement
+from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement, without_tables
 from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading.upload import RingSize
 from qpack.loaders.gpu.matmul import gemm
@@ -74,7 +74,7 @@ class Forecast:
 
     @cached_property
     def loading_bytes(self) -> int:
-        return RingSize.of(self.placements).device_bytes
+        return RingSize.of(without_tables(self.placements)).device_bytes
 
     def cache_bytes(self, context: int) -> int:
         if not context:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from qpack.format_spec.gguf.tensor_roles import is_large_table
 from qpack.format_spec.store import Store
 from qpack.loaders.core.backend import Backend, Selection
 from qpack.loaders.core.dtypes import ITEM_BYTES
@@ -60,7 +61,8 @@ class RunSizes:
             tensor = store.tensor(header.stored_names.get(name, name))
             selection = Selection(Placement(Part.of(tensor), "raw", ""), range(tensor.experts))
             weights[name] = Weight(backend, selection, tensor.shape)
-        self._weight_bytes = sum(header.tensors[name].nbytes for name in weights)
+        held = [header.tensors[name] for name in weights]
+        self._weight_bytes = sum(tensor.nbytes for tensor in held if not is_large_table(tensor))
         self._small_bytes = _small_tensor_bytes(list(weights.values()))
         tensors = _UnreadTensors(weights, config.norm_epsilon)
         self._layout = CacheLayout(settings.cache_dtype)

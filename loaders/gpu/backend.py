@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import Progress
 from qpack.format_spec.store import Store
 from qpack.loaders.core.arrays import Array, Arrays
@@ -62,12 +63,19 @@ class GpuBackend(Backend):
         self._memory = None
 
     def _as_tensor(self, selection: Selection, arrays: Arrays) -> tuple[Array, Storage]:
-        address, storage = self._place(selection.placement, selection.experts)
+        placement = selection.placement
+        if placement.is_table:
+            raise UsageError(
+                f"{placement.tensor.name!r} stays in the file, so a torch module on a GPU cannot "
+                "hold it; load with tables_in_file=False"
+            )
+        address, storage = self._place(placement, selection.experts)
         with self.gpu.beside_captures():
             return arrays.view(address, storage.nbytes, self._memory), storage
 
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
-        if exact and selections[0].placement.is_expanded:
+        has_table = any(selection.placement.is_table for selection in selections)
+        if has_table or (exact and selections[0].placement.is_expanded):
             blocks = [Blocks.in_file(self, selection) for selection in selections]
             return NumpyMatrices(blocks, self.arrays_for)
         placed = [

@@ -3,6 +3,7 @@
 from qpack.format_spec.base.errors import FallbackWarning, warn
 from qpack.loaders.operators.attention import Attend
 from qpack.loaders.operators.base import Operator
+from qpack.loaders.operators.dequantize import Dequantize
 from qpack.loaders.operators.elementwise import Argmax
 from qpack.loaders.operators.matmul import Matmul, RoutedMatmul, Rows
 from qpack.loaders.operators.moe import Route, Router
@@ -55,6 +56,8 @@ class Dispatcher:
         match operator:
             case Rows():
                 self._products.rows(operator)
+            case Dequantize():
+                self._products.dequantize(operator)
             case Matmul():
                 self._products.matmul(operator)
             case RoutedMatmul():

@@ -26,7 +26,10 @@ class Parameters:
             slice_: slice_._replace(tensor=header.stored_names.get(slice_.tensor, slice_.tensor))
             for slice_ in slices
         }
-        self.loaded, weights = load_slices(header.path, device, stored.values(), **options)
+        # torch's graphs and compiled code cannot stop to read rows from a file.
+        self.loaded, weights = load_slices(
+            header.path, device, stored.values(), tables_in_file=False, **options
+        )
         self._weights = {slice_: weights[in_file] for slice_, in_file in stored.items()}
         self.sources = sources
         self._header = header

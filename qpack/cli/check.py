@@ -10,10 +10,10 @@ import msgspec
 
 from qpack.converter.verify import damaged_chunks
 from qpack.format_spec.base.errors import DamageError, MissingSourceError, warn
-from qpack.format_spec.base.sizes import parse_size
+from qpack.format_spec.base.sizes import format_size, parse_size
 from qpack.format_spec.layouts.targets import DEFAULT_ARCH, parse_arch
 from qpack.format_spec.store import Store
-from qpack.loaders.core.placement import Placement
+from qpack.loaders.core.placement import Placement, without_tables
 from qpack.loaders.core.report import Report, make_report
 from qpack.loaders.engine.fit import CpuPlan, GpuPlan, plan_for_cpu, plan_for_gpu
 from qpack.loaders.gpu.cards import card_named
@@ -189,7 +189,7 @@ def _quantized_bytes_by_path(placements: Sequence[Placement]) -> dict[str, int]:
     A "replayed" tensor is packed as it is loaded, by replaying a weightless artifact's transforms.
     """
     found = dict.fromkeys(["packed", "raw", "expanded", "unsupported"], 0)
-    for placement in placements:
+    for placement in without_tables(placements):
         if placement.tensor.type.block_weights != 1:
             path = {"replayed": "packed", "dense": "expanded"}.get(placement.path, placement.path)
             found[path] += placement.tensor.nbytes
@@ -213,7 +213,9 @@ def _print_check(
     say(f"  {shares}" if result.failures else f"{headline} {shares}")
     say()
     support = format_support(result.servable, result.why_not_servable)
-    print_facts(memory_facts(plan.fit) | {"runs in transformers": support})
+    in_file = f"{format_size(report.file_bytes)}, read by rows" if report.file_bytes else None
+    others = {"tables left in the file": in_file, "runs in transformers": support}
+    print_facts(memory_facts(plan.fit) | others)
     for line in ["", *str(report).splitlines(), *report.warnings]:
         say(line)
 

@@ -151,7 +151,7 @@ class GpuMatrices(Matrices):
         with self._context(arrays) as context:
             matrix = self.product.matrices[0]
             values, table = context.result(math.prod(ids.shape), matrix.cols, dtype)
-            self.dequantize_into(context, matrix, table, context.readable(ids))
+            dequantize_into(context, matrix, table, context.readable(ids))
             return values
 
     def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array:
@@ -168,28 +168,9 @@ class GpuMatrices(Matrices):
                 sum(piece.rows for piece in pieces), pieces[0].cols, dtype
             )
             for piece in pieces:
-                self.dequantize_into(context, piece, table.some_rows(range(piece.rows)))
+                dequantize_into(context, piece, table.some_rows(range(piece.rows)))
                 table = table.some_rows(range(piece.rows, table.rows))
             return values[-len(rows) :]
-
-    def dequantize_into(
-        self,
-        context: Temporaries,
-        source: Matrix | Array2D,
-        out: Array2D,
-        ids: Array2D | None = None,
-    ) -> None:
-        """Dequantize into `out`, by way of float32 if the 16-bit kernel fails its self-test."""
-        if isinstance(source, Matrix) and not self._self_tests.trusts(
-            catalog.dequantize_kernel(source.layout.name, out.dtype)
-        ):
-            exact = context.temporary(out.rows, out.cols, "float32")
-            dequantize(context.stream, source, exact, ids)
-            source = exact
-            ids = None
-        if isinstance(source, Array2D):
-            self._self_tests.require(catalog.COPY_ROWS)
-        dequantize(context.stream, source, out, ids)
 
     def _rank_logits(
         self, context: StreamContext, x: Array2D, values: Array2D | None, ids: Array2D
@@ -205,6 +186,23 @@ class GpuMatrices(Matrices):
                 context.stream, x.some_rows(tokens), None, logits, context.scratch
             )
             top_k(context.stream, kernel, logits, best, ids.some_rows(tokens))
+
+
+def dequantize_into(
+    context: Temporaries, source: Matrix | Array2D, out: Array2D, ids: Array2D | None = None
+) -> None:
+    """Dequantize into `out`, by way of float32 if the 16-bit kernel fails its self-test."""
+    tests = self_tests(context.stream.device)
+    if isinstance(source, Matrix) and not tests.trusts(
+        catalog.dequantize_kernel(source.layout.name, out.dtype)
+    ):
+        exact = context.temporary(out.rows, out.cols, "float32")
+        dequantize(context.stream, source, exact, ids)
+        source = exact
+        ids = None
+    if isinstance(source, Array2D):
+        tests.require(catalog.COPY_ROWS)
+    dequantize(context.stream, source, out, ids)
 
 
 def top_k_kernel(gpu: Device) -> catalog.Kernel:

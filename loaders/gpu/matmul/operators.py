@@ -3,18 +3,21 @@
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.core.weight import FusedWeight
+from qpack.loaders.gpu.launch.matrix import Matrix
 from qpack.loaders.gpu.launch.operators import Epilogue, Launch, normalize_table
 from qpack.loaders.gpu.launch.routes import Routes
-from qpack.loaders.gpu.runtime.device import Array2D
+from qpack.loaders.gpu.runtime.device import Array2D, NoKernelError
 from qpack.loaders.gpu.runtime.memory import GpuMemory
 from qpack.loaders.gpu.self_tests.results import self_tests
 from qpack.loaders.operators.base import Floats
+from qpack.loaders.operators.dequantize import Dequantize
 from qpack.loaders.operators.elementwise import Norm
 from qpack.loaders.operators.matmul import Linear, Matmul, RoutedMatmul, Rows
 from qpack.loaders.operators.number_formats import encoded
 from .experts import GpuExperts
-from .matrices import GpuMatrices
+from .matrices import GpuMatrices, dequantize_into
 from .workspace import Workspace
 
 
@@ -40,7 +43,19 @@ class MatmulOperators:
         matrices = matrices_of(lookup.table)
         out = self._memory.table(lookup.out)
         ids = self._memory.table(lookup.ids)
-        matrices.dequantize_into(self._workspace, matrices.product.matrices[0], out, ids)
+        dequantize_into(self._workspace, matrices.product.matrices[0], out, ids)
+
+    def dequantize(self, operator: Dequantize) -> None:
+        if operator.format is None:
+            raise NoKernelError(f"{operator.kind.name} has no kernels")
+        out = self._memory.table(operator.out)
+        address = self._memory.address(operator.blocks)
+        source: Matrix | Array2D
+        if layout := LAYOUTS.get(operator.format):
+            source = Matrix.at(address, layout, out.rows, out.cols)
+        else:
+            source = Array2D.dense(address, operator.format, out.rows, out.cols)
+        dequantize_into(self._workspace, source, out)
 
     def matmul(self, matmul: Matmul) -> None:
         memory = self._memory
