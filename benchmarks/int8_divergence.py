@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import qpack
-from qpack.loaders.decoding.perplexity import log_softmax
+from qpack.loaders.decoding.sampling.sampler import log_softmax
 
 
 def log_probabilities(path: str, text: str, tokens: int, activations: str) -> NDArray[np.float32]:

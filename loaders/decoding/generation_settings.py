@@ -56,7 +56,7 @@ def read_settings(file: ModelFile) -> GenerationSettings:
     return GenerationSettings(
         tokenizer=tokenizer,
         vocabulary=vocabulary,
-        defaults=defaults_of(Modelfile(), sampling_in_file(file.header)),
+        defaults=defaults_of(file.modelfile, sampling_in_file(file.header)),
         stop_tokens=stop_tokens_of(tokenizer.eos_id if eos is None else eos),
         suppressed=suppressed_ids(file.header, len(tokenizer), vocabulary),
     )

@@ -11,7 +11,7 @@ from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.opening import open_tokenizer
 from qpack.loaders.models.tokenizer.rendering import chat_template_of
 from qpack.loaders.models.tokenizer.templates import fit_template
-from qpack.loaders.sources import locate
+from qpack.loaders.sources import Modelfile, locate, modelfile_of
 
 
 class ModelFile:
@@ -25,6 +25,7 @@ class ModelFile:
         chat_template: str | None = None,
         is_chat: bool = False,
     ) -> None:
+        self._name = path
         path, self.source = locate(path, source)
         self.header = Header.read(path, self.source)
         self.hparams = read_hparams(self.header)
@@ -46,6 +47,11 @@ class ModelFile:
         if self._is_chat:
             chat_template_of(tokenizer)
         return tokenizer
+
+    @cached_property
+    def modelfile(self) -> Modelfile:
+        """The settings that come with a model of Ollama's. Any other model's are empty."""
+        return modelfile_of(self._name)
 
     @property
     def has_long_rope(self) -> bool:

@@ -22,6 +22,7 @@ from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.long_text import tokenize_in_pieces
 from qpack.loaders.operators.base import Floats
 from .runner import Runner
+from .sampling.sampler import log_softmax
 
 _LOGITS_AT_ONCE = 1 << 23
 
@@ -154,9 +155,3 @@ class Evaluation:
     def _log_probabilities(self, logits: Floats) -> Floats:
         """The output layer may have padding rows, which stand for no token."""
         return log_softmax(logits[:, : self._vocabulary])
-
-
-def log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max(-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted

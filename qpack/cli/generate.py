@@ -13,14 +13,14 @@ from qpack.format_spec.base.errors import UsageError, warn
 from qpack.format_spec.base.text_file import read_text
 from qpack.loaders.decoding.conversation import opening
 from qpack.loaders.decoding.generation_settings import defaults_of
+from qpack.loaders.decoding.request import Usage
 from qpack.loaders.decoding.text.prompts import Prompt, encode_prompt
 from qpack.loaders.models.generation_keys import SamplingOptions
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
-from qpack.loaders.sources import modelfile_of
 from .loading import Loader, choose_context
 from .options import PATH, json_option
 from .output.display import counted, print_json, tell
-from .output.replies import say_json, say_reply, showing_prefill
+from .output.replies import describe_drafts, say_json, say_reply, showing_prefill
 from .text_input import read_prompt
 from .text_options import take_sampling, text_options
 
@@ -42,6 +42,8 @@ class Generation(msgspec.Struct, frozen=True):
     load_seconds: float
     prompt_seconds: float
     tokens_per_second: float | None
+    drafted_tokens: int
+    accepted_tokens: int
     cuda_graph: bool
     paths: list[str]
     host_bytes: int
@@ -107,7 +109,7 @@ def generate(
     sampling = take_sampling(options)
     loader = Loader(options)
     model = loader.open(file, chat_template, is_chat=chat)
-    defaults = defaults_of(modelfile_of(file), SamplingOptions())
+    defaults = defaults_of(model.modelfile, SamplingOptions())
     if click.get_current_context().get_parameter_source("count") is ParameterSource.DEFAULT:
         count = defaults.max_new_tokens or (count if schema is None else _TOKENS_FOR_A_SCHEMA)
     most = choose_context(model, context, defaults)
@@ -147,6 +149,8 @@ def generate(
             load_seconds=loader.seconds,
             prompt_seconds=reply.seconds[0],
             tokens_per_second=reply.tokens_per_second,
+            drafted_tokens=reply.usage.drafted_tokens,
+            accepted_tokens=reply.usage.accepted_tokens,
             cuda_graph=llm._runner.replays_graph,
             paths=sorted({weight.path for weight in weights.values()}),
             host_bytes=llm.report.host_bytes,
@@ -157,15 +161,17 @@ def generate(
     if as_json:
         print_json(result)
     else:
-        _tell_timings(result)
+        _tell_timings(result, reply.usage)
 
 
-def _tell_timings(result: Generation) -> None:
+def _tell_timings(result: Generation, usage: Usage) -> None:
     how = f"{result.dtype}; {', '.join(result.paths)}"
     speed = "" if result.tokens_per_second is None else f", {result.tokens_per_second:.1f} tokens/s"
     graph = " as a CUDA graph" if result.cuda_graph else ""
     tell(f"load    {result.load_seconds:.2f} s on {result.device} ({how})")
     tell(f"prompt  {counted(len(result.prompt_tokens), 'token')} in {result.prompt_seconds:.2f} s")
     tell(f"output  {counted(len(result.tokens), 'token')}{speed}{graph} ({result.stopped_by})")
+    if usage.drafted_tokens:
+        tell(f"draft   {describe_drafts(usage)}")
     if result.hit_rate is not None:
         tell(f"experts {result.hit_rate:.0%} hit rate in the GPU's cache")

@@ -55,7 +55,8 @@ class Loader:
     def _load(self, file: ModelFile, context: int, may_shorten: bool, device: str) -> LLM:
         if device == "auto":
             device = self.device
-        options: dict[str, Any] = self._options | {"device": device}
+        # A command that has no --draft does not generate, so it needs no MTP layer.
+        options: dict[str, Any] = {"draft": "none", **self._options, "device": device}
         with showing_wait(f"Loading {file.header.path}") as progress:
             if gpu := discovery.find_device(device):
                 from qpack.loaders.decoding.gpu_budget import fit_on_gpu

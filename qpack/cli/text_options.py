@@ -59,6 +59,15 @@ chat_template_option = click.option(
     help="Use the Jinja chat template in this file, not the model's.",
 )
 
+draft_option = click.option(
+    "--draft",
+    default="auto",
+    show_default=True,
+    metavar="auto|none|MODEL",
+    help="Where speculative decoding gets its guesses: auto takes the model's MTP layer and a "
+    "lookup in the text, and MODEL is a smaller model with the same vocabulary.",
+)
+
 dtype_option = click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "float32"]),
@@ -150,6 +159,7 @@ def text_options(default_tokens: int | None) -> Callable[[Command], Command]:
             type=click.IntRange(0, 2**64 - 1),
             help="The seed for sampling. The same seed gives the same output.",
         ),
+        draft_option,
         device_options(),
         dtype_option,
         click.option(

@@ -75,7 +75,7 @@ class Sampler:
     def choose(self, logits: Floats) -> int:
         """The next token of the reply. It overwrites the logits."""
         with np.errstate(over="ignore", under="ignore"):
-            logprobs = None if self.logprobs is None else _log_softmax(logits)
+            logprobs = None if self.logprobs is None else log_softmax(logits)
             candidates = self.candidates(logits)
             token = candidates.draw(self._random.random() if self._random else 0.0)
         if self.logprobs is not None and logprobs is not None:
@@ -136,7 +136,7 @@ def _all_ids(count: int) -> NDArray[np.intp]:
     return np.arange(count)
 
 
-def _log_softmax(logits: Floats) -> Floats:
-    logprobs: Floats = logits - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
-    return logprobs
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max(-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return shifted

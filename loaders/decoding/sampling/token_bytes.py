@@ -9,8 +9,6 @@ from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.vocabulary import SPACE
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# gpt-oss's <|end|> and its like are ordinary text to a tokenizer, but a reply leaves them out.
-_MARKER = re.compile(r"<\|.+>|<.+\|>")
 _CHECKED_AT_ONCE = 256
 
 
@@ -19,10 +17,10 @@ def token_bytes(tokenizer: Tokenizer, rows: int) -> list[bytes]:
     read = _reader_for(tokenizer)
     found = [b""] * rows
     texts = {}
-    controls = tokenizer.control_tokens()
+    reserved = tokenizer.reserved_spellings
     for token in range(min(len(tokenizer), rows)):
         spelling = tokenizer.token(token)
-        if token in controls or _MARKER.fullmatch(spelling):
+        if spelling in reserved:
             continue
         found[token] = read(spelling)
         try:

@@ -10,6 +10,7 @@ from qpack.cli.failures import EXIT_ERROR
 from qpack.cli.loading import Loader, choose_context
 from qpack.cli.options import PATH
 from qpack.cli.output.display import counted, tell
+from qpack.cli.output.replies import describe_drafts
 from qpack.cli.text_input import read_lines
 from qpack.cli.text_options import take_sampling, text_options
 from qpack.format_spec.base.errors import UsageError
@@ -21,7 +22,7 @@ from qpack.loaders.models.generation_keys import (
     sampling_in_modelfile,
 )
 from qpack.loaders.models.tokenizer.rendering import TemplateError, prepare_to_render
-from qpack.loaders.sources import Modelfile, modelfile_of
+from qpack.loaders.sources import Modelfile
 from .history import HistoryFile
 from .session import Session
 from .slash_commands import Exit, Message, carry_out
@@ -64,15 +65,14 @@ def chat(
     is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     loader = Loader(options, keep_cache=True)
     model = loader.open(file, chat_template, is_chat=True)
-    modelfile = modelfile_of(file)
     in_file = sampling_in_file(model.header)
-    defaults = defaults_of(modelfile, in_file.over(LLAMA_CPP_DEFAULTS))
+    defaults = defaults_of(model.modelfile, in_file.over(LLAMA_CPP_DEFAULTS))
     most = choose_context(model, context, defaults)
     with loader.loaded(model, most, "lower --context", may_shorten=context is None) as llm:
         if llm.context < most:
             tell(f"context {llm.context:,} tokens, all that fits; --context sets another")
         loader.tell_device(llm)
-        _tell_sampling(in_file, modelfile, sampling)
+        _tell_sampling(in_file, model.modelfile, sampling)
         asked = {"max_new_tokens": count, "stop": stops or None, "think": think, **sampling}
         session = Session(llm, defaults, asked, history, tells_speed=is_terminal)
         if history and history.messages:
@@ -81,6 +81,8 @@ def chat(
             session.conversation.set_system(system)
         lines = typed_lines() if is_terminal else read_lines(model, llm.context)
         has_failed = _converse(session, prompt or "", lines)
+    if session.usage.drafted_tokens and not is_terminal:
+        tell(f"draft   {describe_drafts(session.usage)}")
     # As with a shell, a script's status is that of its last line.
     if has_failed and not is_terminal:
         sys.exit(EXIT_ERROR)

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from qpack.cli.output.display import counted, say_piece, tell
-from qpack.cli.output.replies import say_reply, showing_prefill
+from qpack.cli.output.replies import describe_drafts, say_reply, showing_prefill
 from qpack.loaders.decoding.conversation import Conversation
 from qpack.loaders.decoding.generation_settings import Defaults
 from qpack.loaders.decoding.llm import LLM
 from qpack.loaders.decoding.reply import Reply
+from qpack.loaders.decoding.request import Usage
 from qpack.loaders.decoding.text.prompts import Messages
 from .history import HistoryFile, save_chat
 
@@ -27,6 +28,8 @@ class Session:
     ) -> None:
         self.asked = asked
         self.conversation = Conversation(llm.tokenizer, llm.context, defaults)
+        # The drafts of all replies.
+        self.usage = Usage()
         self._llm = llm
         self._defaults = defaults
         self._history = history
@@ -86,7 +89,10 @@ class Session:
             tell(f"(cut short: {stopped_by})")
         if reply is None:
             return
+        reply.close()
         conversation.finish(turn, reply.message)
+        self.usage.drafted_tokens += reply.usage.drafted_tokens
+        self.usage.accepted_tokens += reply.usage.accepted_tokens
         if self._tells_speed and reply.tokens:
             self._tell_speed(reply, len(turn.prompt.ids))
         if self._history:
@@ -99,7 +105,8 @@ class Session:
 
     def _tell_speed(self, reply: Reply, prompt_tokens: int) -> None:
         speed = reply.tokens_per_second or 1 / reply.seconds[0]
+        drafts = f"; {describe_drafts(reply.usage)}" if reply.usage.drafted_tokens else ""
         tell(
-            f"({counted(len(reply.tokens), 'token')}, {speed:.1f} tokens/s; "
+            f"({counted(len(reply.tokens), 'token')}, {speed:.1f} tokens/s{drafts}; "
             f"{prompt_tokens + len(reply.tokens):,} of {self._llm.context:,} in the context)"
         )

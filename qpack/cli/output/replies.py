@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 from itertools import chain
 
 from qpack.format_spec.base.workers import Progress
-from .display import say_piece
+from qpack.loaders.decoding.request import Usage
+from .display import counted, say_piece
 from .progress import showing_wait
 
 # Prefill reports only between its chunks, and a large model takes seconds for this many tokens.
@@ -47,6 +48,11 @@ def say_json(texts: Iterable[str]) -> None:
     for text in texts:
         say_piece(_CONTROLS_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
     say_piece("\n")
+
+
+def describe_drafts(usage: Usage) -> str:
+    share = usage.accepted_tokens / usage.drafted_tokens
+    return f"{share:.0%} of {counted(usage.drafted_tokens, 'drafted token')} accepted"
 
 
 def _end_reasoning(last: str, gap: str) -> None:

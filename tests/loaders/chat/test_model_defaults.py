@@ -166,8 +166,9 @@ def test_each_of_ollamas_names_brings_its_own_system_and_messages(create, monkey
     run("chat", "made", *ASK, "--system", "T")
     run("generate", "made", *ASK, "--chat")
     run("generate", "made", *ASK)
+    qpack.LLM("made", "cpu").generate([{"role": "user", "content": "a"}], 1)
     made = "s:S;u:1;a:2;u:a;a:"
-    assert asked == ["u:a;a:", made, "u:a;a:", made.replace("S", "T"), made, "a"]
+    assert asked == ["u:a;a:", made, "u:a;a:", made.replace("S", "T"), made, "a", made]
 
 
 def test_ollamas_parameters_act_as_the_options_do(create):
@@ -179,7 +180,10 @@ def test_ollamas_parameters_act_as_the_options_do(create):
     assert "top-k 9, repetition-penalty 1.2, from Ollama's made:latest" in found.stderr
     assert "'mirostat' is ignored" in found.stderr and "num_gpu" not in found.stderr
     uncut = ("-p", "a", "--top-p", 1, "--min-p", 0, *ON_CPU)
+    with pytest.warns(qpack.QpackWarning, match="mirostat"):
+        reply = qpack.LLM(name, "cpu").generate([{"role": "user", "content": "a"}])
     assert run("generate", name, "--chat", *uncut).stdout == run("chat", name, *uncut).stdout
+    assert run("chat", name, *uncut).stdout == f"{reply.text}\n" and len(reply.tokens) == 20
 
 
 @pytest.mark.parametrize("command", [["chat", "--temperature", 0], ["generate", "--chat"]])

@@ -22,6 +22,7 @@ from tests.loaders.decoding.talking import (
     TEMPLATE,
     piped,
     prompts_of,
+    requests_of,
     talker,
 )
 from tests.support.commands import refusal, run, run_json
@@ -53,7 +54,8 @@ def prefills(monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "granite"])
 def test_a_chat_computes_each_token_once(tmp_path, prefills, name):
     path = talker(tmp_path, name, metadata={"granite.logit_scale": 1.0} if name != "llama" else {})
-    result = piped("b\n\nc\n", "chat", path, "-p", "a", "--system", "S", "-n", 4, *GREEDY)
+    options = ("-p", "a", "--system", "S", "-n", 4, "--draft", "none")
+    result = piped("b\n\nc\n", "chat", path, *options, *GREEDY)
     text, replies = "s:S;", result.stdout.splitlines()
     for message, reply in zip("abc", replies, strict=True):
         text += f"u:{message};a:"
@@ -155,6 +157,38 @@ def test_think_sets_the_templates_switch(tmp_path, monkeypatch, name):
     for command in (["chat"], ["chat", "--think"], ["generate", "--no-think"]):
         assert "warning" not in run(*command, path, "-p", "a", "-n", 1, *GREEDY).stderr
     assert asked == ["[]", "[True]", "[False]"]
+
+
+def test_tools_and_template_arguments_reach_the_template(tmp_path, monkeypatch):
+    template = "{{ mood }}{{ tools[0].function.name if tools }};" + TEMPLATE
+    llm = qpack.LLM(talker(tmp_path, template=template, max_position_embeddings=4096), "cpu")
+    asked = prompts_of(monkeypatch)
+    tools = [{"type": "function", "function": {"name": "dive"}}]
+    chat = [{"role": "user", "content": "1"}]
+    llm.generate(chat, 1, chat_template_kwargs={"mood": "calm"})
+    llm.generate(chat, 1, tools=tools)
+    assert asked[0] == "calm;u:1;a:" and "dive" in asked[1]
+
+
+def test_the_accepted_share_of_drafts_is_reported(tmp_path, monkeypatch):
+    def with_drafts(request):
+        request.usage.drafted_tokens = 8
+        request.usage.accepted_tokens = 6
+
+    requests_of(monkeypatch, with_drafts)
+    words = (talker(tmp_path), "-p", "a", "-n", 1, *GREEDY)
+    found = run_json("generate", *words)
+    assert (found["drafted_tokens"], found["accepted_tokens"]) == (8, 6)
+    assert "draft   75% of 8 drafted tokens accepted" in run("generate", *words).stderr
+    assert "draft   75% of 16 drafted tokens accepted" in piped("b\n", "chat", *words).stderr
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_a_draft_model_is_taken_or_refused_by_name(tmp_path, command):
+    path = talker(tmp_path)
+    words = (command, path, "-p", "a", "-n", 20, *GREEDY, "--draft")
+    assert run(*words, path).stdout == run(*words, "none").stdout
+    assert f"{FIXTURE} cannot be the draft" in refusal(*words, FIXTURE)
 
 
 def test_think_warns_of_a_template_without_a_switch(tmp_path):

@@ -38,7 +38,7 @@ def on_cpu(path):
 
 
 def test_generate_prints_the_text_and_its_timings():
-    result = run("generate", FIXTURE, "-p", PROMPT, *ON_CPU)
+    result = run("generate", FIXTURE, "-p", PROMPT, "--draft", "none", *ON_CPU)
     assert result.stdout == f"{PROMPT}{RECITED}\n"
     load, prompt, output = result.stderr.splitlines()
     assert load.startswith("load") and load.endswith("s on cpu (float32; dense, replayed)")
@@ -71,6 +71,8 @@ def test_generate_reports_in_json(monkeypatch):
         "load_seconds": 2,
         "prompt_seconds": 1,
         "tokens_per_second": 1,
+        "drafted_tokens": 0,
+        "accepted_tokens": 0,
         "cuda_graph": False,
         "paths": ["dense", "replayed"],
         "host_bytes": 0,

@@ -154,6 +154,13 @@ def test_a_generator_takes_the_same_options(llm):
     assert [entry.token for entry in reply.logprobs] == reply.tokens
 
 
+def test_closing_a_reply_reaches_its_tokens_before_the_first(llm, monkeypatch):
+    tokens = (token for token in LETTERS)
+    monkeypatch.setattr(Generator, "_tokens", lambda *_: tokens)
+    Generator(*from_pretrained(llm.report.file, "cpu")).stream("a").close()
+    assert list(tokens) == []
+
+
 def test_only_a_plain_argmax_is_greedy():
     assert Sampler().is_greedy and Sampler(Sampling(temperature=0, top_k=5), [1], [2]).is_greedy
     assert not (Sampler(Sampling()).is_greedy or Sampler(logprobs=0).is_greedy)
