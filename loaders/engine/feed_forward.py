@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -65,6 +65,7 @@ class Experts:
         tensors: Tensors,
         router: Linear,
         router_norm: Norm | None = None,
+        has_trained_scales: bool = False,
     ) -> None:
         self._rule = rule
         self._router = router
@@ -73,7 +74,8 @@ class Experts:
         self._correction = tensors.optional_values("exp_probs_b.bias")
         inputs = tensors.present("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
         self._up = tensors.linear(*inputs, dimensions=3)
-        self._down = tensors.linear("ffn_down_exps", dimensions=3)
+        down = tensors.linear("ffn_down_exps", dimensions=3)
+        self._down = replace(down, has_trained_scales=has_trained_scales)
 
     def terms(self, step: Recorder, hidden: Floats, norm: Norm, x: Floats) -> Floats:
         """The weighted results of each token's experts, shaped [token, expert, width].
@@ -145,7 +147,7 @@ class DenseBesideMoe(FeedForward):
         router_bias = None if router_bias is None else router_bias[None]
         router = Linear(tensors.matrix("ffn_gate_inp"), router_bias)
         self._before_experts = tensors.norm("pre_ffw_norm_2")
-        self._experts = Experts(config, rule, tensors, router, router_norm)
+        self._experts = Experts(config, rule, tensors, router, router_norm, has_trained_scales=True)
         self._after_experts = tensors.norm("post_ffw_norm_2")
 
     def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:

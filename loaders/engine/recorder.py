@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from qpack.format_spec.base.sizes import round_up
+from qpack.loaders.lora.products import with_adapter
 from qpack.loaders.operators.activations import Gate
 from qpack.loaders.operators.base import CACHE_LINE, Floats, Ids, Operator
 from qpack.loaders.operators.batch import Batch, CacheMemory
@@ -31,7 +32,8 @@ class Recorder:
         self._used_bytes = 0
 
     def add(self, operator: Operator) -> None:
-        self.operators.append(operator)
+        with self.temporaries():
+            self.operators += with_adapter(operator, self.buffer)
 
     def buffer(self, *shape: int, dtype: DTypeLike | None = None) -> NDArray[Any]:
         """A contiguous buffer, which lasts until the end of the innermost `temporaries`."""

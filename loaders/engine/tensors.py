@@ -10,6 +10,7 @@ from qpack.loaders.core.model import Model
 from qpack.loaders.core.parts import Slice
 from qpack.loaders.core.weight import FusedWeight, Weight, fuse_as
 from qpack.loaders.load import load_slices
+from qpack.loaders.lora.weights import AdapterWeights
 from qpack.loaders.models.header import Header
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.elementwise import Norm
@@ -26,11 +27,13 @@ class Tensors:
     """Names are given without `prefix`, which is a layer's `blk.N.`.
 
     Those of matrices and norms also lack `.weight`, since they may have a `.bias` and a `.scale`.
+    Matrices come with what the `adapter` adds to them, which a `Recorder` applies.
     """
 
     weights: dict[str, Weight]
     norm_epsilon: float
     prefix: str = ""
+    adapter: AdapterWeights | None = None
 
     @classmethod
     def load(
@@ -58,7 +61,8 @@ class Tensors:
 
     def values(self, name: str) -> Floats:
         """A small tensor, flat, in float32 and in the host's memory."""
-        return host_values(self.weights[self.prefix + name]).ravel()
+        values = host_values(self.weights[self.prefix + name]).ravel()
+        return values if self.adapter is None else self.adapter.merged(self.prefix + name, values)
 
     def optional_values(self, name: str) -> Floats | None:
         return self.values(name) if self.has(name) else None
@@ -72,7 +76,14 @@ class Tensors:
 
     def matrix(self, *names: str, dimensions: int = 2) -> FusedWeight:
         """These matrices alone, fused. Experts, and attention's heads, have 3 `dimensions`."""
-        return fuse_as([self.weights[f"{self.prefix}{name}.weight"] for name in names], dimensions)
+        full_names = [f"{self.prefix}{name}.weight" for name in names]
+        weight = fuse_as([self.weights[name] for name in full_names], dimensions)
+        return weight if self.adapter is None else self.adapter.adapted(weight, full_names)
+
+    def tied_output(self) -> FusedWeight:
+        """The embedding as the output layer. An adapter changes each of the two by itself."""
+        tied = replace(self, weights={"output.weight": self.weights["token_embd.weight"]})
+        return tied.matrix("output")
 
     def linear(self, *names: str, dimensions: int = 2) -> Linear:
         """These matrices, fused, with their biases and their second scales."""

@@ -15,12 +15,14 @@ class Linear:
     """Matrices that share their input, or stacks of experts: x @ weight.T * scales + bias.
 
     `bias` is shaped [expert, row], and the second `scales` [matrix, expert]. An ordinary matrix
-    counts as one expert.
+    counts as one expert. Scales that were trained, and are no part of how the weights are stored,
+    also multiply what an adapter adds.
     """
 
     weight: FusedWeight
     bias: Floats | None = None
     scales: Floats | None = None
+    has_trained_scales: bool = False
 
     def output_size(self, gate: Gate | None = None) -> int:
         rows = self.weight.shape[-2]
