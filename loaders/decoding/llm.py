@@ -36,6 +36,8 @@ class LLM(TextGenerator):
     `draft` says where speculative decoding gets its guesses: "auto" takes the model's MTP layer and
     a lookup in the text, a smaller model's name takes that and the lookup, and "none" turns it off.
 
+    `lora` is an adapter to apply: a GGUF file, or a PEFT folder. Drafts are made without it.
+
     Any thread may use it. Up to `parallel` replies share each step, and the others queue.
 
     `tokenizer` is a tokenizer, name or folder to use instead of the file's. `dtype` is that of a
@@ -49,6 +51,7 @@ class LLM(TextGenerator):
         device: object = "auto",
         context: int | None = None,
         draft: StrPath = "auto",
+        lora: StrPath | None = None,
         *,
         tokenizer: object = None,
         keep_cache: bool = True,
@@ -89,6 +92,7 @@ class LLM(TextGenerator):
                 cache_bytes=cache_bytes,
                 parallel=parallel,
                 draft=draft,
+                lora=lora,
                 dtype=dtype,
                 on_mismatch=on_mismatch,
                 arch=arch,

@@ -26,6 +26,8 @@ from qpack.loaders.engine.processors import backend_for
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.install import list_cards
+from qpack.loaders.lora.adapter import Adapter
+from qpack.loaders.lora.reading import read_adapter
 from qpack.loaders.models.unsupported_keys import warn_of_ignored_keys
 from qpack.loaders.operators.base import Floats
 from .drafts.draft_files import DraftFiles, find_draft_files
@@ -47,7 +49,8 @@ _DRAFT_CACHE_SHARE = 0.25
 class Runner:
     """Any thread may use it. `options` are those of `qpack.load`.
 
-    `dtype` is that of its activations, and `draft` is `LLM`'s. `Scheduler` explains the rest.
+    `dtype` is that of its activations, and `draft` and `lora` are `LLM`'s. `Scheduler` explains
+    the rest.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Runner:
         parallel: int = 1,
         cache_bytes: int = 0,
         draft: StrPath = "none",
+        lora: StrPath | None = None,
         **options: Any,
     ) -> None:
         device = resolve_device(device)
@@ -70,11 +74,13 @@ class Runner:
         warn_of_ignored_keys(file.hparams)
         self._file = file
         self._options: dict[str, Any] = options | {"device": device, "source": file.source}
+        adapter = None if lora is None else read_adapter(lora, file.hparams, file.source)
         drafts = find_draft_files(file, draft)
         has_draft_model = drafts is not None and drafts.model is not None
         draft_cache_bytes = int(cache_bytes * _DRAFT_CACHE_SHARE) if has_draft_model else 0
         with ExitStack() as opened:
-            self.engine = opened.enter_context(self._load(context, asked, drafts or DraftFiles()))
+            self.engine = self._load(context, asked, drafts or DraftFiles(), adapter)
+            opened.enter_context(self.engine)
             open_model: Callable[[Sequence], Drafter] | None = None
             if self.engine.mtp is not None:
                 open_model = partial(MtpDrafter, self.engine.mtp, GuessTimes())
@@ -114,7 +120,7 @@ class Runner:
         return logits
 
     def load_output_layer(self, cleanup: ExitStack) -> Callable[[Floats], Floats]:
-        """A function like `logits` that outlasts `close`, with only the tensors that it needs."""
+        """A function like `logits` that outlasts `close`, with only its tensors and no adapter."""
         config = self._file.config
         options = self._options | {"progress": None}
         names = output_tensors(config)
@@ -127,10 +133,14 @@ class Runner:
     def close(self) -> None:
         self._scheduler.close(self._opened.close)
 
-    def _load(self, context: int, dtype: str | None, drafts: DraftFiles) -> Engine:
+    def _load(
+        self, context: int, dtype: str | None, drafts: DraftFiles, lora: Adapter | None
+    ) -> Engine:
         """If the load fails with an MTP layer and works without, that layer was the cause."""
         file = self._file
-        load = partial(Engine, file.header, file.config, context, dtype=dtype, **self._options)
+        load = partial(
+            Engine, file.header, file.config, context, dtype=dtype, lora=lora, **self._options
+        )
         problem = drafts.mtp_problem
         if drafts.mtp is not None:
             try:

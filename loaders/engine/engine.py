@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import Progress
+from qpack.loaders.lora.adapter import Adapter
+from qpack.loaders.lora.weights import AdapterWeights
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.model_config import ModelConfig
 from qpack.loaders.models.mtp import MtpConfig
@@ -90,7 +92,8 @@ class Engine:
     """Runs in one thread at a time. No sequence may be longer than `context`.
 
     `device` and `options` are those of `qpack.load`, whose result is `weights`. `dtype` is that of
-    the activations and the KV cache on a GPU. Given `mtp`, it loads that layer too.
+    the activations and the KV cache on a GPU. Given `mtp`, it loads that layer too, which
+    runs without the adapter `lora`.
     """
 
     def __init__(
@@ -101,6 +104,7 @@ class Engine:
         device: object = "cpu",
         dtype: object = None,
         mtp: MtpConfig | None = None,
+        lora: Adapter | None = None,
         **options: Any,
     ) -> None:
         self.config = config
@@ -117,14 +121,21 @@ class Engine:
             settings = settings_for(header, self.weights, dtype)
             self.dtype = settings.dtype
             self.cache_layout = CacheLayout(settings.cache_dtype)
-            self._decoder = Decoder(config, self.tensors, context, self.cache_layout)
+            adapter = None
+            if lora is not None:
+                adapter = AdapterWeights(lora, settings.cache_dtype, config.expert_gate)
+                opened.callback(adapter.close)
+            adapted = replace(self.tensors, adapter=adapter)
+            self._decoder = Decoder(config, adapted, context, self.cache_layout)
             mtp_layer = None
             if mtp is not None:
                 mtp_layer = MtpLayer(config, mtp.mixer, self.tensors, context, self.cache_layout)
             caches = self.cache_layout.layers.values()
             self.backend = backend_for(self.weights, self.dtype, caches, context)
             opened.callback(self.backend.close)
-            self.output_layer = OutputLayer(config, self.tensors, self.backend)
+            self.output_layer = OutputLayer(config, adapted, self.backend)
+            if adapter is not None:
+                adapter.load(device, options)
             weight_bytes = sum(weight.nbytes for weight in self.weights.values())
             largest = largest_step(self._decoder, settings, weight_bytes, context)
             self.step_tokens = largest.tokens

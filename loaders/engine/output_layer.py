@@ -8,6 +8,7 @@ from qpack.loaders.operators.base import Floats, Operator, Program
 from qpack.loaders.operators.elementwise import Pointwise
 from qpack.loaders.operators.matmul import Linear, Matmul
 from qpack.loaders.operators.memory import buffer_dtype
+from .recorder import Recorder
 from .tensors import Tensors
 
 # The most logits and rows that one matmul gives, which bound the memory for them.
@@ -25,7 +26,7 @@ def output_linear(tensors: Tensors) -> Linear:
     if tensors.present("output"):
         return tensors.linear("output")
     bias = tensors.optional_values("output.bias")
-    return Linear(tensors.matrix("token_embd"), None if bias is None else bias[None])
+    return Linear(tensors.tied_output(), None if bias is None else bias[None])
 
 
 def rows_at_once(config: ModelConfig) -> int:
@@ -44,6 +45,9 @@ class OutputLayer:
         self._hidden = backend.memory.array(
             [self.rows_at_once, config.width], buffer_dtype(backend.dtype), "the logits"
         )
+        dry_run = Recorder(None, backend.dtype)
+        dry_run.add(Matmul(self._linear, self._hidden, self._logits))
+        self._scratch = backend.memory.array([dry_run.peak_bytes], np.uint8, "an adapter's product")
         self._programs: dict[int, Program] = {}
 
     def logits(self, hidden: Floats) -> Floats:
@@ -64,7 +68,8 @@ class OutputLayer:
         out = self._logits[: len(hidden)]
         cap = self._config.logit_cap
         scale = self._config.logit_scale / (cap or 1)
-        operators: list[Operator] = [Matmul(self._linear, hidden, out, scale=scale)]
+        step = Recorder(self._scratch, self._backend.dtype)
+        step.add(Matmul(self._linear, hidden, out, scale=scale))
         if cap:
-            operators.append(Pointwise(out, out, "tanh", scale=cap))
-        return operators, out
+            step.add(Pointwise(out, out, "tanh", scale=cap))
+        return step.operators, out

@@ -1,4 +1,4 @@
-"""Reads an adapter in llama.cpp's format, whose tensors already have the model's names and order."""
+"""Reads an adapter in llama.cpp's format, whose tensors have the model's names and order."""
 
 import math
 from collections.abc import Mapping

@@ -83,10 +83,10 @@ class ModuleMap:
                 # A module of `qpack.hf`'s, whose rows are in the file's order.
                 inputs = (f"{layer}{found}{part}.weight" for part in block.inputs)
                 return self._whole(self._tensors_of(*inputs))
-            if found and projection in block.inputs:
-                if fused := self._tensors_of(f"{layer}{found}{block.fused}.weight"):
-                    index = int(layer.rpartition(".")[2])
-                    return _Target(fused, self._rows_inside(block, projection, index), order)
+            fused = self._tensors_of(f"{layer}{found}{block.fused}.weight")
+            if fused and projection in block.inputs:
+                index = int(layer.rpartition(".")[2])
+                return _Target(fused, self._rows_inside(block, projection, index), order)
         return None
 
     def _tensors_of(self, *parameters: str) -> tuple[str, ...]:
@@ -147,7 +147,7 @@ class ModuleMap:
     def _latent_heads(
         self, module: str, name: str, a: Floats, b: Floats
     ) -> Iterator[tuple[str, Piece]]:
-        """The file has each head's keys and values as matrices of their own, the keys' transposed."""
+        """The file has a matrix for each head's keys, which is transposed, and for its values."""
         keys, values = self._tensors_of(
             *(f"{name.replace('kv_b', part)}.weight" for part in ("k_b", "v_b"))
         )

@@ -71,11 +71,11 @@ class Tiny:
         writer.close()
         return path
 
-    def ask_llama_cpp(self, path):
+    def ask_llama_cpp(self, path, *options):
         """The last logits of the same prompt, from another file."""
         prompt = bytes(self.ids[0].tolist()).decode()
         saving = ["--tensor-filter", "^none$", "--save-logits", "--logits-output-dir", path.parent]
-        run_llama_cpp("debug", "-m", path, "-p", prompt, "-t", 1, *EXACTLY, *saving)
+        run_llama_cpp("debug", "-m", path, "-p", prompt, "-t", 1, *EXACTLY, *saving, *options)
         return np.fromfile(path.parent / f"llamacpp-{path.stem}.bin", np.float32)
 
 
