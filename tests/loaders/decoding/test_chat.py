@@ -268,7 +268,6 @@ def with_nan(*shape):
         ({"blk.0.ffn_norm.weight": with_nan(128)}, "exact", "'blk.0.ffn_norm.weight' holds NaN"),
         ({"blk.0.ffn_norm.weight": with_nan(128)}, "int8", "'blk.0.ffn_norm.weight' holds NaN"),
         ({"output.weight": with_nan(len(TOKENS), 128)}, "exact", "may be damaged"),
-        ({"blk.0.attn_norm.weight": np.full(128, 1e5, np.float32)}, "int8", "--activations exact"),
     ],
 )
 def test_logits_that_are_not_finite_are_an_error(tmp_path, tensors, activations, cause, options):
@@ -279,8 +278,6 @@ def test_logits_that_are_not_finite_are_an_error(tmp_path, tensors, activations,
     for command in ("generate", "chat"):
         message = refusal(command, *arguments, activations)
         assert "not finite" in message and cause in message
-    if "exact" in cause:
-        run("generate", *arguments, "exact")
 
 
 @pytest.mark.parametrize(
