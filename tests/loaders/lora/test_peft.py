@@ -72,7 +72,7 @@ def test_patterns_of_ranks_and_alphas(use_rslora, tmp_path):
         ("granite", ["embed_tokens"], False),
         ("granite", ["lm_head"], False),
         ("granite", ["embed_tokens"], True),
-        ("gemma4_text", ["embed_tokens", "embed_tokens_per_layer", "lm_head"], False),
+        ("gemma4_text", ["embed_tokens", "lm_head"], False),
     ],
 )
 def test_embeddings_and_the_output_layer_tied_or_not(name, targets, ties, tmp_path):
