@@ -24,6 +24,7 @@ from .loaders.gpu.runtime.libraries import library, require_compiler
 from .loaders.gpu.self_tests import listing
 from .loaders.gpu.self_tests.kernels import cublas_is_right
 from .loaders.gpu.self_tests.results import self_tests
+from .loaders.server.requirements import INSTALL, require_server
 from .loaders.vllm import requirements
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
@@ -33,7 +34,7 @@ _REPORT = "qpack doctor --all --json > doctor.json  # and report that file"
 _TORCH = {12: "'torch==2.10.*'", 13: "'torch>=2.11'"}
 _OLDEST_CUPY = (14, 2)
 _FIXES = {INSTALL_ADVICE: "pip install '.[compiler]'  # in a clone; or install g++ or clang++"}
-_INSTALL_SERVER = f"{requirements.INSTALL}  # in a clone"
+_INSTALL_VLLM = f"{requirements.INSTALL}  # in a clone"
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -74,7 +75,7 @@ def diagnose(
             device = "cpu"
             has_card = gpu is not None or bool(install.list_cards())
             findings = list(map(_as_advice, findings)) if has_card else [_NO_CARD]
-        findings.append(_check_server())
+    findings.append(_check_server(device))
     findings.append(_check_cpu(every_kernel, is_needed=device == "cpu"))
     return Diagnosis(all(finding.ok is not False for finding in findings), findings, device)
 
@@ -132,20 +133,16 @@ def _check_cpu(every_kernel: bool, is_needed: bool) -> Finding:
     return Finding("CPU", True, f"{cpu_name()}: {path}, {threads} {noun}")
 
 
-def _check_server() -> Finding:
-    """What `qpack serve` needs besides. It does not bear on whether the GPU is ready."""
+def _check_server(device: str) -> Finding:
+    """The engine that `qpack serve` would take. It does not bear on whether the device is ready."""
+    obstacle = requirements.why_no_vllm(device)
+    if obstacle is None:
+        return Finding("server", True, f"vLLM {requirements.installed_vllm()}")
     try:
-        requirements.require_suitable_gpu()
-    except DeviceError as error:
-        is_driver = any(card.arch >= install.OLDEST_CUDA_13_ARCH for card in install.list_cards())
-        return Finding(
-            "server", None, str(error).partition(";")[0], _INSTALL_DRIVER if is_driver else None
-        )
-    try:
-        requirements.require_vllm("qpack serve")
+        require_server("qpack serve")
     except QpackError as error:
-        return Finding("server", None, str(error).partition(";")[0], _INSTALL_SERVER)
-    return Finding("server", True, f"vLLM {requirements.installed_vllm()}")
+        return Finding("server", None, str(error).partition(";")[0], f"{INSTALL}  # in a clone")
+    return Finding("server", True, f"built-in, since {obstacle}")
 
 
 def _check_cupy() -> Finding:
@@ -216,14 +213,12 @@ def _check_arch(found: str, arch: int) -> Finding:
 
 def _check_torch(gpu: Device | None) -> Finding:
     if not install.installed_versions("torch"):
-        return Finding(
-            "torch", None, "not installed; only qpack.torch, qpack.hf and the server need it"
-        )
+        return Finding("torch", None, "not installed; only qpack.torch, qpack.hf and vLLM need it")
     cuda = install.suitable_cuda()
     fix = f"pip uninstall -y torch && pip install {_TORCH[cuda]} {install.PACKAGES[cuda]}"
     if cuda == 13 and requirements.installed_vllm():
         # vLLM pins its own torch.
-        fix = f"pip uninstall -y torch && {_INSTALL_SERVER}"
+        fix = f"pip uninstall -y torch && {_INSTALL_VLLM}"
     try:
         torch = importlib.import_module("torch")
     except (ImportError, OSError) as error:

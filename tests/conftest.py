@@ -16,6 +16,8 @@ from testing.interpreted_device import InterpretedDevice
 from testing.ptx import nvrtc
 from .support.inputs import LLAMA_CPP_PROGRAMS
 
+pytest.register_assert_rewrite("tests.loaders.server.both_servers")
+
 CPU_KERNELS = Path(__file__).parents[1] / ".cache" / "cpu-kernels"
 
 

@@ -75,6 +75,15 @@ class Reply(Iterator[str]):
             self._is_cut_short = True
             self._finish()
 
+    def interrupt(self) -> None:
+        """For an `LLM`'s reply that another thread is reading: make it end within a step."""
+        self._is_cut_short = True
+        self._close_source()
+
+    def _close_source(self) -> None:
+        if close := getattr(self._source, "close", None):
+            close()
+
     def _take_token(self) -> None:
         asked = time.perf_counter()
         try:
@@ -94,8 +103,7 @@ class Reply(Iterator[str]):
 
     def _finish(self) -> None:
         self.is_finished = True
-        if close := getattr(self._source, "close", None):
-            close()
+        self._close_source()
         self._note(self._parser.flush())
 
     def _note(self, events: list[ReplyEvent]) -> None:
@@ -130,6 +138,11 @@ class Reply(Iterator[str]):
         if self.tokens and self.tokens[-1] in self._stop_tokens:
             return "end of text"
         return "token limit" if len(self.tokens) == self._count else "context length"
+
+    @property
+    def stop_text(self) -> str | None:
+        """The one of the `stop` strings that ended it."""
+        return self._parser.stop_text
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -26,10 +26,10 @@ def runs_in_transformers(store: Store) -> tuple[bool | None, str]:
     return True, ""
 
 
-def why_not_served(header: Header) -> str | None:
-    """The reason that `qpack serve` gives for refusing this file, or None if it takes the file."""
+def why_not_on_vllm(header: Header, with_tokenizer: bool = True) -> str | None:
+    """The reason for which vLLM cannot serve this file, or None if it can."""
     try:
-        require_servable(header)
+        require_servable(header, with_tokenizer)
     except UnsupportedModelError as refusal:
         return str(refusal.args[1])
     return None
@@ -44,7 +44,7 @@ def require_servable(
     if not architecture.on_vllm:
         header.refuse(
             f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "
-            "`qpack generate`, `qpack chat` and qpack.hf, not on vLLM"
+            "qpack's own engine and qpack.hf, not on vLLM"
         )
     sources = match_tensors(hparams)
     takes_bias = any(spec.kind == "router" and spec.needs_bias for spec in architecture.layer)

@@ -41,8 +41,8 @@ _LLAMA_CPP_FLAGS = {
     "-ngl --gpu-layers --n-gpu-layers -cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor": (
         _OFFLOADING
     ),
-    "-c --ctx-size": "use --max-model-len",
-    "-np --parallel": "use --max-num-seqs",
+    "-c --ctx-size": "use --context",
+    "-np": "use --parallel",
     "--alias": "use --served-model-name",
     "--jinja": "the chat template is always used, so leave it out",
     "--chat-template-file": "use --chat-template",

@@ -17,7 +17,7 @@ from qpack.loaders.gpu.runtime.install import (
 # As in pyproject.toml. The plugin reads attributes of vLLM's layers, which any release may change.
 VERSION = "0.35.0"
 INSTALL = "pip install '.[cuda13,vllm]'"
-_INSTEAD = "`qpack generate` and `qpack chat` run there with the cuda12 extra"
+_INSTEAD = "`qpack serve --engine builtin` runs there with the cuda12 extra"
 
 
 def installed_vllm() -> str:
@@ -62,6 +62,44 @@ def obstacle_in(card: Card) -> str | None:
 
 def _too_old(name: str, arch: int) -> str:
     return f"vLLM needs a GPU of sm_{OLDEST_CUDA_13_ARCH} or later, and {name} is sm_{arch}"
+
+
+def why_no_vllm(device: str) -> str | None:
+    """Why vLLM cannot be used on this device, if so. It imports vLLM only for a platform plugin."""
+    version = installed_vllm()
+    if not version:
+        return "vLLM is not installed"
+    try:
+        require_vllm("qpack")
+        is_for_cpu = version.partition("+")[2].startswith("cpu")
+        if is_for_cpu:
+            _require_build_for(device, is_for_cpu)
+        elif device != "cpu" and list_cards():
+            require_suitable_gpu()
+        elif metadata.entry_points(group="vllm.platform_plugins"):
+            runs_on_cpu(device)
+        else:
+            return "this vLLM runs only on a GPU"
+    except (DeviceError, MissingExtraError) as error:
+        return str(error).partition(";")[0]
+    return None
+
+
+def runs_on_cpu(device: str) -> bool:
+    """Whether vLLM runs on the CPU. Its build decides, so a conflicting `device` is an error."""
+    from vllm.platforms import current_platform
+
+    on_cpu = bool(current_platform.is_cpu())
+    _require_build_for(device, on_cpu)
+    require_platform(current_platform)
+    return on_cpu
+
+
+def _require_build_for(device: str, is_for_cpu: bool) -> None:
+    if device == "cpu" and not is_for_cpu:
+        raise DeviceError("--device cpu needs a build of vLLM for CPUs, and this one is for GPUs")
+    if device.startswith("cuda") and is_for_cpu:
+        raise DeviceError(f"--device {device} needs a vLLM for GPUs, and this one runs on the CPU")
 
 
 def require_platform(platform: Any) -> None:

@@ -9,13 +9,13 @@ from vllm.entrypoints.launchers import launcher
 from vllm.logger import init_logger
 from vllm.tokenizers import get_tokenizer
 
-from qpack.format_spec.base.errors import os_errors
 from qpack.loaders.hf.pretrained import read_config
 from qpack.loaders.models.architectures import architecture_of
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
 from qpack.loaders.models.tokenizer.templates import fit_template
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
+from qpack.loaders.server.listening import listen
 from .access import require_guarded_frontend
 from .chat.parsers import Parsers, choose_parsers
 from .chat.samples import ChatFormat
@@ -23,8 +23,6 @@ from .configuration import publish_tokenizer
 from .options import needs_tokenizer
 
 _logger = init_logger("vllm.qpack")
-# As vLLM's own is, once it listens.
-_BACKLOG = 2048
 
 
 def prepare_server(args: Any, header: Header, chat_template: str | None) -> None:
@@ -92,12 +90,7 @@ def _log(parsers: Parsers) -> None:
 
 def _listen(address: tuple[str, int], **_: object) -> socket.socket:
     """vLLM only binds its socket until the model has loaded, which keeps no other server out."""
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    listener = socket.socket(family)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with os_errors(f"listen on port {address[1]} of {address[0] or 'every address'}"):
-        listener.bind(address)
-        listener.listen(_BACKLOG)
+    listener = listen(*address[:2])
     # A forked rank would keep the port, and vLLM's shutdown fails if it finds one that is exiting.
     os.register_at_fork(after_in_child=listener.close)
     return listener

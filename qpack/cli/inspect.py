@@ -22,9 +22,12 @@ from qpack.format_spec.base.errors import first_and_more
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.store import Store
-from qpack.loaders.models.compatibility import runs_in_transformers, why_not_served
+from qpack.loaders.core.extras import MissingExtraError
+from qpack.loaders.models.compatibility import runs_in_transformers, why_not_on_vllm
 from qpack.loaders.models.header import Header
+from qpack.loaders.server.requirements import require_server
 from qpack.loaders.sources import locate
+from qpack.loaders.vllm.requirements import why_no_vllm
 from .options import PATH, all_option, json_option, source_option
 from .output.display import (
     counted,
@@ -47,6 +50,8 @@ class Compatibility(TypedDict):
     why_not_servable: str
     can_be_served: bool | None
     why_not_served: str
+    # The engine that `qpack serve` would take.
+    served_by: str | None
 
 
 def _parse_place(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -136,12 +141,24 @@ def _show_tensor(store: Store, name: str, at: tuple[int, int] | None, as_json: b
 
 def _compatibility(store: Store) -> Compatibility:
     runs, why_not_run = runs_in_transformers(store)
-    refusal = why_not_served(Header.of(store, str(store.path))) if runs else None
+    can_be_served = runs
+    why_not_served = why_not_run
+    server = None
+    if runs:
+        try:
+            require_server("qpack serve")
+        except MissingExtraError as error:
+            can_be_served = False
+            why_not_served = str(error)
+        else:
+            obstacle = why_no_vllm("auto") or why_not_on_vllm(Header.of(store, str(store.path)))
+            server = "builtin" if obstacle else "vllm"
     return {
         "servable": runs,
         "why_not_servable": why_not_run,
-        "can_be_served": False if refusal else runs,
-        "why_not_served": refusal or why_not_run,
+        "can_be_served": can_be_served,
+        "why_not_served": why_not_served,
+        "served_by": server,
     }
 
 
@@ -167,6 +184,7 @@ def _print_model(model: ModelDescription, compatibility: Compatibility, everythi
             "chat template": "yes" if model["chat_template"] else "no",
             "runs in transformers": runs,
             "can be served": served,
+            "served by": compatibility["served_by"],
             "file": model["file"],
             "kind": f"{kind}, {format_size(model['bytes'])}",
             "target": target and f"{target.arch}, {target.family} tiles",

@@ -1,6 +1,7 @@
 """`qpack inspect`."""
 
 import json
+import sys
 
 import gguf
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.format_spec.layouts.types import RECORDS
+from qpack.loaders.vllm import requirements
 from testing.models import random_blocks
 from testing.products import make_artifact
 from tests.support.commands import ROOT, refusal, run, run_json
@@ -80,10 +82,15 @@ def test_a_key_prints_its_whole_value(tmp_path, options):
     assert "is it 'tokenizer.chat_template'?" in refusal(*args, "chat_template")
 
 
-def test_running_and_being_served_are_two_answers(tmp_path):
+def test_running_and_being_served_are_two_answers(tmp_path, monkeypatch):
     lines = squeezed(run("inspect", ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf"))
-    assert {"runs in transformers yes", "can be served yes"} <= set(lines)
-    found = run_json("inspect", path := write_model(tmp_path, "gpt2").path)
+    assert {"runs in transformers yes", "can be served yes", "served by builtin"} <= set(lines)
+    path = write_model(tmp_path, "gpt2").path
+    monkeypatch.setattr(requirements, "installed_vllm", lambda: f"{requirements.VERSION}+cpu")
+    assert run_json("inspect", ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf")["served_by"] == "vllm"
+    assert run_json("inspect", path)["served_by"] == "builtin"
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    found = run_json("inspect", path)
     assert (found["servable"], found["can_be_served"]) == (True, False)
     assert f"can be served no: {found['why_not_served']}" in squeezed(run("inspect", path))
     assert "can be served no" in squeezed(run("inspect", convert_mixed(tmp_path)[0]))

@@ -180,20 +180,25 @@ def test_host_memory_that_kernels_cannot_reach_is_a_problem(machine, working, mo
 
 
 @pytest.mark.parametrize(
-    "card, vllm, found, fix",
+    "card, vllm, found",
     [
-        (H100, "0.35.0", "vLLM 0.35.0", None),
-        (H100, "", "which is not installed", "pip install '.[cuda13,vllm]'"),
-        (H100, "0.36.0", "not 0.36.0", "pip install '.[cuda13,vllm]'"),
-        (H100.replace("580", "570"), "0.35.0", "driver 580 or later", "ubuntu-drivers"),
-        (V100, "", "is sm_70", None),
+        (H100, "0.35.0", "vLLM 0.35.0"),
+        (H100, "", "built-in, since vLLM is not installed"),
+        (H100, "0.36.0", "built-in, since qpack needs vLLM 0.35.0, not 0.36.0"),
+        (H100, "0.35.0+cpu", "built-in, since --device cuda needs a vLLM for GPUs"),
+        (H100.replace("580", "570"), "0.35.0", "built-in, since vLLM needs CUDA 13"),
+        (V100, "0.35.0", "built-in, since vLLM needs a GPU of sm_75"),
     ],
 )
-def test_what_the_server_needs(machine, card, vllm, found, fix):
-    assert "server" not in machine(card, vllm=vllm)
-    assert found in machine.server["found"]
-    assert machine.server["ok"] is (True if found.startswith("vLLM") else None)
-    assert fix in machine.server["fix"] if fix else machine.server["fix"] is None
+def test_which_server_would_run(machine, card, vllm, found):
+    machine(card, vllm=vllm)
+    assert machine.server["ok"] and machine.server["found"].startswith(found)
+
+
+def test_what_the_server_needs(machine, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "server" not in machine(V100)
+    assert "needs uvicorn" in machine.server["found"] and "'.[server]'" in machine.server["fix"]
 
 
 def test_beside_vllm_the_advice_keeps_its_torch(machine, working):

@@ -56,12 +56,15 @@ class Prompt:
         """Those of the reply's reasoning. A text to continue has none."""
         return Markers() if self.chat is None else Markers.of(tokenizer)
 
-    def requiring_call(self, name: str | None = None) -> tuple["Prompt", dict[str, object]]:
+    def requiring_call(
+        self, name: str | None = None, or_answer: Mapping[str, object] | None = None
+    ) -> tuple["Prompt", dict[str, object]]:
         """For OpenAI's `tool_choice`: a call of the function `name`, or of any of the tools.
 
         Returns a prompt and a JSON schema. An answer that is held to the schema is read as a call.
+        With `or_answer`, it may follow that schema instead.
         """
-        schema = call_schema(self.tools, name)
+        schema = call_schema(self.tools, name, or_answer)
         return replace(self, call_format=CallFormat(BARE_JSON, self.tools)), schema
 
 

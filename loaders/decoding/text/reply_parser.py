@@ -44,6 +44,10 @@ class ReplyParser:
     def has_stopped(self) -> bool:
         return self._marker_stops.has_stopped or self._answer_stops.has_stopped
 
+    @property
+    def stop_text(self) -> str | None:
+        return self._answer_stops.found or self._marker_stops.found
+
     def add(self, token: int) -> list[ReplyEvent]:
         if token not in self._hidden:
             text = self._marker_stops.add(self._detokenizer.add(token))

@@ -88,11 +88,15 @@ class StopFinder:
     """Passes text on up to the first stop string, holding back what could start one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.has_stopped = False
+        self.found: str | None = None
         self._stops = stops
         self._waiting = ""
         # For each character that is waiting, whether it is to be passed on.
         self._are_shown: list[bool] = []
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.found is not None
 
     def add(self, text: str, is_shown: bool = True) -> str:
         """A text that is not shown, such as a control token's, may be part of a stop string."""
@@ -100,9 +104,9 @@ class StopFinder:
             return ""
         self._waiting += text
         self._are_shown += [is_shown] * len(text)
-        if found := [self._waiting.index(stop) for stop in self._stops if stop in self._waiting]:
-            self.has_stopped = True
-            return self._take(min(found))
+        if present := [stop for stop in self._stops if stop in self._waiting]:
+            self.found = min(present, key=self._waiting.index)
+            return self._take(self._waiting.index(self.found))
         return self._take(unsure_from(self._waiting, self._stops))
 
     def flush(self) -> str:

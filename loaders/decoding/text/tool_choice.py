@@ -54,13 +54,15 @@ def _reads_back(syntax: CallSyntax, answer: str, sample: Sample) -> bool:
     return calls == sample.meaning.calls
 
 
-def call_schema(tools: Sequence[Tool], name: str | None) -> dict[str, object]:
+def call_schema(
+    tools: Sequence[Tool], name: str | None, or_answer: Mapping[str, object] | None = None
+) -> dict[str, object]:
     """A JSON schema for a call of the function `name`, or of any, in the syntax `BARE_JSON`."""
     functions = [tool["function"] for tool in tools if name in (None, tool["function"]["name"])]
     if not functions:
         lack = "there are no tools" if name is None else f"no tool is named {name!r}"
         raise UsageError(f"a call is required, but {lack}")
-    choices = []
+    choices: list[object] = []
     for position, function in enumerate(functions):
         parameters = function.get("parameters") or {"additionalProperties": False}
         arguments = _moved(
@@ -75,6 +77,8 @@ def call_schema(tools: Sequence[Tool], name: str | None) -> dict[str, object]:
                 "additionalProperties": False,
             }
         )
+    if or_answer is not None:
+        choices.append(_moved(or_answer, f"#/anyOf/{len(choices)}"))
     return {"anyOf": choices}
 
 

@@ -14,7 +14,7 @@ import pytest
 import qpack
 from qpack.loaders.gpu.runtime.install import Card
 from qpack.loaders.models.architectures import RECORDS, architecture_of
-from qpack.loaders.models.compatibility import why_not_served
+from qpack.loaders.models.compatibility import why_not_on_vllm
 from qpack.loaders.models.header import Header
 from qpack.loaders.vllm import entry, requirements
 from qpack.loaders.vllm.fingerprint import unchanged
@@ -24,6 +24,10 @@ from tests.support.language_models import FIXTURE, write_model
 from tests.support.llama_cpp import NAMES
 from tests.support.tiny_architectures import tiny_file
 from .models import MODELS, write
+
+
+def vllm_refusal(model, *options):
+    return refusal("serve", model, "--engine", "vllm", *options)
 
 
 @pytest.fixture
@@ -77,7 +81,7 @@ def test_serve_says_which_vllm_it_needs(installed, monkeypatch, version, cause, 
     installed(version)
     # So that nothing can be downloaded first.
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert re.search(rf"needs vLLM 0.35.0, {cause}; .*,vllm\]", refusal("serve", model))
+    assert re.search(rf"needs vLLM 0.35.0, {cause}; .*,vllm\]", vllm_refusal(model))
 
 
 def test_a_build_of_the_pinned_release_is_taken(installed):
@@ -87,7 +91,8 @@ def test_a_build_of_the_pinned_release_is_taken(installed):
 
 def test_serve_refuses_before_any_slow_import(tmp_path):
     prelude = "import sys; sys.modules.update(torch=None, transformers=None, vllm=None)"
-    result = finish(start("serve", write_model(tmp_path, "gpt2").path, prelude=prelude))
+    path = write_model(tmp_path, "gpt2").path
+    result = finish(start("serve", path, "--engine", "vllm", prelude=prelude))
     assert result.returncode == 2
     assert re.fullmatch(r"error: .* 'gpt2' \(GPT-2\), runs only in .*\n", result.stderr)
 
@@ -103,7 +108,7 @@ def test_serve_refuses_before_any_slow_import(tmp_path):
     ],
 )
 def test_serve_names_the_cause(tmp_path, changes, options, cause):
-    assert cause in refusal("serve", write_model(tmp_path, **changes).path, *options)
+    assert cause in vllm_refusal(write_model(tmp_path, **changes).path, *options)
 
 
 NGRAM = """--speculative-config '{"method": "ngram", """
@@ -116,7 +121,8 @@ NGRAM = """--speculative-config '{"method": "ngram", """
         ("--cpu_offload_gb=4", "--gpu-memory SIZE"),
         ("-ngl 99", "--gpu-memory SIZE"),
         ("--n-cpu-moe 8", "--gpu-memory SIZE"),
-        ("-c 4096", "use --max-model-len"),
+        ("-c 4096", "use --context"),
+        ("--cache-memory 1GiB", "vLLM cannot honour --cache-memory"),
         ("--revision main", "org/repo@REVISION"),
         ("-q fp8", "with --quantization fp8: qpack loads the weights itself"),
         ("--load-format gguf", "qpack loads the weights itself"),
@@ -136,7 +142,7 @@ NGRAM = """--speculative-config '{"method": "ngram", """
 )
 def test_serve_refuses_an_option_with_the_reason_and_without_vllm(installed, options, reason):
     installed(None)
-    assert reason in refusal("serve", FIXTURE, *options.split())
+    assert reason in vllm_refusal(FIXTURE, *options.split())
 
 
 @pytest.mark.parametrize(
@@ -150,7 +156,7 @@ def test_serve_refuses_an_option_with_the_reason_and_without_vllm(installed, opt
 )
 def test_serve_passes_other_options_on(installed, options):
     installed(None)
-    assert "which is not installed" in refusal("serve", FIXTURE, *options.split())
+    assert "which is not installed" in vllm_refusal(FIXTURE, *options.split())
 
 
 @pytest.mark.parametrize(
@@ -165,7 +171,7 @@ def test_serve_passes_other_options_on(installed, options):
 def test_serve_refuses_what_an_architecture_cannot_do(tmp_path, monkeypatch, name, options, cause):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "chat.jinja").write_text("{{ messages }}")
-    assert cause in refusal("serve", tiny_file(name), *options)
+    assert cause in vllm_refusal(tiny_file(name), *options)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +187,7 @@ def test_serve_checks_the_gpu_before_it_imports_vllm(installed, monkeypatch, car
     installed(version)
     monkeypatch.setattr(requirements, "list_cards", lambda: cards)
     monkeypatch.setitem(sys.modules, "vllm", None)
-    assert cause in refusal("serve", FIXTURE)
+    assert cause in vllm_refusal(FIXTURE)
 
 
 def test_a_fingerprint_tells_another_file_from_a_copy_on_another_machine(tmp_path, monkeypatch):
@@ -208,25 +214,25 @@ def test_a_fingerprint_tells_another_file_from_a_copy_on_another_machine(tmp_pat
 
 def test_serve_refuses_a_routers_bias(tmp_path):
     path = write(tmp_path / "model.gguf", **MODELS["mixtral"] | {"biased": ["ffn_gate_inp"]})
-    assert "its routers have a bias" in refusal("serve", path)
+    assert "its routers have a bias" in vllm_refusal(path)
 
 
 def test_the_verdict_is_serves_own(tmp_path):
-    assert why_not_served(Header.read(FIXTURE, None)) is None
+    assert why_not_on_vllm(Header.read(FIXTURE, None)) is None
     path = write_model(tmp_path, "gpt2").path
-    assert why_not_served(Header.read(path, None)) in refusal("serve", path)
+    assert why_not_on_vllm(Header.read(path, None)) in vllm_refusal(path)
 
 
 def test_serve_finds_a_damaged_weight(tmp_path):
     qpack.convert(FIXTURE, path := tmp_path / "model.qpack")
     flip_bit(path, chunk_offset(path, "blk.0.ffn_up.weight"))
-    assert "blk.0.ffn_up.weight" in refusal("serve", path)
+    assert "blk.0.ffn_up.weight" in vllm_refusal(path)
 
 
 def test_serve_needs_a_whole_file_and_first(tmp_path):
     (cut := tmp_path / "cut.gguf").write_bytes(FIXTURE.read_bytes()[:-4096])
-    assert "cut.gguf" in refusal("serve", cut)
-    assert "cannot read" in refusal("serve", tmp_path / "absent.qpack")
+    assert "cut.gguf" in vllm_refusal(cut)
+    assert "cannot read" in vllm_refusal(tmp_path / "absent.qpack")
     assert "MODEL must come before" in refusal("serve", "--api-key", "key", FIXTURE)
 
 

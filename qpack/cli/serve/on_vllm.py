@@ -1,12 +1,10 @@
-"""`qpack serve`."""
+"""`qpack serve` with vLLM."""
 
 import os
-import re
 from typing import Any
 
-import click
-
-from qpack.format_spec.base.errors import DeviceError, UsageError
+from qpack.cli.output.display import tell
+from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import in_order
 from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
@@ -24,11 +22,8 @@ from qpack.loaders.vllm.options import (
     model_names,
     read_flags,
 )
-from qpack.loaders.vllm.requirements import require_platform, require_suitable_gpu, require_vllm
-from .devices import device_options
-from .options import PATH, source_option
-from .output.display import say, tell
-from .text_options import chat_template_option
+from qpack.loaders.vllm.requirements import require_suitable_gpu, require_vllm, runs_on_cpu
+from .settings import Settings
 
 # On a CPU, vLLM's KV cache would otherwise take most of the machine's memory.
 _CPU_CACHE_BYTES = 4 << 30
@@ -36,80 +31,48 @@ _BYTES_READ_IN_SECONDS = 2 << 30
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-# No -h, since click would find one inside vLLM's -cc.cudagraph_mode.
-@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
-@click.argument("model", type=PATH)
-@click.argument("others", nargs=-1, type=click.UNPROCESSED, metavar="[VLLM'S OPTIONS]")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=8000,
-    show_default=True,
-    help="The port to listen on.",
-)
-@device_options()
-@click.option(
-    "--tensor-parallel-size",
-    "-tp",
-    type=click.IntRange(1),
-    metavar="N",
-    help="The number of GPUs to split each layer across.",
-)
-@click.option(
-    "--tokenizer",
-    metavar="NAME",
-    help="Use the tokenizer in this folder or Hugging Face repo, not the model file's.",
-)
-@chat_template_option
-@source_option
-def serve(
-    model: str,
-    others: tuple[str, ...],
-    device: str,
-    threads: int | None,
-    activations: str,
-    gpu_memory: int | None,
-    chat_template: str | None,
-    source: str | None,
-    **passed_on: object,
-) -> None:
-    """Run vLLM's OpenAI-compatible HTTP server on a model.
-
-    MODEL is a GGUF or a .qpack artifact: a file, or a name on the Hugging Face Hub. Other options
-    after it, such as --api-key or --max-model-len, go to vLLM; `vllm serve --help=all` lists them.
-    """
-    if model == "-h":
-        return say(click.get_current_context().get_help())
-    if model.startswith("-"):
-        raise UsageError(f"MODEL must come before vLLM's options, such as {model}")
-    if not (wanted := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)):
-        raise UsageError(f"--device is {device!r}; it must be auto, cpu, cuda or like cuda:1")
+def serve_on_vllm(settings: Settings) -> None:
+    model = settings.model
+    device = settings.device
+    others = settings.others
+    chat_template = settings.chat_template
+    passed_on = {
+        "host": settings.host,
+        "port": settings.port,
+        "max_model_len": settings.context,
+        "max_num_seqs": settings.parallel,
+        "dtype": settings.dtype,
+        "tensor_parallel_size": settings.tensor_parallel_size,
+        "tokenizer": settings.tokenizer,
+    }
+    passed_on = {name: value for name, value in passed_on.items() if value is not None}
+    _refuse_builtin_options(settings)
     # vLLM takes many seconds to import, so run every check that does not need it first.
     flags = read_flags(others) | passed_on | {"chat_template": chat_template}
     check_options(flags)
     if HubName.parse(model):
-        _check_machine(device)
-    path, source = locate(model, source)
+        _check_machine(settings)
+    path, source = locate(model, settings.source)
     with unchanged(path, source) as fingerprint:
         header = Header.read(path, source)
         check_file(header, flags)
         if sum(tensor.nbytes for tensor in header.tensors.values()) <= _BYTES_READ_IN_SECONDS:
             _check_checksums(path, source)
-    _check_machine(device)
+    _check_machine(settings)
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
-    on_cpu = _runs_on_cpu(device)
+    on_cpu = runs_on_cpu(device)
+    tell(f"engine  vLLM, on the {'CPU' if on_cpu else 'GPU'}")
 
-    words = [f"--{name}={value}" for name, value in passed_on.items() if value is not None]
-    if gpu_index := wanted[1]:
+    words = [f"--{name}={value}" for name, value in passed_on.items()]
+    if gpu_index := device.partition(":")[2]:
         words.append(f"--device-ids={gpu_index}")
     command, args = _parse([path, f"--quantization={NAME}", *words, *others], on_cpu)
     args.served_model_name = args.served_model_name or model_names(model, path)
     for_load = {
         "source": source,
-        "threads": threads,
-        "activations": activations,
-        "gpu_memory": gpu_memory,
+        "threads": settings.threads,
+        "activations": settings.activations,
+        "gpu_memory": settings.gpu_memory,
     }
     args.model_loader_extra_config = (
         for_load | args.model_loader_extra_config | {FINGERPRINT: fingerprint}
@@ -132,10 +95,22 @@ def serve(
             raise
 
 
-def _check_machine(device: str) -> None:
-    if device != "cpu":
+def _refuse_builtin_options(settings: Settings) -> None:
+    if settings.cache_memory is not None:
+        _refuse("--cache-memory", "its --kv-cache-memory-bytes")
+
+
+def _refuse(option: str, instead: str) -> None:
+    raise UsageError(f"vLLM cannot honour {option}; use {instead}, or --engine builtin")
+
+
+def _check_machine(settings: Settings) -> None:
+    if settings.device != "cpu":
         require_suitable_gpu()
-    require_vllm("qpack serve")
+    feature = "qpack serve --engine vllm"
+    if settings.vllm_option:
+        feature = f"{settings.vllm_option} is no option of the built-in server, so it"
+    require_vllm(feature)
 
 
 def _check_checksums(path: str, source: str | None) -> None:
@@ -147,21 +122,6 @@ def _check_checksums(path: str, source: str | None) -> None:
         with store.loading():
             for _ in in_order([*store.surrounding_checks(), *checks]):
                 pass
-
-
-def _runs_on_cpu(device: str) -> bool:
-    """Whether vLLM runs on the CPU. Its build decides, so a conflicting `device` is an error."""
-    from vllm.platforms import current_platform
-
-    on_cpu = bool(current_platform.is_cpu())
-    if device == "cpu" and not on_cpu:
-        raise DeviceError("--device cpu needs a build of vLLM for CPUs, and this one is for GPUs")
-    require_platform(current_platform)
-    if on_cpu and device.startswith("cuda"):
-        raise DeviceError(f"--device {device} needs a vLLM for GPUs, and this one runs on the CPU")
-    if device == "auto":
-        tell(f"using the {'CPU' if on_cpu else 'GPU'}, which this vLLM was built for")
-    return on_cpu
 
 
 def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
@@ -181,6 +141,8 @@ def _parse(words: list[str], on_cpu: bool) -> tuple[Any, Any]:
     options.set_defaults(max_model_len=LONGEST_THAT_FITS)
     # None stands for an option that was not given, which `prepare_server` then chooses.
     options.set_defaults(enable_auto_tool_choice=None, reasoning_parser=None)
+    # Usage then has the cached tokens, as the built-in server's does.
+    options.set_defaults(enable_prompt_tokens_details=True)
     args = parser.parse_args(["serve", *words])
     check_options(vars(args))
     configure_logging_from_args(args)

@@ -1,0 +1,1 @@
+"""The built-in HTTP server: OpenAI's API on `LLM`, with replies in the shape of vLLM's."""

@@ -1,0 +1,5 @@
+"""`qpack serve`."""
+
+from .command import serve
+
+__all__ = ["serve"]

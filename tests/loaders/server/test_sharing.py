@@ -1,0 +1,147 @@
+"""How the built-in server's requests share steps, queue, leave and fail."""
+
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from qpack.loaders.server import limits
+from tests.support.language_models import FIXTURE, PROMPT, RECITED
+from tests.support.tiny_architectures import tiny_file
+from .both_servers import copy_with_long_context
+from .in_process import answer_on, eventually, post, send, serving
+
+RECITAL = {"prompt": PROMPT, "temperature": 0, "max_tokens": 40}
+ENDLESS = {"prompt": "A", "max_tokens": 4000, "ignore_eos": True}
+
+
+class Steps:
+    """Records the sizes of each step's feeds. A step waits until `allowed` is set."""
+
+    def __init__(self, served):
+        self.sizes = []
+        self.allowed = threading.Event()
+        self._served = served
+        self._step = served.llm._runner.engine.step
+        served.llm._runner.engine.step = self._run
+
+    def _run(self, feeds, **options):
+        self.sizes.append([len(feed.tokens) for feed in feeds])
+        assert self.allowed.wait(60)
+        return self._step(feeds, **options)
+
+    def wait_for(self, choices, jobs):
+        """Until the server holds so many choices, of which so many are in the scheduler."""
+        readers = self._served.server._readers
+        scheduled = self._served.llm._runner._scheduler._jobs
+        eventually(lambda: len(readers._inboxes) == choices)
+        eventually(lambda: sum(not job.has_ended for job in list(scheduled)) == jobs)
+
+
+@contextmanager
+def watched(path, parallel):
+    with serving(path, parallel, draft="none") as served:
+        steps = Steps(served)
+        try:
+            yield served.port, steps
+        finally:
+            steps.allowed.set()
+
+
+def text_on(connection):
+    return answer_on(connection)[1]["choices"][0]["text"]
+
+
+def test_requests_share_steps_and_the_rest_queue_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED_CHOICES", 2)
+    with watched(FIXTURE, parallel=3) as (port, steps):
+        connections = [send(port, RECITAL) for _ in range(5)]
+        steps.wait_for(choices=5, jobs=3)
+        status, refusal = post(port, RECITAL)
+        assert status == 429 and "queue" in refusal["error"]["message"]
+        steps.allowed.set()
+        assert list(map(text_on, connections)) == [RECITED] * 5
+        assert max(map(len, steps.sizes)) == 3
+        assert text_on(send(port, RECITAL)) == RECITED
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt", ["A", [5] * 8000], ids=["decoding", "prefilling"])
+def test_a_client_that_leaves_gets_no_further_step(tmp_path, stream, prompt):
+    with watched(copy_with_long_context(tmp_path), parallel=1) as (port, steps):
+        running = send(port, ENDLESS | {"prompt": prompt, "stream": stream})
+        eventually(lambda: steps.sizes)
+        queued = send(port, ENDLESS | {"stream": stream})
+        steps.wait_for(choices=2, jobs=1)
+        queued.close()
+        running.close()
+        steps.wait_for(choices=0, jobs=0)
+        steps.allowed.set()
+        assert post(port, RECITAL | {"max_tokens": 1})[0] == 200
+        assert len(steps.sizes) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"echo": True, "logprobs": 1}], ids=["plain", "scored"])
+def test_a_stream_goes_on_beside_a_long_prompt(tmp_path, options):
+    with serving(copy_with_long_context(tmp_path), draft="none") as served:
+        endless = send(served.port, ENDLESS | {"stream": True})
+        with endless.getresponse() as stream:
+            stream.readline()
+            (job,) = served.llm._runner._scheduler._jobs
+            seen = set()
+            engine = served.llm._runner.engine
+            run = engine._results
+
+            def noting(feeds, *others):
+                if any(len(feed.tokens) > 1 for feed in feeds):
+                    seen.add(job.generated_tokens)
+                return run(feeds, *others)
+
+            engine._results = noting
+            assert post(served.port, {"prompt": [5] * 1600, "max_tokens": 1} | options)[0] == 200
+        endless.close()
+    assert len(seen) > 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_fails_does_so_alone(stream):
+    with watched(FIXTURE, parallel=2) as (port, steps):
+        step = steps._step
+
+        def spoiling(feeds, **options):
+            results = step(feeds, **options)
+            for feed, result in zip(feeds, results, strict=True):
+                if feed.sequence.tokens[:2] == [7, 7] and len(feed.sequence.tokens) > 4:
+                    result.logits[:] = np.nan
+            return results
+
+        steps._step = spoiling
+        failing = send(port, {"prompt": [7, 7], "ignore_eos": True, "stream": stream})
+        healthy = send(port, RECITAL)
+        steps.wait_for(choices=2, jobs=2)
+        steps.allowed.set()
+        _, answer = answer_on(failing)
+        error = (answer[-1] if stream else answer)["error"]
+        assert error["code"] == 500 and "finite" in error["message"]
+        assert text_on(healthy) == RECITED
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2", "qwen3_5_text"])
+def test_a_next_turn_and_a_shared_system_prompt_are_not_prefilled_again(name):
+    system = list(range(10, 70))
+
+    def ask(port, prompt):
+        asked = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "return_token_ids": True}
+        _, answer = post(port, asked | {"ignore_eos": True})
+        cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return answer["choices"][0]["token_ids"], cached
+
+    with serving(tiny_file(name)) as served:
+        first = [*system, *range(70, 90)]
+        said, _ = ask(served.port, first)
+        prompts = [[*first, *said, 5, 6], [*system, *range(90, 110)], [*system, *range(110, 130)]]
+        replies, cached = zip(*(ask(served.port, prompt) for prompt in prompts), strict=True)
+    assert cached[0] >= len(first) and cached[2] == len(system)
+    with serving(tiny_file(name), keep_cache=False) as served:
+        assert [ask(served.port, prompt) for prompt in prompts] == [(ids, 0) for ids in replies]
