@@ -1,5 +1,5 @@
 // The kernel for a matrix of F32, F16 or BF16 numbers. Here a vector's lanes are columns, as the
-// rows lie in the file.
+// rows lie in the file, except in a narrow matrix that many tokens share.
 
 #include "kernel.h"
 #include "numbers.h"
@@ -10,6 +10,19 @@ struct Unquantized {
   static constexpr int ROWS = 4;
   // Summing this many columns by themselves keeps rounding errors from growing with their number.
   static constexpr int PANEL_COLS = 2048;
+  // In rows this short, such as a LoRA's, adding up the lanes would take longer than multiplying.
+  static constexpr int NARROW_COLS = 128;
+  // With fewer tokens, transposing a narrow matrix would not pay.
+  static constexpr int LEAST_TOKENS_TO_TRANSPOSE = 16;
+  static constexpr int TILE_VECTORS = TILE_ROWS / LANES;
+
+  // A tile row of a narrow matrix, by columns.
+  using Transposed = float[NARROW_COLS][TILE_ROWS];
+
+  template <int TOKENS>
+  struct TileSums {
+    Real of[TOKENS][TILE_VECTORS];
+  };
 
   static INLINE const u8* row_of(const TileRows& matrix, i64 row) {
     return matrix.bytes + min(row, matrix.rows - 1) * matrix.cols * sizeof(Stored);
@@ -58,8 +71,61 @@ struct Unquantized {
     }
   }
 
+  // The sums of every STEP-th column from `first` on. They are added in the order of add_panel and
+  // sum_of_lanes, so that a token's result has the same bits in a batch of any size.
+  template <int TOKENS, int STEP>
+  static INLINE TileSums<TOKENS> sum_columns(const Transposed& weights, i64 first, i64 cols,
+                                             const u8* const (&x)[TOKENS]) {
+    TileSums<TOKENS> sums = {};
+    if constexpr (STEP == LANES) {
+      NO_UNROLL for (i64 col = first; col < cols; col += LANES) {
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+          const Real input = splat(load<float>(x[t] + col * sizeof(float)));
+          UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            sums.of[t][v] = multiply_add(load<Real>(weights[col] + v * LANES), input, sums.of[t][v]);
+          }
+        }
+      }
+    } else {
+      sums = sum_columns<TOKENS, 2 * STEP>(weights, first, cols, x);
+      const TileSums<TOKENS> others = sum_columns<TOKENS, 2 * STEP>(weights, first + STEP, cols, x);
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums.of[t][v] += others.of[t][v];
+      }
+    }
+    return sums;
+  }
+
+  template <int TOKENS>
+  static void multiply_narrow(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
+    for (i64 tile_row = 0; tile_row < matrix.count; tile_row++, sums += TILE_ROWS) {
+      alignas(64) Transposed weights;
+      for (int r = 0; r < TILE_ROWS; r++) {
+        const u8* row = row_of(matrix, (matrix.first + tile_row) * TILE_ROWS + r);
+        for (i64 col = 0; col < matrix.cols; col += LANES) {
+          const Real values = Number::load_vector(row + col * sizeof(Stored));
+          UNROLL for (int lane = 0; lane < LANES; lane++) weights[col + lane][r] = values[lane];
+        }
+      }
+      for (int start = 0; start < tokens; start += TOKENS) {
+        const u8* x[TOKENS];
+        UNROLL for (int t = 0; t < TOKENS; t++) x[t] = prepared[min(start + t, tokens - 1)];
+        const TileSums<TOKENS> tile = sum_columns<TOKENS, 1>(weights, 0, matrix.cols, x);
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+          UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(sums + (start + t) * stride + v * LANES, tile.of[t][v]);
+        }
+      }
+    }
+  }
+
   template <int TOKENS>
   static void multiply(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
+    if constexpr (TOKENS > 1) {
+      const bool is_narrow = 0 < matrix.cols && matrix.cols <= NARROW_COLS && matrix.cols % LANES == 0;
+      if (is_narrow && tokens >= LEAST_TOKENS_TO_TRANSPOSE) {
+        return multiply_narrow<TOKENS>(matrix, prepared, tokens, sums, stride);
+      }
+    }
     const i64 first_row = TILE_ROWS * matrix.first, rows = min(TILE_ROWS * matrix.count, matrix.rows - first_row);
     for (i64 row = 0; row < rows; row += ROWS) {
       for (i64 first = 0; first < matrix.cols; first += PANEL_COLS) {
