@@ -1,5 +1,7 @@
 """Adapters in llama.cpp's format, against the logits of its `--lora`."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -15,9 +17,9 @@ from tests.support.llama_cpp import NAMES, Tiny
 ALPHA = {"adapter.lora.alpha": 9.0}
 # llama.cpp multiplies these without their adapters, or in GLM aborts, so test_peft.py has them.
 SKIPPED_BY_LLAMA_CPP = {
-    "deepseek_v3": ("attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_k_b", "attn_v_b", "output."),
-    "glm4_moe": ("attn_output", "ffn_down.", "ffn_down_shexp"),
-    "gemma4_text": ("per_layer_model_proj",),
+    "deepseek_v3": "attn_(q_a|q_b|kv_a_mqa|k_b|v_b)|^output",
+    "glm4_moe": "attn_output|ffn_down(?!_exps)",
+    "gemma4_text": "per_layer_model_proj",
 }
 
 
@@ -47,10 +49,8 @@ def embedding_factors(rank):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_matrix_is_adapted_as_in_llama_cpp(name, tmp_path):
     tiny = Tiny(name)
-    skipped = SKIPPED_BY_LLAMA_CPP.get(name, ())
-    factors = random_factors(
-        tiny.path("F32"), 6, lambda tensor: not any(word in tensor for word in skipped)
-    )
+    skipped = re.compile(SKIPPED_BY_LLAMA_CPP.get(name, "^$"))
+    factors = random_factors(tiny.path("F32"), 6, lambda tensor: not skipped.search(tensor))
     lora = write_adapter(tmp_path / "lora.gguf", tiny.path(), factors, keys=ALPHA)
     expected = llama_cpp_logits(tiny, lora)
     assert tiny.error(expected, "F32") > 0.1
