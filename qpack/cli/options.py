@@ -18,3 +18,9 @@ source_option = click.option(
     metavar="GGUF",
     help="For an artifact made with --weightless: its GGUF, if that is not in the same folder.",
 )
+lora_option = click.option(
+    "--lora",
+    type=PATH,
+    metavar="FILE_OR_FOLDER",
+    help="Apply this LoRA adapter: a GGUF file, or a folder that PEFT has saved.",
+)
