@@ -16,8 +16,8 @@ from qpack.bench import random_model
 from qpack.bench.run import BenchOptions, run_benchmark
 from qpack.cli.options import json_option
 from qpack.cli.output.display import print_json, print_table, tell
-from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count
+from qpack.system.processor import cpu_name
 
 _SIZES = replace(random_model.LLAMA_3_8B, layers=8, embedding_rows=32_064)
 _PROMPT_TOKENS = 128

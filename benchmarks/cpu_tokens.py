@@ -17,10 +17,10 @@ import qpack
 from qpack.bench import engine_rates
 from qpack.bench.llama_bench import run_llama_bench
 from qpack.loaders.core.plan import ACTIVATIONS
-from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.runner import Runner
+from qpack.system.processor import cpu_name
 
 _PROMPT_TOKENS = 512
 _DECODED_TOKENS = 64

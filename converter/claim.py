@@ -1,14 +1,19 @@
 """Lock the temporary file that an output is written to, and remove those of killed runs."""
 
-import fcntl
 import glob
 import os
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from filelock import lock_descriptor
+
 from qpack.format_spec.base.digests import digest
 from qpack.format_spec.base.input_file import InputFile
+from qpack.system.files import open_to_write
+
+_SECONDS_BETWEEN_TRIES = 0.05
 
 
 def partial_path(path: Path) -> Path:
@@ -23,14 +28,21 @@ def claim(partial: Path, mode: int) -> int:
     """
     while True:
         with ExitStack() as unless_claimed:
-            fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode)
+            fd = open_to_write(partial, mode)
             unless_claimed.callback(os.close, fd)
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            # The writer that we waited for may have renamed or removed this very file.
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(fd), partial.stat()):
-                    unless_claimed.pop_all()
-                    return fd
+            if _lock(fd, partial):
+                unless_claimed.pop_all()
+                return fd
+        # It is closed while waiting, since Windows may not free the name of a file that is open.
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+def _lock(fd: int, partial: Path) -> bool:
+    """False if another writer has the lock, or has just renamed or removed this very file."""
+    with suppress(FileNotFoundError):
+        is_locked = lock_descriptor(fd, blocking=False)
+        return is_locked and os.path.samestat(os.fstat(fd), partial.stat())
+    return False
 
 
 def clear_companions(partial: Path, inputs: Sequence[InputFile], age: str = "new") -> None:
@@ -46,10 +58,9 @@ def clear_leftovers(folder: Path, inputs: Sequence[InputFile]) -> None:
     for name in glob.glob(f".qpack-{'[0-9a-f]' * 16}.partial", root_dir=folder):
         partial = folder / name
         with suppress(OSError), ExitStack() as cleanup:
-            fd = os.open(partial, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            fd = open_to_write(partial)
             cleanup.callback(os.close, fd)
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(fd), partial.stat()) and not is_input(partial, inputs):
+            if _lock(fd, partial) and not is_input(partial, inputs):
                 clear_companions(partial, inputs)
                 partial.unlink()
 

@@ -10,6 +10,7 @@ from qpack.format_spec.base.errors import UsageError, option, os_errors
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.paths import StrPath, as_path
+from qpack.system import files
 from .claim import claim, clear_leftovers, is_input, partial_path
 
 _WRITE_BACK_BYTES = 32 * MIB
@@ -34,43 +35,33 @@ class Output:
         with os_errors(f"write {self.path}"):
             os.ftruncate(self._fd, 0)
             if self._old:
-                # Setting the group needs membership of it, and setting the owner needs root.
-                with suppress(OSError):
-                    os.fchown(self._fd, -1, self._old.st_gid)
-                    os.fchown(self._fd, self._old.st_uid, -1)
+                files.copy_owner(self._fd, self._old)
             # Taking the lock needs the right to write.
             self.keep_mode(adding=stat.S_IWUSR)
 
     def keep_mode(self, adding: int = 0) -> None:
         if self._old:
-            mode = self._old.st_mode & 0o777 | adding
-            own = os.fstat(self._fd)
-            if own.st_gid != self._old.st_gid:
-                mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
-            if mode != stat.S_IMODE(own.st_mode):
-                os.fchmod(self._fd, mode)
+            files.copy_mode(self._fd, self._old, adding)
 
     def append(self, data: bytes | memoryview) -> None:
         self.write_at(self.position, data)
         self.position += len(data)
         if self.position - self._written_back >= _WRITE_BACK_BYTES:
-            # Start write-back now, so that the final fsync is short, and drop the pages already
-            # written, so that a large output does not fill the page cache.
             with os_errors(f"write {self.path}"):
-                os.posix_fadvise(self._fd, 0, self.position, os.POSIX_FADV_DONTNEED)
+                files.start_write_back(self._fd, self.position)
             self._written_back = self.position
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         left = memoryview(data)
         with os_errors(f"write {self.path}"):
             while left:
-                count = os.pwrite(self._fd, left, offset)
+                count = files.write_at(self._fd, left, offset)
                 left = left[count:]
                 offset = offset + count
 
     def sync(self) -> None:
         with os_errors(f"write {self.path}"):
-            os.fsync(self._fd)
+            files.sync(self._fd)
 
     def discard(self) -> None:
         """Remove the temporary file, unless it was renamed: the name may now be another's."""
@@ -80,14 +71,6 @@ class Output:
 
     def close(self) -> None:
         os.close(self._fd)
-
-
-def sync_folder(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def file_to_write(output: StrPath) -> Path:
@@ -112,6 +95,13 @@ def check_destination(path: Path, inputs: Sequence[InputFile], force: bool) -> N
             raise UsageError(f"cannot write {path}: the folder {path.parent} does not exist")
 
 
+def require_replaceable(path: Path) -> None:
+    """So that a file that is open elsewhere is reported before the work, and not after it."""
+    with os_errors(f"write {path}"):
+        if path.exists():
+            files.require_replaceable(path)
+
+
 @contextmanager
 def claiming(path: Path, inputs: Sequence[InputFile], force: bool) -> Iterator[Output]:
     """Wait for any other writer of `path`, and leave no partial file behind."""
@@ -121,6 +111,7 @@ def claiming(path: Path, inputs: Sequence[InputFile], force: bool) -> Iterator[O
         try:
             output.start()
             check_destination(path, inputs, force)
+            require_replaceable(path)
             yield output
         finally:
             output.discard()
@@ -136,6 +127,6 @@ def writing(path: Path, inputs: Sequence[InputFile], force: bool) -> Iterator[Ou
             file.check_unchanged()
         check_destination(path, inputs, force)
         with os_errors(f"write {path}"):
-            output.partial.replace(path)
+            files.replace(output.partial, path)
             output.keep_mode()
-            sync_folder(path.parent)
+            files.sync_folder(path.parent)

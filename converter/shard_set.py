@@ -9,8 +9,9 @@ from pathlib import Path
 
 from qpack.format_spec.base.errors import QpackError, os_errors
 from qpack.format_spec.base.input_file import InputFile
+from qpack.system import files
 from .claim import clear_companions
-from .output import Output, check_destination, claiming, sync_folder
+from .output import Output, check_destination, claiming, require_replaceable
 
 
 def write_shards(
@@ -24,6 +25,7 @@ def write_shards(
     def check_destinations() -> None:
         for path in paths:
             check_destination(path, inputs, force)
+            require_replaceable(path)
 
     with claiming(paths[0], inputs, force) as lock, os_errors(f"write {paths[0].parent}"):
         new, old = (
@@ -62,13 +64,13 @@ def _rename_all_or_none(stages: Sequence[Sequence[tuple[Path, Path]]], folder: P
         for moves in stages:
             for source, target in moves:
                 begun.append((source, target))
-                source.replace(target)
-            sync_folder(folder)
+                files.replace(source, target)
+            files.sync_folder(folder)
     except BaseException:
         try:
             for source, target in reversed(begun):
                 if os.path.lexists(target):
-                    target.replace(source)
+                    files.replace(target, source)
         except OSError as error:
             raise QpackError(
                 f"cannot write {folder}, nor put its old shards back: {error.strerror}; "

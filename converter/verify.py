@@ -15,6 +15,7 @@ from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
 from qpack.format_spec.gguf.restored import disagreements, source_manifest
 from qpack.format_spec.store import Store
+from qpack.system.files import name_of_open_file
 from .chunk_jobs import Result, chunk_jobs
 from .unpack import source_bytes, wrong_digest
 from .verify_gguf import sha256_of, starts_as_gguf, tensors_not_finite
@@ -100,7 +101,7 @@ def _stock_reader_problems(store: Store) -> list[str]:
     # Opened by descriptor, so that it is the same file and its name need not be UTF-8.
     with store.files[0].descriptor() as fd:
         try:
-            with safetensors.safe_open(f"/proc/self/fd/{fd}", "numpy"):
+            with safetensors.safe_open(name_of_open_file(fd, store.files[0].path), "numpy"):
                 return []
         except safetensors.SafetensorError as error:
             return [f"{store.path}: the safetensors library cannot open it: {error}"]

@@ -1,6 +1,11 @@
 """Pack GGUF weights losslessly into one file that runs on NVIDIA GPUs and on CPUs."""
 
+import os
 from importlib import import_module
+
+# In a clone, this folder links to three others. Windows' git makes plain files of the links.
+if os.path.isfile(os.path.join(__path__[0], "loaders")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 # Not imported from typing, which is slow to import and would delay the handling of Ctrl-C.
 TYPE_CHECKING = False

@@ -14,7 +14,6 @@ from .loaders.core.plan import ACTIVATIONS
 from .loaders.cpu.catalog import every_format
 from .loaders.cpu.compiler import INSTALL_ADVICE, KernelError
 from .loaders.cpu.engine import find_engine
-from .loaders.cpu.machine.instruction_sets import cpu_name
 from .loaders.cpu.threads import thread_count
 from .loaders.gpu import catalog, discovery
 from .loaders.gpu.offload.host_self_test import require_host_memory
@@ -26,6 +25,7 @@ from .loaders.gpu.self_tests.kernels import cublas_is_right
 from .loaders.gpu.self_tests.results import self_tests
 from .loaders.server.requirements import INSTALL, require_server
 from .loaders.vllm import requirements
+from .system.processor import cpu_name
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
 _NO_GPU = "qpack generate MODEL --device cpu -p TEXT  # or use a machine with a V100 or later"

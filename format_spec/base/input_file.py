@@ -1,5 +1,6 @@
 """An open input file, read by position from any thread."""
 
+import io
 import os
 import stat
 import threading
@@ -7,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from qpack.system import files
+from qpack.system.processes import at_fork
 from .errors import DamageError, FormatError, QpackError, os_errors
 from .paths import StrPath
 
@@ -14,9 +17,7 @@ _SIGNS_OF_CHANGE = ("st_size", "st_mtime_ns", "st_ctime_ns")
 
 # Keeps a file open while its descriptor is copied. No child may inherit it from a busy thread.
 _CLOSING = threading.RLock()
-os.register_at_fork(
-    before=_CLOSING.acquire, after_in_parent=_CLOSING.release, after_in_child=_CLOSING.release
-)
+at_fork(before=_CLOSING.acquire, after_in_parent=_CLOSING.release, after_in_child=_CLOSING.release)
 
 
 class InputFile:
@@ -31,7 +32,7 @@ class InputFile:
             if not stat.S_ISREG(mode):
                 kind = "a directory" if stat.S_ISDIR(mode) else "a pipe or device"
                 raise FormatError(f"{self.path} is {kind}, not a GGUF or artifact file")
-            self._file = self.path.open("rb", buffering=0)
+            self._file = io.FileIO(files.open_to_read(self.path))
             self.opened = os.fstat(self._file.fileno())
             self._reopen_at = None if stays_open else self.path.resolve()
         self.size = self.opened.st_size
@@ -46,7 +47,7 @@ class InputFile:
                 if self._closed:
                     raise QpackError(f"{self.path} is closed")
                 if self._reopen_at:
-                    fd = os.open(self._reopen_at, os.O_RDONLY | os.O_NONBLOCK)
+                    fd = files.open_to_read(self._reopen_at)
                 else:
                     fd = os.dup(self._file.fileno())
             try:
@@ -72,7 +73,7 @@ class InputFile:
 
     def _fill(self, fd: int, out: memoryview, offset: int) -> None:
         while out.nbytes:
-            count = os.preadv(fd, [out], offset)
+            count = files.read_at(fd, out, offset)
             if count == 0:
                 raise DamageError(f"{self.path} changed while it was being read: it shrank")
             out = out[count:]

@@ -4,9 +4,18 @@ import os
 import tempfile
 from pathlib import Path
 
+import platformdirs
+
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qpack")
+    """$XDG_CACHE_HOME moves it on Windows too."""
+    if chosen := os.environ.get("XDG_CACHE_HOME"):
+        return Path(chosen, "qpack")
+    try:
+        return platformdirs.user_cache_path("qpack", appauthor=False)
+    except RuntimeError:
+        # A user with no home folder gets a cache that cannot be written, and does without.
+        return Path(os.devnull, "qpack")
 
 
 def replace_file(path: Path, content: bytes) -> None:

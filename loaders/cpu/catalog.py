@@ -34,7 +34,7 @@ def driver_source() -> str:
 
 
 def loading_source() -> str:
-    """What a load itself needs: the handler of SIGBUS, and the search for bad scales."""
+    """What a load itself needs: the handler of page faults, and the search for bad scales."""
     return joined("mapped_files.h", "scales.h")
 
 

@@ -1,7 +1,6 @@
 """Calls into the library that runs the CPU's kernels on threads."""
 
 import ctypes
-import os
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_int64, c_void_p
 from typing import TypeAlias
@@ -9,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from qpack.system.processes import at_fork
 from .machine.torch_threads import cpus_of_bound_threads
 from .structs import CpuMatrix, Lookup, MatmulArguments, Threads
 
@@ -44,7 +44,7 @@ class Driver:
         library.read_memory.argtypes = [c_void_p, c_void_p, c_int64]
         for cpu in cpus_of_bound_threads():
             library.allow_cpu(cpu)
-        os.register_at_fork(after_in_child=library.forget_threads)
+        at_fork(after_in_child=library.forget_threads)
 
     def threads(self, count: int, openmp: int | None = None) -> Threads:
         return Threads(self._run_on_threads, count, openmp)

@@ -4,7 +4,7 @@ import psutil
 
 from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.sizes import format_size
-from .machine import cgroups
+from qpack.system import cgroups
 
 
 def available_memory() -> int:

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import shutil
 import tempfile
 import time
@@ -13,8 +12,10 @@ from pathlib import Path
 
 from qpack.format_spec.base.digests import canonical_json, digest
 from qpack.loaders.core.cache_folder import cache_folder, replace_file
-from .compiler import FLAGS, Compiler, KernelError
-from .machine.instruction_sets import InstructionSet, cpu_name
+from qpack.system.native import c_library_version
+from qpack.system.processor import cpu_name
+from .compiler import LIBRARY_SUFFIX, Compiler, KernelError
+from .machine.instruction_sets import InstructionSet
 
 # A failure may have had a passing cause, such as a full disk.
 _SECONDS_TO_REMEMBER_A_FAILURE = 24 * 3600
@@ -31,9 +32,9 @@ class Toolchain:
     def identity(self) -> list[object]:
         """It has the CPU's features, since other machines may share the disk."""
         programs = [_version(self.compiler.program), _version(shutil.which("as"))]
-        command = [*map(ascii, self.compiler.command), *FLAGS, *self.instructions.flags]
-        system = [self.instructions.machine, self.instructions.features, platform.libc_ver()]
-        return [programs, command, system]
+        commands = ascii(self.compiler.steps(self.instructions))
+        system = [self.instructions.machine, self.instructions.features, c_library_version()]
+        return [programs, commands, system]
 
 
 def _version(program: str | None) -> tuple[int, int] | None:
@@ -50,23 +51,26 @@ class CachedLibrary:
         self._source = source
         self.toolchain = toolchain
         key = digest(canonical_json([source, toolchain.identity]))
-        self._path = cache_folder() / "cpu-kernels" / f"{key}.so"
+        self._path = cache_folder() / "cpu-kernels" / f"{key}{LIBRARY_SUFFIX}"
+        # Loading a damaged library would crash the process. macOS's are signed, so their checksum
+        # cannot be appended to them.
+        self._checksum_path = self._path.with_suffix(".checksum")
         self._failure_path = self._path.with_suffix(".failed")
 
     def load(self) -> ctypes.CDLL | None:
         """None if the cache does not have it whole."""
         with suppress(OSError):
             content = self._path.read_bytes()
-            if _is_whole(content):
+            if _checksum(content) == self._checksum_path.read_bytes():
                 return self._open(content)
         return None
 
     def compile(self) -> ctypes.CDLL:
-        library = self.toolchain.compiler.build(self._source, self.toolchain.instructions)
-        content = library + _checksum(library)
+        content = self.toolchain.compiler.build(self._source, self.toolchain.instructions)
         try:
             with suppress(OSError):
                 replace_file(self._path, content)
+                replace_file(self._checksum_path, _checksum(content))
                 return self._open(content)
             return _open_copy(content)
         except OSError as error:
@@ -109,17 +113,12 @@ class CachedLibrary:
 
 def _open_copy(content: bytes) -> ctypes.CDLL:
     """For a cache that is read-only, or on a disk that programs may not run from."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.so")
+    # Windows does not delete a library that is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, f"kernel{LIBRARY_SUFFIX}")
         path.write_bytes(content)
         return ctypes.CDLL(str(path))
 
 
 def _checksum(library: bytes) -> bytes:
     return digest(library).encode()
-
-
-def _is_whole(cached: bytes) -> bool:
-    """Loading a damaged library would crash the process, so a cached one ends in its checksum."""
-    length = len(_checksum(b""))
-    return _checksum(cached[:-length]) == cached[-length:]

@@ -5,8 +5,9 @@ import re
 
 from qpack.format_spec.base.errors import bad_value
 from qpack.format_spec.base.sizes import whole_number
-from .machine import cgroups
-from .machine.cores import allowed_cpus, performance_cores
+from qpack.system import cgroups
+from qpack.system.processor import allowed_cpus, performance_cores
+from .machine.torch_threads import cpus_of_bound_threads
 
 # MOST_THREADS in job.h.
 _MOST_THREADS = 1024
@@ -20,10 +21,15 @@ def thread_count(given: object = None) -> int:
             raise bad_value("threads", count, f"from 1 to {_MOST_THREADS}")
         return count
     asked = re.match(r"\s*([1-9][0-9]{0,8})", os.environ.get("OMP_NUM_THREADS", ""))
-    count = int(asked[1]) if asked else min([performance_cores(), *cgroups.cpu_quotas()])
-    return min(count, _MOST_THREADS)
+    if asked:
+        return min(int(asked[1]), _MOST_THREADS)
+    return min(performance_cores(_own_cpus()), _MOST_THREADS, *cgroups.cpu_quotas())
 
 
 def usable_cpus() -> int:
     """With hyperthreads, which help work that often waits: compiling, or reading a file."""
-    return min([len(allowed_cpus()), *cgroups.cpu_quotas()])
+    return min([len(_own_cpus()), *cgroups.cpu_quotas()])
+
+
+def _own_cpus() -> set[int]:
+    return allowed_cpus() | cpus_of_bound_threads()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import platformdirs
 
 from qpack.format_spec.base.errors import UsageError, os_errors
 from .side_files import kind_of_file
@@ -60,7 +61,7 @@ def lm_studio_folders() -> list[Path]:
         if moved := os.fsdecode((user / ".lmstudio-home-pointer").read_bytes()).strip():
             homes.append(Path(moved))
     folders = [home / "models" for home in homes]
-    for home in (*homes, user / ".config" / "LM Studio"):
+    for home in (*homes, platformdirs.user_config_path("LM Studio", False, roaming=True)):
         with suppress(OSError, ValueError, msgspec.DecodeError):
             settings = msgspec.json.decode((home / "settings.json").read_bytes(), type=_Settings)
             folders.append(Path(os.path.expanduser(settings.downloads_folder)))

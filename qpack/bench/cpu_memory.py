@@ -5,7 +5,7 @@ import statistics
 import numpy as np
 
 from qpack.loaders.cpu.engine import CpuEngine
-from qpack.loaders.cpu.loading.memory import weight_memory
+from qpack.system.memory import weight_memory
 from .files import seconds_of
 
 # More than any CPU's cache holds.

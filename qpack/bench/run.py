@@ -12,10 +12,10 @@ from qpack.format_spec.store import Store
 from qpack.loaders.core.placement import Cpu
 from qpack.loaders.cpu.compiler import KernelError
 from qpack.loaders.cpu.engine import find_engine
-from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
+from qpack.system.processor import cpu_name
 from . import random_model, tokens
 from .cpu_memory import MemoryReader
 from .files import measure_files

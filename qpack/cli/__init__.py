@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from qpack.system.console import prepare_output
 from .failures import reporting_failures, stand_in_for_closed_streams
 from .output.display import say
 
@@ -31,7 +32,9 @@ class _Commands(click.Group):
 
     def main(self, *args: Any, **options: Any) -> Any:
         stand_in_for_closed_streams()
-        return super().main(*args, **options)
+        prepare_output()
+        # click would expand * and $NAME in every argument on Windows, even in a quoted prompt.
+        return super().main(*args, windows_expand_args=False, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS

@@ -3,16 +3,15 @@
 import codecs
 import io
 import os
-import select
 import stat
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 
 from qpack.format_spec.base.errors import UsageError, warn
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.text.prompts import CHARACTERS_AT_ONCE, TokenCounter
+from qpack.system import console
 from .output.display import tell
 
 _SECONDS_FOR_A_PIPE = 3
@@ -26,7 +25,7 @@ def read_prompt(file: ModelFile, context: int, given: str | None) -> str:
             return given
         return f"{piped} {given}" if given else piped.removesuffix("\n")
     if sys.stdin.isatty():
-        tell("type the prompt, and end it with Ctrl-D")
+        tell(f"type the prompt, and end it with {console.END_OF_INPUT}")
     text = _text_of(_chunks_of_input(), file, context)
     if not text.strip():
         raise UsageError("standard input is empty; pipe a prompt into it, or give one with -p")
@@ -58,28 +57,15 @@ def _has_input() -> bool:
         return True
     if not (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
         return stat.S_ISREG(status.st_mode)
-    if select.select([sys.stdin], [], [], _SECONDS_FOR_A_PIPE)[0]:
+    if console.wait_for_pipe(sys.stdin.fileno(), _SECONDS_FOR_A_PIPE):
         return True
-    if _is_fed_by_a_pipeline(status):
+    if console.is_fed_by_a_pipeline(sys.stdin.fileno()):
         tell("waiting for standard input")
         return True
     warn(
         f"nothing came from standard input in {_SECONDS_FOR_A_PIPE} s, so the prompt is only -p; "
-        "add < /dev/null to skip this wait"
+        f"add < {console.NULL_DEVICE} to skip this wait"
     )
-    return False
-
-
-def _is_fed_by_a_pipeline(pipe: os.stat_result) -> bool:
-    """Whether the pipe is the output of a command that the same shell has started."""
-    import psutil
-
-    with suppress(psutil.Error):
-        for process in psutil.Process(os.getppid()).children(recursive=True):
-            with suppress(OSError):
-                output = os.stat(f"/proc/{process.pid}/fd/1")
-                if process.pid != os.getpid() and os.path.samestat(output, pipe):
-                    return True
     return False
 
 

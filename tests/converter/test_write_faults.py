@@ -90,7 +90,9 @@ def test_a_file_that_cannot_grow(command):
     ],
 )
 def test_a_failed_system_call(command, monkeypatch, call, code):
-    def fail(*_, **__):
+    def fail(*arguments, real=os.open):
+        if call == "open" and not arguments[1] & os.O_WRONLY:
+            return real(*arguments)
         raise OSError(code, os.strerror(code))
 
     with monkeypatch.context() as patch:

@@ -11,7 +11,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SOURCES = ["pyproject.toml", "README.md", "qpack", "converter", "format_spec", "loaders"]
+SOURCES = [
+    "pyproject.toml",
+    "setup.py",
+    "README.md",
+    "qpack",
+    "converter",
+    "format_spec",
+    "loaders",
+]
 USE = """
 import sys
 sys.modules.update(torch=None, cupy=None, transformers=None)
@@ -43,6 +51,11 @@ def repository(tmp_path_factory):
             shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=ignore)
         else:
             shutil.copy(ROOT / name, copy)
+    # As git checks them out on Windows.
+    for link in [path for path in (copy / "qpack").iterdir() if path.is_symlink()]:
+        target = os.readlink(link)
+        link.unlink()
+        link.write_text(target)
     git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         run(*git, *arguments)
@@ -64,6 +77,12 @@ def test_the_plain_install_needs_neither_torch_nor_cupy(repository, tmp_path, or
     run(sys.executable, "-c", USE, site, ROOT / "fixtures" / "tiny-llama-Q4_K_M.gguf", **outside)
     assert "intact" in run(site / "bin" / "qpack", "verify", "m.qpack", **outside)
     assert (site / "qpack" / "format_spec" / "SPEC.md").exists()
+
+
+def test_python_finds_all_of_qpack_in_a_clone_without_links(repository):
+    code = "import qpack.converter.convert as module; print(module.__file__)"
+    found = run(sys.executable, "-B", "-c", code, cwd=repository)
+    assert found.strip() == str(repository / "converter" / "convert.py")
 
 
 def test_importing_qpack_imports_neither_torch_nor_cupy():

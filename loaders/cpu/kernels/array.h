@@ -1,7 +1,5 @@
 // Working memory of one kernel call.
 
-#include <stdlib.h>
-
 #include "vectors.h"
 
 template <class T>
@@ -10,7 +8,10 @@ class Array {
 
  public:
   // False if memory ran out. The items are not initialized.
-  bool allocate(i64 count) { return posix_memalign(&memory, 64, max(count, 1ll) * sizeof(T)) == 0; }
-  ~Array() { free(memory); }
+  bool allocate(i64 count) {
+    memory = allocate_aligned(max(count, 1ll) * sizeof(T));
+    return memory != nullptr;
+  }
+  ~Array() { free_aligned(memory); }
   T& operator[](i64 index) const { return static_cast<T*>(memory)[index]; }
 };

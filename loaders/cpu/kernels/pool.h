@@ -1,25 +1,14 @@
 // Runs a job's items on several threads: an OpenMP runtime's, or else a pool of qpack's own.
 
-#include <pthread.h>
-#include <sched.h>
-#include <time.h>
-
 #include "job.h"
 #include "thread_limit.h"
-
-INLINE i64 nanoseconds_now() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1'000'000'000ll + time.tv_nsec;
-}
 
 // Where threads wait for a condition. They spin for a moment, and then sleep.
 class Signal {
   // Long enough to bridge the gaps between the jobs of a model's step, and between its steps.
   static constexpr i64 SPIN_NANOSECONDS = 300'000;
 
-  pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+  Monitor monitor;
   int sleepers = 0;
 
  public:
@@ -30,29 +19,27 @@ class Signal {
     const i64 deadline = nanoseconds_now() + SPIN_NANOSECONDS;
     for (u32 spins = 1; spins % 64 || nanoseconds_now() < deadline; spins++) {
       if (holds()) return false;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#endif
+      spin_hint();
     }
-    pthread_mutex_lock(&mutex);
+    monitor.lock();
     ATOMIC(fetch_add, &sleepers, 1);
-    while (!holds()) pthread_cond_wait(&changed, &mutex);
+    while (!holds()) monitor.wait();
     ATOMIC(fetch_sub, &sleepers, 1);
-    pthread_mutex_unlock(&mutex);
+    monitor.unlock();
     return true;
   }
 
   // To be called after each change that a condition may depend on.
   void notify() {
     if (!ATOMIC(load_n, &sleepers)) return;
-    pthread_mutex_lock(&mutex);
-    pthread_cond_broadcast(&changed);
-    pthread_mutex_unlock(&mutex);
+    monitor.lock();
+    monitor.wake_all();
+    monitor.unlock();
   }
 };
 
 // The CPUs that workers run on. If there are none, they inherit those of the thread that starts them.
-cpu_set_t worker_cpus;
+CpuSet worker_cpus;
 
 // The caller is thread 0 of its job, and the workers are numbered from 1.
 class Pool {
@@ -72,7 +59,7 @@ class Pool {
   ThreadLimit limit;
 
   [[noreturn]] void serve(int number) {
-    if (CPU_COUNT(&worker_cpus)) sched_setaffinity(0, sizeof worker_cpus, &worker_cpus);
+    worker_cpus.bind_this_thread();
     for (;;) {
       more_wanted.wait_until([&] { return number < ATOMIC(load_n, &wanted); });
       const u32 seen = ATOMIC(load_n, &generation);
@@ -86,14 +73,8 @@ class Pool {
 
   // If the system refuses a thread, the others do its share.
   void start_workers(int threads) {
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     const auto start = [](void* number) -> void* { shared.serve(reinterpret_cast<i64>(number)); };
-    for (pthread_t thread; started < threads; started++) {
-      if (pthread_create(&thread, &attributes, start, reinterpret_cast<void*>(i64(started)))) break;
-    }
-    pthread_attr_destroy(&attributes);
+    while (started < threads && start_thread(start, reinterpret_cast<void*>(i64(started)), STACK_BYTES)) started++;
   }
 
   void open_job(Job& own, int threads) {
@@ -162,7 +143,7 @@ EXPORT void run_on_threads(const Threads& threads, i64 items, Work work, const v
   for (i64 item = 0; item < items; item++) work(context, item);
 }
 
-EXPORT void allow_cpu(int cpu) { CPU_SET(cpu, &worker_cpus); }
+EXPORT void allow_cpu(int cpu) { worker_cpus.add(cpu); }
 
 // A forked child has none of its parent's threads.
 EXPORT void forget_threads() { Pool::shared = Pool(); }

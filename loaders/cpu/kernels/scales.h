@@ -1,6 +1,6 @@
 // Looks for scales that are not finite. In NumPy that takes longer than the checksums do.
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
+#include "system.h"
 
 using u8 = unsigned char;
 using i64 = long long;

@@ -1,6 +1,8 @@
 // Vectors of 32-bit elements, as wide as the CPU's registers. They are the compiler's own vector
 // types, so only a few operations need a line for each instruction set.
 
+#include "system.h"
+
 #if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -16,7 +18,6 @@ using i64 = long long;
 #define INLINED __attribute__((always_inline))
 #define INLINE inline INLINED
 #define NO_INLINE __attribute__((noinline))
-#define EXPORT extern "C" __attribute__((visibility("default")))
 #define UNROLL _Pragma("GCC unroll 64")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 

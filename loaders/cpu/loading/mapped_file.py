@@ -1,9 +1,7 @@
-"""A file that is mapped into memory, and that any thread can read with no risk of SIGBUS."""
+"""A file that is mapped into memory, and that any thread can read with no risk of a crash."""
 
 import ctypes
-import mmap
 import weakref
-from contextlib import suppress
 from ctypes import c_int, c_size_t, c_void_p
 from functools import cache
 
@@ -14,9 +12,7 @@ from qpack.format_spec.base.errors import DamageError, os_errors
 from qpack.format_spec.base.input_file import InputFile
 from qpack.loaders.cpu import catalog
 from qpack.loaders.cpu.engine import find_engine
-
-# Linux's value, which the mmap module has only from Python 3.13 on.
-_MAP_NORESERVE = 0x4000
+from qpack.system.memory import map_file
 
 
 class MappedFile:
@@ -27,16 +23,15 @@ class MappedFile:
     """
 
     def __init__(self, file: InputFile) -> None:
-        self._handler = _signal_handler()
+        self._handler = _fault_handler()
         with file.descriptor() as fd, os_errors(f"map {file.path} into memory"):
             try:
                 # torch wants its tensors writable, so the pages are copy-on-write.
-                pages = mmap.mmap(fd, file.size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+                pages = map_file(fd, file.size)
             except ValueError:
                 raise DamageError(
                     f"{file.path} changed while it was being read: it shrank"
                 ) from None
-        prefer_huge_pages(pages)
         self.bytes: Bytes = np.frombuffer(pages, np.uint8)
         self._mapping = self._handler.add_mapping(self.bytes.ctypes.data, file.size)
         if not self._mapping:
@@ -47,13 +42,7 @@ class MappedFile:
         return bool(self._handler.has_faulted(self._mapping))
 
 
-def prefer_huge_pages(pages: mmap.mmap) -> None:
-    """Each token reads all the weights, so small pages would miss the TLB every 4 KiB."""
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-
-
-class _SignalHandler:
+class _FaultHandler:
     """The functions of mapped_files.h. They keep the GIL, which is their lock."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
@@ -63,6 +52,6 @@ class _SignalHandler:
 
 
 @cache
-def _signal_handler() -> _SignalHandler:
+def _fault_handler() -> _FaultHandler:
     (library,) = find_engine().libraries([catalog.loading_source()])
-    return _SignalHandler(library)
+    return _FaultHandler(library)

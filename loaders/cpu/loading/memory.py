@@ -16,7 +16,8 @@ from qpack.format_spec.store import Store
 from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Home, Placement
 from qpack.loaders.cpu.threads import usable_cpus
-from .mapped_file import MappedFile, prefer_huge_pages
+from qpack.system.memory import weight_memory
+from .mapped_file import MappedFile
 from .scale_search import compiled_scale_search
 
 # More threads than this only wait for memory, and for the GIL.
@@ -107,13 +108,6 @@ def _touch_on_all_cores(memory: Bytes) -> None:
     first_bytes = (memory[start : start + _HUGE_PAGE : mmap.PAGESIZE] for start in starts)
     for _ in on_threads((partial(piece.fill, 0) for piece in first_bytes), threads):
         pass
-
-
-def weight_memory(nbytes: int) -> mmap.mmap:
-    """Private memory for weights, in huge pages where the system gives them."""
-    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    prefer_huge_pages(pages)
-    return pages
 
 
 def _fill(store: Store, placement: Placement, memory: Bytes) -> None:

@@ -1,1 +1,1 @@
-"""What the machine and the process give the kernels: instructions, limits and threads."""
+"""What the machine and the process give the kernels: instruction sets, and torch's threads."""

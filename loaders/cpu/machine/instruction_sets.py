@@ -1,9 +1,8 @@
 """Which vector instructions this CPU has, and the compiler flags that turn them on."""
 
-import platform
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+
+from qpack.system.processor import cpu_features, machine
 
 
 @dataclass(frozen=True)
@@ -30,34 +29,14 @@ INSTRUCTION_SETS = (
     _x86("avx-vnni", "avx_vnni"),
     _x86("avx2"),
     InstructionSet("arm-dotprod", "aarch64", ("asimddp",), ("-march=armv8.2-a+dotprod",)),
-    InstructionSet("plain", platform.machine()),
+    InstructionSet("plain", machine()),
 )
-
-
-@cache
-def _cpuinfo() -> dict[str, str]:
-    try:
-        text = Path("/proc/cpuinfo").read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return {}
-    fields = (line.partition(":") for line in text.splitlines())
-    return {key.strip(): value.strip() for key, _, value in fields}
-
-
-def cpu_name() -> str:
-    """Virtual machines often hide the product's number, so the family and the model are added."""
-    facts = _cpuinfo()
-    name = facts.get("model name", platform.machine())
-    if "cpu family" in facts:
-        return f"{name} (family {facts['cpu family']}, model {facts.get('model')})"
-    return name
 
 
 def supported_instruction_sets() -> list[InstructionSet]:
     """Those that this CPU runs, fastest first."""
-    present = set(_cpuinfo().get("flags", _cpuinfo().get("Features", "")).split())
     return [
         instructions
         for instructions in INSTRUCTION_SETS
-        if instructions.machine == platform.machine() and present.issuperset(instructions.features)
+        if instructions.machine == machine() and cpu_features().issuperset(instructions.features)
     ]

@@ -1,9 +1,11 @@
 """torch's OpenMP threads: qpack's kernels share them, and a forked child must not wait for them."""
 
 import ctypes
-import os
 import sys
 from functools import cache
+
+from qpack.system.native import preloaded_symbols
+from qpack.system.processes import at_fork
 
 # omp_pause_soft in omp.h.
 _PAUSE_SOFT = 1
@@ -43,8 +45,8 @@ def _has(function: str) -> bool:
 @cache
 def _openmp() -> ctypes.CDLL:
     """The runtime that torch calls: a preloaded one, or else the one that it depends on."""
-    preloaded = ctypes.CDLL(None)
-    if hasattr(preloaded, "GOMP_parallel"):
+    preloaded = preloaded_symbols()
+    if preloaded and hasattr(preloaded, "GOMP_parallel"):
         return preloaded
     return ctypes.CDLL(sys.modules["torch._C"].__file__)
 
@@ -64,4 +66,4 @@ def _do_without_threads() -> None:
         sys.modules["torch"].set_num_threads(1)
 
 
-os.register_at_fork(before=_end_threads, after_in_child=_do_without_threads)
+at_fork(before=_end_threads, after_in_child=_do_without_threads)

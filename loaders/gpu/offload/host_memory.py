@@ -1,14 +1,11 @@
 """Pinned host memory for weights, refused up front if the host cannot spare it."""
 
 import ctypes
-import fcntl
 import mmap
-import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -17,11 +14,10 @@ from qpack.format_spec.base.errors import DeviceError
 from qpack.format_spec.base.sizes import format_size
 from qpack.loaders.core.offload import PinningError
 from qpack.loaders.cpu.free_memory import available_memory
-from qpack.loaders.cpu.loading.memory import weight_memory
 from qpack.loaders.gpu.runtime.device import Device
+from qpack.system.memory import keep_from_children, turn_to_allocate, weight_memory
+from qpack.system.processes import at_fork
 
-# Every process can open it, so it serves as a lock for the whole machine.
-_LOCK_FILE = Path("/proc/meminfo")
 _gpu_of_pages = weakref.WeakKeyDictionary[mmap.mmap, Device]()
 
 
@@ -42,9 +38,7 @@ def pin(gpu: Device, sizes: Sequence[int], purpose: str) -> Iterator[list[Pinned
         "weights that are not on the GPU"
     )
     with ExitStack() as mappings:
-        with _LOCK_FILE.open() as turn:
-            # Ranks take turns, so that each sees what the earlier ones have pinned.
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        with turn_to_allocate():
             available = available_memory()
             if nbytes > available:
                 raise PinningError(
@@ -66,7 +60,7 @@ def _pin_piece(gpu: Device, nbytes: int) -> Iterator[Pinned]:
     # Not every driver can map a file, and CuPy's pinned pool would round up to a power of two.
     pages = weight_memory(nbytes)
     # Pinned pages cannot be copied on write, so a fork would copy them all at once.
-    pages.madvise(mmap.MADV_DONTFORK)
+    keep_from_children(pages)
     _gpu_of_pages[pages] = gpu
     data = np.frombuffer(pages, np.uint8)
     mapping = gpu.map_host(data)
@@ -84,4 +78,4 @@ def _abandon_pages() -> None:
         gpu.abandon_after_fork()
 
 
-os.register_at_fork(after_in_child=_abandon_pages)
+at_fork(after_in_child=_abandon_pages)

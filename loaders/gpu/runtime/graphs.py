@@ -1,30 +1,24 @@
 """Keeps the memory that a CUDA graph uses for as long as the graph can be replayed."""
 
-import ctypes
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_uint64, c_void_p
 
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.core.arrays import Array
+from qpack.system.native import NativeFlag
 from .device import Allocation
 from .libraries import driver_library
 
-# Room for a sem_t on any processor.
-_SEMAPHORE_BYTES = 64
 _NO_DESTRUCTOR_SYNC = 1
 _MOVE_REFERENCE = 1
-
-_libc = ctypes.CDLL(None)
-_libc.malloc.restype = c_void_p
 
 
 class Graph:
     """A graph that has captured calls of qpack's.
 
     It owns a CUDA user object, whose destructor runs once the graph and its executables are
-    destroyed and their launches have ended. That destructor is libc's sem_post: a Python function
+    destroyed and their launches have ended. That destructor only sets a flag: a Python function
     would make CUDA's own thread wait for the GIL.
     """
 
@@ -32,32 +26,11 @@ class Graph:
         self.weight_addresses: set[int] = set()
         self.scratch_by_stream: dict[int, Array] = {}
         self.kept: list[object] = []
-        # Not Python's memory, since CUDA may post to it while the interpreter shuts down.
-        self._semaphore = c_void_p(_libc.malloc(_SEMAPHORE_BYTES))
-        _libc.sem_init(self._semaphore, 0, 0)
+        self.destroyed = NativeFlag()
         user_object = c_void_p()
-        destructor = _libc.sem_post
-        _call(
-            "cuUserObjectCreate",
-            byref(user_object),
-            self._semaphore,
-            destructor,
-            1,
-            _NO_DESTRUCTOR_SYNC,
-        )
+        destructor = (self.destroyed.handle, self.destroyed.setter)
+        _call("cuUserObjectCreate", byref(user_object), *destructor, 1, _NO_DESTRUCTOR_SYNC)
         _call("cuGraphRetainUserObject", handle, user_object, 1, _MOVE_REFERENCE)
-        weakref.finalize(self, _libc.free, self._semaphore).atexit = False
-
-    @property
-    def is_destroyed(self) -> bool:
-        posts = c_int()
-        _libc.sem_getvalue(self._semaphore, byref(posts))
-        return posts.value > 0
-
-    def wait_until_destroyed(self) -> None:
-        while _libc.sem_wait(self._semaphore):
-            pass  # A signal ended the wait.
-        _libc.sem_post(self._semaphore)
 
     def release_memory(self) -> None:
         self.scratch_by_stream.clear()
@@ -84,7 +57,7 @@ class Graphs:
 
     def forget_destroyed(self) -> None:
         for capture_id, graph in self._by_capture_id.copy().items():
-            if graph.is_destroyed:
+            if graph.destroyed.is_set():
                 graph.release_memory()
                 self._by_capture_id.pop(capture_id, None)
 
@@ -107,7 +80,7 @@ class Graphs:
 
 def _release_when_destroyed(graphs: Sequence[Graph]) -> None:
     for graph in graphs:
-        graph.wait_until_destroyed()
+        graph.destroyed.wait()
         graph.release_memory()
 
 

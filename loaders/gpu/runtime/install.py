@@ -4,13 +4,15 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+from qpack.system.console import quoted
+
 # CUDA 13 has dropped V100, and needs this driver.
 OLDEST_CUDA_13_ARCH = 75
 OLDEST_DRIVERS = {12: 525, 13: 580}
 # As in the extras of pyproject.toml. Without [ctk], CuPy comes with no compiler.
 PACKAGES = {
-    12: "'cupy-cuda12x[ctk]>=14.2'",
-    13: "'cupy-cuda13x[ctk]>=14.2' 'cuda-toolkit==13.0.*'",
+    12: quoted("cupy-cuda12x[ctk]>=14.2"),
+    13: f"{quoted('cupy-cuda13x[ctk]>=14.2')} {quoted('cuda-toolkit==13.0.*')}",
 }
 
 

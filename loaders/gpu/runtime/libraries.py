@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from qpack.format_spec.base.errors import DeviceError
+from qpack.system.native import CUDA_DRIVER
 from .install import install_command
 
 _TITLES = {"nvrtc": "NVRTC, CUDA's compiler", "cudart": "CUDA's runtime", "cublas": "cuBLAS"}
@@ -25,7 +26,7 @@ def library(name: str) -> ctypes.CDLL:
 @cache
 def driver_library() -> ctypes.CDLL:
     """The driver, whose functions take the same arguments under CUDA 12 and 13."""
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(CUDA_DRIVER)
 
 
 def require_compiler() -> None:

@@ -7,21 +7,25 @@ forked, since this process may have many gigabytes of weights, a GPU and other t
 import atexit
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qpack.format_spec.base.errors import QpackError, UsageError, os_errors
+from qpack.system.memory_limit import MemoryLimit
+from qpack.system.processes import at_fork
 from .interface import Tokenizer
 from .templates import template_advice
 
 # `characters` is how many a template may add to the messages.
 _LIMITS = {"seconds": 5, "memory": 256 << 20, "characters": 1 << 22}
+# A template may hold this many copies of its messages, beside the memory that it is allowed.
+_COPIES = 16
 
 
 class TemplateError(QpackError):
@@ -41,6 +45,7 @@ class _Renderer:
     def forget(self) -> None:
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._memory: MemoryLimit | None = None
 
     def start(self) -> "subprocess.Popen[bytes]":
         with self._lock, os_errors("start Python to render the chat template"):
@@ -62,33 +67,47 @@ class _Renderer:
     def stop(self) -> None:
         process = self._process
         self._process = None
+        self._memory = None
         if process:
-            with suppress(BrokenPipeError), process:
+            with suppress(OSError), process:
                 process.kill()
 
     def ask(self, request: bytes) -> dict[str, str]:
         with self._lock:
             process = self.start()
-            answer = b""
-            assert process.stdin and process.stdout
             try:
-                with suppress(BrokenPipeError):
+                answer = self._exchange(process, request)
+            except BaseException:
+                self.stop()
+                raise
+            if "killed" in answer or "out_of_memory" in answer:
+                self.stop()
+            return answer
+
+    def _exchange(self, process: "subprocess.Popen[bytes]", request: bytes) -> dict[str, str]:
+        assert process.stdin and process.stdout
+        # On Windows, the process that was started may be only a launcher of the real one.
+        if self._memory is None and (pid := process.stdout.readline()):
+            self._memory = MemoryLimit(int(pid))
+        if self._memory:
+            start = time.perf_counter()
+            with self._memory.allowing(_LIMITS["memory"] + _COPIES * len(request)):
+                with suppress(OSError):
                     process.stdin.write(request + b"\n")
                     process.stdin.flush()
-                if (answer := process.stdout.readline()).endswith(b"\n"):
-                    return dict(json.loads(answer))
-                status = process.wait()
-            finally:
-                if not answer.endswith(b"\n"):
-                    self.stop()
-        if status == -signal.SIGALRM:
-            return {"killed": f"it did not finish within {_LIMITS['seconds']} seconds"}
-        return {"killed": f"the process that renders it ended with status {status}"}
+                line = process.stdout.readline()
+            if self._memory.has_killed:
+                return {"out_of_memory": "yes"}
+            if line.endswith(b"\n"):
+                return dict(json.loads(line))
+            if time.perf_counter() - start >= _LIMITS["seconds"]:
+                return {"killed": f"it did not finish within {_LIMITS['seconds']} seconds"}
+        return {"killed": f"the process that renders it ended with status {process.wait()}"}
 
 
 _RENDERER = _Renderer()
 atexit.register(_RENDERER.stop)
-os.register_at_fork(after_in_child=_RENDERER.forget)
+at_fork(after_in_child=_RENDERER.forget)
 
 
 def prepare_to_render() -> None:
@@ -118,6 +137,9 @@ def render_template(template: str, variables: Mapping[str, Any]) -> str:
     answer = _RENDERER.ask(request)
     if "killed" in answer:
         raise TemplateKilledError(f"the chat template failed: {answer['killed']}")
+    if "out_of_memory" in answer:
+        most = _LIMITS["memory"] >> 20
+        raise TemplateError(f"the chat template failed: it needs over {most} MiB of memory")
     if "error" in answer:
         raise TemplateError(f"the chat template failed: {answer['error']}")
     return answer["text"]

@@ -1,11 +1,14 @@
 """The process in which Jinja's sandbox renders chat templates: a line of JSON in, and one out.
 
+It first prints its process id, by which rendering.py limits its memory.
+
 It is run as a script, and imports nothing of qpack's. A template finds here what the authors of
 models expect, which is what transformers offers.
 """
 
+import faulthandler
 import json
-import resource
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -21,8 +24,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 _LONGEST_ERROR = 1000
-# A template may hold this many copies of its messages, beside the memory that it is allowed.
-_COPIES = 16
 
 
 class _GenerationBlock(Extension):
@@ -116,23 +117,17 @@ def _compiled(template: str) -> Template:
     return sandbox.from_string(template)
 
 
-def _address_space() -> int:
-    with open("/proc/self/statm") as sizes:
-        return int(sizes.read().split()[0]) * resource.getpagesize()
-
-
 def main() -> None:
-    # The alarm's default action ends the process even inside a call to C.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    used = _address_space()
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    # A terminal's Ctrl-C is meant for a reply.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The watchdog's thread takes its memory now, before this process is measured.
+    faulthandler.dump_traceback_later(60)
+    faulthandler.cancel_dump_traceback_later()
+    print(os.getpid(), flush=True)
     for line in sys.stdin:
         request: dict[str, Any] = json.loads(line)
-        most = used + request["memory"] + _COPIES * len(line)
-        most = most if soft == resource.RLIM_INFINITY else min(most, soft)
-        resource.setrlimit(resource.RLIMIT_AS, (most, hard))
-        signal.setitimer(signal.ITIMER_REAL, request["seconds"])
+        # The watchdog needs no GIL, so it ends the process even inside a call to C.
+        faulthandler.dump_traceback_later(request["seconds"], exit=True)
         try:
             _Sandbox.given_lists = frozenset(_lists_in(request["variables"]))
             text = _compiled(request["template"]).render(request["variables"])
@@ -140,11 +135,10 @@ def main() -> None:
                 raise ValueError(f"it wrote {len(text):,} characters")
             answer = {"text": text}
         except MemoryError:
-            answer = {"error": f"it needs over {request['memory'] >> 20} MiB of memory"}
+            answer = {"out_of_memory": "yes"}
         except Exception as error:
             answer = {"error": (str(error) or repr(error))[:_LONGEST_ERROR]}
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+        faulthandler.cancel_dump_traceback_later()
         print(json.dumps(answer), flush=True)
 
 

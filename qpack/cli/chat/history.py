@@ -14,6 +14,7 @@ from qpack.format_spec.base.errors import QpackError, UsageError, os_errors
 from qpack.format_spec.base.paths import as_path
 from qpack.format_spec.base.text_file import read_text
 from qpack.loaders.decoding.text.prompts import Messages
+from qpack.system import files
 
 
 class HistoryFile:
@@ -89,15 +90,15 @@ def _write(path: Path, messages: Messages) -> None:
     ):
         draft = Path(folder, target.name)
         # Half of a surrogate pair, which JavaScript may have saved, goes back as the same escape.
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.write(text)
             file.flush()
-            os.fsync(file.fileno())
+            files.sync(file.fileno())
         if target.exists():
             shutil.copymode(target, draft)
         else:
             draft.chmod(0o600)
-        draft.replace(target)
+        files.replace(draft, target)
 
 
 def _not_a_chat(path: Path, reason: str) -> UsageError:

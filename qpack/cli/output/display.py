@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 import msgspec
 
 from qpack.format_spec.base.errors import QpackError, printable
+from qpack.system.console import is_broken_pipe
 
 # rich is slow to import, so only what draws with it waits for that.
 if TYPE_CHECKING:
@@ -123,9 +124,9 @@ def _encodable(text: str, stream: TextIO) -> str:
 def _write_out(text: str, end: str = "\n") -> None:
     try:
         print(_encodable(text, sys.stdout), end=end, flush=True)
-    except BrokenPipeError:
-        raise
     except OSError as error:
+        if is_broken_pipe(error):
+            raise BrokenPipeError from error
         abandon(sys.stdout)
         raise QpackError(f"cannot write to standard output: {error.strerror}") from error
 

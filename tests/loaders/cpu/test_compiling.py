@@ -1,7 +1,6 @@
 """Instruction sets, compilers, the cache of libraries, and the fallback to NumPy."""
 
 import os
-import platform
 import shlex
 import sys
 import threading
@@ -72,12 +71,7 @@ def test_the_slower_instruction_sets_of_this_cpu_pass_the_self_tests(instruction
 @pytest.mark.matrix
 @by_name(NOT_HERE)
 def test_the_other_instruction_sets_compile(instructions):
-    zig = ziglang()
-    command = [
-        word.replace(platform.machine() + "-linux", instructions.machine + "-linux")
-        for word in zig.command
-    ]
-    cross = Compiler(zig.name, tuple(command), zig.program)
+    cross = ziglang()
     latent = KvLayer(1, 40, 32, "float16", values_are_keys=True)
     matmul = catalog.matmul_source("iq4_nl/mma16", "int8")
     for source in (matmul, catalog.operators_source(), catalog.attention_source(latent)):
@@ -219,7 +213,7 @@ def test_a_cached_file_that_cannot_be_replaced_leaves_no_litter(fresh, tmp_path)
     path.unlink()
     path.mkdir()
     assert seven_from(engine.CpuEngine([SYSTEM], NATIVE)) == 7
-    assert list(path.parent.iterdir()) == [path]
+    assert set(path.parent.iterdir()) == {path, path.with_suffix(".checksum")}
 
 
 def test_libraries_are_compiled_side_by_side(fresh, monkeypatch):

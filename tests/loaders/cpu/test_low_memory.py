@@ -7,7 +7,7 @@ import pytest
 
 import qpack
 from qpack.loaders.cpu.free_memory import available_memory, require_memory
-from qpack.loaders.cpu.machine import cgroups
+from qpack.system import cgroups
 from testing.models import random_blocks, write_gguf
 from testing.products import activations, make_artifact, true_product
 from tests.support.commands import run

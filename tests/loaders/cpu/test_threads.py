@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from resource import RLIM_INFINITY, RLIMIT_STACK, getrlimit, setrlimit
 
+import psutil
 import pytest
 
 from qpack.loaders.cpu import threads
-from qpack.loaders.cpu.machine import cgroups
-from qpack.loaders.cpu.machine.cores import performance_cores
+from qpack.system import cgroups
+from qpack.system.processor import allowed_cpus, performance_cores
 from testing.models import random_blocks
 from testing.products import activations, make_artifact, same_bits
 from tests.support.commands import NO_THREADS, ROOT, finish, start
@@ -120,7 +121,7 @@ def test_the_default_is_the_physical_cores_that_may_be_used(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(cgroups, "ROOT", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3, 8, 9})
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0, 1, 2, 3, 8, 9])
     monkeypatch.setenv("OMP_NUM_THREADS", variable or "")
     assert threads.thread_count() == count
 
@@ -142,7 +143,7 @@ assert workers and all(os.sched_getaffinity(int(worker)) == given for worker in 
 """
 
 
-@pytest.mark.skipif(performance_cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(performance_cores(allowed_cpus()) < 2, reason="needs two cores")
 def test_torch_binding_the_main_thread_takes_no_cores_away(tmp_path):
     path = make_artifact(tmp_path, {"w": random_blocks("Q4_K", 512, 1024)})
     environment = os.environ | {"OMP_PROC_BIND": "close", "OMP_NUM_THREADS": ""}

@@ -13,10 +13,10 @@ from qpack.format_spec.artifact import manifest
 from qpack.format_spec.base.errors import DeviceError, FallbackWarning
 from qpack.hf import from_pretrained
 from qpack.loaders.cpu import free_memory
-from qpack.loaders.cpu.machine import cgroups
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.loading import weight_memory
 from qpack.loaders.gpu.offload.host_self_test import require_host_memory
+from qpack.system import cgroups
 from testing import ptx
 from testing.models import random_blocks, write_gguf
 from testing.products import activations, make_artifact, same_bits

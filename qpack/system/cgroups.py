@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from . import SYSTEM, System
+
 ROOT = Path("/")
 # Version 1 has no word for "no limit", and gives a number near 2**63.
 _NO_LIMIT = 1 << 62
@@ -44,6 +46,8 @@ def _numbers(folder: Path, *files: str) -> list[int]:
 
 def _folders(controller: str) -> Iterator[Path]:
     """This process's cgroup and all its ancestors, since a limit on any of them applies."""
+    if SYSTEM is not System.LINUX:
+        return
     for line in read_or_empty(ROOT / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,0 +1,16 @@
+"""All that differs between Linux, macOS and Windows. No other module asks which one it runs on.
+
+The kernels' counterpart is loaders/cpu/kernels/system.h.
+"""
+
+import sys
+from enum import Enum
+
+
+class System(Enum):
+    LINUX = "Linux"
+    MACOS = "macOS"
+    WINDOWS = "Windows"
+
+
+SYSTEM = {"win32": System.WINDOWS, "darwin": System.MACOS}.get(sys.platform, System.LINUX)
