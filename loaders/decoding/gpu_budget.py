@@ -1,4 +1,4 @@
-"""Divides a GPU's free memory between a model's weights and its context."""
+"""Divides a GPU's free memory between a model's weights, its drafts and its context."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,6 +7,8 @@ from qpack.format_spec.store import Store
 from qpack.loaders.engine.forecast import USUAL_CONTEXT, Forecast
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.models.mtp import MtpConfig
+from .drafts.draft_files import DraftFiles, find_draft_files
 from .model_file import ModelFile
 
 
@@ -19,9 +21,16 @@ def fit_on_gpu(
     is_chat: bool,
 ) -> tuple[int | None, int]:
     """The cap on weights, and the context that then fits."""
-    with Store(file.header.path, file.source) as store:
-        forecast = Forecast.of(store, discovery.arch_to_plan_for(gpu, None), options["dtype"])
-    forecast = replace(forecast, is_chat=is_chat)
+    arch = discovery.arch_to_plan_for(gpu, None)
+
+    def forecast_of(model: ModelFile, mtp: MtpConfig | None) -> Forecast:
+        with Store(model.header.path, model.source) as store:
+            return replace(Forecast.of(store, arch, options["dtype"], mtp), is_chat=is_chat)
+
+    drafts = find_draft_files(file, options.get("draft", "auto")) or DraftFiles()
+    forecast = forecast_of(file, drafts.mtp)
+    if drafts.model is not None:
+        forecast = replace(forecast, draft_model=forecast_of(drafts.model, None))
     with gpu.active():
         free = gpu.free_bytes()
     least = min(context, USUAL_CONTEXT) if may_shorten else context

@@ -109,14 +109,15 @@ class Engine:
     ) -> None:
         self.config = config
         self.context = context
-        has_own_mtp = mtp is not None and mtp.header.path == header.path
-        names = config.tensors + mtp.tensors if mtp and has_own_mtp else config.tensors
+        names = config.tensors
+        if mtp is not None and mtp.is_in(header):
+            names += mtp.tensors
         self.weights, self.tensors = Tensors.load(
             header, names, config.norm_epsilon, device, **options
         )
         with ExitStack() as opened:
             opened.callback(self.weights.close)
-            if mtp and not has_own_mtp:
+            if mtp is not None and not mtp.is_in(header):
                 self._load_side_file(mtp, device, options, opened)
             settings = settings_for(header, self.weights, dtype)
             self.dtype = settings.dtype
@@ -136,7 +137,7 @@ class Engine:
             self.output_layer = OutputLayer(config, adapted, self.backend)
             if adapter is not None:
                 adapter.load(device, options)
-            weight_bytes = sum(weight.nbytes for weight in self.weights.values())
+            weight_bytes = sum(weight.nbytes for weight in self.tensors.weights.values())
             largest = largest_step(self._decoder, settings, weight_bytes, context)
             self.step_tokens = largest.tokens
             self._reads_tables = bool(largest.inputs.table_rows)

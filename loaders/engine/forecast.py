@@ -4,8 +4,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Literal, NamedTuple, TypeAlias
 
-from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
+from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError, notify
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.gguf.dimensions import attention_sizes
 from qpack.format_spec.store import Store
@@ -16,8 +17,10 @@ from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement, without_tabl
 from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading.upload import RingSize
 from qpack.loaders.gpu.matmul import gemm
+from qpack.loaders.models.architectures.hparams import Hparams
 from qpack.loaders.models.describe import describe_model
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.mtp import MtpConfig, UnusableMtpError, find_mtp
 from qpack.loaders.models.read_hparams import read_hparams
 from qpack.loaders.operators.batch import KvLayer
 from .processors import StepSettings, cpu_settings, gpu_settings
@@ -32,6 +35,14 @@ PROCESS_BYTES = 256 * MIB
 # Weights give way to a KV cache of this many tokens, if nobody has said how many are needed.
 USUAL_CONTEXT = 4096
 _LONGEST_CONTEXT = 1 << 48
+# The MTP layer to count. "auto" is the one that a run would find by default.
+_MtpChoice: TypeAlias = MtpConfig | Literal["auto"] | None
+
+
+class _Contents(NamedTuple):
+    parts: Sequence[Part]
+    sizes: RunSizes | None
+    side_bytes: int
 
 
 def unpadded_token_bytes(layer: KvLayer) -> int:
@@ -44,20 +55,23 @@ def unpadded_token_bytes(layer: KvLayer) -> int:
 class Forecast:
     """`sizes` is None for a model that qpack cannot run, whose activations are then not counted.
 
-    A `chat` also keeps a checkpoint.
+    `side_bytes` are the weights of an MTP layer in another file. Those and a `draft_model` are
+    never offloaded. A `chat` also keeps a checkpoint.
     """
 
     planner: Planner
     parts: Sequence[Part]
     sizes: RunSizes | None
+    side_bytes: int = 0
     is_chat: bool = False
+    draft_model: "Forecast | None" = None
 
     @staticmethod
-    def of(store: Store, arch: int, dtype: object = None) -> "Forecast":
+    def of(store: Store, arch: int, dtype: object = None, mtp: _MtpChoice = "auto") -> "Forecast":
         """`dtype` is that of the activations, if it is not to be the default."""
         planner = Planner(store.manifest, Gpu(arch), path=store.path, source=store.given_source)
         settings = partial(gpu_settings, arch=arch, dtype=dtype)
-        return Forecast(planner, *_parts_and_sizes(store, settings))
+        return Forecast(planner, *_contents(store, settings, mtp))
 
     def capped(self, gpu_memory: int | None) -> "Forecast":
         return replace(self, planner=replace(self.planner, gpu_memory=gpu_memory))
@@ -70,7 +84,7 @@ class Forecast:
     def weight_bytes(self) -> int:
         """On the GPU, with the expert cache."""
         cache = CachePlan.of(self.placements, self.planner.gpu_memory)
-        return bytes_at(Home.GPU, self.placements) + cache.nbytes
+        return bytes_at(Home.GPU, self.placements) + cache.nbytes + self.side_bytes
 
     @cached_property
     def loading_bytes(self) -> int:
@@ -101,7 +115,10 @@ class Forecast:
     def total_bytes(self, context: int) -> int:
         """The peak, but for CUDA's context. The load's buffers are freed before a run starts."""
         run = self.cache_bytes(context) + self.working_bytes(context)
-        return self.weight_bytes + max(self.loading_bytes, run) + RESERVE_BYTES
+        own_bytes = self.weight_bytes + max(self.loading_bytes, run)
+        if self.draft_model is not None:
+            return own_bytes + self.draft_model.total_bytes(context)
+        return own_bytes + RESERVE_BYTES
 
     def largest_context(self, free: int) -> int:
         first_too_long = bisect_right(range(_LONGEST_CONTEXT + 1), free, key=self.total_bytes)
@@ -132,11 +149,11 @@ class CpuForecast(Forecast):
         planner = Planner(
             store.manifest, Cpu(), path=store.path, source=store.given_source, free_ram=ram
         )
-        return CpuForecast(planner, *_parts_and_sizes(store, lambda _: cpu_settings("int8")))
+        return CpuForecast(planner, *_contents(store, lambda _: cpu_settings("int8"), "auto"))
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(placement.nbytes for placement in self.placements)
+        return sum(placement.nbytes for placement in self.placements) + self.side_bytes
 
     @cached_property
     def mapped_bytes(self) -> int:
@@ -152,16 +169,33 @@ class CpuForecast(Forecast):
         return self.weight_bytes + run + PROCESS_BYTES
 
 
-def _parts_and_sizes(
-    store: Store, settings_of: Callable[[Header], StepSettings]
-) -> tuple[list[Part], RunSizes | None]:
+def _contents(
+    store: Store, settings_of: Callable[[Header], StepSettings], mtp: _MtpChoice
+) -> _Contents:
     try:
         header = Header.of(store, str(store.path))
-        config = describe_model(read_hparams(header))
-        sizes = RunSizes(store, header, config, settings_of(header))
-        # A file's vision and audio tensors are not loaded.
-        names = {header.stored_names.get(name, name) for name in config.tensors}
+        hparams = read_hparams(header)
+        config = describe_model(hparams)
+        if isinstance(mtp, str):
+            mtp = _usable_mtp(hparams, store)
+        sizes = RunSizes(header, config, mtp, settings_of(header))
     except (DamageError, FormatError, MissingSourceError):
-        sizes = None
-        names = set(store.tensors)
-    return [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in names], sizes
+        return _Contents([Part.of(tensor) for tensor in store.manifest.tensors], None, 0)
+    # A file's vision and audio tensors are not loaded.
+    names = list(config.tensors)
+    side_bytes = 0
+    if mtp is not None and mtp.is_in(header):
+        names += mtp.tensors
+    elif mtp is not None:
+        side_bytes = mtp.nbytes
+    stored = {header.stored_names.get(name, name) for name in names}
+    parts = [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in stored]
+    return _Contents(parts, sizes, side_bytes)
+
+
+def _usable_mtp(hparams: Hparams, store: Store) -> MtpConfig | None:
+    try:
+        return find_mtp(hparams, store.given_source)
+    except UnusableMtpError as error:
+        notify(f"the model's MTP layer is not counted, since it cannot be used: {error}")
+        return None

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 import numpy as np
 
+from qpack.format_spec.artifact.manifest import Tensor
 from qpack.format_spec.gguf.tensor_roles import is_large_table
-from qpack.format_spec.store import Store
 from qpack.loaders.core.backend import Backend, Selection
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.parts import Part
@@ -18,13 +18,18 @@ from qpack.loaders.core.weight import Weight
 from qpack.loaders.gpu.matmul.workspace_size import WorkspaceSize, workspace_size
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.model_config import ModelConfig
+from qpack.loaders.models.mtp import MtpConfig
 from qpack.loaders.operators.base import Floats
+from qpack.loaders.operators.batch import STATE_ITEM_BYTES
 from qpack.loaders.operators.matmul import Matmul
 from .caches import CacheLayout
 from .decoder import Decoder
 from .dry_run import DryRun, largest_step
+from .mtp import MtpLayer
 from .output_layer import output_linear, rows_at_once
 from .processors import StepSettings
+from .recorder import Recorder
+from .rollback import MOST_DRAFT_STEP_TOKENS
 from .tensors import Tensors
 
 _FLOAT_BYTES = ITEM_BYTES["float32"]
@@ -51,22 +56,25 @@ class _UnreadTensors(Tensors):
 
 class RunSizes:
     def __init__(
-        self, store: Store, header: Header, config: ModelConfig, settings: StepSettings
+        self, header: Header, config: ModelConfig, mtp: MtpConfig | None, settings: StepSettings
     ) -> None:
         self._config = config
         self._settings = settings
+        stored = {name: header.tensors[name] for name in config.tensors}
+        if mtp is not None:
+            stored |= {name: mtp.header.tensors[name] for name in mtp.tensors}
         backend = _NothingLoaded()
-        weights = {}
-        for name in config.tensors:
-            tensor = store.tensor(header.stored_names.get(name, name))
-            selection = Selection(Placement(Part.of(tensor), "raw", ""), range(tensor.experts))
-            weights[name] = Weight(backend, selection, tensor.shape)
-        held = [header.tensors[name] for name in weights]
-        self._weight_bytes = sum(tensor.nbytes for tensor in held if not is_large_table(tensor))
+        weights = {name: _unloaded(backend, tensor) for name, tensor in stored.items()}
+        held = [tensor for tensor in stored.values() if not is_large_table(tensor)]
+        self._weight_bytes = sum(tensor.nbytes for tensor in held)
         self._small_bytes = _small_tensor_bytes(list(weights.values()))
         tensors = _UnreadTensors(weights, config.norm_epsilon)
         self._layout = CacheLayout(settings.cache_dtype)
         self._decoder = Decoder(config, tensors, config.context, self._layout)
+        self._mtp_step = Recorder(None, settings.dtype)
+        if mtp is not None:
+            layer = MtpLayer(config, mtp.mixer, tensors, config.context, self._layout)
+            self._mtp_step = layer.dry_run(settings.dtype)
         self._output = output_linear(tensors)
         self._steps = cache(self._largest_step)
         self._workspaces = cache(self._workspace)
@@ -93,7 +101,7 @@ class RunSizes:
 
     def _workspace(self, context: int, arch: int) -> WorkspaceSize:
         dtype = self._settings.dtype
-        operators = self._step(context).recorder.operators
+        operators = self._step(context).recorder.operators + self._mtp_step.operators
         # Only in float32 does so short a batch as the output layer's go through cuBLAS.
         if dtype == "float32":
             row = np.zeros((1, 1), np.float32)
@@ -104,13 +112,24 @@ class RunSizes:
         step = self._step(context)
         # A prompt's last chunk has inputs of its own.
         input_bytes = 2 * sum(array.nbytes for array in step.inputs.arrays)
-        return step.recorder.peak_bytes + input_bytes + self._small_bytes
+        return step.recorder.peak_bytes + input_bytes + self._small_bytes + self._draft_bytes()
+
+    def _draft_bytes(self) -> int:
+        """The MTP layer's activations, and what recurrent layers save in order to go back."""
+        saved_inputs = MOST_DRAFT_STEP_TOKENS * self._layout.recurrent_input_size
+        saved_bytes = saved_inputs * ITEM_BYTES[self._settings.dtype]
+        return self._mtp_step.peak_bytes + saved_bytes + self._layout.state_size * STATE_ITEM_BYTES
 
     def _step(self, context: int) -> DryRun:
         return self._steps(min(context, self._settings.most_tokens))
 
     def _largest_step(self, context: int) -> DryRun:
         return largest_step(self._decoder, self._settings, self._weight_bytes, context)
+
+
+def _unloaded(backend: Backend, tensor: Tensor) -> Weight:
+    selection = Selection(Placement(Part.of(tensor), "raw", ""), range(tensor.experts))
+    return Weight(backend, selection, tensor.shape)
 
 
 def _small_tensor_bytes(weights: Sequence[Weight]) -> int:

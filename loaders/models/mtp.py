@@ -35,6 +35,9 @@ class MtpConfig:
     tensors: tuple[str, ...]
     mixer: MixerConfig
 
+    def is_in(self, header: Header) -> bool:
+        return self.header.path == header.path
+
     @property
     def nbytes(self) -> int:
         return sum(self.header.tensors[name].nbytes for name in self.tensors)

@@ -90,7 +90,7 @@ def eval(
     for other in others:
         _require_same_vocabulary(first, other)
     context = _window_for(models, context)
-    loader = Loader(options)
+    loader = Loader(options | {"draft": "none"})
     results = []
     with Evaluation(first.file.tokenizer, read_text(text), context) as evaluation:
         if not evaluation.windows:

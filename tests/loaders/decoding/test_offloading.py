@@ -8,6 +8,8 @@ import pytest
 import qpack
 from qpack.format_spec.base.errors import DeviceError, FallbackWarning
 from qpack.format_spec.store import Store
+from qpack.loaders.decoding.gpu_budget import fit_on_gpu
+from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.engine import forecast
 from qpack.loaders.engine.engine import Feed
 from qpack.loaders.gpu.self_tests.results import SelfTests
@@ -48,6 +50,17 @@ def test_generate_offloads_only_what_does_not_fit_and_says_so(free_memory):
         r"memory  .* on the GPU, .* in host memory, and \d+% of the experts cached", said
     )
     assert re.search(r"experts \d+% hit rate", said)
+
+
+def test_a_draft_model_takes_its_share_of_the_gpu(gpu, free_memory):
+    path = tiny_file("qwen3_moe", "Q4_K_M")
+    free_memory(path, 20, 0)
+
+    def limit_with(draft):
+        options = {"dtype": None, "gpu_memory": None, "draft": draft}
+        return fit_on_gpu(ModelFile(path), gpu.device, options, 20, False, False)[0]
+
+    assert limit_with("auto") is None and limit_with(tiny_file("llama", "Q4_K_M")) is not None
 
 
 def test_gpu_memory_overrides_what_is_free(gpu):

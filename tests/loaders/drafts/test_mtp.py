@@ -4,6 +4,7 @@ import json
 import logging
 import os
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -18,7 +19,7 @@ from qpack.loaders.models.mtp import find_mtp
 from testing.engines import open_engine
 from tests.loaders.engine.texts import text
 from tests.loaders.scheduling.steps import record_steps, runner_of
-from tests.support.commands import ROOT
+from tests.support.commands import ROOT, run_json
 from tests.support.cpu import worst_error
 from tests.support.llama_cpp import Tiny
 from tools.test_models.settings import VOCAB
@@ -134,6 +135,20 @@ def test_its_logits_are_those_of_transformers_layer(tmp_path, name, optional, si
     # The last prediction starts a page.
     ids = text(130)
     assert worst_error(by_the_engine(path, ids), by_transformers(name, own, ids)) < 1e-4
+
+
+@pytest.mark.parametrize("side_file", [None, "mtp-m.gguf"])
+@pytest.mark.parametrize("arch, weights", [("cpu", "weight_bytes"), ("sm_90", "gpu_bytes")])
+def test_check_counts_its_weights_and_its_kv_cache(tmp_path, side_file, arch, weights):
+    path = write_with_mtp(tmp_path, "glm4_moe", random_own(), side_file=side_file)
+    words = ("--arch", arch, "--context", 256)
+    without = run_json("check", Tiny("other/glm4_moe").path("F32"), *words)
+    found = run_json("check", path, *words)
+    held = gguf.GGUFReader(tmp_path / side_file if side_file else path).tensors
+    nbytes = sum(int(tensor.n_bytes) for tensor in held if tensor.name.startswith("blk.2."))
+    assert found[weights] - without[weights] == pytest.approx(nbytes, rel=0.02)
+    assert found["cache_bytes"] == without["cache_bytes"] * 3 // 2
+    assert found["working_bytes"] > without["working_bytes"]
 
 
 def test_a_gpu_gives_the_cpus_logits_from_a_side_file(gpu, tmp_path):

@@ -1,0 +1,186 @@
+"""What speculative decoding gains on the CPU, by the kind of task, beside llama-server.
+
+    python -m benchmarks.drafts MODEL.gguf [--draft SMALL.gguf] [--llama-server PROGRAM]
+        [--sides SIDE ...] [--tasks TASK ...] [--tokens N]
+
+The sides take turns on each prompt, and decode greedily. A figure is a task's tokens a second
+without prefill, then its ratio to the first side's, and then the share of drafted tokens that was
+accepted. qpack runs the GGUF's artifact. Each side is loaded once, and first answers one prompt
+that is not timed.
+"""
+
+import argparse
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
+
+import qpack
+from qpack.loaders.cpu.machine.instruction_sets import cpu_name
+from qpack.loaders.cpu.threads import thread_count
+from .draft_tasks import TASKS
+
+_OWN_SIDES = ("none", "auto", "model")
+_SIDES = (*_OWN_SIDES, "llama.cpp", "llama.cpp+model")
+_CONTEXT = 2048
+_WARM_UP_PROMPT = "Hello"
+_WARM_UP_TOKENS = 8
+_START_SECONDS = 120
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass
+class Run:
+    """`tokens` and `seconds` leave out the first token, which is prefill's."""
+
+    tokens: int = 0
+    seconds: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+    texts: list[str] = field(default_factory=list)
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+    def add(self, other: "Run") -> None:
+        self.tokens += other.tokens
+        self.seconds += other.seconds
+        self.drafted += other.drafted
+        self.accepted += other.accepted
+        self.texts += other.texts
+
+
+# Answers a prompt with at most so many tokens.
+Side: TypeAlias = Callable[[str, int], Run]
+
+
+def ask_qpack(llm: qpack.LLM, prompt: str, tokens: int) -> Run:
+    reply = llm.generate([{"role": "user", "content": prompt}], tokens, do_sample=False)
+    return Run(
+        tokens=len(reply.tokens) - 1,
+        seconds=sum(reply.seconds[1:]),
+        drafted=reply.usage.drafted_tokens,
+        accepted=reply.usage.accepted_tokens,
+        texts=[reply.text],
+    )
+
+
+def ask_llama_server(url: str, prompt: str, tokens: int) -> Run:
+    messages = [{"role": "user", "content": prompt}]
+    body = json.dumps({"messages": messages, "max_tokens": tokens, "temperature": 0}).encode()
+    headers = {"Content-Type": "application/json"}
+    with _HTTP.open(urllib.request.Request(f"{url}/v1/chat/completions", body, headers)) as answer:
+        timings = json.load(answer)["timings"]
+    return Run(
+        tokens=timings["predicted_n"] - 1,
+        seconds=timings["predicted_ms"] / 1000,
+        drafted=timings.get("draft_n", 0),
+        accepted=timings.get("draft_n_accepted", 0),
+    )
+
+
+@contextmanager
+def llama_server(program: Path, gguf: Path, draft: Path | None) -> Iterator[Side]:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    command = [program, "-m", gguf, "-t", thread_count(), "-c", _CONTEXT]
+    command += ["--host", "127.0.0.1", "--port", port]
+    if draft is not None:
+        command += ["-md", draft, "--spec-type", "draft-simple"]
+    url = f"http://127.0.0.1:{port}"
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet) as server:
+        try:
+            _wait_until_healthy(server, url)
+            yield partial(ask_llama_server, url)
+        finally:
+            server.terminate()
+
+
+def _wait_until_healthy(server: subprocess.Popen[bytes], url: str) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            _HTTP.open(f"{url}/health").close()
+        except OSError:
+            time.sleep(0.2)
+        else:
+            return
+    raise SystemExit(f"this did not start: {server.args!r}")
+
+
+def open_sides(args: argparse.Namespace, opened: ExitStack) -> dict[str, Side]:
+    folder = Path(opened.enter_context(tempfile.TemporaryDirectory()))
+    artifact = folder / "model.qpack"
+    if set(args.sides) & set(_OWN_SIDES):
+        qpack.convert(args.gguf, artifact)
+    sides: dict[str, Side] = {}
+    for name in args.sides:
+        draft = args.draft if name.endswith("model") else None
+        if name in _OWN_SIDES:
+            llm = opened.enter_context(qpack.LLM(artifact, "cpu", _CONTEXT, draft or name))
+            sides[name] = partial(ask_qpack, llm)
+        else:
+            sides[name] = opened.enter_context(llama_server(args.llama_server, args.gguf, draft))
+        sides[name](_WARM_UP_PROMPT, _WARM_UP_TOKENS)
+    return sides
+
+
+def time_task(sides: dict[str, Side], prompts: list[str], tokens: int) -> dict[str, Run]:
+    totals = {name: Run() for name in sides}
+    order = list(sides)
+    for prompt in prompts:
+        for name in order:
+            totals[name].add(sides[name](prompt, tokens))
+        order.reverse()
+    return totals
+
+
+def describe(run: Run, first: Run) -> str:
+    accepted = f"{run.accepted / run.drafted:4.0%}" if run.drafted else ""
+    return f"{run.rate:7.1f} {run.rate / first.rate:4.2f} x {accepted:4}"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gguf", type=Path)
+    parser.add_argument("--draft", type=Path)
+    parser.add_argument("--llama-server", type=Path)
+    parser.add_argument("--sides", nargs="+", choices=_SIDES)
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--tokens", type=int, default=200)
+    args = parser.parse_args()
+    possible = [side for side in _SIDES if args.draft or not side.endswith("model")]
+    possible = [side for side in possible if args.llama_server or side in _OWN_SIDES]
+    args.sides = args.sides or possible
+    if impossible := [side for side in args.sides if side not in possible]:
+        parser.error(f"the side {impossible[0]} needs --draft or --llama-server")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    print(f"{cpu_name()}, {thread_count()} threads, {args.gguf.stem}")
+    with ExitStack() as opened:
+        sides = open_sides(args, opened)
+        print(f"{'':10}" + "".join(f"{name:>19}" for name in sides))
+        for task in args.tasks:
+            runs = time_task(sides, TASKS[task], args.tokens)
+            first = runs[args.sides[0]]
+            line = f"{task:10}" + "".join(describe(run, first) for run in runs.values())
+            if len({tuple(run.texts) for name, run in runs.items() if name in _OWN_SIDES}) > 1:
+                line += "  qpack's texts differ"
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
