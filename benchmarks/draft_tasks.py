@@ -102,7 +102,7 @@ TASKS = {
         f"{_AGREEMENT}\nSummarize this.",
         f"{_AGREEMENT}\nGive each defined term and its definition, as JSON.",
     ],
-    "no-lookup": ["List forty unrelated English words, with only spaces between them."],
+    "no-lookup": ["Write down whatever words come to mind."],
     # Nothing was tuned on these.
     "other": [
         f"Turn these orders into a Markdown table, with a heading for each column:\n{_ORDERS}",

@@ -3,10 +3,10 @@
     python -m benchmarks.drafts MODEL.gguf [--draft SMALL.gguf] [--llama-server PROGRAM]
         [--sides SIDE ...] [--tasks TASK ...] [--tokens N]
 
-The sides take turns on each prompt, and decode greedily. A figure is a task's tokens a second
-without prefill, then its ratio to the first side's, and then the share of drafted tokens that was
-accepted. qpack runs the GGUF's artifact. Each side is loaded once, and first answers one prompt
-that is not timed.
+The sides take turns on each prompt. They decode greedily, but for the task with nothing to look up,
+which samples so hot that nothing repeats. A figure is a task's tokens a second without prefill,
+then its ratio to the first side's, and then the share of drafted tokens that was accepted. qpack
+runs the GGUF's artifact. Each side is loaded once, and first answers one prompt that is not timed.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,6 +34,8 @@ _CONTEXT = 2048
 _WARM_UP_PROMPT = "Hello"
 _WARM_UP_TOKENS = 8
 _START_SECONDS = 120
+_GREEDY = {"temperature": 0}
+_HOT = {"temperature": 5, "top_k": 200, "top_p": 1, "min_p": 0, "seed": 0}
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -59,12 +61,12 @@ class Run:
         self.texts += other.texts
 
 
-# Answers a prompt with at most so many tokens.
-Side: TypeAlias = Callable[[str, int], Run]
+# Answers a prompt with at most so many tokens, and these options for sampling.
+Side: TypeAlias = Callable[[str, int, Mapping[str, float]], Run]
 
 
-def ask_qpack(llm: qpack.LLM, prompt: str, tokens: int) -> Run:
-    reply = llm.generate([{"role": "user", "content": prompt}], tokens, do_sample=False)
+def ask_qpack(llm: qpack.LLM, prompt: str, tokens: int, sampling: Mapping[str, float]) -> Run:
+    reply = llm.generate([{"role": "user", "content": prompt}], tokens, **sampling)
     return Run(
         tokens=len(reply.tokens) - 1,
         seconds=sum(reply.seconds[1:]),
@@ -74,9 +76,9 @@ def ask_qpack(llm: qpack.LLM, prompt: str, tokens: int) -> Run:
     )
 
 
-def ask_llama_server(url: str, prompt: str, tokens: int) -> Run:
+def ask_llama_server(url: str, prompt: str, tokens: int, sampling: Mapping[str, float]) -> Run:
     messages = [{"role": "user", "content": prompt}]
-    body = json.dumps({"messages": messages, "max_tokens": tokens, "temperature": 0}).encode()
+    body = json.dumps({"messages": messages, "max_tokens": tokens, **sampling}).encode()
     headers = {"Content-Type": "application/json"}
     with _HTTP.open(urllib.request.Request(f"{url}/v1/chat/completions", body, headers)) as answer:
         timings = json.load(answer)["timings"]
@@ -131,16 +133,17 @@ def open_sides(args: argparse.Namespace, opened: ExitStack) -> dict[str, Side]:
             sides[name] = partial(ask_qpack, llm)
         else:
             sides[name] = opened.enter_context(llama_server(args.llama_server, args.gguf, draft))
-        sides[name](_WARM_UP_PROMPT, _WARM_UP_TOKENS)
+        sides[name](_WARM_UP_PROMPT, _WARM_UP_TOKENS, _GREEDY)
     return sides
 
 
-def time_task(sides: dict[str, Side], prompts: list[str], tokens: int) -> dict[str, Run]:
+def time_task(sides: dict[str, Side], task: str, tokens: int) -> dict[str, Run]:
+    sampling = _HOT if task == "no-lookup" else _GREEDY
     totals = {name: Run() for name in sides}
     order = list(sides)
-    for prompt in prompts:
+    for prompt in TASKS[task]:
         for name in order:
-            totals[name].add(sides[name](prompt, tokens))
+            totals[name].add(sides[name](prompt, tokens, sampling))
         order.reverse()
     return totals
 
@@ -174,7 +177,7 @@ def main() -> None:
         sides = open_sides(args, opened)
         print(f"{'':10}" + "".join(f"{name:>19}" for name in sides))
         for task in args.tasks:
-            runs = time_task(sides, TASKS[task], args.tokens)
+            runs = time_task(sides, task, args.tokens)
             first = runs[args.sides[0]]
             line = f"{task:10}" + "".join(describe(run, first) for run in runs.values())
             if len({tuple(run.texts) for name, run in runs.items() if name in _OWN_SIDES}) > 1:

@@ -1,6 +1,5 @@
 """`Draft`: one request's guessed tokens for the next step."""
 
-import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -14,6 +13,13 @@ _MODEL_PRIOR = 0.8
 _LAST_DISTINCT_PLACE = 2
 # A right guess is worth more than its own token, since the guesses after it depend on it.
 _WORTH_OF_A_HIT = 1.5
+
+
+class Prices(NamedTuple):
+    """In expected tokens: what a second is worth, and what so many more guesses must bring."""
+
+    of_a_second: float
+    of_verifying: dict[int, float]
 
 
 class _Prediction(NamedTuple):
@@ -56,36 +62,49 @@ class Draft:
         self.seconds = 0.0
         self.has_asked_model = False
 
-    def extend(self, rate: float, verify_seconds: float, is_probe: bool) -> bool:
-        """Add a token, if there is a guess. A probe asks the model, whatever that costs.
-
-        A second is worth `rate` tokens, and the token would add `verify_seconds` to the step.
-        """
-        found = self._lookup.guess(self._text, self.tokens)
-        token = None if found is None else found.token
-        chance = 0.0 if found is None else self._predict(found)
-        if self.model is not None:
-            kind = ("any", found and found.kind, min(len(self.tokens), _LAST_DISTINCT_PLACE))
-            model_chance = self._acceptance.chance(kind, max(_MODEL_PRIOR, chance))
-            seconds = self.model.seconds(self.tokens)
-            gain = min(
-                self.chance * (model_chance - chance) * _WORTH_OF_A_HIT,
-                self.chance * model_chance - rate * verify_seconds,
-            )
-            is_worth_it = gain > rate * seconds or (is_probe and not self.tokens)
-            if is_worth_it and math.isfinite(seconds):
-                self.seconds += seconds
-                self.has_asked_model = True
-                if guess := self.model.guess(self._text, self.tokens):
-                    agrees = None if token is None else token == guess.token
-                    token = guess.token
-                    chance = self._predict(guess._replace(kind=("model", guess.kind, agrees)))
-                    self._predictions.append(_Prediction(len(self.tokens), token, kind))
-        if token is None:
+    def extend(self, prices: Prices, is_probe: bool) -> bool:
+        """Add a token, if there is a guess. A probe asks the model, whatever that costs."""
+        guess = self._lookup.guess(self._text, self.tokens)
+        chance = 0.0 if guess is None else self._predict(guess)
+        if models_guess := self._ask_model(guess, chance, prices, is_probe):
+            guess = models_guess
+            chance = self._predict(guess)
+        if guess is None:
             return False
-        self.tokens.append(token)
+        self.tokens.append(guess.token)
         self.chance *= chance
         return True
+
+    def _ask_model(
+        self, found: Guess | None, found_chance: float, prices: Prices, is_probe: bool
+    ) -> Guess | None:
+        """Only if that beats both taking what the lookup has `found` and ending the draft here."""
+        if self.model is None:
+            return None
+        place = len(self.tokens)
+        situation = ("asked", found and found.kind, min(place, _LAST_DISTINCT_PLACE))
+        chance = self._acceptance.chance(situation, max(_MODEL_PRIOR, found_chance))
+        seconds = self.model.seconds(self.tokens)
+        price = prices.of_a_second * seconds
+        beats_lookup = self.chance * (chance - found_chance) * _WORTH_OF_A_HIT > price
+        beats_ending = any(
+            self._expected_tokens(chance, count) > needed + count * price
+            for count, needed in prices.of_verifying.items()
+        )
+        if not ((beats_lookup and beats_ending) or (is_probe and place == 0)):
+            return None
+        guess = self.model.guess(self._text, self.tokens)
+        if guess is None:
+            return None
+        self.seconds += seconds
+        self.has_asked_model = True
+        self._predictions.append(_Prediction(place, guess.token, situation))
+        agrees = found and found.token == guess.token
+        return guess._replace(kind=("model", guess.kind, agrees))
+
+    def _expected_tokens(self, chance: float, count: int) -> float:
+        """From `count` more guesses, each with this chance."""
+        return self.chance * sum(chance**place for place in range(1, count + 1))
 
     def _predict(self, guess: Guess) -> float:
         """Note the guess for `restart`, and return its chance."""

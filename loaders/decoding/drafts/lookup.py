@@ -5,7 +5,7 @@ import sys
 from .drafter import Drafter, Guess
 
 # The lengths of the matches that are searched for, each with how often it is usually right.
-_PRIORS = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.6, 6: 0.7, 8: 0.8, 12: 0.9, 20: 0.95}
+_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 8: 0.8, 12: 0.9, 20: 0.95}
 
 
 class Lookup(Drafter):

@@ -1,6 +1,5 @@
 """Drafts from a model's own multi-token prediction (MTP) layer."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -51,8 +50,6 @@ class MtpDrafter(Drafter):
 
     def seconds(self, draft: list[int]) -> float:
         """It must also go through the places that the lookup has filled."""
-        if self._waiting is None:
-            return math.inf
         return self._times.seconds * max(len(draft) + 1 - len(self._predictions), 1)
 
     def follow(self, text: list[int], hidden: Floats | None, end: int) -> None:

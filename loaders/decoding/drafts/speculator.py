@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from qpack.loaders.engine.caches import Sequence
 from qpack.loaders.engine.rollback import MOST_DRAFT_STEP_TOKENS
 from .acceptance import Acceptance
-from .draft import Draft
+from .draft import Draft, Prices
 from .drafter import Drafter
 from .timing import StepTimes
 
@@ -17,7 +17,7 @@ _LEAST_CHANCE = 0.05
 # One step in so many is a probe, which tries what the measurements have ruled out: it asks the
 # model for a guess, and takes drafted tokens to cost only a share of their time.
 _PROBE_INTERVAL = 32
-_PROBE_COST_SHARE = 0.5
+_PROBE_COST_SHARE = 0.7
 
 
 class Speculator:
@@ -51,7 +51,7 @@ class Speculator:
             draft.restart()
         plain_size = len(rooms)
         sizes = [size for size in _STEP_SIZES if plain_size < size <= step_tokens]
-        if not (sizes and self.times.token_seconds):
+        if not (sizes and self.times.pace):
             return {}
         self._steps += 1
         is_probe = self._steps % _PROBE_INTERVAL == 0
@@ -66,10 +66,20 @@ class Speculator:
         def best_size() -> int:
             return max((size for size in seconds if size in expected), key=rate_of)
 
+        def prices(size: int) -> Prices:
+            best = best_size()
+            rate = rate_of(best)
+            at_par = {
+                larger - size: expected[best] - expected[size] + rate * (time - seconds[best])
+                for larger, time in seconds.items()
+                if larger > size
+            }
+            return Prices(rate, at_par)
+
         growing = [draft for draft, room in rooms.items() if room]
         while growing and (size := plain_size + len(owners)) < sizes[-1]:
             draft = max(growing, key=lambda draft: draft.chance)
-            has_grown = draft.extend(rate_of(best_size()), _token_seconds(seconds, size), is_probe)
+            has_grown = draft.extend(prices(size), is_probe)
             if has_grown:
                 owners.append(draft)
                 expected[size + 1] = expected[size] + draft.chance
@@ -86,9 +96,3 @@ class Speculator:
             size: plain + (self.times.seconds(size) - plain) * share
             for size in (plain_size, *sizes)
         }
-
-
-def _token_seconds(seconds: dict[int, float], size: int) -> float:
-    """The least that each token adds, from a step of this size to any larger one."""
-    start = max(known for known in seconds if known <= size)
-    return min((seconds[end] - seconds[start]) / (end - start) for end in seconds if end > size)

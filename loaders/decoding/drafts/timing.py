@@ -1,7 +1,7 @@
 """How long steps take, as measured while they run."""
 
 import statistics
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -10,13 +10,11 @@ from time import perf_counter
 # steps, and at least the given share of a whole step of one token.
 _HOPED_SHARE = 0.7
 _LEAST_ASSUMED_COST = 0.1
-# The weights of a new time: in the machine's speed, and at least in the cost of its size.
-_SPEED_WEIGHT = 0.25
-_LEAST_COST_WEIGHT = 0.1
-# A time further than this factor from the expected one is mostly some other program's doing.
-_LARGEST_SURPRISE = 1.3
+# Each estimate is a median of so many of the latest times, since other programs delay some steps.
+_TIMED_PACES = 5
+_TIMED_COSTS = 25
 _TIMED_GUESSES = 15
-_LEAST_TIMED_GUESSES = 5
+_LEAST_FOR_A_MEDIAN = 5
 
 
 class Stopwatch:
@@ -31,42 +29,44 @@ class Stopwatch:
 
 
 class StepTimes:
-    """The model's steps, by their number of tokens. The first `warm_ups` of each size do not count.
+    """The model's steps, by their number of tokens. A size's first `warm_ups` steps may be slow.
 
-    A time is one token's, which follows the machine's load and the length of the context, times
-    the cost of its size. So a size that has not run for long can still be compared with the others.
+    A time is the machine's present pace, which follows its load and the length of the context,
+    times the cost of the size. So a size that has not run for long still compares with the others.
     """
 
     def __init__(self, warm_ups: int) -> None:
         self._warm_ups = warm_ups
-        self._runs: Counter[int] = Counter()
+        self._paces: deque[float] = deque(maxlen=_TIMED_PACES)
+        self._samples: dict[int, deque[float]] = {}
         self._costs = {1: 1.0}
-        # 0 until some step has been timed.
-        self.token_seconds = 0.0
+        # About the seconds of a step of one token. It is 0 until some steps have been timed.
+        self.pace = 0.0
 
     def seconds(self, tokens: int) -> float:
-        return self.token_seconds * self._cost(tokens)
+        return self.pace * self._cost(tokens)
 
     def add(self, tokens: int, seconds: float) -> None:
-        self._runs[tokens] += 1
-        runs = self._runs[tokens] - self._warm_ups
-        if runs < 1 or seconds <= 0:
+        if not self.pace:
+            self._paces.append(seconds / self._cost(tokens))
+            if len(self._paces) > self._warm_ups:
+                self.pace = min(self._paces)
             return
-        if not self.token_seconds:
-            self.token_seconds = seconds / self._cost(tokens)
-        if tokens not in self._costs:
-            self._costs[tokens] = max(seconds / self.token_seconds, 1.0)
+        samples = self._samples.setdefault(tokens, deque(maxlen=_TIMED_COSTS))
+        samples.append(seconds / self.pace)
+        if len(samples) <= self._warm_ups:
             return
-        surprise = seconds / (self.token_seconds * self._costs[tokens])
-        surprise = min(max(surprise, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        cost_weight = 0.0 if tokens == 1 else max(1 / runs, _LEAST_COST_WEIGHT)
-        self._costs[tokens] = max(self._costs[tokens] * surprise**cost_weight, 1.0)
-        self.token_seconds *= surprise ** ((1 - cost_weight) * _SPEED_WEIGHT)
+        if len(samples) < _LEAST_FOR_A_MEDIAN:
+            self._costs[tokens] = min(samples)
+        else:
+            self._costs[tokens] = statistics.median(samples)
+        self._paces.append(seconds / self._costs[tokens])
+        self.pace = statistics.median_low(self._paces)
 
     def _cost(self, tokens: int) -> float:
         """It is hopeful about a size that has not been timed, so that the size gets tried."""
         smaller = max(size for size in self._costs if size <= tokens)
-        measured_cost = (self._costs[smaller] - 1) / max(smaller - 1, 1)
+        measured_cost = (self._costs[smaller] - self._costs[1]) / max(smaller - 1, 1)
         token_cost = max(measured_cost * _HOPED_SHARE, _LEAST_ASSUMED_COST)
         assumed = self._costs[smaller] + (tokens - smaller) * token_cost
         return min([assumed, *(cost for size, cost in self._costs.items() if size > tokens)])
@@ -85,5 +85,5 @@ class GuessTimes:
         with stopwatch.running():
             yield
         self._latest.append(stopwatch.seconds)
-        if len(self._latest) >= _LEAST_TIMED_GUESSES:
+        if len(self._latest) >= _LEAST_FOR_A_MEDIAN:
             self.seconds = statistics.median(self._latest)

@@ -83,6 +83,6 @@ def test_drafts_give_way_where_other_requests_fill_the_step():
 
 def test_a_slower_machine_slows_the_sizes_that_it_has_not_run_since():
     times = StepTimes(warm_ups=1)
-    for tokens, seconds in [(1, 50), (1, 1), (4, 50), (4, 1.5), *[(1, 2)] * 30]:
+    for tokens, seconds in [(1, 50), *[(1, 1)] * 9, (4, 50), (4, 1.5), *[(1, 2)] * 30]:
         times.add(tokens, seconds)
     assert [times.seconds(1), times.seconds(4)] == pytest.approx([2, 3], rel=0.01)
