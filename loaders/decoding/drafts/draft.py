@@ -1,6 +1,6 @@
 """`Draft`: one request's guessed tokens for the next step."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from .acceptance import Acceptance
@@ -62,29 +62,34 @@ class Draft:
         self.seconds = 0.0
         self.has_asked_model = False
 
-    def extend(self, prices: Prices, is_probe: bool) -> bool:
+    def extend(self, get_prices: Callable[[], Prices], is_probe: bool) -> bool:
         """Add a token, if there is a guess. A probe asks the model, whatever that costs."""
         guess = self._lookup.guess(self._text, self.tokens)
         chance = 0.0 if guess is None else self._predict(guess)
-        if models_guess := self._ask_model(guess, chance, prices, is_probe):
-            guess = models_guess
-            chance = self._predict(guess)
+        if self.model is not None:
+            models_guess = self._ask(self.model, guess, chance, get_prices(), is_probe)
+            if models_guess is not None:
+                guess = models_guess
+                chance = self._predict(guess)
         if guess is None:
             return False
         self.tokens.append(guess.token)
         self.chance *= chance
         return True
 
-    def _ask_model(
-        self, found: Guess | None, found_chance: float, prices: Prices, is_probe: bool
+    def _ask(
+        self,
+        model: Drafter,
+        found: Guess | None,
+        found_chance: float,
+        prices: Prices,
+        is_probe: bool,
     ) -> Guess | None:
         """Only if that beats both taking what the lookup has `found` and ending the draft here."""
-        if self.model is None:
-            return None
         place = len(self.tokens)
         situation = ("asked", found and found.kind, min(place, _LAST_DISTINCT_PLACE))
         chance = self._acceptance.chance(situation, max(_MODEL_PRIOR, found_chance))
-        seconds = self.model.seconds(self.tokens)
+        seconds = model.seconds(self.tokens)
         price = prices.of_a_second * seconds
         beats_lookup = self.chance * (chance - found_chance) * _WORTH_OF_A_HIT > price
         beats_ending = any(
@@ -93,7 +98,7 @@ class Draft:
         )
         if not ((beats_lookup and beats_ending) or (is_probe and place == 0)):
             return None
-        guess = self.model.guess(self._text, self.tokens)
+        guess = model.guess(self._text, self.tokens)
         if guess is None:
             return None
         self.seconds += seconds

@@ -1,6 +1,5 @@
 """`Speculator`: drafts as many tokens for a step as gives the most expected tokens a second."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 
 from qpack.loaders.engine.caches import Sequence
@@ -18,6 +17,47 @@ _LEAST_CHANCE = 0.05
 # model for a guess, and takes drafted tokens to cost only a share of their time.
 _PROBE_INTERVAL = 32
 _PROBE_COST_SHARE = 0.7
+
+
+class _Step:
+    """A step whose drafts grow. `seconds` has its time for each size that it may end up with."""
+
+    def __init__(self, drafts: list[Draft], seconds: dict[int, float]) -> None:
+        self.size = len(drafts)
+        self._drafts = drafts
+        self._seconds = seconds
+        # The tokens that it is expected to give, if it is cut to each size.
+        self._expected = {self.size: float(self.size)}
+        # Whose each drafted token is.
+        self._owners: list[Draft] = []
+
+    def add_token_of(self, draft: Draft) -> None:
+        self._owners.append(draft)
+        self._expected[self.size + 1] = self._expected[self.size] + draft.chance
+        self.size += 1
+
+    def prices(self) -> Prices:
+        """At which more guesses would be just as good as the best size so far."""
+        best = self._best_size()
+        rate = self._rate(best)
+        shortfall = self._expected[best] - self._expected[self.size]
+        of_verifying = {
+            size - self.size: shortfall + rate * (seconds - self._seconds[best])
+            for size, seconds in self._seconds.items()
+            if size > self.size
+        }
+        return Prices(rate, of_verifying)
+
+    def best_drafts(self) -> dict[Draft, list[int]]:
+        kept = self._owners[: self._best_size() - len(self._drafts)]
+        return {draft: draft.tokens[: kept.count(draft)] for draft in dict.fromkeys(kept)}
+
+    def _best_size(self) -> int:
+        return max((size for size in self._seconds if size <= self.size), key=self._rate)
+
+    def _rate(self, size: int) -> float:
+        drafting_seconds = sum(draft.seconds for draft in self._drafts)
+        return self._expected[size] / (self._seconds[size] + drafting_seconds)
 
 
 class Speculator:
@@ -55,39 +95,17 @@ class Speculator:
             return {}
         self._steps += 1
         is_probe = self._steps % _PROBE_INTERVAL == 0
-        seconds = self._step_seconds(plain_size, sizes, is_probe)
-        # The expected tokens of a step of each size, and the draft of each token that is added.
-        expected = {plain_size: float(plain_size)}
-        owners: list[Draft] = []
-
-        def rate_of(size: int) -> float:
-            return expected[size] / (seconds[size] + sum(draft.seconds for draft in rooms))
-
-        def best_size() -> int:
-            return max((size for size in seconds if size in expected), key=rate_of)
-
-        def prices(size: int) -> Prices:
-            best = best_size()
-            rate = rate_of(best)
-            at_par = {
-                larger - size: expected[best] - expected[size] + rate * (time - seconds[best])
-                for larger, time in seconds.items()
-                if larger > size
-            }
-            return Prices(rate, at_par)
-
+        step = _Step(list(rooms), self._step_seconds(plain_size, sizes, is_probe))
         growing = [draft for draft, room in rooms.items() if room]
-        while growing and (size := plain_size + len(owners)) < sizes[-1]:
+        while growing and step.size < sizes[-1]:
             draft = max(growing, key=lambda draft: draft.chance)
-            has_grown = draft.extend(prices(size), is_probe)
+            has_grown = draft.extend(step.prices, is_probe)
             if has_grown:
-                owners.append(draft)
-                expected[size + 1] = expected[size] + draft.chance
+                step.add_token_of(draft)
             is_full = len(draft.tokens) == min(rooms[draft], _LONGEST_DRAFT)
             if not has_grown or is_full or draft.chance < _LEAST_CHANCE:
                 growing.remove(draft)
-        counts = Counter(owners[: best_size() - plain_size])
-        return {draft: draft.tokens[:count] for draft, count in counts.items()}
+        return step.best_drafts()
 
     def _step_seconds(self, plain_size: int, sizes: list[int], is_probe: bool) -> dict[int, float]:
         plain = self.times.seconds(plain_size)

@@ -40,33 +40,39 @@ class StepTimes:
         self._paces: deque[float] = deque(maxlen=_TIMED_PACES)
         self._samples: dict[int, deque[float]] = {}
         self._costs = {1: 1.0}
-        # About the seconds of a step of one token. It is 0 until some steps have been timed.
+        self._estimates: dict[int, float] = {}
+        # The seconds of a step of one token. It is 0 until some steps have been timed.
         self.pace = 0.0
 
     def seconds(self, tokens: int) -> float:
-        return self.pace * self._cost(tokens)
+        if tokens not in self._estimates:
+            self._estimates[tokens] = self._estimate(tokens)
+        return self.pace * self._estimates[tokens]
 
     def add(self, tokens: int, seconds: float) -> None:
         if not self.pace:
-            self._paces.append(seconds / self._cost(tokens))
+            self._paces.append(seconds / self._estimate(tokens))
             if len(self._paces) > self._warm_ups:
                 self.pace = min(self._paces)
             return
-        samples = self._samples.setdefault(tokens, deque(maxlen=_TIMED_COSTS))
-        samples.append(seconds / self.pace)
-        if len(samples) <= self._warm_ups:
-            return
-        if len(samples) < _LEAST_FOR_A_MEDIAN:
-            self._costs[tokens] = min(samples)
-        else:
-            self._costs[tokens] = statistics.median(samples)
-        self._paces.append(seconds / self._costs[tokens])
-        self.pace = statistics.median_low(self._paces)
+        if tokens > 1:
+            self._add_cost(tokens, seconds / self.pace)
+        if tokens in self._costs:
+            self._paces.append(seconds / self._costs[tokens])
+            self.pace = statistics.median_low(self._paces)
 
-    def _cost(self, tokens: int) -> float:
+    def _add_cost(self, tokens: int, cost: float) -> None:
+        samples = self._samples.setdefault(tokens, deque(maxlen=_TIMED_COSTS))
+        samples.append(max(cost, 1.0))
+        if len(samples) > self._warm_ups:
+            has_enough = len(samples) >= _LEAST_FOR_A_MEDIAN
+            self._costs[tokens] = statistics.median(samples) if has_enough else min(samples)
+            self._estimates = {}
+
+    def _estimate(self, tokens: int) -> float:
         """It is hopeful about a size that has not been timed, so that the size gets tried."""
         smaller = max(size for size in self._costs if size <= tokens)
-        measured_cost = (self._costs[smaller] - self._costs[1]) / max(smaller - 1, 1)
+        measured_cost = (self._costs[smaller] - 1) / max(smaller - 1, 1)
         token_cost = max(measured_cost * _HOPED_SHARE, _LEAST_ASSUMED_COST)
         assumed = self._costs[smaller] + (tokens - smaller) * token_cost
         return min([assumed, *(cost for size, cost in self._costs.items() if size > tokens)])
