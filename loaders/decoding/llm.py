@@ -1,5 +1,6 @@
 """`qpack.LLM`: text from a model's file."""
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -132,8 +133,15 @@ class LLM(TextGenerator):
         """The finished reply that `generate` would give to each prompt. They share steps."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError(f"prompts is {describe(prompts)}; it must be a list of prompts")
-        replies = [self.stream(prompt, max_new_tokens, **options) for prompt in prompts]
-        _read_in_turns(replies, self._parallel)
+        replies = []
+        try:
+            for prompt in prompts:
+                replies.append(self.stream(prompt, max_new_tokens, **options))
+            _read_in_turns(replies, self._parallel)
+        finally:
+            # A traceback would keep the others queued, and later calls would run them.
+            for reply in replies:
+                reply.close()
         return replies
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -179,11 +187,14 @@ class LLM(TextGenerator):
 
 def _read_in_turns(replies: list[Reply], at_once: int) -> None:
     """A reply that is not read soon pauses, so all that share steps are read side by side."""
-    queued = (reply.pieces() for reply in replies)
+    started = time.perf_counter()
+    queued = ((reply, started) for reply in replies if not reply.is_finished)
     reading = deque(islice(queued, at_once))
     while reading:
-        pieces = reading.popleft()
-        if next(pieces, None) is None:
-            reading.extend(islice(queued, 1))
-        else:
-            reading.append(pieces)
+        reply, last_read = reading.popleft()
+        reply.advance()
+        now = time.perf_counter()
+        # The step that gave this token may have run while another reply was being read.
+        if reply.seconds:
+            reply.seconds[-1] = now - last_read
+        reading.extend(islice(queued, 1) if reply.is_finished else [(reply, now)])

@@ -21,7 +21,8 @@ class Usage:
 class Request:
     """Asks for `count` tokens, or fewer if the last is in `stop_tokens`. They fit the context.
 
-    The sampler has a state, so a request runs only once.
+    The sampler has a state, so a request runs only once. The prompt's first `system_tokens` are
+    its system prompt and tools, with which other conversations may start too.
     """
 
     prompt: list[int]
@@ -29,4 +30,5 @@ class Request:
     sampler: Sampler = field(default_factory=Sampler)
     stop_tokens: Collection[int] = ()
     progress: Progress | None = None
+    system_tokens: int = 0
     usage: Usage = field(default_factory=Usage)

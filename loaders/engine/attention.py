@@ -69,7 +69,8 @@ class Attention(Mixer):
         heads = step.project(self._qkv, hidden, norm).reshape(count, -1, config.head_size)
         first_key = 2 * config.heads if config.is_gated else config.heads
         queries = heads[:, :first_key:2] if config.is_gated else heads[:, :first_key]
-        keys = values = None
+        keys = None
+        values = None
         if self.writes_cache:
             keys = heads[:, first_key : first_key + config.kv_heads]
             # In a layer without V, these are the keys, before their norm and RoPE.

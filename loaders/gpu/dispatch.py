@@ -96,7 +96,8 @@ class Dispatcher:
 
     def _router(self, fused: Router) -> None:
         memory = self._memory
-        normalize, matmul = fused.normalize, fused.logits
+        normalize = fused.normalize
+        matmul = fused.logits
         weights, *others = matrices_of(matmul.linear.weight).product.matrices
         router_norm = matmul.norm or normalize.norm
         is_fusable = (
@@ -132,6 +133,8 @@ class Dispatcher:
                 f"the router's kernel takes at most {catalog.WARP} experts, from as many groups"
             )
         table = self._memory.table
-        logits, weights, ids = table(route.logits), table(route.weights), table(route.ids)
+        logits = table(route.logits)
+        weights = table(route.weights)
+        ids = table(route.ids)
         correction = self._memory.optional_table(route.correction)
         return router.Choice(route.rule, logits, weights, ids, correction)

@@ -16,7 +16,8 @@ struct Conv {
 
 // One sequence's tokens, from `first` to `end`, in the channels from `low` to `high`.
 INLINE void convolve(const Conv& task, i64 first, i64 end, i64 low, i64 high) {
-  const i64 channels = task.x.size, kept = task.taps - 1;
+  const i64 channels = task.x.size;
+  const i64 kept = task.taps - 1;
   float* state = task.batch.tokens[first].states + task.offset;
   // The inputs before this step's are the state's rows.
   const auto input = [&](i64 token) INLINED {
@@ -40,7 +41,8 @@ INLINE void convolve(const Conv& task, i64 first, i64 end, i64 low, i64 high) {
 EXPORT int conv(const Conv& task) {
   constexpr i64 CHANNELS_AT_ONCE = 512;
   const Batch& batch = task.batch;
-  const i64 channels = task.x.size, cost = batch.size * CHANNELS_AT_ONCE * task.taps;
+  const i64 channels = task.x.size;
+  const i64 cost = batch.size * CHANNELS_AT_ONCE * task.taps;
   task.threads->for_each_row(ceil_div(channels, CHANNELS_AT_ONCE), cost, [&](i64 piece) {
     const i64 low = piece * CHANNELS_AT_ONCE, high = min(low + CHANNELS_AT_ONCE, channels);
     for (i64 first = 0, end; first < batch.size; first = end) {
@@ -66,7 +68,9 @@ struct DeltaRule {
 // independent, so a slice stays in the L1 cache while it takes in a run of tokens.
 class DeltaHead {
   // STATE_COLUMNS in operators/recurrent.py.
-  static constexpr int COLUMNS = 32, VECTORS = COLUMNS / LANES, TOKENS_AT_ONCE = 32;
+  static constexpr int COLUMNS = 32;
+  static constexpr int VECTORS = COLUMNS / LANES;
+  static constexpr int TOKENS_AT_ONCE = 32;
 
   // What all slices need to know of a token. Queries and keys stay as they are, and their factors
   // to unit length are applied to the results.
@@ -75,7 +79,9 @@ class DeltaHead {
   };
 
   const DeltaRule& task;
-  const i64 head, key_head = task.key_heads[head], size = task.values.size;
+  const i64 head;
+  const i64 key_head = task.key_heads[head];
+  const i64 size = task.values.size;
 
   Factors factors_of(i64 token) const {
     const float *query = task.queries.at(token, key_head), *key = task.keys.at(token, key_head);

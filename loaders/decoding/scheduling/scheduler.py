@@ -152,9 +152,9 @@ class Scheduler:
         sequence = self._cache.sequence_for(prefix, sequences.values())
         reused = len(sequence.tokens)
         if sequence.needs_checkpoint:
-            # Nobody saved the states at the end of this prefix, and a third prompt may want them.
-            if longest_match >= worth_sharing:
-                job.shared_lengths.add(longest_match)
+            # Such a sequence cannot go back, so it is saved where later prompts may branch off.
+            branches = (longest_match, job.request.system_tokens)
+            job.shared_lengths.update(length for length in branches if length >= worth_sharing)
             if self._keeps_cache:
                 job.checkpoint_at = max(len(prompt) - UNSETTLED_TOKENS, reused)
         job.request.usage.cached_tokens = reused

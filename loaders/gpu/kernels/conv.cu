@@ -13,8 +13,10 @@ struct Conv {
 
 // The grid's x is the token, and y a part of the channels.
 extern "C" __global__ void conv(const Conv task) {
-  const int token = blockIdx.x, channel = blockIdx.y * blockDim.x + threadIdx.x;
-  const int channels = task.x.size, history = task.taps - 1;
+  const int token = blockIdx.x;
+  const int channel = blockIdx.y * blockDim.x + threadIdx.x;
+  const int channels = task.x.size;
+  const int history = task.taps - 1;
   if (channel >= channels) return;
   const auto follows = [&](int distance) { return token >= distance && task.batch.share_sequence(token - distance, token); };
   const bool starts_run = !follows(1);

@@ -21,24 +21,32 @@ DEVICE float softplus(float x) {
 // The grid's x is the slice of columns, and y the value head. The runs take turns along z.
 template <int SIZE>
 class DeltaSlice {
-  static constexpr int COLUMNS = 32, SHARERS = 4, WARPS = COLUMNS * SHARERS / WARP;
+  static constexpr int COLUMNS = 32;
+  static constexpr int SHARERS = 4;
+  static constexpr int WARPS = COLUMNS * SHARERS / WARP;
   // A lane has four consecutive rows of every 16, which it reads from shared memory at once.
-  static constexpr int QUADS = (SIZE - 1) / 16 + 1, PADDED = 16 * QUADS, STAGED_TOKENS = 16;
+  static constexpr int QUADS = (SIZE - 1) / 16 + 1;
+  static constexpr int PADDED = 16 * QUADS;
+  static constexpr int STAGED_TOKENS = 16;
 
   struct __align__(16) Staged {
     float query[PADDED], key[PADDED], value[COLUMNS], decay, share;
   };
 
   const DeltaRule& task;
-  const int lane = threadIdx.x % WARP, sharer = threadIdx.x % SHARERS, column = threadIdx.x / SHARERS;
-  const int head = blockIdx.y, first_column = blockIdx.x * COLUMNS;
+  const int lane = threadIdx.x % WARP;
+  const int sharer = threadIdx.x % SHARERS;
+  const int column = threadIdx.x / SHARERS;
+  const int head = blockIdx.y;
+  const int first_column = blockIdx.x * COLUMNS;
   float state[4 * QUADS];
 
   DEVICE int row_of(int index) const { return index / 4 * 16 + 4 * sharer + index % 4; }
 
   DEVICE void stage_unit_vector(const Vector& from, float length, float* to) const {
     constexpr int EACH = (PADDED - 1) / WARP + 1;
-    float own[EACH], squares = 0;
+    float own[EACH];
+    float squares = 0;
     UNROLL for (int i = 0; i < EACH; i++) {
       own[i] = i * WARP + lane < SIZE ? from[i * WARP + lane] : 0;
       squares = fmaf(own[i], own[i], squares);

@@ -13,7 +13,10 @@ from qpack.loaders.operators.elementwise import Norm
 from .arguments import DTYPE_CODES, MAX_SEGMENTS
 
 ACTIVATION_CODES = {None: 0, "silu": 1, "gelu_tanh": 2, "sigmoid": 3, "tanh": 4}
-_ADDRESS, _LONG, _INT, _FLOAT = "u8", "i8", "i4", "f4"
+_ADDRESS = "u8"
+_LONG = "i8"
+_INT = "i4"
+_FLOAT = "f4"
 
 
 def _struct(**fields: Any) -> np.dtype[Any]:

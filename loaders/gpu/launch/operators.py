@@ -22,7 +22,8 @@ from . import operator_structs as structs
 from .arguments import GATE_CODES, MAX_SEGMENTS, struct
 from .operator_structs import batch_fields, norm_fields, table_view_fields, view_fields
 
-_THREADS, _MOST_THREADS = 256, 1024
+_THREADS = 256
+_MOST_THREADS = 1024
 _NORMALIZED_BY_A_THREAD = 4
 # The delta rule takes this many of a batch's sequences side by side.
 _PARALLEL_RUNS = 16
