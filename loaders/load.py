@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
@@ -112,6 +112,24 @@ def with_cpu_fallback(load_on: Callable[[object], _Loaded], device: object) -> _
             raise
         warn(f"using the CPU, since {error}", FallbackWarning)
     return load_on("cpu")
+
+
+class LoadOptions(TypedDict, total=False):
+    """The arguments of `load` that say how to load, and not which tensors."""
+
+    source: StrPath | None
+    on_mismatch: str
+    arch: str | None
+    threads: int | None
+    activations: str
+    gpu_memory: int | str | None
+    allow_nonfinite: bool
+    progress: Progress | None
+
+
+def for_side_file(options: LoadOptions, source: StrPath | None = None) -> LoadOptions:
+    """A model's options, for a small file that runs beside it, which is never offloaded."""
+    return {**options, "source": source, "gpu_memory": None, "progress": None}
 
 
 def load_slices(

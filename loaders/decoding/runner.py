@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from qpack.loaders.engine.processors import backend_for
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.install import list_cards
+from qpack.loaders.load import LoadOptions, for_side_file
 from qpack.loaders.lora.adapter import Adapter
 from qpack.loaders.lora.reading import read_adapter
 from qpack.loaders.models.unsupported_keys import warn_of_ignored_keys
@@ -64,7 +65,7 @@ class Runner:
         cache_bytes: int = 0,
         draft: StrPath = "none",
         lora: StrPath | None = None,
-        **options: Any,
+        **options: Unpack[LoadOptions],
     ) -> None:
         device = resolve_device(device)
         asked = None if dtype in (None, "auto") else float_name(dtype)
@@ -73,7 +74,8 @@ class Runner:
             notify(f"{ignored} changes nothing on the CPU, where qpack computes in float32")
         warn_of_ignored_keys(file.hparams)
         self._file = file
-        self._options: dict[str, Any] = options | {"device": device, "source": file.source}
+        self._device = device
+        self._options: LoadOptions = {**options, "source": file.source}
         adapter = None if lora is None else read_adapter(lora, file.hparams, file.source)
         drafts = find_draft_files(file, draft)
         has_draft_model = drafts is not None and drafts.model is not None
@@ -122,9 +124,11 @@ class Runner:
     def load_output_layer(self, cleanup: ExitStack) -> Callable[[Floats], Floats]:
         """A function like `logits` that outlasts `close`, with only its tensors and no adapter."""
         config = self._file.config
-        options = self._options | {"progress": None}
+        options: LoadOptions = {**self._options, "progress": None}
         names = output_tensors(config)
-        weights, tensors = Tensors.load(self._file.header, names, config.norm_epsilon, **options)
+        weights, tensors = Tensors.load(
+            self._file.header, names, config.norm_epsilon, self._device, **options
+        )
         cleanup.callback(weights.close)
         backend = backend_for(weights, self.dtype, (), self.engine.context)
         cleanup.callback(backend.close)
@@ -139,7 +143,14 @@ class Runner:
         """If the load fails with an MTP layer and works without, that layer was the cause."""
         file = self._file
         load = partial(
-            Engine, file.header, file.config, context, dtype=dtype, lora=lora, **self._options
+            Engine,
+            file.header,
+            file.config,
+            context,
+            self._device,
+            dtype,
+            lora=lora,
+            **self._options,
         )
         problem = drafts.mtp_problem
         if drafts.mtp is not None:
@@ -153,11 +164,9 @@ class Runner:
         return engine
 
     def _load_draft_model(self, file: ModelFile, context: int, dtype: str | None) -> Engine:
-        """It is never offloaded."""
-        options = self._options.copy()
-        options.update(source=file.source, gpu_memory=None, progress=None)
+        options = for_side_file(self._options, file.source)
         context = min(context, file.config.context)
-        return Engine(file.header, file.config, context, dtype=dtype, **options)
+        return Engine(file.header, file.config, context, self._device, dtype, **options)
 
 
 def resolve_device(device: object) -> str:

@@ -5,13 +5,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import Progress
+from qpack.loaders.load import LoadOptions, for_side_file
 from qpack.loaders.lora.adapter import Adapter
 from qpack.loaders.lora.weights import AdapterWeights
 from qpack.loaders.models.header import Header
@@ -105,7 +106,7 @@ class Engine:
         dtype: object = None,
         mtp: MtpConfig | None = None,
         lora: Adapter | None = None,
-        **options: Any,
+        **options: Unpack[LoadOptions],
     ) -> None:
         self.config = config
         self.context = context
@@ -136,7 +137,7 @@ class Engine:
             opened.callback(self.backend.close)
             self.output_layer = OutputLayer(config, adapted, self.backend)
             if adapter is not None:
-                adapter.load(device, options)
+                adapter.load(device, dict(options))
             weight_bytes = sum(weight.nbytes for weight in self.tensors.weights.values())
             largest = largest_step(self._decoder, settings, weight_bytes, context)
             self.step_tokens = largest.tokens
@@ -243,10 +244,10 @@ class Engine:
         yield read()
 
     def _load_side_file(
-        self, mtp: MtpConfig, device: object, options: dict[str, Any], opened: ExitStack
+        self, mtp: MtpConfig, device: object, options: LoadOptions, opened: ExitStack
     ) -> None:
-        """It is never offloaded, and its copies of the embedding and the output are left out."""
-        options = options | {"source": None, "gpu_memory": None, "progress": None}
+        """Its copies of the embedding and the output layer are left out."""
+        options = for_side_file(options)
         epsilon = self.config.norm_epsilon
         weights, tensors = Tensors.load(mtp.header, mtp.tensors, epsilon, device, **options)
         opened.callback(weights.close)

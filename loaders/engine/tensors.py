@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpack.loaders.core.model import Model
 from qpack.loaders.core.parts import Slice
 from qpack.loaders.core.weight import FusedWeight, Weight, fuse_as
-from qpack.loaders.load import load_slices
+from qpack.loaders.load import LoadOptions, load_slices
 from qpack.loaders.lora.weights import AdapterWeights
 from qpack.loaders.models.header import Header
 from qpack.loaders.operators.base import Floats
@@ -42,7 +43,7 @@ class Tensors:
         names: Iterable[str],
         norm_epsilon: float,
         device: object = "cpu",
-        **options: Any,
+        **options: Unpack[LoadOptions],
     ) -> tuple[Model, Self]:
         """Load these tensors. `device` and `options` are those of `qpack.load`."""
         slices = {name: Slice(header.stored_names.get(name, name)) for name in names}
@@ -93,7 +94,9 @@ class Tensors:
         scales = self._joined(names, "scale", [np.ones((experts, 1))] * len(names))
         return Linear(weight, bias, None if scales is None else scales.T.copy())
 
-    def _joined(self, names: Sequence[str], suffix: str, absent: Sequence[Any]) -> Floats | None:
+    def _joined(
+        self, names: Sequence[str], suffix: str, absent: Sequence[NDArray[np.float64]]
+    ) -> Floats | None:
         """The matrices' tensors with this suffix side by side, or None if none has one."""
         found = [self.optional_values(f"{name}.{suffix}") for name in names]
         if all(values is None for values in found):

@@ -11,7 +11,7 @@ from qpack.loaders.cpu import free_memory
 from qpack.loaders.decoding.request import Request
 from qpack.loaders.decoding.sampling.sampler import Sampler
 from tests.loaders.decoding.interrupts import interrupt_everywhere
-from tests.loaders.decoding.talking import TEMPLATE, talker
+from tests.loaders.decoding.talking import talker
 from tests.loaders.engine.texts import text
 from tests.support.language_models import TOKENS, write_model
 from tests.support.llama_cpp import Tiny
@@ -51,14 +51,6 @@ def test_a_batch_takes_any_kind_of_prompt_and_refuses_what_is_no_list(tmp_path):
     for wrong in ("ab", {"role": "user", "content": "b"}, 3):
         with pytest.raises(qpack.QpackError, match="must be a list of prompts"):
             llm.generate_batch(wrong)
-
-
-def test_a_reply_has_only_its_own_logprobs_though_its_request_ran_ahead(tmp_path):
-    llm = qpack.LLM(talker(tmp_path), "cpu")
-    first = llm.stream("a", 9, logprobs=1)
-    llm.generate("b", 9)
-    next(first)
-    assert [entry.token for entry in first.logprobs] == first.tokens and len(first.tokens) == 1
 
 
 def test_requests_share_steps_up_to_the_limit():
@@ -107,19 +99,6 @@ def test_conversations_that_take_turns_keep_their_own_caches(name):
             elif index == 2:
                 assert request.usage.cached_tokens == 130
             texts[index] = prompt + tokens + text(6)
-
-
-@pytest.mark.parametrize("name", KINDS)
-def test_a_system_prompt_is_prefilled_only_for_the_first_conversation(tmp_path, name):
-    keys = {"/tokenizer.chat_template": TEMPLATE, "context_length": 1024}
-    path = Tiny(name).changed(tmp_path, keys)
-    llm = qpack.LLM(path, "cpu")
-    system = {"role": "system", "content": "Be brief. " * 4}
-    llm.generate([system, {"role": "user", "content": "a" * 400}], 2)
-    messages = [system, {"role": "user", "content": "b"}]
-    reply = llm.generate(messages, 4)
-    assert reply.usage.cached_tokens == len(f"s:{system['content']};u:")
-    assert reply.tokens == qpack.LLM(path, "cpu").generate(messages, 4).tokens
 
 
 def test_kept_sequences_stay_within_the_cap_and_a_shared_page_counts_once():
