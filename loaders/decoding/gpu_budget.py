@@ -7,6 +7,8 @@ from qpack.format_spec.store import Store
 from qpack.loaders.engine.forecast import USUAL_CONTEXT, Forecast
 from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
+from qpack.loaders.lora.adapter import Adapter
+from qpack.loaders.lora.reading import read_adapter
 from qpack.loaders.models.mtp import MtpConfig
 from .drafts.draft_files import DraftFiles, find_draft_files
 from .model_file import ModelFile
@@ -23,14 +25,17 @@ def fit_on_gpu(
     """The cap on weights, and the context that then fits."""
     arch = discovery.arch_to_plan_for(gpu, None)
 
-    def forecast_of(model: ModelFile, mtp: MtpConfig | None) -> Forecast:
+    def forecast_of(model: ModelFile, mtp: MtpConfig | None, lora: Adapter | None) -> Forecast:
         with Store(model.header.path, model.source) as store:
-            return replace(Forecast.of(store, arch, options["dtype"], mtp), is_chat=is_chat)
+            forecast = Forecast.of(store, arch, options["dtype"], mtp, lora)
+        return replace(forecast, is_chat=is_chat)
 
     drafts = find_draft_files(file, options.get("draft", "auto")) or DraftFiles()
-    forecast = forecast_of(file, drafts.mtp)
+    lora = options.get("lora")
+    adapter = None if lora is None else read_adapter(lora, file.hparams, file.source)
+    forecast = forecast_of(file, drafts.mtp, adapter)
     if drafts.model is not None:
-        forecast = replace(forecast, draft_model=forecast_of(drafts.model, None))
+        forecast = replace(forecast, draft_model=forecast_of(drafts.model, None, None))
     with gpu.active():
         free = gpu.free_bytes()
     least = min(context, USUAL_CONTEXT) if may_shorten else context

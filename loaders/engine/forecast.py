@@ -17,6 +17,7 @@ from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement, without_tabl
 from qpack.loaders.core.plan import Planner
 from qpack.loaders.gpu.loading.upload import RingSize
 from qpack.loaders.gpu.matmul import gemm
+from qpack.loaders.lora.adapter import Adapter
 from qpack.loaders.models.architectures.hparams import Hparams
 from qpack.loaders.models.describe import describe_model
 from qpack.loaders.models.header import Header
@@ -55,8 +56,8 @@ def unpadded_token_bytes(layer: KvLayer) -> int:
 class Forecast:
     """`sizes` is None for a model that qpack cannot run, whose activations are then not counted.
 
-    `side_bytes` are the weights of an MTP layer in another file. Those and a `draft_model` are
-    never offloaded. A `chat` also keeps a checkpoint.
+    `side_bytes` are the weights of an adapter, and of an MTP layer in another file. Those and a
+    `draft_model` are never offloaded. A `chat` also keeps a checkpoint.
     """
 
     planner: Planner
@@ -67,11 +68,17 @@ class Forecast:
     draft_model: "Forecast | None" = None
 
     @staticmethod
-    def of(store: Store, arch: int, dtype: object = None, mtp: _MtpChoice = "auto") -> "Forecast":
+    def of(
+        store: Store,
+        arch: int,
+        dtype: object = None,
+        mtp: _MtpChoice = "auto",
+        lora: Adapter | None = None,
+    ) -> "Forecast":
         """`dtype` is that of the activations, if it is not to be the default."""
         planner = Planner(store.manifest, Gpu(arch), path=store.path, source=store.given_source)
         settings = partial(gpu_settings, arch=arch, dtype=dtype)
-        return Forecast(planner, *_contents(store, settings, mtp))
+        return Forecast(planner, *_contents(store, settings, mtp, lora))
 
     def capped(self, gpu_memory: int | None) -> "Forecast":
         return replace(self, planner=replace(self.planner, gpu_memory=gpu_memory))
@@ -170,7 +177,10 @@ class CpuForecast(Forecast):
 
 
 def _contents(
-    store: Store, settings_of: Callable[[Header], StepSettings], mtp: _MtpChoice
+    store: Store,
+    settings_of: Callable[[Header], StepSettings],
+    mtp: _MtpChoice,
+    lora: Adapter | None = None,
 ) -> _Contents:
     try:
         header = Header.of(store, str(store.path))
@@ -178,16 +188,16 @@ def _contents(
         config = describe_model(hparams)
         if isinstance(mtp, str):
             mtp = _usable_mtp(hparams, store)
-        sizes = RunSizes(header, config, mtp, settings_of(header))
+        sizes = RunSizes(header, config, mtp, lora, settings_of(header))
     except (DamageError, FormatError, MissingSourceError):
         return _Contents([Part.of(tensor) for tensor in store.manifest.tensors], None, 0)
     # A file's vision and audio tensors are not loaded.
     names = list(config.tensors)
-    side_bytes = 0
+    side_bytes = sizes.adapter_bytes
     if mtp is not None and mtp.is_in(header):
         names += mtp.tensors
     elif mtp is not None:
-        side_bytes = mtp.nbytes
+        side_bytes += mtp.nbytes
     stored = {header.stored_names.get(name, name) for name in names}
     parts = [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in stored]
     return _Contents(parts, sizes, side_bytes)

@@ -16,6 +16,8 @@ from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Placement
 from qpack.loaders.core.weight import Weight
 from qpack.loaders.gpu.matmul.workspace_size import WorkspaceSize, workspace_size
+from qpack.loaders.lora.adapter import Adapter
+from qpack.loaders.lora.weights import AdaptedWeight, AdapterWeights
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.model_config import ModelConfig
 from qpack.loaders.models.mtp import MtpConfig
@@ -56,7 +58,12 @@ class _UnreadTensors(Tensors):
 
 class RunSizes:
     def __init__(
-        self, header: Header, config: ModelConfig, mtp: MtpConfig | None, settings: StepSettings
+        self,
+        header: Header,
+        config: ModelConfig,
+        mtp: MtpConfig | None,
+        lora: Adapter | None,
+        settings: StepSettings,
     ) -> None:
         self._config = config
         self._settings = settings
@@ -70,12 +77,17 @@ class RunSizes:
         self._small_bytes = _small_tensor_bytes(list(weights.values()))
         tensors = _UnreadTensors(weights, config.norm_epsilon)
         self._layout = CacheLayout(settings.cache_dtype)
-        self._decoder = Decoder(config, tensors, config.context, self._layout)
+        adapter = None
+        if lora is not None:
+            adapter = AdapterWeights(lora, settings.cache_dtype, config.expert_gate)
+        adapted = replace(tensors, adapter=adapter)
+        self._decoder = Decoder(config, adapted, config.context, self._layout)
         self._mtp_step = Recorder(None, settings.dtype)
         if mtp is not None:
             layer = MtpLayer(config, mtp.mixer, tensors, config.context, self._layout)
             self._mtp_step = layer.dry_run(settings.dtype)
-        self._output = output_linear(tensors)
+        self._output = output_linear(adapted)
+        self.adapter_bytes = 0 if adapter is None else adapter.nbytes
         self._steps = cache(self._largest_step)
         self._workspaces = cache(self._workspace)
 
@@ -93,6 +105,9 @@ class RunSizes:
         row_bytes = (
             config.vocabulary * _FLOAT_BYTES + config.width * ITEM_BYTES[self._settings.dtype]
         )
+        if isinstance(self._output.weight, AdaptedWeight):
+            # cuBLAS's product gets a temporary, from which it is added to the adapter's.
+            row_bytes *= 2
         # One more row suppresses tokens.
         return self._step_bytes(context) + (rows_at_once(config) + 1) * row_bytes
 

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 
 from qpack.format_spec.base.errors import os_errors
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
-from qpack.loaders.core.model import Model
 from qpack.loaders.core.weight import FusedWeight, Weight, fuse_as
 from qpack.loaders.load import load
 from qpack.loaders.operators.activations import Gate
@@ -54,7 +54,7 @@ class AdapterWeights:
         self._dtype = "float16" if cache_dtype == SCALED_FLOAT16 else cache_dtype
         self._expert_gate = expert_gate
         self._unloaded: list[tuple[AdaptedWeight, str, NDArray[Any]]] = []
-        self._model: Model | None = None
+        self._opened = ExitStack()
         self.nbytes = 0
 
     def adapted(self, weight: FusedWeight, names: Sequence[str]) -> FusedWeight:
@@ -93,21 +93,23 @@ class AdapterWeights:
         if self._unplaced:
             raise AdapterError(self._path, f"qpack cannot adapt {min(self._unplaced)!r}")
         options = options | {"source": None, "gpu_memory": None, "progress": None}
-        # Every backend loads from a file, which it keeps open, so this one needs no name for long.
+        # Backends load only from files. This one is deleted while it is open, so that nothing is
+        # left if the process is killed. Windows allows that only once it is closed.
         with os_errors("write a temporary copy of the adapter"):
-            folder = tempfile.TemporaryDirectory()
+            folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._opened.callback(folder.cleanup)
         with folder:
             path = Path(folder.name, "adapter.gguf")
             self._write(path)
-            self._model = load(path, device, **options)
+            model = load(path, device, **options)
+            self._opened.callback(model.close)
         for index, (weight, role, values) in enumerate(self._unloaded):
-            weight.parts[role] = fuse_as([self._model[f"{role}.{index}"]], values.ndim)
+            weight.parts[role] = fuse_as([model[f"{role}.{index}"]], values.ndim)
         self._unloaded.clear()
         del self._factors
 
     def close(self) -> None:
-        if self._model is not None:
-            self._model.close()
+        self._opened.close()
 
     def _parts(
         self, weight: FusedWeight, pieces: list[Piece], is_table: bool
