@@ -139,10 +139,12 @@ def diff(
 def _source_digests(
     store: Store, tensors: list[Tensor], progress: Progress | None
 ) -> dict[str, str]:
-    if store.is_artifact:
-        return {tensor.name: tensor.digest for tensor in tensors}
-
-    digests = {}
+    """Those that the manifest lacks, as a GGUF's does, come from reading the tensors."""
+    digests = {tensor.name: tensor.digest for tensor in tensors if tensor.digest}
+    tensors = [tensor for tensor in tensors if not tensor.digest]
+    if not tensors:
+        return digests
+    store.open_sources()
     tally = Tally(sum(tensor.nbytes for tensor in tensors), progress)
     with closing(in_order(chunk_jobs(store.read_chunk, tensors))) as chunks:
         for tensor in tensors:

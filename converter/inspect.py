@@ -3,6 +3,8 @@
 from difflib import get_close_matches
 from typing import TypedDict
 
+from msgspec.structs import replace
+
 from qpack.format_spec.artifact.container import tensor_entry_name
 from qpack.format_spec.artifact.manifest import AS_IS, Target, Tensor, Transform
 from qpack.format_spec.base.errors import UsageError
@@ -110,8 +112,8 @@ def describe_model(store: Store) -> ModelDescription:
         "serves": gpus_that_run(manifest.target.family) if is_artifact else None,
         "sources": [source.name for source in manifest.sources],
         "metadata": {key: entry.preview for key, entry in sorted(manifest.metadata.items())},
-        "groups": group_tensors(manifest),
-        "tensors": [_outline(store, tensor) for tensor in manifest.tensors],
+        "groups": group_tensors(replace(manifest, tensors=tuple(store.tensors.values()))),
+        "tensors": [_outline(store, tensor) for tensor in store.tensors.values()],
     }
 
 
@@ -147,7 +149,7 @@ def describe_tensor(store: Store, tensor: Tensor) -> TensorDescription:
     return {
         **_outline(store, tensor),
         "digest": tensor.digest or None,
-        "chunks": tensor.chunks.count,
+        "chunks": store.as_stated(tensor).chunks.count,
         "contract": contract,
         "contract_digest": contract.digest if contract else None,
     }
@@ -171,8 +173,9 @@ def describe_weight(store: Store, tensor: Tensor, row: int, col: int) -> WeightD
     block, within = divmod(col, kind.block_weights)
     start = row * tensor.row_bytes + block * kind.block_bytes
     span = range(start, start + kind.block_bytes)
-    index = store.chunks_covering(tensor, span).start
-    chunk_span = tensor.chunks.span(index)
+    stated = store.as_stated(tensor)
+    index = store.chunks_covering(stated, span).start
+    chunk_span = stated.chunks.span(index)
 
     # A byte of a compressed chunk has no offset in the file, only in the decompressed chunk.
     if store.manifest.weightless:
@@ -180,12 +183,12 @@ def describe_weight(store: Store, tensor: Tensor, row: int, col: int) -> WeightD
         chunk_offset = tensor.offset + chunk_span.start
     else:
         file = store.path
-        chunk_offset = store.chunk_offset(tensor_entry_name(tensor), tensor.chunks, index)
-    frames = tensor.chunks.frames
+        chunk_offset = store.chunk_offset(tensor_entry_name(tensor), stated.chunks, index)
+    frames = stated.chunks.frames
     compressed = bool(frames) and frames[index] < len(chunk_span)
     base = 0 if compressed else chunk_offset
 
-    chunk = store.read_chunk(tensor, index)
+    chunk = store.read_chunk(stated, index)
     tiling = store.stored_tiling(tensor)
     shipped = _raw_contract(tensor)
     # A formula applies only to this release's fields. Other fields are shown as plain bits.

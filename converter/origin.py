@@ -51,7 +51,7 @@ class ArtifactOrigin:
         if wrong := next(disagreements(store.manifest, self.manifest), None):
             raise DamageError(f"{store.path} is damaged: its GGUF's header disagrees on {wrong}")
         for tensor in self.manifest.tensors:
-            if tensor.nbytes != store.tensors[tensor.name].nbytes:
+            if tensor.nbytes != store.as_stated(tensor).nbytes:
                 raise FormatError(
                     f"the release that wrote {store.path} sized tensor {tensor.name!r} otherwise; "
                     "run `qpack unpack`, and convert its GGUF"

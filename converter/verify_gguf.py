@@ -13,7 +13,7 @@ from qpack.format_spec.base.file_kinds import head_of
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.base.workers import Progress, Tally, in_order
-from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode
+from qpack.format_spec.layouts.ggml_types import WEIGHT_DTYPES, decode
 from qpack.format_spec.store import Store
 from .chunk_jobs import chunk_jobs
 
@@ -41,7 +41,7 @@ def tensors_not_finite(store: Store, progress: Progress | None) -> list[str]:
             expert, row = divmod(rows[0], tensor.rows)
             where = f"row {row} of expert {expert}" if len(tensor.shape) > 2 else f"row {row}"
             what = f"{store.file_of(tensor).path}: tensor {tensor.name!r}"
-            number = "value" if tensor.type.name in FLOAT_DTYPES else "scale"
+            number = "value" if tensor.type.name in WEIGHT_DTYPES else "scale"
             problems.append(f"{what} has a {number} that is not finite, first in {where}")
     return problems
 
@@ -49,7 +49,7 @@ def tensors_not_finite(store: Store, progress: Progress | None) -> list[str]:
 def _first_bad_row(store: Store, tensor: Tensor, index: int) -> int | None:
     chunk = store.read_chunk(tensor, index)
     kind = tensor.type
-    if kind.name in FLOAT_DTYPES:
+    if kind.name in WEIGHT_DTYPES:
         is_finite = np.isfinite(decode(kind, chunk))
         block = None if is_finite.all() else int(is_finite.argmin())
     else:

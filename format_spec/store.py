@@ -14,6 +14,7 @@ import zstandard
 
 from .artifact.checksums import LoadTimeChecksums, ManifestChecksums
 from .artifact.container import Container, read_container, rest_entry_name, tensor_entry_name
+from .artifact.later_types import as_known_now
 from .artifact.manifest import Chunks, Manifest, Tensor
 from .artifact.scales import ALLOW_NONFINITE, ScaleSearch, ScaleWatch
 from .artifact.transforms import Tiling, trace
@@ -33,7 +34,8 @@ _FILES_KEPT_OPEN = 32
 class Store:
     """Reads a model's chunks and verifies their checksums. Safe to use from several threads.
 
-    A plain GGUF looks like a weightless artifact with no transforms and no checksums.
+    A plain GGUF looks like a weightless artifact with no transforms and no checksums. `tensors`
+    are the manifest's, but with any type that this release knows and the artifact's writer did not.
     """
 
     def __init__(
@@ -58,7 +60,8 @@ class Store:
             else:
                 self.manifest, self._sources = open_gguf(self._file, self._open)
             unless_opened.pop_all()
-        self.tensors = {tensor.name: tensor for tensor in self.manifest.tensors}
+        self._stated = {tensor.name: tensor for tensor in self.manifest.tensors}
+        self.tensors = {name: as_known_now(tensor) for name, tensor in self._stated.items()}
 
     def _open(self, path: Path) -> InputFile:
         self._opened.append(InputFile(path, stays_open=len(self._opened) < _FILES_KEPT_OPEN))
@@ -127,6 +130,13 @@ class Store:
             raise UsageError(f"{self.path} has no tensor {name!r}")
         return self.tensors[name]
 
+    def as_stated(self, tensor: Tensor) -> Tensor:
+        """The tensor as the manifest has it, with the chunks that are in the file."""
+        return self._stated[tensor.name]
+
+    def _is_known_only_now(self, tensor: Tensor) -> bool:
+        return tensor.type.block_bytes > 0 and not self.as_stated(tensor).type.block_bytes
+
     def file_of(self, tensor: Tensor) -> InputFile:
         """The file that holds the tensor's bytes."""
         return self._sources[tensor.file] if self.manifest.weightless else self._file
@@ -170,7 +180,10 @@ class Store:
         """A chunk in its stored layout: checked, decompressed, and in `buffer` if one is given."""
         span = tensor.chunks.span(index)
         out = np.empty(len(span), np.uint8) if buffer is None else buffer[: len(span)]
-        if not tensor.chunks.frames:
+        if self._is_known_only_now(tensor):
+            out[:] = self.read_source(self.as_stated(tensor), span)
+            self._look_at_scales(tensor, span, out)
+        elif not tensor.chunks.frames:
             self.file_of(tensor).read_into(out.data, self.offset_of(tensor) + span.start)
             self.check_chunk(tensor, index, out)
         else:
@@ -187,6 +200,10 @@ class Store:
 
     def check_chunk(self, tensor: Tensor, index: int, chunk: Bytes) -> None:
         """Check an uncompressed chunk that is in memory already, as `read_chunk` would."""
+        if self._is_known_only_now(tensor):
+            # No checksum covers just these bytes, so the file's own chunks are read instead.
+            self.read_chunk(tensor, index)
+            return
         self._check(self.file_of(tensor), f"tensor {tensor.name!r}", tensor.chunks, index, chunk)
         self._look_at_scales(tensor, tensor.chunks.span(index), chunk)
 

@@ -9,9 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.base.digests import Bytes
-from .types import record_of
+from .types import RECORDS, record_of
 
 FLOAT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# Those, and the floats that only weights can be.
+WEIGHT_DTYPES = FLOAT_DTYPES | {
+    name: record.dtype for name, record in RECORDS.items() if record.dtype
+}
 NUMBER_DTYPES = {"I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "F64": "<f8"}
 # Decoding makes several temporary arrays; at this size they stay in the CPU's cache.
 _WEIGHTS_AT_ONCE = 1 << 19
@@ -42,12 +46,17 @@ class GgmlType(msgspec.Struct, frozen=True):
 
 @cache
 def _known_types() -> dict[int, GgmlType]:
-    return {
+    types = {
         kind.value: GgmlType(
             kind.value, kind.name, weights, record_of(kind.name).block_bytes or nbytes
         )
         for kind, (weights, nbytes) in gguf.GGML_QUANT_SIZES.items()
     }
+    for name, record in RECORDS.items():
+        if record.type_id is not None and record.block_bytes is not None:
+            sizes = (record.block_weights, record.block_bytes)
+            types[record.type_id] = GgmlType(record.type_id, name, *sizes)
+    return types
 
 
 def type_by_id(type_id: int) -> GgmlType:
@@ -55,7 +64,7 @@ def type_by_id(type_id: int) -> GgmlType:
 
 
 def type_by_name(name: str) -> GgmlType:
-    return type_by_id(gguf.GGMLQuantizationType[name].value)
+    return type_by_id(record_of(name).type_id or gguf.GGMLQuantizationType[name].value)
 
 
 @cache

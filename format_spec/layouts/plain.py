@@ -1,7 +1,7 @@
 """Layouts for unquantized matrices, whose block is one number. They never appear in a file."""
 
 from .contracts import Contract, Field, Piece, Plane
-from .ggml_types import FLOAT_DTYPES, type_by_name
+from .ggml_types import WEIGHT_DTYPES, type_by_name
 from .shipped import RAW, Layout
 
 
@@ -11,4 +11,4 @@ def _plain(name: str) -> Layout:
     return Layout(RAW, Contract(name, (Field("w", 1, 8 * nbytes),), 1, 1, (plane,), 1, 1))
 
 
-PLAIN_LAYOUTS = {dtype: _plain(name) for name, dtype in FLOAT_DTYPES.items()}
+PLAIN_LAYOUTS = {dtype: _plain(name) for name, dtype in WEIGHT_DTYPES.items()}

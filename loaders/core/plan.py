@@ -11,7 +11,7 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.gguf.tensor_roles import is_large_table
-from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, NUMBER_DTYPES
+from qpack.format_spec.layouts.ggml_types import NUMBER_DTYPES, WEIGHT_DTYPES
 from qpack.format_spec.layouts.shipped import RAW, Layout, find_layout, recognise
 from qpack.format_spec.layouts.targets import FAMILIES, families_of
 from .offload import bytes_at, offload
@@ -101,8 +101,8 @@ class Planner:
             return self._place_on_cpu(part, self.processor)
         if max(len(part.all_rows), len(part.cols)) > MAX_EXTENT:
             return _unsupported(part, f"it has over {MAX_EXTENT:,} rows or columns")
-        if kind.name in FLOAT_DTYPES:
-            dtype = FLOAT_DTYPES[kind.name]
+        if kind.name in WEIGHT_DTYPES:
+            dtype = WEIGHT_DTYPES[kind.name]
             return Placement(part, "dense", f"{kind.name} is not quantized", dtype=dtype)
         if find_layout(kind.name, RAW) is None:
             is_wide = part.tensor.name in self.beyond_float16
@@ -118,14 +118,14 @@ class Planner:
         reason = "it stays in the file, and only the rows that are needed are read"
         if source.chunks.frames or (source.transforms and not self.manifest.weightless):
             reason += "; that is faster after `qpack convert`, without --compress"
-        dtype = FLOAT_DTYPES.get(source.type.name)
+        dtype = WEIGHT_DTYPES.get(source.type.name)
         layout = find_layout(source.type.name, RAW)
         path = "dense" if dtype else "raw"
         return Placement(part, path, reason, layout, dtype, home=Home.FILE, is_table=True)
 
     def _place_on_cpu(self, part: Part, cpu: Cpu) -> Placement:
         kind = part.tensor.type.name
-        dtype = FLOAT_DTYPES.get(part.tensor.type.name)
+        dtype = WEIGHT_DTYPES.get(part.tensor.type.name)
         path = "dense" if dtype else "raw"
         reason = f"{kind} is not quantized" if dtype else ""
         in_file = partial(Placement, part, path, dtype=dtype, home=Home.FILE)

@@ -6,18 +6,17 @@ import numpy as np
 
 from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.base.digests import Bytes
-from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, type_by_name
+from qpack.format_spec.layouts.ggml_types import WEIGHT_DTYPES, type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
 from qpack.loaders.core.arrays import Arrays, ArraysFor, NumpyArrays, TorchArrays
 from qpack.loaders.core.backend import Binder, ExpertMatrices, Hold, Matrices, Placed, Storage
-from qpack.loaders.core.dtypes import FLOATS
 from qpack.loaders.core.placement import Cpu
 from .engine import find_engine
 from .file_watch import reading, watches_at
 from .matrices import BoundMatrices, CpuExperts, CpuMatrices
 from .reference import Blocks, NumpyExperts, NumpyMatrices
 
-_FLOAT_TYPES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
+_FLOAT_TYPES = {dtype: name for name, dtype in WEIGHT_DTYPES.items()}
 
 
 class CpuBinder(Binder):
@@ -42,7 +41,7 @@ class CpuBinder(Binder):
 
     def _bind(self, placed: Placed, hold: Hold) -> BoundMatrices | None:
         formats = [storage.format for _, storage in placed if storage.nbytes]
-        if not formats or not all(name in LAYOUTS or name in FLOATS for name in formats):
+        if not formats or not all(name in LAYOUTS or name in _FLOAT_TYPES for name in formats):
             return None
         watches = watches_at(address for address, _ in placed)
         return BoundMatrices(find_engine(), self._cpu, placed, hold, watches)

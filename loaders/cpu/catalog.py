@@ -2,10 +2,16 @@
 
 from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
+from qpack.format_spec.layouts.types.float8 import E4M3_DTYPE
 from qpack.loaders.operators.batch import SCALED_FLOAT16, KvLayer
 from qpack.loaders.quant.source import INCLUDE, decoder_source, read_source
 
-_NUMBERS = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
+_NUMBERS = {
+    "float32": "Float32",
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
+    E4M3_DTYPE: "Float8",
+}
 _CACHE_NUMBERS = _NUMBERS | {SCALED_FLOAT16: "ScaledFloat16"}
 _READERS = {"mma16": "Mma16", RAW: "RawBlocks"}
 

@@ -1,13 +1,13 @@
 """Small problems that a matmul kernel must get right before it is used. NumPy gives the answers."""
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.base.digests import Bytes
-from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode, type_by_name
+from qpack.format_spec.layouts.ggml_types import WEIGHT_DTYPES, decode, type_by_name
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
+from qpack.loaders.operators.number_formats import encoded
 from qpack.loaders.quant.samples import random_blocks
 from .driver import Driver, FusedMatrices, pointer, run
 from .structs import GATES, CpuMatrix
@@ -33,9 +33,9 @@ def _sample(format: str, random: np.random.Generator) -> tuple[Bytes, NDArray[np
             tiling = tiling_of(layout, _ROWS, _COLS)
             held = tiling.apply(blocks, range(tiling.tile_rows))
     else:
-        kind = type_by_name(next(name for name, dtype in FLOAT_DTYPES.items() if dtype == format))
+        kind = type_by_name(next(name for name, dtype in WEIGHT_DTYPES.items() if dtype == format))
         numbers = random.standard_normal((_ROWS, _COLS), np.float32)
-        held = blocks = gguf.quantize(numbers, gguf.GGMLQuantizationType(kind.id)).view(np.uint8)
+        held = blocks = encoded(numbers, format).view(np.uint8)
     return held, decode(kind, blocks).reshape(_ROWS, _COLS)
 
 

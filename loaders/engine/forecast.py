@@ -190,7 +190,7 @@ def _contents(
             mtp = _usable_mtp(hparams, store)
         sizes = RunSizes(header, config, mtp, lora, settings_of(header))
     except (DamageError, FormatError, MissingSourceError):
-        return _Contents([Part.of(tensor) for tensor in store.manifest.tensors], None, 0)
+        return _Contents([Part.of(tensor) for tensor in store.tensors.values()], None, 0)
     # A file's vision and audio tensors are not loaded.
     names = list(config.tensors)
     side_bytes = sizes.adapter_bytes
@@ -199,7 +199,7 @@ def _contents(
     elif mtp is not None:
         side_bytes += mtp.nbytes
     stored = {header.stored_names.get(name, name) for name in names}
-    parts = [Part.of(tensor) for tensor in store.manifest.tensors if tensor.name in stored]
+    parts = [Part.of(tensor) for tensor in store.tensors.values() if tensor.name in stored]
     return _Contents(parts, sizes, side_bytes)
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from qpack.format_spec.base.sizes import ceil_div
-from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
+from qpack.format_spec.layouts.ggml_types import WEIGHT_DTYPES
 from qpack.format_spec.layouts.plain import PLAIN_LAYOUTS
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW, WIDE, Layout
 from qpack.format_spec.layouts.targets import BFLOAT16_ARCH, OLDEST_ARCH
+from qpack.format_spec.layouts.types.float8 import E4M3_DTYPE
 from qpack.loaders.quant.source import decoder_source, read_source
 from .engines import (
     ASYNC_ARCH,
@@ -170,8 +171,10 @@ def _decoder(layout: Layout, reader: str = "") -> tuple[str, str]:
     """A layout's part of a kernel name, and the C++ type that decodes it."""
     kind = layout.contract.type
     label = layout.name.replace("/", "_").replace("-", "_")
+    if WEIGHT_DTYPES.get(kind) == E4M3_DTYPE:
+        return label, "PlainFloat8"
     if layout.is_plain:
-        return label, f"PlainNumbers<{CUDA_TYPES[FLOAT_DTYPES[kind]]}>"
+        return label, f"PlainNumbers<{CUDA_TYPES[WEIGHT_DTYPES[kind]]}>"
     return label, f"{kind}<{reader or _READERS[layout.variant]}>"
 
 
@@ -255,7 +258,7 @@ def routed_fp32_kernel(layout_name: str) -> Kernel:
     name = f"routed_fp32_{label}"
     rows = f"DecodedRows<{block}>"
     if layout.is_plain:
-        rows = f"PlainRows<Dtype::{FLOAT_DTYPES[layout.contract.type].upper()}>"
+        rows = f"PlainRows<Dtype::{WEIGHT_DTYPES[layout.contract.type].upper()}>"
     entry = (
         f'extern "C" __global__ __launch_bounds__(WARPS * WARP, 1) void {name}'
         f"(const Product product) {{ routed_fp32<{rows}>(product); }}"

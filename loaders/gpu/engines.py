@@ -60,7 +60,7 @@ PORTABLE = Engine("Portable", "fma_engines", OLDEST_ARCH, (1, 4), 16)
 def engines_for(layout: Layout) -> tuple[Engine, ...]:
     """The engines that can multiply this layout, fastest first."""
     if layout.is_plain:
-        return (TENSOR_CORE,) if layout.contract.tile_bytes == 2 else ()
+        return (TENSOR_CORE,) if layout.contract.tile_bytes <= 2 else ()
     return {"mma16": (TENSOR_CORE,), "row32": (ROW32,), RAW: (TENSOR_CORE, PORTABLE)}[layout.family]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qpack.format_spec.base.digests import Bytes
-from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, GgmlType, decode
+from qpack.format_spec.layouts.ggml_types import WEIGHT_DTYPES, GgmlType, decode
 from qpack.format_spec.layouts.shipped import RAW, find_layout
 from .base import Floats, Operator
 
@@ -20,7 +20,7 @@ class Dequantize(Operator):
     def format(self) -> str | None:
         """The name of their layout or their dtype, or None if their type has no kernels."""
         layout = find_layout(self.kind.name, RAW)
-        return layout.name if layout else FLOAT_DTYPES.get(self.kind.name)
+        return layout.name if layout else WEIGHT_DTYPES.get(self.kind.name)
 
     def run_in_numpy(self) -> None:
         self.out[...] = decode(self.kind, self.blocks).reshape(self.out.shape)

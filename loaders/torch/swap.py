@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from qpack.format_spec.base.errors import UsageError
-from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
+from qpack.format_spec.layouts.ggml_types import WEIGHT_DTYPES
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.core.weight import FusedWeight, Weight
 from .modules import Embedding, Linear, Quantized, check_torch_reaches, frozen
@@ -78,7 +78,7 @@ def _check_fit(model: nn.Module, name: str, weight: object) -> None:
         raise UsageError(f"the model has no parameter {name!r}") from None
     if weight.shape != shape:
         raise UsageError(f"{name!r} needs shape {shape}, but {weight.name!r} has {weight.shape}")
-    is_copyable = isinstance(weight, Weight) and (len(shape) < 2 or weight.type in FLOAT_DTYPES)
+    is_copyable = isinstance(weight, Weight) and (len(shape) < 2 or weight.type in WEIGHT_DTYPES)
     if not (is_copyable or _replaces_module(model, name)):
         raise UsageError(
             f"{name!r} is not the weight of a plain Linear, Conv1D or Embedding inside the model, "

@@ -9,7 +9,8 @@ import gguf
 import numpy as np
 
 from qpack.format_spec.base.digests import Bytes
-from qpack.format_spec.layouts.ggml_types import type_by_name
+from qpack.format_spec.layouts.ggml_types import WEIGHT_DTYPES, type_by_name
+from qpack.loaders.operators.number_formats import encoded
 from qpack.loaders.quant.samples import random_blocks
 
 HEAD_SIZE = 128
@@ -52,7 +53,7 @@ def random_tensor(type_name: str, shape: Sequence[int], rng: np.random.Generator
     kind = type_by_name(type_name)
     if kind.block_weights == 1:
         values = rng.standard_normal(shape, np.float32)
-        return gguf.quantize(values, gguf.GGMLQuantizationType[type_name]).view(np.uint8)
+        return encoded(values, WEIGHT_DTYPES[type_name]).view(np.uint8)
     blocks = random_blocks(kind, math.prod(shape[:-1]), shape[-1], rng)
     return blocks.reshape(*shape[:-1], -1)
 

@@ -126,7 +126,7 @@ def _stacks_of(store: Store, arch: int) -> Iterator[tuple[str, ExpertsShape]]:
     planner = Planner(store.manifest, Gpu(arch))
     metadata = Metadata(store.read_gguf_header(0))
     used = metadata.get(f"{store.manifest.architecture}.expert_used_count")
-    for tensor in store.manifest.tensors:
+    for tensor in store.tensors.values():
         placement = planner.place(Part.of(tensor))
         if len(tensor.shape) < 2 or placement.nbytes == 0:
             continue

@@ -12,6 +12,7 @@ import torch
 
 import qpack
 from qpack.loaders.decoding.model_file import ModelFile
+from testing.models import Blocks, add_blocks
 from testing.products import relative_error
 from .commands import ROOT
 from .inputs import missing
@@ -43,8 +44,8 @@ class Tiny:
     def changed(self, folder, keys=None, change=None):
         """A copy of the F32 file. `keys` are the architecture's, but for those after a "/".
 
-        None leaves a key out. `change` edits the dictionary of tensors, where one is an array, or
-        its bytes and their type.
+        None leaves a key out. `change` edits the dictionary of tensors, where one is an array,
+        `Blocks`, or its bytes and their type.
         """
         reader = gguf.GGUFReader(self.path("F32"))
         name = reader.fields["general.architecture"].contents()
@@ -63,6 +64,9 @@ class Tiny:
         if change:
             change(tensors)
         for key, item in tensors.items():
+            if isinstance(item, Blocks):
+                add_blocks(writer, key, item)
+                continue
             data, kind = item if isinstance(item, tuple) else (item, None)
             writer.add_tensor(key, np.ascontiguousarray(data), raw_dtype=kind)
         writer.write_header_to_file()

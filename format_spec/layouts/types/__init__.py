@@ -1,11 +1,11 @@
 """A record for each quantization type."""
 
-from . import k_quants, raw_only, small_blocks
+from . import float8, k_quants, raw_only, small_blocks
 from .record import QuantType
 
 RECORDS = {
     record.name: record
-    for module in (k_quants, small_blocks, raw_only)
+    for module in (k_quants, small_blocks, raw_only, float8)
     for record in module.RECORDS
 }
 

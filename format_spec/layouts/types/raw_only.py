@@ -12,7 +12,7 @@ from .record import OddScales, QuantType
 
 
 def _opaque(name: str, **facts: Any) -> QuantType:
-    _, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    nbytes = facts.get("block_bytes") or gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
     pieces = [Piece("byte", 0, f"b:8:1 k:{nbytes}:8")]
     return QuantType(name, fields=(Field("byte", nbytes, 8),), pieces=lambda _: pieces, **facts)
 
@@ -24,6 +24,12 @@ def _grid(name: str, **facts: Any) -> QuantType:
 def _signs_times_scale(blocks: Bytes) -> NDArray[np.float32]:
     scales = blocks[:, :2].view(np.float16).astype(np.float32)
     return np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), scales, -scales)
+
+
+def _bit_pairs_times_scale(blocks: Bytes) -> NDArray[np.float32]:
+    scales = blocks[:, :2].view(np.float16).astype(np.float32)
+    codes = blocks[:, 2:, None] >> np.array([0, 2, 4, 6], np.uint8) & 3
+    return (codes.reshape(len(blocks), -1).astype(np.float32) - 1) * scales
 
 
 RECORDS = (
@@ -45,4 +51,5 @@ RECORDS = (
         codebook="NVFP4",
     ),
     _opaque("Q1_0", decode=_signs_times_scale),
+    _opaque("Q2_0", type_id=42, block_weights=64, block_bytes=18, decode=_bit_pairs_times_scale),
 )

@@ -40,8 +40,12 @@ class QuantType:
     codebook: str = ""
     # Dequantizes [block, byte] to [block, weight]. Set only where the gguf package cannot.
     decode: Callable[[Bytes], NDArray[np.float32]] | None = None
-    # Set only where the gguf package has the wrong size.
+    # Set only where the gguf package lacks the type, or has the wrong size.
+    type_id: int | None = None
+    block_weights: int = 0
     block_bytes: int | None = None
+    # The name of its numbers' dtype, if it is not quantized.
+    dtype: str = ""
     # Fields of 16 bits are fp16, and those named in `signed` are two's complement.
     fields: tuple[Field, ...] = ()
     signed: tuple[str, ...] = ()

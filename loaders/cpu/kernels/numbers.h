@@ -62,6 +62,18 @@ struct Float16 {
   }
 };
 
+// E4M3. With its exponent and mantissa at the same places in a float16, it is 256 times too small.
+struct Float8 {
+  using Stored = u8;
+
+  static INLINE Real load_vector(const void* from) {
+    // Widening leaves the sign in the exponent's top bit too. The addition flips that bit only for
+    // NaN, whose other bits are all set, so the xor leaves it set only there.
+    const auto bits = __builtin_convertvector(load<Vector<i8>>(from), Float16::Halves) << 7;
+    return Float16::from_halves(bits ^ (bits + 0x80 & 0x4000)) * 256;
+  }
+};
+
 // In the KV cache, each key and each value is multiplied by a power of two of its own.
 struct ScaledFloat16 : Float16 {};
 

@@ -10,7 +10,7 @@ extern "C" __global__ void copy_rows(const void* source, Dtype source_dtype, con
   const bool exists = row >= 0 && row < source_rows;
   for (i64 col = first; col < cols; col += pieces_in_row * blockDim.x) {
     float value =
-        exists ? load_number(source, source_dtype, row * source_stride + col) : not_a_number();
+        exists ? load_weight(source, source_dtype, row * source_stride + col) : not_a_number();
     if (bias) value += load_number(bias, bias_dtype, col);
     store_number(out, out_dtype, item * out_stride + col, value);
   }
@@ -40,7 +40,7 @@ extern "C" __global__ void mixed_matmul(const void* weights, Dtype weight_dtype,
   if (row >= rows) return;
   float sum = 0;
   _Pragma("unroll 4") for (i64 col = threadIdx.x; col < cols; col += WARP) {
-    const float weight = load_number(weights, weight_dtype, row * cols + col);
+    const float weight = load_weight(weights, weight_dtype, row * cols + col);
     sum = fmaf(weight, load_number(x, x_dtype, token * cols + col), sum);
   }
   sum = sum_in_warp(sum);

@@ -1,6 +1,7 @@
 // The floating-point types of activations and results. A `pair` is two 16-bit values in a word.
 
-enum class Dtype : int { FLOAT32, FLOAT16, BFLOAT16 };
+// Only weights can be FLOAT8_E4M3.
+enum class Dtype : int { FLOAT32, FLOAT16, BFLOAT16, FLOAT8_E4M3 };
 
 struct Float32 {
   static constexpr int BYTES = 4;
@@ -80,6 +81,21 @@ DEVICE float load_number(const void* array, Dtype dtype, i64 index) {
   if (dtype == Dtype::FLOAT32) return static_cast<const float*>(array)[index];
   const u32 bits = static_cast<const u16*>(array)[index];
   return dtype == Dtype::FLOAT16 ? Float16::widen(bits, 0) : BFloat16::widen(bits, 0);
+}
+
+// Bytes 1 and 3 are E4M3 numbers, and the others zero. Returns them as a pair of float16, exactly.
+DEVICE u32 widen_e4m3(u32 bytes) {
+  // One place lower, an exponent and a mantissa make a float16 that is 256 times too small.
+  const u32 sizes = bytes >> 1 & 0x3f803f80;
+  // Only NaN has all those bits set, and so carries into the exponent's top bit.
+  u32 pair = (bytes & 0x80008000) | sizes | (sizes + 0x00800080 & 0x40004000);
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x5c005c00), "r"(0x80008000));
+  return pair;
+}
+
+DEVICE float load_weight(const void* array, Dtype dtype, i64 index) {
+  if (dtype != Dtype::FLOAT8_E4M3) return load_number(array, dtype, index);
+  return Float16::widen(widen_e4m3(u32(static_cast<const u8*>(array)[index]) << 8), 0);
 }
 
 DEVICE void store_number(void* array, Dtype dtype, i64 index, float value) {

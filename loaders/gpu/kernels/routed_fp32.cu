@@ -30,7 +30,7 @@ struct PlainRows {
   static DEVICE void fill(Slice& slice, const Matrix& matrix, int first_row, int first_col, int cols) {
     const int col = first_col + own_thread();
     for (int row = 0; row < min(matrix.rows - first_row, WARP); row++) {
-      slice[row][own_thread()] = col < cols ? load_number(matrix.tiles, DTYPE, i64(first_row + row) * cols + col) : 0;
+      slice[row][own_thread()] = col < cols ? load_weight(matrix.tiles, DTYPE, i64(first_row + row) * cols + col) : 0;
     }
   }
 };

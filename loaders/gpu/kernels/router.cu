@@ -41,7 +41,8 @@ DEVICE void write_logit(const RouterInput& input) {
   for (int col = threadIdx.x; col < cols; col += blockDim.x) {
     const float value = x[token + col];
     if (input.normed && blockIdx.x == 0) store_number(input.normed, x.dtype, token + col, value * factor * input.experts_norm[col]);
-    sum = fmaf(input.weights[row + col], input.norm.data ? rounded_to(x.dtype, value * factor * input.norm[col]) : value, sum);
+    const float weight = load_weight(input.weights.data, input.weights.dtype, row + col);
+    sum = fmaf(weight, input.norm.data ? rounded_to(x.dtype, value * factor * input.norm[col]) : value, sum);
   }
   sum = sum_in_block(sum);
   if (threadIdx.x == 0) input.logits[blockIdx.y * gridDim.x + blockIdx.x] = input.bias.data ? sum + input.bias[blockIdx.x] : sum;

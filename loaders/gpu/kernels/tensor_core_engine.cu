@@ -218,7 +218,7 @@ struct TensorCoreEngine {
         const int word = step % 2;
         u32 weights[4], x[2];
         UNROLL for (int i = 0; i < 4; i++) {
-          const u32 pair = block.pairs[i % 2][2 * word + i / 2];
+          const u32 pair = block.pair(i % 2, 2 * word + i / 2);
           weights[i] = SPLITS_WEIGHTS ? bfloat16_part(pair, step / 2) : pair;
         }
         UNROLL for (int i = 0; i < 2; i++) {

@@ -5,6 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from qpack.format_spec.layouts.types.float8 import E4M3_DTYPE
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.runtime.device import Array2D
 
@@ -12,7 +13,7 @@ StructArgument: TypeAlias = NDArray[np.void]
 
 MAX_SEGMENTS = 4
 MAX_PLANES = 4
-DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, E4M3_DTYPE: 3}
 GATE_CODES = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "swiglu_oai": 4}
 
 

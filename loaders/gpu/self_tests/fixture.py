@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.base.sizes import round_up
-from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES, decode, type_by_name
+from qpack.format_spec.layouts.ggml_types import WEIGHT_DTYPES, decode, type_by_name
 from qpack.format_spec.layouts.shipped import RAW, Layout
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.launch.matrix import Matrix
@@ -76,8 +76,8 @@ class Fixture:
         kind = type_by_name(layout.contract.type)
         rows = experts * ROWS
         if layout.is_plain:
-            values = rounded(self.random.normal(0, 0.02, (rows, cols)), FLOAT_DTYPES[kind.name])
-            data = encoded(values, FLOAT_DTYPES[kind.name]).view(np.uint8)
+            values = rounded(self.random.normal(0, 0.02, (rows, cols)), WEIGHT_DTYPES[kind.name])
+            data = encoded(values, WEIGHT_DTYPES[kind.name]).view(np.uint8)
         else:
             data = random_blocks(kind, rows, cols, self.random)
             values = decode(kind, data).reshape(rows, cols)

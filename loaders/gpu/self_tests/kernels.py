@@ -7,6 +7,7 @@ import numpy as np
 
 from qpack.format_spec.artifact.transforms import tiling_of
 from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
+from qpack.format_spec.layouts.types.float8 import E4M3_DTYPE
 from qpack.loaders.core.dtypes import FLOATS
 from qpack.loaders.gpu.catalog import CACHE_KERNELS, DequantizeKernel, Kernel
 from qpack.loaders.gpu.launch import dense, quantized
@@ -15,6 +16,9 @@ from qpack.loaders.gpu.launch.repack import Repacker
 from qpack.loaders.gpu.runtime.device import CompileError, Device
 from . import expert_cache, matmuls, operators, routers
 from .fixture import ROWS, Fixture, is_close, rounded
+
+# Each dtype that weights can have, with another one.
+_MIXED_DTYPES = [*zip(FLOATS, (*FLOATS[1:], FLOATS[0]), strict=True), (E4M3_DTYPE, "float16")]
 
 
 def find_fault(device: Device, kernel: Kernel) -> str | None:
@@ -71,9 +75,9 @@ def _move_bytes(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
 
 def _copy_rows(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
     ids = np.array([2, 0])
-    for source, target in zip(FLOATS, (*FLOATS[1:], FLOATS[0]), strict=True):
+    for source, target in _MIXED_DTYPES:
         values, gpu_values = fixture.numbers(3, 300, source)
-        bias, gpu_bias = fixture.numbers(1, 300, source)
+        bias, gpu_bias = fixture.numbers(1, 300, source if source in FLOATS else target)
         out = fixture.empty(2, 300, target)
         dense.copy_rows(fixture.stream, gpu_values, out, fixture.put(ids, "int32"), gpu_bias)
         expected = rounded((values[ids] + bias).astype(np.float32), target)
@@ -81,10 +85,10 @@ def _copy_rows(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
 
 
 def _mixed_matmul(fixture: Fixture, kernel: Kernel) -> Iterator[bool]:
-    for weight_dtype, x_dtype in zip(FLOATS, (*FLOATS[1:], FLOATS[0]), strict=True):
+    for weight_dtype, x_dtype in _MIXED_DTYPES:
         weights, gpu_weights = fixture.numbers(5, 150, weight_dtype)
         x, gpu_x = fixture.numbers(2, 150, x_dtype)
-        bias, gpu_bias = fixture.numbers(1, 5, weight_dtype)
+        bias, gpu_bias = fixture.numbers(1, 5, weight_dtype if weight_dtype in FLOATS else x_dtype)
         y = fixture.empty(2, 5, "float32")
         dense.mixed_matmul(fixture.stream, gpu_weights, gpu_x, gpu_bias, y)
         yield is_close(fixture.get(y), x @ weights.T + bias)

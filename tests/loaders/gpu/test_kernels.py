@@ -2,7 +2,6 @@
 
 import warnings
 
-import gguf
 import numpy as np
 import pytest
 
@@ -44,7 +43,7 @@ def product_error(gpu, weight, values, batch, dtype="float16"):
 
 
 def test_every_type_that_gguf_decodes_has_kernels():
-    kinds = [type_by_id(kind.value) for kind in gguf.GGML_QUANT_SIZES]
+    kinds = map(type_by_id, range(256))
     assert {kind.name for kind in kinds if kind.decodable and kind.block_weights > 1} == set(USUAL)
 
 

@@ -3,8 +3,7 @@
 import struct
 from dataclasses import dataclass
 
-import gguf
-
+from qpack.format_spec.layouts.ggml_types import type_by_name
 from testing.models import random_blocks
 
 UINT8 = 0
@@ -51,7 +50,7 @@ class RawTensor:
 
 def tensor(name, type_name, *shape, seed=0):
     data = random_blocks(type_name, *shape, seed=seed).data.tobytes()
-    return RawTensor(name, gguf.GGMLQuantizationType[type_name].value, shape, data)
+    return RawTensor(name, type_by_name(type_name).id, shape, data)
 
 
 def build(tensors=(), metadata=(LLAMA,), version=3, alignment=32, filler=b"\0", pad_end=True):
