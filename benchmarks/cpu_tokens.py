@@ -1,85 +1,145 @@
-"""Decode and prefill tokens a second on the CPU, in turns with llama.cpp.
+"""Decode and prefill tokens a second on the CPU, in turns with llama.cpp and ik_llama.cpp.
 
-    python -m benchmarks.cpu_tokens LLAMA_BENCH MODEL.gguf ... [--rounds N]
+    python -m benchmarks.cpu_tokens MODEL.gguf ... --llama LLAMA_BENCH [--ik LLAMA_BENCH]
 
-A round times the GGUF's artifact with each kind of activations, and then llama-bench on the GGUF.
-Rates, and ratios to llama.cpp's in the same round, are medians of the rounds.
+A round times the GGUF's artifact with no drafts, and then each peer on the GGUF. In the first, a
+peer runs with and without flash attention, or for ik_llama.cpp `-rtr`. Later rounds keep the
+faster choice for decoding, and that for prefill. Rates and ratios are medians of the rounds.
 """
 
 import argparse
 import statistics
+import subprocess
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+import msgspec
+import numpy as np
 
 import qpack
 from qpack.bench import engine_rates
-from qpack.bench.llama_bench import run_llama_bench
 from qpack.loaders.core.plan import ACTIVATIONS
+from qpack.loaders.cpu.engine import find_engine
+from qpack.loaders.cpu.loading.memory import weight_memory
+from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.runner import Runner
-from qpack.system.processor import cpu_name
 
-_PROMPT_TOKENS = 512
-_DECODED_TOKENS = 64
+_DECODED_TOKENS = 32
 _WARM_UP_TOKENS = 32
-_PEER = "llama.cpp"
+_READ_BYTES = 1 << 30
+
+Phase: TypeAlias = Literal["decode", "prefill"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
-class Rates(NamedTuple):
-    decode: float
-    prefill: float
+class _Test(msgspec.Struct):
+    avg_ts: float
 
 
-def time_qpack(artifact: Path, activations: str) -> Rates:
+class Peer:
+    """A llama-bench, and the option of its that is tried both ways."""
+
+    def __init__(self, program: Path, is_ik: bool, gguf: Path, length: int) -> None:
+        self.name = "ik_llama.cpp" if is_ik else "llama.cpp"
+        self._switch = "-rtr" if is_ik else "-fa"
+        self._command = [program, "-m", gguf, "-t", thread_count(), "-ngl", 0, "-r", 1]
+        # It warms up as qpack does, on a short prompt. Its own warm-up would run the long one.
+        self._command += ["-w", 0] if is_ik else ["--no-warmup"]
+        decode: list[object] = ["-p", 0, "-n", _DECODED_TOKENS, "-d", length]
+        if is_ik:
+            decode = ["-p", 0, "-n", 0, "-gp", f"{length},{_DECODED_TOKENS}"]
+        self._tests = {"decode": decode, "prefill": ["-n", 0, "-p", f"{_WARM_UP_TOKENS},{length}"]}
+        self._choices = {phase: [0, 1] for phase in PHASES}
+
+    def rate(self, phase: Phase) -> float:
+        rates = {choice: self._run(phase, choice) for choice in self._choices[phase]}
+        best = max(rates, key=rates.__getitem__)
+        self._choices[phase] = [best]
+        return rates[best]
+
+    def choice(self, phase: Phase) -> str:
+        return f"{self._switch} {self._choices[phase][0]}"
+
+    def _run(self, phase: Phase, choice: int) -> float:
+        command = [*self._command, *self._tests[phase], self._switch, choice, "-o", "json"]
+        done = subprocess.run(list(map(str, command)), capture_output=True, check=True)
+        return msgspec.json.decode(done.stdout, type=list[_Test])[-1].avg_ts
+
+
+class OwnRound(NamedTuple):
+    rates: dict[Phase, float]
+    # What decoding reads in a second, over what a plain read of memory does.
+    share_of_read: float
+
+
+def time_qpack(artifact: Path, activations: str, length: int) -> OwnRound:
     file = ModelFile(artifact)
-    context = _PROMPT_TOKENS + _DECODED_TOKENS + 1
+    context = length + _DECODED_TOKENS + 1
     with closing(Runner(file, "cpu", context, activations=activations)) as runner:
-        prefill, decode, _ = engine_rates.measure(
-            runner, file.config.vocabulary, _PROMPT_TOKENS, _DECODED_TOKENS, most_runs=1
+        found = engine_rates.measure(
+            runner, file.config.vocabulary, length, _DECODED_TOKENS, most_runs=1
         )
-    return Rates(decode, prefill)
+        token_bytes = engine_rates.bytes_for_a_token(runner.engine, length + _DECODED_TOKENS // 2)
+    rates: dict[Phase, float] = {"decode": found.decode, "prefill": found.prefill}
+    return OwnRound(rates, found.decode * token_bytes / read_speed())
 
 
-def time_llama_cpp(program: Path, gguf: Path) -> Rates:
-    """It warms up as qpack does, on a short prompt. Its own warm-up would run the long one."""
-    options = ["-ngl", 0, "-t", thread_count(), "--no-warmup"]
-    prompts = [_WARM_UP_TOKENS, _PROMPT_TOKENS]
-    decode, prefill, _ = run_llama_bench(
-        program, gguf, [_PROMPT_TOKENS], prompts, _DECODED_TOKENS, options, runs=1
-    )
-    return Rates(decode[_PROMPT_TOKENS], prefill[_PROMPT_TOKENS])
+def read_speed() -> float:
+    """The bytes a second that the kernels' threads read when they do nothing else."""
+    driver = find_engine().driver
+    memory = np.frombuffer(weight_memory(_READ_BYTES), np.uint8)
+    memory.fill(1)
+    seconds = []
+    for _ in range(9):
+        started = time.perf_counter()
+        driver.read_memory(driver.threads(thread_count()), memory)
+        seconds.append(time.perf_counter() - started)
+    return _READ_BYTES / statistics.median(seconds)
 
 
-def summary(rates: list[float], peers: list[float]) -> str:
-    ratios = [rate / peer for rate, peer in zip(rates, peers, strict=True)]
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    return f"{statistics.median(rates):8.1f} {statistics.median(ratios):5.2f} x ({spread})"
+def compare(gguf: Path, peers: list[Peer], args: argparse.Namespace) -> None:
+    own: list[OwnRound] = []
+    theirs: dict[tuple[Peer, Phase], list[float]] = {
+        (peer, phase): [] for peer in peers for phase in PHASES
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        artifact = Path(folder, "model.qpack")
+        qpack.convert(gguf, artifact)
+        for _ in range(args.rounds):
+            own.append(time_qpack(artifact, args.activations, args.length))
+            for (peer, phase), rates in theirs.items():
+                rates.append(peer.rate(phase))
+    share = statistics.median(done.share_of_read for done in own)
+    print(f"{gguf.stem}: decoding is at {share:.0%} of a plain read")
+    for phase in PHASES:
+        rates = [done.rates[phase] for done in own]
+        line = f"  {phase:<8}{statistics.median(rates):8.1f}"
+        for peer in peers:
+            ratios = np.divide(rates, theirs[peer, phase])
+            spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
+            line += f"  {np.median(ratios):.2f} x {peer.name} {peer.choice(phase)} ({spread})"
+        print(line, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_bench", type=Path)
     parser.add_argument("ggufs", type=Path, nargs="+")
+    parser.add_argument("--llama", type=Path, help="llama.cpp's llama-bench")
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-bench")
+    parser.add_argument("--activations", choices=ACTIVATIONS, default="int8")
+    parser.add_argument("--length", type=int, default=512, help="the prompt's tokens")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print(f"{cpu_name()}, {thread_count()} threads: decode, and then prefill")
+    print(f"{cpu_name()}, {thread_count()} threads")
     for gguf in args.ggufs:
-        rounds: dict[str, list[Rates]] = {side: [] for side in (*ACTIVATIONS, _PEER)}
-        with tempfile.TemporaryDirectory() as folder:
-            artifact = Path(folder, "model.qpack")
-            qpack.convert(gguf, artifact)
-            for _ in range(args.rounds):
-                for activations in ACTIVATIONS:
-                    rounds[activations].append(time_qpack(artifact, activations))
-                rounds[_PEER].append(time_llama_cpp(args.llama_bench, gguf))
-        peer_decodes, peer_prefills = map(list, zip(*rounds[_PEER], strict=True))
-        for side, rates in rounds.items():
-            decodes, prefills = map(list, zip(*rates, strict=True))
-            figures = f"{summary(decodes, peer_decodes)} {summary(prefills, peer_prefills)}"
-            print(f"{gguf.stem:<24}{side:<10}{figures}", flush=True)
+        programs = {False: args.llama, True: args.ik}
+        peers = [Peer(path, is_ik, gguf, args.length) for is_ik, path in programs.items() if path]
+        compare(gguf, peers, args)
 
 
 if __name__ == "__main__":
