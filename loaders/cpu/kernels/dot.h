@@ -32,8 +32,8 @@ INLINE void add_dots(Word (&sums)[V], const Word (&codes)[V], Word x) {
 #elif defined(__AVX2__)
   // Or the compiler regroups the additions, and runs out of registers.
   WrappingShorts products[V];
-  UNROLL for (int v = 0; v < V; v++) compute_here(products[v] = WrappingShorts(X86(maddubs_epi16)(Native(codes[v]), Native(x))));
-  UNROLL for (int v = 0; v < V; v++) compute_here(sums[v] = Word(WrappingShorts(sums[v]) + products[v]));
+  UNROLL for (int v = 0; v < V; v++) products[v] = computed_here(WrappingShorts(X86(maddubs_epi16)(Native(codes[v]), Native(x))));
+  UNROLL for (int v = 0; v < V; v++) sums[v] = computed_here(Word(WrappingShorts(sums[v]) + products[v]));
 #else
   const WrappingShorts even = WrappingShorts(Shorts(WrappingShorts(x) << 8) >> 8);
   const WrappingShorts odd = WrappingShorts(Shorts(x) >> 8);

@@ -1,4 +1,4 @@
-// Multiplies tiles by rounded activations: one token's as the tiles are decoded, and several tokens'
+// Multiplies tiles by rounded activations: a few tokens' as the tiles are decoded, and more tokens'
 // through a panel of decoded tiles. Both add a row's terms in the same order, so they give the same bits.
 
 #include "panels.h"
@@ -11,6 +11,8 @@ struct IntegerMethod {
   using Plane = typename Token::Plane;
   using Operands = typename Strips::Operands;
   static constexpr bool SUMS_BLOCKS = Strips::SUMS_BLOCKS;
+  // Up to this many tokens are faster without a panel.
+  static constexpr int STREAMED_TOKENS = LANES == 16 ? 4 : 2;
   // As many tokens at a time as leave their dot products in registers.
   static constexpr int TOKENS = 4;
   // As many decoded columns as leave room in the L1 cache for the activations.
@@ -23,52 +25,63 @@ struct IntegerMethod {
 
   static INLINE const Token& token_in(const u8* prepared) { return *reinterpret_cast<const Token*>(prepared); }
 
-  // One token's sums for a tile row, straight from the tiles. Memory sets the pace here.
-  static NO_INLINE void stream_row(const TileRows matrix, i64 tile_row, const Token& token, float* out) {
-    using Sums = Real[PLANES][1];
+  // T tokens' sums for a tile row, straight from the tiles. Memory sets the pace here.
+  template <int T>
+  static NO_INLINE void stream_row(const TileRows matrix, i64 tile_row, const u8* const* prepared, float* out, int stride) {
+    static_assert(T == 1 || PLANES == 1, "only with one plane do all tokens list the same blocks");
+    constexpr int N = T * PLANES;
+    using Sums = Real[N][1];
     Sums totals[PARTS] = {};
-    for (int listed = 0; listed < token.count; listed++) {
-      const auto* block = &token.blocks[listed];
+    for (int listed = 0; listed < token_in(prepared[0]).count; listed++) {
+      const typename Token::Block* blocks[T];
+      UNROLL for (int t = 0; t < T; t++) blocks[t] = &token_in(prepared[t]).blocks[listed];
       int index = listed;
-      if constexpr (Token::MOST_LISTINGS > 1) index = block->index[0];
+      if constexpr (Token::MOST_LISTINGS > 1) index = blocks[0]->index[0];
       Tile::for_parts([&](int part) INLINED {
         // Or the compiler broadcasts a block's activations once for all parts, and spills them.
-        if constexpr (Tile::STRIPS > 1) hide_from_compiler(block);
+        if constexpr (Tile::STRIPS * T > 1) {
+          UNROLL for (int t = 0; t < T; t++) hide_from_compiler(blocks[t]);
+        }
         Sums own;
-        Sums block_sums = {};
-        UNROLL for (int p = 0; p < PLANES; p++) own[p][0] = totals[part][p][0];
+        Sums block_sums;
+        clear(block_sums);
+        UNROLL for (int n = 0; n < N; n++) own[n][0] = totals[part][n][0];
         const Tile tile(Tile::place_of(matrix, tile_row, index, part));
         tile.for_strips([&](int strip_index, const typename Tile::Strip& strip) INLINED {
           tile.prefetch_share(strip_index);
-          const Plane* planes[PLANES];
-          UNROLL for (int p = 0; p < PLANES; p++) planes[p] = &block->planes[strip_index][p];
+          const Plane* planes[N];
+          UNROLL for (int n = 0; n < N; n++) planes[n] = &blocks[n / PLANES]->planes[strip_index][n % PLANES];
           Operands operands;
           operands.take(strip);
           Strips::add_codes(&operands, planes, SUMS_BLOCKS ? block_sums : own);
           Strips::add_offsets(&operands, planes, own);
           const bool ends_block = SUMS_BLOCKS && strip_index == Tile::STRIPS - 1;
-          UNROLL for (int p = 0; p < PLANES; p++) {
-            if (ends_block) own[p][0] = multiply_add(block_sums[p][0], strip.factor, own[p][0]);
+          UNROLL for (int n = 0; n < N; n++) {
+            if (ends_block) own[n][0] = multiply_add(block_sums[n][0], strip.factor, own[n][0]);
             // Or the compiler issues all of a block's prefetches at once, and they stall on a full queue.
-            compute_here(own[p][0]);
-            if constexpr (SUMS_BLOCKS) compute_here(block_sums[p][0]);
+            if constexpr (Tile::HAS_MIN || !SUMS_BLOCKS) own[n][0] = computed_here(own[n][0]);
+            if constexpr (SUMS_BLOCKS) block_sums[n][0] = computed_here(block_sums[n][0]);
           }
         });
-        UNROLL for (int p = 0; p < PLANES; p++) totals[part][p][0] = own[p][0];
+        UNROLL for (int n = 0; n < N; n++) totals[part][n][0] = own[n][0];
       });
     }
-    for (int part = 0; part < PARTS; part++) {
-      Real total = totals[part][PLANES - 1][0];
-      for (int p = PLANES - 2; p >= 0; p--) total += totals[part][p][0];
-      store(out + part * LANES, total);
+    for (int t = 0; t < T; t++) {
+      for (int part = 0; part < PARTS; part++) {
+        Real total = totals[part][(t + 1) * PLANES - 1][0];
+        for (int p = PLANES - 2; p >= 0; p--) total += totals[part][t * PLANES + p][0];
+        store(out + t * stride + part * LANES, total);
+      }
+      sort_sums(out + t * stride, token_in(prepared[t]).unit);
     }
-    sort_sums(out, token.unit);
   }
 
+  // `tokens` is a multiple of T.
+  template <int T>
   static void stream(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
     for (i64 row = 0; row < matrix.count; row++) {
-      for (int t = 0; t < tokens; t++) {
-        stream_row(matrix, matrix.first + row, token_in(prepared[t]), sums + t * stride + TILE_ROWS * row);
+      for (int t = 0; t < tokens; t += T) {
+        stream_row<T>(matrix, matrix.first + row, prepared + t, sums + t * stride + TILE_ROWS * row, stride);
       }
     }
   }
@@ -111,7 +124,8 @@ struct IntegerMethod {
     };
     if constexpr (SUMS_BLOCKS) {
       NO_UNROLL for (int block = 0; block < place.cols / Tile::COLS; block++) {
-        Sums sums = {};
+        Sums sums;
+        clear(sums);
         for_strips(block * Tile::STRIPS, Tile::STRIPS, [&](const Operands* strips, const auto& planes) INLINED {
           next.template prefetch_during<T * PANEL_VECTORS>();
           Strips::add_codes(strips, planes, sums);
@@ -140,13 +154,18 @@ struct IntegerMethod {
 
   static void multiply(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
     static_assert(PLANES == 1, "only then does every token list each block once");
-    if (tokens == 1) return stream(matrix, prepared, tokens, sums, stride);
+    if (tokens > STREAMED_TOKENS) return through_panels(matrix, prepared, tokens, sums, stride);
+    for_constants<STREAMED_TOKENS + 1, 1>([&](auto count) INLINED {
+      if (tokens == count) stream<count>(matrix, prepared, tokens, sums, stride);
+    });
+  }
+
+  static void through_panels(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
     Panel panel;
-    const int groups = ceil_div(tokens, TOKENS);
     for_panels<Tile, PANEL_COLS>(matrix, tokens, sizeof(Plane), [&](PanelPlace place, Next& next) INLINED {
       decode(matrix, place, panel, next);
-      // The groups are as equal as they can be, since one token by itself is slow.
-      for (int first = 0, group = 0; group < groups; group++) {
+      for (int first = 0; first < tokens;) {
+        // No token is left by itself, which would be slow.
         const int count = tokens - first == TOKENS + 1 ? ceil_div(TOKENS + 1, 2) : min(tokens - first, TOKENS);
         float* out = sums + first * stride + TILE_ROWS * place.row;
         for_constants<TOKENS + 1, 2>([&](auto size) INLINED {

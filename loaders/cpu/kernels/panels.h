@@ -30,8 +30,12 @@ class NextPanel {
   INLINE void prefetch_during() {
     constexpr int LEAST_TOKENS = max(TIME / PANEL_VECTORS, 2);
     constexpr int LINES = ceil_div(RUNS * RUN_LINES * TIME, STRIPS * (DECODING_TIME + LEAST_TOKENS));
-    const u32 line = position >> FRACTION_BITS;
-    UNROLL for (u32 i = 0; i < LINES; i++) prefetch(first + (line + i) % RUNS * run_stride + (line + i) / RUNS * 64ll);
+    const i64 line = position >> FRACTION_BITS;
+    if constexpr (Tile::IS_PACKED) {
+      UNROLL for (int i = 0; i < round_up(LINES, RUNS); i++) prefetch(first + line / RUNS * 64 + i % RUNS * run_stride + i / RUNS * 64);
+    } else {
+      UNROLL for (i64 i = line; i < line + LINES; i++) prefetch(first + i % RUNS * run_stride + i / RUNS * 64);
+    }
     position += TIME * rate;
   }
 };

@@ -8,7 +8,7 @@ template <class Tile>
 constexpr Kernel exact_kernel() {
   using Integers = IntegerMethod<Tile, 3>;
   using Floats = FloatMethod<Tile>;
-  return {{Integers::Token::prepared_bytes, Integers::Token::prepare, Integers::stream},
+  return {{Integers::Token::prepared_bytes, Integers::Token::prepare, Integers::template stream<1>},
           {Floats::prepared_bytes, Floats::prepare, Floats::multiply}, 4, Floats::dequantize};
 }
 

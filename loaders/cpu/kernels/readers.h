@@ -50,7 +50,8 @@ struct QuarterOfRows {
 // apart, and are not padded, so lanes past `last_row` read that one again.
 struct BlockPlace {
   const u8* first;
-  int part, last_row;
+  i64 part;
+  int last_row;
   i64 row_bytes;
 
   // The same, for loads that are to stay after this point.
@@ -73,7 +74,7 @@ struct Mma16 {
     template <int BLOCK_BYTES>
     struct Reader : QuarterOfRows<LANE> {
       const u8* tile;
-      int part;
+      i64 part;
 
       INLINE Reader(const BlockPlace& place) : tile(place.first), part(place.part) {}
 

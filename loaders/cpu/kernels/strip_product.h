@@ -42,10 +42,9 @@ struct StripProduct {
   // Adds one chain of words of one piece to `dots`.
   template <int PIECE, int CHAIN, int T, int V>
   static INLINE void add_chain(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
-    Word chains[T][V] = {};
-    if constexpr (PIECE == 0 && Plan::OFFSET) {
-      for_all<T, V>([&](int t, int v) INLINED { chains[t][v] = broadcast(&x[t]->starts[CHAIN]); });
-    }
+    constexpr bool HAS_START = PIECE == 0 && Plan::OFFSET;
+    Word chains[T][V];
+    for_all<T, V>([&](int t, int v) INLINED { chains[t][v] = HAS_START ? broadcast(&x[t]->starts[CHAIN]) : Word{}; });
     UNROLL for (int word = CHAIN * Plan::CHAIN; word < (CHAIN + 1) * Plan::CHAIN; word++) {
       Word codes[V];
       UNROLL for (int v = 0; v < V; v++) codes[v] = strips[v].pieces[PIECE][word];
@@ -54,8 +53,7 @@ struct StripProduct {
     for_all<T, V>([&](int t, int v) INLINED {
       Shorts factor = Plan::weight_of_piece(PIECE) - Shorts{};
       if constexpr (SUMS_BLOCKS) factor *= strips[v].multipliers[CHAIN * GROUPS / CHAINS];
-      dots[t][v] += widen_sums(chains[t][v], factor);
-      compute_here(dots[t][v]);
+      dots[t][v] = computed_here(dots[t][v] + widen_sums(chains[t][v], factor));
     });
   }
 
@@ -66,19 +64,20 @@ struct StripProduct {
     constexpr int TERMS = SUMS_BLOCKS ? 1 : GROUPS, TERM_CHAINS = CHAINS / TERMS;
     Real products[T][V];
     for_constants<TERMS>([&](auto term) INLINED {
-      Ints dots[T][V] = {};
+      Ints dots[T][V];
+      clear(dots);
       for_constants<Plan::PIECES * TERM_CHAINS>([&](auto i) INLINED {
         add_chain<i / TERM_CHAINS, decltype(term){} * TERM_CHAINS + i % TERM_CHAINS>(strips, x, dots);
       });
       Real converted[T][V];
-      for_all<T, V>([&](int t, int v) INLINED { compute_here(converted[t][v] = to_real(dots[t][v])); });
+      for_all<T, V>([&](int t, int v) INLINED { converted[t][v] = computed_here(to_real(dots[t][v])); });
       for_all<T, V>([&](int t, int v) INLINED {
         Real product = converted[t][v];
         if constexpr (!SUMS_BLOCKS) {
           const Real scale = strips[v].scales[term];
           product = term == 0 ? product * scale : multiply_add(product, scale, products[t][v]);
         }
-        compute_here(products[t][v] = product);
+        products[t][v] = computed_here(product);
       });
     });
     for_all<T, V>([&](int t, int v) INLINED { sums[t][v] = multiply_add(products[t][v], splat(x[t]->step), sums[t][v]); });

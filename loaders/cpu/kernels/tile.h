@@ -138,9 +138,10 @@ struct Tile {
   // the work like this, the requests keep memory busy without ever filling the CPU's queue.
   INLINE void prefetch_share(int index) const {
     constexpr int AHEAD = 4096, TILE_BYTES = TILE_ROWS * BYTES;
-    const int lines = ceil_div(TILE_BYTES, 64 * PARTS * STRIPS), first = (place.part * STRIPS + index) * lines;
+    const i64 lines = ceil_div(TILE_BYTES, 64 * PARTS * STRIPS);
+    const u8* own = place.first + AHEAD + 64 * lines * STRIPS * place.part;
     if constexpr (IS_PACKED) {
-      UNROLL for (int i = 0; i < lines; i++) prefetch(place.first + AHEAD + 64 * (first + i));
+      UNROLL for (int i = 0; i < lines; i++) prefetch(own + 64 * (index * lines + i));
     } else {
       constexpr int ROWS = ceil_div(LANES, STRIPS);
       UNROLL for (int i = 0; i < ROWS; i++) {

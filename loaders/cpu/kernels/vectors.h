@@ -106,12 +106,20 @@ INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 
 
 // Keeps the compiler from moving the work for `values` past this point. It costs no instruction.
 template <class AnyVector>
-INLINE void compute_here(AnyVector& values) {
+INLINE AnyVector computed_here(AnyVector values) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(values));
 #elif defined(__aarch64__)
   asm volatile("" : "+w"(values));
 #endif
+  return values;
+}
+
+// For sums that are to stay in registers. GCC clears an array that is given `= {}` in memory, in
+// pieces that are too small for a later load to be forwarded from.
+template <class AnyVector, int ROWS, int COLS>
+INLINE void clear(AnyVector (&vectors)[ROWS][COLS]) {
+  UNROLL for (int i = 0; i < ROWS * COLS; i++) vectors[i / COLS][i % COLS] = AnyVector{};
 }
 
 // The compiler then knows nothing of the value, so it reuses nothing that it computed from it.
