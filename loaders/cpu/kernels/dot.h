@@ -44,43 +44,55 @@ INLINE void add_dots(Word (&sums)[V], const Word (&codes)[V], Word x) {
 #endif
 }
 
+// Adds the four dot products of a's two halves with b's two halves to `sums`.
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr bool HAS_MATRIX_DOTS = true;
+INLINE Ints add_matrix_dots(Ints sums, Word a, Word b) { return vmmlaq_s32(sums, int8x16_t(a), int8x16_t(b)); }
+#else
+constexpr bool HAS_MATRIX_DOTS = false;
+Ints add_matrix_dots(Ints sums, Word a, Word b);
+#endif
+
 // Each lane's low 16 bits, twice.
 INLINE Shorts in_both_halves(Ints numbers) { return Shorts(select_bytes(Word(numbers), 0x01000100)); }
 
-// What add_dots has summed, as 32-bit integers. Narrow sums are multiplied by `factors`.
-INLINE Ints widen_sums(Word sums, Shorts factors) {
-  if constexpr (!HAS_NARROW_SUMS) return Ints(sums);
+// In each lane, the sum of the products of the two 16-bit halves.
+INLINE Ints multiply_halves(Shorts a, Shorts b) {
 #if defined(__AVX2__)
-  return Ints(X86(madd_epi16)(Native(sums), Native(factors)));
+  return Ints(X86(madd_epi16)(Native(a), Native(b)));
 #else
-  return ((Ints(sums << 16) >> 16) + (Ints(sums) >> 16)) * (Ints(factors) >> 16);
+  const auto low = [](Shorts halves) INLINED { return Ints(Word(halves) << 16) >> 16; };
+  return low(a) * low(b) + (Ints(a) >> 16) * (Ints(b) >> 16);
 #endif
 }
 
-// How codes that stand for `code - ZERO` go through add_dots without overflow.
+// What add_dots has summed, as 32-bit integers. Narrow sums are multiplied by `factors`.
+INLINE Ints widen_sums(Word sums, Shorts factors) { return HAS_NARROW_SUMS ? multiply_halves(Shorts(sums), factors) : Ints(sums); }
+
+// How codes that stand for `code - ZERO` are multiplied without overflow.
 template <int BITS, int ZERO, int GROUP>
 struct DotPlan {
-  // Two products of 8-bit codes can overflow 16 bits, so their nibbles are multiplied apart.
-  static constexpr int PIECES = HAS_NARROW_SUMS && BITS == 8 ? 2 : 1;
+  // Two products of 8-bit codes can overflow 16 bits. So such codes and their activations are
+  // widened to 16 bits instead, in two pieces: the even columns and the odd ones.
+  static constexpr bool IS_WIDENED = HAS_NARROW_SUMS && BITS == 8;
+  static constexpr int PIECES = IS_WIDENED ? 2 : 1;
   static constexpr bool FLIPS_SIGN = HAS_SIGNED_CODES && BITS == 8;
 
-  // The first piece's sums start at -OFFSET times the sum of the activations. They may wrap around
-  // on the way, so long as their end fits.
-  static constexpr int OFFSET = PIECES == 2 ? ZERO / 16 : FLIPS_SIGN ? 0 : ZERO;
+  // Sums start at -OFFSET times the sum of the activations. They may wrap around on the way, so
+  // long as their end fits.
+  static constexpr int OFFSET = FLIPS_SIGN ? 0 : ZERO;
 
   // How many words are added up before the sums are widened: a power of two.
   static constexpr int chain() {
-    const int largest = PIECES == 2 ? 15 : ZERO ? ZERO : (1 << BITS) - 1;
+    const int largest = ZERO ? ZERO : (1 << BITS) - 1;
     int words = GROUP / 4;
-    while (HAS_NARROW_SUMS && words * 2 * largest * 127 > 32767) words /= 2;
+    while (HAS_NARROW_SUMS && !IS_WIDENED && words * 2 * largest * 127 > 32767) words /= 2;
     return words;
   }
   static constexpr int CHAIN = chain();
 
   static INLINE Word piece(Word codes, int index) {
-    if constexpr (PIECES == 2) return (index ? codes : codes >> 4) & 0x0f0f0f0f;
+    if constexpr (IS_WIDENED) return index ? Word(WrappingShorts(codes) >> 8) : codes & 0x00ff00ff;
     return FLIPS_SIGN ? codes ^ 0x80808080 : codes;
   }
-
-  static INLINE short weight_of_piece(int index) { return PIECES == 2 && index == 0 ? 16 : 1; }
 };

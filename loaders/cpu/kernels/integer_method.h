@@ -52,7 +52,7 @@ struct IntegerMethod {
           const Plane* planes[N];
           UNROLL for (int n = 0; n < N; n++) planes[n] = &blocks[n / PLANES]->planes[strip_index][n % PLANES];
           Operands operands;
-          operands.take(strip);
+          operands.template take<false>(strip);
           Strips::add_codes(&operands, planes, SUMS_BLOCKS ? block_sums : own);
           Strips::add_offsets(&operands, planes, own);
           const bool ends_block = SUMS_BLOCKS && strip_index == Tile::STRIPS - 1;
@@ -93,7 +93,7 @@ struct IntegerMethod {
     Tile::for_panel_blocks(matrix, place, [&](const Tile& tile, int block, int vector) INLINED {
       tile.for_strips([&](int index, const typename Tile::Strip& strip) INLINED {
         next.template prefetch_during<Next::DECODING_TIME>();
-        panel.strips[block * Tile::STRIPS + index][vector].take(strip);
+        panel.strips[block * Tile::STRIPS + index][vector].template take<true>(strip);
         if constexpr (SUMS_BLOCKS) {
           if (index == 0) panel.factors[block][vector] = strip.factor;
         }

@@ -13,7 +13,8 @@ struct Rounded {
 
   // One plane of one strip.
   struct Plane {
-    i8 values[32];
+    // Widened, they are the even columns and then the odd ones, with two bytes for each.
+    i8 values[32 * Plan::PIECES];
     float step;
     // The value that each chain of dot products starts from, and the sum of each group's activations.
     u32 starts[Plan::OFFSET ? CHAINS : 0];
@@ -92,9 +93,18 @@ struct Rounded {
       store_as_bytes(plane.values, whole);
       plane.step = step;
       if constexpr (Plan::OFFSET || Tile::HAS_MIN) add_up(plane);
+      if constexpr (Plan::IS_WIDENED) widen(plane);
       step *= 1 / 254.f;
     }
     return most;
+  }
+
+  static INLINE void widen(Plane& plane) {
+    using Halves = Vector<short, 16>;
+    Halves both;
+    __builtin_memcpy(&both, plane.values, 32);
+    const Halves pieces[] = {Halves(Vector<u16, 16>(both) << 8) >> 8, both >> 8};
+    __builtin_memcpy(plane.values, pieces, sizeof pieces);
   }
 
   static INLINE void add_up(Plane& plane) {
@@ -119,7 +129,7 @@ struct Rounded {
       const int total = short(halves) + (halves >> 16);
       if constexpr (Plan::OFFSET) {
         const u32 narrow_starts = Words(sums[word / 4] * short(-Plan::OFFSET))[word % 4];
-        plane.starts[chain] = HAS_NARROW_SUMS ? narrow_starts : -Plan::OFFSET * total;
+        plane.starts[chain] = HAS_NARROW_SUMS && !Plan::IS_WIDENED ? narrow_starts : -Plan::OFFSET * total;
       }
       totals[chain * GROUPS / CHAINS] += total;
     }

@@ -11,7 +11,7 @@ struct StripProduct {
   static constexpr int GROUPS = 32 / Tile::GROUP, CHAINS = 8 / Plan::CHAIN;
   // The instruction that widens 16-bit sums can apply a group's multiplier for free. A block's
   // products are then summed apart, and multiplied by its factor at the end.
-  static constexpr bool SUMS_BLOCKS = HAS_NARROW_SUMS && Tile::HAS_WHOLE_MULTIPLIERS;
+  static constexpr bool SUMS_BLOCKS = HAS_NARROW_SUMS && !Plan::IS_WIDENED && Tile::HAS_WHOLE_MULTIPLIERS;
 
   // A strip of one vector of rows, as add_dot takes it.
   struct Operands {
@@ -19,8 +19,16 @@ struct StripProduct {
     Shorts multipliers[SUMS_BLOCKS ? GROUPS : 0];
     Real scales[SUMS_BLOCKS ? 0 : GROUPS], offsets[Tile::HAS_MIN ? GROUPS : 0];
 
+    template <bool IS_PANEL>
     INLINE void take(const typename Tile::Strip& strip) {
-      for_constants<8 * Plan::PIECES>([&](auto i) INLINED { pieces[i / 8][i % 8] = Plan::piece(strip.words[i % 8], i / 8); });
+      for_constants<8 * Plan::PIECES>([&](auto i) INLINED {
+        Word codes = strip.words[i % 8];
+        // Two words become 8 columns of the first two rows, and 8 of the last two.
+        if constexpr (IS_PANEL && HAS_MATRIX_DOTS) {
+          codes = shuffle<within_fours<i % 2 * 2, i % 2 * 2 + 4, i % 2 * 2 + 1, i % 2 * 2 + 5>>(strip.words[i & 6], strip.words[i | 1]);
+        }
+        pieces[i / 8][i % 8] = Plan::piece(codes, i / 8);
+      });
       for_constants<GROUPS>([&](auto group) INLINED {
         if constexpr (SUMS_BLOCKS) {
           multipliers[group] = in_both_halves(strip.multipliers[group]);
@@ -39,22 +47,55 @@ struct StripProduct {
     UNROLL for (int i = 0; i < T * V; i++) stage(i / V, i % V);
   }
 
-  // Adds one chain of words of one piece to `dots`.
-  template <int PIECE, int CHAIN, int T, int V>
+  // Adds one chain of words to `dots`.
+  template <int CHAIN, int T, int V>
   static INLINE void add_chain(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
-    constexpr bool HAS_START = PIECE == 0 && Plan::OFFSET;
     Word chains[T][V];
-    for_all<T, V>([&](int t, int v) INLINED { chains[t][v] = HAS_START ? broadcast(&x[t]->starts[CHAIN]) : Word{}; });
+    for_all<T, V>([&](int t, int v) INLINED { chains[t][v] = Plan::OFFSET ? broadcast(&x[t]->starts[CHAIN]) : Word{}; });
     UNROLL for (int word = CHAIN * Plan::CHAIN; word < (CHAIN + 1) * Plan::CHAIN; word++) {
       Word codes[V];
-      UNROLL for (int v = 0; v < V; v++) codes[v] = strips[v].pieces[PIECE][word];
+      UNROLL for (int v = 0; v < V; v++) codes[v] = strips[v].pieces[0][word];
       UNROLL for (int t = 0; t < T; t++) add_dots(chains[t], codes, broadcast(x[t]->values + 4 * word));
     }
     for_all<T, V>([&](int t, int v) INLINED {
-      Shorts factor = Plan::weight_of_piece(PIECE) - Shorts{};
-      if constexpr (SUMS_BLOCKS) factor *= strips[v].multipliers[CHAIN * GROUPS / CHAINS];
+      Shorts factor = 1 - Shorts{};
+      if constexpr (SUMS_BLOCKS) factor = strips[v].multipliers[CHAIN * GROUPS / CHAINS];
       dots[t][v] = computed_here(dots[t][v] + widen_sums(chains[t][v], factor));
     });
+  }
+
+  // The same with Arm's matrix instruction, which takes 8 columns of two tokens and of two rows. A
+  // panel's words are paired for it.
+  template <int CHAIN, int T, int V>
+  static INLINE void add_chain_by_pairs(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
+    UNROLL for (int first = 0; first < T; first += 2) {
+      const int second = min(first + 1, T - 1);
+      // For each two rows: the first token's sums, and then the second's.
+      Ints squares[V][2];
+      clear(squares);
+      UNROLL for (int word = CHAIN * Plan::CHAIN; word < (CHAIN + 1) * Plan::CHAIN; word += 2) {
+        const Word tokens = Word(Vector<i64, LANES / 2>{load<i64>(x[first]->values + 4 * word), load<i64>(x[second]->values + 4 * word)});
+        for_all<V, 2>([&](int v, int half) INLINED {
+          squares[v][half] = add_matrix_dots(squares[v][half], tokens, strips[v].pieces[0][word + half]);
+        });
+      }
+      UNROLL for (int t = first; t <= second; t++) {
+        const Word start = Plan::OFFSET ? broadcast(&x[t]->starts[CHAIN]) : Word{};
+        UNROLL for (int v = 0; v < V; v++) dots[t][v] += Ints(start + pairs_of(Word(squares[v][0]), Word(squares[v][1]), t - first));
+      }
+    }
+  }
+
+  template <int T, int V>
+  static INLINE void widened_dots(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
+    for_all<T, V>([&](int t, int v) INLINED { dots[t][v] = Ints(broadcast(x[t]->starts)); });
+    UNROLL for (int word = 0; word < 8; word++) {
+      for_all<T, V>([&](int t, int v) INLINED {
+        const Ints even = multiply_halves(Shorts(strips[v].pieces[0][word]), Shorts(broadcast(x[t]->values + 4 * word)));
+        const Ints odd = multiply_halves(Shorts(strips[v].pieces[1][word]), Shorts(broadcast(x[t]->values + 32 + 4 * word)));
+        dots[t][v] = computed_here(dots[t][v] + (even + odd));
+      });
+    }
   }
 
   // Adds the products with the codes to `sums`.
@@ -65,10 +106,19 @@ struct StripProduct {
     Real products[T][V];
     for_constants<TERMS>([&](auto term) INLINED {
       Ints dots[T][V];
-      clear(dots);
-      for_constants<Plan::PIECES * TERM_CHAINS>([&](auto i) INLINED {
-        add_chain<i / TERM_CHAINS, decltype(term){} * TERM_CHAINS + i % TERM_CHAINS>(strips, x, dots);
-      });
+      if constexpr (Plan::IS_WIDENED) {
+        widened_dots(strips, x, dots);
+      } else {
+        clear(dots);
+        for_constants<TERM_CHAINS>([&](auto i) INLINED {
+          constexpr int CHAIN = decltype(term){} * TERM_CHAINS + i;
+          if constexpr (HAS_MATRIX_DOTS && V > 1) {
+            add_chain_by_pairs<CHAIN>(strips, x, dots);
+          } else {
+            add_chain<CHAIN>(strips, x, dots);
+          }
+        });
+      }
       Real converted[T][V];
       for_all<T, V>([&](int t, int v) INLINED { converted[t][v] = computed_here(to_real(dots[t][v])); });
       for_all<T, V>([&](int t, int v) INLINED {
