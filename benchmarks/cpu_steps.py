@@ -13,11 +13,11 @@ import sys
 import time
 from contextlib import ExitStack, closing
 
-from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count, usable_cpus
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.engine.engine import Feed
+from qpack.system.processor import cpu_name
 
 _PROMPT = list(range(256))
 _COUNTS = (1, 2, 4, 8, 16)

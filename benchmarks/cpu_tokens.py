@@ -11,7 +11,6 @@ import argparse
 import statistics
 import subprocess
 import tempfile
-import time
 from contextlib import closing
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias, get_args
@@ -21,17 +20,16 @@ import numpy as np
 
 import qpack
 from qpack.bench import engine_rates
+from qpack.bench.cpu_memory import MemoryReader
 from qpack.loaders.core.plan import ACTIVATIONS
 from qpack.loaders.cpu.engine import find_engine
-from qpack.loaders.cpu.loading.memory import weight_memory
-from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.runner import Runner
+from qpack.system.processor import cpu_name
 
 _DECODED_TOKENS = 32
 _WARM_UP_TOKENS = 32
-_READ_BYTES = 1 << 30
 
 Phase: TypeAlias = Literal["decode", "prefill"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -86,20 +84,8 @@ def time_qpack(artifact: Path, activations: str, length: int) -> OwnRound:
         )
         token_bytes = engine_rates.bytes_for_a_token(runner.engine, length + _DECODED_TOKENS // 2)
     rates: dict[Phase, float] = {"decode": found.decode, "prefill": found.prefill}
-    return OwnRound(rates, found.decode * token_bytes / read_speed())
-
-
-def read_speed() -> float:
-    """The bytes a second that the kernels' threads read when they do nothing else."""
-    driver = find_engine().driver
-    memory = np.frombuffer(weight_memory(_READ_BYTES), np.uint8)
-    memory.fill(1)
-    seconds = []
-    for _ in range(9):
-        started = time.perf_counter()
-        driver.read_memory(driver.threads(thread_count()), memory)
-        seconds.append(time.perf_counter() - started)
-    return _READ_BYTES / statistics.median(seconds)
+    reader = MemoryReader(find_engine(), thread_count())
+    return OwnRound(rates, found.decode * token_bytes / reader.bandwidth())
 
 
 def compare(gguf: Path, peers: list[Peer], args: argparse.Namespace) -> None:

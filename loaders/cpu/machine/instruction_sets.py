@@ -28,6 +28,7 @@ INSTRUCTION_SETS = (
     _x86("avx512", *_AVX512),
     _x86("avx-vnni", "avx_vnni"),
     _x86("avx2"),
+    InstructionSet("arm-i8mm", "aarch64", ("asimddp", "i8mm"), ("-march=armv8.2-a+dotprod+i8mm",)),
     InstructionSet("arm-dotprod", "aarch64", ("asimddp",), ("-march=armv8.2-a+dotprod",)),
     InstructionSet("plain", machine()),
 )
