@@ -40,7 +40,7 @@ class Factors(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.a.shape[1]
+        return len(self.a[0])
 
 
 class Shape(NamedTuple):

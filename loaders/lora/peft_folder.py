@@ -55,7 +55,7 @@ def _read_tensors(path: str, weights: Path) -> dict[str, Floats]:
     with os_errors(f"read {weights}"):
         content = weights.read_bytes()
     try:
-        stored = dict(safetensors.deserialize(content))
+        stored = dict(safetensors.deserialize(content))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise AdapterError(path, f"its {weights.name} is damaged: {error}") from None
     tensors = {}

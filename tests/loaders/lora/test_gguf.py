@@ -13,6 +13,7 @@ from testing.adapters import random_factors, write_adapter
 from testing.engines import all_logits, logits_in_chunks, open_engine
 from testing.products import relative_error
 from tests.support.llama_cpp import NAMES, Tiny
+from tests.support.matrix import IS_EXHAUSTIVE
 
 ALPHA = {"adapter.lora.alpha": 9.0}
 # llama.cpp multiplies these without their adapters, or in GLM aborts, so test_peft.py has them.
@@ -38,11 +39,13 @@ def engine_with(model, lora, **options):
     return open_engine(model, lora=read_adapter(lora, ModelFile(model).hparams), **options)
 
 
-def embedding_factors(rank):
+def embedding_factors(tiny, rank):
+    config = ModelFile(tiny.path()).config
     random = np.random.default_rng(1)
     return {
-        "token_embd.weight.lora_a": 0.1 * random.standard_normal((320, rank), np.float32),
-        "token_embd.weight.lora_b": 0.1 * random.standard_normal((256, rank), np.float32),
+        "token_embd.weight.lora_a": 0.1
+        * random.standard_normal((config.vocabulary, rank), np.float32),
+        "token_embd.weight.lora_b": 0.1 * random.standard_normal((config.width, rank), np.float32),
     }
 
 
@@ -60,7 +63,7 @@ def test_every_matrix_is_adapted_as_in_llama_cpp(name, tmp_path):
 @pytest.mark.parametrize("keys", [ALPHA, {"adapter.lora.alpha": 0.0}, {}])
 def test_the_embedding_and_some_fused_matrices_at_several_ranks(keys, tmp_path):
     tiny = Tiny("llama")
-    factors = embedding_factors(5)
+    factors = embedding_factors(tiny, 5)
     factors |= random_factors(tiny.path(), 3, lambda name: "attn_v" in name or "0.ffn_up" in name)
     factors |= random_factors(tiny.path(), 20, lambda name: "attn_q" in name)
     lora = write_adapter(tmp_path / "lora.gguf", tiny.path(), factors, keys=keys)
@@ -84,7 +87,7 @@ def test_factors_of_any_type_give_the_logits_of_their_values(kind, tmp_path):
 def test_int8_gives_the_same_bits_in_any_batch_and_on_any_threads(name, tmp_path):
     tiny = Tiny(name)
     ids = tiny.ids[0].tolist()
-    factors = random_factors(tiny.path(), 6) | embedding_factors(4)
+    factors = random_factors(tiny.path(), 6) | embedding_factors(tiny, 4)
     lora = write_adapter(tmp_path / "lora.gguf", tiny.path(), factors)
     with engine_with(tiny.path(), lora, activations="int8", threads=1) as engine:
         whole = all_logits(engine, ids)
@@ -98,19 +101,20 @@ def test_int8_gives_the_same_bits_in_any_batch_and_on_any_threads(name, tmp_path
     assert np.median(list(map(relative_error, whole, exact))) < 0.08
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "tolerance"),
-    [
-        ("llama", "float16", 1e-2),
-        ("gpt_oss", "float32", 1e-4),
-        ("gemma4_moe", "float16", 1e-2),
-        ("deepseek_v3", "float32", 1e-4),
-    ],
-)
-def test_a_gpu_gives_the_cpu_s_logits_from_a_graph(gpu, name, dtype, tolerance, tmp_path):
+ON_A_GPU = [("llama", "float16", 70, 1e-2), ("gpt_oss", "float32", 4, 1e-4)]
+if IS_EXHAUSTIVE:
+    ON_A_GPU += [
+        ("other/llama", "bfloat16", 5, 8e-2),
+        ("gemma4_moe", "float16", 4, 1e-2),
+        ("other/deepseek_v3", "float32", 4, 1e-4),
+    ]
+
+
+@pytest.mark.parametrize(("name", "dtype", "tokens", "tolerance"), ON_A_GPU)
+def test_a_gpu_gives_the_cpu_s_logits_from_a_graph(gpu, name, dtype, tokens, tolerance, tmp_path):
     tiny = Tiny(name)
-    ids = tiny.ids[0, :5].tolist()
-    factors = random_factors(tiny.path(), 3) | embedding_factors(4)
+    ids = tiny.ids[0, :tokens].tolist()
+    factors = random_factors(tiny.path(), 3) | embedding_factors(tiny, 4)
     lora = write_adapter(tmp_path / "lora.gguf", tiny.path(), factors)
     with engine_with(tiny.path(), lora) as engine:
         expected = logits_in_chunks(engine, ids, [-2, -1])
