@@ -16,7 +16,7 @@ VLLM_VENV := $(VENV)-vllm
 MODELS := $(CURDIR)/.cache/models
 BUILD_MODELS := PATH="$$PATH:$(MODELS)/llama.cpp/bin" OMP_NUM_THREADS=1 $(BIN)/python -m tools.test_models
 
-.PHONY: demo models real-models quick test lint counts test-matrix test-real test-cuda test-vllm test-installs gpu-check
+.PHONY: demo models record-logits real-models quick test lint counts test-matrix test-real test-cuda test-vllm test-installs gpu-check
 
 # The workers fill the cores already, and BLAS's threads spin while they wait for one.
 quick test test-matrix test-real test-cuda: export OMP_NUM_THREADS = 1
@@ -50,6 +50,12 @@ counts: $(VENV)/.dev
 # llama.cpp's programs and vocabularies, and a tiny model of each architecture.
 models: $(VENV)/.dev $(MODELS)/llama.cpp
 	$(BUILD_MODELS).tiny $(MODELS)/tiny $(MODELS)/source
+	$(BUILD_MODELS).recorded $(MODELS)/tiny/recorded $(MODELS)/source
+
+# LLAMA_CPP is the folder of the programs of a llama.cpp that knows the newest architectures.
+record-logits: $(VENV)/.dev
+	test -x "$(LLAMA_CPP)/llama-debug" || { echo "set LLAMA_CPP to a folder that has llama-debug"; exit 2; }
+	PATH="$(LLAMA_CPP):$$PATH" $(BIN)/python -m tools.test_models.recorded $(MODELS)/tiny/recorded $(MODELS)/source --record
 
 real-models: $(VENV)/.dev $(MODELS)/llama.cpp
 	$(BUILD_MODELS).real $(MODELS)/real gpt2:Q4_K_M,Q2_K,Q3_K_M,IQ4_XS smollm2-135m:Q4_K_M,Q4_0,IQ4_NL \

@@ -12,7 +12,8 @@ _COLUMNS = ("architecture", "models", "transformers' class", "ranks")
 
 def _cells(record: Architecture) -> list[str]:
     splits = "yes" if record.splits else "no"
-    return [f"`{record.name}`", record.models, f"`{record.model_class}`", splits]
+    model_class = f"`{record.model_class}`" if record.model_class else "none"
+    return [f"`{record.name}`", record.models, model_class, splits]
 
 
 def updated(page: str) -> str:

@@ -60,7 +60,7 @@ def matmul_source(format: str, activations: str) -> str:
 
 def operators_source() -> str:
     """The engine's operators that need neither a weight's type nor a head's size."""
-    return joined("elementwise.h", "moe.h", "recurrent.h")
+    return joined("elementwise.h", "moe.h", "recurrent.h", "indexer.h")
 
 
 def attention_source(layer: KvLayer) -> str:

@@ -2,18 +2,29 @@
 
 import ctypes
 from ctypes import addressof
+from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
 
 from qpack.loaders.core.weight import FusedWeight
-from qpack.loaders.operators.attention import Attend, RopeStore
+from qpack.loaders.operators.attention import Attend, RopeStore, Rotation
 from qpack.loaders.operators.base import Floats, Operator
 from qpack.loaders.operators.batch import Batch, KvLayer
 from qpack.loaders.operators.dequantize import Dequantize
-from qpack.loaders.operators.elementwise import Dot, KeepRows, Norm, Normalize, Pointwise
+from qpack.loaders.operators.elementwise import (
+    EPSILON,
+    ClipLength,
+    Dot,
+    KeepRows,
+    MixResiduals,
+    Norm,
+    Normalize,
+    Pointwise,
+)
+from qpack.loaders.operators.indexer import ChooseBlocks, IndexStore, ScoreBlocks
 from qpack.loaders.operators.matmul import Linear, Matmul, RoutedMatmul, Rows
-from qpack.loaders.operators.moe import LEAST_SUM, Route, SumExperts
+from qpack.loaders.operators.moe import Route, SumExperts
 from qpack.loaders.operators.recurrent import Conv, DeltaRule
 from . import operator_structs as structs
 from .driver import FusedMatrices, pointer
@@ -92,18 +103,29 @@ def _with_scales(fused: FusedMatrices, linear: Linear) -> FusedMatrices:
 def attention_launch(operator: RopeStore | Attend, threads: Threads) -> Launch:
     common = (addressof(threads), _batch(operator.batch), _layer(operator.cache))
     if isinstance(operator, Attend):
-        views = (_view(operator.queries), _view(operator.out))
-        scoring = (operator.scale, operator.score_cap or 0.0, pointer(operator.sinks))
-        return Launch("attend", structs.Attend(*common, *views, *scoring))
+        return _attend_launch(operator, common)
     heads = map(_view, (operator.queries, operator.keys, operator.values))
     norms = map(_norm, (operator.query_norm, operator.key_norm, operator.value_norm))
-    task = structs.RopeStore(*common, *heads, *norms)
-    if rotation := operator.rotation:
-        task.angles = pointer(rotation.angles)
-        task.pairs = rotation.angles.shape[1] // 2
-        task.first_rotated = rotation.first
-        task.is_interleaved = rotation.is_interleaved
+    task = structs.RopeStore(*common, *heads, *norms, _rotation(operator.rotation))
     return Launch("rope_store", task)
+
+
+def _attend_launch(attend: Attend, common: tuple[object, ...]) -> Launch:
+    task = structs.Attend(
+        *common,
+        queries=_view(attend.queries),
+        out=_view(attend.out),
+        scale=attend.scale,
+        score_cap=attend.score_cap or 0.0,
+        sinks=_view(attend.token_sinks),
+        relative_queries=_view(attend.relative_queries),
+        relative_keys=pointer(attend.relative_keys),
+        relative_extent=attend.relative_extent,
+        block_mask=pointer(attend.block_mask),
+        mask_bytes=0 if attend.block_mask is None else attend.block_mask.strides[0],
+        block_tokens=attend.block_tokens,
+    )
+    return Launch("attend", task)
 
 
 def other_launch(operator: Operator, threads: Threads) -> Launch:
@@ -113,15 +135,28 @@ def other_launch(operator: Operator, threads: Threads) -> Launch:
         case Normalize(x=x, out=out):
             views = map(_view, (x, out, operator.residual))
             task = structs.Normalize(pool, len(out), *views, _norm(operator.norm), operator.scale)
+            task.weight_stride = _row_stride(operator.norm.weights)
             return Launch("normalize", task)
         case Pointwise(x=x, out=out):
             views = map(_view, (x, out, operator.factor, operator.residual))
             activation = structs.ACTIVATIONS.index(operator.activation)
+            scales = (operator.scale, operator.input_scale)
             return Launch(
-                "pointwise", structs.Pointwise(pool, len(out), *views, activation, operator.scale)
+                "pointwise", structs.Pointwise(pool, len(out), *views, activation, *scales)
             )
         case Dot(x=x, vector=vector, out=out):
-            return Launch("dot", structs.Dot(pool, *x.shape, *map(pointer, (x, vector, out))))
+            pointers = map(pointer, (x, vector, out))
+            return Launch("dot", structs.Dot(pool, *x.shape, *pointers, _row_stride(vector)))
+        case ClipLength(x=x):
+            views = map(_view, (x, operator.factors))
+            clip = (pointer(operator.weights), operator.limit, EPSILON)
+            return Launch("clip_length", structs.ClipLength(pool, len(x), *views, *clip))
+        case MixResiduals(states=states, queries=queries, out=out):
+            views = map(_view, (states, out))
+            mix = structs.MixResiduals(pool, len(out), *views, pointer(queries), EPSILON)
+            return Launch("mix_residuals", mix)
+        case IndexStore() | ScoreBlocks() | ChooseBlocks():
+            return _indexer_launch(operator, pool)
         case KeepRows(x=x, ids=ids):
             return Launch(
                 "keep_rows", structs.KeepRows(pointer(x), x.shape[1], pointer(ids), len(ids))
@@ -141,6 +176,22 @@ def other_launch(operator: Operator, threads: Threads) -> Launch:
     raise TypeError(f"{type(operator).__name__} has no kernel")
 
 
+def _indexer_launch(operator: IndexStore | ScoreBlocks | ChooseBlocks, pool: int) -> Launch:
+    common = (pool, _batch(operator.batch), structs.IndexLayer(**asdict(operator.cache)))
+    if isinstance(operator, IndexStore):
+        views = map(_view, (operator.queries, operator.keys))
+        norms = map(_norm, (operator.query_norm, operator.key_norm))
+        rotations = map(_rotation, (operator.rotation, operator.block_rotation))
+        return Launch("index_store", structs.IndexStore(*common, *views, *norms, *rotations))
+    tokens = (operator.first, len(operator.scores))
+    scores = _view(operator.scores)
+    if isinstance(operator, ScoreBlocks):
+        queries = _view(operator.queries)
+        return Launch("score_blocks", structs.ScoreBlocks(*common, *tokens, queries, scores))
+    mask = (pointer(operator.mask), operator.mask.strides[0])
+    return Launch("choose_blocks", structs.ChooseBlocks(*common, *tokens, scores, *mask))
+
+
 def _route_launch(route: Route, pool: int) -> Launch:
     rule = route.rule
     tokens, experts = route.logits.shape
@@ -151,7 +202,7 @@ def _route_launch(route: Route, pool: int) -> Launch:
         experts=experts,
         logits=pointer(route.logits),
         correction=pointer(route.correction),
-        least_sum=LEAST_SUM,
+        least_sum=route.least_sum,
         merits=pointer(merits),
         ids=pointer(route.ids),
         weights=pointer(route.weights),
@@ -170,6 +221,8 @@ def _conv_launch(conv: Conv, pool: int) -> Launch:
         weights=pointer(conv.weights),
         taps=len(conv.weights),
         activation=structs.ACTIVATIONS.index(conv.activation),
+        scale=conv.scale,
+        dynamic=_view(conv.dynamic),
     )
     return Launch("conv", task)
 
@@ -194,6 +247,20 @@ def _norm(norm: Norm | None) -> structs.Norm:
     if norm is None:
         return structs.Norm()
     return structs.Norm(pointer(norm.weights), pointer(norm.bias), norm.epsilon)
+
+
+def _row_stride(rows: Floats) -> int:
+    """0 for a vector, which then stands for every row."""
+    return rows.shape[1] if rows.ndim == 2 else 0
+
+
+def _rotation(rotation: Rotation | None) -> structs.Rotation:
+    if rotation is None:
+        return structs.Rotation()
+    pairs = rotation.angles.shape[1] // 2
+    return structs.Rotation(
+        pointer(rotation.angles), pairs, rotation.first, rotation.is_interleaved
+    )
 
 
 def _batch(batch: Batch) -> structs.Batch:

@@ -6,7 +6,7 @@ The operator of the same name, in loaders/operators/, explains the fields.
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
 
-ACTIVATIONS = (None, "silu", "gelu_tanh", "sigmoid", "tanh")
+ACTIVATIONS = (None, "silu", "gelu_tanh", "sigmoid", "tanh", "sigmoid_of_root")
 
 
 class View(ctypes.Structure):
@@ -40,6 +40,7 @@ class Normalize(ctypes.Structure):
         ("residual", View),
         ("norm", Norm),
         ("scale", c_double),
+        ("weight_stride", c_int64),
     )
 
 
@@ -53,6 +54,7 @@ class Pointwise(ctypes.Structure):
         ("residual", View),
         ("activation", c_int64),
         ("scale", c_double),
+        ("input_scale", c_double),
     )
 
 
@@ -64,6 +66,30 @@ class Dot(ctypes.Structure):
         ("x", c_void_p),
         ("vector", c_void_p),
         ("out", c_void_p),
+        ("vector_stride", c_int64),
+    )
+
+
+class ClipLength(ctypes.Structure):
+    _fields_ = (
+        ("threads", c_void_p),
+        ("tokens", c_int64),
+        ("x", View),
+        ("factors", View),
+        ("weights", c_void_p),
+        ("limit", c_double),
+        ("epsilon", c_double),
+    )
+
+
+class MixResiduals(ctypes.Structure):
+    _fields_ = (
+        ("threads", c_void_p),
+        ("tokens", c_int64),
+        ("states", View),
+        ("out", View),
+        ("queries", c_void_p),
+        ("epsilon", c_double),
     )
 
 
@@ -119,6 +145,8 @@ class Conv(ctypes.Structure):
         ("weights", c_void_p),
         ("taps", c_int64),
         ("activation", c_int64),
+        ("scale", c_double),
+        ("dynamic", View),
     )
 
 
@@ -140,6 +168,15 @@ class DeltaRule(ctypes.Structure):
     )
 
 
+class Rotation(ctypes.Structure):
+    _fields_ = (
+        ("angles", c_void_p),
+        ("pairs", c_int64),
+        ("first", c_int64),
+        ("is_interleaved", c_int64),
+    )
+
+
 class RopeStore(ctypes.Structure):
     _fields_ = (
         ("threads", c_void_p),
@@ -151,10 +188,7 @@ class RopeStore(ctypes.Structure):
         ("query_norm", Norm),
         ("key_norm", Norm),
         ("value_norm", Norm),
-        ("angles", c_void_p),
-        ("pairs", c_int64),
-        ("first_rotated", c_int64),
-        ("is_interleaved", c_int64),
+        ("rotation", Rotation),
     )
 
 
@@ -167,5 +201,59 @@ class Attend(ctypes.Structure):
         ("out", View),
         ("scale", c_double),
         ("score_cap", c_double),
-        ("sinks", c_void_p),
+        ("sinks", View),
+        ("relative_queries", View),
+        ("relative_keys", c_void_p),
+        ("relative_extent", c_int64),
+        ("block_mask", c_void_p),
+        ("mask_bytes", c_int64),
+        ("block_tokens", c_int64),
+    )
+
+
+class IndexLayer(ctypes.Structure):
+    _fields_ = (
+        ("size", c_int64),
+        ("block_tokens", c_int64),
+        ("kept_blocks", c_int64),
+        ("offset", c_int64),
+    )
+
+
+class IndexStore(ctypes.Structure):
+    _fields_ = (
+        ("threads", c_void_p),
+        ("batch", Batch),
+        ("layer", IndexLayer),
+        ("queries", View),
+        ("keys", View),
+        ("query_norm", Norm),
+        ("key_norm", Norm),
+        ("rotation", Rotation),
+        ("block_rotation", Rotation),
+    )
+
+
+class ScoreBlocks(ctypes.Structure):
+    _fields_ = (
+        ("threads", c_void_p),
+        ("batch", Batch),
+        ("layer", IndexLayer),
+        ("first", c_int64),
+        ("tokens", c_int64),
+        ("queries", View),
+        ("scores", View),
+    )
+
+
+class ChooseBlocks(ctypes.Structure):
+    _fields_ = (
+        ("threads", c_void_p),
+        ("batch", Batch),
+        ("layer", IndexLayer),
+        ("first", c_int64),
+        ("tokens", c_int64),
+        ("scores", View),
+        ("mask", c_void_p),
+        ("mask_bytes", c_int64),
     )

@@ -164,7 +164,9 @@ def operators_test(driver: Driver) -> tuple[str, SelfTest]:
 
 def attention_test(driver: Driver, shape: KvLayer) -> tuple[str, SelfTest]:
     """The source of attention for such heads, and its self-test."""
-    passes = partial(_agrees, driver, partial(samples.attention_samples, shape=shape), shape.dtype)
+    passes = partial(
+        _agrees, driver, partial(samples.all_attention_samples, shape=shape), shape.dtype
+    )
     return catalog.attention_source(shape), SelfTest("attention", passes)
 
 

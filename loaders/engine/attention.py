@@ -12,6 +12,7 @@ from qpack.loaders.operators.elementwise import Norm, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Linear, RoutedMatmul
 from .caches import CacheLayout
 from .mixer import Mixer
+from .mixers.indexer import Indexer
 from .recorder import Recorder, Tokens
 from .rope import Rope
 from .tensors import Tensors
@@ -45,6 +46,11 @@ class Attention(Mixer):
         self._config = config
         self._rope = rope
         self._qkv = tensors.linear(*tensors.present("attn_qkv", "attn_q", "attn_k", "attn_v"))
+        # LFM3 has one gate for each head's result.
+        self._head_gate = tensors.linear("attn_gate") if tensors.present("attn_gate") else None
+        self._indexer = None
+        if config.indexer is not None and rope is not None:
+            self._indexer = Indexer(config.indexer, tensors, rope, layout)
         if tensors.present("attn_qkv") and tensors.has("attn_q.bias"):
             biases = [tensors.values(f"attn_{part}.bias") for part in "qkv"]
             self._qkv = replace(self._qkv, bias=np.concatenate(biases)[None])
@@ -63,7 +69,7 @@ class Attention(Mixer):
             self._cache = layout.layers[config.shares_cache_of]
             self.writes_cache = False
 
-    def mix(self, step: Recorder, tokens: Tokens, hidden: Floats, norm: Norm) -> Floats:
+    def mix(self, step: Recorder, tokens: Tokens, hidden: Floats, norm: Norm | None) -> Floats:
         config = self._config
         count = len(hidden)
         heads = step.project(self._qkv, hidden, norm).reshape(count, -1, config.head_size)
@@ -86,7 +92,14 @@ class Attention(Mixer):
             step.add(Pointwise(flat, flat, factor=factors))
         out = step.buffer(count, config.heads, config.head_size)
         scoring = (config.scale, config.score_cap, self._sinks)
-        step.add(Attend(tokens.batch, self._cache, queries, out, *scoring))
+        attend = Attend(tokens.batch, self._cache, queries, out, *scoring)
+        if self._indexer is not None:
+            mask = self._indexer.choose(step, tokens, hidden, norm)
+            attend = replace(attend, block_mask=mask, block_tokens=self._indexer.cache.block_tokens)
+        step.add(attend)
+        if self._head_gate is not None:
+            gates = step.project(self._head_gate, hidden, norm)
+            step.add(Pointwise(gates[..., None], out, "sigmoid", factor=out))
         if config.is_gated:
             step.add(Pointwise(heads[:, 1:first_key:2], out, "sigmoid", factor=out))
         return out.reshape(count, -1)
@@ -127,9 +140,9 @@ class LatentAttention(Mixer):
             cache = KvLayer(1, key_size, config.latent_size, layout.dtype, values_are_keys=True)
         self._cache = layout.add_attention(index, cache)
 
-    def mix(self, step: Recorder, tokens: Tokens, hidden: Floats, norm: Norm) -> Floats:
+    def mix(self, step: Recorder, tokens: Tokens, hidden: Floats, norm: Norm | None) -> Floats:
         count = len(hidden)
-        x = step.normalize(hidden, norm)
+        x = hidden if norm is None else step.normalize(hidden, norm)
         compressed = x if self._compress_query is None else step.project(self._compress_query, x)
         queries = step.project(self._query, compressed, self._query_norm)
         queries = queries.reshape(count, self._config.heads, -1)

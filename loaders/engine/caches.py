@@ -12,6 +12,7 @@ from qpack.loaders.operators.batch import (
     KvLayer,
     PageTable,
 )
+from qpack.loaders.operators.indexer import IndexLayer
 from qpack.loaders.operators.memory import Block, Memory
 
 # A sliding layer keeps this many positions before its window, so that a short trim needs no
@@ -43,6 +44,11 @@ class CacheLayout:
             self.sliding_page_bytes += layer.page_bytes
             self.window = max(self.window, layer.window)
         return self.layers[index]
+
+    def add_indexer(self, layer: IndexLayer) -> IndexLayer:
+        placed = replace(layer, offset=self.full_page_bytes)
+        self.full_page_bytes += layer.page_bytes
+        return placed
 
     def add_state(self, size: int) -> int:
         """The offset of a new recurrent state of `size` numbers."""

@@ -1,6 +1,7 @@
-"""The forward pass of every architecture, from token ids to the last hidden states."""
+"""The forward pass, from token ids to the last hidden states. residuals/ has its variants."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -28,7 +29,7 @@ from .caches import CacheLayout
 from .feed_forward import Residual, feed_forward_of
 from .mixer import Mixer
 from .recorder import Recorder, Tokens
-from .recurrent import DeltaNet, RecurrentMixer, ShortConv
+from .recurrent import DeltaNet, Recurrence, ShortConv
 from .rope import Rope
 from .tensors import Tensors
 
@@ -129,13 +130,36 @@ class Layer:
             self._after_embedding.add_product(step, self._embedding_output, gate, hidden)
 
 
-class Decoder:
-    """A model's layers. Building it gives each its place in the `layout` of the caches."""
+class Decoder(ABC):
+    """A model's layers. Building it gives each its place in the layout of the caches."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+
+    @property
+    @abstractmethod
+    def recurrences(self) -> list[Recurrence]: ...
+
+    @abstractmethod
+    def record(self, step: Recorder, inputs: Inputs) -> Floats:
+        """Record a step. It gives the wanted tokens' hidden states, after the final norm."""
+
+    def record_for_mtp(self, step: Recorder, inputs: Inputs) -> Floats:
+        """Like `record`, but each row goes on with whatever else the MTP layer reads."""
+        return self.record(step, inputs)
+
+    @property
+    def mtp_input_size(self) -> int:
+        return self.config.width
+
+
+class PlainDecoder(Decoder):
+    """Each layer adds its results to one hidden state."""
 
     def __init__(
         self, config: ModelConfig, tensors: Tensors, context: int, layout: CacheLayout
     ) -> None:
-        self._config = config
+        super().__init__(config)
         self._embedding = tensors.matrix("token_embd")
         self._positions = (
             tensors.matrix("position_embd") if tensors.present("position_embd") else None
@@ -154,11 +178,10 @@ class Decoder:
         self._last_writer = [layer for layer in self._layers if layer.mixer.writes_cache][-1]
 
     @property
-    def recurrent_mixers(self) -> list[RecurrentMixer]:
-        return [layer.mixer for layer in self._layers if isinstance(layer.mixer, RecurrentMixer)]
+    def recurrences(self) -> list[Recurrence]:
+        return [layer.mixer for layer in self._layers if isinstance(layer.mixer, Recurrence)]
 
     def record(self, step: Recorder, inputs: Inputs) -> Floats:
-        """Record a step. It gives the wanted tokens' hidden states, after the final norm."""
         tokens = inputs.tokens
         hidden = self._embed(step, inputs)
         embeddings = self._embed_for_layers(step, inputs, hidden)
@@ -183,10 +206,10 @@ class Decoder:
         return hidden
 
     def _embed(self, step: Recorder, inputs: Inputs) -> Floats:
-        hidden = step.buffer(len(inputs.ids), self._config.width)
+        hidden = step.buffer(len(inputs.ids), self.config.width)
         step.add(Rows(self._embedding, inputs.ids, hidden))
-        if self._config.embedding_scale != 1:
-            step.add(Pointwise(hidden, hidden, scale=self._config.embedding_scale))
+        if self.config.embedding_scale != 1:
+            step.add(Pointwise(hidden, hidden, scale=self.config.embedding_scale))
         if self._positions is not None:
             with step.temporaries():
                 learned = step.buffer(*hidden.shape)
@@ -196,7 +219,7 @@ class Decoder:
 
     def _embed_for_layers(self, step: Recorder, inputs: Inputs, hidden: Floats) -> Floats | None:
         """Gemma 4's per-layer embeddings, as [token, layer, size]: a lookup and a projection."""
-        size = self._config.layer_embedding_size
+        size = self.config.layer_embedding_size
         if not size:
             return None
         flat = inputs.look_up(step, self._layer_embedding)
@@ -204,7 +227,7 @@ class Decoder:
         embeddings = flat.reshape(len(hidden), -1, size)
         with step.temporaries():
             projected = step.buffer(*flat.shape)
-            scale = 1 / math.sqrt(self._config.width)
+            scale = 1 / math.sqrt(self.config.width)
             step.add(Matmul(self._layer_projection, hidden, projected, scale=scale))
             by_layer = projected.reshape(embeddings.shape)
             step.add(Normalize(by_layer, self._layer_norm, embeddings, embeddings, math.sqrt(0.5)))
@@ -228,3 +251,4 @@ def build_mixer(
             return ShortConv(config, tensors, layout)
         case DeltaNetConfig():
             return DeltaNet(config, tensors, layout)
+    raise TypeError(f"{type(config).__name__} needs a decoder of its own")

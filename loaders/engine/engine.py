@@ -21,14 +21,15 @@ from qpack.loaders.models.mtp import MtpConfig
 from qpack.loaders.operators.base import Floats, Program
 from qpack.loaders.operators.elementwise import Argmax, Pointwise
 from .caches import CacheLayout, Sequence
-from .decoder import Decoder, Inputs
+from .decoder import Inputs
 from .dry_run import largest_step
-from .mtp import Mtp, MtpLayer
+from .mtp import Mtp
 from .not_finite import NotFiniteError, not_finite
 from .output_layer import OutputLayer
 from .processors import backend_for, settings_for
 from .recent import Recent
 from .recorder import Recorder
+from .residuals.build import build_decoder, build_mtp_layer
 from .rollback import MOST_DRAFT_STEP_TOKENS, Rollback
 from .tensors import Tensors
 
@@ -38,7 +39,7 @@ _KEPT_SHORT_STEPS = 48
 _KEPT_LONG_STEPS = 4
 _SHORT_STEP_TOKENS = 128
 # Where a step ends. One that ends with a token also starts from the token that the last one chose.
-_Result: TypeAlias = Literal["hidden states", "logits", "token"]
+_Result: TypeAlias = Literal["hidden states", "MTP input", "logits", "token"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Feed:
 
 
 class Results(NamedTuple):
-    """The logits of a feed's wanted tokens, and perhaps the hidden states of all its tokens."""
+    """The logits of a feed's wanted tokens, and perhaps the MTP layer's input for all its tokens."""
 
     logits: Floats
     hidden: Floats | None
@@ -128,10 +129,12 @@ class Engine:
                 adapter = AdapterWeights(lora, settings.cache_dtype, config.expert_gate)
                 opened.callback(adapter.close)
             adapted = replace(self.tensors, adapter=adapter)
-            self._decoder = Decoder(config, adapted, context, self.cache_layout)
+            self._decoder = build_decoder(config, adapted, context, self.cache_layout)
             mtp_layer = None
             if mtp is not None:
-                mtp_layer = MtpLayer(config, mtp.mixer, self.tensors, context, self.cache_layout)
+                mtp_layer = build_mtp_layer(
+                    config, mtp.mixer, self.tensors, context, self.cache_layout
+                )
             caches = self.cache_layout.layers.values()
             self.backend = backend_for(self.weights, self.dtype, caches, context)
             opened.callback(self.backend.close)
@@ -150,7 +153,7 @@ class Engine:
             self._penalties = self._memory.array([1, config.vocabulary], np.float32, "the logits")
             self.mtp = None if mtp_layer is None else Mtp(mtp_layer, self.backend)
             self.rollback = Rollback(
-                self._decoder.recurrent_mixers, self.cache_layout, self.backend, self._scratch
+                self._decoder.recurrences, self.cache_layout, self.backend, self._scratch
             )
             self._opened = opened.pop_all()
         # The call of `greedy_choices` that those two buffers now belong to.
@@ -197,10 +200,13 @@ class Engine:
         wanted = [feed.wanted for feed in feeds]
         if not with_hidden:
             return [Results(logits, None) for logits in _split(self.logits(feeds), wanted)]
-        hidden = self.hidden_states(replace(feed, wanted=len(feed.tokens)) for feed in feeds)
+        whole = [replace(feed, wanted=len(feed.tokens)) for feed in feeds]
+        hidden = self._results(whole, "MTP input", self._decoder.mtp_input_size, None)
         by_feed = _split(hidden, [len(feed.tokens) for feed in feeds])
         last = [rows[len(rows) - count :] for rows, count in zip(by_feed, wanted, strict=True)]
-        logits = self.output_layer.logits(np.concatenate([hidden[:0], *last]))
+        logits = self.output_layer.logits(
+            np.concatenate([hidden[:0], *last])[:, : self.config.width]
+        )
         return list(map(Results, _split(logits, wanted), by_feed))
 
     def greedy_choices(
@@ -344,9 +350,10 @@ class Engine:
         inputs = Inputs(count, wanted, self._choice[:1] if result == "token" else None)
         if saves_inputs:
             inputs.tokens.saved_inputs = self.rollback.inputs[:count]
-        buffer = self._decoder.record(recorder, inputs)
+        record = self._decoder.record_for_mtp if result == "MTP input" else self._decoder.record
+        buffer = record(recorder, inputs)
         operators = recorder.operators
-        if wanted and result != "hidden states":
+        if wanted and result in ("logits", "token"):
             output, buffer = self.output_layer.record(buffer)
             operators += output
         if result == "token":

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qpack.loaders.core.backend import RoutingRule
-from qpack.loaders.models.model_config import ModelConfig
-from qpack.loaders.operators.base import Floats
+from qpack.loaders.models.model_config import GateCaps, ModelConfig
+from qpack.loaders.operators.base import Floats, Ids
 from qpack.loaders.operators.elementwise import Dot, Norm, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Linear, Matmul, RoutedMatmul
 from qpack.loaders.operators.moe import Route, Router, SumExperts, SumWithShared
@@ -71,16 +71,18 @@ class Experts:
         self._router = router
         self._router_norm = router_norm
         self._gate = config.expert_gate
+        self._caps = config.expert_caps
+        self._least_sum = config.least_routing_sum
         self._correction = tensors.optional_values("exp_probs_b.bias")
         inputs = tensors.present("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
         self._up = tensors.linear(*inputs, dimensions=3)
         down = tensors.linear("ffn_down_exps", dimensions=3)
         self._down = replace(down, has_trained_scales=has_trained_scales)
 
-    def terms(self, step: Recorder, hidden: Floats, norm: Norm, x: Floats) -> Floats:
+    def terms(self, step: Recorder, hidden: Floats, norm: Norm | None, x: Floats) -> Floats:
         """The weighted results of each token's experts, shaped [token, expert, width].
 
-        `x` gets their input, which is norm(hidden).
+        `x` gets their input, which is norm(hidden). Without a norm, it must be `hidden`.
         """
         pairs = (len(x), self._rule.chosen)
         logits = step.buffer(len(x), self._router.output_size(), dtype=np.float32)
@@ -88,19 +90,42 @@ class Experts:
         weights = step.buffer(*pairs, dtype=np.float32)
         scored = x if self._router_norm is None else hidden
         scoring = Matmul(self._router, scored, logits, self._router_norm)
-        route = Route(logits, self._rule, ids, weights, self._correction)
-        step.add(Router(Normalize(hidden, norm, x), scoring, route))
+        route = Route(logits, self._rule, ids, weights, self._correction, self._least_sum)
+        if norm is None:
+            step.add(scoring)
+            step.add(route)
+        else:
+            step.add(Router(Normalize(hidden, norm, x), scoring, route))
         inner = step.buffer(*pairs, self._up.output_size(self._gate))
-        step.add(RoutedMatmul(self._up, x, ids, inner, self._gate))
+        if self._caps is None:
+            step.add(RoutedMatmul(self._up, x, ids, inner, self._gate))
+        else:
+            self._expand_with_caps(step, x, ids, inner, self._caps)
         terms = step.buffer(*pairs, self._down.output_size())
         step.add(RoutedMatmul(self._down, inner, ids, terms, weights=weights))
         return terms
+
+    def _expand_with_caps(
+        self, step: Recorder, x: Floats, ids: Ids, inner: Floats, caps: GateCaps
+    ) -> None:
+        """SwiGLU, but for a soft cap on each factor other than the sigmoid."""
+        with step.temporaries():
+            product = step.buffer(*ids.shape, self._up.output_size())
+            step.add(RoutedMatmul(self._up, x, ids, product))
+            gate, up = np.split(product, 2, 2)
+            step.add(Pointwise(up, inner, "tanh", scale=caps.up, input_scale=1 / caps.up))
+            step.add(Pointwise(gate, inner, "tanh", inner, caps.gate, input_scale=1 / caps.gate))
+            step.add(Pointwise(gate, inner, "sigmoid", inner))
 
 
 class FeedForward(ABC):
     @abstractmethod
     def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
         """Record the feed-forward of norm(hidden), and its addition to `hidden`."""
+
+    @abstractmethod
+    def result(self, step: Recorder, hidden: Floats, norm: Norm | None) -> Floats:
+        """Record only the feed-forward, into a new buffer."""
 
 
 class Dense(FeedForward):
@@ -109,6 +134,9 @@ class Dense(FeedForward):
 
     def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
         residual.add_product(step, self._mlp.down, self._mlp.expand(step, hidden, norm), hidden)
+
+    def result(self, step: Recorder, hidden: Floats, norm: Norm | None) -> Floats:
+        return step.project(self._mlp.down, self._mlp.expand(step, hidden, norm))
 
 
 class Moe(FeedForward):
@@ -120,14 +148,26 @@ class Moe(FeedForward):
         self._shared_gate = tensors.optional_values("ffn_gate_inp_shexp.weight")
 
     def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
-        x = step.buffer(*hidden.shape)
+        self._sum_into(step, hidden, norm, hidden, residual)
+
+    def result(self, step: Recorder, hidden: Floats, norm: Norm | None) -> Floats:
+        out = step.buffer(*hidden.shape)
+        with step.temporaries():
+            self._sum_into(step, hidden, norm, out, Residual())
+        return out
+
+    def _sum_into(
+        self, step: Recorder, hidden: Floats, norm: Norm | None, out: Floats, residual: Residual
+    ) -> None:
+        """If `out` is `hidden`, the sum is added to it."""
+        x = hidden if norm is None else step.buffer(*hidden.shape)
         terms = self._experts.terms(step, hidden, norm, x)
-        routed = SumExperts(terms, hidden, residual.scale, residual=hidden)
+        routed = SumExperts(terms, out, residual.scale, residual=hidden if out is hidden else None)
         if self._shared is None:
             step.add(routed)
         elif self._shared_gate is None:
             step.add(routed)
-            residual.add_product(step, self._shared.down, self._shared.expand(step, x), hidden)
+            residual.add_product(step, self._shared.down, self._shared.expand(step, x), out)
         else:
             shared = step.project(self._shared.down, self._shared.expand(step, x))
             gate = Dot(x, self._shared_gate, step.buffer(len(x), 1))
@@ -151,6 +191,9 @@ class DenseBesideMoe(FeedForward):
         self._after_experts = tensors.norm("post_ffw_norm_2")
 
     def add_to(self, step: Recorder, hidden: Floats, norm: Norm, residual: Residual) -> None:
+        residual.add_normalized(step, self.result(step, hidden, norm), hidden)
+
+    def result(self, step: Recorder, hidden: Floats, norm: Norm | None) -> Floats:
         total = step.buffer(*hidden.shape)
         with step.temporaries():
             terms = self._experts.terms(step, hidden, self._before_experts, total)
@@ -158,7 +201,7 @@ class DenseBesideMoe(FeedForward):
         step.add(Normalize(total, self._after_experts, total))
         inner = self._mlp.expand(step, hidden, norm)
         Residual(self._after_mlp).add_product(step, self._mlp.down, inner, total)
-        residual.add_normalized(step, total, hidden)
+        return total
 
 
 def feed_forward_of(config: ModelConfig, tensors: Tensors) -> FeedForward:

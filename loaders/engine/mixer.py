@@ -15,5 +15,5 @@ class Mixer(ABC):
     writes_cache = True
 
     @abstractmethod
-    def mix(self, step: Recorder, tokens: Tokens, hidden: Floats, norm: Norm) -> Floats:
+    def mix(self, step: Recorder, tokens: Tokens, hidden: Floats, norm: Norm | None) -> Floats:
         """Record the mixing of norm(hidden). The result is contiguous, with a row for a token."""

@@ -1,5 +1,6 @@
 """The multi-token prediction (MTP) layer: from a hidden state and the next token, the one after."""
 
+from abc import ABC, abstractmethod
 from functools import partial
 from typing import NamedTuple
 
@@ -23,8 +24,26 @@ _STEP_TOKENS = 256
 _KEPT_STEPS = 24
 
 
-class MtpLayer:
-    """The block after the model's last. Its embedding, final norm and output may be the model's."""
+class MtpLayer(ABC):
+    """The block after the model's last. It reads `input_size` numbers of each position."""
+
+    def __init__(self, config: ModelConfig, input_size: int) -> None:
+        self.config = config
+        self.input_size = input_size
+
+    @abstractmethod
+    def record(self, step: Recorder, inputs: Inputs, previous: Floats) -> tuple[Floats, Floats]:
+        """The wanted tokens' hidden states and logits. `previous` has the hidden states to read."""
+
+    def dry_run(self, dtype: str) -> Recorder:
+        """Its largest step, whose first buffer holds the hidden states to read."""
+        step = Recorder(None, dtype)
+        self.record(step, Inputs(_STEP_TOKENS, 1), step.buffer(_STEP_TOKENS, self.input_size))
+        return step
+
+
+class PlainMtpLayer(MtpLayer):
+    """DeepSeek-V3's kind. Its embedding, final norm and output may be the model's."""
 
     def __init__(
         self,
@@ -34,7 +53,7 @@ class MtpLayer:
         context: int,
         layout: CacheLayout,
     ) -> None:
-        self.config = config
+        super().__init__(config, config.width)
         index = len(config.mixers)
         own = tensors.of_layer(index)
         if own.present("nextn.embed_tokens"):
@@ -55,7 +74,6 @@ class MtpLayer:
             self._output = output_linear(tensors)
 
     def record(self, step: Recorder, inputs: Inputs, previous: Floats) -> tuple[Floats, Floats]:
-        """The wanted tokens' hidden states and logits. `previous` has the hidden states to read."""
         count, width = previous.shape
         hidden = step.buffer(count, width)
         with step.temporaries():
@@ -78,15 +96,9 @@ class MtpLayer:
         step.add(Matmul(self._output, hidden, logits))
         return hidden, logits
 
-    def dry_run(self, dtype: str) -> Recorder:
-        """Its largest step, whose first buffer holds the hidden states to read."""
-        step = Recorder(None, dtype)
-        self.record(step, Inputs(_STEP_TOKENS, 1), step.buffer(_STEP_TOKENS, self.config.width))
-        return step
-
 
 class Prediction(NamedTuple):
-    """`hidden` is shaped [1, width]. It stands in for the model's own at the next position."""
+    """`hidden` has one row. It stands in for the model's own at the next position."""
 
     hidden: Floats
     logits: Floats
@@ -147,7 +159,7 @@ class Mtp:
     def _record(self, count: int, wanted: int) -> _RecordedStep:
         recorder = Recorder(self._scratch, self._backend.dtype)
         inputs = Inputs(count, wanted)
-        previous = recorder.buffer(count, self._layer.config.width)
+        previous = recorder.buffer(count, self._layer.input_size)
         hidden, logits = self._layer.record(recorder, inputs, previous)
         program = self._backend.prepare(recorder.operators, count, inputs.arrays)
         return _RecordedStep(inputs, program, previous, hidden, logits)

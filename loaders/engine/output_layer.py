@@ -42,11 +42,17 @@ class OutputLayer:
         self._logits = backend.memory.array(
             [self.rows_at_once, config.vocabulary], np.float32, "the logits"
         )
+        # The matrix may have rows past the vocabulary, whose products are dropped.
+        self._products = self._logits
+        if (rows := self._linear.output_size()) > config.vocabulary:
+            self._products = backend.memory.array(
+                [self.rows_at_once, rows], np.float32, "the logits"
+            )
         self._hidden = backend.memory.array(
             [self.rows_at_once, config.width], buffer_dtype(backend.dtype), "the logits"
         )
         dry_run = Recorder(None, backend.dtype)
-        dry_run.add(Matmul(self._linear, self._hidden, self._logits))
+        dry_run.add(Matmul(self._linear, self._hidden, self._products))
         self._scratch = backend.memory.array([dry_run.peak_bytes], np.uint8, "an adapter's product")
         self._programs: dict[int, Program] = {}
 
@@ -66,10 +72,12 @@ class OutputLayer:
     def record(self, hidden: Floats) -> tuple[list[Operator], Floats]:
         """The operators for a buffer of at most `rows_at_once`, and the buffer of their logits."""
         out = self._logits[: len(hidden)]
+        products = self._products[: len(hidden)]
         cap = self._config.logit_cap
         scale = self._config.logit_scale / (cap or 1)
         step = Recorder(self._scratch, self._backend.dtype)
-        step.add(Matmul(self._linear, hidden, out, scale=scale))
-        if cap:
-            step.add(Pointwise(out, out, "tanh", scale=cap))
+        step.add(Matmul(self._linear, hidden, products, scale=scale))
+        if cap or products.shape != out.shape:
+            kept = products[:, : out.shape[1]]
+            step.add(Pointwise(kept, out, "tanh" if cap else None, scale=cap or 1))
         return step.operators, out

@@ -1,10 +1,11 @@
-"""The mixers that have a recurrent state: LFM2's short convolution, and the gated delta net."""
+"""What has a recurrent state: short convolutions, and the gated delta net."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 
 import numpy as np
 
 from qpack.loaders.models.model_config import DeltaNetConfig, ShortConvConfig
+from qpack.loaders.operators.activations import Activation
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.batch import Batch
 from qpack.loaders.operators.elementwise import GatedNormalize, Norm, Pointwise
@@ -16,20 +17,19 @@ from .recorder import Recorder, Tokens
 from .tensors import Tensors
 
 
-def _conv_weights(tensors: Tensors, name: str, taps: int) -> Floats:
+def conv_weights(tensors: Tensors, name: str, taps: int) -> Floats:
     """Shaped [tap, channel], where the file has a row for each channel."""
     return tensors.values(name).reshape(-1, taps).T.copy()
 
 
-class RecurrentMixer(Mixer):
-    """One product gives all that its states take in, so they can be rebuilt from that alone."""
+class Recurrence(ABC):
+    """Takes in `input_size` numbers for each token, from which its states can be rebuilt."""
 
-    def __init__(self, projection: Linear, layout: CacheLayout) -> None:
-        self._input = projection
-        self._saved_columns = layout.add_recurrent_input(projection.output_size())
+    def __init__(self, input_size: int, layout: CacheLayout) -> None:
+        self._saved_columns = layout.add_recurrent_input(input_size)
 
-    def mix(self, step: Recorder, tokens: Tokens, hidden: Floats, norm: Norm) -> Floats:
-        product = step.project(self._input, hidden, norm)
+    def take_in(self, step: Recorder, tokens: Tokens, product: Floats) -> Floats:
+        """Record that, and give the result. It may overwrite the product."""
         if tokens.saved_inputs is not None:
             step.add(Pointwise(product, tokens.saved_inputs[:, self._saved_columns]))
         return self._recur(step, tokens.batch, product)
@@ -39,14 +39,64 @@ class RecurrentMixer(Mixer):
         self._recur(step, batch, step.copy(saved_inputs[:, self._saved_columns]))
 
     @abstractmethod
+    def _recur(self, step: Recorder, batch: Batch, product: Floats) -> Floats: ...
+
+
+class Convolution(Recurrence):
+    """One that is no mixer. With `dynamic_heads`, its input ends with each head's own weights."""
+
+    def __init__(
+        self,
+        weights: Floats,
+        layout: CacheLayout,
+        activation: Activation | None = None,
+        scale: float = 1.0,
+        dynamic_heads: int = 0,
+    ) -> None:
+        taps, channels = weights.shape
+        super().__init__(channels + dynamic_heads * taps, layout)
+        self._weights = weights
+        self._activation = activation
+        self._scale = scale
+        self._state = layout.add_state(Conv.state_size(taps, channels))
+
     def _recur(self, step: Recorder, batch: Batch, product: Floats) -> Floats:
-        """The rest of `mix`. It may overwrite the product."""
+        taps, channels = self._weights.shape
+        x, rest = np.split(product, [channels], 1)
+        dynamic = rest.reshape(len(x), -1, taps) if rest.size else None
+        out = step.buffer(*x.shape)
+        step.add(
+            Conv(batch, self._state, x, self._weights, out, self._activation, self._scale, dynamic)
+        )
+        return out
+
+
+def residual_convolution(
+    tensors: Tensors, name: str, layout: CacheLayout, dynamic_heads: int = 0
+) -> Convolution:
+    """Inkling's, which adds its input, and divides by the root of the number of terms."""
+    taps = tensors.weights[f"{tensors.prefix}{name}.weight"].shape[-1]
+    weights = conv_weights(tensors, f"{name}.weight", taps)
+    weights[-1] += 1
+    terms = 2 * taps + 1 if dynamic_heads else taps + 1
+    return Convolution(weights, layout, scale=terms**-0.5, dynamic_heads=dynamic_heads)
+
+
+class RecurrentMixer(Recurrence, Mixer):
+    """One product gives all that its states take in."""
+
+    def __init__(self, projection: Linear, layout: CacheLayout) -> None:
+        super().__init__(projection.output_size(), layout)
+        self._input = projection
+
+    def mix(self, step: Recorder, tokens: Tokens, hidden: Floats, norm: Norm | None) -> Floats:
+        return self.take_in(step, tokens, step.project(self._input, hidden, norm))
 
 
 class ShortConv(RecurrentMixer):
     def __init__(self, config: ShortConvConfig, tensors: Tensors, layout: CacheLayout) -> None:
         super().__init__(tensors.linear("shortconv.in_proj"), layout)
-        self._weights = _conv_weights(tensors, "shortconv.conv.weight", config.taps)
+        self._weights = conv_weights(tensors, "shortconv.conv.weight", config.taps)
         self._state = layout.add_state(Conv.state_size(*self._weights.shape))
         self.output = tensors.linear("shortconv.out_proj")
 
@@ -70,7 +120,7 @@ class DeltaNet(RecurrentMixer):
         # In these two, the rows of each key head are together.
         self._has_qkvz_by_key_head = "ssm_in" in qkvz
         self._has_beta_alpha_by_key_head = "ssm_ba" in beta_alpha
-        self._conv_weights = _conv_weights(tensors, "ssm_conv1d.weight", config.taps)
+        self._conv_weights = conv_weights(tensors, "ssm_conv1d.weight", config.taps)
         self._a = tensors.values("ssm_a")
         self._dt_bias = tensors.values("ssm_dt.bias")
         self._norm = tensors.norm("ssm_norm")
@@ -114,7 +164,7 @@ class DeltaNet(RecurrentMixer):
                 out,
             )
         )
-        step.add(GatedNormalize(out, self._norm, gate.reshape(out.shape)))
+        step.add(GatedNormalize(out, self._norm, gate.reshape(out.shape), config.output_gate))
         return out.reshape(count, value_size)
 
     def _ungroup(self, step: Recorder, grouped: Floats, sizes: list[int]) -> Floats:

@@ -15,7 +15,7 @@ from qpack.loaders.operators.memory import Block, buffer_dtype
 from .caches import CacheLayout, Sequence
 from .recent import Recent
 from .recorder import Recorder
-from .recurrent import RecurrentMixer
+from .recurrent import Recurrence
 
 # The most tokens of a step that has drafts.
 MOST_DRAFT_STEP_TOKENS = 32
@@ -38,12 +38,12 @@ class Rollback:
 
     def __init__(
         self,
-        mixers: Iterable[RecurrentMixer],
+        recurrences: Iterable[Recurrence],
         layout: CacheLayout,
         backend: OperatorBackend,
         scratch: NDArray[np.uint8],
     ) -> None:
-        self._mixers = list(mixers)
+        self._recurrences = list(recurrences)
         self._layout = layout
         self._backend = backend
         self._scratch = scratch
@@ -63,7 +63,7 @@ class Rollback:
         while self._saved:
             _, saved = self._saved.popitem()
             self._spare_states.append(saved.states)
-        if not (self._mixers and sequences):
+        if not (self._recurrences and sequences):
             return
         _ = self.inputs
         nbytes = self._layout.state_size * STATE_ITEM_BYTES
@@ -104,7 +104,7 @@ class Rollback:
     def _record(self, rows: range) -> tuple[Batch, Program]:
         step = Recorder(self._scratch, self._backend.dtype)
         batch = Batch(len(rows))
-        for mixer in self._mixers:
+        for recurrence in self._recurrences:
             with step.temporaries():
-                mixer.replay(step, batch, self.inputs[rows.start : rows.stop])
+                recurrence.replay(step, batch, self.inputs[rows.start : rows.stop])
         return batch, self._backend.prepare(step.operators, len(rows), [batch.records])

@@ -14,6 +14,7 @@ class Rope:
 
     def __init__(self, config: RopeConfig, context: int) -> None:
         self.config = config
+        self.context = context
         pairs = np.arange(config.dimensions // 2)
         frequencies = config.base ** (-2 * pairs / config.dimensions)
         is_long = config.long_divisors and context > config.original_context

@@ -25,12 +25,11 @@ from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.batch import STATE_ITEM_BYTES
 from qpack.loaders.operators.matmul import Matmul
 from .caches import CacheLayout
-from .decoder import Decoder
 from .dry_run import DryRun, largest_step
-from .mtp import MtpLayer
 from .output_layer import output_linear, rows_at_once
 from .processors import StepSettings
 from .recorder import Recorder
+from .residuals.build import build_decoder, build_mtp_layer
 from .rollback import MOST_DRAFT_STEP_TOKENS
 from .tensors import Tensors
 
@@ -81,10 +80,10 @@ class RunSizes:
         if lora is not None:
             adapter = AdapterWeights(lora, settings.cache_dtype, config.expert_gate)
         adapted = replace(tensors, adapter=adapter)
-        self._decoder = Decoder(config, adapted, config.context, self._layout)
+        self._decoder = build_decoder(config, adapted, config.context, self._layout)
         self._mtp_step = Recorder(None, settings.dtype)
         if mtp is not None:
-            layer = MtpLayer(config, mtp.mixer, tensors, config.context, self._layout)
+            layer = build_mtp_layer(config, mtp.mixer, tensors, config.context, self._layout)
             self._mtp_step = layer.dry_run(settings.dtype)
         self._output = output_linear(adapted)
         self.adapter_bytes = 0 if adapter is None else adapter.nbytes
@@ -108,6 +107,8 @@ class RunSizes:
         if isinstance(self._output.weight, AdaptedWeight):
             # cuBLAS's product gets a temporary, from which it is added to the adapter's.
             row_bytes *= 2
+        if (rows := self._output.output_size()) > config.vocabulary:
+            row_bytes += rows * _FLOAT_BYTES
         # One more row suppresses tokens.
         return self._step_bytes(context) + (rows_at_once(config) + 1) * row_bytes
 

@@ -72,6 +72,10 @@ class Tensors:
         bias = self.optional_values(f"{name}.bias")
         return Norm(self.values(f"{name}.weight"), self.norm_epsilon, bias)
 
+    def norm_by_head(self, name: str, heads: int) -> Norm:
+        """An RMSNorm that has other weights for each head, or for each residual stream."""
+        return Norm(self.values(f"{name}.weight").reshape(heads, -1), self.norm_epsilon)
+
     def optional_norm(self, name: str) -> Norm | None:
         return self.norm(name) if self.present(name) else None
 

@@ -95,6 +95,8 @@ class HeadsKernel(Kernel):
     dtype: str
     key_size: int
     value_size: int
+    # Whether it takes relative positions and a mask of blocks, which cost the others nothing.
+    is_biased: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +121,20 @@ class DeltaRuleKernel(Kernel):
 
 NORMALIZE = Kernel("normalize", (*_VIEWS, "elementwise"))
 POINTWISE = Kernel("pointwise", (*_VIEWS, "elementwise"))
+DOT = Kernel("dot", (*_VIEWS, "elementwise"))
+CLIP_LENGTH = Kernel("clip_length", (*_VIEWS, "elementwise"))
+MIX_RESIDUALS = Kernel("mix_residuals", (*_VIEWS, "elementwise"))
 KEEP_ROWS = Kernel("keep_rows", (*_VIEWS, "elementwise"))
 SUM_EXPERTS = Kernel("sum_experts", (*_VIEWS, "elementwise"))
 EPILOGUE = Kernel("epilogue", ("readers", "product", *_VIEWS, "epilogue"))
 ROPE_STORE = Kernel("rope_store", (*_VIEWS, "batch", "rope_store"))
 MERGE_SPLITS = Kernel("merge_splits", (*_VIEWS, "batch", "attend"))
 CONV = Kernel("conv", (*_VIEWS, "batch", "conv"))
+_INDEXER_PARTS = (*_VIEWS, "batch", "ranking", "rope_store", "indexer")
+INDEX_STORE = Kernel("index_store", _INDEXER_PARTS)
+SCORE_BLOCKS = Kernel("score_blocks", _INDEXER_PARTS)
+CHOOSE_BLOCKS = Kernel("choose_blocks", _INDEXER_PARTS)
+INDEXER_KERNELS = (INDEX_STORE, SCORE_BLOCKS, CHOOSE_BLOCKS)
 ROUTE_TOKENS = Kernel("route_tokens", _ROUTER_PARTS)
 MOVE_BYTES = Kernel("move_bytes", ("move_bytes",))
 COPY_ROWS = Kernel("copy_rows", ("dense",))
@@ -145,12 +155,16 @@ CACHE_KERNELS = (PLAN_EXPERTS, FETCH_EXPERTS, RELEASE_EXPERTS)
 UNTYPED_KERNELS = (
     NORMALIZE,
     POINTWISE,
+    DOT,
+    CLIP_LENGTH,
+    MIX_RESIDUALS,
     KEEP_ROWS,
     SUM_EXPERTS,
     EPILOGUE,
     ROPE_STORE,
     MERGE_SPLITS,
     CONV,
+    *INDEXER_KERNELS,
     ROUTE_TOKENS,
     *CACHE_KERNELS,
     ADD_PARTS,
@@ -284,10 +298,13 @@ def dequantize_kernel(layout_name: str, dtype: str) -> Kernel:
 
 @cache
 def split_attention_kernel(
-    dtype: str, key_size: int, value_size: int, queries: int
+    dtype: str, key_size: int, value_size: int, queries: int, is_biased: bool = False
 ) -> SplitAttentionKernel:
     name = f"split_attention_{dtype}_k{key_size}_v{value_size}_q{queries}"
-    part = f"SplitAttention<{CUDA_TYPES[dtype]}, {key_size}, {value_size}, {queries}>"
+    if is_biased:
+        name += "_biased"
+    arguments = f"{key_size}, {value_size}, {queries}, {int(is_biased)}"
+    part = f"SplitAttention<{CUDA_TYPES[dtype]}, {arguments}>"
     return SplitAttentionKernel(
         name,
         (*_VIEWS, "batch", "attend", "split_attention"),
@@ -295,13 +312,14 @@ def split_attention_kernel(
         dtype=dtype,
         key_size=key_size,
         value_size=value_size,
+        is_biased=is_biased,
         queries=queries,
     )
 
 
 @cache
 def tiled_attention_kernel(
-    dtype: str, key_size: int, value_size: int
+    dtype: str, key_size: int, value_size: int, is_biased: bool = False
 ) -> TiledAttentionKernel | None:
     """None if there is none for such heads. Wider ones get shorter tiles, to fit the registers."""
     slices = ceil_div(value_size, _VALUE_SLICE)
@@ -310,7 +328,10 @@ def tiled_attention_kernel(
     widest = max(key_size, value_size)
     tile = 64 if widest <= 128 else 32 if widest <= 256 else 16
     name = f"tiled_attention_{dtype}_k{key_size}_v{value_size}"
-    part = f"TiledAttention<{CUDA_TYPES[dtype]}, {key_size}, {value_size}, {tile}, {slices}>"
+    if is_biased:
+        name += "_biased"
+    arguments = f"{key_size}, {value_size}, {tile}, {slices}, {int(is_biased)}"
+    part = f"TiledAttention<{CUDA_TYPES[dtype]}, {arguments}>"
     threads = ATTENTION_ROWS // 16 * slices * WARP
     return TiledAttentionKernel(
         name,
@@ -320,6 +341,7 @@ def tiled_attention_kernel(
         dtype=dtype,
         key_size=key_size,
         value_size=value_size,
+        is_biased=is_biased,
         threads=threads,
         shared_bytes=2 * (ATTENTION_ROWS * (key_size + 8) + tile * (widest + 8)),
     )

@@ -137,4 +137,6 @@ class Dispatcher:
         weights = table(route.weights)
         ids = table(route.ids)
         correction = self._memory.optional_table(route.correction)
-        return router.Choice(route.rule, logits, weights, ids, correction)
+        return router.Choice(
+            route.rule, logits, weights, ids, correction, least_sum=route.least_sum
+        )

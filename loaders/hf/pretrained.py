@@ -18,6 +18,7 @@ from qpack.loaders.gpu import discovery
 from qpack.loaders.gpu.runtime.device import Device
 from qpack.loaders.load import with_cpu_fallback
 from qpack.loaders.models.architectures import architecture_of
+from qpack.loaders.models.compatibility import transformers_class_of
 from qpack.loaders.models.generation_keys import sampling_defaults, suppressed_ids
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.read_hparams import read_hparams
@@ -121,8 +122,9 @@ class OpenedModel:
 def read_config(header: Header) -> PreTrainedConfig:
     hparams = read_hparams(header)
     warn_of_ignored_keys(hparams)
+    model_class = transformers_class_of(header)
     with _USING_TRANSFORMERS:
-        kind = getattr(transformers, architecture_of(header).model_class).config_class
+        kind = getattr(transformers, model_class).config_class
     # Some classes require a hidden size divisible by the head count, even when given `head_dim`.
     width = hparams["hidden_size"]
     heads = hparams["num_attention_heads"]

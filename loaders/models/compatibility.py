@@ -1,4 +1,6 @@
-"""Predicts from a file's header, without torch, whether transformers and vLLM can run it."""
+"""Predicts from a file's header, without torch, whether the engine, transformers and vLLM can run it."""
+
+from typing import NoReturn
 
 from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourceError
 from qpack.format_spec.store import Store
@@ -10,13 +12,15 @@ from .tensor_map import bias_of, match_tensors
 from .tokenizer.recipe import read_recipe
 
 
-def runs_in_transformers(store: Store) -> tuple[bool | None, str]:
+def can_run(store: Store, in_transformers: bool = False) -> tuple[bool | None, str]:
     """Whether the model runs, and if not, why. None if a weightless artifact's GGUF is missing."""
     try:
         header = Header.of(store, str(store.path))
         hparams = read_hparams(header)
         read_recipe(header, hparams["vocab_size"])
         match_tensors(hparams)
+        if in_transformers:
+            transformers_class_of(header)
     except UnsupportedModelError as refusal:
         return False, refusal.args[1]
     except MissingSourceError as error:
@@ -24,6 +28,18 @@ def runs_in_transformers(store: Store) -> tuple[bool | None, str]:
     except (DamageError, FormatError) as error:
         return False, str(error)
     return True, ""
+
+
+def transformers_class_of(header: Header) -> str:
+    return architecture_of(header).model_class or _refuse_framework(header, "in transformers")
+
+
+def _refuse_framework(header: Header, where: str) -> NoReturn:
+    architecture = architecture_of(header)
+    header.refuse(
+        f"its architecture, {architecture.name!r} ({architecture.models}), does not run {where}; "
+        "use `qpack.LLM`, `qpack generate`, `qpack chat` or `qpack serve --engine builtin`"
+    )
 
 
 def why_not_on_vllm(header: Header, with_tokenizer: bool = True) -> str | None:
@@ -42,10 +58,7 @@ def require_servable(
     hparams = read_hparams(header)
     architecture = architecture_of(header)
     if not architecture.on_vllm:
-        header.refuse(
-            f"its architecture, {architecture.name!r} ({architecture.models}), runs only in "
-            "qpack's own engine and qpack.hf, not on vLLM"
-        )
+        _refuse_framework(header, "on vLLM")
     sources = match_tensors(hparams)
     takes_bias = any(spec.kind == "router" and spec.needs_bias for spec in architecture.layer)
     routers = [name for name, source in sources.items() if source.kind == "router"]

@@ -3,6 +3,7 @@
 import math
 
 from qpack.loaders.core.backend import RoutingRule
+from qpack.loaders.operators.moe import LEAST_SUM
 from .architectures import architecture_of
 from .architectures.hparams import Hparams, Settings
 from .architectures.rope import BETA_FAST, BETA_SLOW, SCALE, RopeParameters
@@ -10,9 +11,12 @@ from .architectures.tensor_specs import ROPE_FACTORS
 from .model_config import (
     AttentionConfig,
     DeltaNetConfig,
+    GateCaps,
     LatentAttentionConfig,
+    LogScaling,
     MixerConfig,
     ModelConfig,
+    RelativeAttentionConfig,
     RopeConfig,
     ShortConvConfig,
     Yarn,
@@ -48,7 +52,16 @@ def describe_model(hparams: Hparams) -> ModelConfig:
         logit_scale=1 / settings.get("logits_scaling", 1.0),
         logit_cap=settings.get("final_logit_softcapping"),
         layer_embedding_size=settings.get("hidden_size_per_layer_input", 0),
+        residuals=settings.get("residuals"),
+        expert_caps=_expert_caps(settings),
+        least_routing_sum=settings.get("least_routing_sum", LEAST_SUM),
     )
+
+
+def _expert_caps(settings: Settings) -> GateCaps | None:
+    if "mlp_gate_softcap" not in settings:
+        return None
+    return GateCaps(settings["mlp_gate_softcap"], settings["mlp_up_softcap"])
 
 
 def _routing(settings: Settings) -> RoutingRule:
@@ -67,15 +80,19 @@ def describe_mixer(layer: Hparams) -> MixerConfig:
     if kind == "conv":
         return ShortConvConfig(taps=layer["conv_L_cache"])
     if kind == "linear_attention":
+        forward = architecture_of(layer.header).forward
         return DeltaNetConfig(
             key_heads=layer["linear_num_key_heads"],
             value_heads=layer["linear_num_value_heads"],
             head_size=layer["linear_key_head_dim"],
             taps=layer["linear_conv_kernel_dim"],
-            is_round_robin=architecture_of(layer.header).forward.round_robin_value_heads,
+            is_round_robin=forward.round_robin_value_heads,
+            output_gate=forward.delta_net_gate,
         )
     if "kv_lora_rank" in layer.settings:
         return _latent_attention(layer)
+    if "d_rel" in layer.settings:
+        return _relative_attention(layer, kind)
     return _attention(layer, kind)
 
 
@@ -108,6 +125,22 @@ def _attention(layer: Hparams, kind: str) -> AttentionConfig:
         is_gated=layer["queries"] > layer["attended"],
         normalizes_values=forward.normalizes_values,
         shares_cache_of=_source_of_cache(layer, kind),
+        indexer=settings["indexers"][layer.layer] if "indexers" in settings else None,
+    )
+
+
+def _relative_attention(layer: Hparams, kind: str) -> RelativeAttentionConfig:
+    slides = kind == "sliding_attention"
+    scaling = LogScaling(layer["log_scale_floor"], layer["log_scale_alpha"])
+    return RelativeAttentionConfig(
+        heads=layer["num_attention_heads"],
+        kv_heads=layer["kv_heads"],
+        head_size=layer["head"],
+        window=layer["sliding_window"] if slides else None,
+        relative_size=layer["d_rel"],
+        clip=layer["qk_clip"],
+        relative_clip=layer["relative_clip"],
+        log_scaling=None if slides else scaling,
     )
 
 

@@ -38,6 +38,15 @@ class RopeConfig:
 
 
 @dataclass(frozen=True)
+class IndexerConfig:
+    """A token attends to the `kept_blocks` whole blocks that score best, and to its own."""
+
+    head_size: int
+    block_tokens: int
+    kept_blocks: int
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
     heads: int
     kv_heads: int
@@ -53,6 +62,29 @@ class AttentionConfig:
     normalizes_values: bool
     # The earlier layer whose KV cache this one reads, if it has none of its own.
     shares_cache_of: int | None
+    indexer: IndexerConfig | None
+
+
+@dataclass(frozen=True)
+class LogScaling:
+    """Queries are multiplied by 1 + alpha * log(length / floor), in a text longer than `floor`."""
+
+    floor: int
+    alpha: float
+
+
+@dataclass(frozen=True)
+class RelativeAttentionConfig:
+    """Queries and keys are no longer than `clip`, and relative queries than `relative_clip`."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None
+    relative_size: int
+    clip: float
+    relative_clip: float
+    log_scaling: LogScaling | None
 
 
 @dataclass(frozen=True)
@@ -80,9 +112,54 @@ class DeltaNetConfig:
     taps: int
     # Whether value heads take the key heads in turn (0, 1, 0, 1), and not in groups (0, 0, 1, 1).
     is_round_robin: bool
+    output_gate: Literal["silu", "sigmoid"]
 
 
-MixerConfig: TypeAlias = AttentionConfig | LatentAttentionConfig | ShortConvConfig | DeltaNetConfig
+MixerConfig: TypeAlias = (
+    AttentionConfig
+    | LatentAttentionConfig
+    | RelativeAttentionConfig
+    | ShortConvConfig
+    | DeltaNetConfig
+)
+
+
+@dataclass(frozen=True)
+class NgramConfig:
+    """A hash of each token's n-grams picks a row for each head, among that head's own of the table.
+
+    There is a multiplier for each token of the longest n-gram. The rows join before `layer`.
+    """
+
+    layer: int
+    multipliers: tuple[int, ...]
+    head_offsets: tuple[int, ...]
+    head_rows: tuple[int, ...]
+    end_token: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class HyperConnections:
+    streams: int
+    ngrams: NgramConfig | None
+
+
+@dataclass(frozen=True)
+class AttentionResiduals:
+    """The `looped_layers`, which are whole blocks, run `passes` times."""
+
+    block_layers: int
+    looped_layers: range = range(0)
+    passes: int = 1
+
+
+@dataclass(frozen=True)
+class GateCaps:
+    """An expert's gate and its up projection are soft-capped at these."""
+
+    gate: float
+    up: float
 
 
 @dataclass(frozen=True)
@@ -111,3 +188,8 @@ class ModelConfig:
     logit_cap: float | None
     # The size of the embedding that each layer has for itself, as in Gemma 4, or 0.
     layer_embedding_size: int
+    # How the layers are connected, unless each simply adds to the hidden state.
+    residuals: HyperConnections | AttentionResiduals | None
+    expert_caps: GateCaps | None
+    # A router divides its weights by their sum, or by this if that is less.
+    least_routing_sum: float

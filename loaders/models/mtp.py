@@ -9,22 +9,11 @@ from qpack.format_spec.base.errors import QpackError
 from qpack.format_spec.base.paths import StrPath
 from .architectures import architecture_of
 from .architectures.hparams import Hparams
-from .architectures.tensor_specs import matrix, norm, optional
 from .describe import describe_mixer
 from .header import Header, UnsupportedModelError
 from .model_config import MixerConfig
 from .mtp_layers import mtp_tensors
 from .tensor_map import match_layer, tensor_names
-
-# An MTP layer is an ordinary one with these beside it. No transformers model loads them.
-_OWN_TENSORS = (
-    norm("nextn.enorm", "enorm"),
-    norm("nextn.hnorm", "hnorm"),
-    matrix("nextn.eh_proj", "eh_proj", "width two_widths"),
-    optional(matrix("nextn.embed_tokens", "embed_tokens", "vocab_size width", "table")),
-    optional(norm("nextn.shared_head_norm", "shared_head.norm")),
-    optional(matrix("nextn.shared_head_head", "shared_head.head", "vocab_size width")),
-)
 
 
 @dataclass(frozen=True)
@@ -58,7 +47,7 @@ def find_mtp(hparams: Hparams, source: StrPath | None = None) -> MtpConfig | Non
             problems.append(error)
     elif any(name.startswith("mtp.") for name in header.hidden_tensors):
         problems.append(UnusableMtpError(f"{header.path} has it under Ollama's names"))
-    for path in _side_files(header.path, source) if architecture_of(header).has_mtp else ():
+    for path in _side_files(header.path, source) if architecture_of(header).mtp else ():
         try:
             side_header = Header.read(path, None)
             if _architecture(side_header) == _architecture(header):
@@ -73,7 +62,7 @@ def find_mtp(hparams: Hparams, source: StrPath | None = None) -> MtpConfig | Non
 def describe_mtp(hparams: Hparams, holder: Header) -> MtpConfig:
     """The first MTP layer that `holder` has for this model. It serves every place of a draft."""
     record = architecture_of(hparams.header)
-    if not record.has_mtp:
+    if not record.mtp:
         raise UnusableMtpError(f"qpack runs none for the architecture {record.name!r}")
     if _architecture(holder) != record.name:
         raise UnusableMtpError(f"{holder.path} is for {_architecture(holder)!r}")
@@ -90,7 +79,7 @@ def describe_mtp(hparams: Hparams, holder: Header) -> MtpConfig:
         sizes={**hparams.sizes, "two_widths": lambda scope: 2 * scope["width"]},
     )
     try:
-        sources = match_layer(layer, (*_OWN_TENSORS, *record.layer))
+        sources = match_layer(layer, (*record.mtp, *record.layer))
     except UnsupportedModelError as error:
         _, reason = error.args
         raise UnusableMtpError(f"in {holder.path}, {reason}") from None
@@ -99,7 +88,8 @@ def describe_mtp(hparams: Hparams, holder: Header) -> MtpConfig:
 
 def holds_only_mtp(header: Header) -> bool:
     names = header.tensors
-    return "blk.0.attn_norm.weight" not in names and any(".nextn." in name for name in names)
+    has_first_layer = any(name.startswith("blk.0.") for name in names)
+    return not has_first_layer and any(".nextn." in name for name in names)
 
 
 def _architecture(header: Header) -> str:

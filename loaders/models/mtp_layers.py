@@ -16,7 +16,7 @@ def layer_count(header: Header) -> int:
     """
     blocks: int = header.get(header.arch_key_name("block_count"), Size)
     declared: int = header.get(header.arch_key_name(_MTP), Count, 0)
-    if declared and (declared >= blocks or "blk.0.attn_norm.weight" not in header.tensors):
+    if declared and (declared >= blocks or 0 not in _layers_with(header, "")):
         header.refuse("it holds only MTP layers, as another model's draft")
     ordinary = _layers_with(header, "") - _layers_with(header, ".nextn.")
     candidates = range(blocks - declared, blocks)

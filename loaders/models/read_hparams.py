@@ -28,8 +28,8 @@ def read_hparams(header: Header) -> Hparams:
     hparams = Hparams(header, settings, sizes=architecture.sizes)
     for name, getter in architecture.settings.items():
         settings[name] = apply(getter, hparams)
-    heads = settings["num_attention_heads"]
     for layer in hparams.all_layers():
+        heads = layer["num_attention_heads"]
         kv_heads = layer["kv_heads"]
         if heads % kv_heads:
             header.refuse(f"its {heads} heads cannot share {kv_heads} key and value heads equally")

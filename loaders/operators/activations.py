@@ -7,13 +7,15 @@ import numpy as np
 
 from .base import Floats
 
-Activation: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid", "tanh"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid", "tanh", "sigmoid_of_root"]
 # How a gated feed-forward joins the two halves of its first product.
 Gate: TypeAlias = Literal["silu", "gelu_tanh", "swiglu_oai"]
 
 # gpt-oss's SwiGLU clamps both halves at this limit, and sharpens its sigmoid by this factor.
 _OAI_LIMIT = 7
 _OAI_SHARPNESS = 1.702
+# The least number whose root "sigmoid_of_root" takes.
+_LEAST_SQUARE = 1e-6
 
 
 def activate(activation: Activation | None, x: Floats) -> Floats:
@@ -27,6 +29,8 @@ def activate(activation: Activation | None, x: Floats) -> Floats:
             return shares
         case "tanh":
             return np.tanh(x)
+        case "sigmoid_of_root":
+            return activate("sigmoid", np.sign(x) * np.sqrt(np.maximum(np.abs(x), _LEAST_SQUARE)))
     return x
 
 

@@ -1,11 +1,15 @@
 """Operators that take each token, or each of its heads, by itself."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from .activations import Activation, activate
+from .activations import Activation, activate, softmax
 from .base import Floats, FusedOperator, Ids, Operator
+
+# Fixed in Inkling, beside the epsilon of its norms that have weights.
+EPSILON = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +29,10 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Normalize(Operator):
-    """out = (norm(x) + residual) * scale, along the last axis. `out` may be either input."""
+    """out = (norm(x) + residual) * scale, along the last axis. `out` may be either input.
+
+    The norm's weights may have a row for each head.
+    """
 
     x: Floats
     norm: Norm
@@ -42,7 +49,7 @@ class Normalize(Operator):
 
 @dataclass(frozen=True, eq=False)
 class Pointwise(Operator):
-    """out = activation(x) * factor * scale + residual. `out` may be any of the inputs.
+    """out = activation(x * input_scale) * factor * scale + residual. `out` may be any input.
 
     The last axis of `x` or of `factor` may have a single number, which is then broadcast.
     """
@@ -53,9 +60,10 @@ class Pointwise(Operator):
     factor: Floats | None = None
     scale: float = 1.0
     residual: Floats | None = None
+    input_scale: float = 1.0
 
     def run_in_numpy(self) -> None:
-        y = activate(self.activation, self.x) * self.scale
+        y = activate(self.activation, self.x * self.input_scale) * self.scale
         if self.factor is not None:
             y = y * self.factor
         self.out[...] = y if self.residual is None else y + self.residual
@@ -63,27 +71,67 @@ class Pointwise(Operator):
 
 @dataclass(frozen=True, eq=False)
 class GatedNormalize(FusedOperator):
-    """x = norm(x) * silu(gate), along the last axis."""
+    """x = norm(x) * activation(gate), along the last axis."""
 
     x: Floats
     norm: Norm
     gate: Floats
+    activation: Activation = "silu"
 
     def parts(self) -> list[Operator]:
-        gating = Pointwise(self.gate, self.x, "silu", factor=self.x)
+        gating = Pointwise(self.gate, self.x, self.activation, factor=self.x)
         return [Normalize(self.x, self.norm, self.x), gating]
 
 
 @dataclass(frozen=True, eq=False)
 class Dot(Operator):
-    """out[token, 0] = x[token] @ vector: a matmul of one row. The buffers are contiguous."""
+    """out[token, 0] = x[token] @ vector: a matmul of one row. The buffers are contiguous.
+
+    `vector` may also have a row for each token.
+    """
 
     x: Floats
     vector: Floats
     out: Floats
 
     def run_in_numpy(self) -> None:
-        self.out[:, 0] = self.x @ self.vector
+        self.out[:, 0] = np.vecdot(self.x, self.vector)
+
+
+@dataclass(frozen=True, eq=False)
+class ClipLength(Operator):
+    """Multiplies each head by its row of `weights`, and shortens it to a length of at most `limit`.
+
+    It works in place. `factors` has one more multiplier for each token.
+    """
+
+    x: Floats
+    limit: float
+    weights: Floats | None = None
+    factors: Floats | None = None
+
+    def run_in_numpy(self) -> None:
+        y = self.x if self.weights is None else self.x * self.weights
+        lengths = np.linalg.norm(y, axis=-1, keepdims=True)
+        y = y * np.minimum(self.limit / (lengths + EPSILON), 1)
+        self.x[...] = y if self.factors is None else y * self.factors[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class MixResiduals(Operator):
+    """Attention over depth: out[token, i] is what `queries[i]` draws from the token's `states`.
+
+    Those are normalized without weights, and are both the keys and the values.
+    """
+
+    states: Floats
+    queries: Floats
+    out: Floats
+
+    def run_in_numpy(self) -> None:
+        width = self.states.shape[2]
+        states = Norm(np.ones(width, np.float32), EPSILON).apply(self.states)
+        self.out[...] = softmax(self.queries @ states.swapaxes(1, 2) / math.sqrt(width)) @ states
 
 
 @dataclass(frozen=True, eq=False)

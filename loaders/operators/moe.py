@@ -19,7 +19,7 @@ class Route(Operator):
     """Each token's experts, best first, and their weights. It may overwrite `logits`.
 
     `correction` is added to the scores only to rank them. A group ranks by the sum of its best
-    two. Ties go to the lowest id.
+    two. Ties go to the lowest id. A rule that normalizes divides by at least `least_sum`.
     """
 
     logits: Floats
@@ -27,6 +27,7 @@ class Route(Operator):
     ids: Ids
     weights: Floats
     correction: Floats | None = None
+    least_sum: float = LEAST_SUM
 
     def run_in_numpy(self) -> None:
         rule = self.rule
@@ -42,7 +43,7 @@ class Route(Operator):
         self.ids[...] = np.argsort(-ranks, stable=True)[:, : rule.chosen]
         weights = np.take_along_axis(scores, self.ids, -1)
         if rule.normalizes:
-            weights /= np.maximum(weights.sum(-1, keepdims=True), LEAST_SUM)
+            weights /= np.maximum(weights.sum(-1, keepdims=True), self.least_sum)
         self.weights[...] = weights * rule.scale
 
 

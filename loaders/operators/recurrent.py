@@ -16,9 +16,11 @@ STATE_COLUMNS = 32
 
 @dataclass(frozen=True, eq=False)
 class Conv(Operator):
-    """A causal convolution of each channel, and then an activation. `out` is not `x`.
+    """A causal convolution of each channel, times `scale`, and then an activation.
 
     `weights` is shaped [tap, channel], oldest first. The state has the inputs before this step's.
+    `dynamic` is shaped [token, head, tap], newest first, and adds to the weights of each head's
+    channels. `out` is not `x`.
     """
 
     batch: Batch
@@ -27,6 +29,8 @@ class Conv(Operator):
     weights: Floats
     out: Floats
     activation: Activation | None = None
+    scale: float = 1.0
+    dynamic: Floats | None = None
 
     @staticmethod
     def state_size(taps: int, channels: int) -> int:
@@ -38,8 +42,12 @@ class Conv(Operator):
             state = _read_state(run, self.offset, self.state_size(taps, channels))
             x = self.x[run.rows]
             inputs = np.concatenate([state.reshape(-1, channels), x])
-            terms = [inputs[tap : tap + len(x)] * self.weights[tap] for tap in range(taps)]
-            self.out[run.rows] = activate(self.activation, np.sum(terms, 0))
+            weights = self.weights[:, None]
+            if self.dynamic is not None:
+                by_head = self.dynamic[run.rows].transpose(2, 0, 1)[::-1]
+                weights = weights + by_head.repeat(channels // by_head.shape[2], -1)
+            terms = [inputs[tap : tap + len(x)] * weights[tap] for tap in range(taps)]
+            self.out[run.rows] = activate(self.activation, np.sum(terms, 0) * self.scale)
             _write_state(run, self.offset, inputs[len(x) :])
 
 

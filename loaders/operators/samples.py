@@ -10,10 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from qpack.loaders.core.backend import RoutingRule
-from .attention import Attend, RopeStore, Rotation
+from .attention import Attend, RopeStore, Rotation, relative_keys_of
 from .base import Floats, Ids, NumpyProgram, Operator
 from .batch import PAGE_TOKENS, SCALED_FLOAT16, Batch, CacheMemory, KvLayer
-from .elementwise import Dot, GatedNormalize, KeepRows, Norm, Normalize, Pointwise
+from .elementwise import (
+    ClipLength,
+    Dot,
+    GatedNormalize,
+    KeepRows,
+    MixResiduals,
+    Norm,
+    Normalize,
+    Pointwise,
+)
+from .indexer import ChooseBlocks, IndexLayer, IndexStore, ScoreBlocks
 from .memory import HostMemory, Memory
 from .moe import Route, SumExperts, SumWithShared
 from .recurrent import Conv, DeltaRule
@@ -71,20 +81,62 @@ def normalize_samples(_: Memory) -> Iterator[Sample]:
     for bias in (None, numbers(_WIDTH)):
         out = numbers(*x.shape)
         yield Sample([Normalize(x, Norm(numbers(_WIDTH), 0.01, bias), out, out, 0.5)], out)
+    yield Sample([Normalize(x, Norm(numbers(2, _WIDTH), 0.01), out)], out)
     wide = numbers(1, 2, 4 * _WIDTH)
-    yield Sample(
-        [GatedNormalize(wide, Norm(numbers(4 * _WIDTH), 0.01), numbers(*wide.shape))], wide
-    )
+    gated = GatedNormalize(wide, Norm(numbers(4 * _WIDTH), 0.01), numbers(*wide.shape))
+    yield Sample([gated, replace(gated, activation="sigmoid")], wide)
 
 
 def pointwise_samples(_: Memory) -> Iterator[Sample]:
     numbers = _Numbers()
     x = numbers(3, 4, _WIDTH)[:, ::2]
-    for activation in (None, "silu", "gelu_tanh", "sigmoid", "tanh"):
+    for activation in (None, "silu", "gelu_tanh", "sigmoid", "tanh", "sigmoid_of_root"):
         out = numbers(*x.shape)
-        yield Sample([Pointwise(x, out, activation, numbers(*x.shape), 0.5, out)], out)
+        yield Sample([Pointwise(x, out, activation, numbers(*x.shape), 0.5, out, 1.5)], out)
     rows = numbers(5, _WIDTH)
     yield Sample([Pointwise(rows, rows, factor=numbers(5, 1))], rows)
+
+
+def dot_samples(_: Memory) -> Iterator[Sample]:
+    numbers = _Numbers()
+    out = numbers(3, 1)
+    yield Sample([Dot(numbers(3, _WIDTH), numbers(3, _WIDTH), out)], out)
+
+
+def clip_length_samples(_: Memory) -> Iterator[Sample]:
+    """Some heads are over each limit, and some under it."""
+    numbers = _Numbers()
+    x = numbers(3, 2, _WIDTH)
+    yield Sample([ClipLength(x, 7.0), ClipLength(x, 7.0, numbers(2, _WIDTH), numbers(3, 1))], x)
+
+
+def mix_residuals_samples(_: Memory) -> Iterator[Sample]:
+    numbers = _Numbers()
+    out = numbers(3, 2, _WIDTH)
+    states = numbers(2, 5, _WIDTH)[:, 1:]
+    yield Sample([MixResiduals(states, numbers(3, _WIDTH), out.swapaxes(0, 1))], out)
+
+
+def indexer_samples(memory: Memory) -> Iterator[Sample]:
+    """A block lies across a page's end, and across two steps. Those before it are zero, and tie."""
+    numbers = _Numbers()
+    cache = IndexLayer(_WIDTH, block_tokens=3, kept_blocks=4, offset=64)
+    memories = [CacheMemory(memory) for _ in range(2)]
+    for number in range(2):
+        for caches in memories:
+            caches.full.add(number, cache.offset + cache.page_bytes)
+    end = PAGE_TOKENS - 1
+    for positions in ((range(end - 7, end), range(1)), (range(end, end + 5), range(1, 4))):
+        batch = _batch(memories, *positions)
+        queries = numbers(8, 2, _WIDTH)
+        norms = [Norm(numbers(_WIDTH), 0.01) for _ in range(2)]
+        rotations = [Rotation(numbers(8, 20), False) for _ in range(2)]
+        store = IndexStore(batch, cache, queries, numbers(8, _WIDTH), *norms, *rotations)
+        yield Sample([store], queries)
+    scores = np.zeros((4, 48), np.float32)
+    yield Sample([ScoreBlocks(batch, cache, 3, queries, scores)], scores)
+    mask = np.zeros((8, 2), np.int64)
+    yield Sample([ChooseBlocks(batch, cache, 3, scores, mask)], mask.view(np.uint8))
 
 
 def keep_rows_samples(_: Memory) -> Iterator[Sample]:
@@ -123,6 +175,10 @@ def conv_samples(memory: Memory) -> Iterator[Sample]:
     out = numbers(5, _WIDTH)
     conv = Conv(batch, _STATE_OFFSET, numbers(5, _WIDTH), numbers(4, _WIDTH), out, "silu")
     yield Sample([conv, replace(conv, x=numbers(5, _WIDTH))], out)
+    even = numbers(5, _WIDTH - 1)
+    weights = numbers(4, _WIDTH - 1)
+    conv = Conv(batch, _STATE_OFFSET, numbers(*even.shape), weights, even, scale=0.5)
+    yield Sample([replace(conv, dynamic=numbers(5, 2, 4))], even)
 
 
 def delta_rule_samples(memory: Memory, size: int = _WIDTH, tokens: int = 5) -> Iterator[Sample]:
@@ -146,11 +202,12 @@ def delta_rule_samples(memory: Memory, size: int = _WIDTH, tokens: int = 5) -> I
 
 
 def attention_samples(
-    memory: Memory, shape: KvLayer, tokens: int = 8, heads: int = 2
+    memory: Memory, shape: KvLayer, tokens: int = 8, heads: int = 2, is_biased: bool = False
 ) -> Iterator[Sample]:
     """For `heads` that share one like those of `shape`.
 
-    A sequence crosses a page's end, and is zero before.
+    A sequence crosses a page's end, and is zero before. If it `is_biased`, its scores have a mask
+    or relative positions.
     """
     numbers = _Numbers()
     size = shape.key_size
@@ -173,13 +230,33 @@ def attention_samples(
             query_norm, key_norm, value_norm = (Norm(numbers(count), 0.01) for count in sizes)
             store = replace(store, query_norm=query_norm, key_norm=key_norm, value_norm=value_norm)
             attend = replace(attend, score_cap=2.0, sinks=numbers(heads))
+        if is_biased and window:
+            attend = replace(
+                attend,
+                sinks=numbers(tokens, heads),
+                relative_queries=numbers(tokens, heads, 3),
+                relative_keys=relative_keys_of(numbers(4, 3)),
+            )
+        elif is_biased:
+            # Each token leaves out other blocks, but sees the first, and the two at the page's end.
+            mask = np.arange(tokens)[:, None] * 0x123456789ABC | 3 << 42 | 1
+            attend = replace(attend, block_mask=mask, block_tokens=3)
         yield Sample([store, attend], out)
+
+
+def all_attention_samples(memory: Memory, shape: KvLayer) -> Iterator[Sample]:
+    yield from attention_samples(memory, shape)
+    yield from attention_samples(memory, shape, is_biased=True)
 
 
 def samples_without_attention(memory: Memory) -> Iterator[Sample]:
     for samples in (
         normalize_samples,
         pointwise_samples,
+        dot_samples,
+        clip_length_samples,
+        mix_residuals_samples,
+        indexer_samples,
         keep_rows_samples,
         route_samples,
         sum_experts_samples,

@@ -18,7 +18,7 @@ from qpack.loaders.core.report import Report, make_report
 from qpack.loaders.engine.fit import CpuPlan, GpuPlan, plan_for_cpu, plan_for_gpu
 from qpack.loaders.gpu.cards import card_named
 from qpack.loaders.gpu.discovery import resolve_arch
-from qpack.loaders.models.compatibility import runs_in_transformers
+from qpack.loaders.models.compatibility import can_run
 from qpack.loaders.sources import locate
 from .failures import EXIT_NO
 from .options import PATH, json_option, source_option
@@ -127,7 +127,7 @@ def check(
             arch = resolve_arch(arch or store.manifest.target.arch or DEFAULT_ARCH)
             plan = plan_for_gpu(store, parse_arch(arch), context, limit, offload)
         source_found, obstacle = _try_files(store, thoroughly=has_limits)
-        runs, why_not = runs_in_transformers(store)
+        runs, why_not = can_run(store, in_transformers=True)
     placements = plan.forecast.placements
     device = "cpu" if arch == "cpu" else "cuda"
     report = make_report(model, device, plan.forecast.planner, placements)

@@ -23,7 +23,7 @@ from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.layouts.contracts import Contract
 from qpack.format_spec.store import Store
 from qpack.loaders.core.extras import MissingExtraError
-from qpack.loaders.models.compatibility import runs_in_transformers, why_not_on_vllm
+from qpack.loaders.models.compatibility import can_run, why_not_on_vllm
 from qpack.loaders.models.header import Header
 from qpack.loaders.server.requirements import require_server
 from qpack.loaders.sources import locate
@@ -140,11 +140,10 @@ def _show_tensor(store: Store, name: str, at: tuple[int, int] | None, as_json: b
 
 
 def _compatibility(store: Store) -> Compatibility:
-    runs, why_not_run = runs_in_transformers(store)
-    can_be_served = runs
-    why_not_served = why_not_run
+    runs, why_not_run = can_run(store, in_transformers=True)
+    can_be_served, why_not_served = (True, "") if runs else can_run(store)
     server = None
-    if runs:
+    if can_be_served:
         try:
             require_server("qpack serve")
         except MissingExtraError as error:
@@ -170,7 +169,7 @@ def _print_model(model: ModelDescription, compatibility: Compatibility, everythi
     source = ", ".join(sources) if everything else first_and_more(sources)
     runs = format_support(compatibility["servable"], compatibility["why_not_servable"])
     served = format_support(compatibility["can_be_served"], compatibility["why_not_served"])
-    if not compatibility["servable"]:
+    if compatibility["why_not_served"] == compatibility["why_not_servable"]:
         # A model that cannot run at all has its reason once.
         served = served.partition(":")[0]
     print_facts(

@@ -11,7 +11,7 @@ import msgspec
 from qpack.format_spec.base.errors import QpackError, QpackWarning
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.store import Store
-from qpack.loaders.models.compatibility import runs_in_transformers
+from qpack.loaders.models.compatibility import can_run
 from qpack.loaders.sources.installed import Installed, installed_models
 from .options import json_option
 from .output.display import format_support, print_json, print_table, say
@@ -57,7 +57,7 @@ def _describe(model: Installed) -> _Row:
                 row.bytes = store.nbytes
                 row.architecture = store.manifest.architecture
                 row.quantization = _quantization(store)
-                row.runs, row.why_not = runs_in_transformers(store)
+                row.runs, row.why_not = can_run(store)
     except (QpackError, OSError) as error:
         row.why_not = str(error).removeprefix(f"{model.path}: ")
     return row

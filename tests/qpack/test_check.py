@@ -255,7 +255,9 @@ def test_the_cpus_forecast_counts_ram(tmp_path):
     assert check(*arguments, "--memory", "8GiB", "--offload")[0] == 2
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", "other/deepseek_v3", "other/qwen3_5_text"])
+@pytest.mark.parametrize(
+    "name", ["gemma4_text", "other/deepseek_v3", "other/qwen3_5_text", "recorded/qwen4_exp_text"]
+)
 @pytest.mark.parametrize("context", [3, 1024])
 def test_it_sizes_the_largest_cache_that_a_sequence_has(name, context):
     path = tiny_file(name)

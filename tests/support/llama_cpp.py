@@ -14,6 +14,7 @@ import qpack
 from qpack.loaders.decoding.model_file import ModelFile
 from testing.models import Blocks, add_blocks
 from testing.products import relative_error
+from tools.test_models import settings
 from .commands import ROOT
 from .inputs import missing
 from .tiny_architectures import DENSE_AND_MOE, HYBRIDS, tiny_file
@@ -22,37 +23,53 @@ NAMES = [*DENSE_AND_MOE, *HYBRIDS]
 # Built from this table, into the subfolder "other".
 _TABLE = ROOT / "tools" / "test_models" / "other_settings.json"
 OTHERS = [f"other/{name}" for name in json.loads(_TABLE.read_text())]
+RECORDED = [f"recorded/{name}" for name in settings.RECORDED]
+ENGINE_ONLY = ["recorded/qwen4_exp_text", "recorded/inkling2_loop_text"]
+# These have classes in transformers that none of NAMES has.
+MORE_CLASSES = ["other/granitemoeshared", "other/lfm2_moe", "recorded/lfm3"]
 # Without these, llama.cpp keeps its cache in 16 bits.
 EXACTLY = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", 256, "--no-warmup"]
 
 
 class Tiny:
-    def __init__(self, name):
-        folder = tiny_file(name).parent
+    """A recorded model has answers for three prompts, of which `prompt` 0 is the shortest."""
+
+    def __init__(self, name, prompt=0):
         self._name = name
-        self._answers = np.load(folder / f"{name.split('/')[-1]}.npz")
+        file = f"{name.split('/')[-1]}.npz"
+        if name in RECORDED:
+            self._quantized = "Q4_0"
+            recorded = np.load(ROOT / "fixtures" / "logits" / file)
+            self._answers = {kind: recorded[kind][prompt] for kind in ("f32", "q4_0")}
+            self._answers["ids"] = recorded["ids"][: recorded["lengths"][prompt]]
+        else:
+            self._quantized = "Q4_K_M"
+            self._answers = np.load(tiny_file(name).with_name(file))
         self.ids = torch.from_numpy(self._answers["ids"])[None]
         # llama.cpp looks GELU up in a float16 table.
         self.tolerance = 3e-3 if "gemma" in name else 1e-4
 
-    def path(self, kind="Q4_K_M"):
-        return tiny_file(self._name, kind)
+    def path(self, kind=None):
+        return tiny_file(self._name, kind or self._quantized)
 
-    def error(self, logits, kind="Q4_K_M"):
-        return relative_error(np.asarray(logits), self._answers[kind.lower()])
+    def error(self, logits, kind=None):
+        return relative_error(np.asarray(logits), self._answers[(kind or self._quantized).lower()])
 
-    def changed(self, folder, keys=None, change=None):
+    def changed(self, folder, keys=None, change=None, architecture=None):
         """A copy of the F32 file. `keys` are the architecture's, but for those after a "/".
 
         None leaves a key out. `change` edits the dictionary of tensors, where one is an array,
-        `Blocks`, or its bytes and their type.
+        `Blocks`, or its bytes and their type. `architecture` gives it another name.
         """
         reader = gguf.GGUFReader(self.path("F32"))
         name = reader.fields["general.architecture"].contents()
+        old_prefix = f"{name}."
+        name = architecture or name
         keys = {k[1:] if k[0] == "/" else f"{name}.{k}": v for k, v in (keys or {}).items()}
         folder.mkdir(exist_ok=True)
         writer = gguf.GGUFWriter(path := folder / "changed.gguf", name)
-        for key, field in reader.fields.items():
+        for old_key, field in reader.fields.items():
+            key = old_key.replace(old_prefix, f"{name}.")
             if not (key in keys or key.startswith("GGUF.") or key == "general.architecture"):
                 writer.add_key_value(key, field.contents(), *field.types)
         for key, value in keys.items():

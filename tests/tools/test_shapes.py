@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from qpack.format_spec.store import Store
-from qpack.loaders.models.compatibility import runs_in_transformers
+from qpack.loaders.models.compatibility import can_run
 from tests.support.inputs import LLAMA_CPP_PROGRAMS, VOCABULARIES, missing
 from tools.shapes import __main__ as shapes
 from tools.shapes.models import MODELS
@@ -25,7 +25,7 @@ def test_a_small_part_of_a_model_can_be_run(tmp_path):
     ]
     shapes.write(tmp_path / "model.gguf", model, ctypes.CDLL(str(GGML)), VOCABULARIES)
     with Store(tmp_path / "model.gguf") as store:
-        assert runs_in_transformers(store) == (True, "")
+        assert can_run(store) == (True, "")
     (tmp_path / "model.gguf").unlink()
 
 

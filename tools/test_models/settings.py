@@ -111,3 +111,44 @@ TABLE: dict[str, Settings] = {
     "qwen3_5_moe_text": QWEN3_5 | QWEN_EXPERTS,
     "qwen3_next": DELTA_NET | QWEN_EXPERTS,
 }  # fmt: skip
+
+NARROW = dict(hidden_size=64, intermediate_size=96, head_dim=32, max_position_embeddings=4096)
+INKLING = dict(
+    NARROW, n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=32,
+    swa_head_dim=32, swa_num_attention_heads=4, swa_num_key_value_heads=2, sliding_window_size=8,
+    vocab_size=VOCAB + 32, unpadded_vocab_size=VOCAB, n_layers_per_attn_res_block=2,
+    rel_extent=20, log_scaling_n_floor=16, qk_l2_clip_threshold=4.0, rel_l2_clip_threshold=1.5,
+    mlp_gate_softcap=2.0, mlp_up_softcap=3.0, final_logit_softcapping=4.0, route_scale=2.0,
+)  # fmt: skip
+
+# The llama.cpp that the tests run knows none of these, so its logits for them are recorded.
+RECORDED: dict[str, Settings] = {
+    "lfm3": dict(
+        NARROW, num_hidden_layers=3, sliding_window=8,
+        layer_types=["sliding_attention", "conv", "full_attention"],
+    ),
+    "qwen4_exp_text": dict(
+        NARROW, num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2,
+        linear_key_head_dim=16, linear_value_head_dim=16,
+        linear_num_key_heads=2, linear_num_value_heads=4, output_gate_type="sigmoid",
+        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32,
+        shared_expert_intermediate_size=64, hc_count=4, hc_lowrank=32,
+        # With few heads many blocks would score 0, and llama.cpp breaks ties in no fixed way.
+        indexer_n_heads=16, indexer_kv_heads=1, indexer_head_dim=32,
+        indexer_budget=16, indexer_compress_ratio=4,
+        # The end of a text cuts the n-grams, and the prompt has commas.
+        ple_layer_ids=[3], heads_per_ngram=1, ngram_vocab_size_base=500, split_ngram_parts=2,
+        eos_token_id=ord(","),
+        **rope("default", 1e4, partial_rotary_factor=0.5, mrope_section=[3, 3, 2],
+               mrope_interleaved=True),
+    ),
+    "inkling2_text": dict(
+        INKLING, num_hidden_layers=3, layer_types=["hybrid", "hybrid_sliding", "hybrid"],
+        swa_head_dim=16, swa_num_attention_heads=2, swa_num_key_value_heads=1,
+    ),
+    "inkling2_loop_text": dict(
+        INKLING, num_hidden_layers=4, n_layers_per_attn_res_block=1,
+        layer_types=["hybrid_sliding", "hybrid", "hybrid_sliding", "hybrid"],
+        loop_config=dict(core_start=1, core_end=3, num_passes=3, gate_rank=32, is_varloop=False),
+    ),
+}  # fmt: skip

@@ -22,6 +22,7 @@ import logging
 import sys
 import tempfile
 import zlib
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -41,20 +42,25 @@ Logits = NDArray[np.float32]
 PROMPT = "A ferry left the harbour at dawn, and by noon the coast was out of sight of all on deck"
 
 
-def random_model(name: str, settings: Settings) -> Any:
+def random_model(
+    name: str, settings: Settings, draw: Callable[..., torch.Tensor] = torch.randn
+) -> Any:
     """No norm is all ones and no bias is zero, and every layer weighs in the result."""
     given: Settings = {"model_type": name} | BASE | settings
     config = transformers.AutoConfig.for_model(**given)
     auto: Any = transformers.AutoModelForCausalLM
     model = auto.from_config(config, attn_implementation="eager").eval()
     for key, tensor in model.state_dict().items():
+        # These are the constants of a hash.
+        if not tensor.is_floating_point():
+            continue
         generator = torch.Generator().manual_seed(zlib.crc32(f"0 {name} {key}".encode()))
-        noise = torch.randn(tensor.shape, generator=generator)
+        noise = draw(tensor.shape, generator=generator)
         if key.endswith(("A_log", "dt_bias")):  # a slow decay, so that the state remembers
             tensor.copy_(0.5 * noise - 1.5)
         elif key.endswith("sinks"):
             tensor.copy_(noise + 2)
-        elif key.endswith("correction_bias"):  # sways the router without deciding for it
+        elif key.endswith(("correction_bias", "expert_bias")):  # sways the router, and no more
             tensor.copy_(0.1 * noise)
         elif key.endswith("bias"):
             tensor.copy_(0.2 * noise)
@@ -88,14 +94,15 @@ def add_byte_vocabulary(converter: Any) -> None:
     writer.add_add_bos_token(False)
 
 
-def convert(model: Any, folder: Path, target: Path) -> None:
+def convert(model: Any, folder: Path, target: Path, merges_projections: bool = False) -> None:
     conversion = import_module("conversion")
     gguf = import_module("gguf")
     model.save_pretrained(folder)
     kind = conversion.get_model_class(type(model).__name__)
     kind.set_vocab = add_byte_vocabulary
     kind.no_mtp = True  # there are no MTP layers
-    kind._SHARED_INPUT_MERGES = ()  # merged projections, which build 9222 cannot read
+    if not merges_projections:  # build 9222 cannot read merged ones
+        kind._SHARED_INPUT_MERGES = ()
     # llama.cpp looks for Phi's real tokens in a model whose name has "phi3" in it.
     converter = kind(folder, gguf.LlamaFileType.ALL_F32, target, eager=True, model_name="tiny")
     # The converter cuts Gemma's embedding to the length of this list.
@@ -105,13 +112,13 @@ def convert(model: Any, folder: Path, target: Path) -> None:
         converter.write()
 
 
-def llama_cpp_logits(path: Path, work: Path) -> Logits:
-    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1, "-c", 256]
+def llama_cpp_logits(path: Path, work: Path, prompt: str = PROMPT, context: int = 256) -> Logits:
+    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1, "-c", context]
     quiet = ["--no-warmup", "--tensor-filter", "^none$"]
     save = ["--save-logits", "--logits-output-dir", work]
-    run("llama-debug", "-m", path, "-p", PROMPT, *exact, *quiet, *save)
+    run("llama-debug", "-m", path, "-p", prompt, *exact, *quiet, *save)
     ids = np.fromfile(work / f"llamacpp-{path.stem}-tokens.bin", np.int32)
-    if ids.tolist() != list(PROMPT.encode()):
+    if ids.tolist() != list(prompt.encode()):
         raise RuntimeError("llama.cpp read the prompt as other tokens")
     return np.fromfile(work / f"llamacpp-{path.stem}.bin", np.float32)
 
@@ -135,12 +142,16 @@ def build(name: str, settings: Settings, out: Path, work: Path) -> str:
     return f"transformers is within {error:.1e} of llama.cpp"
 
 
-def main(out: Path, source: Path) -> None:
+def prepare_converter(source: Path) -> None:
     fetch_source(source)
     sys.path[:0] = [str(source), str(source / "gguf-py")]
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     torch.set_num_threads(1)
+
+
+def main(out: Path, source: Path) -> None:
+    prepare_converter(source)
     others = json.loads(Path(__file__).with_name("other_settings.json").read_text())
     for folder, table in ((out, TABLE), (out / "other", others)):
         folder.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,11 @@ struct Attend {
   KvLayer layer;
   View queries, out;
   double scale, score_cap;
-  const float* sinks;
+  View sinks, relative_queries;
+  const float* relative_keys;
+  i64 relative_extent;
+  const u8* block_mask;
+  i64 mask_bytes, block_tokens;
 };
 
 constexpr int low_halves_by_turns(int lane) { return lane / 2 + lane % 2 * LANES; }
@@ -77,6 +81,8 @@ class Attention {
     alignas(64) float scores[PAGE_TOKENS];
     float values[Page::PADDED_KEY];
     i64 first, last;
+    const float* relative;
+    const u8* block_mask;
   };
 
   // The page at `position`. `next` is where the one after it starts, for prefetching.
@@ -119,6 +125,30 @@ class Attention {
     return numbers;
   }
 
+  // The relative keys have a line of zeros at each end, for a vector that only partly overlaps them.
+  INLINE void add_relative_scores(Query& query, i64 position, int begin, int end) const {
+    const i64 extent = task.relative_extent;
+    for (int i = begin; i < end; i += LANES) {
+      const i64 column = extent - 1 - (query.last - position - i);
+      if (column <= -LANES || column >= extent) continue;
+      const float* keys = task.relative_keys + LINE + column;
+      Real scores = load<Real>(query.scores + i);
+      for (i64 k = 0; k < task.relative_queries.size; k++) {
+        scores = multiply_add(splat(query.relative[k]), load<Real>(keys + k * (extent + 2 * LINE)), scores);
+      }
+      store(query.scores + i, scores);
+    }
+  }
+
+  INLINE void hide_masked_blocks(Query& query, i64 position, int begin, int end) const {
+    const i64 size = task.block_tokens, stop = min(position + end, query.last + 1);
+    for (i64 block = (position + begin) / size; block * size < stop; block++) {
+      if (query.block_mask[block / 8] >> block % 8 & 1) continue;
+      const i64 last = min((block + 1) * size, stop) - position;
+      for (i64 i = max<i64>(block * size - position, begin); i < last; i++) query.scores[i] = -INFINITE;
+    }
+  }
+
   // Turns a query's scores, from slot `begin` to `end` of a page, into the weights of its rows.
   INLINE void weigh(Query& query, const Source& source, int begin, int end) const {
     const i64 position = source.position;
@@ -129,6 +159,8 @@ class Attention {
         store(query.scores + i, cap * activate(Activation::TANH, load<Real>(query.scores + i) / cap));
       }
     }
+    if (task.relative_keys) add_relative_scores(query, position, begin, end);
+    if (task.block_mask) hide_masked_blocks(query, position, begin, end);
     const auto slot_of = [&](i64 other) INLINED { return int(max<i64>(min<i64>(other - position, end), begin)); };
     for (int i = begin; i < slot_of(query.first); i++) query.scores[i] = -INFINITE;
     for (int i = slot_of(query.last + 1); i < end; i++) query.scores[i] = -INFINITE;
@@ -214,10 +246,10 @@ class Attention {
   }
 
   // A head's sink has a score, and no value.
-  void start_result(Softmax& result, i64 head) const {
+  void start_result(Softmax& result, i64 token, i64 head) const {
     result.clear();
-    if (!task.sinks) return;
-    result.largest = task.sinks[head];
+    if (!task.sinks.data) return;
+    result.largest = task.sinks.at(token)[head];
     result.total[0] = 1;
   }
 
@@ -267,7 +299,9 @@ class Attention {
       queries[n].last = task.batch.tokens[token_of(n)].position;
       const float* values = task.queries.at(token_of(n), head_of(n));
       for (int i = 0; i < Page::KEY; i++) queries[n].values[i] = values[i] * float(task.scale);
-      start_result(results[n], head_of(n));
+      queries[n].relative = task.relative_queries.at(token_of(n), head_of(n));
+      queries[n].block_mask = task.block_mask + token_of(n) * task.mask_bytes;
+      start_result(results[n], token_of(n), head_of(n));
     }
     const i64 start = first_segment(token_of(0));
     const i64 segments = end_segment(token_of(count - 1)) - start;
@@ -288,7 +322,7 @@ class Attention {
 
   void merge_waiting(i64 token, i64 head) const {
     Softmax result;
-    start_result(result, head);
+    start_result(result, token, head);
     for (i64 segment = first_segment(token); segment < end_segment(token); segment++) {
       result.merge(waiting_softmax(token, head, segment));
     }

@@ -6,17 +6,26 @@
 enum class Gate : i64 { NONE, SILU, GELU, GELU_TANH, SWIGLU_OAI };
 
 // Mirrors ACTIVATIONS in operator_structs.py.
-enum class Activation : i64 { NONE, SILU, GELU_TANH, SIGMOID, TANH };
+enum class Activation : i64 { NONE, SILU, GELU_TANH, SIGMOID, TANH, SIGMOID_OF_ROOT };
 
 INLINE Real times_sigmoid(Real value, Real of) { return value / (1 + exponential(-of)); }
 INLINE Real sigmoid(Real x) { return times_sigmoid(splat(1.f), x); }
+
+INLINE Real signed_root(Real x) {
+  for (int lane = 0; lane < LANES; lane++) {
+    const float root = __builtin_sqrtf(max(__builtin_fabsf(x[lane]), 1e-6f));
+    x[lane] = x[lane] > 0 ? root : x[lane] < 0 ? -root : x[lane];
+  }
+  return x;
+}
 
 INLINE Real activate(Activation kind, Real x) {
   if (kind == Activation::NONE) return x;
   if (kind == Activation::SILU) return times_sigmoid(x, x);
   if (kind == Activation::GELU_TANH) return times_sigmoid(x, 1.59576912f * x * (1 + 0.044715f * x * x));
   if (kind == Activation::SIGMOID) return sigmoid(x);
-  return 2 * sigmoid(2 * x) - 1;
+  if (kind == Activation::TANH) return 2 * sigmoid(2 * x) - 1;
+  return sigmoid(signed_root(x));
 }
 
 // The normal distribution's integral, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.

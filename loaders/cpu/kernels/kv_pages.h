@@ -36,24 +36,6 @@ struct Page {
   }
 };
 
-// Mirrors RopeStore in operator_structs.py.
-struct RopeStore {
-  const Threads* threads;
-  Batch batch;
-  KvLayer layer;
-  View queries, keys, values;
-  Norm query_norm, key_norm, value_norm;
-  // RoPE's pairs, of which there may be none, start at dimension `first_rotated`.
-  const float* angles;
-  i64 pairs, first_rotated, is_interleaved;
-};
-
-// `to` may be `head`.
-INLINE void copy_normalized(const float* head, const Norm& norm, i64 size, float* to) {
-  if (norm.weights) return rms_norm(head, norm.weights, norm.epsilon, size, to);
-  if (to != head) __builtin_memcpy(to, head, size * sizeof(float));
-}
-
 template <int STEP>
 INLINE void rotate_pairs(float* __restrict low, i64 apart, const float* __restrict cosines, i64 pairs) {
   const float* sines = cosines + pairs;
@@ -65,11 +47,31 @@ INLINE void rotate_pairs(float* __restrict low, i64 apart, const float* __restri
   }
 }
 
-INLINE void rotate(const RopeStore& task, i64 token, float* head) {
-  const float* cosines = task.angles + token * 2 * task.pairs;
-  float* first = head + task.first_rotated;
-  task.is_interleaved ? rotate_pairs<2>(first, 1, cosines, task.pairs)
-                      : rotate_pairs<1>(first, task.pairs, cosines, task.pairs);
+// Mirrors Rotation in operator_structs.py. Its pairs, of which there may be none, start at dimension `first`.
+struct Rotation {
+  const float* angles;
+  i64 pairs, first, is_interleaved;
+
+  INLINE void apply(i64 token, float* head) const {
+    const float* cosines = angles + token * 2 * pairs;
+    is_interleaved ? rotate_pairs<2>(head + first, 1, cosines, pairs) : rotate_pairs<1>(head + first, pairs, cosines, pairs);
+  }
+};
+
+// Mirrors RopeStore in operator_structs.py.
+struct RopeStore {
+  const Threads* threads;
+  Batch batch;
+  KvLayer layer;
+  View queries, keys, values;
+  Norm query_norm, key_norm, value_norm;
+  Rotation rotation;
+};
+
+// `to` may be `head`.
+INLINE void copy_normalized(const float* head, const Norm& norm, i64 size, float* to) {
+  if (norm.weights) return rms_norm(head, norm.weights, norm.epsilon, size, to);
+  if (to != head) __builtin_memcpy(to, head, size * sizeof(float));
 }
 
 // The biased exponent of a key's or a value's scale, as in `scale_exponents` of operators/kv_pages.py.
@@ -97,7 +99,7 @@ void store_in_cache(const RopeStore& task, i64 token, i64 head) {
   const i64 slot = own.position % PAGE_TOKENS;
   float key[Page::PADDED_KEY] = {};
   copy_normalized(task.keys.at(token, head), task.key_norm, Page::KEY, key);
-  rotate(task, token, key);
+  task.rotation.apply(token, key);
   if constexpr (Page::VALUES_ARE_KEYS) {
     narrow<Page, Page::PADDED_KEY>(key, page.rows[slot], page.key_exponents, slot);
   } else {
@@ -121,7 +123,7 @@ int rope_and_store(const RopeStore& task) {
       if (head < query_heads) {
         float* query = task.queries.at(token, head);
         copy_normalized(query, task.query_norm, Page::KEY, query);
-        rotate(task, token, query);
+        task.rotation.apply(token, query);
       } else {
         store_in_cache<Page>(task, token, head - query_heads);
       }

@@ -12,10 +12,13 @@ struct Conv {
   const float* weights;
   i64 taps;
   Activation activation;
+  double scale;
+  View dynamic;
 };
 
-// One sequence's tokens, from `first` to `end`, in the channels from `low` to `high`.
-INLINE void convolve(const Conv& task, i64 first, i64 end, i64 low, i64 high) {
+// One sequence's tokens, from `first` to `end`, in the channels from `low` to `high`. With
+// dynamic weights, those are the channels of `head`.
+INLINE void convolve(const Conv& task, i64 first, i64 end, i64 low, i64 high, i64 head) {
   const i64 channels = task.x.size;
   const i64 kept = task.taps - 1;
   float* state = task.batch.tokens[first].states + task.offset;
@@ -27,10 +30,11 @@ INLINE void convolve(const Conv& task, i64 first, i64 end, i64 low, i64 high) {
     for (i64 i = low; i < high; i += LANES) {
       Real total{};
       for (i64 tap = 0; tap < task.taps; tap++) {
-        const Real weights = load_some(task.weights + tap * channels + i, high - i);
+        Real weights = load_some(task.weights + tap * channels + i, high - i);
+        if (task.dynamic.data) weights += task.dynamic.at(token, head)[kept - tap];
         total = multiply_add(weights, load_some(input(token - kept + tap) + i, high - i), total);
       }
-      store_some(task.out.at(token) + i, activate(task.activation, total), high - i);
+      store_some(task.out.at(token) + i, activate(task.activation, total * float(task.scale)), high - i);
     }
   }
   for (i64 row = 0; row < kept; row++) {
@@ -42,12 +46,12 @@ EXPORT int conv(const Conv& task) {
   constexpr i64 CHANNELS_AT_ONCE = 512;
   const Batch& batch = task.batch;
   const i64 channels = task.x.size;
-  const i64 cost = batch.size * CHANNELS_AT_ONCE * task.taps;
-  task.threads->for_each_row(ceil_div(channels, CHANNELS_AT_ONCE), cost, [&](i64 piece) {
-    const i64 low = piece * CHANNELS_AT_ONCE, high = min(low + CHANNELS_AT_ONCE, channels);
+  const i64 at_once = task.dynamic.data ? channels / task.dynamic.heads : CHANNELS_AT_ONCE;
+  task.threads->for_each_row(ceil_div(channels, at_once), batch.size * at_once * task.taps, [&](i64 piece) {
+    const i64 low = piece * at_once, high = min(low + at_once, channels);
     for (i64 first = 0, end; first < batch.size; first = end) {
       end = batch.end_of_sequence(first);
-      convolve(task, first, end, low, high);
+      convolve(task, first, end, low, high, piece);
     }
   });
   return true;

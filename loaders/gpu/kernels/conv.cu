@@ -5,10 +5,11 @@
 struct Conv {
   Batch batch;
   i64 offset;
-  View x, out;
+  View x, out, dynamic;
   const float* weights;  // [tap][channel]
   int taps;
   Activation activation;
+  float scale;
 };
 
 // The grid's x is the token, and y a part of the channels.
@@ -18,6 +19,7 @@ extern "C" __global__ void conv(const Conv task) {
   const int channels = task.x.size;
   const int history = task.taps - 1;
   if (channel >= channels) return;
+  const int head = task.dynamic.data ? channel * task.dynamic.heads / channels : 0;
   const auto follows = [&](int distance) { return token >= distance && task.batch.share_sequence(token - distance, token); };
   const bool starts_run = !follows(1);
   float* state = task.batch.tokens[token].states + task.offset + channel;
@@ -27,8 +29,12 @@ extern "C" __global__ void conv(const Conv task) {
   };
   const auto convolve = [&](int step) {
     float sum = 0;
-    for (int tap = 0; tap < task.taps; tap++) sum = fmaf(input(step + tap - history), task.weights[tap * channels + channel], sum);
-    task.out.at(token + step).set(channel, activate(task.activation, sum));
+    for (int tap = 0; tap < task.taps; tap++) {
+      float weight = task.weights[tap * channels + channel];
+      if (task.dynamic.data) weight += task.dynamic.at(token + step, head)[history - tap];
+      sum = fmaf(input(step + tap - history), weight, sum);
+    }
+    task.out.at(token + step).set(channel, activate(task.activation, sum * task.scale));
   };
   if (!starts_run) {
     if (follows(history)) convolve(0);

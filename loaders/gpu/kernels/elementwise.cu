@@ -2,18 +2,22 @@
 // operator_structs.py.
 
 struct Normalize {
-  View x, out, residual, gate;  // If there is a gate, its SiLU multiplies the norm.
+  View x, out, residual, gate;  // If there is a gate, its activation multiplies the norm.
   Norm norm;
+  Activation activation;
+  int weight_stride;  // From one head's weights to the next one's, or 0 if they share them.
   float scale;
 };
 
 // The grid's x is the token, and y the head.
 extern "C" __global__ __launch_bounds__(1024) void normalize(const Normalize task) {
   const auto own = [](const View& view) { return view.at(blockIdx.x, blockIdx.y); };
-  const Normalized normalized(own(task.x), task.norm);
+  Norm norm = task.norm;
+  norm.weights += blockIdx.y * task.weight_stride;
+  const Normalized normalized(own(task.x), norm);
   for (int i = threadIdx.x; i < task.x.size; i += blockDim.x) {
     float value = normalized[i];
-    if (task.gate.data) value *= activate(Activation::SILU, own(task.gate)[i]);
+    if (task.gate.data) value *= activate(task.activation, own(task.gate)[i]);
     if (task.residual.data) value += own(task.residual)[i];
     own(task.out).set(i, value * task.scale);
   }
@@ -22,7 +26,7 @@ extern "C" __global__ __launch_bounds__(1024) void normalize(const Normalize tas
 struct Pointwise {
   View x, out, factor, residual;
   Activation activation;
-  float scale;
+  float scale, input_scale;
 };
 
 // The grid's x is the token, y the head, and z a part of its numbers.
@@ -30,10 +34,75 @@ extern "C" __global__ void pointwise(const Pointwise task) {
   const auto own = [](const View& view) { return view.at(blockIdx.x, blockIdx.y); };
   const int index = blockIdx.z * blockDim.x + threadIdx.x;
   if (index >= task.out.size) return;
-  float value = activate(task.activation, own(task.x)[index]) * task.scale;
+  float value = activate(task.activation, own(task.x)[index] * task.input_scale) * task.scale;
   if (task.factor.data) value *= own(task.factor)[index];
   if (task.residual.data) value += own(task.residual)[index];
   own(task.out).set(index, value);
+}
+
+DEVICE float dot_in_block(const Vector& first, const Vector& second) {
+  float sum = 0;
+  for (int i = threadIdx.x; i < first.size; i += blockDim.x) sum = fmaf(first[i], second[i], sum);
+  return sum_in_block(sum);
+}
+
+struct Dot {
+  View x, vector, out;
+};
+
+// The grid's x is the token.
+extern "C" __global__ __launch_bounds__(1024) void dot(const Dot task) {
+  const float sum = dot_in_block(task.x.at(blockIdx.x), task.vector.at(blockIdx.x));
+  if (threadIdx.x == 0) task.out.at(blockIdx.x).set(0, sum);
+}
+
+struct ClipLength {
+  View x, factors;
+  const float* weights;
+  float limit, epsilon;
+};
+
+// The grid's x is the token, and y the head.
+extern "C" __global__ __launch_bounds__(1024) void clip_length(const ClipLength task) {
+  const Vector x = task.x.at(blockIdx.x, blockIdx.y);
+  const auto weighted = [&](int i) { return task.weights ? x[i] * task.weights[blockIdx.y * x.size + i] : x[i]; };
+  float squares = 0;
+  for (int i = threadIdx.x; i < x.size; i += blockDim.x) squares = fmaf(weighted(i), weighted(i), squares);
+  squares = sum_in_block(squares);
+  const float length = squares ? squares * rsqrtf(squares) : 0;
+  float factor = fminf(__fdividef(task.limit, length + task.epsilon), 1);
+  if (task.factors.data) factor *= task.factors.at(blockIdx.x)[0];
+  for (int i = threadIdx.x; i < x.size; i += blockDim.x) x.set(i, weighted(i) * factor);
+}
+
+struct MixResiduals {
+  View states, queries, out;
+  float epsilon;
+};
+
+// The grid's x is the token, and y the query. Its shared memory has two floats for each state.
+extern "C" __global__ __launch_bounds__(1024) void mix_residuals(const MixResiduals task) {
+  extern __shared__ float2 scores_and_inverses[];
+  const int count = task.states.heads, size = task.states.size;
+  float largest = -3e38f;
+  for (int index = 0; index < count; index++) {
+    const Vector state = task.states.at(blockIdx.x, index);
+    const float inverse = rsqrtf(__fdividef(dot_in_block(state, state), size) + task.epsilon);
+    const float score = dot_in_block(state, task.queries.at(blockIdx.y)) * inverse * rsqrtf(size);
+    if (threadIdx.x == 0) scores_and_inverses[index] = {score, inverse};
+    largest = fmaxf(largest, score);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < size; i += blockDim.x) {
+    float sum = 0, total = 0;
+    for (int index = 0; index < count; index++) {
+      const float2 own = scores_and_inverses[index];
+      const float weight = __expf(own.x - largest);
+      sum = fmaf(weight * own.y, task.states.at(blockIdx.x, index)[i], sum);
+      total += weight;
+    }
+    task.out.at(blockIdx.x, blockIdx.y).set(i, __fdividef(sum, total));
+  }
 }
 
 struct KeepRows {

@@ -1,8 +1,6 @@
 // An MoE router: its logits, and the choice of each token's experts with their weights.
 
 constexpr int LOGIT_WARPS = 8;
-// llama.cpp's lower bound on the sum of the chosen scores: the smallest normal float16.
-constexpr float LEAST_SUM = 1.0f / (1 << 14);
 
 // Mirrors NUMBERS in arguments.py.
 struct Numbers {
@@ -58,7 +56,7 @@ struct Choice {
   float *scores, *weights;  // `scores` may be null.
   i64* ids;
   int experts, chosen, groups, groups_used, is_sigmoid, normalizes;
-  float scale;
+  float scale, least_sum;
 };
 
 // One token's scores. Each is computed anew where it is needed, so any number of experts will do.
@@ -129,7 +127,7 @@ DEVICE void choose(const Choice& choice, i64 token) {
   float weight = lane < choice.chosen ? scores.score(own) : 0;
   const float sum = sum_in_warp(weight);
   if (lane >= choice.chosen) return;
-  if (choice.normalizes) weight /= sum < LEAST_SUM ? LEAST_SUM : sum;
+  if (choice.normalizes) weight /= sum < choice.least_sum ? choice.least_sum : sum;
   if (choice.expert_scales.data) weight *= choice.expert_scales[own];
   choice.weights[token * choice.chosen + lane] = weight * choice.scale;
   choice.ids[token * choice.chosen + lane] = own;

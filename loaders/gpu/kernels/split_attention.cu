@@ -3,7 +3,7 @@
 // query heads, a tile at a time with an online softmax.
 //
 // The grid's x is the split of the positions, y the token, and z the KV head with its group of queries.
-template <class Number, int KEY_SIZE, int VALUE_SIZE, int QUERIES>
+template <class Number, int KEY_SIZE, int VALUE_SIZE, int QUERIES, bool BIASED>
 class SplitAttention {
   static constexpr int WARPS = 4, THREADS = WARPS * WARP, TILE = 64;
   // A chunk is 8 numbers, which a thread loads at once.
@@ -99,7 +99,7 @@ class SplitAttention {
   }
 
   // Turns a tile's scores into weights. Each query belongs to one warp.
-  DEVICE void weigh(int count) {
+  DEVICE void weigh(int first, int count, int own_position) {
     UNROLL for (int own = 0; own < QUERIES_OF_WARP; own++) {
       const int q = own * WARPS + warp;
       if (q >= QUERIES) break;
@@ -108,6 +108,10 @@ class SplitAttention {
       UNROLL for (int i = 0; i < TILE / WARP; i++) scores[i] = shared.tile[q].scores[i * WARP + lane];
       task.score(dots);
       UNROLL for (int i = 0; i < TILE / WARP; i++) {
+        const int position = first + i * WARP + lane;
+        if (BIASED && q < heads && position < first + count) {
+          scores[i] += task.bias(blockIdx.y, first_head + q, position, own_position - position);
+        }
         if (i * WARP + lane < count) most = fmaxf(most, scores[i]);
       }
       UNROLL for (int distance = WARP / 2; distance; distance /= 2) {
@@ -164,7 +168,7 @@ class SplitAttention {
         if (task.splits > 1) {
           partial[i] = sum;
         } else {
-          task.out.at(blockIdx.y, head).set(i, __fdividef(sum, task.divisor(head, shared.largest, shared.total)));
+          task.out.at(blockIdx.y, head).set(i, __fdividef(sum, task.divisor(blockIdx.y, head, shared.largest, shared.total)));
         }
       }
       if (task.splits > 1 && threadIdx.x == 0) partial[size] = shared.largest, partial[size + 1] = shared.total;
@@ -191,7 +195,7 @@ class SplitAttention {
       const Entries entries = part.entries_from(token, begin + done, count);
       part.score(entries, count);
       __syncthreads();
-      part.weigh(count);
+      part.weigh(begin + done, count, token.position);
       __syncthreads();
       part.add_values(entries, count);
       __syncthreads();

@@ -5,7 +5,7 @@
 // Each warp has 16 rows. Values too wide for a warp's registers are divided among SLICES warps, which
 // each compute the same scores. The grid's x is the block of rows, and y the KV head.
 // tiled_attention_kernel, in catalog.py, must match the shared memory used here.
-template <class Number, int KEY_SIZE, int VALUE_SIZE, int TILE, int SLICES>
+template <class Number, int KEY_SIZE, int VALUE_SIZE, int TILE, int SLICES, bool BIASED>
 class TiledAttention {
   static constexpr int ROWS = 64, ROW_WARPS = ROWS / 16, THREADS = ROW_WARPS * SLICES * WARP;
   static constexpr int SLICE_SIZE = VALUE_SIZE / SLICES;
@@ -80,7 +80,11 @@ class TiledAttention {
     UNROLL for (int i = 0; i < TILE / 4; i++) {
       const int index = i / 2 * 8 + i % 2;
       float& dot = dots[i / 2][2 * half + i % 2];
-      if (index < first || index > last) dot = -__int_as_float(0x7f800000);
+      if (index < first || index > last) {
+        dot = -__int_as_float(0x7f800000);
+      } else if (BIASED) {
+        dot += task.bias(token_of(own_row + 8 * half), head_of(own_row + 8 * half), lane_start + index, last - index);
+      }
       most = fmaxf(most, dot);
     }
     UNROLL for (int distance = 1; distance < 4; distance *= 2) {
@@ -121,7 +125,7 @@ class TiledAttention {
     }
     if (positions[half] < 0) return;
     const int row = own_row + 8 * half;
-    const float factor = __fdividef(1, task.divisor(head_of(row), largest[half], total[half]));
+    const float factor = __fdividef(1, task.divisor(token_of(row), head_of(row), largest[half], total[half]));
     const Vector out = task.out.at(token_of(row), head_of(row));
     UNROLL for (int i = 0; i < SLICE_SIZE / 4; i++) {
       const int col = first_col + i / 4 * 16 + 4 * in_quad + i % 4;

@@ -57,7 +57,7 @@ struct Normalized {
   }
 };
 
-enum class Activation : int { NONE, SILU, GELU_TANH, SIGMOID, TANH };
+enum class Activation : int { NONE, SILU, GELU_TANH, SIGMOID, TANH, SIGMOID_OF_ROOT };
 
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
@@ -66,5 +66,9 @@ DEVICE float activate(Activation activation, float x) {
   // (1 + tanh(u)) / 2 is the logistic function of 2u.
   if (activation == Activation::GELU_TANH) return x * sigmoid(1.59576912f * fmaf(0.044715f * x * x, x, x));
   if (activation == Activation::SIGMOID) return sigmoid(x);
+  if (activation == Activation::SIGMOID_OF_ROOT) {
+    const float size = fmaxf(fabsf(x), 1e-6f), root = size * rsqrtf(size);
+    return sigmoid(x > 0 ? root : x < 0 ? -root : x);
+  }
   return activation == Activation::TANH ? tanhf(x) : x;
 }

@@ -68,7 +68,7 @@ CHOICE = np.dtype(
         *((name, NUMBERS) for name in ("logits", "correction", "expert_scales")),
         *_fields("u8", "scores weights ids"),
         *_fields("i4", "experts chosen groups groups_used is_sigmoid normalizes"),
-        ("scale", "f4"),
+        *_fields("f4", "scale least_sum"),
     ],
     align=True,
 )

@@ -26,11 +26,12 @@ def split_kernel(attend: Attend) -> SplitAttentionKernel:
         raise NoKernelError(f"attention's kernels take heads of at most {_LARGEST_HEAD:,}")
     group = _group(attend)
     queries = ceil_div(group, ceil_div(group, _MOST_QUERIES))
-    return catalog.split_attention_kernel(attend.cache.dtype, *sizes, queries)
+    return catalog.split_attention_kernel(attend.cache.dtype, *sizes, queries, _is_biased(attend))
 
 
 def tiled_kernel(attend: Attend) -> TiledAttentionKernel | None:
-    return catalog.tiled_attention_kernel(attend.cache.dtype, *_padded_sizes(attend.cache))
+    sizes = _padded_sizes(attend.cache)
+    return catalog.tiled_attention_kernel(attend.cache.dtype, *sizes, _is_biased(attend))
 
 
 def splits_for(attend: Attend, multiprocessors: int, context: int) -> int:
@@ -70,7 +71,13 @@ def _task(memory: GpuMemory, attend: Attend, splits: int, partial: int) -> Struc
         cache=structs.layer_fields(attend.cache),
         queries=structs.view_fields(memory, attend.queries),
         out=structs.view_fields(memory, attend.out),
-        sinks=memory.address(attend.sinks),
+        sinks=structs.view_fields(memory, attend.token_sinks),
+        relative_queries=structs.view_fields(memory, attend.relative_queries),
+        relative_keys=memory.address(attend.relative_keys),
+        relative_extent=attend.relative_extent,
+        block_mask=memory.address(attend.block_mask),
+        mask_words=structs.mask_words(attend.block_mask),
+        block_tokens=attend.block_tokens,
         partial=partial,
         group=_group(attend),
         splits=splits,
@@ -81,6 +88,10 @@ def _task(memory: GpuMemory, attend: Attend, splits: int, partial: int) -> Struc
 
 def _padded_sizes(layer: KvLayer) -> tuple[int, int]:
     return round_up(layer.key_size, HEAD_MULTIPLE), round_up(layer.value_size, HEAD_MULTIPLE)
+
+
+def _is_biased(attend: Attend) -> bool:
+    return attend.relative_keys is not None or attend.block_mask is not None
 
 
 def _group(attend: Attend) -> int:

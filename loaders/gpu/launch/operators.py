@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from qpack.format_spec.base.sizes import ceil_div, round_up
@@ -13,9 +14,21 @@ from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.catalog import WARP, Kernel
 from qpack.loaders.gpu.runtime.device import Array2D, Shape, Stream
 from qpack.loaders.gpu.runtime.memory import GpuMemory
+from qpack.loaders.operators.activations import Activation
 from qpack.loaders.operators.attention import RopeStore
 from qpack.loaders.operators.base import Floats, Operator
-from qpack.loaders.operators.elementwise import GatedNormalize, KeepRows, Norm, Normalize, Pointwise
+from qpack.loaders.operators.elementwise import (
+    EPSILON,
+    ClipLength,
+    Dot,
+    GatedNormalize,
+    KeepRows,
+    MixResiduals,
+    Norm,
+    Normalize,
+    Pointwise,
+)
+from qpack.loaders.operators.indexer import ChooseBlocks, IndexStore, ScoreBlocks
 from qpack.loaders.operators.moe import SumExperts, SumWithShared
 from qpack.loaders.operators.recurrent import STATE_COLUMNS, Conv, DeltaRule
 from . import operator_structs as structs
@@ -24,9 +37,11 @@ from .operator_structs import batch_fields, norm_fields, table_view_fields, view
 
 _THREADS = 256
 _MOST_THREADS = 1024
-_NORMALIZED_BY_A_THREAD = 4
+_REDUCED_BY_A_THREAD = 4
 # The delta rule takes this many of a batch's sequences side by side.
 _PARALLEL_RUNS = 16
+# The most thread blocks that share out the scoring of the indexer's blocks, in one launch.
+_SCORING_BLOCKS = 512
 
 
 class Launch(NamedTuple):
@@ -51,9 +66,17 @@ def launch_of(memory: GpuMemory, operator: Operator) -> Launch:
         case Normalize(x=x, norm=norm, out=out):
             return _normalize(memory, x, norm, out, operator.residual, None, operator.scale)
         case GatedNormalize(x=x, norm=norm, gate=gate):
-            return _normalize(memory, x, norm, x, None, gate, 1.0)
+            return _normalize(memory, x, norm, x, None, gate, 1.0, operator.activation)
         case Pointwise():
             return _pointwise(memory, operator)
+        case Dot():
+            return _dot(memory, operator)
+        case ClipLength():
+            return _clip_length(memory, operator)
+        case MixResiduals():
+            return _mix_residuals(memory, operator)
+        case IndexStore() | ScoreBlocks() | ChooseBlocks():
+            return _indexer(memory, operator)
         case KeepRows(x=x, ids=ids):
             fields = {"x": view_fields(memory, x), "ids": memory.address(ids), "count": len(ids)}
             grid = (ceil_div(x.shape[1], _THREADS), 1, 1)
@@ -84,6 +107,7 @@ def _normalize(
     residual: Floats | None,
     gate: Floats | None,
     scale: float,
+    activation: Activation | None = None,
 ) -> Launch:
     task = struct(
         structs.NORMALIZE,
@@ -92,10 +116,83 @@ def _normalize(
         residual=view_fields(memory, residual),
         gate=view_fields(memory, gate),
         norm=norm_fields(memory, norm),
+        activation=structs.ACTIVATION_CODES[activation],
+        weight_stride=x.shape[-1] if norm.weights.ndim == 2 else 0,
         scale=scale,
     )
-    threads = round_up(ceil_div(x.shape[-1], _NORMALIZED_BY_A_THREAD), WARP)
-    return Launch(catalog.NORMALIZE, (len(x), _heads(x), 1), min(threads, _MOST_THREADS), task)
+    return Launch(catalog.NORMALIZE, (len(x), _heads(x), 1), _threads_to_reduce(x), task)
+
+
+def _threads_to_reduce(x: Floats) -> int:
+    """For a thread block that sums over the last axis."""
+    return min(round_up(ceil_div(x.shape[-1], _REDUCED_BY_A_THREAD), WARP), _MOST_THREADS)
+
+
+def _dot(memory: GpuMemory, dot: Dot) -> Launch:
+    view = partial(view_fields, memory)
+    vectors = np.broadcast_to(dot.vector, dot.x.shape)
+    task = struct(structs.DOT, x=view(dot.x), vector=view(vectors), out=view(dot.out))
+    return Launch(catalog.DOT, (len(dot.x), 1, 1), _threads_to_reduce(dot.x), task)
+
+
+def _clip_length(memory: GpuMemory, clip: ClipLength) -> Launch:
+    x = clip.x
+    task = struct(
+        structs.CLIP_LENGTH,
+        x=view_fields(memory, x),
+        factors=view_fields(memory, clip.factors),
+        weights=memory.address(clip.weights),
+        limit=clip.limit,
+        epsilon=EPSILON,
+    )
+    return Launch(catalog.CLIP_LENGTH, (len(x), _heads(x), 1), _threads_to_reduce(x), task)
+
+
+def _mix_residuals(memory: GpuMemory, mix: MixResiduals) -> Launch:
+    view = partial(view_fields, memory)
+    task = struct(
+        structs.MIX_RESIDUALS,
+        states=view(mix.states),
+        queries=view(mix.queries),
+        out=view(mix.out),
+        epsilon=EPSILON,
+    )
+    grid = (len(mix.out), len(mix.queries), 1)
+    shared_bytes = 8 * _heads(mix.states)
+    return Launch(catalog.MIX_RESIDUALS, grid, _threads_to_reduce(mix.out), task, shared_bytes)
+
+
+def _indexer(memory: GpuMemory, operator: IndexStore | ScoreBlocks | ChooseBlocks) -> Launch:
+    view = partial(view_fields, memory)
+    cache = operator.cache
+    task_of = partial(
+        struct,
+        batch=batch_fields(memory, operator.batch),
+        cache=(cache.offset, cache.size, cache.block_tokens, cache.kept_blocks),
+    )
+    if isinstance(operator, IndexStore):
+        task = task_of(
+            structs.INDEX_STORE,
+            queries=view(operator.queries),
+            keys=view(operator.keys),
+            query_norm=norm_fields(memory, operator.query_norm),
+            key_norm=norm_fields(memory, operator.key_norm),
+            rotation=structs.rotation_fields(memory, operator.rotation),
+            block_rotation=structs.rotation_fields(memory, operator.block_rotation),
+        )
+        grid = (operator.batch.size, _heads(operator.queries) + 1, 1)
+        return Launch(catalog.INDEX_STORE, grid, WARP, task)
+    tokens, blocks = operator.scores.shape
+    task_of = partial(task_of, first=operator.first, scores=view(operator.scores))
+    if isinstance(operator, ScoreBlocks):
+        task = task_of(structs.SCORE_BLOCKS, queries=view(operator.queries))
+        splits = min(ceil_div(blocks, _THREADS // WARP), ceil_div(_SCORING_BLOCKS, tokens))
+        return Launch(catalog.SCORE_BLOCKS, (tokens, splits, 1), _THREADS, task)
+    mask = operator.mask
+    task = task_of(
+        structs.CHOOSE_BLOCKS, mask=memory.address(mask), mask_words=structs.mask_words(mask)
+    )
+    return Launch(catalog.CHOOSE_BLOCKS, (tokens, 1, 1), _threads_to_reduce(operator.scores), task)
 
 
 def _pointwise(memory: GpuMemory, operator: Pointwise) -> Launch:
@@ -109,6 +206,7 @@ def _pointwise(memory: GpuMemory, operator: Pointwise) -> Launch:
         residual=view(operator.residual),
         activation=structs.ACTIVATION_CODES[operator.activation],
         scale=operator.scale,
+        input_scale=operator.input_scale,
     )
     threads = min(round_up(out.shape[-1], WARP), _THREADS)
     grid = (len(out), _heads(out), ceil_div(out.shape[-1], threads))
@@ -131,7 +229,6 @@ def _sum_experts(memory: GpuMemory, routed: SumExperts, fused: SumWithShared | N
 
 
 def _rope_store(memory: GpuMemory, operator: RopeStore) -> Launch:
-    rotation = operator.rotation
     buffers = (operator.queries, operator.keys, operator.values)
     task = struct(
         structs.ROPE_STORE,
@@ -143,10 +240,7 @@ def _rope_store(memory: GpuMemory, operator: RopeStore) -> Launch:
         query_norm=norm_fields(memory, operator.query_norm),
         key_norm=norm_fields(memory, operator.key_norm),
         value_norm=norm_fields(memory, operator.value_norm),
-        angles=memory.address(rotation.angles) if rotation else 0,
-        pairs=rotation.angles.shape[1] // 2 if rotation else 0,
-        first_rotated=rotation.first if rotation else 0,
-        is_interleaved=bool(rotation and rotation.is_interleaved),
+        rotation=structs.rotation_fields(memory, operator.rotation),
     )
     heads = sum(_heads(buffer) for buffer in buffers if buffer is not None)
     return Launch(catalog.ROPE_STORE, (operator.batch.size, heads, 1), WARP, task)
@@ -162,6 +256,8 @@ def _conv(memory: GpuMemory, conv: Conv) -> Launch:
         weights=memory.address(conv.weights),
         taps=len(conv.weights),
         activation=structs.ACTIVATION_CODES[conv.activation],
+        scale=conv.scale,
+        dynamic=view_fields(memory, conv.dynamic),
     )
     return Launch(catalog.CONV, _grid_of_rows(*conv.out.shape), _THREADS, task)
 

@@ -7,6 +7,7 @@ import numpy as np
 from qpack.loaders.core.backend import RoutingRule
 from qpack.loaders.gpu.catalog import CHOOSE_EXPERTS, ROUTE_TOKENS, ROUTER_LOGITS, WARP
 from qpack.loaders.gpu.runtime.device import Array2D, Stream
+from qpack.loaders.operators.moe import LEAST_SUM
 from .arguments import CHOICE, ROUTER_INPUT, StructArgument, number_fields, struct
 
 _LOGIT_BLOCK = (8 * WARP, 1, 1)
@@ -47,6 +48,7 @@ class Choice:
     correction: Array2D | None = None
     expert_scales: Array2D | None = None
     scores: Array2D | None = None
+    least_sum: float = LEAST_SUM
 
     def as_struct(self) -> StructArgument:
         return struct(
@@ -58,6 +60,7 @@ class Choice:
             weights=self.weights.address,
             ids=self.ids.address,
             experts=self.logits.cols,
+            least_sum=self.least_sum,
             **self.rule._asdict(),
         )
 

@@ -70,6 +70,9 @@ def mixer_kernels() -> Iterator[Kernel]:
     for dtype, (key_size, value_size, _) in zip(cycle(catalog.ACTIVATION_DTYPES), _USUAL_HEADS):
         if tiled := catalog.tiled_attention_kernel(dtype, key_size, value_size):
             yield tiled
+    yield catalog.split_attention_kernel("float16", 256, 256, 8, is_biased=True)
+    if biased := catalog.tiled_attention_kernel("bfloat16", 128, 128, is_biased=True):
+        yield biased
     yield catalog.delta_rule_kernel(_USUAL_STATE)
 
 

@@ -28,6 +28,10 @@ from .fixture import Fixture, is_close
 SAMPLES: dict[str, samples.Samples] = {
     catalog.NORMALIZE.name: samples.normalize_samples,
     catalog.POINTWISE.name: samples.pointwise_samples,
+    catalog.DOT.name: samples.dot_samples,
+    catalog.CLIP_LENGTH.name: samples.clip_length_samples,
+    catalog.MIX_RESIDUALS.name: samples.mix_residuals_samples,
+    **{kernel.name: samples.indexer_samples for kernel in catalog.INDEXER_KERNELS},
     catalog.KEEP_ROWS.name: samples.keep_rows_samples,
     catalog.SUM_EXPERTS.name: samples.sum_experts_samples,
     catalog.CONV.name: samples.conv_samples,
@@ -73,7 +77,13 @@ def delta_rule(fixture: Fixture, kernel: DeltaRuleKernel) -> Iterator[bool]:
 
 def _attention_samples(kernel: HeadsKernel, tokens: int, heads: int) -> samples.Samples:
     shape = KvLayer(1, kernel.key_size, kernel.value_size, kernel.dtype)
-    return partial(samples.attention_samples, shape=shape, tokens=tokens, heads=heads)
+    return partial(
+        samples.attention_samples,
+        shape=shape,
+        tokens=tokens,
+        heads=heads,
+        is_biased=kernel.is_biased,
+    )
 
 
 def split_attention(fixture: Fixture, kernel: SplitAttentionKernel) -> Iterator[bool]:

@@ -24,7 +24,10 @@ def architecture_of(header: Header) -> Architecture:
     """The record for a file. Raises UnsupportedModelError if there is none."""
     name = header.get("general.architecture", str)
     if name not in ARCHITECTURES:
-        header.refuse(f"its architecture is {name!r}, not one of {', '.join(ARCHITECTURES)}")
+        header.refuse(
+            f"its architecture is {name!r}, not one of {', '.join(ARCHITECTURES)}; "
+            "`qpack convert` still packs it, and `qpack.load` gives its tensors"
+        )
     for record in RECORDS:
         if record.name == name and record.chosen_by in header.tensors:
             return record

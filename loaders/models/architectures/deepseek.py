@@ -10,6 +10,7 @@ from .tensor_specs import (
     ATTENTION,
     FIRST_NORM,
     HEAD_NORMS,
+    MTP,
     OUTPUT,
     POST_ATTENTION_NORM,
     SECOND_NORM,
@@ -176,7 +177,7 @@ DEEPSEEK = Architecture(
         SCALE.name: 1.0,
     },
     blocks=_BLOCKS,
-    has_mtp=True,
+    mtp=MTP,
     expert_gate="silu",
 )
 
@@ -207,6 +208,6 @@ GLM = Architecture(
     blocks=(ATTENTION_BLOCK, *_BLOCKS),
     expert_gate="silu",
     overflows_float16=True,
-    has_mtp=True,
+    mtp=MTP,
 )
 RECORDS = (DEEPSEEK, GLM)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from .gemma import FEED_FORWARD, GEMMA2, SLIDING_BASE
 from .hparams import Count, Getter, Hparams, Key, Length, NotNegative, Size
 from .record import Architecture
-from .rope import Rope, RopeParameters, rotary_fraction
+from .rope import RopeParameters, proportional_rope
 from .settings import DENSE, HEAD_SIZE, routing, sliding_layers
 from .tensor_specs import (
     EMBEDDING,
@@ -29,8 +29,6 @@ _FULL = "full_attention"
 _SLIDING = "sliding_attention"
 # The usual key gives the head size of the layers with full attention.
 _FULL_HEAD = HEAD_SIZE
-# The converter marks a pair that RoPE does not rotate with a frequency divisor at least this big.
-_UNROTATED = 1e29
 
 
 def _layer_types(hparams: Hparams) -> list[str]:
@@ -100,16 +98,8 @@ def _full_layer_settings(hparams: Hparams) -> dict[int, dict[str, int]]:
 
 def _two_ropes(hparams: Hparams) -> dict[str, RopeParameters]:
     head = _FULL_HEAD(hparams)
-    full = Rope(("linear",))(replace(hparams, settings=hparams.settings | {"head_dim": head}))
-    divisors = hparams.header.rope_factors.get(ROPE_FACTORS.tensor, [])
-    rotated_pairs = divisors.count(1.0)
-    if min(divisors[rotated_pairs:], default=_UNROTATED) < _UNROTATED:
-        hparams.header.refuse(
-            f"its {ROPE_FACTORS.tensor!r} does more than keep the last pairs still"
-        )
-    part = rotary_fraction(2 * rotated_pairs, head)
     return {
-        _FULL: full | {"rope_type": "proportional", "partial_rotary_factor": part},
+        _FULL: proportional_rope(replace(hparams, settings=hparams.settings | {"head_dim": head})),
         _SLIDING: {"rope_type": "default", "rope_theta": SLIDING_BASE(hparams)},
     }
 

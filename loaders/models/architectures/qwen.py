@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from .hparams import Count, Key, Size
+from .hparams import Count, Hparams, Key, Size
 from .record import ATTENTION_BLOCK, Architecture, mlp_block
+from .rope import Rope, RopeParameters, check_sections
 from .settings import DENSE, EXPERT_WIDTH, routing
 from .tensor_specs import ATTENTION, HEAD_NORMS, SECOND_NORM, TensorSpec, mlp, moe
 
@@ -54,4 +55,27 @@ QWEN3_MOE = replace(
     layer=(*ATTENTION, *HEAD_NORMS, SECOND_NORM, *moe()),
     expert_gate="silu",
 )
-RECORDS = (QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE)
+
+
+def _rope_of_text(hparams: Hparams) -> RopeParameters:
+    """Qwen3-VL turns by the text's position the few pairs that its interleaved sections leave over.
+
+    llama.cpp leaves them still. They are the slowest, so that shows only in long texts.
+    """
+    check_sections(hparams, is_interleaved=False)
+    return Rope()(hparams)
+
+
+QWEN3_VL = replace(
+    QWEN3,
+    name="qwen3vl",
+    models="Qwen3-VL, for text",
+    settings={**QWEN3.settings, "rope_parameters": _rope_of_text},
+)
+QWEN3_VL_MOE = replace(
+    QWEN3_MOE,
+    name="qwen3vlmoe",
+    models="Qwen3-VL-MoE, for text",
+    settings={**QWEN3_MOE.settings, "rope_parameters": _rope_of_text},
+)
+RECORDS = (QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE, QWEN3_VL, QWEN3_VL_MOE)

@@ -10,6 +10,7 @@ from .settings import DENSE, EXPERT_WIDTH
 from .tensor_specs import (
     FIRST_NORM,
     HEAD_NORMS,
+    MTP,
     OUTPUT,
     POST_ATTENTION_NORM,
     QKV,
@@ -75,7 +76,7 @@ _SIZES: dict[str, Getter] = {
 }
 
 
-def _layer(inputs: TensorSpecs, feed_forward: TensorSpecs) -> TensorSpecs:
+def _mixers(inputs: TensorSpecs) -> TensorSpecs:
     delta_net = (
         *inputs,
         TensorSpec(
@@ -87,7 +88,10 @@ def _layer(inputs: TensorSpecs, feed_forward: TensorSpecs) -> TensorSpecs:
         matrix("ssm_out", "linear_attn.out_proj", "width linear_v"),
     )
     attention = only(layer_is("full_attention"), *QKV, OUTPUT, *HEAD_NORMS)
-    mixers = (*only(_IS_LINEAR, *delta_net), *attention)
+    return (*only(_IS_LINEAR, *delta_net), *attention)
+
+
+def _layer(mixers: TensorSpecs, feed_forward: TensorSpecs) -> TensorSpecs:
     return plus_one(FIRST_NORM, *mixers, POST_ATTENTION_NORM, *feed_forward)
 
 
@@ -115,6 +119,7 @@ _INPUTS = (
     *only(lambda hparams: not _is_merged(hparams), _QKV, _Z, _BETA, _ALPHA),
     *only(_is_merged, *(replace(spec, parameter="linear_attn.in_proj.weight") for spec in _MERGED)),
 )
+MIXERS = _mixers(_INPUTS)
 
 
 def _round_robin(size: str | None = None, after: str | None = None) -> Getter:
@@ -152,7 +157,7 @@ QWEN3_5 = Architecture(
     "Qwen3_5ForCausalLM",
     "Qwen3.5",
     settings=_SETTINGS,
-    layer=_layer(_INPUTS, mlp()),
+    layer=_layer(MIXERS, mlp()),
     top=plus_one(*TOP),
     sizes=_SIZES,
     forward=Forward(round_robin_value_heads=True),
@@ -168,7 +173,7 @@ QWEN3_5 = Architecture(
         Reorder("linear_attn.out_proj.weight", _round_robin("state"), "cols"),
     ),
     blocks=(ATTENTION_BLOCK, _DELTA_NET_BLOCK, mlp_block()),
-    has_mtp=True,
+    mtp=MTP,
     splits=False,
     # The recurrent state is float32, as in llama.cpp.
     vllm_class=VllmClass(settings={"mamba_ssm_dtype": "float32"}),
@@ -184,7 +189,7 @@ QWEN3_5_MOE = replace(
         **ROUTING,
         **SHARED_WIDTH,
     },
-    layer=_layer(_INPUTS, MOE_AND_SHARED),
+    layer=_layer(MIXERS, MOE_AND_SHARED),
     blocks=(ATTENTION_BLOCK, _DELTA_NET_BLOCK, mlp_block("mlp.shared_expert")),
     expert_gate="silu",
 )
@@ -227,7 +232,7 @@ QWEN3_NEXT = replace(
     model_class="Qwen3NextForCausalLM",
     models="Qwen3-Next",
     settings={**QWEN3_5_MOE.settings, "rope_parameters": Rope(is_partial=True)},
-    layer=_layer(_NEXT_INPUTS, MOE_AND_SHARED),
+    layer=_layer(_mixers(_NEXT_INPUTS), MOE_AND_SHARED),
     forward=Forward(),
     reorders=(Reorder("linear_attn.in_proj_qkvz.weight", _by_key_head),),
     blocks=(ATTENTION_BLOCK, mlp_block("mlp.shared_expert")),

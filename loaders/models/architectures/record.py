@@ -66,6 +66,7 @@ class Forward:
     has_gated_mlp: bool = True
     # Whether a delta net's value heads take the key heads in turn, and not in groups.
     round_robin_value_heads: bool = False
+    delta_net_gate: Literal["silu", "sigmoid"] = "silu"
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,11 @@ class Architecture:
     """How to run one GGUF architecture, in qpack's engine and in transformers.
 
     `name` is its `general.architecture`, `model_class` names transformers' class, and `models`
-    lists well-known models for the docs.
+    lists well-known models for the docs. Without a class, only the engine runs it.
     """
 
     name: str
-    model_class: str
+    model_class: str | None
     models: str
     # The transformers configuration: a getter or a constant for each setting, evaluated in order.
     settings: Mapping[str, object]
@@ -101,8 +102,8 @@ class Architecture:
     eager_attention: bool = False
     # Whether the activations of its published models exceed float16's range.
     overflows_float16: bool = False
-    # Whether the block after its last may be an MTP layer of DeepSeek-V3's kind.
-    has_mtp: bool = False
+    # If the block after its last may be an MTP layer: its tensors, beside an ordinary layer's.
+    mtp: tuple[TensorSpec, ...] = ()
     # Whether it supports tensor parallelism in `from_pretrained`.
     splits: bool = True
     # Whether the vLLM plugin accepts it. The tests then compare its log-probabilities there.

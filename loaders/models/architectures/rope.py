@@ -7,6 +7,7 @@ from typing import Annotated, TypedDict
 from msgspec import Meta
 
 from .hparams import Count, Hparams, Key, LengthOrZero, NotNegative, Positive, Size
+from .tensor_specs import ROPE_FACTORS
 
 Base = Annotated[float, Meta(gt=1, le=1e30)]
 BASE = Key("rope.freq_base", Base, 10000.0)
@@ -20,6 +21,8 @@ LOG_MULTIPLIER = Key("rope.scaling.yarn_log_multiplier", NotNegative, 0.0)
 # YaRN's defaults, in llama.cpp and transformers alike.
 BETA_FAST = 32.0
 BETA_SLOW = 1.0
+# The converter marks a pair that RoPE does not rotate with a frequency divisor at least this big.
+_UNROTATED = 1e29
 _YARN_KEYS = [
     f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate", "log_multiplier")
 ]
@@ -97,6 +100,19 @@ class Rope:
             "beta_slow": hparams.arch_key("rope.scaling.yarn_beta_slow", Positive, BETA_SLOW),
             "truncate": hparams.arch_key("rope.scaling.yarn_truncate", bool, True),
         }
+
+
+def proportional_rope(hparams: Hparams) -> RopeParameters:
+    """The frequencies are spread over the whole head, but its last pairs are not rotated."""
+    rope = Rope(("linear",))(hparams)
+    divisors = hparams.header.rope_factors.get(ROPE_FACTORS.tensor, [])
+    rotated_pairs = divisors.count(1.0)
+    if min(divisors[rotated_pairs:], default=_UNROTATED) < _UNROTATED:
+        hparams.header.refuse(
+            f"its {ROPE_FACTORS.tensor!r} does more than keep the last pairs still"
+        )
+    part = rotary_fraction(2 * rotated_pairs, hparams["head_dim"])
+    return rope | {"rope_type": "proportional", "partial_rotary_factor": part}
 
 
 def rotary_fraction(rotated: int, head: int) -> float:

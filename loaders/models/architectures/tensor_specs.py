@@ -72,6 +72,15 @@ def norm(tensor: str, module: str, size: str = "width") -> TensorSpec:
     return TensorSpec(f"{tensor}.weight", f"{module}.weight", size, "norm")
 
 
+def engine_matrix(tensor: str, shape: str) -> TensorSpec:
+    """For a model that only the engine runs, so that no parameter has another name."""
+    return matrix(tensor, tensor, shape)
+
+
+def engine_values(tensor: str, shape: str, suffix: str = "weight") -> TensorSpec:
+    return TensorSpec(f"{tensor}.{suffix}", f"{tensor}.{suffix}", shape)
+
+
 def only(when: Getter, *specs: TensorSpec) -> TensorSpecs:
     return tuple(replace(spec, when=(when, *spec.when)) for spec in specs)
 
@@ -158,4 +167,13 @@ ATTENTION = (FIRST_NORM, *QKV, OUTPUT)
 HEAD_NORMS = (
     norm("attn_q_norm", "self_attn.q_norm", "head"),
     norm("attn_k_norm", "self_attn.k_norm", "head"),
+)
+# An MTP layer of DeepSeek-V3's kind has these beside an ordinary layer's. Only the engine runs it.
+MTP = (
+    norm("nextn.enorm", "enorm"),
+    norm("nextn.hnorm", "hnorm"),
+    matrix("nextn.eh_proj", "eh_proj", "width two_widths"),
+    optional(matrix("nextn.embed_tokens", "embed_tokens", "vocab_size width", "table")),
+    optional(norm("nextn.shared_head_norm", "shared_head.norm")),
+    optional(matrix("nextn.shared_head_head", "shared_head.head", "vocab_size width")),
 )

@@ -110,6 +110,7 @@ SPLITTINGS = {
         "tekken": Splitting((_TEKKEN,), prefers_whole_words=True, adds_bos=True),
         "tekken-num3": Splitting((_TEKKEN_IN_THREES,), prefers_whole_words=True, adds_bos=True),
         "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
+        "inkling2": Splitting((_GPT4O,), prefers_whole_words=True),
         "kimi-k2": Splitting((_KIMI,)),
         "youtu": Splitting(_YOUTU, prefers_whole_words=True),
         "default": Splitting(_DEFAULT),

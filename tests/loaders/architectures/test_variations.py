@@ -244,3 +244,12 @@ def test_barred_tokens_are_never_generated(tmp_path):
     assert model.generation_config.suppress_tokens == [best]
     assert model.generate(tiny.ids, max_new_tokens=1)[0, -1] != best
     assert qpack.LLM(path, "cpu").generate(tiny.ids[0].tolist(), 1).tokens != [best]
+
+
+@pytest.mark.parametrize("name, architecture", [("qwen3", "qwen3vl"), ("qwen3_moe", "qwen3vlmoe")])
+def test_qwen3_vl_is_qwen3_on_text(tmp_path, last_logits, name, architecture):
+    """These are the published sections, of which llama.cpp leaves two pairs still."""
+    tiny = Tiny(name)
+    keys = {"rope.dimension_sections": [24, 20, 20, 0], "n_deepstack_layers": 1}
+    path = tiny.changed(tmp_path, keys | {"rope.freq_base": 5e6}, architecture=architecture)
+    assert relative_error(last_logits(tiny, path), tiny.ask_llama_cpp(path)) < tiny.tolerance

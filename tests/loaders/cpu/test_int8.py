@@ -13,12 +13,12 @@ from testing.products import same_bits
 from tests.loaders.engine.texts import text
 from tests.support.cpu import worst_error
 from tests.support.language_models import write_model
-from tests.support.llama_cpp import Tiny
+from tests.support.llama_cpp import ENGINE_ONLY, Tiny
 
 MODELS = ["llama", "gemma4_text", "gpt_oss", "deepseek_v3", "lfm2", "qwen3_5_moe_text"]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *ENGINE_ONLY])
 def test_a_token_has_the_same_bits_however_it_is_computed(name):
     ids = text(1100)
     other_ids = text(40, seed=1)

@@ -24,7 +24,7 @@ from tests.support.language_models import (
     logits_of,
     write_model,
 )
-from tests.support.llama_cpp import NAMES, Tiny, open_llm
+from tests.support.llama_cpp import NAMES, RECORDED, Tiny, open_llm
 from tests.support.tiny_architectures import tiny_file
 from .interrupts import interrupt_everywhere
 
@@ -88,7 +88,7 @@ def test_the_logits_are_those_of_the_model_that_the_file_was_written_from(tmp_pa
     assert_greedy(llm, ids, llm.generate(ids, 5).tokens)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *RECORDED])
 def test_each_architecture_has_llama_cpps_logits_and_decodes_by_them(name):
     tiny = Tiny(name)
     llm, ids = open_llm(tiny.path()), tiny.ids[0].tolist()

@@ -14,7 +14,7 @@ from tests.loaders.decoding.interrupts import interrupt_everywhere
 from tests.loaders.engine.texts import text
 from tests.support.cpu import worst_error
 from tests.support.language_models import TOKENS, write_model
-from tests.support.llama_cpp import NAMES, Tiny
+from tests.support.llama_cpp import NAMES, RECORDED, Tiny
 
 
 class Scripted(Speculator):
@@ -67,7 +67,7 @@ def run(engine, speculator, prompts, count, **options):
     return requests, [[*prompt, *stream] for prompt, stream in zip(prompts, streams, strict=True)]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *RECORDED])
 def test_in_int8_the_sampler_sees_the_same_bits_wherever_a_draft_fails(name):
     """The first text crosses the end of a page. Its window is far behind."""
     engine = open_engine(Tiny(name).path(), activations="int8", threads=1)
@@ -80,7 +80,7 @@ def test_in_int8_the_sampler_sees_the_same_bits_wherever_a_draft_fails(name):
         assert 0 < request.usage.accepted_tokens < request.usage.drafted_tokens
 
 
-@pytest.mark.parametrize("name", ["other/lfm2", "other/qwen3_next"])
+@pytest.mark.parametrize("name", ["other/lfm2", "other/qwen3_next", "recorded/inkling2_text"])
 def test_a_gpu_takes_rejected_tokens_out_of_its_states_and_replays_a_graph(gpu, name):
     path = Tiny(name).path("F32")
     engine = open_engine(path, device="cuda", dtype="float32")

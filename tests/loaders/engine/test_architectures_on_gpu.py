@@ -3,7 +3,7 @@
 import pytest
 
 from testing.engines import logits_in_chunks, open_engine
-from tests.support.llama_cpp import NAMES, OTHERS, Tiny
+from tests.support.llama_cpp import NAMES, OTHERS, RECORDED, Tiny
 from tests.support.matrix import IS_EXHAUSTIVE
 
 # About twenty roundings to float16.
@@ -12,7 +12,7 @@ HALF_TOLERANCE = 1e-2
 SOME_OTHERS = OTHERS if IS_EXHAUSTIVE else ["other/deepseek_v3", "other/gemma4_text"]
 
 
-@pytest.mark.parametrize("name", [*NAMES, *SOME_OTHERS])
+@pytest.mark.parametrize("name", [*NAMES, *SOME_OTHERS, *RECORDED])
 def test_a_prompt_and_then_a_graph_give_llama_cpp_s_logits(gpu, name):
     """The interpreter takes float32, which shows the least slip, and CUDA float16.
 

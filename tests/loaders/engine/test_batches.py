@@ -18,10 +18,11 @@ from testing.products import relative_error
 from tests.loaders.engine.texts import continue_with, text
 from tests.support.cpu import worst_error
 from tests.support.language_models import logits_of
-from tests.support.llama_cpp import Tiny
+from tests.support.llama_cpp import ENGINE_ONLY, Tiny
 
 # Between them: full and sliding attention, sinks, caps, a shared KV cache, per-layer embeddings,
-# a query temperature, a latent, a convolution, and both orders of a delta net's heads.
+# a query temperature, a latent, a convolution, both orders of a delta net's heads, an indexer,
+# n-grams, and looped layers.
 KINDS = [
     "other/ministral3",
     "gemma2",
@@ -31,6 +32,7 @@ KINDS = [
     "other/lfm2",
     "other/qwen3_5_text",
     "other/qwen3_next",
+    *ENGINE_ONLY,
 ]
 FORGETFUL = ["gemma4_text", "other/lfm2", "other/qwen3_5_text"]
 TOLERANCE = 1e-4
@@ -180,3 +182,17 @@ def test_what_a_kernel_would_read_out_of_bounds_is_refused(tokens, wanted, messa
     engine = open_engine(Tiny("other/llama").path("F32"))
     with pytest.raises(qpack.QpackError, match=message):
         engine.logits([Feed(engine.new_sequence(), tokens, wanted)])
+
+
+@pytest.mark.parametrize("name", ENGINE_ONLY)
+def test_forks_share_a_prefix_that_ends_inside_a_page_and_a_block(name):
+    engine = engine_for(name)
+    prefix = text(PAGE_TOKENS + 6)
+    sequence = engine.new_sequence()
+    engine.logits([Feed(sequence, prefix, 0)])
+    sequences = [sequence, sequence.fork(len(prefix))]
+    assert sequences[1].tokens == prefix
+    endings = [text(9, seed) for seed in (1, 2)]
+    found = engine.logits(map(Feed, sequences, endings))
+    expected = [all_logits(engine, prefix + ending)[-1] for ending in endings]
+    assert worst_error(found, np.stack(expected)) < TOLERANCE

@@ -6,7 +6,7 @@ import qpack
 from qpack.loaders.cpu import engine as cpu_engine
 from qpack.loaders.operators.base import NumpyProgram
 from testing.engines import all_logits, logits_in_chunks, open_engine
-from tests.support.llama_cpp import NAMES, OTHERS, Tiny
+from tests.support.llama_cpp import NAMES, OTHERS, RECORDED, Tiny
 
 
 def assert_has_llama_cpp_s_logits(engine, tiny):
@@ -15,7 +15,7 @@ def assert_has_llama_cpp_s_logits(engine, tiny):
     assert tiny.error(logits_in_chunks(engine, ids, [-4, -1])[-1]) < tiny.tolerance
 
 
-@pytest.mark.parametrize("name", [*NAMES, *OTHERS])
+@pytest.mark.parametrize("name", [*NAMES, *OTHERS, *RECORDED])
 def test_the_numpy_forms(name, monkeypatch):
     monkeypatch.setattr(cpu_engine, "find_compilers", list)
     tiny = Tiny(name)
@@ -24,9 +24,19 @@ def test_the_numpy_forms(name, monkeypatch):
     assert_has_llama_cpp_s_logits(engine, tiny)
 
 
-@pytest.mark.parametrize("name", [*NAMES, *OTHERS])
+@pytest.mark.parametrize("name", [*NAMES, *OTHERS, *RECORDED])
 def test_the_kernels_with_no_operator_left_to_numpy(name, monkeypatch):
     tiny = Tiny(name)
     engine = open_engine(tiny.path())
     monkeypatch.delattr(NumpyProgram, "run")
     assert_has_llama_cpp_s_logits(engine, tiny)
+
+
+@pytest.mark.parametrize("kind", ["F32", "Q4_0"])
+@pytest.mark.parametrize("name", RECORDED)
+def test_prompts_of_several_pages_of_which_an_indexer_keeps_little(name, kind):
+    prompts = [Tiny(name, prompt) for prompt in range(3)]
+    engine = open_engine(prompts[0].path(kind), context=512)
+    logits = all_logits(engine, prompts[-1].ids[0].tolist())
+    for tiny in prompts:
+        assert tiny.error(logits[tiny.ids.shape[1] - 1], kind) < tiny.tolerance

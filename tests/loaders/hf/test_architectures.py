@@ -13,7 +13,7 @@ from tests.support.llama_cpp import NAMES, OTHERS, Tiny, logits_after_a_cache
 GRANITE = {"logit_scale": 6.0, "residual_scale": 0.6, "embedding_scale": 12.0}
 
 
-@pytest.mark.parametrize("name", [*NAMES, *OTHERS])
+@pytest.mark.parametrize("name", [*NAMES, *OTHERS, "recorded/lfm3"])
 def test_the_logits_are_llama_cpp_s_whole_and_after_a_cache(name):
     tiny = Tiny(name)
     model, _ = from_pretrained(tiny.path(), "cpu")

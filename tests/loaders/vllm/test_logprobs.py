@@ -15,7 +15,7 @@ from tests.support.files.nvfp4 import IN_NVFP4, in_nvfp4
 from tests.support.hub import local_hub
 from tests.support.inputs import TINY, missing
 from tests.support.language_models import FIXTURE, PROMPT, RECITED, write_model
-from tests.support.llama_cpp import NAMES, Tiny
+from tests.support.llama_cpp import MORE_CLASSES, NAMES, Tiny
 from tests.support.variations import SAME_MODEL, YARN
 from tests.support.vllm_runs import TEXT, interpret_triton, needs_vllm, run_cases
 from .models import CONTEXT, MODELS, write
@@ -23,7 +23,7 @@ from .models import CONTEXT, MODELS, write
 pytestmark = needs_vllm
 
 # Written by llama.cpp's converter, and tested if `make models` has built them.
-CONVERTED = [*NAMES, "other/granitemoeshared", "other/qwen3_5_text"]
+CONVERTED = [*NAMES, *MORE_CLASSES, "other/qwen3_5_text"]
 # Copies of those, in other layouts or with other keys.
 CHANGED = {
     "both merged pairs": SAME_MODEL["both merged pairs"],

@@ -21,7 +21,7 @@ from qpack.loaders.vllm.fingerprint import unchanged
 from tests.support.commands import ROOT, finish, refusal, run, start
 from tests.support.files.forge import chunk_offset, flip_bit
 from tests.support.language_models import FIXTURE, write_model
-from tests.support.llama_cpp import NAMES
+from tests.support.llama_cpp import MORE_CLASSES, NAMES
 from tests.support.tiny_architectures import tiny_file
 from .models import MODELS, write
 
@@ -68,7 +68,7 @@ def test_the_pin_is_the_extras():
 
 def test_every_architecture_that_is_not_refused_has_a_model_to_test(tmp_path):
     paths = [write(tmp_path / f"{name}.gguf", **model) for name, model in MODELS.items()]
-    paths += map(tiny_file, [*NAMES, "other/granitemoeshared"])
+    paths += map(tiny_file, [*NAMES, *MORE_CLASSES])
     tested = {architecture_of(Header.read(path, None)).model_class for path in paths}
     assert tested == {record.model_class for record in RECORDS if record.on_vllm}
 
@@ -94,7 +94,7 @@ def test_serve_refuses_before_any_slow_import(tmp_path):
     path = write_model(tmp_path, "gpt2").path
     result = finish(start("serve", path, "--engine", "vllm", prelude=prelude))
     assert result.returncode == 2
-    assert re.fullmatch(r"error: .* 'gpt2' \(GPT-2\), runs only in .*\n", result.stderr)
+    assert re.fullmatch(r"error: .* 'gpt2' \(GPT-2\), does not run on vLLM; .*\n", result.stderr)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The parts of layers in which tokens meet."""

@@ -1,0 +1,1 @@
+"""The decoders whose layers do not simply add their results to one hidden state."""
