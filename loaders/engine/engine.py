@@ -63,7 +63,7 @@ class Feed:
 
 
 class Results(NamedTuple):
-    """The logits of a feed's wanted tokens, and perhaps the MTP layer's input for all its tokens."""
+    """The logits of a feed's wanted tokens, and perhaps the MTP layer's input for every token."""
 
     logits: Floats
     hidden: Floats | None

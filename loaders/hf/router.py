@@ -43,7 +43,8 @@ class Router(Placeholders, Quantized):
             groups_used=getattr(config, "topk_group", 1),
         )
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, correction: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """In LFM2, the `correction` of the scores is the block's, and not the router's own."""
         x = x.reshape(-1, x.shape[-1])
         change = self.change_to("weight")
         if wants_gradient(x, self.bias):
@@ -52,14 +53,13 @@ class Router(Placeholders, Quantized):
             logits = router_logits(*self._stored(), x, self.bias)
         if change is not None:
             logits = logits + x.float() @ change.float().T
-        weights, ids = self._choose(logits)
+        if correction is None:
+            correction = self.e_score_correction_bias
+        _, weights, ids = choose_experts(self._stored(), self.rule, logits, correction)
         return (ids, weights, logits) if self.gives_ids_first else (logits, weights, ids)
 
     def extra_repr(self) -> str:
         return f"{self.top_k} of {self.qpack.shape[0]}"
-
-    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return choose_experts(self._stored(), self.rule, logits, self.e_score_correction_bias)[1:]
 
 
 def router_like(
@@ -75,7 +75,9 @@ def router_like(
     # It decides between near ties, so it stays float32 whatever type transformers gave it.
     correction = getattr(original, "e_score_correction_bias", None)
     router.e_score_correction_bias = None if correction is None else correction.detach().float()
-    # The order of Granite's results differs among transformers' releases.
+    # The order of Granite's results differs among transformers' releases. To find it, the original
+    # is run once, and LFM2's would want its block's correction for that.
+    original.use_expert_bias = False
     results = original.to_empty(device="cpu")(original.weight[:1])
     router.gives_ids_first = not results[0].is_floating_point()
     return router

@@ -1,4 +1,4 @@
-"""Predicts from a file's header, without torch, whether the engine, transformers and vLLM can run it."""
+"""Predicts from a file's header, without torch, whether qpack, transformers and vLLM can run it."""
 
 from typing import NoReturn
 

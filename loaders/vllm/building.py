@@ -12,10 +12,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
 from vllm.model_executor.models.transformers import TransformersMoEForCausalLM
+from vllm.model_executor.models.utils import extract_layer_index
 
 from qpack.loaders.engine.rope import Rope
 from qpack.loaders.hf.rotary import LongRope, read_ropes, rebuild_rotary
 from qpack.loaders.models.header import Header
+from qpack.loaders.models.model_config import RopeConfig
 
 
 class TransformersMoE(TransformersMoEForCausalLM):
@@ -76,10 +78,21 @@ def set_rope(model: Any, header: Header, model_config: Any, device: torch.device
 
 
 def _fill_rope_tables(model: Any, header: Header, model_config: Any, device: torch.device) -> None:
-    users = [module for module in model.modules() if hasattr(module, "rotary_emb")]
-    if not users:
-        return
-    (rope,) = read_ropes(header, model_config.hf_config).values()
+    config = model_config.hf_config
+    for layer_type, rope in read_ropes(header, config).items():
+        users = [
+            module
+            for path, module in model.named_modules()
+            if hasattr(module, "rotary_emb")
+            and config.layer_types[extract_layer_index(path)] == layer_type
+        ]
+        if users:
+            _fill_rope_table(users, rope, model_config, device)
+
+
+def _fill_rope_table(
+    users: list[Any], rope: RopeConfig, model_config: Any, device: torch.device
+) -> None:
     # vLLM shares one module among all models in the process that have the same settings.
     rotary = copy.deepcopy(users[0].rotary_emb)
     positions = np.arange(max(len(rotary.cos_sin_cache), model_config.max_model_len))

@@ -52,8 +52,11 @@ class Tiny:
     def path(self, kind=None):
         return tiny_file(self._name, kind or self._quantized)
 
+    def logits(self, kind=None):
+        return self._answers[(kind or self._quantized).lower()]
+
     def error(self, logits, kind=None):
-        return relative_error(np.asarray(logits), self._answers[(kind or self._quantized).lower()])
+        return relative_error(np.asarray(logits), self.logits(kind))
 
     def changed(self, folder, keys=None, change=None, architecture=None):
         """A copy of the F32 file. `keys` are the architecture's, but for those after a "/".

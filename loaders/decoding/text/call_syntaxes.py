@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .markers import BLOCK_CALL, BLOCK_END
+
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 _NAME = r"(?P<name>[^\s<>\[\]{}\"]+)"
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
@@ -121,7 +123,7 @@ CALL_SYNTAXES = {
     "DeepSeek-V3, R1": _deepseek_calls(rf"function{_deepseek('tool sep')}{_NAME}\s*```json", "```"),
     "DeepSeek-V3.2": _invocations(f"{_BAR}DSML{_BAR}function_calls", f"{_BAR}DSML{_BAR}"),
     "DeepSeek-V4": _invocations(f"{_BAR}DSML{_BAR}tool_calls", f"{_BAR}DSML{_BAR}"),
-    "gpt-oss": CallSyntax(
+    "Harmony, of gpt-oss": CallSyntax(
         HARMONY_OPENER,
         "",
         start=rf"{re.escape(HARMONY_OPENER)}{_NAME}<\|message\|>",
@@ -154,6 +156,7 @@ CALL_SYNTAXES = {
     "Functionary": CallSyntax(
         "<function=", "</function>", start=f"<function={_NAME}>", end=r"(?:</function>)?\Z"
     ),
+    "Inkling": _json(BLOCK_CALL, BLOCK_END),
     "Command R7B": _json("<|START_ACTION|>", "<|END_ACTION|>"),
     "Nemotron Nano 2": _json("<TOOLCALL>", "</TOOLCALL>"),
     "Apriel": _json("<tool_calls>", "</tool_calls>"),

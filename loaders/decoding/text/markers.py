@@ -23,6 +23,12 @@ CHANNEL = "<|channel|>"
 MESSAGE = "<|message|>"
 END = "<|end|>"
 HARMONY_MARKERS = (START, CHANNEL, MESSAGE, END)
+# Inkling writes blocks: <|message_model|><|content_thinking|>...<|end_message|>.
+BLOCK_START = "<|message_model|>"
+BLOCK_THINKING = "<|content_thinking|>"
+BLOCK_CALL = "<|content_invoke_tool_json|>"
+BLOCK_END = "<|end_message|>"
+BLOCK_MARKERS = (BLOCK_START, BLOCK_THINKING, "<|content_text|>", BLOCK_CALL, BLOCK_END)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,16 @@ class Markers:
     has_channels: bool = False
     controls: dict[int, str] = field(default_factory=dict, hash=False)
     takes_blocks: bool = False
+    writes_blocks: bool = False
+
+    @property
+    def spellings(self) -> set[str]:
+        spellings = {*self.enclosures, *self.enclosures.values()}
+        if self.has_channels:
+            spellings.update(HARMONY_MARKERS)
+        if self.writes_blocks:
+            spellings.update(BLOCK_MARKERS)
+        return spellings
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> "Markers":
@@ -44,13 +60,14 @@ class Markers:
 
         enclosures = {start: end for start, end in _ENCLOSURES.items() if is_known(end)}
         has_channels = is_known(CHANNEL) and is_known(MESSAGE)
-        names = {*enclosures, *enclosures.values(), *(HARMONY_MARKERS if has_channels else ())}
+        writes_blocks = all(map(is_known, BLOCK_MARKERS))
+        names = Markers(enclosures, has_channels, writes_blocks=writes_blocks).spellings
         controls = {
             index: token for index, token in tokenizer.control_tokens().items() if token in names
         }
         # Mistral's templates take reasoning as a block of the content.
         takes_blocks = "[THINK]" in enclosures and bool(re.search("== *.thinking.", template))
-        return Markers(enclosures, has_channels, controls, takes_blocks)
+        return Markers(enclosures, has_channels, controls, takes_blocks, writes_blocks)
 
     def message(self, reasoning: str, answer: str) -> Message:
         """A reply as a message for the chat template, which decides whether to keep `reasoning`."""

@@ -96,7 +96,7 @@ def encode_prompt(
     """
     offered = read_tools(tools)
     if _is_chat(prompt):
-        variables = _variables(template_arguments) | _switch(think)
+        variables = _with_effort(tokenizer, _variables(template_arguments) | _switch(think))
         return _encode_chat(tokenizer, cast(Messages, prompt), offered, variables, context)
     if offered or template_arguments:
         what = "tools" if offered else "chat_template_kwargs"
@@ -187,7 +187,9 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 def warn_unless_switchable(tokenizer: Tokenizer, think: bool) -> None:
     def prompt(is_on: bool) -> str:
-        template = ChatTemplate.of(tokenizer, _switch(is_on), has_tools=False)
+        template = ChatTemplate.of(
+            tokenizer, _with_effort(tokenizer, _switch(is_on)), has_tools=False
+        )
         return template.render(*prepare_chat(tokenizer, template, [QUESTION], []))
 
     with suppress(TemplateError):
@@ -195,6 +197,13 @@ def warn_unless_switchable(tokenizer: Tokenizer, think: bool) -> None:
             flag = "--think" if think else "--no-think"
             name = flag if Wording.is_command_line else f"think={think}"
             warn(f"{name} changes nothing, since the chat template has no switch for reasoning")
+
+
+def _with_effort(tokenizer: Tokenizer, variables: dict[str, Any]) -> dict[str, Any]:
+    """Inkling's template has no switch for reasoning, but an effort that may be none."""
+    if variables.get("enable_thinking") is False and Markers.of(tokenizer).writes_blocks:
+        return {"reasoning_effort": "none"} | variables
+    return variables
 
 
 def _switch(think: bool | None) -> dict[str, bool]:

@@ -1,8 +1,9 @@
 """Tells from a reply's tokens whether it is still reasoning."""
 
 from qpack.loaders.models.tokenizer.interface import Tokenizer
+from .block_separator import separator_for
 from .prompts import Prompt
-from .separator import Phase, Separator
+from .separator import Phase
 from .text_stream import Detokenizer
 
 __all__ = ["Phase", "ReasoningTracker"]
@@ -19,7 +20,7 @@ class ReasoningTracker:
         markers = prompt.markers(tokenizer)
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt.ids, markers.controls)
-        self._separator = Separator(markers, prompt.chat or "")
+        self._separator = separator_for(markers, prompt.chat or "")
 
     @property
     def phase(self) -> Phase:

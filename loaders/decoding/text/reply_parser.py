@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from qpack.loaders.models.tokenizer.interface import Tokenizer
+from .block_separator import separator_for
 from .call_syntaxes import HARMONY_OPENER
-from .markers import HARMONY_MARKERS
+from .markers import BLOCK_CALL
 from .prompts import Prompt
-from .separator import Phase, ReplyText, Separator
+from .separator import Phase, ReplyText
 from .text_stream import Detokenizer, StopFinder
 from .tool_calls import CallFinder, ToolCall
 
 ReplyEvent: TypeAlias = ReplyText | ToolCall
+# These calls start in a header, which a separator would otherwise leave out.
+_HEADER_OPENERS = (HARMONY_OPENER, BLOCK_CALL)
 
 
 class ReplyParser:
@@ -22,8 +25,8 @@ class ReplyParser:
         call_format = prompt.call_format
         kept = {**self.markers.controls, **(call_format.controls if call_format else {})}
         self._detokenizer = Detokenizer(tokenizer, prompt.ids, kept)
-        keeps_calls = call_format is not None and call_format.syntax.opener == HARMONY_OPENER
-        self._separator = Separator(self.markers, prompt.chat or "", keeps_calls)
+        keeps_calls = call_format is not None and call_format.syntax.opener in _HEADER_OPENERS
+        self._separator = separator_for(self.markers, prompt.chat or "", keeps_calls)
         self._calls = CallFinder(call_format) if call_format else None
         marker_stops = [stop for stop in stops if self._spells_marker(stop)]
         self._marker_stops = StopFinder(marker_stops)
@@ -36,9 +39,7 @@ class ReplyParser:
         }
 
     def _spells_marker(self, stop: str) -> bool:
-        enclosures = self.markers.enclosures
-        channels = HARMONY_MARKERS if self.markers.has_channels else ()
-        return any(marker in stop for marker in (*enclosures, *enclosures.values(), *channels))
+        return any(marker in stop for marker in self.markers.spellings)
 
     @property
     def has_stopped(self) -> bool:

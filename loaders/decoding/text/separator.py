@@ -90,7 +90,7 @@ class Separator:
         while text:
             expected = self._expected(text)
             sure = len(text) if is_last else unsure_from(text, expected)
-            start, marker = _first_marker(text, expected, sure)
+            start, marker = first_marker(text, expected, sure)
             before = text[:start]
             # Blanks at a reply's start may come before a marker.
             if expected and before.isspace() and not (self._has_answered or self._is_reasoning):
@@ -162,7 +162,7 @@ class Separator:
         return [ReplyText(text, self._is_reasoning)]
 
 
-def _first_marker(text: str, markers: Iterable[str], end: int) -> tuple[int, str]:
+def first_marker(text: str, markers: Iterable[str], end: int) -> tuple[int, str]:
     """The first marker that starts before `end`, the longest of several, and where it starts."""
     found = [(text.find(marker), marker) for marker in markers if 0 <= text.find(marker) < end]
     return min(found, key=lambda match: (match[0], -len(match[1])), default=(end, ""))

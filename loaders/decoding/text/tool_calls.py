@@ -188,7 +188,7 @@ def _function(entry: object) -> tuple[str, dict[str, object]]:
     if not isinstance(entry, dict):
         raise ValueError("a call is not an object")
     name = entry.get("name", entry.get("tool_name"))
-    arguments = entry.get("arguments", entry.get("parameters"))
+    arguments = entry.get("arguments", entry.get("parameters", entry.get("args")))
     if arguments is None and entry.keys() <= {"name", "type", "id", "arguments", "parameters"}:
         arguments = {}
     if isinstance(arguments, str):

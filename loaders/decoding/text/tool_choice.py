@@ -9,9 +9,9 @@ from qpack.loaders.models.chat.messages import Tool
 from qpack.loaders.models.chat.samples import Sample, call_sample, write_hermes
 from qpack.loaders.models.chat.template import TOOLS, ChatTemplate
 from qpack.loaders.models.tokenizer.interface import Tokenizer
+from .block_separator import separator_for
 from .call_syntaxes import CALL_SYNTAXES, CallSyntax
 from .markers import Markers
-from .separator import Separator
 from .tool_calls import CallFinder, CallFormat
 
 
@@ -39,7 +39,7 @@ def _choose(
     # A model whose template knows no tools is told to write Hermes's form.
     sample = call_sample(template, [eos or ""], otherwise=write_hermes)
     assert sample
-    separator = Separator(markers, "", keeps_calls=True)
+    separator = separator_for(markers, "", keeps_calls=True)
     pieces = separator.add(sample.reply) + separator.flush()
     answer = "".join(piece.text for piece in pieces if not piece.is_reasoning)
     fitting = (syntax for syntax in CALL_SYNTAXES.values() if _reads_back(syntax, answer, sample))

@@ -16,7 +16,7 @@ STOP_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<|eot|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>", "<turn|>"),
     *("</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
-    f"<{_BAR}end▁of▁sentence{_BAR}>",
+    *(f"<{_BAR}end▁of▁sentence{_BAR}>", "<|content_model_end_sampling|>"),
 )
 # Spellings of fill-in-the-middle tokens, for files that omit their ids. The last three roles are
 # also stop tokens.

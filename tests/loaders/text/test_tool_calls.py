@@ -49,6 +49,8 @@ OTHERS = [
     "mistralai-Ministral-3-14B-Reasoning-2512",
     "Mistral-Small-3.2-24B-Instruct-2506",
     "openai-gpt-oss-120b",
+    "thinkingmachines-Inkling-2-Small",
+    "LFM3",
 ]
 
 

@@ -192,9 +192,7 @@ def assert_is_llama_cpps(run, name):
     """Log-probabilities are logits less a constant, which is taken from llama.cpp's."""
     tiny = Tiny(name)
     found = result_of(run, f"converted {name}")["logprobs"][0][tiny.ids.shape[1] - 1]
-    assert (
-        tiny.error(found + torch.from_numpy(tiny._answers["q4_k_m"]).logsumexp(0)) < tiny.tolerance
-    )
+    assert tiny.error(found + torch.from_numpy(tiny.logits()).logsumexp(0)) < tiny.tolerance
     assert distance(run, f"converted {name}") < 1e-3
     held = set().union(*(rank["bytes"] for rank in ranks_of(run, f"converted {name}")))
     quantized = {tensor.name for tensor in matrices_in(run, f"converted {name}")}
