@@ -1,6 +1,7 @@
 """Sparse GGUFs with published models' metadata and tensor shapes, and weights that are zero."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -78,6 +79,33 @@ QWEN3_6_35B = Outline(
     | {"ssm.time_step_rank": 32, "ssm.inner_size": 4096}
     | _experts(256, 8, 512),
 )
+QWEN4_35B = Outline(
+    "qwen4exp",
+    248_320,
+    QWEN3_6_35B.keys
+    | {"hyper_connection.count": 4, "hyper_connection.low_rank": 320}
+    | {"attention.indexer.head_count": 4, "attention.indexer.key_length": 256}
+    | {"attention.indexer.top_k": 2048, "attention.compress_ratios": [0, 0, 0, 4] * 10}
+    | {"ple.layers": [1], "ple.ngram_size": 3, "ple.heads_per_ngram": 8, "ple.conv_kernel": 4}
+    | {"ple.layer_multipliers": [3, 5, 7], "ple.eos_token_id": 0}
+    # The table's size changes no launch, so all its heads share a few rows.
+    | {"ple.head_offsets": [0] * 16, "ple.head_vocab_sizes": [61] * 16}
+    | {"embedding_length_per_layer_input": 128},
+    marks=("output.weight", "per_layer_token_embd.weight"),
+)
+INKLING2_MINI = Outline(
+    "inkling2_loop",
+    201_024,
+    _keys(24, 2304, 24, 8, 128, vocab_size_unpadded=200_058, final_logit_softcapping=30.0)
+    | {"attention.sliding_window": 1024, "attention.sliding_window_pattern": _SLIDES[:24]}
+    | {"attention.relative_length": 16, "attention.relative_extent": 1024}
+    | {"attention.qk_clip": 22.6, "attention.relative_clip": 8.0}
+    | {"attention.log_scale_floor": 8192, "attention.log_scale_alpha": 0.1}
+    | {"activation.situ_beta": 4.0, "activation.situ_linear_beta": 25.0}
+    | {"shortconv.l_cache": 4, "attn_res.block_size": 6}
+    | {"loop.start": 6, "loop.end": 18, "loop.count": 3, "loop.gate_rank": 64}
+    | _experts(128, 8, 1152),
+)
 
 
 def shrunk(outline: Outline, **changes: object) -> Outline:
@@ -86,6 +114,8 @@ def shrunk(outline: Outline, **changes: object) -> Outline:
         name: 256 for name in outline.keys if name.endswith(("embedding_length", "forward_length"))
     }
     few = {"expert_count": 12} if "expert_count" in outline.keys else {}
+    if "vocab_size_unpadded" in outline.keys:
+        few["vocab_size_unpadded"] = 60
     return replace(outline, vocabulary=64, keys=outline.keys | widths | few | changes)
 
 
@@ -128,7 +158,7 @@ def _tensors(outline: Outline, keys: dict):
     for name, (place, role) in roles.items():
         shape = tuple(place[size] for size in role.shape.split()) or (1,)
         kind = "F32"
-        if role.kind in ("matrix", "table", "experts") and "gate_inp" not in name:
+        if role.kind in ("matrix", "table", "experts") and not re.search("gate_inp|_ctrl_", name):
             is_sensitive = (place.layer or 0) % 2 == 0 and ("attn_v" in name or "ffn_down" in name)
             kind = "Q6_K" if is_sensitive or place.layer is None else "Q4_K"
             if role.kind == "experts" and outline.expert_type != "Q4_K":

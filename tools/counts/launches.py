@@ -24,6 +24,8 @@ MODELS = {
     "gpt-oss-20b": outlines.GPT_OSS_20B,
     "Gemma 4 26B-A4B": outlines.GEMMA4_26B,
     "Qwen3.6-35B-A3B": outlines.QWEN3_6_35B,
+    "Qwen4-35B-A3B": outlines.QWEN4_35B,
+    "Inkling-2-Mini": outlines.INKLING2_MINI,
 }
 CONTEXT = 8192
 

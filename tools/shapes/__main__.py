@@ -5,8 +5,10 @@
   gemma4-e2b    3.4 GB  sliding windows, shared KV, per-layer embeddings, 262,144 tokens
   qwen3.5-moe   4.4 GB  a fifth of Qwen3.5-35B-A3B: 8 layers of 256 experts, and a shared one
   gpt-oss       2.9 GB  a quarter of gpt-oss-20b: 6 layers, MXFP4 experts, sinks
+  qwen4-moe     4.8 GB  a fifth of Qwen4-35B-A3B: four streams, an indexer, a small table of n-grams
+  inkling-mini  5.8 GB  a third of Inkling-2-Mini: 8 layers of 128 experts, 4 of which run 3 times
 
-They are for measuring speed, memory and start-up: their text is noise. The last two have an output
+They are for measuring speed, memory and start-up: their text is noise. The last four have an output
 layer that is cut in proportion. By default, ggml and the vocabularies are those of `make models`.
 """
 
@@ -70,7 +72,7 @@ def _floats(tensor: Tensor, random: np.random.Generator) -> NDArray[np.float32]:
     if tensor.name == "rope_freqs.weight":
         # Gemma 4 applies RoPE to only a quarter of each head.
         return np.where(np.arange(256) < 64, 1, 1e30).astype(np.float32)
-    if "norm" in tensor.name or "scale" in tensor.name:
+    if any(word in tensor.name for word in ("norm", "scale", "clip")):
         values += 1
     elif tensor.name.endswith("ssm_a"):
         values -= 0.2
@@ -122,12 +124,21 @@ def with_type(model: Model, kind: Type) -> Model:
     return replace(model, tensors=tensors)
 
 
+def _add_key(writer: gguf.GGUFWriter, key: str, value: object) -> None:
+    """llama.cpp wants a count in 32 bits, and the constants of a hash in 64."""
+    kinds = gguf.GGUFValueType
+    if isinstance(value, np.ndarray):
+        writer.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
+    else:
+        writer.add_key_value(
+            key, value, kinds.UINT32 if type(value) is int else kinds.get_type(value)
+        )
+
+
 def write(path: Path, model: Model, ggml: ctypes.CDLL, published: Path) -> None:
     writer = gguf.GGUFWriter(path, model.architecture)
     for key, value in model.keys.items():
-        is_count = type(value) is int
-        kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{model.architecture}.{key}", value, kind)
+        _add_key(writer, f"{model.architecture}.{key}", value)
     vocabulary = published / f"ggml-vocab-{model.vocabulary}.gguf"
     add_tokenizer(writer, vocabulary, rows=model.tensors[0].shape[0])
     writer.add_chat_template((published / "templates" / f"{model.template}.jinja").read_text())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 
@@ -77,8 +78,12 @@ def _whole_model(
     tensors = [Tensor("token_embd.weight", Type.Q6_K, (tokens, width))]
     tensors += [*_vectors(width, "output_norm"), *outside_layers]
     for index, layer in enumerate(layers):
-        tensors += [replace(tensor, name=f"blk.{index}.{tensor.name}") for tensor in layer]
+        tensors += _in_layer(index, layer)
     return tensors
+
+
+def _in_layer(index: int, tensors: list[Tensor]) -> list[Tensor]:
+    return [replace(tensor, name=f"blk.{index}.{tensor.name}") for tensor in tensors]
 
 
 def _common_keys(
@@ -213,10 +218,132 @@ def _gpt_oss() -> Model:
     return Model("gpt-oss", keys, tensors, "qwen35", "Qwen-Qwen3-0.6B")
 
 
+def _matrix(name: str, *shape: int, kind: Type = Type.Q4_K) -> Tensor:
+    """As in llama-quantize, rows that are no multiple of 256 get a type with shorter blocks."""
+    if shape[-1] % 256:
+        kind = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}.get(kind, kind)
+    return Tensor(f"{name}.weight", kind, shape)
+
+
+def _hyper_connection(name: str, down: str, down_rows: int) -> list[Tensor]:
+    matrices = [_matrix(f"{name}_{down}", down_rows, 8192), _matrix(f"{name}_up", 8192, 320)]
+    return matrices + _vectors(8192, f"{name}_norm")
+
+
+def _qwen4() -> Model:
+    """Qwen3.5's mixers and experts, with the other sizes that transformers has for Qwen4."""
+    base = _qwen35(8, heads=16, value_heads=32, tokens=49_664, is_moe=True)
+    norms = ("output_norm.weight", "attn_norm.weight", "post_attention_norm.weight")
+    tensors = [tensor for tensor in base.tensors if not tensor.name.endswith(norms)]
+    head_rows = 250_007
+    tensors.append(_matrix("per_layer_token_embd", 16 * head_rows, 128))
+    tensors += _hyper_connection("output_hc", "down", 320)
+    for index in range(8):
+        layer = _hyper_connection("hc_attn", "down_inject", 324)
+        layer += _hyper_connection("hc_ffn", "down_inject", 324)
+        if index % 4 == 3:
+            layer.append(_matrix("indexer.q_proj", 4 * 256, 2048, kind=Type.BF16))
+            layer.append(_matrix("indexer.k_proj", 256, 2048, kind=Type.BF16))
+            layer += _vectors(256, "indexer.q_norm", "indexer.k_norm")
+        if index == 1:
+            layer += [_matrix("ple_key", 8192, 2048), _matrix("ple_value", 2048, 2048)]
+            layer += _vectors(8192, "ple_norm_key", "ple_norm_query", "ple_norm_conv")
+            layer.append(_matrix("ple_conv1d", 8192, 4, kind=Type.F32))
+        tensors += _in_layer(index, layer)
+    keys = base.keys | {
+        "hyper_connection.count": 4,
+        "hyper_connection.low_rank": 320,
+        "attention.indexer.head_count": 4,
+        "attention.indexer.key_length": 256,
+        "attention.indexer.top_k": 2048,
+        "attention.compress_ratios": [0, 0, 0, 4] * 2,
+        "embedding_length_per_layer_input": 128,
+        "ple.layers": [1],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": 8,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": 49_632,
+        "ple.layer_multipliers": np.array([3**27, 5**19, 7**15], np.uint64),
+        "ple.head_offsets": np.arange(16, dtype=np.uint64) * head_rows,
+        "ple.head_vocab_sizes": np.full(16, head_rows, np.uint64),
+    }
+    return replace(base, architecture="qwen4exp", keys=keys, tensors=tensors)
+
+
+def _inkling_layer(index: int, slides: bool, is_looped: bool) -> list[Tensor]:
+    floats = partial(_matrix, kind=Type.F32)
+    layer = _attention(index, 2304, 24, 8, 128)
+    layer += [
+        _matrix("attn_gate", 24 * 128, 2304),
+        _matrix("attn_rel", 24 * 16, 2304),
+        _matrix("attn_sink_proj", 24, 2304),
+        floats("attn_q_clip", 24, 128),
+        floats("attn_rel_clip", 24, 16),
+        floats("attn_rel_bias", 1024, 16),
+        *(floats(f"attn_{part}_conv", 8 * 128, 4) for part in "kv"),
+        *(floats(f"{part}_post_conv", 2304, 4) for part in ("attn", "ffn")),
+        *_vectors(2304, "ffn_norm", "ffn_res_query"),
+        floats("ffn_gate_inp", 128, 2304),
+        _matrix("ffn_gate_up_exps", 128, 2 * 1152, 2304),
+        _matrix("ffn_down_exps", 128, 2304, 1152, kind=_type_by_layer(index)),
+    ]
+    if index:
+        layer.append(floats("attn_res_query", 1 if slides else 3, 2304))
+    if slides:
+        layer += _vectors(2304, "attn_norm")
+    else:
+        layer += _vectors(2304, *(f"attn_{part}_inp_norm" for part in "qkv"))
+        layer += [_matrix(f"attn_{part}_conv_proj", 8 * 4, 2304) for part in "kv"]
+    if is_looped:
+        layer.append(floats("loop_msg_query", 4, 2304))
+        for name in ("q", "k", "v", "ffn"):
+            layer.append(floats(f"loop_{name}_ctrl_down", 64, 2 * 2304))
+            layer += [floats(f"loop_{name}_ctrl_{gate}", 2304, 64) for gate in ("gain", "forget")]
+    return layer
+
+
+def _inkling() -> Model:
+    """Its blocks have two layers, and not six. The middle two of the four run three times."""
+    tokens = 67_008
+    slides = [index != 5 for index in range(8)]
+    layers = [_inkling_layer(index, slides[index], 2 <= index < 6) for index in range(8)]
+    outside_layers = _vectors(2304, "token_embd_norm", "output_res_query")
+    outside_layers.append(_matrix("output", tokens, 2304, kind=Type.Q6_K))
+    keys = _common_keys(8, 2304, 1152, 24, 8, 128) | {
+        "vocab_size": tokens,
+        "vocab_size_unpadded": tokens,
+        "attention.sliding_window": 1024,
+        "attention.sliding_window_pattern": slides,
+        "attention.relative_length": 16,
+        "attention.relative_extent": 1024,
+        "attention.qk_clip": 22.6,
+        "attention.relative_clip": 8.0,
+        "attention.log_scale_floor": 8192,
+        "attention.log_scale_alpha": 0.1,
+        "shortconv.l_cache": 4,
+        "attn_res.block_size": 2,
+        "expert_count": 128,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": 1152,
+        "expert_weights_scale": 8.0,
+        "activation.situ_beta": 4.0,
+        "activation.situ_linear_beta": 25.0,
+        "final_logit_softcapping": 30.0,
+        "loop.start": 2,
+        "loop.end": 6,
+        "loop.count": 3,
+        "loop.gate_rank": 64,
+    }
+    tensors = _whole_model(layers, 2304, tokens, *outside_layers)
+    return Model("inkling2_loop", keys, tensors, "qwen35", "Qwen-Qwen3-0.6B")
+
+
 MODELS: dict[str, Callable[[], Model]] = {
     "qwen3-1.7b": _qwen3,
     "qwen3.5-2b": partial(_qwen35, 24, heads=8, value_heads=16, tokens=248_320, is_moe=False),
     "gemma4-e2b": _gemma4,
     "qwen3.5-moe": partial(_qwen35, 8, heads=16, value_heads=32, tokens=49_664, is_moe=True),
     "gpt-oss": _gpt_oss,
+    "qwen4-moe": _qwen4,
+    "inkling-mini": _inkling,
 }
