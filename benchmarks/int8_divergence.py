@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import qpack
-from qpack.loaders.decoding.perplexity import log_softmax
+from qpack.loaders.decoding.sampling.sampler import log_softmax
 from qpack.loaders.operators.base import Floats
 
 _CONTEXT = 512

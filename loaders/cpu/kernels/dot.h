@@ -26,13 +26,17 @@ INLINE void add_dots(Word (&sums)[V], const Word (&codes)[V], Word x) {
 #if defined(__AVX512VNNI__)
   UNROLL for (int v = 0; v < V; v++) sums[v] = Word(_mm512_dpbusd_epi32(Native(sums[v]), Native(codes[v]), Native(x)));
 #elif defined(__AVXVNNI__)
-  UNROLL for (int v = 0; v < V; v++) sums[v] = Word(_mm256_dpbusd_avx_epi32(Native(sums[v]), Native(codes[v]), Native(x)));
+  UNROLL for (int v = 0; v < V; v++) {
+    sums[v] = Word(_mm256_dpbusd_avx_epi32(Native(sums[v]), Native(codes[v]), Native(x)));
+  }
 #elif defined(__ARM_FEATURE_DOTPROD)
   UNROLL for (int v = 0; v < V; v++) sums[v] = Word(vdotq_s32(Ints(sums[v]), int8x16_t(codes[v]), int8x16_t(x)));
 #elif defined(__AVX2__)
   // Or the compiler regroups the additions, and runs out of registers.
   WrappingShorts products[V];
-  UNROLL for (int v = 0; v < V; v++) products[v] = computed_here(WrappingShorts(X86(maddubs_epi16)(Native(codes[v]), Native(x))));
+  UNROLL for (int v = 0; v < V; v++) {
+    products[v] = computed_here(WrappingShorts(X86(maddubs_epi16)(Native(codes[v]), Native(x))));
+  }
   UNROLL for (int v = 0; v < V; v++) sums[v] = computed_here(Word(WrappingShorts(sums[v]) + products[v]));
 #else
   const WrappingShorts even = WrappingShorts(Shorts(WrappingShorts(x) << 8) >> 8);
@@ -67,7 +71,9 @@ INLINE Ints multiply_halves(Shorts a, Shorts b) {
 }
 
 // What add_dots has summed, as 32-bit integers. Narrow sums are multiplied by `factors`.
-INLINE Ints widen_sums(Word sums, Shorts factors) { return HAS_NARROW_SUMS ? multiply_halves(Shorts(sums), factors) : Ints(sums); }
+INLINE Ints widen_sums(Word sums, Shorts factors) {
+  return HAS_NARROW_SUMS ? multiply_halves(Shorts(sums), factors) : Ints(sums);
+}
 
 // How codes that stand for `code - ZERO` are multiplied without overflow.
 template <int BITS, int ZERO, int GROUP>

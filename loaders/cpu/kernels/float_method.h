@@ -88,15 +88,18 @@ struct FloatMethod {
       x[t] = reinterpret_cast<const float*>(prepared[min(t, tokens - 1)]);
     }
     using Next = NextPanel<Tile, DECODED_COLS>;
-    for_panels<Tile, DECODED_COLS>(matrix, round_up(tokens, TOKENS), 32 * sizeof(float), [&](PanelPlace place, Next& next) INLINED {
+    const int padded_tokens = round_up(tokens, TOKENS);
+    for_panels<Tile, DECODED_COLS>(matrix, padded_tokens, 32 * sizeof(float), [&](PanelPlace place, Next& next) INLINED {
       decode(matrix, place, strips);
       for (int col = 0; col < place.cols; col += PANEL_COLS) {
         const int cols = min(PANEL_COLS, place.cols - col);
         expand(strips + col / 32, cols, panel);
-        for (int strip = 0; strip < cols / 32; strip++) next.template prefetch_during<Next::DECODING_TIME * PANEL_VECTORS>();
+        const int count = cols / 32;
+        for (int i = 0; i < count; i++) next.template prefetch_during<Next::DECODING_TIME * PANEL_VECTORS>();
         for (int start = 0; start < tokens; start += TOKENS) {
-          for (int strip = 0; strip < cols / 32; strip++) next.template prefetch_during<TOKENS * PANEL_VECTORS>();
-          add_panel(panel, cols, x + start, place.first_col + col, sums + start * stride + TILE_ROWS * place.row, stride);
+          for (int i = 0; i < count; i++) next.template prefetch_during<TOKENS * PANEL_VECTORS>();
+          float* out = sums + start * stride + TILE_ROWS * place.row;
+          add_panel(panel, cols, x + start, place.first_col + col, out, stride);
         }
       }
     });

@@ -32,7 +32,9 @@ class NextPanel {
     constexpr int LINES = ceil_div(RUNS * RUN_LINES * TIME, STRIPS * (DECODING_TIME + LEAST_TOKENS));
     const i64 line = position >> FRACTION_BITS;
     if constexpr (Tile::IS_PACKED) {
-      UNROLL for (int i = 0; i < round_up(LINES, RUNS); i++) prefetch(first + line / RUNS * 64 + i % RUNS * run_stride + i / RUNS * 64);
+      constexpr int IN_EACH_RUN = ceil_div(LINES, RUNS);
+      const u8* start = first + line / RUNS * 64;
+      UNROLL for (int i = 0; i < IN_EACH_RUN * RUNS; i++) prefetch(start + i % RUNS * run_stride + i / RUNS * 64);
     } else {
       UNROLL for (i64 i = line; i < line + LINES; i++) prefetch(first + i % RUNS * run_stride + i / RUNS * 64);
     }

@@ -4,7 +4,7 @@
 // Here each of the four is a reader of its own, numbered LANE, so that the decoders stay the same.
 
 #include "kernel.h"
-#include "words.h"
+#include "tables.h"
 
 constexpr int PARTS = TILE_ROWS / LANES;
 

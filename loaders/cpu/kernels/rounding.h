@@ -36,6 +36,8 @@ struct Rounded {
   int count;
   Block blocks[0];
 
+  static INLINE const Rounded& in(const u8* prepared) { return *reinterpret_cast<const Rounded*>(prepared); }
+
   static i64 prepared_bytes(i64 cols) { return sizeof(Rounded) + MOST_LISTINGS * cols / Tile::COLS * sizeof(Block); }
 
   static void prepare(const float* x, i64 cols, u8* prepared) {
@@ -56,7 +58,9 @@ struct Rounded {
         Block& block = token.blocks[count++];
         if constexpr (MOST_LISTINGS > 1) block.index[0] = index;
         float most = 0;
-        for (int strip = 0; strip < Tile::STRIPS; strip++) most = max(round_strip(left[strip], block.planes[strip]), most);
+        for (int strip = 0; strip < Tile::STRIPS; strip++) {
+          most = max(round_strip(left[strip], block.planes[strip]), most);
+        }
         if (!(most > outlier)) break;
       }
     }

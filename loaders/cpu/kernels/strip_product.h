@@ -13,7 +13,7 @@ struct StripProduct {
   // products are then summed apart, and multiplied by its factor at the end.
   static constexpr bool SUMS_BLOCKS = HAS_NARROW_SUMS && !Plan::IS_WIDENED && Tile::HAS_WHOLE_MULTIPLIERS;
 
-  // A strip of one vector of rows, as add_dot takes it.
+  // A strip of one vector of rows, as add_dots takes it.
   struct Operands {
     Word pieces[Plan::PIECES][8];
     Shorts multipliers[SUMS_BLOCKS ? GROUPS : 0];
@@ -25,7 +25,8 @@ struct StripProduct {
         Word codes = strip.words[i % 8];
         // Two words become 8 columns of the first two rows, and 8 of the last two.
         if constexpr (IS_PANEL && HAS_MATRIX_DOTS) {
-          codes = shuffle<within_fours<i % 2 * 2, i % 2 * 2 + 4, i % 2 * 2 + 1, i % 2 * 2 + 5>>(strip.words[i & 6], strip.words[i | 1]);
+          constexpr int ROW = i % 2 * 2;
+          codes = shuffle<within_fours<ROW, ROW + 4, ROW + 1, ROW + 5>>(strip.words[i & 6], strip.words[i | 1]);
         }
         pieces[i / 8][i % 8] = Plan::piece(codes, i / 8);
       });
@@ -47,11 +48,15 @@ struct StripProduct {
     UNROLL for (int i = 0; i < T * V; i++) stage(i / V, i % V);
   }
 
+  static INLINE Word start_of(const Plane& plane, int chain) {
+    return Plan::OFFSET ? broadcast(&plane.starts[chain]) : Word{};
+  }
+
   // Adds one chain of words to `dots`.
   template <int CHAIN, int T, int V>
   static INLINE void add_chain(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
     Word chains[T][V];
-    for_all<T, V>([&](int t, int v) INLINED { chains[t][v] = Plan::OFFSET ? broadcast(&x[t]->starts[CHAIN]) : Word{}; });
+    for_all<T, V>([&](int t, int v) INLINED { chains[t][v] = start_of(*x[t], CHAIN); });
     UNROLL for (int word = CHAIN * Plan::CHAIN; word < (CHAIN + 1) * Plan::CHAIN; word++) {
       Word codes[V];
       UNROLL for (int v = 0; v < V; v++) codes[v] = strips[v].pieces[0][word];
@@ -74,26 +79,31 @@ struct StripProduct {
       Ints squares[V][2];
       clear(squares);
       UNROLL for (int word = CHAIN * Plan::CHAIN; word < (CHAIN + 1) * Plan::CHAIN; word += 2) {
-        const Word tokens = Word(Vector<i64, LANES / 2>{load<i64>(x[first]->values + 4 * word), load<i64>(x[second]->values + 4 * word)});
+        const auto eight_of = [&](int t) INLINED { return load<i64>(x[t]->values + 4 * word); };
+        const Word tokens = Word(Vector<i64, LANES / 2>{eight_of(first), eight_of(second)});
         for_all<V, 2>([&](int v, int half) INLINED {
           squares[v][half] = add_matrix_dots(squares[v][half], tokens, strips[v].pieces[0][word + half]);
         });
       }
       UNROLL for (int t = first; t <= second; t++) {
-        const Word start = Plan::OFFSET ? broadcast(&x[t]->starts[CHAIN]) : Word{};
-        UNROLL for (int v = 0; v < V; v++) dots[t][v] += Ints(start + pairs_of(Word(squares[v][0]), Word(squares[v][1]), t - first));
+        UNROLL for (int v = 0; v < V; v++) {
+          const Word own = pairs_of(Word(squares[v][0]), Word(squares[v][1]), t - first);
+          dots[t][v] += Ints(start_of(*x[t], CHAIN) + own);
+        }
       }
     }
   }
 
   template <int T, int V>
   static INLINE void widened_dots(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
-    for_all<T, V>([&](int t, int v) INLINED { dots[t][v] = Ints(broadcast(x[t]->starts)); });
+    for_all<T, V>([&](int t, int v) INLINED { dots[t][v] = Ints(start_of(*x[t], 0)); });
     UNROLL for (int word = 0; word < 8; word++) {
       for_all<T, V>([&](int t, int v) INLINED {
-        const Ints even = multiply_halves(Shorts(strips[v].pieces[0][word]), Shorts(broadcast(x[t]->values + 4 * word)));
-        const Ints odd = multiply_halves(Shorts(strips[v].pieces[1][word]), Shorts(broadcast(x[t]->values + 32 + 4 * word)));
-        dots[t][v] = computed_here(dots[t][v] + (even + odd));
+        const auto products_of = [&](int piece) INLINED {
+          const Word two = broadcast(x[t]->values + 32 * piece + 4 * word);
+          return multiply_halves(Shorts(strips[v].pieces[piece][word]), Shorts(two));
+        };
+        dots[t][v] = computed_here(dots[t][v] + (products_of(0) + products_of(1)));
       });
     }
   }
@@ -130,7 +140,9 @@ struct StripProduct {
         products[t][v] = computed_here(product);
       });
     });
-    for_all<T, V>([&](int t, int v) INLINED { sums[t][v] = multiply_add(products[t][v], splat(x[t]->step), sums[t][v]); });
+    for_all<T, V>([&](int t, int v) INLINED {
+      sums[t][v] = multiply_add(products[t][v], splat(x[t]->step), sums[t][v]);
+    });
   }
 
   // Adds the products with the groups' offsets to `sums`.

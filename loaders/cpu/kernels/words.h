@@ -11,8 +11,9 @@ INLINE Real to_real(Word word) { return to_real(Ints(word)); }
 INLINE Real real_from_bits(Ints bits) { return Real(bits); }
 
 // Where each lane starts in its 16 bytes, in all four bytes of the lane.
-alignas(64) constexpr u32 LANE_STARTS[] = {0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c,
-                                           0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c};
+alignas(64) constexpr u32 LANE_STARTS[] = {
+    0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c,
+    0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c};
 
 // Each byte of `selectors` names a byte of the word, or with its top bit set, zero.
 INLINE Word select_bytes(Word word, u32 selectors) {
@@ -71,42 +72,6 @@ INLINE Word every_other(Word a, Word b, int odd) {
   return odd ? shuffle<within_fours<1, 3, 5, 7>>(a, b) : shuffle<within_fours<0, 2, 4, 6>>(a, b);
 }
 
-// The tables are read an entry at a time. A gather instruction is slower than that on AMD's CPUs,
-// and on many of Intel's.
-template <class IndexOf>
-INLINE Word table_words(const i8* table, const IndexOf& index_of_lane) {
-  return join_pieces([&](int piece) INLINED {
-    Vector<u32, 4> words{load<u32>(table + 4ll * index_of_lane(4 * piece))};
-    UNROLL for (int i = 1; i < 4; i++) {
-#if defined(__AVX2__)
-      asm("" : "+v"(words));  // Or the compiler loads into more registers, and shuffles them.
-#endif
-      words[i] = load<u32>(table + 4ll * index_of_lane(4 * piece + i));
-    }
-    return words;
-  });
-}
-
-// One instruction moves two lanes to an ordinary register.
-INLINE i64 lane_of(Word word, int lane) {
-  return u32(Vector<unsigned long long, LANES / 2>(word)[lane / 2] >> lane % 2 * 32);
-}
-
-INLINE Word table_word(const i8* table, Word index) {
-  return table_words(table, [&](int lane) INLINED { return lane_of(index, lane); });
-}
-
-// One half of an entry of a table of 8-byte entries. The compiler reads each entry once for both.
-INLINE Word table_half(const i8* table, Word index, int half) {
-  const auto entries = [&](int second) INLINED {
-    return join_pieces([&](int piece) INLINED {
-      const int lane = 4 * piece + 2 * second;
-      return Vector<i64, 2>{load<i64>(table + 8 * lane_of(index, lane)), load<i64>(table + 8 * lane_of(index, lane + 1))};
-    });
-  };
-  return every_other(entries(0), entries(1), half);
-}
-
 // Four bytes of 64 plus a size, or of 64 minus it where its bit in one half of the byte `signs` is set.
 INLINE Word signed_codes_of(Word sizes, Word signs, int half) {
   using Bytes = Vector<u8, 4 * LANES>;
@@ -118,27 +83,4 @@ INLINE Word signed_codes_of(Word sizes, Word signs, int half) {
 #else
   return Word(chosen != 0 ? 64 - Bytes(sizes) : 64 + Bytes(sizes));
 #endif
-}
-
-// Looks up the low nibbles of four bytes, or the high ones, in a table of 16 bytes.
-template <u32... FOURS>
-INLINE Word look_up_nibbles(Word nibbles, bool high) {
-  constexpr u32 FOUR[] = {FOURS...};
-  const Word index = nibbles >> 4 * high & 0x0f0f0f0f;
-  Word table{};
-  UNROLL for (int lane = 0; lane < LANES; lane++) table[lane] = FOUR[lane % 4];
-#if defined(__AVX2__)
-  return Word(X86(shuffle_epi8)(Native(table), Native(index)));
-#elif defined(__aarch64__)
-  return Word(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
-#else
-  Vector<u8, 16> bytes = Vector<u8, 16>(index);
-  for (int i = 0; i < 16; i++) bytes[i] = Vector<u8, 16>(table)[bytes[i]];
-  return Word(bytes);
-#endif
-}
-
-// Bit 0 of the result says whether an odd number of bits is set, in a number of under 8 bits.
-INLINE Word parity(Word word) {
-  return look_up_nibbles<0x00010100, 0x01000001, 0x01000001, 0x00010100>(word ^ word >> 4, false);
 }

@@ -181,7 +181,7 @@ def test_a_kernel_that_is_wrong_is_never_used(tmp_path, monkeypatch):
     source = catalog.matmul_source
     monkeypatch.setattr(engine, "_engine_of", lambda *_: engine.CpuEngine([SYSTEM], NATIVE))
     monkeypatch.setattr(
-        catalog, "matmul_source", lambda *key: source(*key).replace("step /= 254", "step /= 2540")
+        catalog, "matmul_source", lambda *key: source(*key).replace("1 / 254.f", "1 / 2540.f")
     )
     with pytest.warns(qpack.FallbackWarning, match="q8_0/mma16.*failed its self-test"):
         assert_multiplies(load_on_cpu(tmp_path, {"w": BLOCKS}))
@@ -246,5 +246,5 @@ def test_a_cxx_that_is_no_command_is_ignored(monkeypatch):
 
 
 def test_doctor_reports_the_cpus_path():
-    (cpu,) = run_json("doctor", "--device", "cpu")["findings"]
+    cpu, *_ = run_json("doctor", "--device", "cpu")["findings"]
     assert (cpu["subject"], cpu["ok"]) == ("CPU", True) and NATIVE.name in cpu["found"]
