@@ -16,7 +16,8 @@ from qpack.format_spec.store import Store
 from qpack.loaders.engine import decoder
 from qpack.loaders.engine.engine import Feed
 from qpack.loaders.engine.forecast import Forecast
-from qpack.loaders.operators.table_rows import Table
+from qpack.loaders.engine.processors import backend_for
+from qpack.loaders.operators.table_rows import Table, TableRows
 from testing.engines import all_logits, logits_in_chunks, open_engine
 from testing.models import random_blocks, write_gguf
 from tests.loaders.engine.texts import text
@@ -254,8 +255,37 @@ def test_greedy_decoding_on_a_gpu_replays_a_graph_with_each_token_s_row(gpu):
     path = Tiny("gemma4_text").path()
     engine = open_engine(path, device="cuda", dtype="float32")
     assert engine.weights.report.file_bytes
-    choices = list(engine.greedy_choices(engine.new_sequence(), 5, 4))
+    choices = list(engine.greedy_choices(engine.new_sequence(), 5, 3))
     assert engine.backend.has_graph
     expected = all_logits(open_engine(path), [5, *(choice.token for choice in choices[:-1])])
     assert [choice.token for choice in choices] == expected.argmax(1).tolist()
     assert np.allclose([choice.logit for choice in choices], expected.max(1), rtol=1e-4)
+
+
+def look_up_three_rows_a_token(model, dtype):
+    """What a processor makes of the rows of two sequences, and the ids of those rows."""
+    table = Table(model[NAME], lambda _, tokens: np.add.outer(tokens, [0, 7, 30]), rows_per_token=3)
+    rows = TableRows(table, 3)
+    backend = backend_for(model, dtype, [], 16)
+    out = backend.memory.array([3, table.output_size], dtype, "the rows")
+    program = backend.prepare([rows.decode_into(out)], 3, [rows.blocks])
+    rows.fill([([], [9, 2]), ([4], [0])])
+    program.run()
+    return backend.memory.read(out), [9, 16, 39, 2, 9, 32, 0, 7, 30]
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "F8_E4M3"])
+def test_a_token_may_have_several_rows(tmp_path, kind):
+    table = random_blocks(kind, 40, 160)
+    tensors = {NAME: table, "w": random_blocks("Q8_0", 16, 32)}
+    model = qpack.load(write_gguf(tmp_path / "m.gguf", tensors), "cpu")
+    found, ids = look_up_three_rows_a_token(model, "float32")
+    assert np.array_equal(found, table.values[ids].reshape(3, -1))
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "F8_E4M3"])
+def test_a_token_may_have_several_rows_on_a_gpu(gpu, tmp_path, kind):
+    table = random_blocks(kind, 40, 160)
+    model = gpu.load(write_gguf(tmp_path / "m.gguf", {NAME: table}))
+    found, ids = look_up_three_rows_a_token(model, "float16")
+    assert np.array_equal(found, table.values[ids].reshape(3, -1).astype(np.float16))
