@@ -246,5 +246,6 @@ def test_a_cxx_that_is_no_command_is_ignored(monkeypatch):
 
 
 def test_doctor_reports_the_cpus_path():
-    cpu, *_ = run_json("doctor", "--device", "cpu")["findings"]
-    assert (cpu["subject"], cpu["ok"]) == ("CPU", True) and NATIVE.name in cpu["found"]
+    findings = run_json("doctor", "--device", "cpu")["findings"]
+    (cpu,) = (finding for finding in findings if finding["subject"] == "CPU")
+    assert cpu["ok"] and NATIVE.name in cpu["found"]
