@@ -37,7 +37,10 @@ def _guess_format(file: InputFile, head: bytes) -> str:
     if head.startswith((b"lmgg", b"fmgg", b"tjgg")):
         return ": it is in the older GGML format; use llama.cpp's convert_llama_ggml_to_gguf.py"
     if head[8:10] == b'{"':
-        return ": it looks like safetensors; use llama.cpp's convert_hf_to_gguf.py"
+        return (
+            ": it looks like safetensors; use llama.cpp's convert_hf_to_gguf.py, or if it is an "
+            "adapter, give it to --lora"
+        )
     if head.startswith((b"PK\3\4", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
         return ": it is an archive or a PyTorch checkpoint; extract or convert it first"
     return f": it starts with {head[:4]!r}, not b'GGUF'"

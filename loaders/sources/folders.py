@@ -9,7 +9,7 @@ import msgspec
 import platformdirs
 
 from qpack.format_spec.base.errors import UsageError, os_errors
-from .side_files import kind_of_file
+from .side_files import ADAPTER, kind_of_file
 from .tags import models_among, refuse_safetensors, shards_of
 
 # Enough for publisher/repository/quantization/model.gguf.
@@ -28,7 +28,10 @@ def model_in(folder: str) -> str:
     if len(models := models_in(folder)) == 1:
         return os.path.join(folder, models[0])
     if not models:
-        refuse_safetensors(folder, list(files_in(folder)))
+        files = list(files_in(folder))
+        refuse_safetensors(folder, files)
+        if any(kind_of_file(os.path.join(folder, file)) == ADAPTER for file in models_among(files)):
+            raise UsageError(f"{folder} holds {ADAPTER}")
         raise UsageError(f"{folder} is a directory that holds no GGUF or artifact of a model")
     paths = ", ".join(os.path.join(folder, model) for model in models[:_MOST_LISTED])
     more = f" and {len(models) - _MOST_LISTED} more" if models[_MOST_LISTED:] else ""

@@ -93,10 +93,10 @@ class OllamaModel:
                 f"Ollama's {self.name} is in {len(blobs)} blobs, whose names do not lead to each "
                 "other; name the original shards"
             )
-        if self._blobs(layers, "adapter"):
+        if adapters := self._blobs(layers, "adapter"):
             raise FormatError(
-                f"Ollama's {self.name} adds a LoRA adapter, which qpack does not apply; "
-                f"the model without it is {blobs[0]}"
+                f"Ollama's {self.name} adds a LoRA adapter, so name its parts: "
+                f"{blobs[0]} --lora {adapters[0]}"
             )
         with os_errors(f"read {blobs[0]}"), suppress(FileNotFoundError):
             blobs[0].stat()

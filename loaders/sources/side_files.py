@@ -17,19 +17,19 @@ from qpack.format_spec.base.paths import StrPath
 from qpack.format_spec.gguf.header import GgufHeader, walk_header
 from qpack.format_spec.gguf.metadata import Metadata
 
-_ADAPTER = "a LoRA adapter, which only changes another model"
+ADAPTER = "a LoRA adapter, which only changes another model: name that, and give this to --lora"
 _IMATRIX = "an importance matrix, which only guides a quantizer"
 _PROJECTOR = "a multimodal projector, which only encodes images or sound for another model"
 _DRAFT = "a draft for speculative decoding, which only runs beside another model"
 
-_GENERAL_TYPES = {"adapter": _ADAPTER, "imatrix": _IMATRIX, "mmproj": _PROJECTOR}
+_GENERAL_TYPES = {"adapter": ADAPTER, "imatrix": _IMATRIX, "mmproj": _PROJECTOR}
 _ARCHITECTURES = {
     "clip": _PROJECTOR,
     "controlvector": "a control vector, which only steers another model",
     **dict.fromkeys(("dflash", "dspark", "eagle3", "gemma4-assistant", "gemma4_assistant"), _DRAFT),
 }
 # Keys that identify older files, which have no `general.type`.
-_KEYS = {"adapter.type": _ADAPTER, "imatrix.chunk_count": _IMATRIX}
+_KEYS = {"adapter.type": ADAPTER, "imatrix.chunk_count": _IMATRIX}
 
 _SUSPECT = re.compile(
     r"(?<![a-z0-9])(?:mmproj|projector|imatrix|mtp|dflash|dspark|eagle\d?|draft|lora)(?![a-z0-9])",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from posixpath import basename
 
 from qpack.format_spec.base.errors import UsageError
-from .side_files import is_named_as_side_file, may_be_side_file
+from .side_files import ADAPTER, is_named_as_side_file, may_be_side_file
 
 # What a name with no tag means, in llama.cpp's order.
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
@@ -71,6 +71,8 @@ def offer(models: Collection[str]) -> str:
 
 def refuse_safetensors(place: str, files: Collection[str]) -> None:
     """Raise if a repository or a folder holds a model only in transformers' format."""
+    if "adapter_config.json" in files and "config.json" not in files:
+        raise NoSuchModelError(f"{place} holds {ADAPTER}")
     if any(file.lower().endswith(".safetensors") for file in files) and not models_among(files):
         raise NoSuchModelError(
             f"{place} holds safetensors, and qpack reads GGUF; name a GGUF of this model (on the "

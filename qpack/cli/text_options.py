@@ -9,7 +9,7 @@ import click
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.text_file import read_text
 from .devices import Command, device_options
-from .options import PATH, source_option
+from .options import PATH, lora_option, source_option
 
 _LONGEST_TEMPLATE = 1 << 22
 _SAMPLING_OPTIONS = (
@@ -162,6 +162,7 @@ def text_options(default_tokens: int | None) -> Callable[[Command], Command]:
         draft_option,
         device_options(),
         dtype_option,
+        lora_option,
         click.option(
             "--tokenizer",
             metavar="NAME",

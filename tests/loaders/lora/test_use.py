@@ -1,6 +1,8 @@
 """An adapter beside drafts, in the memory forecast, and on the command line."""
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import qpack
 from qpack.format_spec.store import Store
@@ -10,6 +12,7 @@ from qpack.loaders.engine.forecast import Forecast
 from qpack.loaders.lora.reading import read_adapter
 from testing.adapters import random_factors, write_adapter
 from testing.engines import open_engine
+from tests.support.commands import refusal, run, run_json
 from tests.support.tiny_architectures import tiny_file
 
 PROMPT = "one two one two one"
@@ -62,3 +65,22 @@ def test_weights_are_offloaded_to_leave_room_for_it(gpu, model, lora, monkeypatc
 
     assert limit_with(None) is None
     assert limit_with(lora) is not None
+
+
+def test_generate_and_chat_take_it(model, lora, tmp_path):
+    words = (model, "-p", PROMPT, "-n", 12, "--temperature", 0, "--device", "cpu")
+    text = text_of(model, lora=lora)
+    assert run_json("generate", *words, "--lora", lora)["text"] == text
+    (template := tmp_path / "template").write_text("{{ messages[-1].content }}")
+    chat = ("chat", *words, "--chat-template", template)
+    assert run(*chat, "--lora", lora).stdout != run(*chat).stdout
+
+
+def test_an_adapter_that_is_named_as_the_model_points_to_the_option(lora, tmp_path):
+    (folder := tmp_path / "peft").mkdir()
+    (folder / "adapter_config.json").write_text("{}")
+    save_file({"a": np.ones(64, np.float32)}, weights := folder / "adapter_model.safetensors")
+    (only_gguf := tmp_path / "gguf").mkdir()
+    (only_gguf / lora.name).symlink_to(lora)
+    for path in (lora, folder, weights, only_gguf):
+        assert "--lora" in refusal("generate", path, "-p", PROMPT, "--device", "cpu")
