@@ -8,6 +8,7 @@ from typing import Literal, Self
 from qpack.loaders.models.chat.messages import Message
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from .request import Request
+from .sampling.sampler import TokenLogprobs
 from .text.prompts import Prompt
 from .text.reply_parser import ReplyEvent, ReplyParser
 from .text.separator import ReplyText
@@ -32,7 +33,9 @@ class Reply(Iterator[str]):
         self.seconds: list[float] = []
         self.tool_calls: list[ToolCall] = []
         self.usage = request.usage
-        self.logprobs = request.sampler.logprobs
+        # The sampler's list may be ahead of the tokens that have been read.
+        self._sampled_logprobs = request.sampler.logprobs
+        self.logprobs: list[TokenLogprobs] | None = None if self._sampled_logprobs is None else []
         self.is_finished = False
         self._source = tokens
         self._count = count
@@ -93,6 +96,8 @@ class Reply(Iterator[str]):
             raise
         if token is not None:
             self.seconds.append(time.perf_counter() - asked)
+            if self.logprobs is not None and self._sampled_logprobs:
+                self.logprobs.append(self._sampled_logprobs[len(self.tokens)])
             self.tokens.append(token)
         if token is None or token in self._stop_tokens:
             self._finish()

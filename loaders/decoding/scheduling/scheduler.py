@@ -145,7 +145,7 @@ class Scheduler:
         longest_match = self._cache.longest_match(prefix)
         for other, sequence in sequences.items():
             shared = shared_length(other.request.prompt, prefix)
-            if shared >= worth_sharing and shared > len(sequence.tokens):
+            if shared >= worth_sharing and shared > len(sequence.tokens) and not other.is_paused:
                 other.shared_lengths.add(shared)
                 return
             longest_match = max(longest_match, shared)

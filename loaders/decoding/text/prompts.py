@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from numbers import Integral
 from typing import Any, TypeAlias, cast
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from qpack.format_spec.base.errors import UsageError, Wording, warn
 from qpack.loaders.core.arrays import describe
-from qpack.loaders.models.chat.fitting import prepare_chat
+from qpack.loaders.models.chat.fitting import SYSTEM_ROLES, prepare_chat
 from qpack.loaders.models.chat.messages import Tool, read_tools
 from qpack.loaders.models.chat.template import QUESTION, ChatTemplate
 from qpack.loaders.models.tokenizer.escaping import MARK, Escaper, unescape
@@ -31,6 +32,7 @@ UNSETTLED_TOKENS = 16
 CHARACTERS_AT_ONCE = 1 << 15
 # More tokens than cutting a text in two can add.
 _TOKENS_FOR_A_CUT = 64
+_UNUSUAL_MESSAGE = {"role": "user", "content": "\N{SECTION SIGN}"}
 
 
 class PromptTooLongError(UsageError):
@@ -44,13 +46,15 @@ class PromptTooLongError(UsageError):
 class Prompt:
     """`chat` is the text that the chat template wrote, or None for a text to continue.
 
-    With a `call_format`, the reply's tool calls are taken out of its text.
+    With a `call_format`, the reply's tool calls are taken out of its text. The first
+    `system_tokens` come before the user's first message, if there are a system prompt or tools.
     """
 
     ids: list[int]
     chat: str | None = None
     tools: Sequence[Tool] = ()
     call_format: CallFormat | None = None
+    system_tokens: int = 0
 
     def markers(self, tokenizer: Tokenizer) -> Markers:
         """Those of the reply's reasoning. A text to continue has none."""
@@ -140,7 +144,20 @@ def _encode_chat(
         raise
     ids = _encode(tokenizer, text, context, add_special_tokens=False)
     call_format = choose_call_format(tokenizer, template, tools) if tools else None
-    return Prompt(ids, unescape(text), tools, call_format)
+    system_tokens = shared_length(ids, _another_chat(tokenizer, template, messages, tools))
+    return Prompt(ids, unescape(text), tools, call_format, system_tokens)
+
+
+def _another_chat(
+    tokenizer: Tokenizer, template: ChatTemplate, messages: Messages, tools: list[Tool]
+) -> list[int]:
+    """The tokens of a chat that has only its system prompt and tools in common with this one."""
+    system = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+    if system or tools:
+        with suppress(TemplateError):
+            chat = prepare_chat(tokenizer, template, [*system, _UNUSUAL_MESSAGE], tools)
+            return encode_text(tokenizer, template.render(*chat))
+    return []
 
 
 def encode_text(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:

@@ -12,7 +12,7 @@ from .template import ChatTemplate
 from .tool_messages import describe_tools, fit_calls_and_results, fit_tools
 
 _Arrangement: TypeAlias = Callable[[list[Message]], list[Message]]
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 _TURN_ROLES = ("user", "assistant")
 _TAG = re.compile(r"<[^<>\s]+>")
 
@@ -51,7 +51,7 @@ def _fit_chat(
 
 def _with_instruction(messages: list[Message], text: str) -> list[Message]:
     instruction = {"role": "system", "content": text}
-    if messages[0]["role"] in _SYSTEM_ROLES:
+    if messages[0]["role"] in SYSTEM_ROLES:
         return [_merged(messages[0], instruction), *messages[1:]]
     return [instruction, *messages]
 
@@ -133,7 +133,7 @@ def _neighbours_merged(messages: list[Message]) -> list[Message]:
     merged = messages[:1]
     for message in messages[1:]:
         last = merged[-1]
-        are_system = last["role"] in _SYSTEM_ROLES and message["role"] in _SYSTEM_ROLES
+        are_system = last["role"] in SYSTEM_ROLES and message["role"] in SYSTEM_ROLES
         is_same_turn = last["role"] == message["role"] and last["role"] in _TURN_ROLES
         if are_system or (is_same_turn and "tool_calls" not in last):
             merged[-1] = _merged(last, message)
@@ -148,13 +148,13 @@ def _later_system_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _system_first(messages: list[Message]) -> list[Message]:
-    ordered = sorted(messages, key=lambda message: message["role"] not in _SYSTEM_ROLES)
+    ordered = sorted(messages, key=lambda message: message["role"] not in SYSTEM_ROLES)
     return _neighbours_merged(ordered)
 
 
 def _system_as_user(messages: list[Message]) -> list[Message]:
     renamed = [
-        message | {"role": "user"} if message["role"] in _SYSTEM_ROLES else message
+        message | {"role": "user"} if message["role"] in SYSTEM_ROLES else message
         for message in messages
     ]
     return _neighbours_merged(renamed)

@@ -129,7 +129,7 @@ def test_without_keep_cache_every_call_prefills_all(path):
     assert [prefilled(llm, TEXT[:9])[1] for _ in range(2)] == [9, 9]
 
 
-@pytest.mark.parametrize("name", ["other/gemma3_text", "other/qwen3_5_text"])
+@pytest.mark.parametrize("name", ["gemma2", "other/qwen3_5_text"])
 def test_ctrl_c_at_any_call_leaves_it_right(name):
     """The second prompt rewrites the end of the first, and needs a new page."""
     llm = qpack.LLM(tiny_file(name), "cpu", threads=1, cache_memory=0)

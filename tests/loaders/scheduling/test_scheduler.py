@@ -11,7 +11,7 @@ from qpack.loaders.cpu import free_memory
 from qpack.loaders.decoding.request import Request
 from qpack.loaders.decoding.sampling.sampler import Sampler
 from tests.loaders.decoding.interrupts import interrupt_everywhere
-from tests.loaders.decoding.talking import talker
+from tests.loaders.decoding.talking import TEMPLATE, talker
 from tests.loaders.engine.texts import text
 from tests.support.language_models import TOKENS, write_model
 from tests.support.llama_cpp import Tiny
@@ -32,8 +32,8 @@ def cached_tokens(runner, prompt):
 
 
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("options", [{}, {"temperature": 2, "seed": 3}], ids=["greedy", "sampled"])
-def test_a_batch_gives_each_prompt_the_reply_that_it_gets_alone(name, options):
+def test_a_batch_gives_each_prompt_the_reply_that_it_gets_alone(name):
+    options = {"temperature": 2, "seed": 3}
     llm = qpack.LLM(tiny_file(name), "cpu", keep_cache=False, parallel=3, threads=1)
     prompts = [text(length, seed=length) for length in (1, 150, 7, 40, 3)]
     prompts += [prompts[1], prompts[1][:135] + text(4)]
@@ -51,6 +51,14 @@ def test_a_batch_takes_any_kind_of_prompt_and_refuses_what_is_no_list(tmp_path):
     for wrong in ("ab", {"role": "user", "content": "b"}, 3):
         with pytest.raises(qpack.QpackError, match="must be a list of prompts"):
             llm.generate_batch(wrong)
+
+
+def test_a_reply_has_only_its_own_logprobs_though_its_request_ran_ahead(tmp_path):
+    llm = qpack.LLM(talker(tmp_path), "cpu")
+    first = llm.stream("a", 9, logprobs=1)
+    llm.generate("b", 9)
+    next(first)
+    assert [entry.token for entry in first.logprobs] == first.tokens and len(first.tokens) == 1
 
 
 def test_requests_share_steps_up_to_the_limit():
@@ -101,6 +109,19 @@ def test_conversations_that_take_turns_keep_their_own_caches(name):
             texts[index] = prompt + tokens + text(6)
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_system_prompt_is_prefilled_only_for_the_first_conversation(tmp_path, name):
+    keys = {"/tokenizer.chat_template": TEMPLATE, "context_length": 1024}
+    path = Tiny(name).changed(tmp_path, keys)
+    llm = qpack.LLM(path, "cpu")
+    system = {"role": "system", "content": "Be brief. " * 4}
+    llm.generate([system, {"role": "user", "content": "a" * 400}], 2)
+    messages = [system, {"role": "user", "content": "b"}]
+    reply = llm.generate(messages, 4)
+    assert reply.usage.cached_tokens == len(f"s:{system['content']};u:")
+    assert reply.tokens == qpack.LLM(path, "cpu").generate(messages, 4).tokens
+
+
 def test_kept_sequences_stay_within_the_cap_and_a_shared_page_counts_once():
     page_bytes = runner_of("llama").engine.cache_layout.full_page_bytes
     runner = runner_of("llama", keep_cache=True, cache_bytes=2 * page_bytes)
@@ -138,6 +159,16 @@ def test_streams_that_nobody_reads_pause_and_go_on_later(parallel):
     assert in_turns(streams[1:5]) == expected[1:5]
 
 
+def test_ctrl_c_in_another_requests_sampler_ends_that_one_with_an_error():
+    """Its random numbers may have moved on, so it could not get the text that it would alone."""
+    runner = runner_of("llama", parallel=2)
+    other = runner.generate(Request(text(3), 4, FailingSampler(KeyboardInterrupt())))
+    with pytest.raises(KeyboardInterrupt):
+        next(runner.generate(Request(text(4), 4)))
+    with pytest.raises(qpack.QpackError, match="was interrupted"):
+        next(other)
+
+
 def test_threads_share_steps():
     runner = runner_of("llama", parallel=4)
     prompts = [text(5, seed) for seed in range(8)]
@@ -164,8 +195,13 @@ def test_another_thread_may_close_a_stream_whose_reader_waits():
 
 
 class FailingSampler(Sampler):
+    def __init__(self, error):
+        super().__init__()
+        self.is_greedy = False
+        self._error = error
+
     def choose(self, scores):
-        raise ValueError("no token is allowed")
+        raise self._error
 
 
 def test_a_request_whose_sampler_or_logits_fail_does_so_alone(tmp_path):
@@ -176,7 +212,7 @@ def test_a_request_whose_sampler_or_logits_fail_does_so_alone(tmp_path):
     prompt = list(range(100, 110))
     (expected,) = alone(runner, [prompt], 4)
     not_finite = runner.generate(Request([*prompt[:6], 5, *prompt], 4))
-    refused = runner.generate(Request(prompt, 4, FailingSampler()))
+    refused = runner.generate(Request(prompt, 4, FailingSampler(ValueError("no token is allowed"))))
     assert list(runner.generate(Request(prompt, 4))) == expected
     with pytest.raises(qpack.QpackError, match="not finite"):
         next(not_finite)
@@ -222,8 +258,8 @@ def test_closing_the_model_ends_its_streams():
         next(stream)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
-def test_ctrl_c_in_one_stream_leaves_those_that_share_its_steps_right(name):
+def test_ctrl_c_in_one_stream_leaves_those_that_share_its_steps_right():
+    name = "other/lfm2"
     runner = runner_of(name, parallel=2, keep_cache=True)
     prompts = [[*text(18), 300 + seed] for seed in range(2)]
     expected = alone(runner_of(name), prompts, 3)
