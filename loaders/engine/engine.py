@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from qpack.format_spec.base.errors import UsageError
 from qpack.format_spec.base.workers import Progress
+from qpack.loaders.core.recent import Recent
 from qpack.loaders.load import LoadOptions, for_side_file
 from qpack.loaders.lora.adapter import Adapter
 from qpack.loaders.lora.weights import AdapterWeights
@@ -27,7 +28,6 @@ from .mtp import Mtp
 from .not_finite import NotFiniteError, not_finite
 from .output_layer import OutputLayer
 from .processors import backend_for, settings_for
-from .recent import Recent
 from .recorder import Recorder
 from .residuals.build import build_decoder, build_mtp_layer
 from .rollback import MOST_DRAFT_STEP_TOKENS, Rollback

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qpack.format_spec.base.sizes import pieces_of
+from qpack.loaders.core.recent import Recent
 from qpack.loaders.models.model_config import MixerConfig, ModelConfig
 from qpack.loaders.operators.backend import OperatorBackend
 from qpack.loaders.operators.base import Floats, Program
@@ -15,7 +16,6 @@ from qpack.loaders.operators.matmul import Matmul, Rows
 from .caches import CacheLayout, Sequence
 from .decoder import Inputs, Layer, build_mixer
 from .output_layer import output_linear
-from .recent import Recent
 from .recorder import Recorder
 from .rope import Rope
 from .tensors import Tensors

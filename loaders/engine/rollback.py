@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from qpack.loaders.core.recent import Recent
 from qpack.loaders.operators.backend import OperatorBackend
 from qpack.loaders.operators.base import Floats, Program
 from qpack.loaders.operators.batch import STATE_ITEM_BYTES, Batch
 from qpack.loaders.operators.memory import Block, buffer_dtype
 from .caches import CacheLayout, Sequence
-from .recent import Recent
 from .recorder import Recorder
 from .recurrent import Recurrence
 

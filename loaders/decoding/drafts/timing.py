@@ -20,12 +20,20 @@ _LEAST_FOR_A_MEDIAN = 5
 class Stopwatch:
     def __init__(self) -> None:
         self.seconds = 0.0
+        self._started = perf_counter()
+
+    def lap(self) -> float:
+        """The seconds since the last lap, or since it was made."""
+        earlier = self._started
+        self._started = perf_counter()
+        return self._started - earlier
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        started = perf_counter()
+        """Add the block's time to `seconds`."""
+        self.lap()
         yield
-        self.seconds += perf_counter() - started
+        self.seconds += self.lap()
 
 
 class StepTimes:

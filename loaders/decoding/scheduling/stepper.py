@@ -25,6 +25,8 @@ class _Lookahead(NamedTuple):
 
     job: Job
     choices: Generator[Choice, bool | None, None]
+    # The GPU works while the host does, so a step lasts from one choice to the next.
+    stopwatch: Stopwatch
 
 
 class Stepper:
@@ -167,7 +169,7 @@ class Stepper:
         choices = self._engine.greedy_choices(sequence, job.text[-1], job.tokens_left, suppressed)
         # The first choice starts two steps.
         if self._reserve(job, min(job.tokens_left, 2)) and self._take(job, next(choices)):
-            self._lookahead = _Lookahead(job, choices)
+            self._lookahead = _Lookahead(job, choices, Stopwatch())
 
     def _continue_lookahead(self, lookahead: _Lookahead, jobs: list[Job]) -> None:
         """If a draft or another job wants a step, this only takes the choice that is under way."""
@@ -176,11 +178,8 @@ class Stepper:
         goes_on = jobs == [job] and not self._drafting.plan(jobs)
         if not self._reserve(job, min(job.tokens_left - 1, 1)):
             return
-        stopwatch = Stopwatch()
-        with stopwatch.running():
-            choice = lookahead.choices.send(not goes_on)
-        if self._take(job, choice) and goes_on:
-            self._drafting.note_step(1, stopwatch.seconds)
+        if self._take(job, lookahead.choices.send(not goes_on)) and goes_on:
+            self._drafting.note_step(1, lookahead.stopwatch.lap())
             self._lookahead = lookahead
 
     def _take(self, job: Job, choice: Choice) -> bool:

@@ -1,4 +1,4 @@
-"""`Recent`: the recorded programs that were used last."""
+"""`Recent`: a cache of the items that were used last, such as recorded steps."""
 
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
