@@ -6,9 +6,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from qpack.format_spec.base.errors import UsageError
+from qpack.loaders.models.chat.fitting import SYSTEM_ROLES
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.models.tokenizer.rendering import TemplateError
-from .generation_settings import SYSTEM_ROLES, Defaults
+from .generation_settings import Defaults
 from .text.prompts import Messages, Prompt, PromptTooLongError, encode_prompt
 
 

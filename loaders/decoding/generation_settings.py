@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from qpack.loaders.models.chat.fitting import SYSTEM_ROLES
 from qpack.loaders.models.generation_keys import (
     LLAMA_CPP_DEFAULTS,
     LLAMA_CPP_ORDER,
@@ -15,8 +16,6 @@ from qpack.loaders.models.tokenizer.interface import Tokenizer
 from qpack.loaders.sources import Modelfile
 from .model_file import ModelFile
 from .text.prompts import Messages
-
-SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,7 @@ class TextGenerator(ABC):
             sampler=Sampler(sampling, prompt.ids, settings.suppressed, logprobs, constraint),
             stop_tokens=settings.stop_tokens,
             progress=progress,
+            system_tokens=prompt.system_tokens,
         )
         with self._lock, explaining_memory_errors():
             tokens = self._in_turn(self._tokens(request))
