@@ -12,9 +12,9 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import qpack
-from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count
 from qpack.loaders.decoding.reply import Reply
+from qpack.system.processor import cpu_name
 
 _SUBJECTS = (
     *("a volcano", "a bicycle's gears", "a beehive", "a vaccine", "the tide", "a refrigerator"),

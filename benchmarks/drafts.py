@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 import qpack
-from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count
+from qpack.system.processor import cpu_name
 from .draft_tasks import TASKS
 
 _OWN_SIDES = ("none", "auto", "model")
