@@ -55,7 +55,7 @@ class Choice:
         if self._reply is not None:
             self._reply.interrupt()
 
-    def read(self, post: Callable[[Delta], object], is_streamed: bool) -> None:
+    def read(self, post: Callable[[Delta], None], is_streamed: bool) -> None:
         """Post a delta for each token, or else one for the whole reply."""
         delta = self._echoed()
         is_scored = bool(delta.logprobs)

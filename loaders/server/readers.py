@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from http import HTTPStatus
 
 from . import limits
@@ -63,7 +62,10 @@ class Readers:
 
     async def _read(self, choice: Choice, inbox: Inbox, is_streamed: bool) -> None:
         loop = asyncio.get_running_loop()
-        post = partial(loop.call_soon_threadsafe, inbox.put_nowait)
+
+        def post(delta: Delta) -> None:
+            loop.call_soon_threadsafe(inbox.put_nowait, delta)
+
         try:
             # A choice that is cancelled leaves this queue at once. It would stay in the executor's.
             async with self._free_threads:

@@ -10,9 +10,8 @@ import msgspec
 
 from qpack.loaders.decoding.generation_settings import Defaults
 from qpack.loaders.decoding.llm import LLM
-from qpack.loaders.decoding.perplexity import log_softmax
 from qpack.loaders.decoding.reply import Reply
-from qpack.loaders.decoding.sampling.sampler import Sampler, TokenLogprobs
+from qpack.loaders.decoding.sampling.sampler import Sampler, TokenLogprobs, log_softmax
 from qpack.loaders.decoding.sampling.token_bytes import token_bytes
 from qpack.loaders.decoding.text.prompts import Prompt, check_prompt, encode_prompt
 from . import limits

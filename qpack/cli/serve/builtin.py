@@ -16,7 +16,6 @@ from qpack.loaders.server.api_keys import api_keys
 from qpack.loaders.server.listening import is_loopback, listen
 from qpack.loaders.server.requirements import require_server
 from qpack.loaders.server.served_model import ServedModel
-from qpack.loaders.sources import modelfile_of
 from qpack.loaders.vllm.options import model_names
 from .settings import Settings
 
@@ -36,7 +35,7 @@ def serve_builtin(settings: Settings, engine: str) -> None:
     file = loader.open(settings.model, settings.chat_template, is_chat=False)
     # As in OpenAI's API, a request samples unless it says otherwise.
     sampling = sampling_in_file(file.header).over(SamplingOptions(do_sample=True))
-    defaults = defaults_of(modelfile_of(settings.model), sampling)
+    defaults = defaults_of(file.modelfile, sampling)
     context = choose_context(file, settings.context, defaults)
     with (
         listen(settings.host, settings.port) as listener,
@@ -60,6 +59,8 @@ def _llm_options(settings: Settings, parallel: int) -> dict[str, object]:
     return {
         "parallel": parallel,
         "cache_memory": settings.cache_memory or DEFAULT_CACHE_MEMORY,
+        "draft": settings.draft,
+        "lora": settings.lora,
         "device": settings.device,
         "threads": settings.threads,
         "activations": settings.activations,

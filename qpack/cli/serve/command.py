@@ -8,7 +8,7 @@ import click
 from qpack.cli.devices import device_options
 from qpack.cli.options import PATH, source_option
 from qpack.cli.output.display import say
-from qpack.cli.text_options import chat_template_option
+from qpack.cli.text_options import chat_template_option, draft_option
 from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.models.compatibility import why_not_on_vllm
 from qpack.loaders.models.header import Header
@@ -58,6 +58,8 @@ from .settings import Settings
     help="The most that the built-in server keeps of earlier conversations' KV caches.  "
     f"[default: {DEFAULT_CACHE_MEMORY}]",
 )
+@draft_option
+@click.option("--lora", type=PATH)
 @device_options()
 @click.option(
     "--dtype",

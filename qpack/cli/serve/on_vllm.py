@@ -96,6 +96,10 @@ def serve_on_vllm(settings: Settings) -> None:
 
 
 def _refuse_builtin_options(settings: Settings) -> None:
+    if settings.draft not in ("auto", "none"):
+        _refuse(f"--draft {settings.draft}", "its --speculative-config for n-grams")
+    if settings.lora is not None:
+        _refuse("--lora", "its --enable-lora and --lora-modules")
     if settings.cache_memory is not None:
         _refuse("--cache-memory", "its --kv-cache-memory-bytes")
 

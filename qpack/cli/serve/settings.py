@@ -17,6 +17,8 @@ class Settings:
     context: int | None
     parallel: int | None
     cache_memory: str | None
+    draft: str
+    lora: str | None
     device: str
     threads: int | None
     activations: str

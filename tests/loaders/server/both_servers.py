@@ -214,10 +214,11 @@ class ApiChecks:
             together = list(pool.map(ask, range(16)))
         assert together == list(map(ask, range(16))) and len(set(together)) > 8
 
-    @pytest.mark.parametrize("options", [{"prompt": "1, 2 " * 1000}, {"max_tokens": 2047}])
-    def test_a_request_past_the_context(self, chat, options):
+    def test_a_request_past_the_context(self, chat):
         with pytest.raises(openai.BadRequestError, match="context length"):
-            chat(**options)
+            chat("1, 2 " * 1000)
+        with pytest.raises(openai.BadRequestError, match="max_tokens"):
+            chat(max_tokens=2047)
         assert chat().choices[0].message.content == RECITED
 
     @pytest.mark.parametrize(
@@ -293,11 +294,14 @@ def assert_calls_and_answers(client, call_token, thought, variables, decode):
         assert (reply.reasoning, reply.content) == ("", ANSWER)
 
 
-def assert_a_call_can_be_required(client, thought, variables):
+def assert_a_call_can_be_required(client, path, thought, variables):
     """The model knows neither of these functions."""
     named = {"type": "function", "function": {"name": "follow"}}
     cases = [("required", {"feed", "follow"}, "tool_calls"), (named, {"follow"}, "stop")]
     options = {"variables": variables, "tools": ANIMAL_TOOLS, "max_tokens": 400}
+    # vLLM allows any number of calls, and the model would go on making them.
+    stop_token = gguf.GGUFReader(path).fields["tokenizer.ggml.eos_token_id"].contents()
+    options["logit_bias"] = {stop_token: 1}
     for stream in (False, True):
         for choice, names, finish in cases:
             reply = ask(client, stream, tool_choice=choice, **options)

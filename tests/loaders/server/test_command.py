@@ -1,10 +1,8 @@
 """`qpack serve` with the built-in server, as a user starts it, and its choice of an engine."""
 
-import re
 import signal
 import socket
 import sys
-from contextlib import contextmanager
 from urllib.error import HTTPError
 
 import psutil
@@ -14,29 +12,13 @@ from qpack.cli.serve import command, on_vllm
 from qpack.loaders.gpu.runtime.install import Card
 from qpack.loaders.vllm import requirements
 from tests.loaders.vllm.servers import KEY, client_of, get, wait_until
-from tests.support.commands import refusal, run, start
+from tests.support.commands import refusal, run
 from tests.support.language_models import FIXTURE, write_model
 from .both_servers import ANIMAL_TOOLS, ApiChecks, copy_with_long_context
-from .in_process import JSON, answer_on, send
+from .processes import started
+from .requests import JSON, answer_on, send
 
 WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, vllm=None)"
-
-
-@contextmanager
-def started(path, *options, log, prelude="", env=None):
-    options = ("--engine", "builtin", "--device", "cpu", "--port", 0, *options)
-    with log.open("w") as output:
-        process = start(
-            "serve", path, *options, prelude=prelude, env=env, stdout=output, stderr=output
-        )
-    process.log = log
-    try:
-        wait_until(lambda: "/v1\n" in log.read_text(), process)
-        process.port = int(re.search(r"http://127.0.0.1:(\d+)/v1", log.read_text())[1])
-        yield process
-    finally:
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture(scope="class")
@@ -141,6 +123,8 @@ def test_a_model_that_vllm_lacks_gets_the_built_in_server(engines, monkeypatch, 
         (["-tp", 2], "has no option --tensor-parallel-size"),
         (["--api-key", ""], "--api-key is empty"),
         (["--api-key"], "--api-key needs a key"),
+        (["--draft", "absent.gguf"], "absent.gguf"),
+        (["--lora", "absent.gguf"], "absent.gguf"),
         (["--cache-memory", "much"], "'much'"),
     ],
 )

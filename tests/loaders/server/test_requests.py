@@ -7,7 +7,8 @@ import pytest
 
 from qpack.loaders.server import limits
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
-from .in_process import JSON, answer_on, post, serving
+from .processes import serving
+from .requests import JSON, answer_on, post
 
 CHAT = "/v1/chat/completions"
 ASKED = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0}

@@ -10,7 +10,8 @@ from qpack.loaders.server import limits
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from tests.support.tiny_architectures import tiny_file
 from .both_servers import copy_with_long_context
-from .in_process import answer_on, eventually, post, send, serving
+from .processes import eventually, serving
+from .requests import answer_on, post, send
 
 RECITAL = {"prompt": PROMPT, "temperature": 0, "max_tokens": 40}
 ENDLESS = {"prompt": "A", "max_tokens": 4000, "ignore_eos": True}

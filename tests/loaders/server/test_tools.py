@@ -8,7 +8,7 @@ import pytest
 
 from tests.loaders.vllm.reciting import FAMILIES, NAME, THOUGHT, TOOLS, as_bytes, write_reciter
 from tests.loaders.vllm.servers import client_of
-from . import in_process
+from . import processes
 from .both_servers import (
     ANIMAL,
     ANIMAL_FORMAT,
@@ -21,7 +21,7 @@ from .both_servers import (
 @contextmanager
 def serving(folder, family):
     call_token = write_reciter(folder / "model.gguf", family)
-    with in_process.serving(folder / "model.gguf") as served, client_of(served.port) as client:
+    with processes.serving(folder / "model.gguf") as served, client_of(served.port) as client:
         yield client, call_token
 
 
@@ -31,7 +31,7 @@ def test_with_no_option(tmp_path, name):
     with serving(tmp_path, family) as (client, call_token):
         thought = THOUGHT if family.thinking else ""
         assert_calls_and_answers(client, call_token, thought, family.variables, as_bytes)
-        assert_a_call_can_be_required(client, thought, family.variables)
+        assert_a_call_can_be_required(client, tmp_path / "model.gguf", thought, family.variables)
 
 
 def test_the_other_options_for_tools_and_reasoning(tmp_path):

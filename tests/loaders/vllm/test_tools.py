@@ -40,7 +40,9 @@ def test_with_no_option(tmp_path, name):
         thought = THOUGHT if family.thinking else ""
         assert_calls_and_answers(client, call_token, thought, family.variables, as_bytes)
         if name == "Qwen3":
-            assert_a_call_can_be_required(client, thought, family.variables)
+            assert_a_call_can_be_required(
+                client, tmp_path / "model.gguf", thought, family.variables
+            )
     tools, reasoning = family.parsers
     log = (tmp_path / "log").read_text()
     assert f"parsed with --tool-call-parser {tools}\n" in log

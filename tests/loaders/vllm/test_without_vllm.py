@@ -122,6 +122,8 @@ NGRAM = """--speculative-config '{"method": "ngram", """
         ("-ngl 99", "--gpu-memory SIZE"),
         ("--n-cpu-moe 8", "--gpu-memory SIZE"),
         ("-c 4096", "use --context"),
+        ("--draft small.gguf", "vLLM cannot honour --draft small.gguf"),
+        ("--lora adapter.gguf", "vLLM cannot honour --lora"),
         ("--cache-memory 1GiB", "vLLM cannot honour --cache-memory"),
         ("--revision main", "org/repo@REVISION"),
         ("-q fp8", "with --quantization fp8: qpack loads the weights itself"),

@@ -1,7 +1,6 @@
-"""The built-in server in a thread of the test's own process, where its steps can be watched."""
+"""Runs the built-in server: as a user would, or in a thread, where its steps can be watched."""
 
-import http.client
-import json
+import re
 import threading
 import time
 from contextlib import contextmanager
@@ -13,8 +12,8 @@ from qpack.loaders.models.generation_keys import SamplingOptions
 from qpack.loaders.server.listening import listen
 from qpack.loaders.server.served_model import ServedModel
 from qpack.loaders.server.server import Server
-
-JSON = {"Content-Type": "application/json"}
+from tests.loaders.vllm.servers import wait_until
+from tests.support.commands import start
 
 
 @contextmanager
@@ -35,27 +34,21 @@ def serving(path, parallel=8, device="cpu", **options):
             thread.join()
 
 
-def send(port, body, path="/v1/completions", headers=JSON):
-    """Returns the connection, whose response is yet to be read."""
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-    connection.request("POST", path, json.dumps(body) if isinstance(body, dict) else body, headers)
-    return connection
-
-
-def answer_on(connection):
-    """The status, and the body or a stream's events."""
-    with connection.getresponse() as response:
-        text = response.read().decode()
-    connection.close()
-    if not text.startswith("data: "):
-        return response.status, json.loads(text)
-    *events, done, _ = (event.removeprefix("data: ") for event in text.split("\n\n"))
-    assert done == "[DONE]"
-    return response.status, list(map(json.loads, events))
-
-
-def post(port, body, path="/v1/completions", headers=JSON):
-    return answer_on(send(port, body, path, headers))
+@contextmanager
+def started(path, *options, log, prelude="", env=None):
+    options = ("--engine", "builtin", "--device", "cpu", "--port", 0, *options)
+    with log.open("w") as output:
+        process = start(
+            "serve", path, *options, prelude=prelude, env=env, stdout=output, stderr=output
+        )
+    process.log = log
+    try:
+        wait_until(lambda: "/v1\n" in log.read_text(), process)
+        process.port = int(re.search(r"http://127.0.0.1:(\d+)/v1", log.read_text())[1])
+        yield process
+    finally:
+        process.kill()
+        process.wait()
 
 
 def eventually(is_true):
