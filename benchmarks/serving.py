@@ -11,6 +11,7 @@ import argparse
 import http.client
 import json
 import math
+import os
 import random
 import socket
 import statistics
@@ -25,8 +26,8 @@ from functools import partial
 from pathlib import Path
 
 import qpack
-from qpack.loaders.cpu.machine.instruction_sets import cpu_name
 from qpack.loaders.cpu.threads import thread_count
+from qpack.system.processor import cpu_name
 
 _PROMPT_TOKENS = 256
 _REPLY_TOKENS = 128
@@ -134,6 +135,8 @@ def main() -> None:
     parser.add_argument("--only", choices=_GOALS, nargs="+", default=_GOALS)
     args = parser.parse_args()
     print(f"{cpu_name()}, {thread_count()} threads")
+    # An installed package has its bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     context = 2 * _PROMPT_TOKENS
     peer = [args.llama_server, "-m", args.gguf, "-ngl", 0, "-t", thread_count()]
     peer += ["--parallel", _CLIENTS, "--ctx-size", _CLIENTS * context]

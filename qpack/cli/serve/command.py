@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from qpack.cli.devices import device_options
-from qpack.cli.options import PATH, source_option
+from qpack.cli.options import PATH, lora_option, source_option
 from qpack.cli.output.display import say
 from qpack.cli.text_options import chat_template_option, draft_option
 from qpack.format_spec.base.errors import UsageError
@@ -59,7 +59,7 @@ from .settings import Settings
     f"[default: {DEFAULT_CACHE_MEMORY}]",
 )
 @draft_option
-@click.option("--lora", type=PATH)
+@lora_option
 @device_options()
 @click.option(
     "--dtype",

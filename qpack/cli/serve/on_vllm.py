@@ -36,7 +36,7 @@ def serve_on_vllm(settings: Settings) -> None:
     device = settings.device
     others = settings.others
     chat_template = settings.chat_template
-    passed_on = {
+    in_vllms_names = {
         "host": settings.host,
         "port": settings.port,
         "max_model_len": settings.context,
@@ -45,7 +45,7 @@ def serve_on_vllm(settings: Settings) -> None:
         "tensor_parallel_size": settings.tensor_parallel_size,
         "tokenizer": settings.tokenizer,
     }
-    passed_on = {name: value for name, value in passed_on.items() if value is not None}
+    passed_on = {name: value for name, value in in_vllms_names.items() if value is not None}
     _refuse_builtin_options(settings)
     # vLLM takes many seconds to import, so run every check that does not need it first.
     flags = read_flags(others) | passed_on | {"chat_template": chat_template}

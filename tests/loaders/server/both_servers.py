@@ -19,6 +19,7 @@ from tests.loaders.vllm.servers import KEY, get
 from tests.support.docs import examples
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 
+# An environment that has neither server has no client either.
 openai = pytest.importorskip("openai")
 
 MODEL = "model.gguf"

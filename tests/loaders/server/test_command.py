@@ -5,6 +5,7 @@ import socket
 import sys
 from urllib.error import HTTPError
 
+import openai
 import psutil
 import pytest
 
@@ -43,6 +44,16 @@ class TestOneServer(ApiChecks):
         libraries = [mapping.path for mapping in psutil.Process(server.pid).memory_maps()]
         assert any("numpy" in path for path in libraries)
         assert not any("torch" in path for path in libraries)
+
+    def test_ctrl_c_ends_it_during_a_stream(self, server, chat):
+        with chat(
+            "A", stream=True, n=200, max_tokens=2000, extra_body={"ignore_eos": True}
+        ) as stream:
+            next(stream)
+            server.send_signal(signal.SIGINT)
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+        assert server.wait(60) == 130 and "Traceback" not in server.log.read_text()
 
 
 # Each step takes a minute, as a large model's can.

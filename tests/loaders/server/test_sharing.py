@@ -91,10 +91,12 @@ def test_a_stream_goes_on_beside_a_long_prompt(tmp_path, options):
             stream.readline()
             (job,) = served.llm._runner._scheduler._jobs
             seen = set()
+            sizes = []
             engine = served.llm._runner.engine
             run = engine._results
 
             def noting(feeds, *others):
+                sizes.extend(len(feed.tokens) for feed in feeds)
                 if any(len(feed.tokens) > 1 for feed in feeds):
                     seen.add(job.generated_tokens)
                 return run(feeds, *others)
@@ -102,7 +104,7 @@ def test_a_stream_goes_on_beside_a_long_prompt(tmp_path, options):
             engine._results = noting
             assert post(served.port, {"prompt": [5] * 1600, "max_tokens": 1} | options)[0] == 200
         endless.close()
-    assert len(seen) > 3
+    assert len(seen) > 8 and max(sizes) <= 64
 
 
 @pytest.mark.parametrize("stream", [False, True])
