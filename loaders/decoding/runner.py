@@ -1,7 +1,7 @@
 """`Runner`: a loaded model that turns token ids into more of them, with no tokenizer."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Unpack
@@ -117,6 +117,13 @@ class Runner:
     def logits(self, hidden: Floats) -> Floats:
         """Raises unless they are finite."""
         logits = self._scheduler.between_steps(lambda: self.engine.output_layer.logits(hidden))
+        return self._finite(logits)
+
+    def logits_by_step(self, ids: list[int]) -> Iterator[Floats]:
+        """Those of a new text, a few tokens at a time, while replies go on."""
+        return map(self._finite, self._scheduler.logits_by_step(ids))
+
+    def _finite(self, logits: Floats) -> Floats:
         if not np.isfinite(logits).all():
             raise self.engine.not_finite()
         return logits

@@ -96,8 +96,7 @@ class Choice:
                 break
         delta.tokens += reply.tokens[taken:]
         if reply.logprobs is not None:
-            # The sampler may be ahead of the reply.
-            delta.logprobs += reply.logprobs[taken : len(reply.tokens)]
+            delta.logprobs += reply.logprobs[taken:]
         if reply.is_finished:
             self._finish(reply, delta)
 

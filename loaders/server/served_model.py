@@ -11,7 +11,7 @@ import msgspec
 from qpack.loaders.decoding.generation_settings import Defaults
 from qpack.loaders.decoding.llm import LLM
 from qpack.loaders.decoding.reply import Reply
-from qpack.loaders.decoding.sampling.sampler import Sampler, TokenLogprobs, log_softmax
+from qpack.loaders.decoding.sampling.sampler import Sampler, TokenLogprobs
 from qpack.loaders.decoding.sampling.token_bytes import token_bytes
 from qpack.loaders.decoding.text.prompts import Prompt, check_prompt, encode_prompt
 from . import limits
@@ -164,9 +164,8 @@ class ServedModel:
         yield [prompt[0]]
         sampler = Sampler(suppressed=self._settings.suppressed, logprobs=top_count)
         following = iter(prompt[1:])
-        runner = self._llm._runner
-        for hidden in runner.hidden_states(prompt[:-1], len(prompt) - 1) if prompt[1:] else ():
-            yield [sampler._describe(next(following), log_softmax(runner.logits(hidden[None])[0]))]
+        for logits in self._llm._runner.logits_by_step(prompt[:-1]):
+            yield [sampler.score(next(following), row) for row in logits]
 
 
 def _prompts_in(asked: CompletionParameters) -> list[str | list[int]]:

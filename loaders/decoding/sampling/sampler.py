@@ -86,6 +86,11 @@ class Sampler:
             self._constraint.add(token)
         return token
 
+    def score(self, token: int, logits: Floats) -> TokenLogprobs:
+        """What `choose` would record for a token that is given, such as a prompt's."""
+        with np.errstate(under="ignore"):
+            return self._describe(token, log_softmax(logits))
+
     def candidates(self, logits: Floats) -> Candidates:
         """The tokens that `choose` would draw from. It overwrites the logits."""
         candidates = self._allowed(logits)

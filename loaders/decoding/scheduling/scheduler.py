@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -11,9 +11,10 @@ from qpack.loaders.decoding.drafts.speculator import Speculator
 from qpack.loaders.decoding.prefix_cache import PrefixCache
 from qpack.loaders.decoding.request import Request
 from qpack.loaders.decoding.text.prompts import UNSETTLED_TOKENS, shared_length
-from qpack.loaders.engine.engine import Engine
+from qpack.loaders.engine.engine import Engine, Feed
+from qpack.loaders.operators.base import Floats
 from .job import Job
-from .stepper import Stepper
+from .stepper import SHARE_BESIDE_DECODING, Stepper
 from .token_stream import TokenStream
 
 T = TypeVar("T")
@@ -60,6 +61,26 @@ class Scheduler:
     def between_steps(self, work: Callable[[], T]) -> T:
         """Lend the engine to `work`, which is called again if it runs out of memory."""
         return self._locked(partial(self._cache.making_room, work))
+
+    def logits_by_step(self, ids: list[int]) -> Iterator[Floats]:
+        """The logits after each of a new text's tokens. Requests' steps run between its own.
+
+        A prompt that starts with the text then finds it in the cache.
+        """
+        engine = self._engine
+        sequence = self.between_steps(engine.new_sequence)
+        size = max(int(engine.step_tokens * SHARE_BESIDE_DECODING), 1)
+
+        def step(start: int) -> Floats:
+            # An attempt that ran out of memory may have left tokens behind.
+            sequence.trim(start)
+            tokens = ids[start : start + size]
+            return engine.logits([Feed(sequence, tokens, len(tokens))])
+
+        for start in range(0, len(ids), size):
+            yield self.between_steps(partial(step, start))
+        if self._keeps_cache and ids:
+            self._locked(partial(self._cache.keep, sequence))
 
     def close(self, close_engines: Callable[[], None]) -> None:
         """End all requests, once the step that is running has ended."""

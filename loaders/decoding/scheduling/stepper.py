@@ -17,7 +17,7 @@ from .drafting import Drafting
 from .job import Job
 
 # While some job decodes, prompts get this share of the largest step, so that its stream goes on.
-_SHARE_BESIDE_DECODING = 1 / 8
+SHARE_BESIDE_DECODING = 1 / 8
 
 
 class _Lookahead(NamedTuple):
@@ -83,7 +83,7 @@ class Stepper:
         prefilling = sorted((job for job in jobs if not _is_decoding(job)), key=counts.__getitem__)
         room = self._engine.step_tokens
         if len(prefilling) < len(jobs):
-            room = int(room * _SHARE_BESIDE_DECODING)
+            room = int(room * SHARE_BESIDE_DECODING)
         for index, job in enumerate(prefilling):
             share = max(room // (len(prefilling) - index), 1)
             counts[job] = min(counts[job], share)

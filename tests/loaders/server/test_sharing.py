@@ -1,12 +1,16 @@
 """How the built-in server's requests share steps, queue, leave and fail."""
 
+import gc
 import threading
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
 
+import qpack
 from qpack.loaders.server import limits
+from qpack.loaders.server.choices import Choice, Delta
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
 from tests.support.tiny_architectures import tiny_file
 from .both_servers import copy_with_long_context
@@ -148,3 +152,32 @@ def test_a_next_turn_and_a_shared_system_prompt_are_not_prefilled_again(name):
     assert cached[0] >= len(first) and cached[2] == len(system)
     with serving(tiny_file(name), keep_cache=False) as served:
         assert [ask(served.port, prompt) for prompt in prompts] == [(ids, 0) for ids in replies]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+def test_a_scored_prompt_runs_once_and_has_the_models_logprobs(name):
+    prompt = list(range(10, 110))
+    with watched(tiny_file(name), parallel=1) as (port, steps):
+        steps.allowed.set()
+        _, answer = post(port, {"prompt": prompt, "max_tokens": 1, "echo": True, "logprobs": 0})
+    assert steps.sizes == [[1]] and answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    with qpack.LLM(tiny_file(name), "cpu") as llm:
+        logprobs = torch.from_numpy(llm.logits(prompt)).log_softmax(-1)
+    expected = logprobs[range(len(prompt) - 1), prompt[1:]].tolist()
+    found = answer["choices"][0]["logprobs"]["token_logprobs"]
+    assert found[1:-1] == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_ended_request_leaves_nothing_behind():
+    with serving(FIXTURE) as served:
+        for options in ({}, {"stream": True}, {"n": 3}, {"echo": True, "logprobs": 1}):
+            assert post(served.port, RECITAL | options)[0] == 200
+        connection = send(served.port, ENDLESS | {"max_tokens": 200, "n": 50, "stream": True})
+        connection.getresponse().close()
+        connection.close()
+
+        def is_clean():
+            gc.collect()
+            return not any(type(found) in (Choice, Delta) for found in gc.get_objects())
+
+        eventually(is_clean)
