@@ -164,7 +164,12 @@ def other_launch(operator: Operator, threads: Threads) -> Launch:
         case Route():
             return _route_launch(operator, pool)
         case SumExperts(terms=terms):
-            inputs = (pointer(terms), pointer(operator.residual), operator.scale)
+            inputs = (
+                pointer(terms),
+                pointer(operator.gates),
+                pointer(operator.residual),
+                operator.scale,
+            )
             return Launch(
                 "sum_experts",
                 structs.SumExperts(pool, *terms.shape, *inputs, pointer(operator.out)),

@@ -129,6 +129,7 @@ class SumExperts(ctypes.Structure):
         ("chosen", c_int64),
         ("width", c_int64),
         ("terms", c_void_p),
+        ("gates", c_void_p),
         ("residual", c_void_p),
         ("scale", c_double),
         ("out", c_void_p),

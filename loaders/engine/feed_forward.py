@@ -91,11 +91,7 @@ class Experts:
         scored = x if self._router_norm is None else hidden
         scoring = Matmul(self._router, scored, logits, self._router_norm)
         route = Route(logits, self._rule, ids, weights, self._correction, self._least_sum)
-        if norm is None:
-            step.add(scoring)
-            step.add(route)
-        else:
-            step.add(Router(Normalize(hidden, norm, x), scoring, route))
+        step.add(Router(None if norm is None else Normalize(hidden, norm, x), scoring, route))
         inner = step.buffer(*pairs, self._up.output_size(self._gate))
         if self._caps is None:
             step.add(RoutedMatmul(self._up, x, ids, inner, self._gate))

@@ -1,5 +1,7 @@
 """Picks the kernels for each of the engine's operators, and queues them."""
 
+from dataclasses import replace
+
 from qpack.format_spec.base.errors import FallbackWarning, warn
 from qpack.loaders.operators.attention import Attend
 from qpack.loaders.operators.base import Operator
@@ -99,13 +101,14 @@ class Dispatcher:
         normalize = fused.normalize
         matmul = fused.logits
         weights, *others = matrices_of(matmul.linear.weight).product.matrices
-        router_norm = matmul.norm or normalize.norm
+        norm = None if normalize is None else normalize.norm
+        router_norm = matmul.norm or norm
         is_fusable = (
             isinstance(weights, Array2D)
             and not others
             and matmul.linear.scales is None
-            and normalize.norm.bias is None
-            and router_norm.epsilon == normalize.norm.epsilon
+            and (norm is None or norm.bias is None)
+            and (norm is None or matmul.norm is None or matmul.norm.epsilon == norm.epsilon)
             and len(matmul.x) <= EXACT_TOKENS
             and "router" not in self._device.switched_off
         )
@@ -116,14 +119,17 @@ class Dispatcher:
         assert isinstance(weights, Array2D)
         task = router.RouterInput(
             weights,
-            x=memory.table(normalize.x),
+            x=memory.table(matmul.x if normalize is None else normalize.x),
             logits=memory.table(matmul.out),
             bias=memory.optional_table(matmul.linear.bias),
-            norm=memory.table(router_norm.weights),
-            epsilon=router_norm.epsilon,
-            experts_norm=memory.table(normalize.norm.weights),
-            normed=memory.table(normalize.out),
         )
+        if router_norm is not None:
+            task = replace(
+                task, norm=memory.table(router_norm.weights), epsilon=router_norm.epsilon
+            )
+        if normalize is not None:
+            experts_norm = memory.table(normalize.norm.weights)
+            task = replace(task, experts_norm=experts_norm, normed=memory.table(normalize.out))
         choice = self._choice(fused.route)
         router.route_tokens(self._stream, task, choice, self._router_counters.address)
 

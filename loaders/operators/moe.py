@@ -51,28 +51,35 @@ class Route(Operator):
 class Router(FusedOperator):
     """From the hidden states to the experts' input, and to the choice of experts.
 
-    `logits` reads that input, or else the hidden states through a norm of its own.
+    `logits` reads that input, or else the hidden states through a norm of its own. Without
+    `normalize`, the experts read the hidden states as they are.
     """
 
-    normalize: Normalize
+    normalize: Normalize | None
     logits: Matmul
     route: Route
 
     def parts(self) -> list[Operator]:
-        return [self.normalize, self.logits, self.route]
+        choosing: list[Operator] = [self.logits, self.route]
+        return choosing if self.normalize is None else [self.normalize, *choosing]
 
 
 @dataclass(frozen=True, eq=False)
 class SumExperts(Operator):
-    """out = the sum of terms[token, :] * scale + residual. `out` may be `residual`."""
+    """out = the sum of terms[token, :] * scale + residual. `out` may be `residual`.
+
+    With `gates`, each number of the terms is first multiplied by the sigmoid of its own.
+    """
 
     terms: Floats
     out: Floats
     scale: float = 1.0
     residual: Floats | None = None
+    gates: Floats | None = None
 
     def run_in_numpy(self) -> None:
-        total = self.terms.sum(1) * self.scale
+        terms = self.terms if self.gates is None else self.terms * activate("sigmoid", self.gates)
+        total = terms.sum(1) * self.scale
         self.out[...] = total if self.residual is None else total + self.residual
 
 

@@ -158,7 +158,7 @@ def sum_experts_samples(_: Memory) -> Iterator[Sample]:
     numbers = _Numbers()
     out = numbers(2, _WIDTH)
     routed = SumExperts(numbers(2, 3, _WIDTH), out, 0.5, out)
-    yield Sample([routed], out)
+    yield Sample([routed, replace(routed, gates=numbers(2, 3, _WIDTH))], out)
     gate = Dot(numbers(2, _WIDTH), numbers(_WIDTH), numbers(2, 1))
     yield Sample([SumWithShared(routed, gate, numbers(2, _WIDTH))], out)
 

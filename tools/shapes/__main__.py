@@ -5,8 +5,8 @@
   gemma4-e2b    3.4 GB  sliding windows, shared KV, per-layer embeddings, 262,144 tokens
   qwen3.5-moe   4.4 GB  a fifth of Qwen3.5-35B-A3B: 8 layers of 256 experts, and a shared one
   gpt-oss       2.9 GB  a quarter of gpt-oss-20b: 6 layers, MXFP4 experts, sinks
-  qwen4-moe     4.8 GB  a fifth of Qwen4-35B-A3B: four streams, an indexer, a small table of n-grams
-  inkling-mini  5.8 GB  a third of Inkling-2-Mini: 8 layers of 128 experts, 4 of which run 3 times
+  qwen4-moe     4.7 GB  a fifth of Qwen4-35B-A3B: four streams, an indexer, a small table of n-grams
+  inkling-mini  5.9 GB  a third of Inkling-2-Mini: 8 layers of 128 experts, 4 of which run 3 times
 
 They are for measuring speed, memory and start-up: their text is noise. The last four have an output
 layer that is cut in proportion. By default, ggml and the vocabularies are those of `make models`.

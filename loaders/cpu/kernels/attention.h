@@ -141,7 +141,8 @@ class Attention {
   }
 
   INLINE void hide_masked_blocks(Query& query, i64 position, int begin, int end) const {
-    const i64 size = task.block_tokens, stop = min(position + end, query.last + 1);
+    const i64 size = task.block_tokens;
+    const i64 stop = min(position + end, query.last + 1);
     for (i64 block = (position + begin) / size; block * size < stop; block++) {
       if (query.block_mask[block / 8] >> block % 8 & 1) continue;
       const i64 last = min((block + 1) * size, stop) - position;

@@ -97,7 +97,8 @@ struct ClipLength {
 };
 
 EXPORT int clip_length(const ClipLength& task) {
-  const i64 heads = task.x.heads, size = task.x.size;
+  const i64 heads = task.x.heads;
+  const i64 size = task.x.size;
   task.threads->for_each_row(task.tokens * heads, size, [&](i64 row) {
     const i64 token = row / heads, head = row % heads;
     float* x = task.x.at(token, head);
@@ -123,11 +124,13 @@ struct MixResiduals {
 
 // The softmax is online, so any number of states will do.
 EXPORT int mix_residuals(const MixResiduals& task) {
-  const i64 queries = task.out.heads, size = task.out.size;
+  const i64 queries = task.out.heads;
+  const i64 size = task.out.size;
   task.threads->for_each_row(task.tokens * queries, task.states.heads * size, [&](i64 row) {
     const i64 token = row / queries, query = row % queries;
     float* out = task.out.at(token, query);
-    float largest = -__FLT_MAX__, total = 0;
+    float largest = -__FLT_MAX__;
+    float total = 0;
     for (i64 index = 0; index < task.states.heads; index++) {
       const float* state = task.states.at(token, index);
       const float inverse = inverse_rms(state, 0, task.epsilon, size);
@@ -137,7 +140,8 @@ EXPORT int mix_residuals(const MixResiduals& task) {
       const float weight = exponential(splat(score - common))[0];
       largest = common;
       total = earlier + weight;
-      const Real kept = splat(earlier / total), share = splat(weight / total * inverse);
+      const Real kept = splat(earlier / total);
+      const Real share = splat(weight / total * inverse);
       for (i64 i = 0; i < size; i += LANES) {
         const Real so_far = index ? load_some(out + i, size - i) * kept : Real{};
         store_some(out + i, multiply_add(load_some(state + i, size - i), share, so_far), size - i);

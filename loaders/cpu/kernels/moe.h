@@ -85,7 +85,7 @@ EXPORT int route(const Route& task) {
 struct SumExperts {
   const Threads* threads;
   i64 tokens, chosen, width;
-  const float *terms, *residual;
+  const float *terms, *gates, *residual;
   double scale;
   float* out;
 };
@@ -96,7 +96,9 @@ EXPORT int sum_experts(const SumExperts& task) {
     for (i64 col = 0; col < width; col += LANES) {
       Real total{};
       for (i64 i = 0; i < task.chosen; i++) {
-        total += load_some(task.terms + (token * task.chosen + i) * width + col, width - col);
+        const i64 at = (token * task.chosen + i) * width + col;
+        const Real term = load_some(task.terms + at, width - col);
+        total += task.gates ? times_sigmoid(term, load_some(task.gates + at, width - col)) : term;
       }
       total *= float(task.scale);
       if (task.residual) total += load_some(task.residual + token * width + col, width - col);

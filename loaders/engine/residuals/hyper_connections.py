@@ -53,8 +53,7 @@ class _HyperConnection:
             low_rank = step.buffer(count, self._up.weight.shape[1])
             step.add(Pointwise(down[:, : low_rank.shape[1]], low_rank, "silu"))
             gates = step.project(self._up, low_rank).reshape(streams.shape)
-            step.add(Pointwise(gates, gates, "sigmoid", factor=normed))
-            step.add(SumExperts(gates, mixed))
+            step.add(SumExperts(normed, mixed, gates=gates))
         return mixed, down
 
     def add(self, step: Recorder, streams: Floats, result: Floats, down: Floats) -> None:

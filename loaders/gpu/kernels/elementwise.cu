@@ -83,7 +83,8 @@ struct MixResiduals {
 // The grid's x is the token, and y the query. Its shared memory has two floats for each state.
 extern "C" __global__ __launch_bounds__(1024) void mix_residuals(const MixResiduals task) {
   extern __shared__ float2 scores_and_inverses[];
-  const int count = task.states.heads, size = task.states.size;
+  const int count = task.states.heads;
+  const int size = task.states.size;
   float largest = -3e38f;
   for (int index = 0; index < count; index++) {
     const Vector state = task.states.at(blockIdx.x, index);
@@ -119,7 +120,7 @@ extern "C" __global__ void keep_rows(const KeepRows task) {
 }
 
 struct SumExperts {
-  View terms, out, residual;
+  View terms, gates, out, residual;
   // If there is a shared expert, its result is weighed by the sigmoid of x @ gate.
   View shared, x;
   const float* gate;
@@ -136,7 +137,10 @@ extern "C" __global__ void sum_experts(const SumExperts task) {
   }
   if (col >= task.out.size) return;
   float sum = task.shared.data ? share * task.shared.at(token)[col] : 0;
-  for (int expert = 0; expert < task.terms.heads; expert++) sum += task.terms.at(token, expert)[col];
+  for (int expert = 0; expert < task.terms.heads; expert++) {
+    const float term = task.terms.at(token, expert)[col];
+    sum += task.gates.data ? term * sigmoid(task.gates.at(token, expert)[col]) : term;
+  }
   sum *= task.scale;
   task.out.at(token).set(col, task.residual.data ? sum + task.residual.at(token)[col] : sum);
 }

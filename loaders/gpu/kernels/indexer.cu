@@ -60,7 +60,9 @@ struct ScoreBlocks {
 
 // The grid's x is the token. A warp takes one block at a time, and those of y's thread blocks take turns.
 extern "C" __global__ void score_blocks(const ScoreBlocks task) {
-  const int index = task.first + blockIdx.x, lane = threadIdx.x % WARP, warps = blockDim.x / WARP;
+  const int index = task.first + blockIdx.x;
+  const int lane = threadIdx.x % WARP;
+  const int warps = blockDim.x / WARP;
   const Token token = task.batch.tokens[index];
   const int blocks = task.cache.complete_blocks(token);
   if (blocks <= task.cache.kept_blocks) return;
@@ -87,7 +89,8 @@ struct ChooseBlocks {
 
 // A thread block takes a token. It finds, a bit at a time, a rank that exactly the kept blocks reach.
 extern "C" __global__ __launch_bounds__(1024) void choose_blocks(const ChooseBlocks task) {
-  const int index = task.first + blockIdx.x, wanted = task.cache.kept_blocks;
+  const int index = task.first + blockIdx.x;
+  const int wanted = task.cache.kept_blocks;
   const int blocks = task.cache.complete_blocks(task.batch.tokens[index]);
   const Vector scores = task.scores.at(blockIdx.x);
   u64 least = 0;

@@ -67,7 +67,8 @@ DEVICE float activate(Activation activation, float x) {
   if (activation == Activation::GELU_TANH) return x * sigmoid(1.59576912f * fmaf(0.044715f * x * x, x, x));
   if (activation == Activation::SIGMOID) return sigmoid(x);
   if (activation == Activation::SIGMOID_OF_ROOT) {
-    const float size = fmaxf(fabsf(x), 1e-6f), root = size * rsqrtf(size);
+    const float size = fmaxf(fabsf(x), 1e-6f);
+    const float root = size * rsqrtf(size);
     return sigmoid(x > 0 ? root : x < 0 ? -root : x);
   }
   return activation == Activation::TANH ? tanhf(x) : x;

@@ -57,7 +57,14 @@ CLIP_LENGTH = _struct(x=VIEW, factors=VIEW, weights=_ADDRESS, limit=_FLOAT, epsi
 MIX_RESIDUALS = _struct(states=VIEW, queries=VIEW, out=VIEW, epsilon=_FLOAT)
 KEEP_ROWS = _struct(x=VIEW, ids=_ADDRESS, count=_INT)
 SUM_EXPERTS = _struct(
-    terms=VIEW, out=VIEW, residual=VIEW, shared=VIEW, x=VIEW, gate=_ADDRESS, scale=_FLOAT
+    terms=VIEW,
+    gates=VIEW,
+    out=VIEW,
+    residual=VIEW,
+    shared=VIEW,
+    x=VIEW,
+    gate=_ADDRESS,
+    scale=_FLOAT,
 )
 EPILOGUE = _struct(
     product=VIEW,

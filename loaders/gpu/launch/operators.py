@@ -218,6 +218,7 @@ def _sum_experts(memory: GpuMemory, routed: SumExperts, fused: SumWithShared | N
     task = struct(
         structs.SUM_EXPERTS,
         terms=view(routed.terms),
+        gates=view(routed.gates),
         out=view(routed.out),
         residual=view(routed.residual),
         shared=view(fused.shared if fused else None),

@@ -12,6 +12,7 @@ from qpack.loaders.engine.engine import Feed
 from qpack.loaders.models.compatibility import why_not_on_vllm
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.mtp import find_mtp
+from testing.adapters import random_factors, write_adapter
 from testing.engines import all_logits, open_engine
 from tests.loaders.engine.texts import text
 from tests.support.commands import run_json
@@ -204,3 +205,21 @@ def test_an_unknown_architecture_converts_and_its_refusal_says_so(tmp_path):
         assert np.array_equal(model["token_embd.weight"].dequantize(), values)
     with pytest.raises(qpack.QpackError, match=r"is 'unheard_of', .* `qpack convert` still packs"):
         qpack.LLM(tmp_path / "model.qpack", "cpu")
+
+
+@pytest.mark.parametrize("name", [QWEN4, LOOPED])
+def test_an_adapter_gives_the_logits_of_the_merged_weights(tmp_path, name):
+    tiny = Tiny(name)
+    factors = random_factors(tiny.path("F32"), 4, size=0.1)
+    lora = write_adapter(tmp_path / "lora.gguf", tiny.path(), factors)
+
+    def merge(tensors):
+        for key in tensors:
+            if f"{key}.lora_a" in factors:
+                tensors[key] += factors[f"{key}.lora_b"] @ factors[f"{key}.lora_a"]
+
+    ids = tiny.ids[0].tolist()
+    expected = all_logits(open_engine(tiny.changed(tmp_path, change=merge)), ids)
+    assert tiny.error(expected[-1], "F32") > 0.1
+    with qpack.LLM(tiny.path("F32"), "cpu", lora=lora, activations="exact") as llm:
+        assert worst_error(llm.logits(ids), expected) < 1e-4
