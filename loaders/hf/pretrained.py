@@ -124,6 +124,11 @@ def read_config(header: Header) -> PreTrainedConfig:
     warn_of_ignored_keys(hparams)
     model_class = transformers_class_of(header)
     with _USING_TRANSFORMERS:
+        if not hasattr(transformers, model_class):
+            version = transformers.__version__
+            header.refuse(
+                f"transformers {version} has no {model_class}; upgrade it, or use `qpack.LLM`"
+            )
         kind = getattr(transformers, model_class).config_class
     # Some classes require a hidden size divisible by the head count, even when given `head_dim`.
     width = hparams["hidden_size"]

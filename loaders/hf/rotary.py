@@ -73,12 +73,17 @@ def rebuild_rotary(body: Any, header: Header, device: torch.device | str) -> Non
             long = _rotary_module(body, ropes, context=rope.original_context + 1)
             rotary = LongRope(rotary, long, rope.original_context)
             break
-    body.rotary_emb = rotary.to(device)
+    setattr(body, _rotary_name(body), rotary.to(device))
+
+
+def _rotary_name(body: nn.Module) -> str:
+    """LFM2-MoE has another name for it in some releases of transformers."""
+    return "rotary_emb" if hasattr(body, "rotary_emb") else "pos_emb"
 
 
 def _rotary_module(body: Any, ropes: dict[str, RopeConfig], context: int) -> nn.Module:
     with torch.device("cpu"):
-        rotary = type(body.rotary_emb)(body.config)
+        rotary = type(getattr(body, _rotary_name(body)))(body.config)
     has_one_rope = "rope_type" in body.config.rope_parameters
     if has_one_rope:
         # Otherwise transformers' module would switch between LongRoPE's factors itself, in place.

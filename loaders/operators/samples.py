@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpack.loaders.core.backend import RoutingRule
 from .attention import Attend, RopeStore, Rotation, relative_keys_of
@@ -37,7 +38,7 @@ class Sample(NamedTuple):
     """Operators, and a buffer that then holds a result of theirs."""
 
     operators: list[Operator]
-    result: Floats | Ids
+    result: Floats | Ids | NDArray[np.uint8]
 
 
 # Makes problems whose caches are in the given memory.
@@ -129,8 +130,8 @@ def indexer_samples(memory: Memory) -> Iterator[Sample]:
     for positions in ((range(end - 7, end), range(1)), (range(end, end + 5), range(1, 4))):
         batch = _batch(memories, *positions)
         queries = numbers(8, 2, _WIDTH)
-        norms = [Norm(numbers(_WIDTH), 0.01) for _ in range(2)]
-        rotations = [Rotation(numbers(8, 20), False) for _ in range(2)]
+        norms = (Norm(numbers(_WIDTH), 0.01), Norm(numbers(_WIDTH), 0.01))
+        rotations = (Rotation(numbers(8, 20), False), Rotation(numbers(8, 20), False))
         store = IndexStore(batch, cache, queries, numbers(8, _WIDTH), *norms, *rotations)
         yield Sample([store], queries)
     scores = np.zeros((4, 48), np.float32)

@@ -1,6 +1,7 @@
 """Qwen4's decoder. It has several residual streams, and hyper-connections in place of norms."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -21,7 +22,7 @@ from qpack.loaders.models.model_config import (
     RopeConfig,
 )
 from qpack.loaders.operators.base import Floats
-from qpack.loaders.operators.elementwise import Norm, Normalize, Pointwise
+from qpack.loaders.operators.elementwise import Normalize, Pointwise
 from qpack.loaders.operators.matmul import Matmul, Rows
 from qpack.loaders.operators.moe import SumExperts
 from .ngram_embedding import NgramEmbedding
@@ -36,8 +37,8 @@ class _HyperConnection:
 
     def __init__(self, tensors: Tensors, name: str, streams: int) -> None:
         # The down projection and the mean are both divided by the number of streams.
-        weights = tensors.values(f"{name}_norm.weight").reshape(streams, -1) / streams
-        self._norm = Norm(weights, tensors.norm_epsilon)
+        norm = tensors.norm_by_head(f"{name}_norm", streams)
+        self._norm = replace(norm, weights=norm.weights / np.float32(streams))
         parts = tensors.present(f"{name}_down_inject", f"{name}_down", f"{name}_inject")
         self._down = tensors.linear(*parts)
         self._up = tensors.linear(f"{name}_up")

@@ -34,8 +34,9 @@ def ngram_rows(config: NgramConfig, earlier: list[int], tokens: list[int]) -> Id
         mixed = mixed ^ np.where(is_cut, np.uint64(config.end_token), older) * multipliers[distance]
         hashes.append(mixed)
     by_head = np.stack(hashes, 1).repeat(len(config.head_rows) // history, 1)
-    rows = by_head % np.array(config.head_rows, np.uint64)
-    return rows.astype(np.int64) + config.head_offsets
+    within_heads = by_head % np.array(config.head_rows, np.uint64)
+    rows: Ids = within_heads.astype(np.int64) + config.head_offsets
+    return rows
 
 
 class NgramEmbedding:

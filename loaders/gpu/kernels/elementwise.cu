@@ -81,7 +81,7 @@ struct MixResiduals {
 };
 
 // The grid's x is the token, and y the query. Its shared memory has two floats for each state.
-extern "C" __global__ __launch_bounds__(1024) void mix_residuals(const MixResiduals task) {
+extern "C" __global__ __launch_bounds__(1024, 1) void mix_residuals(const MixResiduals task) {
   extern __shared__ float2 scores_and_inverses[];
   const int count = task.states.heads;
   const int size = task.states.size;

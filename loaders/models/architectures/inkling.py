@@ -68,7 +68,8 @@ _SIZES: dict[str, Getter] = {
 }
 _LAYER = (
     *only(
-        lambda hparams: hparams.layer > 0, engine_values("attn_res_query", "attention_inputs width")
+        lambda hparams: hparams.layer != 0,
+        engine_values("attn_res_query", "attention_inputs width"),
     ),
     *only(_SLIDES, engine_values("attn_norm", "width")),
     *only(
@@ -149,8 +150,6 @@ INKLING2 = Architecture(
         "attention.value_length_swa": lambda hparams: hparams["swa_head_dim"],
     },
     expert_gate="silu",
-    # Nothing bounds a block's sum, since it is normalized wherever it is read.
-    overflows_float16=True,
     splits=False,
     on_vllm=False,
 )

@@ -210,7 +210,11 @@ def test_an_unknown_architecture_converts_and_its_refusal_says_so(tmp_path):
 @pytest.mark.parametrize("name", [QWEN4, LOOPED])
 def test_an_adapter_gives_the_logits_of_the_merged_weights(tmp_path, name):
     tiny = Tiny(name)
-    factors = random_factors(tiny.path("F32"), 4, size=0.1)
+
+    def is_multiplied(tensor):
+        return not tensor.endswith(("_query.weight", "_clip.weight", "_bias.weight"))
+
+    factors = random_factors(tiny.path("F32"), 4, is_multiplied, size=0.1)
     lora = write_adapter(tmp_path / "lora.gguf", tiny.path(), factors)
 
     def merge(tensors):

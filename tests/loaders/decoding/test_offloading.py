@@ -133,10 +133,21 @@ def test_a_server_s_cache_has_a_block_of_recurrent_states_for_each_sequence(tmp_
     assert sizes.cache_bytes(4096, 2048, 1) == 30 * state + 10 * 4096 * 2 * 2 * 256 * 2
 
 
+FEW_LAYERS = {
+    "GPT_OSS_20B": {"block_count": 2},
+    "GEMMA3_27B": {"block_count": 2},
+    "QWEN3_6_35B": {"block_count": 4},
+    "QWEN3_30B": {"block_count": 2},
+    "QWEN4_35B": {"block_count": 4},
+    "INKLING2_MINI": {"block_count": 2, "attn_res.block_size": 1, "loop.start": 1, "loop.end": 2},
+}
+
+
 @pytest.mark.standin
-@pytest.mark.parametrize("name", ["GPT_OSS_20B", "GEMMA3_27B", "QWEN3_6_35B", "QWEN3_30B"])
+@pytest.mark.parametrize("name", FEW_LAYERS)
 def test_the_forecast_is_just_over_the_measured_peak(gpu, tmp_path, monkeypatch, name):
-    layers, context = {"block_count": 4 if name == "QWEN3_6_35B" else 2}, 400
+    layers = FEW_LAYERS[name]
+    context = 400
     path = outlines.write_outline(tmp_path, outlines.shrunk(getattr(outlines, name), **layers))
     said = run_json("check", path, "--arch", "sm_90", "--context", context)
     # Memory then comes straight from CUDA, as it does for the commands.

@@ -9,7 +9,7 @@ from qpack.format_spec.base.sizes import ceil_div
 from qpack.loaders.gpu.dispatch import Dispatcher
 from qpack.loaders.gpu.runtime.memory import GpuMemory
 from qpack.loaders.operators import samples
-from qpack.loaders.operators.attention import Attend, RopeStore
+from qpack.loaders.operators.attention import Attend, RopeStore, relative_keys_of
 from qpack.loaders.operators.batch import PAGE_TOKENS, Batch, CacheMemory, KvLayer
 from qpack.loaders.operators.memory import HostMemory
 from qpack.loaders.operators.recurrent import Conv
@@ -78,6 +78,21 @@ def test_prompts_that_share_tiles_of_queries(gpu, window):
     runs = [range(1), range(100, 135), range(63, 65), range(33)]
     assert attends_rightly(gpu, runs, heads=6, kv_heads=2, window=window)
     assert gpu.launched[-1].startswith("tiled_attention")
+
+
+@pytest.mark.parametrize("run", [range(200, 202), range(120, 155)], ids=["split", "tiled"])
+def test_relative_positions_and_a_mask_that_hides_whole_tiles(gpu, run):
+    random = np.random.default_rng(0)
+    mask = random.integers(0, 1 << 62, (len(run), 2))
+    mask[:, 0] &= ~((1 << 33) - 1)
+    options = {
+        "relative_queries": random.standard_normal((len(run), 4, 5), np.float32),
+        "relative_keys": relative_keys_of(random.standard_normal((70, 5), np.float32)),
+        "block_mask": mask,
+        "block_tokens": 2,
+    }
+    assert attends_rightly(gpu, [run], heads=4, kv_heads=2, **options)
+    assert any(name.endswith("_biased") for name in gpu.launched)
 
 
 @pytest.mark.parametrize(
