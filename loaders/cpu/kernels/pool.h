@@ -5,18 +5,15 @@
 
 // Where threads wait for a condition. They spin for a moment, and then sleep.
 class Signal {
-  // Long enough to bridge the gaps between the jobs of a model's step, and between its steps.
-  static constexpr i64 SPIN_NANOSECONDS = 300'000;
-
   Monitor monitor;
   int sleepers = 0;
 
  public:
   // Gives whether it slept.
   template <class Condition>
-  bool wait_until(const Condition& holds) {
+  bool wait_until(i64 spin_nanoseconds, const Condition& holds) {
     if (holds()) return false;
-    const i64 deadline = nanoseconds_now() + SPIN_NANOSECONDS;
+    const i64 deadline = nanoseconds_now() + spin_nanoseconds;
     for (u32 spins = 1; spins % 64 || nanoseconds_now() < deadline; spins++) {
       if (holds()) return false;
       spin_hint();
@@ -45,6 +42,8 @@ CpuSet worker_cpus;
 class Pool {
   // Kernels keep their panels and sums on the stack.
   static constexpr i64 STACK_BYTES = 2 << 20;
+  // In nanoseconds. Workers spin through the Python between two of a model's steps.
+  static constexpr i64 WORKER_SPIN = 1'500'000, CALLER_SPIN = 300'000;
 
   // What workers spin on. A cache line that many threads wrote would take microseconds to pass round.
   alignas(64) u32 generation = 0;
@@ -61,13 +60,13 @@ class Pool {
   [[noreturn]] void serve(int number) {
     worker_cpus.bind_this_thread();
     for (;;) {
-      more_wanted.wait_until([&] { return number < ATOMIC(load_n, &wanted); });
+      more_wanted.wait_until(0, [&] { return number < ATOMIC(load_n, &wanted); });
       const u32 seen = ATOMIC(load_n, &generation);
       ATOMIC(store_n, &workers[number].is_in_job, true);
       if (Job* open = ATOMIC(load_n, &job)) open->take_part(number);
       ATOMIC(store_n, &workers[number].is_in_job, false);
       left_job.notify();
-      new_job.wait_until([&] { return ATOMIC(load_n, &generation) != seen; });
+      new_job.wait_until(WORKER_SPIN, [&] { return ATOMIC(load_n, &generation) != seen; });
     }
   }
 
@@ -93,7 +92,8 @@ class Pool {
     ATOMIC(store_n, &job, nullptr);
     bool has_slept = false;
     for (int number = 1; number < started; number++) {
-      has_slept |= left_job.wait_until([&] { return !ATOMIC(load_n, &workers[number].is_in_job); });
+      const auto has_left = [&] { return !ATOMIC(load_n, &workers[number].is_in_job); };
+      has_slept |= left_job.wait_until(CALLER_SPIN, has_left);
     }
     return has_slept;
   }

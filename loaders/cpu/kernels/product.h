@@ -186,7 +186,9 @@ class Multiplication {
     }
     // Pieces that are small enough for the threads to finish together, but fill a kernel's panel.
     const i64 least = product.outputs > used_experts ? 2 * TILE_ROWS : TILE_ROWS;
-    const i64 share = ceil_div(width, least) * batch_count / (16 * product.threads->count);
+    // Many tokens need more rows, to make up for fetching their activations.
+    const i64 pieces_per_thread = product.outputs > 4 * used_experts ? 16 : 48;
+    const i64 share = ceil_div(width, least) * batch_count / (pieces_per_thread * product.threads->count);
     const i64 rows = min<i64>(least * max(share, 1ll), MOST_ROWS), pieces = ceil_div(width, rows);
     product.threads->for_each(batch_count * pieces, [&](i64 item) {
       const i64 first = item % pieces * rows;
