@@ -28,7 +28,6 @@ class Defaults:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     stops: Sequence[str] = ()
     max_new_tokens: int | None = None
-    context: int | None = None
     system: str = ""
     messages: Messages = ()
 
@@ -73,7 +72,6 @@ def defaults_of(modelfile: Modelfile, beneath: SamplingOptions) -> Defaults:
         sampling=sampling,
         stops=modelfile.stops,
         max_new_tokens=modelfile.max_new_tokens,
-        context=modelfile.context,
         system=modelfile.system,
         messages=modelfile.messages,
     )

@@ -18,11 +18,12 @@ from qpack.loaders.hf.rotary import fixed_context
 from qpack.loaders.models.generation_keys import SamplingOptions
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from qpack.loaders.operators.base import Floats
+from .context import context_for
 from .generation_settings import Defaults, GenerationSettings, stop_tokens_of
 from .model_state import ModelState
 from .request import Request
 from .text.prompts import UNSETTLED_TOKENS, shared_length
-from .text_generator import LatestStream, TextGenerator, context_for
+from .text_generator import LatestStream, TextGenerator
 
 # Prefill runs in chunks, which bound the activations and eager attention's scores.
 _PREFILL_TOKENS = 512

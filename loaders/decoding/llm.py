@@ -23,16 +23,16 @@ from .reply import Reply
 from .request import Request
 from .runner import Runner
 from .text.prompts import Messages, Prompt, as_token_ids, check_ids, encode_text
-from .text_generator import TextGenerator, context_for
+from .text_generator import TextGenerator
 
 
 class LLM(TextGenerator):
     """Loads an artifact or a GGUF on `device`, and generates text from it.
 
     `context` is the most tokens that a prompt and its reply may have: by default, the model's
-    limit. The KV cache grows as needed. With `keep_cache`, a call prefills only what its prompt
-    does not share with earlier prompts and replies. Those before the latest are kept within
-    `cache_memory`, in bytes or like "10GiB".
+    limit, or an Ollama model's num_ctx. The KV cache grows as needed. With `keep_cache`, a call
+    prefills only what its prompt does not share with earlier prompts and replies. Those before the
+    latest are kept within `cache_memory`, in bytes or like "10GiB".
 
     `draft` says where speculative decoding gets its guesses: "auto" takes the model's MTP layer and
     a lookup in the text, a smaller model's name takes that and the lookup, and "none" turns it off.
@@ -75,7 +75,7 @@ class LLM(TextGenerator):
         self._parallel = parallel
         cache_bytes = parse_size(cache_memory)
         file = path if isinstance(path, ModelFile) else ModelFile(path, source, tokenizer)
-        super().__init__(context_for(file.config.context, context))
+        super().__init__(file.choose_context(context))
         with in_background(lambda: file.tokenizer) as opening, ExitStack() as unless_built:
 
             def report(done: int, total: int) -> None:

@@ -12,6 +12,7 @@ from qpack.loaders.models.tokenizer.opening import open_tokenizer
 from qpack.loaders.models.tokenizer.rendering import chat_template_of
 from qpack.loaders.models.tokenizer.templates import fit_template
 from qpack.loaders.sources import Modelfile, locate, modelfile_of
+from .context import context_for
 
 
 class ModelFile:
@@ -52,6 +53,13 @@ class ModelFile:
     def modelfile(self) -> Modelfile:
         """The settings that come with a model of Ollama's. Any other model's are empty."""
         return modelfile_of(self._name)
+
+    def choose_context(self, asked: int | None) -> int:
+        """The context that was `asked` for, or else Ollama's num_ctx, within the model's limit."""
+        most = self.config.context
+        if asked is None and self.modelfile.context:
+            return max(2, min(self.modelfile.context, most))
+        return context_for(most, asked)
 
     @property
     def has_long_rope(self) -> bool:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
-from qpack.format_spec.base.errors import QpackError, bad_value, option, warn
+from qpack.format_spec.base.errors import QpackError, bad_value
 from qpack.format_spec.base.workers import Progress
 from qpack.loaders.models.generation_keys import SamplingOptions
 from .generation_settings import Defaults, GenerationSettings
@@ -190,17 +190,6 @@ class LatestStream:
                 return
             yield token
         raise QpackError("a later call has ended this stream; read each before starting the next")
-
-
-def context_for(most: int, asked: int | None) -> int:
-    """The context of a model that allows `most` tokens."""
-    if asked is None:
-        return most
-    if not is_count(asked) or asked < 2:
-        raise bad_value("context", asked, "a whole number from 2")
-    if asked > most:
-        warn(f"{option('context', asked)} is more than the model has, so the context is {most:,}")
-    return min(int(asked), most)
 
 
 def _close(tokens: Iterator[int]) -> None:

@@ -17,7 +17,7 @@ from qpack.loaders.decoding.request import Usage
 from qpack.loaders.decoding.text.prompts import Prompt, encode_prompt
 from qpack.loaders.models.generation_keys import SamplingOptions
 from qpack.loaders.models.tokenizer.rendering import prepare_to_render
-from .loading import Loader, choose_context
+from .loading import Loader
 from .options import PATH, json_option
 from .output.display import counted, print_json, tell
 from .output.replies import describe_drafts, say_json, say_reply, showing_prefill
@@ -112,7 +112,7 @@ def generate(
     defaults = defaults_of(model.modelfile, SamplingOptions())
     if click.get_current_context().get_parameter_source("count") is ParameterSource.DEFAULT:
         count = defaults.max_new_tokens or (count if schema is None else _TOKENS_FOR_A_SCHEMA)
-    most = choose_context(model, context, defaults)
+    most = model.choose_context(context)
     context = most
     text = read_prompt(model, most, prompt)
     messages = defaults.with_opening([*opening(system), {"role": "user", "content": text}])

@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
-from qpack.loaders.decoding.generation_settings import Defaults
 from qpack.loaders.decoding.llm import LLM
 from qpack.loaders.decoding.memory_errors import explaining_memory_errors
 from qpack.loaders.decoding.model_file import ModelFile
 from qpack.loaders.decoding.runner import resolve_device
-from qpack.loaders.decoding.text_generator import context_for
 from qpack.loaders.gpu import discovery
 from qpack.loaders.load import with_cpu_fallback
 from .output.display import tell
@@ -78,9 +76,3 @@ class Loader:
         started = time.perf_counter()
         yield
         self.seconds += time.perf_counter() - started
-
-
-def choose_context(model: ModelFile, asked: int | None, defaults: Defaults) -> int:
-    if asked is None and defaults.context:
-        asked = max(2, min(defaults.context, model.config.context))
-    return context_for(model.config.context, asked)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from qpack.cli.failures import EXIT_ERROR
-from qpack.cli.loading import Loader, choose_context
+from qpack.cli.loading import Loader
 from qpack.cli.options import PATH
 from qpack.cli.output.display import counted, tell
 from qpack.cli.output.replies import describe_drafts
@@ -67,7 +67,7 @@ def chat(
     model = loader.open(file, chat_template, is_chat=True)
     in_file = sampling_in_file(model.header)
     defaults = defaults_of(model.modelfile, in_file.over(LLAMA_CPP_DEFAULTS))
-    most = choose_context(model, context, defaults)
+    most = model.choose_context(context)
     with loader.loaded(model, most, "lower --context", may_shorten=context is None) as llm:
         if llm.context < most:
             tell(f"context {llm.context:,} tokens, all that fits; --context sets another")

@@ -5,7 +5,7 @@ import signal
 import socket
 from importlib import import_module
 
-from qpack.cli.loading import Loader, choose_context
+from qpack.cli.loading import Loader
 from qpack.cli.output.display import tell
 from qpack.format_spec.base.errors import UsageError, warn
 from qpack.format_spec.base.workers import in_background
@@ -36,7 +36,7 @@ def serve_builtin(settings: Settings, engine: str) -> None:
     # As in OpenAI's API, a request samples unless it says otherwise.
     sampling = sampling_in_file(file.header).over(SamplingOptions(do_sample=True))
     defaults = defaults_of(file.modelfile, sampling)
-    context = choose_context(file, settings.context, defaults)
+    context = file.choose_context(settings.context)
     with (
         listen(settings.host, settings.port) as listener,
         in_background(lambda: import_module("qpack.loaders.server.server")) as importing,

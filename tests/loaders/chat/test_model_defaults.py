@@ -195,6 +195,15 @@ def test_ollamas_stop_texts_and_context_hold_unless_an_option_replaces_them(crea
     assert run(*command, name, *ASK, "--stop", "?", "--context", 99).stdout == text
 
 
+def test_an_llm_takes_ollamas_context_unless_it_is_given_one(create):
+    limit = qpack.LLM(create.path, "cpu").context
+    name = create("made", params={"num_ctx": 14})
+    reply = qpack.LLM(name, "cpu").generate([5, 6, 7], 20)
+    assert len(reply.tokens) == 11 and reply.stopped_by == "context length"
+    assert qpack.LLM(name, "cpu", 99).context == 99
+    assert qpack.LLM(create("long", params={"num_ctx": limit + 1}), "cpu").context == limit
+
+
 @pytest.mark.parametrize(
     "layers", [{"params": b"{"}, {"params": {"stop": 1}}, {"system": b"\xff"}, {"messages": [1]}]
 )
