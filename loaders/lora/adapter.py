@@ -8,6 +8,7 @@ import numpy as np
 
 from qpack.format_spec.base.errors import FormatError, printable
 from qpack.format_spec.base.sizes import round_up
+from qpack.format_spec.layouts.types import record_of
 from qpack.loaders.models.architectures.hparams import Hparams
 from qpack.loaders.models.header import Header
 from qpack.loaders.models.tensor_map import match_tensors, scale_of
@@ -97,10 +98,13 @@ class BaseModel:
         for name, (a, b) in factors.items():
             if not (np.isfinite(a).all() and np.isfinite(b).all()):
                 raise AdapterError(path, f"its matrices for {name!r} are not all finite")
-            # A scale that was trained multiplies the adapter's product too, and NVFP4's does not.
-            if scale_of(name) in parameters and self.header.tensors[name].type.name == "NVFP4":
+            # A scale that was trained multiplies the adapter's product too, and a type's does not.
+            if scale_of(name) in parameters and self._has_tensor_scale(name):
                 raise AdapterError(path, f"the model's {scale_of(name)!r} mixes two scales")
         return Adapter(path, factors, self.tables)
+
+    def _has_tensor_scale(self, name: str) -> bool:
+        return record_of(self.header.tensors[name].type.name).has_tensor_scale
 
 
 def joined(shape: Shape, pieces: Sequence[Piece], rank_multiple: int = 1) -> Factors:

@@ -25,6 +25,7 @@ RECORDS = (
         block_bytes=1,
         scale_offsets=(),
         decode=E4M3_VALUES.take,
+        has_tensor_scale=True,
         dtype=E4M3_DTYPE,
     ),
 )

@@ -49,6 +49,7 @@ RECORDS = (
         scale_offsets=(),
         odd_scales=OddScales((0, 1, 2, 3), lambda scales: scales >> 1 & 0x3F),
         codebook="NVFP4",
+        has_tensor_scale=True,
     ),
     _opaque("Q1_0", decode=_signs_times_scale),
     _opaque("Q2_0", type_id=42, block_weights=64, block_bytes=18, decode=_bit_pairs_times_scale),

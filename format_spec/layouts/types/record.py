@@ -44,6 +44,8 @@ class QuantType:
     type_id: int | None = None
     block_weights: int = 0
     block_bytes: int | None = None
+    # Whether its range is so narrow that a converter gives a tensor a second scale, in ".scale".
+    has_tensor_scale: bool = False
     # The name of its numbers' dtype, if it is not quantized.
     dtype: str = ""
     # Fields of 16 bits are fp16, and those named in `signed` are two's complement.
