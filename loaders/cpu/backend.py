@@ -23,14 +23,17 @@ class CpuBackend(Backend):
     ) -> None:
         super().__init__(store, "cpu", CpuBinder(cpu))
         checks: dict[InputFile, list[Callable[[], object]]] = defaultdict(list)
-        for one in placements:
-            checks[store.file_of(one.tensor)] += chunk_checks(store, one.part)
-        files = {store.file_of(one.tensor) for one in placements if one.home is Home.MAPPED}
-        mapped = {file: MappedFile(file) for file in files}
+        mapped: dict[InputFile, MappedFile] = {}
+        for placement in placements:
+            file = store.file_of(placement.tensor)
+            checks[file] += chunk_checks(store, placement.part)
+            if placement.home is Home.MAPPED and file not in mapped:
+                mapped[file] = MappedFile(file)
         self._watches = {
             file: FileWatch(file, own, mapped.get(file)) for file, own in checks.items()
         }
-        self._cpu, self._bytes = cpu, hold_in_memory(store, placements, mapped, progress)
+        self._cpu = cpu
+        self._bytes = hold_in_memory(store, placements, mapped, progress)
 
     def close(self) -> None:
         super().close()
@@ -40,14 +43,17 @@ class CpuBackend(Backend):
 
     def matrices(self, selections: Sequence[Selection], exact: bool = False) -> Matrices:
         if exact or not _have_kernels(selections):
-            return NumpyMatrices([Blocks.in_file(self, one) for one in selections], self.arrays_for)
+            return NumpyMatrices(self._blocks(selections), self.arrays_for)
         return self._binder.matrices(self._placed(selections), self.arrays_for, self._hold)
 
     def experts(self, selections: Sequence[Selection]) -> ExpertMatrices:
         if not _have_kernels(selections):
-            members = [Blocks.in_file(self, one) for one in selections]
+            members = self._blocks(selections)
             return NumpyExperts(members, len(selections[0].experts), self.arrays_for)
         return self._binder.experts(self._placed(selections), self.arrays_for, self._hold)
+
+    def _blocks(self, selections: Sequence[Selection]) -> list[Blocks]:
+        return [Blocks.in_file(self, selection) for selection in selections]
 
     def _hold(self) -> object:
         held = self._bytes
@@ -63,12 +69,15 @@ class CpuBackend(Backend):
 
     def _bytes_of(self, selection: Selection) -> tuple[Bytes, Storage]:
         """For a tensor whose home is the file, a copy of its raw blocks."""
-        placement, experts = selection.placement, selection.experts
+        placement = selection.placement
+        experts = selection.experts
         tensor = placement.tensor
         if placement.home is Home.FILE:
-            held, format = self.raw_blocks(selection, NumpyArrays()).ravel(), tensor.type.name
+            held = self.raw_blocks(selection, NumpyArrays()).ravel()
+            format = tensor.type.name
         else:
-            each, format = placement.nbytes // tensor.experts, placement.format
+            format = placement.format
+            each = placement.nbytes // tensor.experts
             held = self._bytes[tensor.name][experts.start * each : experts.stop * each]
             self._watches[self.store.file_of(tensor)].cover(held.ctypes.data)
         sizes = (tensor.rows, tensor.cols, held.nbytes)
@@ -76,5 +85,6 @@ class CpuBackend(Backend):
 
 
 def _have_kernels(selections: Sequence[Selection]) -> bool:
-    placements = [one.placement for one in selections if one.placement.tensor.nbytes]
-    return bool(placements) and all(one.home is not Home.FILE for one in placements)
+    placements = [selection.placement for selection in selections]
+    homes = {placement.home for placement in placements if placement.tensor.nbytes}
+    return bool(homes) and Home.FILE not in homes

@@ -102,7 +102,8 @@ class NumpyMatrices(HostMatrices):
 class NumpyExperts(ExpertMatrices):
     def __init__(self, members: Sequence[Blocks], experts: int, arrays_for: ArraysFor) -> None:
         super().__init__(arrays_for)
-        self._members, self._experts = members, experts
+        self._members = members
+        self._experts = experts
 
     def matmul(self, arrays: Arrays, x: Array, bias: Array, out: Array, routing: Routing) -> None:
         ids = np.asarray(routing.ids, np.int64).ravel() - routing.first

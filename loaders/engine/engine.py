@@ -140,7 +140,7 @@ class Engine:
             opened.callback(self.backend.close)
             self.output_layer = OutputLayer(config, adapted, self.backend)
             if adapter is not None:
-                adapter.load(device, dict(options))
+                adapter.load(device, options)
             weight_bytes = sum(weight.nbytes for weight in self.tensors.weights.values())
             largest = largest_step(self._decoder, settings, weight_bytes, context)
             self.step_tokens = largest.tokens

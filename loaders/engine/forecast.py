@@ -10,7 +10,6 @@ from qpack.format_spec.base.errors import DamageError, FormatError, MissingSourc
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.gguf.dimensions import attention_sizes
 from qpack.format_spec.store import Store
-from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.core.offload import CachePlan, bytes_at, pinned_experts
 from qpack.loaders.core.parts import Part
 from qpack.loaders.core.placement import Cpu, Gpu, Home, Placement, without_tables
@@ -44,12 +43,6 @@ class _Contents(NamedTuple):
     parts: Sequence[Part]
     sizes: RunSizes | None
     side_bytes: int
-
-
-def unpadded_token_bytes(layer: KvLayer) -> int:
-    """A token's keys and values in a cache other than the engine's, whose pages pad each head."""
-    value_size = 0 if layer.values_are_keys else layer.value_size
-    return layer.heads * (layer.key_size + value_size) * ITEM_BYTES[layer.dtype]
 
 
 @dataclass(frozen=True)
@@ -105,7 +98,7 @@ class Forecast:
         # Of an unknown architecture, every layer is taken to attend to the whole context.
         stated = attention_sizes(self.planner.manifest)
         layer = KvLayer(stated.kv_heads, stated.key_size, stated.value_size, "float16")
-        return context * stated.layers * unpadded_token_bytes(layer)
+        return context * stated.layers * layer.unpadded_token_bytes
 
     def working_bytes(self, context: int) -> int:
         """Scratch memory and activations."""

@@ -100,7 +100,7 @@ class Dispatcher:
         memory = self._memory
         normalize = fused.normalize
         matmul = fused.logits
-        weights, *others = matrices_of(matmul.linear.weight).product.matrices
+        weights, *others = matrices_of(matmul.linear.weight).launcher.matrices
         norm = None if normalize is None else normalize.norm
         router_norm = matmul.norm or norm
         is_fusable = (

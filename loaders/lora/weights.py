@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from qpack.format_spec.base.errors import os_errors
 from qpack.format_spec.layouts.ggml_types import FLOAT_DTYPES
 from qpack.loaders.core.weight import FusedWeight, Weight, fuse_as
-from qpack.loaders.load import load
+from qpack.loaders.load import LoadOptions, for_side_file, load
 from qpack.loaders.operators.activations import Gate
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.batch import SCALED_FLOAT16
@@ -88,11 +88,10 @@ class AdapterWeights:
         a, b = self._factors[name]
         return values + (b @ a).ravel()
 
-    def load(self, device: object, options: dict[str, Any]) -> None:
+    def load(self, device: object, options: LoadOptions) -> None:
         """`options` are those of the model's load. The adapter is never offloaded."""
         if self._unplaced:
             raise AdapterError(self._path, f"qpack cannot adapt {min(self._unplaced)!r}")
-        options = options | {"source": None, "gpu_memory": None, "progress": None}
         # Backends load only from files. This one is deleted while it is open, so that nothing is
         # left if the process is killed. Windows allows that only once it is closed.
         with os_errors("write a temporary copy of the adapter"):
@@ -101,7 +100,7 @@ class AdapterWeights:
         with folder:
             path = Path(folder.name, "adapter.gguf")
             self._write(path)
-            model = load(path, device, **options)
+            model = load(path, device, **for_side_file(options))
             self._opened.callback(model.close)
         for index, (weight, role, values) in enumerate(self._unloaded):
             weight.parts[role] = fuse_as([model[f"{role}.{index}"]], values.ndim)

@@ -54,6 +54,12 @@ class KvLayer:
             return self.heads * PAGE_TOKENS * (self.stored_size * ITEM_BYTES["float16"] + 2)
         return self.heads * PAGE_TOKENS * self.stored_size * ITEM_BYTES[self.dtype]
 
+    @property
+    def unpadded_token_bytes(self) -> int:
+        """A token's keys and values in a cache that, unlike these pages, does not pad each head."""
+        value_size = 0 if self.values_are_keys else self.value_size
+        return self.heads * (self.key_size + value_size) * ITEM_BYTES[self.dtype]
+
 
 class PageTable:
     """The pages that a sequence has, by number. `listing` has their addresses, for the kernels.

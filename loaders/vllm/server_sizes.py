@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 from qpack.loaders.core.dtypes import ITEM_BYTES
-from qpack.loaders.engine.forecast import unpadded_token_bytes
 from qpack.loaders.models.architectures.hparams import Hparams
 from qpack.loaders.models.describe import describe_mixer
 from qpack.loaders.models.model_config import AttentionConfig, LatentAttentionConfig
@@ -65,7 +64,7 @@ class ServerSizes:
             return 0
         if cache.window is not None:
             context = min(context, cache.window + step_tokens)
-        return context * unpadded_token_bytes(cache)
+        return context * cache.unpadded_token_bytes
 
     def _state_bytes(self, layer: Hparams) -> int:
         """Unlike qpack's engine, vLLM keeps a convolution's state in the activations' dtype."""

@@ -35,7 +35,7 @@ class GpuMatrices(Matrices):
         self._arch = arch
         self._check_open = check_open
         self._self_tests = self_tests(self._gpu)
-        self.product = MatmulLauncher([matrix_at(*place) for place in placed], self._arch, tuning)
+        self.launcher = MatmulLauncher([matrix_at(*place) for place in placed], self._arch, tuning)
         self._addresses = [address for address, _ in placed]
 
     def _context(self, arrays: Arrays) -> StreamContext:
@@ -49,7 +49,7 @@ class GpuMatrices(Matrices):
             gpu_bias = None if bias is None else context.readable(bias)
             if y is None or y.overlaps(gpu_x) or (gpu_bias and y.overlaps(gpu_bias)):
                 staged_out, y = context.temporary_like(out)
-            self.product.multiply(context.stream, gpu_x, gpu_bias, y, context.scratch)
+            self.launcher.multiply(context.stream, gpu_x, gpu_bias, y, context.scratch)
             if staged_out is not None:
                 arrays.assign(out, staged_out)
 
@@ -57,7 +57,7 @@ class GpuMatrices(Matrices):
         off = self._gpu.switched_off
         if dtype == "bfloat16" and self._arch < BFLOAT16_ARCH:
             return set()
-        steps = self.product.steps(
+        steps = self.launcher.steps(
             dtype, batch, normed=normed and "norm" not in off, gate=None if "gate" in off else gate
         )
         if steps.gemms or not steps.launches:
@@ -79,7 +79,7 @@ class GpuMatrices(Matrices):
                 for array in (bias, fused.norm, fused.residual)
             )
             assert y is not None
-            steps = self.product.steps(gpu_x.dtype, gpu_x.rows, normed=bool(norm), gate=fused.gate)
+            steps = self.launcher.steps(gpu_x.dtype, gpu_x.rows, normed=bool(norm), gate=fused.gate)
             for launch in steps.launches:
                 launch.multiply(
                     context.stream,
@@ -93,7 +93,7 @@ class GpuMatrices(Matrices):
                 )
 
     def router_logits(self, arrays: Arrays, x: Array, bias: Array) -> Array:
-        weights, *others = self.product.matrices
+        weights, *others = self.launcher.matrices
         is_suited = isinstance(weights, Array2D) and not others and len(x) <= EXACT_TOKENS
         if not (is_suited and self._routes_with(catalog.ROUTER_LOGITS)):
             return None
@@ -132,7 +132,7 @@ class GpuMatrices(Matrices):
         with self._context(arrays) as context:
             gpu_x = context.activations(x, self._arch)
             ids, id_table = context.result(gpu_x.rows, 1, "int64")
-            steps = self.product.steps(gpu_x.dtype, gpu_x.rows, ranking=True)
+            steps = self.launcher.steps(gpu_x.dtype, gpu_x.rows, ranking=True)
             if not steps.gemms and self._self_tests.trusts(catalog.KEYS_TO_IDS):
                 quantized.argmax(context.stream, steps.launches, gpu_x, id_table)
             else:
@@ -149,7 +149,7 @@ class GpuMatrices(Matrices):
 
     def rows(self, arrays: Arrays, ids: Array, dtype: str) -> Array:
         with self._context(arrays) as context:
-            matrix = self.product.matrices[0]
+            matrix = self.launcher.matrices[0]
             values, table = context.result(math.prod(ids.shape), matrix.cols, dtype)
             dequantize_into(context, matrix, table, context.readable(ids))
             return values
@@ -157,7 +157,7 @@ class GpuMatrices(Matrices):
     def dequantize(self, arrays: Arrays, rows: range, dtype: str) -> Array:
         pieces = []
         base = 0
-        for matrix in self.product.matrices:
+        for matrix in self.launcher.matrices:
             if own := range(matrix.rows)[max(rows.start - base, 0) : max(rows.stop - base, 0)]:
                 # The kernel must start at a tile boundary.
                 tile_rows = matrix.layout.contract.rows if isinstance(matrix, Matrix) else 1
@@ -176,13 +176,13 @@ class GpuMatrices(Matrices):
         self, context: StreamContext, x: Array2D, values: Array2D | None, ids: Array2D
     ) -> None:
         kernel = top_k_kernel(self._gpu)
-        rows = self.product.rows
+        rows = self.launcher.rows
         step = min(x.rows, max(1, _LOGIT_BYTES // (rows * ITEM_BYTES["float32"])))
         buffer = context.temporary(step, rows, "float32")
         for tokens in pieces_of(x.rows, step):
             logits = buffer.some_rows(range(len(tokens)))
             best = values and values.some_rows(tokens)
-            self.product.multiply(
+            self.launcher.multiply(
                 context.stream, x.some_rows(tokens), None, logits, context.scratch
             )
             top_k(context.stream, kernel, logits, best, ids.some_rows(tokens))

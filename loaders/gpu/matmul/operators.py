@@ -43,7 +43,7 @@ class MatmulOperators:
         matrices = matrices_of(lookup.table)
         out = self._memory.table(lookup.out)
         ids = self._memory.table(lookup.ids)
-        dequantize_into(self._workspace, matrices.product.matrices[0], out, ids)
+        dequantize_into(self._workspace, matrices.launcher.matrices[0], out, ids)
 
     def dequantize(self, operator: Dequantize) -> None:
         if operator.format is None:
@@ -133,11 +133,11 @@ class MatmulOperators:
         stream = self._workspace.stream
         scratch = self._workspace.scratch
         if norm is None and gate is None and residual is None:
-            matrices.product.multiply(stream, x, bias, y, scratch)
+            matrices.launcher.multiply(stream, x, bias, y, scratch)
             return
         if norm is not None and norm not in self._rounded_norms:
             self._rounded_norms[norm] = encoded(norm.weights, x.dtype)
-        for launch in matrices.product.steps(x.dtype, x.rows, False, bool(norm), gate).launches:
+        for launch in matrices.launcher.steps(x.dtype, x.rows, False, bool(norm), gate).launches:
             launch.multiply(
                 stream,
                 x,

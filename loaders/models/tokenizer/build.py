@@ -12,7 +12,9 @@ from .vocabulary import MATCHED_WHOLE, SPACE, SPECIAL
 _NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
 
 
-def build_model(recipe: Recipe, ids: dict[str, int], merges: list[Merge], **options: Any) -> Any:
+def build_model(
+    recipe: Recipe, ids: dict[str, int], merges: list[Merge], **options: Any
+) -> models.BPE:
     """A BPE model of these tokens and merges. The `options` are those of `models.BPE`."""
     if isinstance(recipe.model, Bpe):
         falls_back = not recipe.model.splitting.is_byte_level
@@ -22,7 +24,7 @@ def build_model(recipe: Recipe, ids: dict[str, int], merges: list[Merge], **opti
     return models.BPE(ids, merges, unk_token=unk_token, byte_fallback=True, **options)
 
 
-def build_backend(recipe: Recipe, model: Any) -> Any:
+def build_backend(recipe: Recipe, model: models.BPE) -> Tokenizer:
     """All that surrounds a `model`, which must have the added tokens. It adds no BOS or EOS."""
     backend = Tokenizer(model)
     steps = _normalizers(recipe)
@@ -33,7 +35,7 @@ def build_backend(recipe: Recipe, model: Any) -> Any:
         backend.decoder = sentencepiece_decoder(recipe.model.adds_space)
     else:
         splitting = recipe.model.splitting
-        splits: list[Any] = [
+        splits: list[pre_tokenizers.PreTokenizer] = [
             pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns
         ]
         if splitting.is_byte_level:
@@ -49,8 +51,8 @@ def build_backend(recipe: Recipe, model: Any) -> Any:
     return backend
 
 
-def _normalizers(recipe: Recipe) -> list[Any]:
-    steps: list[Any] = []
+def _normalizers(recipe: Recipe) -> list[normalizers.Normalizer]:
+    steps: list[normalizers.Normalizer] = []
     if "strip_accents" in recipe.normalizers:
         steps += [normalizers.NFD(), normalizers.StripAccents()]
     if "nfc" in recipe.normalizers:

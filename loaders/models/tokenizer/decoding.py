@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from gguf import TokenType
 from tokenizers import Regex, decoders, pre_tokenizers
@@ -15,7 +14,7 @@ _VERBATIM = "\ufdd0\ufdef\ufdd0"
 _ALIAS = "\ufdd1\ufdef\ufdd1"
 
 
-def byte_level_decoder(vocabulary: Vocabulary) -> Any:
+def byte_level_decoder(vocabulary: Vocabulary) -> decoders.Decoder:
     """A ByteLevel decoder that leaves added tokens, which are plain text, unchanged.
 
     ByteLevel misreads such a token as bytes if all its characters are in the byte alphabet. So
@@ -30,7 +29,7 @@ def byte_level_decoder(vocabulary: Vocabulary) -> Any:
     return decoders.Sequence([marking, decoders.ByteLevel(), decoders.Replace(_VERBATIM, "")])
 
 
-def sentencepiece_decoder(adds_space: bool) -> Any:
+def sentencepiece_decoder(adds_space: bool) -> decoders.Decoder:
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:
         steps.append(decoders.Strip(" ", left=1))
@@ -53,12 +52,14 @@ def without_alias(token: str) -> str:
     return token.partition(_ALIAS)[0]
 
 
-def printing_as_stated(decoder: Any, vocabulary: Vocabulary, aliases: dict[int, str]) -> Any:
+def printing_as_stated(
+    decoder: decoders.Decoder, vocabulary: Vocabulary, aliases: dict[int, str]
+) -> decoders.Decoder:
     """Decode aliases as their tokens, and UNUSED tokens to nothing.
 
     Making those special would also match them in input text.
     """
-    steps = []
+    steps: list[decoders.Decoder] = []
     unused = vocabulary.of_types(TokenType.UNUSED)
     if silent := [token for index, token in unused.items() if index not in aliases]:
         steps.append(decoders.Replace(Regex(rf"\A{_any_of(silent)}"), ""))

@@ -10,7 +10,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import tokenizers
 from tokenizers import normalizers
@@ -77,7 +77,7 @@ def unescape(text: str) -> str:
     return text.replace(MARK, "")
 
 
-def unescaping(normalizer: Any) -> Any:
+def unescaping(normalizer: normalizers.Normalizer | None) -> normalizers.Normalizer:
     """A `tokenizers` normalizer that first removes the marks."""
     removal = normalizers.Replace(MARK, "")
     return removal if normalizer is None else normalizers.Sequence([removal, normalizer])

@@ -8,12 +8,11 @@ those tokens and merges, which gives the same ids. Decoding needs no model.
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from gguf import TokenType
 from numpy.typing import NDArray
-from tokenizers import pre_tokenizers
+from tokenizers import Encoding, models, pre_tokenizers
 
 from qpack.loaders.models.header import Header
 from .build import build_backend, build_model
@@ -91,11 +90,13 @@ class FileTokenizer(Tokenizer):
         merging = self._model_of(ids, merges, self._recipe.prefers_whole_words)
         return _placed(self._encode_with(merging, text, matches_controls))
 
-    def _model_of(self, ids: dict[str, int], merges: list[Merge], whole_words: bool = False) -> Any:
+    def _model_of(
+        self, ids: dict[str, int], merges: list[Merge], whole_words: bool = False
+    ) -> models.BPE:
         # The library would keep a model's cache of words even after the model is gone.
         return build_model(self._recipe, ids, merges, ignore_merges=whole_words, cache_capacity=0)
 
-    def _encode_with(self, model: Any, text: str, matches_controls: bool) -> Any:
+    def _encode_with(self, model: models.BPE, text: str, matches_controls: bool) -> Encoding:
         with self._lock:
             self._backend.model = model
             self._backend.encode_special_tokens = not matches_controls
@@ -114,7 +115,7 @@ class FileTokenizer(Tokenizer):
         return not self._symbols.keys() >= set(pre_tokenizers.ByteLevel.alphabet())
 
     def _merge_by_score(
-        self, unmerged: Any, ids: dict[str, int], scores: dict[str, float]
+        self, unmerged: Encoding, ids: dict[str, int], scores: dict[str, float]
     ) -> list[tuple[int, int]]:
         """The library's BPE cannot do this, since it has no merges of equal rank."""
         symbols = _placed(unmerged)
@@ -150,5 +151,5 @@ class FileTokenizer(Tokenizer):
         return marker in self._tokens and super().has_token(marker)
 
 
-def _placed(encoding: Any) -> list[tuple[int, int]]:
+def _placed(encoding: Encoding) -> list[tuple[int, int]]:
     return list(zip([start for start, _ in encoding.offsets], encoding.ids, strict=True))

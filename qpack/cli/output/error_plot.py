@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from qpack.format_spec.base.errors import printable
 from qpack.format_spec.base.input_file import InputFile
 from qpack.format_spec.gguf.tensor_roles import layer_of, pattern_of
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _MOST_ROWS = 40
 _MOST_LAYER_LABELS = 40
 _LABEL_CHARACTERS = 48
@@ -22,7 +26,7 @@ _ERROR = "relative RMS error"
 
 
 def draw_errors(
-    figure: Any, title: str, shared: Sequence[str], changes: Sequence[ValueChange]
+    figure: "Figure", title: str, shared: Sequence[str], changes: Sequence[ValueChange]
 ) -> None:
     """Plot the errors of the tensors that both models have, `shared`. Unchanged ones show 0."""
     errors = dict.fromkeys(shared, 0.0)
@@ -60,7 +64,7 @@ def _worst(errors: Mapping[str, float]) -> list[str]:
     return sorted(ranked[:_MOST_ROWS])
 
 
-def _draw_layers(axes: Any, rows: Mapping[str, Mapping[int, float]], top: float) -> None:
+def _draw_layers(axes: "Axes", rows: Mapping[str, Mapping[int, float]], top: float) -> None:
     layers = sorted({layer for row in rows.values() for layer in row})
     grid = np.array([[row.get(layer, np.nan) for layer in layers] for row in rows.values()])
     axes.set_facecolor("lightgrey")
@@ -73,7 +77,7 @@ def _draw_layers(axes: Any, rows: Mapping[str, Mapping[int, float]], top: float)
     _label_rows(axes, list(rows))
 
 
-def _draw_others(axes: Any, errors: Mapping[str, float], top: float) -> None:
+def _draw_others(axes: "Axes", errors: Mapping[str, float], top: float) -> None:
     widths = np.nan_to_num(list(errors.values()))
     bars = axes.barh(np.arange(len(errors)) + 0.5, widths, color="firebrick", height=0.6)
     figures = ["not comparable" if np.isnan(error) else f"{error:.3g}" for error in errors.values()]
@@ -82,13 +86,13 @@ def _draw_others(axes: Any, errors: Mapping[str, float], top: float) -> None:
     _label_rows(axes, list(errors))
 
 
-def _label_rows(axes: Any, names: Sequence[str]) -> None:
+def _label_rows(axes: "Axes", names: Sequence[str]) -> None:
     labels = [printable(name)[-_LABEL_CHARACTERS:] for name in names]
     axes.set_yticks(np.arange(len(names)) + 0.5, labels, parse_math=False)
     axes.set_ylim(len(names), 0)
 
 
-def save(figure: Any, path: Path, inputs: Sequence[InputFile]) -> None:
+def save(figure: "Figure", path: Path, inputs: Sequence[InputFile]) -> None:
     from matplotlib import rc_context
 
     picture = io.BytesIO()

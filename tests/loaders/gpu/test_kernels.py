@@ -170,7 +170,7 @@ def test_any_row_count(gpu, tmp_path, name, rows):
 def test_every_shape_that_tuning_may_choose(gpu, tmp_path, monkeypatch, name, batch):
     layout = LAYOUTS[name]
     weight, blocks = load_one(gpu, tmp_path, layout, 70, 17 * layout.contract.cols)
-    problem = weight._matrices.product.steps("float16", batch).launches[0].problem
+    problem = weight._matrices.launcher.steps("float16", batch).launches[0].problem
     shapes = problem.candidates(
         engines.pipelines_for(layout, problem.tokens, gpu.device.arch), gpu.device
     )
