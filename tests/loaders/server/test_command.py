@@ -147,7 +147,7 @@ def test_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         cause = refusal("serve", FIXTURE, "--engine", "builtin", "--port", port)
-    assert f"cannot listen on port {port}" in cause
+    assert cause.endswith(f"cannot listen on port {port} of 127.0.0.1: Address already in use\n")
 
 
 def test_it_names_its_extra(monkeypatch):
