@@ -24,12 +24,12 @@ from qpack.loaders.operators.batch import CacheMemory
 from qpack.loaders.operators.elementwise import KeepRows, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Matmul, Rows
 from qpack.loaders.operators.table_rows import Table, TableRows
-from .attention import Attention, LatentAttention
 from .caches import CacheLayout
 from .feed_forward import Residual, feed_forward_of
-from .mixer import Mixer
+from .mixers.attention import Attention, LatentAttention
+from .mixers.mixer import Mixer
+from .mixers.recurrent import DeltaNet, Recurrence, ShortConv
 from .recorder import Recorder, Tokens
-from .recurrent import DeltaNet, Recurrence, ShortConv
 from .rope import Rope
 from .tensors import Tensors
 

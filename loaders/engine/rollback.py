@@ -14,8 +14,8 @@ from qpack.loaders.operators.base import Floats, Program
 from qpack.loaders.operators.batch import STATE_ITEM_BYTES, Batch
 from qpack.loaders.operators.memory import Block, buffer_dtype
 from .caches import CacheLayout, Sequence
+from .mixers.recurrent import Recurrence
 from .recorder import Recorder
-from .recurrent import Recurrence
 
 # The most tokens of a step that has drafts.
 MOST_DRAFT_STEP_TOKENS = 32

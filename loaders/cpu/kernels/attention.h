@@ -83,6 +83,8 @@ class Attention {
     i64 first, last;
     const float* relative;
     const u8* block_mask;
+
+    bool sees_block(i64 block) const { return block_mask[block / 8] >> block % 8 & 1; }
   };
 
   // The page at `position`. `next` is where the one after it starts, for prefetching.
@@ -144,7 +146,7 @@ class Attention {
     const i64 size = task.block_tokens;
     const i64 stop = min(position + end, query.last + 1);
     for (i64 block = (position + begin) / size; block * size < stop; block++) {
-      if (query.block_mask[block / 8] >> block % 8 & 1) continue;
+      if (query.sees_block(block)) continue;
       const i64 last = min((block + 1) * size, stop) - position;
       for (i64 i = max<i64>(block * size - position, begin); i < last; i++) query.scores[i] = -INFINITE;
     }
@@ -183,6 +185,15 @@ class Attention {
     query.total = total;
   }
 
+  // In a long text, an indexer often leaves out all blocks of a page.
+  INLINE bool sees_page(const Query& query, i64 position) const {
+    const i64 last = min(position + PAGE_TOKENS - 1, query.last);
+    for (i64 block = position / task.block_tokens; block * task.block_tokens <= last; block++) {
+      if (query.sees_block(block)) return true;
+    }
+    return false;
+  }
+
   template <int N>
   NO_INLINE void attend_to_page(Query* queries, const Source& source) const {
     // Fewer queries take more lines, to have enough independent sums.
@@ -190,7 +201,9 @@ class Attention {
     constexpr int KEY_LINES = MOST_LINES, VALUE_LINES = min(MOST_LINES, PADDED / LINE & -(PADDED / LINE));
     const i64 first_live = max(queries[0].first - source.position, 0ll);
     const i64 end = min<i64>(queries[N - 1].last + 1 - source.position, PAGE_TOKENS);
-    if (first_live >= end) return;
+    bool is_seen = !task.block_mask;
+    for (int n = 0; n < N && !is_seen; n++) is_seen = sees_page(queries[n], source.position);
+    if (first_live >= end || !is_seen) return;
     const int begin = first_live / (KEY_LINES * LINE) * KEY_LINES * LINE;
     const Page& page = *source.page;
     for (int line = begin / LINE; line * LINE < end; line += KEY_LINES) {

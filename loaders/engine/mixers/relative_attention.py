@@ -6,13 +6,13 @@ import numpy as np
 
 from qpack.loaders.engine.caches import CacheLayout
 from qpack.loaders.engine.recorder import Recorder, Tokens
-from qpack.loaders.engine.recurrent import Convolution, residual_convolution
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.models.model_config import LogScaling, RelativeAttentionConfig
 from qpack.loaders.operators.attention import Attend, RopeStore, relative_keys_of
 from qpack.loaders.operators.base import Floats, Ids
 from qpack.loaders.operators.batch import KvLayer
 from qpack.loaders.operators.elementwise import ClipLength, Norm, Pointwise
+from .recurrent import Convolution, residual_convolution
 
 
 @dataclass(frozen=True)

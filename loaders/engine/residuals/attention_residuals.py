@@ -9,9 +9,9 @@ import numpy as np
 from qpack.loaders.engine.caches import CacheLayout
 from qpack.loaders.engine.decoder import Decoder, Inputs
 from qpack.loaders.engine.feed_forward import feed_forward_of
+from qpack.loaders.engine.mixers.recurrent import Recurrence, residual_convolution
 from qpack.loaders.engine.mixers.relative_attention import RelativeAttention
 from qpack.loaders.engine.recorder import Recorder, Tokens
-from qpack.loaders.engine.recurrent import Recurrence, residual_convolution
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.models.model_config import (
     AttentionResiduals,

@@ -9,10 +9,10 @@ import numpy as np
 from qpack.loaders.engine.caches import CacheLayout
 from qpack.loaders.engine.decoder import Decoder, Inputs, build_mixer
 from qpack.loaders.engine.feed_forward import feed_forward_of
+from qpack.loaders.engine.mixers.recurrent import Recurrence
 from qpack.loaders.engine.mtp import MtpLayer
 from qpack.loaders.engine.output_layer import output_linear
 from qpack.loaders.engine.recorder import Recorder
-from qpack.loaders.engine.recurrent import Recurrence
 from qpack.loaders.engine.rope import Rope
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.models.model_config import (

@@ -7,8 +7,8 @@ import numpy as np
 
 from qpack.loaders.engine.caches import CacheLayout
 from qpack.loaders.engine.decoder import Inputs
+from qpack.loaders.engine.mixers.recurrent import Convolution, conv_weights
 from qpack.loaders.engine.recorder import Recorder
-from qpack.loaders.engine.recurrent import Convolution, conv_weights
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.models.model_config import NgramConfig
 from qpack.loaders.operators.base import Floats, Ids

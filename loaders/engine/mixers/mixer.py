@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 
+from qpack.loaders.engine.recorder import Recorder, Tokens
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.elementwise import Norm
 from qpack.loaders.operators.matmul import Linear
-from .recorder import Recorder, Tokens
 
 
 class Mixer(ABC):

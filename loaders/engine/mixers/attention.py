@@ -4,18 +4,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qpack.loaders.engine.caches import CacheLayout
+from qpack.loaders.engine.recorder import Recorder, Tokens
+from qpack.loaders.engine.rope import Rope
+from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.models.model_config import AttentionConfig, LatentAttentionConfig
 from qpack.loaders.operators.attention import Attend, RopeStore, Rotation
 from qpack.loaders.operators.base import Floats, Ids
 from qpack.loaders.operators.batch import KvLayer
 from qpack.loaders.operators.elementwise import Norm, Normalize, Pointwise
 from qpack.loaders.operators.matmul import Linear, RoutedMatmul
-from .caches import CacheLayout
+from .indexer import Indexer
 from .mixer import Mixer
-from .mixers.indexer import Indexer
-from .recorder import Recorder, Tokens
-from .rope import Rope
-from .tensors import Tensors
 
 
 @dataclass(frozen=True)

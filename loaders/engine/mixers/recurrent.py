@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from qpack.loaders.engine.caches import CacheLayout
+from qpack.loaders.engine.recorder import Recorder, Tokens
+from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.models.model_config import DeltaNetConfig, ShortConvConfig
 from qpack.loaders.operators.activations import Activation
 from qpack.loaders.operators.base import Floats
@@ -11,10 +14,7 @@ from qpack.loaders.operators.batch import Batch
 from qpack.loaders.operators.elementwise import GatedNormalize, Norm, Pointwise
 from qpack.loaders.operators.matmul import Linear
 from qpack.loaders.operators.recurrent import Conv, DeltaRule
-from .caches import CacheLayout
 from .mixer import Mixer
-from .recorder import Recorder, Tokens
-from .tensors import Tensors
 
 
 def conv_weights(tensors: Tensors, name: str, taps: int) -> Floats:
