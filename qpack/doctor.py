@@ -12,7 +12,7 @@ from .format_spec.layouts.shipped import LAYOUTS, RAW, find_layout
 from .format_spec.layouts.targets import OLDEST_ARCH, families_of
 from .loaders.core.plan import ACTIVATIONS
 from .loaders.cpu.catalog import every_format
-from .loaders.cpu.compiler import INSTALL_ADVICE, KernelError
+from .loaders.cpu.compiler import INSTALL_ADVICE, REINSTALL_ZIG, KernelError
 from .loaders.cpu.engine import find_engine
 from .loaders.cpu.threads import thread_count
 from .loaders.gpu import catalog, discovery
@@ -25,15 +25,30 @@ from .loaders.gpu.self_tests.kernels import cublas_is_right
 from .loaders.gpu.self_tests.results import self_tests
 from .loaders.server.requirements import INSTALL, require_server
 from .loaders.vllm import requirements
+from .system import SYSTEM, System
+from .system.console import quoted
 from .system.processor import cpu_name
 
-_INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all"
+_INSTALL_DRIVER = {
+    System.LINUX: "sudo ubuntu-drivers install && sudo reboot  # on Ubuntu; in Docker, --gpus all",
+    System.WINDOWS: "explorer https://www.nvidia.com/drivers",
+    System.MACOS: "qpack doctor --device cpu  # macOS has no driver for NVIDIA's GPUs",
+}[SYSTEM]
 _NO_GPU = "qpack generate MODEL --device cpu -p TEXT  # or use a machine with a V100 or later"
 _REPORT = "qpack doctor --all --json > doctor.json  # and report that file"
 # PyPI's last torch for CUDA 12, and for V100, is 2.10.
-_TORCH = {12: "'torch==2.10.*'", 13: "'torch>=2.11'"}
+_TORCH = {12: quoted("torch==2.10.*"), 13: quoted("torch>=2.11")}
+# For Windows, PyPI has only a torch without CUDA.
+_TORCH_INDEXES = {
+    12: "https://download.pytorch.org/whl/cu126",
+    13: "https://download.pytorch.org/whl/cu130",
+}
 _OLDEST_CUPY = (14, 2)
-_FIXES = {INSTALL_ADVICE: "pip install '.[compiler]'  # in a clone; or install g++ or clang++"}
+_INSTALL_COMPILER = (
+    "pip install '.[compiler]'  # in a clone; or install g++ or clang++"
+    if SYSTEM is System.LINUX
+    else REINSTALL_ZIG
+)
 _INSTALL_VLLM = f"{requirements.INSTALL}  # in a clone"
 
 
@@ -126,7 +141,7 @@ def _check_cpu(every_kernel: bool, is_needed: bool) -> Finding:
             engine.prepare(every_format() if every_kernel else ["q4_k/mma16"], activations)
     except KernelError as error:
         found = f"{cpu_name()}: NumPy, about a hundred times slower, since {error.cause}"
-        fix = _FIXES.get(error.fix, error.fix)
+        fix = _INSTALL_COMPILER if error.fix == INSTALL_ADVICE else error.fix
         return Finding("CPU", False if is_needed else None, found, fix)
     path = f"{engine.instructions.name} kernels from {engine.compiler.name}"
     noun = "thread" if threads == 1 else "threads"
@@ -216,7 +231,9 @@ def _check_torch(gpu: Device | None) -> Finding:
         return Finding("torch", None, "not installed; only qpack.torch, qpack.hf and vLLM need it")
     cuda = install.suitable_cuda()
     fix = f"pip uninstall -y torch && pip install {_TORCH[cuda]} {install.PACKAGES[cuda]}"
-    if cuda == 13 and requirements.installed_vllm():
+    if SYSTEM is System.WINDOWS:
+        fix += f" --extra-index-url {_TORCH_INDEXES[cuda]}"
+    elif cuda == 13 and requirements.installed_vllm():
         # vLLM pins its own torch.
         fix = f"pip uninstall -y torch && {_INSTALL_VLLM}"
     try:

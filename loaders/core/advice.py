@@ -1,6 +1,5 @@
 """The text of a load's warnings: which tensors took a slower path, why, and what to do."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ from qpack.format_spec.base.errors import Wording, first_and_more
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.gguf.shards import retargeted_name
 from qpack.format_spec.layouts.targets import DEFAULT_ARCH
+from qpack.system.console import command_line
 from .offload import pinned_dense
 from .placement import Concern, Placement
 from .plan import Planner
@@ -47,7 +47,7 @@ def describe_converting(planner: Planner) -> str:
     if planner.manifest.target.family:
         command += ["--arch", DEFAULT_ARCH]
         command += ["-o", str(planner.path.with_name(retargeted_name(planner.path, "cpu")))]
-    return f"`{shlex.join(command)}` makes an artifact that needs no copy in memory"
+    return f"`{command_line(command)}` makes an artifact that needs no copy in memory"
 
 
 def _advice(planner: Planner, concern: Concern) -> str:
@@ -78,4 +78,4 @@ def _advice(planner: Planner, concern: Concern) -> str:
     command += ["-o", str(planner.path.with_name(retargeted_name(planner.path, arch)))]
     state = "They need the raw-block kernels. " if concern is Concern.MISMATCH else ""
     in_python = "" if Wording.is_command_line else ", or load with on_mismatch='repack'"
-    return f"{state}Run `{shlex.join(command)}`{in_python}."
+    return f"{state}Run `{command_line(command)}`{in_python}."

@@ -3,6 +3,7 @@
 import importlib
 
 from qpack.format_spec.base.errors import QpackError
+from qpack.system.console import quoted
 
 _PACKAGES = {"torch": ["torch"], "hf": ["torch", "transformers"]}
 
@@ -18,5 +19,5 @@ def require_extra(extra: str, feature: str) -> None:
         except ImportError as error:
             raise MissingExtraError(
                 f"{feature} needs {package} ({error}); install qpack's {extra} extra "
-                f"(pip install '.[{extra}]' in a checkout)"
+                f"(pip install {quoted(f'.[{extra}]')} in a checkout)"
             ) from error

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from qpack.format_spec.base.errors import QpackError, warn
 from qpack.system import SYSTEM, System
+from qpack.system.console import quoted
 from qpack.system.processes import INTERRUPTED_STATUS
 from .machine.instruction_sets import InstructionSet
 from .windows_imports import IMPORTS
@@ -26,10 +27,12 @@ _FLAGS = (
     *("-fno-exceptions", "-fno-rtti", "-ffp-contract=off", "-fno-math-errno"),
 )
 _UNIX_FLAGS = ("-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
+# As in pyproject.toml, which installs it with qpack on the other systems.
+REINSTALL_ZIG = f"pip install --force-reinstall {quoted('ziglang==0.17.*')}"
 INSTALL_ADVICE = (
     "install g++ or clang++, or run `pip install 'qpack-gguf[compiler]'`"
     if SYSTEM is System.LINUX
-    else "run `pip install --force-reinstall ziglang==0.17.1`"
+    else f"run `{REINSTALL_ZIG}`"
 )
 
 

@@ -3,8 +3,9 @@
 from importlib import util
 
 from qpack.loaders.core.extras import MissingExtraError
+from qpack.system.console import quoted
 
-INSTALL = "pip install '.[server]'"
+INSTALL = f"pip install {quoted('.[server]')}"
 _PACKAGES = ("starlette", "uvicorn")
 
 

@@ -13,10 +13,13 @@ from qpack.loaders.gpu.runtime.install import (
     install_command,
     list_cards,
 )
+from qpack.system import SYSTEM, System
+from qpack.system.console import quoted
 
 # As in pyproject.toml. The plugin reads attributes of vLLM's layers, which any release may change.
 VERSION = "0.35.0"
-INSTALL = "pip install '.[cuda13,vllm]'"
+INSTALL = f"pip install {quoted('.[cuda13,vllm]')}"
+_WRONG_SYSTEM = "vLLM needs Linux or WSL"
 _INSTEAD = "`qpack serve --engine builtin` runs there with the cuda12 extra"
 
 
@@ -29,6 +32,10 @@ def installed_vllm() -> str:
 
 
 def require_vllm(feature: str) -> None:
+    if SYSTEM is not System.LINUX:
+        raise MissingExtraError(
+            f"{_WRONG_SYSTEM}; `qpack serve --engine builtin` runs on {SYSTEM.value}"
+        )
     version = installed_vllm()
     # Ignore a local version suffix, such as "+cpu".
     if version.partition("+")[0] != VERSION:
@@ -66,6 +73,8 @@ def _too_old(name: str, arch: int) -> str:
 
 def why_no_vllm(device: str) -> str | None:
     """Why vLLM cannot be used on this device, if so. It imports vLLM only for a platform plugin."""
+    if SYSTEM is not System.LINUX:
+        return _WRONG_SYSTEM
     version = installed_vllm()
     if not version:
         return "vLLM is not installed"

@@ -1,6 +1,5 @@
 """What `qpack serve` adds to vLLM's HTTP server: parsers that suit the model, and its own port."""
 
-import os
 import socket
 from typing import Any
 
@@ -16,6 +15,7 @@ from qpack.loaders.models.tokenizer.rendering import prepare_to_render
 from qpack.loaders.models.tokenizer.templates import fit_template
 from qpack.loaders.models.tokenizer.wrapped import WrappedTokenizer
 from qpack.loaders.server.listening import listen
+from qpack.system.processes import at_fork
 from .access import require_guarded_frontend
 from .chat.parsers import Parsers, choose_parsers
 from .chat.samples import ChatFormat
@@ -92,5 +92,5 @@ def _listen(address: tuple[str, int], **_: object) -> socket.socket:
     """vLLM only binds its socket until the model has loaded, which keeps no other server out."""
     listener = listen(*address[:2])
     # A forked rank would keep the port, and vLLM's shutdown fails if it finds one that is exiting.
-    os.register_at_fork(after_in_child=listener.close)
+    at_fork(after_in_child=listener.close)
     return listener

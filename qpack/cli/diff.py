@@ -1,7 +1,6 @@
 """`qpack diff`."""
 
 import math
-import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from qpack.converter.summary import Size
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.store import Store
 from qpack.loaders.sources import locate
+from qpack.system.console import command_line
 from .failures import EXIT_NO
 from .options import PATH, all_option, json_option
 from .output.display import format_shape, print_json, print_table, say
@@ -86,7 +86,7 @@ def diff(
         _print_sections(sections, everything)
         if found.retyped or found.changed:
             say()
-            command = shlex.join(["qpack", "eval", model_a, model_b])
+            command = command_line(["qpack", "eval", model_a, model_b])
             say(f"To compare their predictions: {command} --text FILE")
     if not found.same:
         sys.exit(EXIT_NO)

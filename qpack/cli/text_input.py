@@ -24,7 +24,7 @@ def read_prompt(file: ModelFile, context: int, given: str | None) -> str:
         if not piped.strip():
             return given
         return f"{piped} {given}" if given else piped.removesuffix("\n")
-    if sys.stdin.isatty():
+    if console.is_terminal(sys.stdin):
         tell(f"type the prompt, and end it with {console.END_OF_INPUT}")
     text = _text_of(_chunks_of_input(), file, context)
     if not text.strip():

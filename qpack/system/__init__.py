@@ -1,6 +1,7 @@
-"""All that differs between Linux, macOS and Windows. No other module asks which one it runs on.
+"""Every call that differs between Linux, macOS and Windows.
 
-The kernels' counterpart is loaders/cpu/kernels/system.h.
+Other modules use `SYSTEM` only to choose a compiler, or the wording of advice. The kernels'
+counterpart is loaders/cpu/kernels/system.h.
 """
 
 import sys

@@ -3,10 +3,14 @@
 import errno
 import io
 import os
+import re
 import select
+import shlex
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import TextIO
 
 if sys.platform == "win32":
     from . import win32
@@ -16,6 +20,16 @@ NULL_DEVICE = "NUL" if sys.platform == "win32" else os.devnull
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "fish", "cmd", "powershell", "pwsh"}
 _SECONDS_BETWEEN_LOOKS = 0.01
+# Neither cmd nor PowerShell gives these a meaning.
+_PLAIN_WORD = re.compile(r"[\w.:/\\-]+")
+
+
+def is_terminal(stream: TextIO) -> bool:
+    """Windows' `isatty` is true of NUL as well."""
+    if sys.platform == "win32":
+        return stream.isatty() and win32.is_console(stream.fileno())
+    else:
+        return stream.isatty()
 
 
 def prepare_output() -> None:
@@ -24,7 +38,7 @@ def prepare_output() -> None:
         for stream in (sys.stdout, sys.stderr):
             if not isinstance(stream, io.TextIOWrapper):
                 continue
-            if stream.isatty():
+            if is_terminal(stream):
                 win32.enable_escape_codes(stream.fileno())
             else:
                 encoding = None if os.environ.get("PYTHONIOENCODING") else "utf-8"
@@ -34,6 +48,14 @@ def prepare_output() -> None:
 def quoted(word: str) -> str:
     """For a command that the user will paste. Windows' cmd knows only double quotes."""
     return f'"{word}"' if sys.platform == "win32" else f"'{word}'"
+
+
+def command_line(words: Iterable[str]) -> str:
+    """A command that the user will paste, with quotes around the words that need them."""
+    if sys.platform == "win32":
+        return " ".join(word if _PLAIN_WORD.fullmatch(word) else quoted(word) for word in words)
+    else:
+        return shlex.join(words)
 
 
 def is_broken_pipe(error: OSError) -> bool:
@@ -58,7 +80,7 @@ def is_fed_by_a_pipeline(fd: int) -> bool:
     """Whether the pipe is the output of a command that the same shell has started."""
     import psutil
 
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, OSError):
         if sys.platform == "win32":
             creator = win32.creator_of_pipe(fd)
             return creator is not None and _is_shell(psutil.Process(creator).name())

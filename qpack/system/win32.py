@@ -131,6 +131,10 @@ def creator_of_pipe(fd: int) -> int | None:
     return pid.value if kernel32.GetNamedPipeServerProcessId(_handle_of(fd), byref(pid)) else None
 
 
+def is_console(fd: int) -> bool:
+    return bool(kernel32.GetConsoleMode(_handle_of(fd), byref(c_uint32())))
+
+
 def enable_escape_codes(fd: int) -> None:
     mode = c_uint32()
     if kernel32.GetConsoleMode(_handle_of(fd), byref(mode)):

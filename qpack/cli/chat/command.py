@@ -23,6 +23,7 @@ from qpack.loaders.models.generation_keys import (
 )
 from qpack.loaders.models.tokenizer.rendering import TemplateError, prepare_to_render
 from qpack.loaders.sources import Modelfile
+from qpack.system import console
 from .history import HistoryFile
 from .session import Session
 from .slash_commands import Exit, Message, carry_out
@@ -62,7 +63,7 @@ def chat(
     prepare_to_render()
     history = None if history_path is None else HistoryFile(history_path)
     sampling = take_sampling(options)
-    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    is_terminal = console.is_terminal(sys.stdin) and console.is_terminal(sys.stdout)
     loader = Loader(options, keep_cache=True)
     model = loader.open(file, chat_template, is_chat=True)
     in_file = sampling_in_file(model.header)
@@ -97,7 +98,7 @@ def _converse(session: Session, first: str, lines: Iterable[str | UsageError]) -
                 has_failed = _fails(session, line)
     except Exit:
         return bool(has_failed)
-    if has_failed is None and not sys.stdin.isatty():
+    if has_failed is None and not console.is_terminal(sys.stdin):
         raise UsageError("standard input is empty; pipe a message into it, or give one with -p")
     return bool(has_failed)
 

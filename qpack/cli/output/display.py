@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 import msgspec
 
 from qpack.format_spec.base.errors import QpackError, printable
-from qpack.system.console import is_broken_pipe
+from qpack.system.console import is_broken_pipe, is_terminal
 
 # rich is slow to import, so only what draws with it waits for that.
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def console(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout
-    width = None if stream.isatty() else _PIPE_WIDTH
+    width = None if is_terminal(stream) else _PIPE_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
@@ -38,7 +38,7 @@ def say(line: str = "") -> None:
 def say_piece(text: str, dim: bool = False) -> None:
     """Print part of a streamed text, keeping its tabs and newlines. Only a terminal dims it."""
     text = _CONTROLS.sub(lambda found: printable(found[0]), text)
-    if dim and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+    if dim and is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb":
         text = f"\x1b[2m{text}\x1b[0m"
     _write_out(text, end="")
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from qpack.format_spec.base.errors import printable
 from qpack.format_spec.base.sizes import format_size
 from qpack.format_spec.base.workers import Progress
+from qpack.system.console import is_terminal
 from .display import console, counted, tell
 
 _SECONDS_BETWEEN_LINES = 3.0
@@ -24,7 +25,7 @@ def showing_progress(
 
     Work with a total of `long_total` or more gets its bar at once.
     """
-    if not sys.stderr.isatty():
+    if not is_terminal(sys.stderr):
         yield _log_lines(action, unit)
         return
     with ExitStack() as cleanup:
@@ -86,7 +87,7 @@ def showing_wait(
     action: str, unit: str | None = None, long_total: float = math.inf
 ) -> Iterator[Progress | None]:
     """Like `showing_progress`, but only on a terminal, and the bar goes once the work is done."""
-    if not sys.stderr.isatty():
+    if not is_terminal(sys.stderr):
         yield None
         return
     with ExitStack() as until_done:
