@@ -64,7 +64,9 @@ def lm_studio_folders() -> list[Path]:
         if moved := os.fsdecode((user / ".lmstudio-home-pointer").read_bytes()).strip():
             homes.append(Path(moved))
     folders = [home / "models" for home in homes]
-    for home in (*homes, platformdirs.user_config_path("LM Studio", False, roaming=True)):
+    with suppress(RuntimeError):  # The user has no home folder.
+        homes.append(platformdirs.user_config_path("LM Studio", appauthor=False, roaming=True))
+    for home in homes:
         with suppress(OSError, ValueError, msgspec.DecodeError):
             settings = msgspec.json.decode((home / "settings.json").read_bytes(), type=_Settings)
             folders.append(Path(os.path.expanduser(settings.downloads_folder)))

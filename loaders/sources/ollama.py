@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
+import platformdirs
 
 from qpack.format_spec.base.errors import FormatError, QpackError, UsageError, os_errors
 from qpack.format_spec.base.paths import StrPath
@@ -169,7 +170,22 @@ class OllamaModel:
 
 def stores() -> list[Path]:
     chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
-    return [Path(os.path.expanduser(one)) for one in ([chosen] if chosen else _USUAL_STORES)]
+    folders = [*_stores_of_the_app(), *([chosen] if chosen else _USUAL_STORES)]
+    return list(dict.fromkeys(Path(os.path.expanduser(folder)) for folder in folders))
+
+
+def _stores_of_the_app() -> list[str]:
+    """The "Model location" of Ollama's app for Windows and macOS, which only its database has."""
+    with suppress(RuntimeError):  # The user has no home folder.
+        database = platformdirs.user_data_path("Ollama", appauthor=False) / "db.sqlite"
+        if os.path.isfile(database):
+            import sqlite3
+
+            address = f"{database.as_uri()}?mode=ro"
+            with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as connection:
+                rows = connection.execute("SELECT models FROM settings")
+                return [folder for (folder,) in rows if folder and isinstance(folder, str)]
+    return []
 
 
 def models(within: Sequence[Path] | None = None) -> list[OllamaModel]:
