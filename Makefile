@@ -16,10 +16,11 @@ VLLM_VENV := $(VENV)-vllm
 MODELS := $(CURDIR)/.cache/models
 BUILD_MODELS := PATH="$$PATH:$(MODELS)/llama.cpp/bin" OMP_NUM_THREADS=1 $(BIN)/python -m tools.test_models
 
-.PHONY: demo models record-logits real-models quick test lint counts test-matrix test-real test-cuda test-vllm test-installs gpu-check
+.PHONY: demo models record-logits real-models quick test lint counts test-matrix test-real test-cuda test-vllm test-installs \
+	test-windows test-arm gpu-check
 
 # The workers fill the cores already, and BLAS's threads spin while they wait for one.
-quick test test-matrix test-real test-cuda: export OMP_NUM_THREADS = 1
+quick test test-matrix test-real test-cuda test-windows test-arm: export OMP_NUM_THREADS = 1
 
 demo: $(DEMO_VENV)/.plain
 	$(DEMO_VENV)/bin/python examples/demo.py
@@ -43,6 +44,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p qpack -p benchmarks -p examples -p tools
+	for system in win32 darwin; do $(BIN)/mypy -p qpack --platform $$system \
+		--config-file tools/emulators/mypy.ini --cache-dir .mypy_cache/$$system || exit; done
 
 counts: $(VENV)/.dev
 	$(BIN)/python -m tools.counts
@@ -84,12 +87,25 @@ test-vllm: $(VLLM_VENV)/.ready
 test-installs: $(VENV)/.dev
 	$(BIN)/python -m tools.check_installs
 
+# The built wheel, in a Windows Python under Wine.
+test-windows: .cache/wine/.ready
+	$(BIN)/python -m tools.emulators.wine -m pytest -q tests/systems
+
+# The Arm kernels, in an Arm Python under QEMU.
+test-arm: .cache/arm/.ready
+	$(BIN)/python -m tools.emulators.arm -m pytest -q tests/systems/test_kernels.py
+
 gpu-check:
 	$(PYTHON) -m tools.gpu_check "$(RESULT)" $(STEPS)
 
 $(DEMO_VENV)/.plain: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
 	$(DEMO_VENV)/bin/pip install -q -e '.$(if $(GPU),[$(GPU)])'
+	touch $@
+
+# As root, these install Debian's wine and qemu-user if they are missing.
+.cache/wine/.ready .cache/arm/.ready: .cache/%/.ready: $(VENV)/.dev tools/emulators/%.py
+	$(BIN)/python -m tools.emulators.$* --set-up
 	touch $@
 
 # An older pip downloads whole wheels to resolve an install.

@@ -1,7 +1,8 @@
 """Check the documented installs. It needs the package index.
 
-Each one for a GPU must resolve to a single CUDA. The plain one is made in a fresh environment,
-from a wheel and from a git URL of the last commit. It must be small, and chat without torch.
+Each one for a GPU must resolve to a single CUDA, and those for Windows and macOS to wheels.
+The plain one is made in a fresh environment, from a wheel and from a git URL of the last commit.
+It must be small, and chat without torch.
 """
 
 import json
@@ -15,6 +16,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 INSTALLS = {"cuda12": 12, "cuda12,hf": 12, "cuda13": 13, "cuda13,hf": 13}
+OTHER_SYSTEMS = {
+    "x86_64-pc-windows-msvc": ["server", "cuda13"],
+    "aarch64-apple-darwin": ["server"],
+}
 # Where the development environment's torch is on offer, it would hide the one that users get.
 _CONSTRAINT = "torch!=2.13.0+cpu"
 MOST_PLAIN_BYTES = 250_000_000
@@ -50,6 +55,19 @@ def check_gpu_installs() -> bool:
         print(
             f"{'ok' if is_right else 'WRONG':<6}.[{extras}]: CUDA {sorted(found)}", *torch, sep=""
         )
+        are_right &= is_right
+    return are_right
+
+
+def check_other_systems() -> bool:
+    """Each must have wheels of all that it needs, since few of its users can build one."""
+    are_right = True
+    for target, extras in OTHER_SYSTEMS.items():
+        uv = [sys.executable, "-m", "uv", "pip", "compile", "-q", ROOT / "pyproject.toml"]
+        uv += ["--python-platform", target, "--only-binary", ":all:"]
+        uv += [f"--extra={extra}" for extra in extras]
+        is_right = "\nziglang==" in _run(uv, ROOT).stdout
+        print(f"{'ok' if is_right else 'WRONG':<6}.[{','.join(extras)}] on {target}, with ziglang")
         are_right &= is_right
     return are_right
 
@@ -109,7 +127,7 @@ def _run(
 
 def main() -> bool:
     """Whether any install is wrong."""
-    return not all([check_plain_installs(), check_gpu_installs()])
+    return not all([check_plain_installs(), check_gpu_installs(), check_other_systems()])
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ def test_the_operators_agree_with_numpy():
 
 @pytest.mark.parametrize(
     "shape",
-    [KvLayer(1, 80, 80, "float16"), KvLayer(1, 40, 32, "float32", values_are_keys=True)],
+    [KvLayer(1, 80, 80, "float16"), KvLayer(1, 576, 512, "float32", values_are_keys=True)],
     ids=["float16", "latent"],
 )
 def test_attention_agrees_with_numpy_on_a_thread_of_pythons(shape):

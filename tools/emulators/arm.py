@@ -1,6 +1,6 @@
 """An Arm Linux Python under QEMU, which runs this checkout. It can start no other Python.
 
-python -m tools.emulators.arm --set-up
+make .cache/arm/.ready
 python -m tools.emulators.arm -m qpack doctor
 """
 

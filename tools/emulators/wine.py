@@ -1,6 +1,6 @@
 """A Windows Python under Wine, in which the wheel of this checkout is installed.
 
-python -m tools.emulators.wine --set-up
+make .cache/wine/.ready
 python -m tools.emulators.wine -m qpack doctor
 """
 
@@ -41,16 +41,23 @@ _SETTINGS = {
 def set_up() -> None:
     require_program("wine", "wine", "wine64")
     create_python(_PYTHON, "win-64")
-    install_dependencies(_SITE_PACKAGES, "x86_64-pc-windows-msvc", "pip", "starlette", "uvicorn")
-    # Wheels written in Rust take random numbers from a library that Wine 8 lacks.
-    link = [sys.executable, "-m", "ziglang", "lld-link", "-dll", "-noentry", "-machine:x64"]
-    forward = _PYTHON / "bcryptprimitives.def"
-    forward.write_text(
-        "LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng=advapi32.SystemFunction036\n"
-    )
-    run(*link, f"-def:{forward.name}", cwd=_PYTHON)
+    install_dependencies(_SITE_PACKAGES, "x86_64-pc-windows-msvc", "pip", "--extra", "server")
+    _add_random_numbers()
     with _server():
         _wine("winecfg", "-v", "win10").check_returncode()
+
+
+def _add_random_numbers() -> None:
+    """Wheels written in Rust want a library that Wine 8 lacks. This one forwards to an older."""
+    zig = [sys.executable, "-m", "ziglang"]
+    with tempfile.TemporaryDirectory() as folder:
+        empty = Path(folder, "empty.obj")
+        run(*zig, "clang", "--target=x86_64-windows-gnu", "-c", "-x", "c", os.devnull, "-o", empty)
+        forward = "-export:ProcessPrng=advapi32.SystemFunction036"
+        library = _PYTHON / "bcryptprimitives.dll"
+        run(
+            *zig, "lld-link", "-dll", "-noentry", "-nodefaultlib", forward, f"-out:{library}", empty
+        )
 
 
 @contextmanager
