@@ -52,8 +52,8 @@ class Choice:
     def cancel(self) -> None:
         """Any thread may call it. `read` then ends within a step."""
         self._is_cancelled = True
-        if self._reply is not None:
-            self._reply.interrupt()
+        if (reply := self._reply) is not None:
+            reply.interrupt()
 
     def read(self, post: Callable[[Delta], None], is_streamed: bool) -> None:
         """Post a delta for each token, or else one for the whole reply."""

@@ -31,6 +31,8 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, PromptTooLongError):
         return ApiError(f"the context length is exceeded: {error}")
+    if isinstance(error, RecursionError):
+        return ApiError("the request is nested too deeply")
     # A sampler raises the plain kind, when a schema or a bias has left it no token.
     if isinstance(error, UsageError | TemplateError) or type(error) is QpackError:
         return ApiError(str(error))

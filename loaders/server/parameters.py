@@ -98,8 +98,8 @@ class Parameters(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class ChatParameters(Parameters, kw_only=True):
     # The chat template may read any field of a message or a tool.
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
-    tools: list[dict[str, Any]] = []
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=limits.MESSAGES)]
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=limits.TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_completion_tokens: _Count | None = None
@@ -138,5 +138,5 @@ def read_parameters(body: bytes, kind: type[P]) -> P:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         at_fault = re.search(r"`\$\.(\w+)[^`]*`$|^Object missing .* `(\w+)`$", str(error))
-        param = at_fault and (at_fault[1] or at_fault[2])
+        param = (at_fault[1] or at_fault[2]) if at_fault else None
         raise ApiError(str(error).replace("`$.", "`"), param) from None

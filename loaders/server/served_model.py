@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from http import HTTPStatus
-from typing import Any
 
 import msgspec
 
+from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.decoding.generation_settings import Defaults
 from qpack.loaders.decoding.llm import LLM
 from qpack.loaders.decoding.reply import Reply
@@ -184,7 +184,7 @@ def _seeds(asked: Parameters, defaults: Defaults) -> list[int | None]:
     return [None if first is None else (first + offset) % 2**64 for offset in range(asked.n)]
 
 
-def _answer_schema(asked: Parameters) -> dict[str, Any] | None:
+def _answer_schema(asked: Parameters) -> Schema | None:
     wanted = asked.response_format
     if wanted is None or wanted.type == "text":
         return None
@@ -192,7 +192,7 @@ def _answer_schema(asked: Parameters) -> dict[str, Any] | None:
         return {"type": "object"}
     if wanted.json_schema is None:
         raise ApiError("`response_format` lacks its `json_schema`", "response_format")
-    _check_size(wanted.json_schema.schema, "response_format")
+    _check_schema(wanted.json_schema.schema, "response_format")
     return wanted.json_schema.schema
 
 
@@ -211,11 +211,17 @@ def _following_tool_choice(asked: ChatParameters, prompt: Prompt) -> tuple[Promp
     if not any(name in (None, tool["function"]["name"]) for tool in prompt.tools):
         raise ApiError("`tool_choice` asks for a function that is not in `tools`", "tool_choice")
     prompt, call = prompt.requiring_call(name, or_answer=answer if choice == "auto" else None)
-    _check_size(call, "tools")
+    _check_schema(call, "tools")
     return prompt, call
 
 
-def _check_size(schema: Schema, param: str) -> None:
+def _check_schema(schema: Schema, param: str) -> None:
+    from qpack.loaders.decoding.sampling.schema import grammar_of
+
     if len(msgspec.json.encode(schema)) > limits.SCHEMA_BYTES:
         most = limits.SCHEMA_BYTES >> 10
         raise ApiError(f"the schema in `{param}` is over the limit of {most} KiB", param)
+    try:
+        grammar_of(schema)
+    except UsageError as error:
+        raise ApiError(f"in `{param}`, {error}", param) from None

@@ -2,15 +2,18 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from qpack.format_spec.base.errors import QpackError, UsageError
+from qpack.format_spec.base.errors import QpackError, UsageError, os_errors
 from qpack.loaders.core.arrays import describe
 from qpack.loaders.decoding.text.reasoning import Phase, ReasoningTracker
 from qpack.loaders.models.tokenizer.interface import Tokenizer
+from qpack.system.scripts import start_script
 from .token_bytes import token_bytes
 
 # Enough to indent JSON. A model that may write any amount of whitespace can do so for ever.
@@ -22,6 +25,7 @@ _GRAMMAR = r"""
 start: /[ \n]{1,2}/? answer
 answer: %json """
 _LIMITS = LLParserLimits(verbose_errors=False)
+_SECONDS_TO_COMPILE = 2
 
 
 def grammar_of(schema: object) -> str:
@@ -33,12 +37,27 @@ def grammar_of(schema: object) -> str:
     try:
         options = {"whitespace_pattern": _WHITESPACE, **schema.get("x-guidance", {})}
         text = json.dumps({**schema, "x-guidance": options}, allow_nan=False)
-        error = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text), limits=_LIMITS)
     except (TypeError, ValueError, RecursionError) as failure:
         raise UsageError(f"the schema cannot be read as JSON: {failure}") from None
-    if error:
-        raise _refusal(error)
+    _check_in_another_process(text)
     return _GRAMMAR + text
+
+
+@lru_cache(maxsize=32)
+def _check_in_another_process(schema: str) -> None:
+    """A long chain of references overflows llguidance's stack, and a wide object takes minutes."""
+    script = Path(__file__).with_name("schema_process.py")
+    with os_errors("start Python to check the schema"):
+        process = start_script(script, str(_SECONDS_TO_COMPILE))
+    with process:
+        error, _ = process.communicate(schema.encode())
+    if process.returncode:
+        raise _refusal(
+            f"it takes over {_SECONDS_TO_COMPILE} seconds to compile, or its references are "
+            "nested too deeply"
+        )
+    if error:
+        raise _refusal(error.decode())
 
 
 class SchemaVocabulary:

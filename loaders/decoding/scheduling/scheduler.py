@@ -55,7 +55,9 @@ class Scheduler:
         """Queue the request. Nothing runs until some stream is read."""
         job = Job(request, list(request.prompt))
         stream = TokenStream(job, self._advance)
-        self._jobs[job] = weakref.ref(stream)
+        # Only a step clears ended jobs away, and a request for no tokens runs none.
+        if request.count:
+            self._jobs[job] = weakref.ref(stream)
         return stream
 
     def between_steps(self, work: Callable[[], T]) -> T:

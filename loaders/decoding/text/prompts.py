@@ -178,8 +178,8 @@ def as_token_ids(value: object) -> list[int] | None:
         value = value.tolist()
     if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray):
         return None
-    if all(isinstance(token, Integral) and not isinstance(token, bool) for token in value):
-        return [int(token) for token in value]
+    if all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, value))):
+        return list(map(int, value))
     return None
 
 

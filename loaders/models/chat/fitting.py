@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
-from qpack.format_spec.base.errors import warn
+from qpack.format_spec.base.errors import UsageError, warn
 from qpack.loaders.models.tokenizer.escaping import Escaper
 from qpack.loaders.models.tokenizer.interface import Tokenizer
 from .messages import REASONING_FIELDS, Message, Part, Tool, read_messages, text_of, text_part
@@ -14,6 +14,9 @@ from .tool_messages import describe_tools, fit_calls_and_results, fit_tools
 _Arrangement: TypeAlias = Callable[[list[Message]], list[Message]]
 SYSTEM_ROLES = ("system", "developer")
 _TURN_ROLES = ("user", "assistant")
+# Each has probes of its own.
+_MOST_ROLES = 32
+_LABEL = re.compile(r"Message\d+Text")
 _TAG = re.compile(r"<[^<>\s]+>")
 
 
@@ -40,6 +43,8 @@ def prepare_chat(
 def _fit_chat(
     template: ChatTemplate, messages: list[Message], tools: list[Tool]
 ) -> tuple[list[Message], list[Tool]]:
+    if len({message["role"] for message in messages}) > _MOST_ROLES:
+        raise UsageError(f"the messages have over {_MOST_ROLES} different roles")
     tools = fit_tools(template, tools)
     if tools and not template.shows_tools:
         messages = _with_instruction(messages, describe_tools(template, tools))
@@ -100,15 +105,18 @@ def _choose_arrangement(
     for arrange in _ARRANGEMENTS:
         probe = [_fit_content(template, message) for message in arrange(labelled)]
         if (text := template.probe(probe, tools)) is not None:
-            skipped[arrange] = [at for at in expected if _label(at) not in text]
+            shown = set(_LABEL.findall(text))
+            skipped[arrange] = [at for at in expected if _label(at) not in shown]
             if not skipped[arrange]:
                 return arrange
     if not skipped:
         # Rendering the chat itself then gives the template's own reason.
         return _as_given
     best = min(skipped, key=lambda arrange: len(skipped[arrange]))
-    first = skipped[best][0]
-    warn(f"the chat template skips a message whose role is {messages[first]['role']!r}")
+    for role in sorted({messages[at]["role"] for at in skipped[best]}):
+        if role not in (*SYSTEM_ROLES, "tool"):
+            raise UsageError(f"the chat template has no place for messages whose role is {role!r}")
+        warn(f"the chat template skips a message whose role is {role!r}")
     return best
 
 

@@ -75,7 +75,8 @@ class ChatTemplate:
     def __init__(self, text: str, variables: Mapping[str, Any]) -> None:
         self.text = text
         self._variables = {"add_generation_prompt": True, **variables}
-        self._content_forms: dict[str, ContentForms] = {}
+        # A server's clients may make up any number of roles.
+        self.content_forms = lru_cache(maxsize=64)(self._probe_content_forms)
 
     @staticmethod
     def of(tokenizer: Tokenizer, variables: Mapping[str, Any], has_tools: bool) -> "ChatTemplate":
@@ -114,16 +115,14 @@ class ChatTemplate:
         chat = {"messages": [QUESTION]}
         return self._try(chat) is None and self._try(chat | _tool_variables([])) is not None
 
-    def content_forms(self, role: str) -> ContentForms:
-        if role not in self._content_forms:
-            # A template that prints a list as it is also prints the field that none reads.
-            first = text_part(_FIRST) | {"unread": _UNREAD}
-            self._content_forms[role] = ContentForms(
-                string=self._shows_content(role, _FIRST, _FIRST),
-                one_part=self._shows_content(role, [first], _FIRST),
-                parts=self._shows_content(role, [first, text_part(_SECOND)], _FIRST, _SECOND),
-            )
-        return self._content_forms[role]
+    def _probe_content_forms(self, role: str) -> ContentForms:
+        # A template that prints a list as it is also prints the field that none reads.
+        first = text_part(_FIRST) | {"unread": _UNREAD}
+        return ContentForms(
+            string=self._shows_content(role, _FIRST, _FIRST),
+            one_part=self._shows_content(role, [first], _FIRST),
+            parts=self._shows_content(role, [first, text_part(_SECOND)], _FIRST, _SECOND),
+        )
 
     def _shows_content(self, role: str, content: object, *words: str) -> bool:
         text = self.probe(self._chat_with(role, content)) or ""

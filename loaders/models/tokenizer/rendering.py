@@ -6,9 +6,7 @@ forked, since this process may have many gigabytes of weights, a GPU and other t
 
 import atexit
 import json
-import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -19,6 +17,7 @@ from typing import Any
 from qpack.format_spec.base.errors import QpackError, UsageError, os_errors
 from qpack.system.memory_limit import MemoryLimit
 from qpack.system.processes import at_fork
+from qpack.system.scripts import start_script
 from .interface import Tokenizer
 from .templates import template_advice
 
@@ -51,17 +50,7 @@ class _Renderer:
         with self._lock, os_errors("start Python to render the chat template"):
             if self._process is None or self._process.poll() is not None:
                 self.stop()
-                script = Path(__file__).with_name("rendering_process.py")
-                self._process = subprocess.Popen(
-                    # It gets this process's search path, so it can skip the slow `site` module.
-                    [sys.executable, "-P", "-S", script],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                    # A terminal's Ctrl-C is meant for a reply.
-                    start_new_session=True,
-                )
+                self._process = start_script(Path(__file__).with_name("rendering_process.py"))
             return self._process
 
     def stop(self) -> None:

@@ -156,6 +156,23 @@ def test_a_schema_that_cannot_be_enforced_is_refused_before_prefill(
     assert requests == []
 
 
+def chain_of(length):
+    links = {str(at): {"items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
+def test_a_schema_that_would_overflow_the_stack_is_refused():
+    assert schemas.grammar_of(chain_of(50))
+    with pytest.raises(qpack.QpackError, match="nested too deeply"):
+        schemas.grammar_of(chain_of(5000))
+
+
+def test_a_schema_that_would_compile_for_minutes_is_refused(monkeypatch):
+    monkeypatch.setattr(schemas, "_SECONDS_TO_COMPILE", 0.05)
+    with pytest.raises(qpack.QpackError, match="seconds to compile"):
+        schemas.grammar_of({"patternProperties": {f"^a{at}$": {} for at in range(2000)}})
+
+
 def test_generate_prints_only_the_json_and_all_of_it(path, tmp_path):
     file = tmp_path / "schema.json"
     value = "\x9b" + "long " * 30

@@ -14,6 +14,8 @@ CHAT = "/v1/chat/completions"
 ASKED = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0}
 TOOLS = [{"type": "function", "function": {"name": "wait"}}]
 LARGE_SCHEMA = {"type": "object", "description": "x" * limits.SCHEMA_BYTES}
+DEEP_SCHEMA = json.loads('{"items": ' * 600 + "{}" + "}" * 600)
+UNENFORCEABLE_TOOLS = [{"function": {"name": "wait", "parameters": {"not": {}}}}]
 
 
 @pytest.fixture(scope="module")
@@ -40,18 +42,24 @@ def format_of(schema):
         ({"messages": []}, "messages"),
         ({"messages": ["Hello"]}, "messages"),
         ({"messages": [{"content": "Hello"}]}, "messages"),
+        ({"messages": ASKED["messages"] * (limits.MESSAGES + 1)}, "messages"),
+        ({"tools": TOOLS * (limits.TOOLS + 1)}, "tools"),
+        ({"tools": UNENFORCEABLE_TOOLS, "tool_choice": "required"}, "tools"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": 10**30}, "max_tokens"),
         ({"temperature": "hot"}, "temperature"),
         ({"n": limits.QUEUED_CHOICES + 1}, "n"),
         ({"stop": [""]}, "stop"),
         ({"stop": ["a"] * (limits.STOP_TEXTS + 1)}, "stop"),
+        ({"stop": "a" * (limits.STOP_CHARACTERS + 1)}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": limits.TOP_LOGPROBS + 1}, "top_logprobs"),
         ({"stream_options": {"include_more": True}}, "stream_options"),
         ({"response_format": {"type": "structural_tag"}}, "response_format"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"response_format": format_of(LARGE_SCHEMA)}, "response_format"),
+        ({"response_format": format_of({"not": {}})}, "response_format"),
+        ({"response_format": format_of(DEEP_SCHEMA), "tools": TOOLS}, "response_format"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "go"}}}, "tool_choice"),
@@ -73,7 +81,7 @@ def test_a_parameter_is_refused_by_name(port, changes, param, stream):
         (CHAT, b'{"temperature": NaN}', "not a JSON object"),
         pytest.param(CHAT, b'{"user": ' + b"[" * 100_000, "not a JSON object", id="nested"),
         (CHAT, ASKED | {"logit_bias": {"99999": 1}, "stream": True}, "logit_bias"),
-        (CHAT, ASKED | {"response_format": format_of({"not": {}}), "stream": True}, "schema"),
+        (CHAT, ASKED | {"chat_template_kwargs": DEEP_SCHEMA}, "nested too deeply"),
         (CHAT, ASKED | {"tools": [{"type": "web_search"}]}, "tools"),
         (CHAT, ASKED | {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (

@@ -168,6 +168,13 @@ def test_a_scored_prompt_runs_once_and_has_the_models_logprobs(name):
     assert found[1:-1] == pytest.approx(expected, abs=1e-5)
 
 
+def test_requests_that_run_no_step_do_not_pile_up():
+    with serving(FIXTURE) as served:
+        for options in ({}, {"echo": True, "logprobs": 1}):
+            assert post(served.port, RECITAL | options | {"max_tokens": 0})[0] == 200
+        assert not served.llm._runner._scheduler._jobs
+
+
 def test_an_ended_request_leaves_nothing_behind():
     with serving(FIXTURE) as served:
         for options in ({}, {"stream": True}, {"n": 3}, {"echo": True, "logprobs": 1}):

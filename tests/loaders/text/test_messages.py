@@ -154,8 +154,17 @@ def test_what_is_not_text_is_refused(message, cause):
 
 def test_a_role_that_the_template_skips_is_named():
     template = ROLES.replace("messages", "messages if m.role == 'user'")
-    with pytest.warns(qpack.QpackWarning, match="role is 'human'"):
+    with pytest.raises(qpack.QpackError, match="role is 'human'"):
         prompt_for(template, [say("human", "a"), say("user", "b")])
+    with pytest.warns(qpack.QpackWarning, match="role is 'system'"):
+        prompt_for("{{ messages[-1].content }}", [say("system", "a"), say("assistant", "b")])
+
+
+def test_a_chat_may_have_32_roles():
+    messages = [say(f"speaker{number}", "a") for number in range(33)]
+    assert prompt_for(ROLES, messages[:32]).endswith("speaker31:a;")
+    with pytest.raises(qpack.QpackError, match="over 32 different roles"):
+        prompt_for(ROLES, messages)
 
 
 def test_a_template_gets_its_arguments_and_gives_its_own_refusal():
