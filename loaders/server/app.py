@@ -137,6 +137,8 @@ async def _stream(writer: Writer, deltas: AsyncIterator[Delta], send: Send) -> N
         async for delta in deltas:
             if events := _events(writer.chunks(delta)):
                 await send({"type": "http.response.body", "body": events, "more_body": True})
+            # Deltas that have piled up would otherwise all be written before a disconnect is seen.
+            await asyncio.sleep(0)
         ending = _events(writer.last_chunks())
     except ClientDisconnect:
         raise

@@ -20,16 +20,26 @@ _SECONDS_FOR_A_PIPE = 3
 def read_prompt(file: ModelFile, context: int, given: str | None) -> str:
     """Standard input, and then the text that is `given` with -p, joined as `ollama run` does."""
     if given is not None:
-        piped = _text_of(_chunks_of_input(), file, context) if _has_input() else ""
-        if not piped.strip():
-            return given
-        return f"{piped} {given}" if given else piped.removesuffix("\n")
+        return _after_piped_text(given, file, context)
     if console.is_terminal(sys.stdin):
         tell(f"type the prompt, and end it with {console.END_OF_INPUT}")
     text = _text_of(_chunks_of_input(), file, context)
     if not text.strip():
         raise UsageError("standard input is empty; pipe a prompt into it, or give one with -p")
     return text.removesuffix("\n")
+
+
+def _after_piped_text(given: str, file: ModelFile, context: int) -> str:
+    descriptor = _descriptor_of_input()
+    if descriptor is not None and not _has_input(descriptor):
+        return given
+    piped = _text_of(_chunks_of_input(), file, context)
+    if piped.strip():
+        return f"{piped} {given}" if given else piped.removesuffix("\n")
+    # It is no error, since ssh and CI services hand down empty pipes too.
+    if descriptor is not None:
+        warn("standard input is empty, so the prompt is only -p")
+    return given
 
 
 def read_lines(file: ModelFile, context: int) -> Iterator[str | UsageError]:
@@ -45,21 +55,25 @@ def read_lines(file: ModelFile, context: int) -> Iterator[str | UsageError]:
             pass
 
 
-def _has_input() -> bool:
+def _descriptor_of_input() -> int | None:
+    """None if a program that calls the command has put its input in memory."""
+    try:
+        return sys.stdin.fileno()
+    except io.UnsupportedOperation:
+        return None
+
+
+def _has_input(descriptor: int) -> bool:
     """Whether standard input is meant to be read, though -p gives a prompt.
 
     A script or a service may hand down a pipe that nobody will ever write to or close.
     """
-    try:
-        status = os.fstat(sys.stdin.fileno())
-    except io.UnsupportedOperation:
-        # A program that calls the command has put its input in memory.
-        return True
+    status = os.fstat(descriptor)
     if not (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
         return stat.S_ISREG(status.st_mode)
-    if console.wait_for_pipe(sys.stdin.fileno(), _SECONDS_FOR_A_PIPE):
+    if console.wait_for_pipe(descriptor, _SECONDS_FOR_A_PIPE):
         return True
-    if console.is_fed_by_a_pipeline(sys.stdin.fileno()):
+    if console.is_fed_by_a_pipeline(descriptor):
         tell("waiting for standard input")
         return True
     warn(

@@ -61,6 +61,13 @@ def prompt_of(process):
 def test_a_prompt_needs_no_standard_input(path, redirection):
     with in_shell(f"qpack {redirection}", path) as process:
         assert prompt_of(process) == "z"
+        assert "standard input" not in process.stderr.read()
+
+
+def test_a_command_that_pipes_nothing_is_not_passed_over_in_silence(path):
+    with in_shell("true | qpack", path) as process:
+        assert prompt_of(process) == "z"
+        assert "standard input is empty" in process.stderr.read()
 
 
 def test_a_pipe_that_a_parent_leaves_idle_is_not_waited_for(path):

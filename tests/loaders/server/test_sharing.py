@@ -36,6 +36,9 @@ class Steps:
         assert self.allowed.wait(60)
         return self._step(feeds, **options)
 
+    def call_in_event_loop(self, function):
+        self._served.server.servers[0].get_loop().call_soon_threadsafe(function)
+
     def wait_for(self, choices, jobs):
         """Until the server holds so many choices, of which so many are in the scheduler."""
         readers = self._served.server._readers
@@ -85,6 +88,27 @@ def test_a_client_that_leaves_gets_no_further_step(tmp_path, stream, prompt):
         steps.allowed.set()
         assert post(port, RECITAL | {"max_tokens": 1})[0] == 200
         assert len(steps.sizes) == 2
+
+
+def test_tokens_that_piled_up_are_not_written_to_a_client_that_has_left(caplog):
+    with watched(FIXTURE, parallel=1) as (port, steps):
+        connection = send(port, ENDLESS | {"max_tokens": 40, "stream": True})
+        response = connection.getresponse()
+        steps.wait_for(choices=1, jobs=1)
+        has_stalled = threading.Event()
+
+        def stall():
+            """The event loop is busy while the client leaves and its reply is generated."""
+            response.close()
+            connection.close()
+            steps.allowed.set()
+            eventually(lambda: len(steps.sizes) == 40)
+            has_stalled.set()
+
+        steps.call_in_event_loop(stall)
+        assert has_stalled.wait(60)
+        steps.wait_for(choices=0, jobs=0)
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("options", [{}, {"echo": True, "logprobs": 1}], ids=["plain", "scored"])
