@@ -14,7 +14,7 @@ from .runtime.memory import GpuMemory, dtype_of
 class _HostCopy:
     """A buffer's `numbers`, in float32 unless they are ids. The buffer may have any strides."""
 
-    def __init__(self, memory: GpuMemory, buffer: NDArray[Any]) -> None:
+    def __init__(self, memory: GpuMemory, buffer: NDArray[np.generic]) -> None:
         self._memory = memory
         self._buffer = buffer
         stored = decoded(self._view(self._download()), dtype_of(buffer))

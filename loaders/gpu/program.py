@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +21,7 @@ _MOST_GRAPH_TOKENS = 64
 class _Inputs:
     """Arrays that the host fills, which lie side by side on the GPU so that one copy sends all."""
 
-    def __init__(self, memory: GpuMemory, arrays: Sequence[NDArray[Any]]) -> None:
+    def __init__(self, memory: GpuMemory, arrays: Sequence[NDArray[np.generic]]) -> None:
         sizes = (round_up(array.nbytes, CACHE_LINE) for array in arrays)
         *offsets, nbytes = accumulate(sizes, initial=0)
         self._bytes = np.zeros(nbytes, np.uint8)
@@ -103,7 +102,7 @@ class GpuOperators(OperatorBackend):
         return "lookahead" not in self.weights.gpu.switched_off
 
     def prepare(
-        self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[Any]] = ()
+        self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[np.generic]] = ()
     ) -> Program:
         return _GpuProgram(self, operators, _Inputs(self.memory, inputs), tokens)
 

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .base import Operator, Program
@@ -24,7 +24,7 @@ class OperatorBackend(ABC):
 
     @abstractmethod
     def prepare(
-        self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[Any]] = ()
+        self, operators: Sequence[Operator], tokens: int, inputs: Sequence[NDArray[np.generic]] = ()
     ) -> Program:
         """`tokens` is the size of their batch.
 

@@ -26,7 +26,7 @@ class Block(ABC):
         """Some of its bytes, which may be a copy. Changes to them count once they are written."""
 
     @abstractmethod
-    def write(self, data: NDArray[Any], offset: int = 0) -> None:
+    def write(self, data: NDArray[np.generic], offset: int = 0) -> None:
         """Copy a contiguous array's bytes into it."""
 
     @abstractmethod
@@ -51,14 +51,14 @@ class Memory(ABC):
         """
 
     @abstractmethod
-    def write(self, buffer: NDArray[Any], values: NDArray[Any]) -> None:
+    def write(self, buffer: NDArray[np.generic], values: NDArray[np.generic]) -> None:
         """Fill a contiguous buffer, before the programs that run later."""
 
     @abstractmethod
-    def read(self, buffer: NDArray[Any]) -> NDArray[Any]:
+    def read(self, buffer: NDArray[np.generic]) -> NDArray[Any]:
         """What the programs so far leave in a contiguous buffer. It lasts until the next runs."""
 
-    def read_later(self, buffer: NDArray[Any]) -> Callable[[], NDArray[Any]]:
+    def read_later(self, buffer: NDArray[np.generic]) -> Callable[[], NDArray[Any]]:
         """Like `read`, but only the returned function waits, and programs may run before it."""
         return self.read(buffer).copy().view
 
@@ -72,7 +72,7 @@ class HostBlock(Block):
     def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
         return self.bytes[offset : offset + nbytes]
 
-    def write(self, data: NDArray[Any], offset: int = 0) -> None:
+    def write(self, data: NDArray[np.generic], offset: int = 0) -> None:
         self.bytes[offset : offset + data.nbytes] = data.reshape(-1).view(np.uint8)
 
     def copy_from(self, source: Block) -> None:
@@ -89,8 +89,8 @@ class HostMemory(Memory):
     def array(self, shape: Sequence[int], dtype: DTypeLike, purpose: str) -> NDArray[Any]:
         return aligned_zeros(shape, dtype)
 
-    def write(self, buffer: NDArray[Any], values: NDArray[Any]) -> None:
+    def write(self, buffer: NDArray[np.generic], values: NDArray[np.generic]) -> None:
         buffer[...] = values
 
-    def read(self, buffer: NDArray[Any]) -> NDArray[Any]:
+    def read(self, buffer: NDArray[np.generic]) -> NDArray[Any]:
         return buffer

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from qpack.format_spec.layouts.types.float8 import E4M3_DTYPE, E4M3_VALUES
 
 
-def encoded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+def encoded(array: NDArray[np.generic], dtype: str) -> NDArray[Any]:
     """A contiguous array of that dtype, or one of its bits if NumPy lacks it."""
     if dtype == E4M3_DTYPE:
         return _nearest_e4m3(array)
@@ -19,14 +19,14 @@ def encoded(array: NDArray[Any], dtype: str) -> NDArray[Any]:
     return np.where(np.isnan(array), np.uint16(0x7FFF), rounded)
 
 
-def _nearest_e4m3(array: NDArray[Any]) -> NDArray[np.uint8]:
+def _nearest_e4m3(array: NDArray[np.generic]) -> NDArray[np.uint8]:
     """For samples: a tie goes towards zero, and what is too large becomes the largest number."""
     sizes = E4M3_VALUES[:0x7F]
     codes = np.searchsorted((sizes[:-1] + sizes[1:]) / 2, np.abs(array))
     return np.asarray(np.where(np.signbit(array), codes | 0x80, codes), np.uint8)
 
 
-def decoded(data: NDArray[Any], dtype: str) -> NDArray[Any]:
+def decoded(data: NDArray[np.generic], dtype: str) -> NDArray[Any]:
     """The numbers in these bytes. Those of a dtype that NumPy lacks come as float32."""
     if dtype == E4M3_DTYPE:
         return E4M3_VALUES[data.view(np.uint8)]

@@ -20,6 +20,7 @@ from . import (
     registration,  # noqa: F401
 )
 from .access import guard_routes
+from .chat.stop_tokens import heed_every_stop_token
 from .chat.template_limits import limit_chat_templates
 from .configuration import publish_config, publish_tokenizer
 from .fingerprint import FINGERPRINT, unchanged
@@ -34,7 +35,6 @@ from .options import (
     needs_tokenizer,
 )
 from .requirements import require_platform
-from .stop_tokens import heed_every_stop_token
 
 _LOAD_OPTIONS = (
     "source",

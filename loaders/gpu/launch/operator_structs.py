@@ -152,7 +152,7 @@ DELTA_RULE = _struct(
 _NO_VIEW = (0, 0, 0, 0, 0, 0)
 
 
-def view_fields(memory: GpuMemory, buffer: NDArray[Any] | None) -> tuple[int, ...]:
+def view_fields(memory: GpuMemory, buffer: NDArray[np.generic] | None) -> tuple[int, ...]:
     """A buffer without heads has one."""
     if buffer is None:
         return _NO_VIEW
@@ -180,7 +180,7 @@ def rotation_fields(memory: GpuMemory, rotation: Rotation | None) -> tuple[int, 
     return memory.address(rotation.angles), pairs, rotation.first, rotation.is_interleaved
 
 
-def mask_words(mask: NDArray[Any] | None) -> int:
+def mask_words(mask: NDArray[np.generic] | None) -> int:
     """The 32-bit words in a token's row of a block mask."""
     return 0 if mask is None else mask.strides[0] // 4
 

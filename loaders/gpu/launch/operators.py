@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from qpack.format_spec.base.sizes import ceil_div, round_up
 from qpack.loaders.gpu import catalog
 from qpack.loaders.gpu.catalog import WARP, Kernel
-from qpack.loaders.gpu.runtime.device import Array2D, Shape, Stream
+from qpack.loaders.gpu.runtime.device import Array2D, Dim3, Stream
 from qpack.loaders.gpu.runtime.memory import GpuMemory
 from qpack.loaders.operators.activations import Activation
 from qpack.loaders.operators.attention import RopeStore
@@ -48,9 +48,9 @@ class Launch(NamedTuple):
     """A kernel whose one argument is the struct `task`."""
 
     kernel: Kernel
-    grid: Shape
+    grid: Dim3
     threads: int
-    task: NDArray[Any]
+    task: NDArray[np.void]
     shared_bytes: int = 0
 
     def queue(self, stream: Stream) -> None:
@@ -330,5 +330,5 @@ def _heads(buffer: Floats) -> int:
     return buffer.shape[1] if buffer.ndim == 3 else 1
 
 
-def _grid_of_rows(rows: int, cols: int) -> Shape:
+def _grid_of_rows(rows: int, cols: int) -> Dim3:
     return rows, ceil_div(cols, _THREADS), 1

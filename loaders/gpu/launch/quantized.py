@@ -8,7 +8,7 @@ import numpy as np
 
 from qpack.format_spec.base.sizes import ceil_div, pieces_of
 from qpack.loaders.gpu.catalog import KEYS_TO_IDS, RUN_PAIRS, WARP, Kernel, routed_fp32_kernel
-from qpack.loaders.gpu.runtime.device import Array2D, Shape, Stream
+from qpack.loaders.gpu.runtime.device import Array2D, Dim3, Stream
 from .arguments import DTYPE_CODES, GATE_CODES, MATRIX, MAX_SEGMENTS, PRODUCT, ROUTES
 from .matrix import Matrix
 from .shapes import LaunchShape, Problem
@@ -30,7 +30,7 @@ class ProductLaunch:
     _kernel: Kernel
     _segments: bytes
     _thread_blocks: int
-    _block: Shape
+    _block: Dim3
     _shared = 0
     _gate = 0
     _slices = 1

@@ -24,7 +24,7 @@ from qpack.loaders.cpu.free_memory import available_memory
 from qpack.loaders.gpu.catalog import Kernel
 from .cublas import Cublas
 from .cupy_arrays import CupyArrays
-from .device import Allocation, Array2D, CompileError, Device, KernelArgument, Shape
+from .device import Allocation, Array2D, CompileError, Device, Dim3, KernelArgument
 from .graphs import Graphs
 from .libraries import relaxed_capture, require_compiler
 
@@ -328,8 +328,8 @@ class CupyDevice(Device):
         self,
         stream: int,
         kernel: Kernel,
-        grid: Shape,
-        block: Shape,
+        grid: Dim3,
+        block: Dim3,
         arguments: Sequence[KernelArgument],
         shared_bytes: int = 0,
     ) -> None:

@@ -20,7 +20,8 @@ from qpack.loaders.core.arrays import Arrays
 from qpack.loaders.core.dtypes import ITEM_BYTES
 from qpack.loaders.gpu.catalog import Kernel
 
-Shape: TypeAlias = tuple[int, int, int]
+# The size of a grid or of a thread block, as CUDA's `dim3`.
+Dim3: TypeAlias = tuple[int, int, int]
 # A scalar, or a struct as an array of one element.
 KernelArgument: TypeAlias = np.generic | NDArray[np.void]
 MATMUL_SWITCHES = ("ring", "staging", "several_passes", "raw_tensor_cores", "mixed_types")
@@ -223,8 +224,8 @@ class Device(ABC):
         self,
         stream: int,
         kernel: Kernel,
-        grid: Shape,
-        block: Shape,
+        grid: Dim3,
+        block: Dim3,
         arguments: Sequence[KernelArgument],
         shared_bytes: int = 0,
     ) -> None: ...
@@ -259,5 +260,5 @@ class Stream(Struct, frozen=True):
     device: Device
     handle: int
 
-    def launch(self, kernel: Kernel, grid: Shape, block: Shape, *arguments: KernelArgument) -> None:
+    def launch(self, kernel: Kernel, grid: Dim3, block: Dim3, *arguments: KernelArgument) -> None:
         self.device.launch(self.handle, kernel, grid, block, arguments)

@@ -184,7 +184,7 @@ class GpuMemory(Memory):
         return lambda: _numbers(wait(), buffer)
 
 
-def _owner_of(buffer: NDArray[np.generic]) -> NDArray[np.generic]:
+def _owner_of(buffer: NDArray[np.generic]) -> NDArray[Any]:
     while isinstance(buffer.base, np.ndarray):
         buffer = buffer.base
     return buffer
