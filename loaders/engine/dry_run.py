@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from .decoder import Decoder, Inputs
+from .decoder import Decoder
+from .inputs import Inputs
 from .processors import StepSettings
 from .recorder import Recorder
 

@@ -22,8 +22,8 @@ from qpack.loaders.models.mtp import MtpConfig
 from qpack.loaders.operators.base import Floats, Program
 from qpack.loaders.operators.elementwise import Argmax, Pointwise
 from .caches import CacheLayout, Sequence
-from .decoder import Inputs
 from .dry_run import largest_step
+from .inputs import Inputs
 from .mtp import Mtp
 from .not_finite import NotFiniteError, not_finite
 from .output_layer import OutputLayer

@@ -12,9 +12,11 @@ from qpack.loaders.models.model_config import MixerConfig, ModelConfig
 from qpack.loaders.operators.backend import OperatorBackend
 from qpack.loaders.operators.base import Floats, Program
 from qpack.loaders.operators.elementwise import Normalize
-from qpack.loaders.operators.matmul import Matmul, Rows
+from qpack.loaders.operators.matmul import Matmul
 from .caches import CacheLayout, Sequence
-from .decoder import Inputs, Layer, build_mixer
+from .decoder import Layer
+from .inputs import Inputs
+from .mixers.build import build_mixer
 from .output_layer import output_linear
 from .recorder import Recorder
 from .rope import Rope
@@ -65,9 +67,10 @@ class PlainMtpLayer(MtpLayer):
         self._projection = own.linear("nextn.eh_proj")
         rope_of = partial(Rope, context=context)
         self._layer = Layer(config, own, build_mixer(mixer, index, own, rope_of, layout))
-        self._final_norm = own.optional_norm("nextn.shared_head_norm") or tensors.norm(
-            "output_norm"
-        )
+        if own.present("nextn.shared_head_norm"):
+            self._final_norm = own.norm("nextn.shared_head_norm")
+        else:
+            self._final_norm = tensors.norm("output_norm")
         if own.present("nextn.shared_head_head"):
             self._output = own.linear("nextn.shared_head_head")
         else:
@@ -75,9 +78,8 @@ class PlainMtpLayer(MtpLayer):
 
     def record(self, step: Recorder, inputs: Inputs, previous: Floats) -> tuple[Floats, Floats]:
         count, width = previous.shape
-        hidden = step.buffer(count, width)
+        hidden = step.embed(self._embedding, inputs.ids)
         with step.temporaries():
-            step.add(Rows(self._embedding, inputs.ids, hidden))
             joined = step.buffer(count, 2 * width)
             step.add(Normalize(hidden, self._embedding_norm, joined[:, :width]))
             step.add(Normalize(previous, self._hidden_norm, joined[:, width:]))

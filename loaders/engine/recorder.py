@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from qpack.format_spec.base.sizes import round_up
+from qpack.loaders.core.weight import FusedWeight
 from qpack.loaders.lora.products import with_adapter
 from qpack.loaders.operators.activations import Gate
 from qpack.loaders.operators.base import CACHE_LINE, Floats, Ids, Operator
 from qpack.loaders.operators.batch import Batch, CacheMemory
 from qpack.loaders.operators.elementwise import Norm, Normalize, Pointwise
-from qpack.loaders.operators.matmul import Linear, Matmul
+from qpack.loaders.operators.matmul import Linear, Matmul, Rows
 from qpack.loaders.operators.memory import buffer_dtype
 
 
@@ -62,6 +63,12 @@ class Recorder:
         self.add(Normalize(x, norm, out))
         return out
 
+    def embed(self, table: FusedWeight, ids: Ids) -> Floats:
+        """These rows of the table, in a new buffer."""
+        out = self.buffer(len(ids), table.shape[-1])
+        self.add(Rows(table, ids, out))
+        return out
+
     def project(
         self, linear: Linear, x: Floats, norm: Norm | None = None, gate: Gate | None = None
     ) -> Floats:
@@ -93,7 +100,7 @@ class Tokens:
         return self._tables[function]
 
     @property
-    def arrays(self) -> list[NDArray[Any]]:
+    def arrays(self) -> list[NDArray[np.generic]]:
         """Those that `fill` writes."""
         return [self.batch.records, *self._tables.values()]
 

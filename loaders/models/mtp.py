@@ -76,7 +76,6 @@ def describe_mtp(hparams: Hparams, holder: Header) -> MtpConfig:
         hparams.at(index),
         header=replace(hparams.header, tensors=tensors),
         settings=settings,
-        sizes={**hparams.sizes, "two_widths": lambda scope: 2 * scope["width"]},
     )
     try:
         sources = match_layer(layer, (*record.mtp, *record.layer))

@@ -91,8 +91,9 @@ class Attention(Mixer):
             flat = heads.reshape(count, -1)[:, : first_key * config.head_size]
             step.add(Pointwise(flat, flat, factor=factors))
         out = step.buffer(count, config.heads, config.head_size)
-        scoring = (config.scale, config.score_cap, self._sinks)
-        attend = Attend(tokens.batch, self._cache, queries, out, *scoring)
+        attend = Attend(
+            tokens.batch, self._cache, queries, out, config.scale, config.score_cap, self._sinks
+        )
         if self._indexer is not None:
             mask = self._indexer.choose(step, tokens, hidden, norm)
             attend = replace(attend, block_mask=mask, block_tokens=self._indexer.cache.block_tokens)

@@ -6,7 +6,7 @@ import numpy as np
 
 from qpack.format_spec.base.sizes import ceil_div, pieces_of
 from qpack.loaders.engine.caches import CacheLayout
-from qpack.loaders.engine.recorder import Recorder, Tokens
+from qpack.loaders.engine.recorder import PositionFunction, Recorder, Tokens
 from qpack.loaders.engine.rope import Rope
 from qpack.loaders.engine.tensors import Tensors
 from qpack.loaders.models.model_config import IndexerConfig
@@ -36,6 +36,8 @@ class Indexer:
         self, config: IndexerConfig, tensors: Tensors, rope: Rope, layout: CacheLayout
     ) -> None:
         self._rope = rope
+        # A block is rotated to its first token, when its last one is stored.
+        self._block_angles = _EarlierAngles(rope, config.block_tokens - 1)
         self._queries_and_key = tensors.linear("indexer.q_proj", "indexer.k_proj")
         self._query_norm = tensors.norm("indexer.q_norm")
         self._key_norm = tensors.norm("indexer.k_norm")
@@ -52,22 +54,23 @@ class Indexer:
         with step.temporaries():
             heads = step.project(self._queries_and_key, hidden, norm).reshape(count, -1, cache.size)
             queries = heads[:, :-1]
-            norms = (self._query_norm, self._key_norm)
-            step.add(
-                IndexStore(batch, cache, queries, heads[:, -1], *norms, *self._rotations(tokens))
+            store = IndexStore(
+                batch,
+                cache,
+                queries,
+                keys=heads[:, -1],
+                query_norm=self._query_norm,
+                key_norm=self._key_norm,
+                rotation=self._rotation(tokens, self._rope.write_angles),
+                block_rotation=self._rotation(tokens, self._block_angles),
             )
+            step.add(store)
             scores = step.buffer(min(count, _SCORED_TOKENS), blocks, dtype=np.float32)
             for piece in pieces_of(count, _SCORED_TOKENS):
                 step.add(ScoreBlocks(batch, cache, piece.start, queries, scores[: len(piece)]))
                 step.add(ChooseBlocks(batch, cache, piece.start, scores[: len(piece)], mask))
         return mask
 
-    def _rotations(self, tokens: Tokens) -> list[Rotation]:
-        """Each token's rotation, and that of the first token of the block that it would end."""
+    def _rotation(self, tokens: Tokens, write_angles: PositionFunction) -> Rotation:
         config = self._rope.config
-        functions = (
-            self._rope.write_angles,
-            _EarlierAngles(self._rope, self.cache.block_tokens - 1),
-        )
-        tables = [tokens.table(function, config.dimensions) for function in functions]
-        return [Rotation(angles, config.is_interleaved) for angles in tables]
+        return Rotation(tokens.table(write_angles, config.dimensions), config.is_interleaved)

@@ -6,9 +6,11 @@ then reads messages from the states of the last.
 
 import numpy as np
 
+from qpack.format_spec.base.sizes import ceil_div
 from qpack.loaders.engine.caches import CacheLayout
-from qpack.loaders.engine.decoder import Decoder, Inputs
+from qpack.loaders.engine.decoder import Decoder
 from qpack.loaders.engine.feed_forward import feed_forward_of
+from qpack.loaders.engine.inputs import Inputs
 from qpack.loaders.engine.mixers.recurrent import Recurrence, residual_convolution
 from qpack.loaders.engine.mixers.relative_attention import RelativeAttention
 from qpack.loaders.engine.recorder import Recorder, Tokens
@@ -20,7 +22,7 @@ from qpack.loaders.models.model_config import (
 )
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.elementwise import EPSILON, MixResiduals, Norm, Normalize, Pointwise
-from qpack.loaders.operators.matmul import Matmul, Rows
+from qpack.loaders.operators.matmul import Matmul
 
 
 def _draw(step: Recorder, states: Floats, queries: Floats) -> Floats:
@@ -45,26 +47,33 @@ class _Messages:
             messages = _draw(step, last_pass, self._queries)
             # It holds both of a gate's inputs, and then its gain and its forgetting.
             joined = step.buffer(*inputs.shape[:2], 2 * inputs.shape[2])
-            first, second = np.split(joined, 2, 2)
-            step.add(Normalize(inputs, self._norm, first))
-            step.add(Normalize(messages, self._norm, second))
+            normed_inputs, normed_messages = np.split(joined, 2, 2)
+            step.add(Normalize(inputs, self._norm, normed_inputs))
+            step.add(Normalize(messages, self._norm, normed_messages))
             for rows, down, up in zip(joined, self._downs, self._ups, strict=True):
                 step.add(Matmul(up, step.project(down, rows), rows))
-            step.add(Pointwise(second, inputs, "tanh", factor=inputs, scale=-1, residual=inputs))
-            step.add(Pointwise(first, inputs, "tanh", factor=messages, residual=inputs))
+            gain, forget = np.split(joined, 2, 2)
+            step.add(Pointwise(forget, inputs, "tanh", factor=inputs, scale=-1, residual=inputs))
+            step.add(Pointwise(gain, inputs, "tanh", factor=messages, residual=inputs))
 
 
 class _Layer:
     """One run of the file's layer `index`. Each has its own caches, in the place `slot`."""
 
     def __init__(
-        self, config: ModelConfig, tensors: Tensors, layout: CacheLayout, index: int, slot: int
+        self,
+        config: ModelConfig,
+        tensors: Tensors,
+        layout: CacheLayout,
+        index: int,
+        slot: int,
+        is_repeat: bool,
     ) -> None:
         mixer = config.mixers[index]
         assert isinstance(mixer, RelativeAttentionConfig)
         tensors = tensors.of_layer(index)
         self.index = index
-        self.is_repeat = slot != index
+        self.is_repeat = is_repeat
         self._attention = RelativeAttention(mixer, tensors, layout, slot)
         self._after_attention = residual_convolution(tensors, "attn_post_conv", layout)
         self._feed_forward = feed_forward_of(config, tensors)
@@ -120,14 +129,15 @@ class AttentionResidualDecoder(Decoder):
         self._embedding_norm = tensors.norm("token_embd_norm")
         self._final_query = tensors.values("output_res_query.weight")[None]
         self._final_norm = tensors.norm("output_norm")
-        count = len(config.mixers)
         looped = residuals.looped_layers
-        repeats = [*looped] * (residuals.passes - 1)
-        runs = [(index, index) for index in range(count)]
-        runs[looped.stop : looped.stop] = zip(
-            repeats, range(count, count + len(repeats)), strict=True
-        )
-        self._layers = [_Layer(config, tensors, layout, index, slot) for index, slot in runs]
+        order = [*range(looped.stop)]
+        for _ in range(residuals.passes - 1):
+            order += looped
+        order += range(looped.stop, len(config.mixers))
+        self._layers = [
+            _Layer(config, tensors, layout, index, slot, is_repeat=index in order[:slot])
+            for slot, index in enumerate(order)
+        ]
 
     @property
     def recurrences(self) -> list[Recurrence]:
@@ -136,29 +146,30 @@ class AttentionResidualDecoder(Decoder):
     def record(self, step: Recorder, inputs: Inputs) -> Floats:
         """Every layer ends in a convolution, so all tokens go through all of them."""
         tokens = inputs.tokens
-        count = len(inputs.ids)
-        width = self.config.width
         block_layers = self._residuals.block_layers
         looped = self._residuals.looped_layers
         # The embedding, and then each block's sum so far.
-        states = step.buffer(count, (len(self.config.mixers) - 1) // block_layers + 2, width)
-        looped_states = states[
-            :, looped.start // block_layers + 1 : looped.stop // block_layers + 1
-        ]
+        blocks = ceil_div(len(self.config.mixers), block_layers)
+        states = step.buffer(len(inputs.ids), 1 + blocks, self.config.width)
+        block_sums = states[:, 1:]
+        looped_states = block_sums[:, looped.start // block_layers : looped.stop // block_layers]
         last_pass = step.buffer(*looped_states.shape)
         with step.temporaries():
-            embedded = step.buffer(count, width)
-            step.add(Rows(self._embedding, inputs.ids, embedded))
+            embedded = step.embed(self._embedding, inputs.ids)
             step.add(Normalize(embedded, self._embedding_norm, states[:, 0]))
         for layer in self._layers:
             if layer.is_repeat and layer.index == looped.start:
                 step.add(Pointwise(looped_states, last_pass))
             block, place = divmod(layer.index, block_layers)
+            own = block_sums[:, block]
+            earlier = states[:, : block + 1]
             so_far = states[:, : block + 2]
-            own = so_far[:, -1]
             with step.temporaries():
-                result = layer.attend(step, tokens, so_far if place else so_far[:, :-1], last_pass)
-                step.add(Pointwise(result, own, residual=own if place else None))
+                if place == 0:
+                    step.add(Pointwise(layer.attend(step, tokens, earlier, last_pass), own))
+                else:
+                    result = layer.attend(step, tokens, so_far, last_pass)
+                    step.add(Pointwise(result, own, residual=own))
             with step.temporaries():
                 result = layer.feed_forward(step, tokens, so_far, last_pass)
                 step.add(Pointwise(result, own, residual=own))

@@ -7,8 +7,10 @@ from functools import cache, partial
 import numpy as np
 
 from qpack.loaders.engine.caches import CacheLayout
-from qpack.loaders.engine.decoder import Decoder, Inputs, build_mixer
+from qpack.loaders.engine.decoder import Decoder
 from qpack.loaders.engine.feed_forward import feed_forward_of
+from qpack.loaders.engine.inputs import Inputs
+from qpack.loaders.engine.mixers.build import build_mixer
 from qpack.loaders.engine.mixers.recurrent import Recurrence
 from qpack.loaders.engine.mtp import MtpLayer
 from qpack.loaders.engine.output_layer import output_linear
@@ -23,7 +25,7 @@ from qpack.loaders.models.model_config import (
 )
 from qpack.loaders.operators.base import Floats
 from qpack.loaders.operators.elementwise import Normalize, Pointwise
-from qpack.loaders.operators.matmul import Matmul, Rows
+from qpack.loaders.operators.matmul import Matmul
 from qpack.loaders.operators.moe import SumExperts
 from .ngram_embedding import NgramEmbedding
 
@@ -130,9 +132,9 @@ class HyperConnectionDecoder(Decoder):
 
     @property
     def recurrences(self) -> list[Recurrence]:
-        parts = [layer.mixer for layer in self._layers]
-        of_ngrams = [] if self._ngrams is None else [self._ngrams.convolution]
-        return [part for part in (*parts, *of_ngrams) if isinstance(part, Recurrence)]
+        mixers = [layer.mixer for layer in self._layers]
+        found: list[Recurrence] = [mixer for mixer in mixers if isinstance(mixer, Recurrence)]
+        return found if self._ngrams is None else [*found, self._ngrams.convolution]
 
     @property
     def mtp_input_size(self) -> int:
@@ -140,22 +142,25 @@ class HyperConnectionDecoder(Decoder):
 
     def record(self, step: Recorder, inputs: Inputs) -> Floats:
         streams = self._record_layers(step, inputs)
-        return self._final.read(step, streams)[0] if len(streams) else streams[:, 0]
+        if not len(streams):
+            return streams[:, 0]
+        hidden, _ = self._final.read(step, streams)
+        return hidden
 
     def record_for_mtp(self, step: Recorder, inputs: Inputs) -> Floats:
         streams = self._record_layers(step, inputs)
-        return _mtp_input(step, self._final.read(step, streams)[0], streams)
+        hidden, _ = self._final.read(step, streams)
+        return _mtp_input(step, hidden, streams)
 
     def _record_layers(self, step: Recorder, inputs: Inputs) -> Floats:
         streams: Floats = step.buffer(len(inputs.ids), self._streams, self.config.width)
         with step.temporaries():
-            embedded = step.buffer(len(inputs.ids), self.config.width)
-            step.add(Rows(self._embedding, inputs.ids, embedded))
+            embedded = step.embed(self._embedding, inputs.ids)
             step.add(Pointwise(_for_each_stream(embedded, streams), streams))
         for index, layer in enumerate(self._layers):
             if self._ngrams is not None and index == self._ngrams.layer:
                 self._ngrams.add_to(step, inputs, streams)
-            streams = layer.record(step, inputs, streams, layer is self._layers[-1])
+            streams = layer.record(step, inputs, streams, is_last=layer is self._layers[-1])
         return streams
 
 
@@ -190,8 +195,7 @@ class HyperConnectionMtpLayer(MtpLayer):
         earlier = previous.reshape(count, -1, width)[:, 1:]
         streams = step.buffer(*earlier.shape)
         with step.temporaries():
-            embedded = step.buffer(count, width)
-            step.add(Rows(self._embedding, inputs.ids, embedded))
+            embedded = step.embed(self._embedding, inputs.ids)
             joined = step.buffer(count, earlier.shape[1], 2 * width)
             first, second = np.split(joined, 2, 2)
             step.add(Normalize(_for_each_stream(embedded, streams), self._embedding_norm, first))

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from qpack.loaders.engine.caches import CacheLayout
-from qpack.loaders.engine.decoder import Inputs
+from qpack.loaders.engine.inputs import Inputs
 from qpack.loaders.engine.mixers.recurrent import Convolution, conv_weights
 from qpack.loaders.engine.recorder import Recorder
 from qpack.loaders.engine.tensors import Tensors
@@ -22,8 +22,9 @@ def ngram_rows(config: NgramConfig, earlier: list[int], tokens: list[int]) -> Id
     An n-gram reaches back no further than an end of text, which then stands for all before it.
     """
     history = len(config.multipliers) - 1
-    before = ([config.end_token] * history + earlier[-history:])[-history:]
-    text = np.array(before + tokens, np.uint64)
+    before = earlier[-history:]
+    padding = [config.end_token] * (history - len(before))
+    text = np.array(padding + before + tokens, np.uint64)
     multipliers = np.array(config.multipliers, np.uint64)
     mixed = text[history:] * multipliers[0]
     is_cut = np.zeros(len(tokens), np.bool)
@@ -31,7 +32,8 @@ def ngram_rows(config: NgramConfig, earlier: list[int], tokens: list[int]) -> Id
     for distance in range(1, history + 1):
         older = text[history - distance : len(text) - distance]
         is_cut |= older == config.end_token
-        mixed = mixed ^ np.where(is_cut, np.uint64(config.end_token), older) * multipliers[distance]
+        older = np.where(is_cut, np.uint64(config.end_token), older)
+        mixed = mixed ^ (older * multipliers[distance])
         hashes.append(mixed)
     by_head = np.stack(hashes, 1).repeat(len(config.head_rows) // history, 1)
     within_heads = by_head % np.array(config.head_rows, np.uint64)

@@ -80,6 +80,12 @@ class Hparams:
             return self.common_value(key, self.per_layer(key, kind))
         return self.header.get(self.header.arch_key_name(key), kind, default)
 
+    def list_key(self, key: str, kind: object, default: object = ...) -> list[int]:
+        """A list that, unlike `per_layer`'s, has no item for each layer."""
+        self.keys_read.add(key)
+        values: list[int] = self.header.get(self.header.arch_key_name(key), kind, default)
+        return values
+
     def per_layer(self, key: str, kind: object, default: object = ...) -> list[Any]:
         """Each layer's value of a key that holds either a list or one value for all."""
         if not self.is_list(key):

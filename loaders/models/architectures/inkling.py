@@ -64,7 +64,6 @@ _SIZES: dict[str, Getter] = {
     "dynamic_taps": lambda hparams: hparams["kv_heads"] * hparams["taps"],
     "attention_inputs": lambda hparams: 1 if _SLIDES(hparams) else 3,
     "messages": lambda hparams: 4,
-    "two_widths": lambda hparams: 2 * hparams["width"],
 }
 _LAYER = (
     *only(

@@ -26,22 +26,15 @@ _Several = Annotated[int, Meta(ge=2, le=64)]
 _Rows = Annotated[int, Meta(ge=1, lt=1 << 31)]
 
 
-def _listed(hparams: Hparams, key: str, kind: object, default: object = ...) -> list[int]:
-    """A list that has no item for each layer."""
-    hparams.keys_read.add(key)
-    values: list[int] = hparams.header.get(hparams.header.arch_key_name(key), kind, default)
-    return values
-
-
-def _first(hparams: Hparams, key: str, kind: object, count: int) -> tuple[int, ...]:
-    values = _listed(hparams, key, kind)
+def _leading_values(hparams: Hparams, key: str, kind: object, count: int) -> tuple[int, ...]:
+    values = hparams.list_key(key, kind)
     if len(values) < count:
         hparams.refuse(key, f"has {len(values)} values, and needs {count}")
     return tuple(values[:count])
 
 
 def _ngrams(hparams: Hparams) -> NgramConfig | None:
-    layers = _listed(hparams, "ple.layers", list[Count], [])
+    layers = hparams.list_key("ple.layers", list[Count], [])
     if not layers:
         return None
     if len(layers) > 1 or layers[0] not in hparams.layers:
@@ -51,13 +44,14 @@ def _ngrams(hparams: Hparams) -> NgramConfig | None:
     multiplier = Annotated[int, Meta(ge=0)]
     config = NgramConfig(
         layer=layers[0],
-        multipliers=_first(hparams, "ple.layer_multipliers", list[multiplier], longest),
-        head_offsets=_first(hparams, "ple.head_offsets", list[LengthOrZero], heads),
-        head_rows=_first(hparams, "ple.head_vocab_sizes", list[_Rows], heads),
+        multipliers=_leading_values(hparams, "ple.layer_multipliers", list[multiplier], longest),
+        head_offsets=_leading_values(hparams, "ple.head_offsets", list[LengthOrZero], heads),
+        head_rows=_leading_values(hparams, "ple.head_vocab_sizes", list[_Rows], heads),
         end_token=hparams.arch_key("ple.eos_token_id", LengthOrZero),
         taps=hparams.arch_key("ple.conv_kernel", Size),
     )
-    needed = max(map(sum, zip(config.head_offsets, config.head_rows, strict=True)))
+    spans = zip(config.head_offsets, config.head_rows, strict=True)
+    needed = max(offset + rows for offset, rows in spans)
     if _table_rows(hparams) < needed:
         hparams.header.refuse(f"its n-grams need {needed:,} rows of {_TABLE!r}, which it lacks")
     return config
@@ -83,7 +77,8 @@ def _indexers(hparams: Hparams) -> list[IndexerConfig | None]:
     if 2 * hparams["pairs"] > size:
         hparams.refuse("attention.indexer.key_length", f"is {size}, less than what RoPE rotates")
     indexer = IndexerConfig(head_size=size, block_tokens=ratio, kept_blocks=budget // ratio)
-    return [indexer if is_sparse else None for is_sparse in (*ratios, True)]
+    of_layers = [indexer if ratio else None for ratio in ratios]
+    return [*of_layers, indexer]
 
 
 def _residuals(hparams: Hparams) -> HyperConnections:
@@ -146,7 +141,7 @@ _SIZES: dict[str, Getter] = {
     "ngram_heads": lambda hparams: len(hparams["residuals"].ngrams.head_rows),
     "ngram_width": lambda hparams: hparams["ngram_heads"] * hparams["table_cols"],
     "ngram_taps": lambda hparams: hparams["residuals"].ngrams.taps,
-    "one": lambda hparams: 1,
+    "scalar": lambda hparams: 1,
 }
 _BESIDE_FEED_FORWARD = (
     *_connection("hc_attn"),
@@ -183,7 +178,7 @@ QWEN4 = Architecture(
         *only(
             _has_ngrams,
             replace(engine_values("per_layer_token_embd", "table_rows table_cols"), kind="table"),
-            optional(engine_values("per_layer_token_embd", "one", suffix="scale")),
+            optional(engine_values("per_layer_token_embd", "scalar", suffix="scale")),
         ),
     ),
     sizes=_SIZES,

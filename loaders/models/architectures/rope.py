@@ -127,9 +127,8 @@ def check_sections(hparams: Hparams, is_interleaved: bool) -> None:
     M-RoPE rotates each pair by one of four position ids, and for text the fourth is always 0.
     """
     key = "rope.dimension_sections"
-    hparams.keys_read.add(key)
     kind = Annotated[list[Count], Meta(min_length=3, max_length=4)]
-    sections = hparams.header.get(hparams.header.arch_key_name(key), kind, [])
+    sections = hparams.list_key(key, kind, [])
     if not any(sections):
         return
     for pair in range(min(sum(sections), hparams["pairs"])):

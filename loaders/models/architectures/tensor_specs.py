@@ -50,6 +50,7 @@ def _expert_width(hparams: Hparams) -> int:
 # "attended" that of attention's output.
 SIZES: dict[str, Getter] = {
     "width": lambda hparams: hparams["hidden_size"],
+    "two_widths": lambda hparams: 2 * hparams["width"],
     "inner": lambda hparams: hparams["intermediate_size"],
     "head": lambda hparams: hparams["head_dim"],
     "kv_heads": lambda hparams: hparams["num_key_value_heads"],
