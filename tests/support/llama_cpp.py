@@ -24,6 +24,7 @@ NAMES = [*DENSE_AND_MOE, *HYBRIDS]
 _TABLE = ROOT / "tools" / "test_models" / "other_settings.json"
 OTHERS = [f"other/{name}" for name in json.loads(_TABLE.read_text())]
 RECORDED = [f"recorded/{name}" for name in settings.RECORDED]
+RECORDED_OTHERS = [f"recorded/{name}" for name in settings.RECORDED_OTHERS]
 ENGINE_ONLY = ["recorded/qwen4_exp_text", "recorded/inkling2_loop_text"]
 # These have classes in transformers that none of NAMES has.
 MORE_CLASSES = ["other/granitemoeshared", "other/lfm2_moe", "recorded/lfm3"]
@@ -37,7 +38,7 @@ class Tiny:
     def __init__(self, name, prompt=0):
         self._name = name
         file = f"{name.split('/')[-1]}.npz"
-        if name in RECORDED:
+        if name.startswith("recorded/"):
             self._quantized = "Q4_0"
             recorded = np.load(ROOT / "fixtures" / "logits" / file)
             self._answers = {kind: recorded[kind][prompt] for kind in ("f32", "q4_0")}

@@ -27,9 +27,10 @@ import torch
 from numpy.typing import NDArray
 
 from . import tiny
-from .settings import RECORDED
+from .settings import RECORDED, RECORDED_OTHERS
 
 LOGITS = Path(__file__).parents[2] / "fixtures" / "logits"
+_SETTINGS = RECORDED | RECORDED_OTHERS
 _PROMPT = (
     f"{tiny.PROMPT}. The cook, who had never been to sea, asked how long the crossing would take, "
     "and the mate said two days, or three if the wind turned. It turned that evening, and they "
@@ -50,7 +51,7 @@ def _uniform(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
 
 def random_model(name: str) -> Any:
     torch.manual_seed(0)
-    return tiny.random_model(name, RECORDED[name], _uniform)
+    return tiny.random_model(name, _SETTINGS[name], _uniform)
 
 
 def _keep_published_layer_types() -> None:
@@ -135,11 +136,11 @@ def main() -> None:
     tiny.prepare_converter(arguments.source)
     _keep_published_layer_types()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for name in RECORDED:
+    for name in _SETTINGS:
         if arguments.record or not (arguments.out / f"{name}-Q4_0.gguf").exists():
             with tempfile.TemporaryDirectory() as work:
                 report = build(name, arguments.out, Path(work), arguments.record)
-                print(f"{name:18} {report}", flush=True)
+                print(f"{name:24} {report}", flush=True)
 
 
 if __name__ == "__main__":

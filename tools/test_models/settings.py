@@ -152,3 +152,24 @@ RECORDED: dict[str, Settings] = {
         loop_config=dict(core_start=1, core_end=3, num_passes=3, gate_rank=32, is_varloop=False),
     ),
 }  # fmt: skip
+# The same architectures, with other choices that a published model may make.
+RECORDED_OTHERS: dict[str, Settings] = {
+    "lfm3_without_sandwich": dict(
+        RECORDED["lfm3"], model_type="lfm3", use_sandwich_norm=False, tie_word_embeddings=False,
+        conv_L_cache=4, sliding_window=150,
+    ),
+    "qwen4_with_yarn": dict(
+        RECORDED["qwen4_exp_text"], model_type="qwen4_exp_text", tie_word_embeddings=True,
+        hidden_size=192, hc_count=3, indexer_head_dim=24, indexer_budget=30,
+        indexer_compress_ratio=3, ple_layer_ids=[1], ngram_size=4, heads_per_ngram=2,
+        ple_conv_kernel_size=3,
+        **yarn(1e4, 4.0, 128, partial_rotary_factor=0.5, mrope_section=[3, 3, 2],
+               mrope_interleaved=True),
+    ),
+    "inkling2_loop_in_blocks": dict(
+        INKLING, model_type="inkling2_loop_text", num_hidden_layers=7, conv_kernel_size=3, d_rel=12,
+        layer_types=["hybrid_sliding"] * 3 + ["hybrid", "hybrid_sliding", "hybrid", "hybrid"],
+        sliding_window_size=140, rel_extent=200,
+        loop_config=dict(core_start=2, core_end=6, num_passes=2, gate_rank=24, is_varloop=True),
+    ),
+}  # fmt: skip

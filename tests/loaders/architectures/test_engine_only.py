@@ -1,5 +1,8 @@
 """Qwen4 and Inkling: their other forms, Qwen4's MTP layer, and who refuses them."""
 
+import os
+import tracemalloc
+
 import gguf
 import numpy as np
 import pytest
@@ -82,6 +85,15 @@ def test_a_dense_qwen4_has_the_logits_of_transformers(tmp_path):
     assert worst_error(all_logits(open_engine(path), ids), expected) < 1e-4
 
 
+def random_mtp_tensors():
+    torch.manual_seed(0)
+    return {
+        "enorm": 1 + 0.2 * torch.randn(WIDTH),
+        "hnorm": 1 + 0.2 * torch.randn(STREAMS, WIDTH),
+        "eh_proj": 0.2 * torch.randn(WIDTH, 2 * WIDTH),
+    }
+
+
 def with_mtp_layer(folder, own, is_beside):
     """Its block and its final hyper-connection are copies of the model's last."""
 
@@ -129,12 +141,7 @@ def mtp_logits_by_transformers(own, ids):
 
 @pytest.mark.parametrize("is_beside", [False, True])
 def test_qwen4_s_mtp_layer_reads_the_streams(tmp_path, is_beside):
-    torch.manual_seed(0)
-    own = {
-        "enorm": 1 + 0.2 * torch.randn(WIDTH),
-        "hnorm": 1 + 0.2 * torch.randn(STREAMS, WIDTH),
-        "eh_proj": 0.2 * torch.randn(WIDTH, 2 * WIDTH),
-    }
+    own = random_mtp_tensors()
     path = with_mtp_layer(tmp_path, own, is_beside)
     engine = open_engine(path, mtp=find_mtp(ModelFile(path).hparams))
     sequence = engine.new_sequence()
@@ -149,6 +156,66 @@ def test_qwen4_s_mtp_layer_reads_the_streams(tmp_path, is_beside):
     with qpack.LLM(path, "cpu") as drafting, qpack.LLM(path, "cpu", draft="none") as plain:
         replies = [llm.generate(ids, 20, do_sample=False) for llm in (drafting, plain)]
     assert replies[0].tokens == replies[1].tokens
+
+
+def test_qwen4_s_mtp_layer_guesses_on_a_gpu_as_on_the_cpu(gpu, tmp_path):
+    path = with_mtp_layer(tmp_path, random_mtp_tensors(), is_beside=False)
+    ids = text(24)
+
+    def guess(**options):
+        with open_engine(path, mtp=find_mtp(ModelFile(path).hparams), **options) as engine:
+            sequence = engine.new_sequence()
+            (results,) = engine.step([Feed(sequence, ids[:-1])], with_hidden=True)
+            return engine.mtp.predict(sequence, 0, ids[1:], results.hidden).logits[None]
+
+    assert worst_error(guess(device="cuda", dtype="float32"), guess()) < 1e-4
+
+
+def with_rows_before_its_table(path, holes):
+    """The table is the file's last tensor, and its first `holes` rows take no room on the disk."""
+    reader = gguf.GGUFReader(Tiny(QWEN4).path("F32"))
+    writer = gguf.GGUFWriter(path, "qwen4exp")
+    for key, field in reader.fields.items():
+        value = field.contents()
+        if key == "qwen4exp.ple.head_offsets":
+            value = [holes + offset for offset in value]
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, value, *field.types)
+    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+    table = tensors.pop(f"{TABLE}.weight")
+    for name, values in tensors.items():
+        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
+    shape = (holes + len(table), table.shape[1])
+    writer.add_tensor_info(f"{TABLE}.weight", shape, table.dtype, shape[0] * table[0].nbytes)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for values in tensors.values():
+        writer.write_tensor_data(values)
+    writer.close()
+    with path.open("r+b") as file:
+        file.seek(holes * table[0].nbytes, os.SEEK_END)
+        file.write(table.tobytes())
+    return path
+
+
+def test_a_qwen4_whose_table_has_41_gb_runs_in_the_memory_of_a_small_one(tmp_path):
+    tiny = Tiny(QWEN4)
+    peaks = []
+    forecasts = []
+    for holes in (0, 320_000_000):
+        path = with_rows_before_its_table(tmp_path / f"{holes}.gguf", holes)
+        forecasts.append(run_json("check", path, "--arch", "cpu", "--context", 256))
+        tracemalloc.start()
+        with qpack.LLM(path, "cpu", 256, activations="exact") as llm:
+            logits = llm.logits(tiny.ids[0].tolist())
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        peaks.append(peak)
+        assert tiny.error(logits[-1], "F32") < tiny.tolerance
+    small, large = forecasts
+    assert large["file_bytes"] > 40e9 and large["total_bytes"] == small["total_bytes"]
+    assert peaks[1] < peaks[0] + (1 << 16)
 
 
 @pytest.mark.parametrize(

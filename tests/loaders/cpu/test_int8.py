@@ -18,7 +18,7 @@ from tests.support.llama_cpp import ENGINE_ONLY, Tiny
 MODELS = ["llama", "gemma4_text", "gpt_oss", "deepseek_v3", "lfm2", "qwen3_5_moe_text"]
 
 
-@pytest.mark.parametrize("name", [*MODELS, *ENGINE_ONLY])
+@pytest.mark.parametrize("name", [*MODELS, *ENGINE_ONLY, "recorded/lfm3", "other/lfm2_moe"])
 def test_a_token_has_the_same_bits_however_it_is_computed(name):
     ids = text(1100)
     other_ids = text(40, seed=1)

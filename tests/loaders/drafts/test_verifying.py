@@ -67,7 +67,7 @@ def run(engine, speculator, prompts, count, **options):
     return requests, [[*prompt, *stream] for prompt, stream in zip(prompts, streams, strict=True)]
 
 
-@pytest.mark.parametrize("name", [*NAMES, *RECORDED])
+@pytest.mark.parametrize("name", [*NAMES, *RECORDED, "other/lfm2_moe"])
 def test_in_int8_the_sampler_sees_the_same_bits_wherever_a_draft_fails(name):
     """The first text crosses the end of a page. Its window is far behind."""
     engine = open_engine(Tiny(name).path(), activations="int8", threads=1)

@@ -184,7 +184,7 @@ def test_what_a_kernel_would_read_out_of_bounds_is_refused(tokens, wanted, messa
         engine.logits([Feed(engine.new_sequence(), tokens, wanted)])
 
 
-@pytest.mark.parametrize("name", ENGINE_ONLY)
+@pytest.mark.parametrize("name", [*ENGINE_ONLY, "recorded/lfm3", "other/lfm2_moe"])
 def test_forks_share_a_prefix_that_ends_inside_a_page_and_a_block(name):
     engine = engine_for(name)
     prefix = text(PAGE_TOKENS + 6)

@@ -6,7 +6,7 @@ import qpack
 from qpack.loaders.cpu import engine as cpu_engine
 from qpack.loaders.operators.base import NumpyProgram
 from testing.engines import all_logits, logits_in_chunks, open_engine
-from tests.support.llama_cpp import NAMES, OTHERS, RECORDED, Tiny
+from tests.support.llama_cpp import NAMES, OTHERS, RECORDED, RECORDED_OTHERS, Tiny
 
 
 def assert_has_llama_cpp_s_logits(engine, tiny):
@@ -33,7 +33,7 @@ def test_the_kernels_with_no_operator_left_to_numpy(name, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["F32", "Q4_0"])
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize("name", [*RECORDED, *RECORDED_OTHERS])
 def test_prompts_of_several_pages_of_which_an_indexer_keeps_little(name, kind):
     prompts = [Tiny(name, prompt) for prompt in range(3)]
     engine = open_engine(prompts[0].path(kind), context=512)

@@ -96,7 +96,9 @@ def assert_same_ids(folder, keys, text):
 
 
 # Build 9222 lacks these, so test_tokenizer.py spells out what they do.
-NEWER = ("glm5", "minicpm5", "ufakzeka", "tekken-num3", "mellum2", "domyn-edge", "talkie")
+NEWER = (
+    "glm5", "minicpm5", "ufakzeka", "tekken-num3", "mellum2", "domyn-edge", "talkie", "inkling2",
+)  # fmt: skip
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,11 @@ def test_an_ending_of_any_type_stops_and_stays_whole(vocabulary, kind):
     assert shown(tokenizer, "".join(endings)) == ""
 
 
+def test_inkling_stops_after_its_last_block_and_not_after_each():
+    added = dict.fromkeys(["<|end_message|>", "<|content_model_end_sampling|>"], CONTROL)
+    assert set(endings_of(byte_level(added=added))) == {"</s>", "<|content_model_end_sampling|>"}
+
+
 def test_what_only_looks_like_an_ending_is_text():
     tag = byte_level(["< /", "</ s", "</s >", "P A", "PA D", "[ PAD", "[PAD ]"], {"<eos>": CONTROL})
     assert endings_of(tag | {"ggml.eos_token_id": None}) == ["<eos>"]

@@ -60,6 +60,7 @@ def test_each_pre_tokenizer_cuts_words_its_own_way(tmp_path, pre, expected):
         ("mellum2", "1 2 3 4 ĠĠ 5 Ġ aB 's"),
         ("domyn-edge", "1 2 3 4 Ġ Ġ 5 Ġ aB 's"),
         ("talkie", "123 4 Ġ Ġ 5 Ġ a B's"),
+        ("inkling2", "123 4 Ġ Ġ 5 Ġ a B's"),
         ("kimi-k2", "123 4 Ġ Ġ 5 Ġ a B's"),
     ],
 )
@@ -67,6 +68,12 @@ def test_the_pre_tokenizers_that_llama_tokenize_cannot_check(pre, expected):
     merges = ["2 3", "1 23", "23 4", "Ġ Ġ", "a B", "' s", "'s x", "B 's"]
     found = pieces_of(tokenizer_of(byte_level(merges, pre=pre)), "1234  5 aB'sx")
     assert found.removesuffix(" x") == expected
+
+
+@pytest.mark.parametrize("pre, expected", [("inkling2", "ferry"), ("gpt-4o", "f e r r y")])
+def test_only_some_take_a_whole_word_that_no_merge_makes(pre, expected):
+    keys = byte_level(added={"ferry": NORMAL}, pre=pre)
+    assert pieces_of(tokenizer_of(keys), "ferry") == expected
 
 
 @pytest.mark.parametrize(("pre", "expected"), [("llama-bpe", "<s> hex"), ("qwen2", "he x")])

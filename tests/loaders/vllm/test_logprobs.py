@@ -33,6 +33,7 @@ CHANGED = {
         {"expert_gating_func": 1, "attention.layer_norm_rms_epsilon": 0.1},
         None,
     ),
+    "Qwen3-VL": ("qwen3", {"rope.dimension_sections": [24, 20, 20, 0]}, None, "qwen3vl"),
     "a scaled YaRN": ("other/qwen3_5_text", YARN | {"rope.scaling.attn_factor": 1.2}, None),
 }
 SCALED = {f"NVFP4 {name}": case for name, case in IN_NVFP4.items()}
