@@ -11,10 +11,13 @@ from pathlib import Path
 _MAP_NORESERVE = 0x4000
 
 
-def map_file(fd: int, nbytes: int) -> mmap.mmap:
-    """Copy-on-write pages. Raises ValueError if the file is shorter."""
+def map_file(fd: int, nbytes: int, must_be_writable: bool) -> mmap.mmap:
+    """Pages that never change the file. Raises ValueError if the file is shorter."""
     if sys.platform == "linux":
         return _in_huge_pages(mmap.mmap(fd, nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE))
+    elif sys.platform == "win32" and not must_be_writable:
+        # Windows would reserve memory for every page that could be copied on write.
+        return mmap.mmap(fd, nbytes, access=mmap.ACCESS_READ)
     else:
         return mmap.mmap(fd, nbytes, access=mmap.ACCESS_COPY)
 

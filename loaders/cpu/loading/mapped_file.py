@@ -1,6 +1,7 @@
 """A file that is mapped into memory, and that any thread can read with no risk of a crash."""
 
 import ctypes
+import sys
 import weakref
 from ctypes import c_int, c_size_t, c_void_p
 from functools import cache
@@ -26,8 +27,8 @@ class MappedFile:
         self._handler = _fault_handler()
         with file.descriptor() as fd, os_errors(f"map {file.path} into memory"):
             try:
-                # torch wants its tensors writable, so the pages are copy-on-write.
-                pages = map_file(fd, file.size)
+                # torch wants its tensors writable.
+                pages = map_file(fd, file.size, must_be_writable="torch" in sys.modules)
             except ValueError:
                 raise DamageError(
                     f"{file.path} changed while it was being read: it shrank"
