@@ -104,7 +104,7 @@ $(DEMO_VENV)/.plain: pyproject.toml
 	touch $@
 
 # As root, these install Debian's wine and qemu-user if they are missing.
-.cache/wine/.ready .cache/arm/.ready: .cache/%/.ready: $(VENV)/.dev tools/emulators/%.py
+.cache/wine/.ready .cache/arm/.ready: .cache/%/.ready: $(VENV)/.dev tools/emulators/%.py tools/emulators/environments.py
 	$(BIN)/python -m tools.emulators.$* --set-up
 	touch $@
 

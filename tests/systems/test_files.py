@@ -20,7 +20,7 @@ import pytest
 from commands import PIPES, on_windows, run, run_program
 
 import qpack
-from qpack.system import files
+from qpack.system import console, files
 
 pytestmark = pytest.mark.usefixtures("folder")
 REPLACE = ("convert", "model.gguf", "-o", "out", "--force")
@@ -135,6 +135,13 @@ def test_of_two_conversions_to_one_path_the_later_waits():
 def test_the_input_is_never_overwritten():
     spelling = "MODEL.GGUF" if os.path.exists("MODEL.GGUF") else "./model.gguf"
     assert "is the input" in run("convert", "model.gguf", "-o", spelling, "--force", status=2)
+
+
+def test_the_shell_reads_a_suggested_command_as_it_was_meant(folder):
+    words = [str(folder / "a&b.gguf"), os.path.join("models", "plain.gguf"), "x=1;y"]
+    echo = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
+    printed = subprocess.check_output(console.command_line([*echo, *words]), shell=True, input=b"")
+    assert json.loads(printed) == words
 
 
 @on_windows

@@ -16,7 +16,7 @@ from qpack.loaders.cpu.driver import FusedMatrices, pointer, run
 from qpack.loaders.cpu.engine import CpuEngine, find_engine
 from qpack.loaders.cpu.machine.instruction_sets import supported_instruction_sets
 from qpack.loaders.cpu.structs import CpuMatrix
-from qpack.loaders.operators.batch import KvLayer
+from qpack.loaders.operators.batch import SCALED_FLOAT16, KvLayer
 from qpack.loaders.quant.samples import random_blocks
 from qpack.system.processor import machine
 
@@ -95,8 +95,8 @@ def test_the_operators_agree_with_numpy():
 
 @pytest.mark.parametrize(
     "shape",
-    [KvLayer(1, 80, 80, "float16"), KvLayer(1, 576, 512, "float32", values_are_keys=True)],
-    ids=["float16", "latent"],
+    [KvLayer(1, 80, 80, SCALED_FLOAT16), KvLayer(1, 576, 512, "float32", values_are_keys=True)],
+    ids=["scaled", "latent"],
 )
 def test_attention_agrees_with_numpy_on_a_thread_of_pythons(shape):
     """A server calls the kernels from such a thread, whose stack is the smallest that they meet."""

@@ -6,10 +6,12 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import urllib.request
 from pathlib import Path
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -53,6 +55,30 @@ def test_a_closed_model_frees_its_file(artifact):
         if sys.platform == "win32":
             assert "open in another program" in run("convert", "model.gguf", "--force", status=2)
     run("convert", "model.gguf", "--force")
+
+
+def test_an_adapter_applies_and_its_temporary_copy_is_removed(artifact, folder, monkeypatch):
+    name = "blk.0.ffn_up.weight"
+    with qpack.load(artifact, "cpu") as model:
+        rows, cols = model[name].shape
+    writer = gguf.GGUFWriter("adapter.gguf", "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    random = np.random.default_rng(0)
+    writer.add_tensor(f"{name}.lora_a", random.standard_normal((4, cols), np.float32))
+    writer.add_tensor(f"{name}.lora_b", random.standard_normal((rows, 4), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    os.mkdir("temp")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder / "temp"))
+    with qpack.LLM(artifact, "cpu", lora="adapter.gguf") as llm:
+        adapted = llm.logits([1, 2, 3])
+    assert os.listdir("temp") == []
+    with qpack.LLM(artifact, "cpu") as llm:
+        plain = llm.logits([1, 2, 3])
+    assert np.linalg.norm(adapted - plain) > 0.1 * np.linalg.norm(plain)
 
 
 def test_a_chat_keeps_any_letters(artifact):
@@ -140,6 +166,13 @@ def test_a_template_is_held_to_its_limits(monkeypatch, template, seconds, messag
         patch.setitem(rendering._LIMITS, "seconds", seconds)
         rendering.render_template(template, {"messages": ["a"]})
     assert rendering.render_template("{{ messages[0] }}", {"messages": ["世界"]}) == "世界"
+
+
+@on_windows
+def test_a_mapped_model_reserves_no_memory_for_writes(artifact):
+    with qpack.load(artifact, "cpu") as model:
+        weight = model["blk.0.ffn_up.weight"]
+        assert not weight._backend._bytes[weight.name].flags.writeable
 
 
 @on_windows

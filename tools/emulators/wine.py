@@ -31,8 +31,9 @@ _SOURCES = [
 _SETTINGS = {
     "WINEPREFIX": str(_HOME / "prefix"),
     "WINEDEBUG": "-all",
-    # NumPy needs Microsoft's own C library, which comes with this Python. Nothing needs .NET.
-    "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",
+    # NumPy needs Microsoft's own C library, which comes with this Python. Nothing needs .NET,
+    # a browser, or entries in the desktop's menu.
+    "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe=",
     "WINEPATH": str(_PYTHON / "Library" / "bin"),
     "LC_ALL": "C.UTF-8",
 }
@@ -82,6 +83,11 @@ def _build_wheel(folder: Path) -> Path:
     copy = folder / "qpack"
     copy.mkdir()
     run("cp", "-R", *_SOURCES, copy, cwd=ROOT)
+    # Windows' git makes a text file of each link.
+    for link in [path for path in (copy / "qpack").iterdir() if path.is_symlink()]:
+        target = os.readlink(link)
+        link.unlink()
+        link.write_text(target)
     options = ["-q", "--no-deps", "--no-build-isolation", "--no-index", "-w", folder]
     run(sys.executable, "-m", "pip", "wheel", *options, copy)
     (wheel,) = folder.glob("*.whl")

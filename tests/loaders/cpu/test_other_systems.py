@@ -10,6 +10,7 @@ from qpack.loaders.core.plan import ACTIVATIONS
 from qpack.loaders.cpu import catalog, compiler
 from qpack.loaders.cpu.machine.instruction_sets import INSTRUCTION_SETS
 from qpack.loaders.operators.batch import SCALED_FLOAT16, KvLayer
+from qpack.loaders.quant.source import decoder_source
 from qpack.system import System, processor
 from tests.support.matrix import IS_EXHAUSTIVE
 
@@ -24,6 +25,8 @@ TARGETS = {
 MAGIC = {System.MACOS: b"\xcf\xfa\xed\xfe", System.WINDOWS: b"MZ"}
 # A thread that Python has not started has only 512 KiB on macOS, and the pool's job takes 64.
 STACK_FLAGS = ("-Werror=frame-larger-than", f"-Wframe-larger-than={440 << 10}")
+# Without optimizing, inlining would take tens of gigabytes, and zig would add its sanitizer.
+QUICK_FLAGS = ("-O0", "-g0", "-Dalways_inline=unused", "-fno-sanitize=undefined")
 SHARED = {
     "driver": catalog.driver_source,
     "loading": catalog.loading_source,
@@ -35,22 +38,23 @@ SHARED = {
 }
 
 
-def matmul_cases():
-    """All of them take three minutes, so CI takes one with lookups and one with mins."""
-    if IS_EXHAUSTIVE:
-        for format in catalog.every_format():
-            for activations in ACTIVATIONS if format in LAYOUTS else ["exact"]:
-                yield "M2", format, activations
-    else:
-        yield "M2", "iq3_xxs/raw", "exact"
-    yield from ((target, "q4_k/mma16", "int8") for target in TARGETS)
+def every_matmul():
+    for format in catalog.every_format():
+        for activations in ACTIVATIONS if format in LAYOUTS else ["exact"]:
+            yield format, activations
 
 
-def assert_builds(target, source):
+def optimized_matmuls():
+    """All of them take three minutes for each target, so CI optimizes only one."""
+    matmuls = every_matmul() if IS_EXHAUSTIVE else [("q4_k/mma16", "int8")]
+    return [(target, *matmul) for matmul in matmuls for target in TARGETS]
+
+
+def assert_builds(target, source, flags=STACK_FLAGS):
     pytest.importorskip("ziglang")
     system, instructions = TARGETS[target]
     zig = replace(compiler.find_compilers()[-1], system=system)
-    checked = replace(instructions, flags=(*instructions.flags, *STACK_FLAGS))
+    checked = replace(instructions, flags=(*instructions.flags, *flags))
     assert zig.build(source, checked).startswith(MAGIC[system])
 
 
@@ -62,9 +66,21 @@ def test_the_libraries_of_every_model_compile_and_link(target, name):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(("target", "format", "activations"), list(dict.fromkeys(matmul_cases())))
+@pytest.mark.parametrize(("target", "format", "activations"), optimized_matmuls())
 def test_a_matmul_compiles_and_links(target, format, activations):
     assert_builds(target, catalog.matmul_source(format, activations))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("target", ["M2", "Windows-plain"])
+def test_every_matmul_compiles_and_links_without_optimizing(target):
+    """One library has them all, so that what they share is compiled once."""
+    types = [LAYOUTS[name].contract.type for name in catalog.every_format() if name in LAYOUTS]
+    parts = [catalog.joined("quantized.h", "unquantized.h"), decoder_source(types)]
+    for number, matmul in enumerate(every_matmul()):
+        export = catalog.matmul_source(*matmul).splitlines()[-1]
+        parts.append(export.replace("Kernel kernel", f"Kernel kernel_{number}"))
+    assert_builds(target, "\n".join(parts), QUICK_FLAGS)
 
 
 @pytest.mark.parametrize(
