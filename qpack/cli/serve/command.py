@@ -1,6 +1,7 @@
 """The options of `qpack serve`, and its choice of an engine."""
 
 import re
+from difflib import get_close_matches
 from typing import Any
 
 import click
@@ -13,7 +14,7 @@ from qpack.format_spec.base.errors import UsageError
 from qpack.loaders.models.compatibility import why_not_on_vllm
 from qpack.loaders.models.header import Header
 from qpack.loaders.sources import locate
-from qpack.loaders.vllm.requirements import why_no_vllm
+from qpack.loaders.vllm.requirements import installed_vllm, why_no_vllm
 from .builtin import DEFAULT_CACHE_MEMORY, DEFAULT_PARALLEL, serve_builtin
 from .settings import Settings
 
@@ -96,6 +97,8 @@ def serve(engine: str, **options: Any) -> None:
         raise UsageError(
             f"--device is {settings.device!r}; it must be auto, cpu, cuda or like cuda:1"
         )
+    if settings.vllm_option and (engine == "builtin" or not installed_vllm()):
+        _refuse_if_mistyped(settings.vllm_option)
     if engine == "builtin":
         return serve_builtin(settings, "built-in")
     if engine == "auto" and (obstacle := _why_not_vllm(settings)):
@@ -103,6 +106,13 @@ def serve(engine: str, **options: Any) -> None:
     from .on_vllm import serve_on_vllm
 
     serve_on_vllm(settings)
+
+
+def _refuse_if_mistyped(option: str) -> None:
+    """A slip of the finger should not get the advice to install vLLM."""
+    own = ["--api-key", *(name for parameter in serve.params for name in parameter.opts)]
+    if option not in own and (similar := get_close_matches(option, own, n=1, cutoff=0.85)):
+        raise UsageError(f"there is no option {option}; did you mean {similar[0]}?")
 
 
 def _why_not_vllm(settings: Settings) -> str | None:

@@ -17,7 +17,7 @@ from tests.support.commands import refusal, run
 from tests.support.language_models import FIXTURE, write_model
 from .both_servers import ANIMAL_TOOLS, ApiChecks, copy_with_long_context
 from .processes import started
-from .requests import JSON, answer_on, send
+from .requests import JSON, answer_on, post, send
 
 WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, vllm=None)"
 
@@ -83,6 +83,14 @@ def test_the_key_in_the_environment_and_sigterm_during_a_step(tmp_path):
     assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.parametrize(("size", "cached"), [("0", 0), ("1MiB", 39)])
+def test_earlier_conversations_are_kept_only_within_the_cache_memory(tmp_path, size, cached):
+    with started(FIXTURE, "--cache-memory", size, log=tmp_path / "log") as process:
+        for token in (5, 6, 5):
+            _, answer = post(process.port, {"prompt": [token] * 40, "max_tokens": 1})
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+
+
 H100 = Card("H100", 90, "580.95")
 
 
@@ -132,6 +140,8 @@ def test_a_model_that_vllm_lacks_gets_the_built_in_server(engines, monkeypatch, 
     [
         (["--max-model-len=64"], "the built-in server has no option --max-model-len"),
         (["-tp", 2], "has no option --tensor-parallel-size"),
+        (["--paralel", 2], "did you mean --parallel?"),
+        (["--apikey", "a"], "did you mean --api-key?"),
         (["--api-key", ""], "--api-key is empty"),
         (["--api-key"], "--api-key needs a key"),
         (["--draft", "absent.gguf"], "absent.gguf"),
