@@ -172,7 +172,9 @@ def _values(changes: Sequence[ValueChange], apart: bool) -> _Section:
     ranked = ((change.name, change) for change in sorted(changes, key=badness, reverse=True))
     entries = []
     for label, (worst, *others) in across_layers(ranked, apart, lambda change: change.note):
-        largest = worst.largest and max(change.largest or 0 for change in (worst, *others))
+        largest = worst.largest
+        if largest:
+            largest = max(change.largest or 0 for change in (worst, *others))
         note = worst.note
         if others and not note:
             note = f"at worst, in {worst.name}"

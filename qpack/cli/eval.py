@@ -152,9 +152,9 @@ def _quality(size: Size, scores: Scores) -> Quality:
     return Quality(
         **msgspec.structs.asdict(size),
         perplexity=perplexity,
-        perplexity_error=loss.error and perplexity * loss.error,
+        perplexity_error=perplexity * loss.error if loss.error else loss.error,
         # Rounding can leave a divergence of nothing just below 0.
-        kl_divergence=divergence.value and max(divergence.value, 0.0),
+        kl_divergence=None if divergence.value is None else max(divergence.value, 0.0),
         kl_divergence_error=divergence.error,
         same_top_token=same.value,
         same_top_token_error=same.error,

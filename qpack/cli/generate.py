@@ -104,7 +104,8 @@ def generate(
     Hub. Decoding is greedy unless --temperature, --top-k, --top-p or --min-p is given, here or in
     Ollama's Modelfile. The text streams to stdout, and timings go to stderr.
     """
-    if chat := chat or (system, think, chat_template) != (None, None, None):
+    chat = chat or any(option is not None for option in (system, think, chat_template))
+    if chat:
         prepare_to_render()
     sampling = take_sampling(options)
     loader = Loader(options)
@@ -113,7 +114,6 @@ def generate(
     if click.get_current_context().get_parameter_source("count") is ParameterSource.DEFAULT:
         count = defaults.max_new_tokens or (count if schema is None else _TOKENS_FOR_A_SCHEMA)
     most = model.choose_context(context)
-    context = most
     text = read_prompt(model, most, prompt)
     messages = defaults.with_opening([*opening(system), {"role": "user", "content": text}])
 
@@ -125,6 +125,8 @@ def generate(
     # than is needed. A prompt that may be too long should not wait for the load either.
     if loader.device != "cpu" or model.has_long_rope or len(text) >= most:
         context = min(most, max(len(encoded().ids), 1) + count)
+    else:
+        context = most
     with loader.loaded(model, context, "shorten the prompt, lower -n") as llm:
         with showing_prefill() as progress:
             asked = {"stop": stops, "think": think, "schema": schema, **sampling}

@@ -121,8 +121,13 @@ class Scheduler:
         # A reader whose job has just started first reports the size of its prefill.
         if awaited.has_news or (was_queued and awaited.sequence is not None):
             return
-        running = [job for job in self._started() if not job.is_paused]
-        self._cache.making_room(partial(self._stepper.step, running[: self._parallel]))
+        running = [job for job in self._started() if not job.is_paused][: self._parallel]
+        try:
+            self._cache.making_room(partial(self._stepper.step, running))
+        except (MemoryError, DeviceError) as error:
+            # The job that asks the most of a step gives way, whoever's reader has run this one.
+            largest = max(running, key=_demand, default=awaited)
+            largest.error = error
         self._retire_ended()
 
     def _started(self) -> list[Job]:
@@ -183,3 +188,8 @@ class Scheduler:
         job.request.usage.cached_tokens = reused
         job.prefill = (0, len(prompt) - reused)
         job.sequence = sequence
+
+
+def _demand(job: Job) -> tuple[int, int]:
+    """The tokens that it has yet to run, and then all that they attend to."""
+    return len(job.text) - len(job.running_sequence.tokens), len(job.text)

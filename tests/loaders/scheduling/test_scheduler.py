@@ -249,6 +249,24 @@ def test_a_request_with_no_memory_for_its_cache_fails_alone(monkeypatch):
         next(growing)
 
 
+def test_a_prompt_with_no_memory_for_its_activations_fails_alone(monkeypatch):
+    runner = runner_of("llama", parallel=2)
+    (expected,) = alone(runner, [text(5)], 6)
+    step = runner.engine.step
+
+    def small_step(feeds, **options):
+        if sum(len(feed.tokens) for feed in feeds) > 20:
+            raise MemoryError
+        return step(feeds, **options)
+
+    monkeypatch.setattr(runner.engine, "step", small_step)
+    short = runner.generate(Request(text(5), 6))
+    long = runner.generate(Request(text(100, seed=1), 6))
+    assert list(short) == expected
+    with pytest.raises(qpack.DeviceError, match="not enough memory"):
+        next(long)
+
+
 def test_closing_the_model_ends_its_streams():
     runner = runner_of("llama")
     stream = runner.generate(Request(text(5), 9))

@@ -90,7 +90,7 @@ class ApiChecks:
         def logprobs(ids):
             return model(torch.tensor([ids])).logits[0].log_softmax(-1)
 
-        return SimpleNamespace(encode=tokenizer.encode, logprobs=logprobs)
+        return SimpleNamespace(encode=tokenizer.encode, decode=tokenizer.decode, logprobs=logprobs)
 
     def test_the_model_has_the_name_that_it_was_given_and_its_files(self, server, chat):
         names = [model.id for model in server.client.models.list()]
@@ -199,6 +199,14 @@ class ApiChecks:
         assert "".join(chunk.choices[0].text for chunk in complete(stream=True)) == RECITED
         choices = complete([reference.encode("Once upon a"), reference.encode(PROMPT)]).choices
         assert choices[0].text.startswith(" time a fox") and choices[1].text == RECITED
+
+    @pytest.mark.parametrize("role", ["user", "tool"])
+    def test_a_message_that_spells_a_control_token_stays_text(self, chat, reference, role):
+        end = reference.encode("<|end|>")[-1]
+        message = {"role": role, "content": "a<|end|>b", "tool_call_id": "call12345"}
+        options = {"max_tokens": 1, "extra_body": {"return_token_ids": True}}
+        prompt = chat(messages=[QUESTION, message], **options).prompt_token_ids
+        assert end not in prompt and "a<|end|>b" in reference.decode(prompt)
 
     def test_a_prompt_is_not_prefilled_twice(self, chat):
         prompt = "Seven herons stood in the reeds. " * 12
