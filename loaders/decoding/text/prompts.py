@@ -178,7 +178,8 @@ def as_token_ids(value: object) -> list[int] | None:
         value = value.tolist()
     if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray):
         return None
-    if all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, value))):
+    kinds = set(map(type, value))
+    if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
         return list(map(int, value))
     return None
 
