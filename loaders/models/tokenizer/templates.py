@@ -4,11 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qpack.format_spec.base.errors import Wording, option
 from qpack.loaders.models.header import Header
-from .interface import Tokenizer
+
+if TYPE_CHECKING:
+    from .interface import Tokenizer
 
 _KEY = "tokenizer.chat_template"
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -94,7 +96,7 @@ def read_templates(
     return templates if templates.keys() - {"default"} else templates.get("default")
 
 
-def fit_template(template: str, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> str:
+def fit_template(template: str, tokenizer: "Tokenizer", settings: Mapping[str, Any]) -> str:
     """A user's template, changed as a file's own is.
 
     The model's `settings` have "bos_token_id" and "eos_token_id", for a tokenizer without the role.
