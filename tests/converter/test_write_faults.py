@@ -17,9 +17,8 @@ from tests.support.files.artifacts import chunks_of, convert, names_in, unpacked
 from tests.support.files.raw_gguf import write_mixed
 
 PAUSE_WHILE_WRITING = """
-import signal, time
+import time
 from qpack.converter.output import Output
-signal.signal(signal.SIGINT, signal.default_int_handler)
 append = Output.append
 def pause(self, data):
     append(self, data)

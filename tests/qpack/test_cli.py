@@ -212,7 +212,6 @@ def test_a_crash_is_not_a_no():
 def test_ctrl_c_during_an_import_gives_no_traceback(tmp_path, module):
     prelude = f"""
 import signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)
 def hook(event, args):
     if event == "import" and args[0] == {module!r}:
         try:

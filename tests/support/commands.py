@@ -43,9 +43,14 @@ def refusal(*args):
     return result.stderr
 
 
+# A shell's background job, which a run of the tests may be, ignores SIGINT.
+_TAKE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+
+
 def start(*args, prelude="", env=None, **popen):
     """`prelude` is Python that runs before the command."""
-    script = f"{prelude}\nimport runpy; runpy.run_module('qpack', run_name='__main__')"
+    command = "import runpy; runpy.run_module('qpack', run_name='__main__')"
+    script = "\n".join([_TAKE_CTRL_C, prelude, command])
     return subprocess.Popen(
         [sys.executable, "-c", script, *map(str, args)],
         env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),

@@ -12,10 +12,8 @@ from tests.support.language_models import FIXTURE, PROMPT, RECITED
 
 # It shows each prompt, and scripts each reply but that to "forever".
 PRELUDE = """
-import signal
 from qpack.loaders.decoding import llm
 from qpack.loaders.decoding.text import separator
-signal.signal(signal.SIGINT, signal.default_int_handler)
 stream = llm.LLM.stream
 
 def showing(self, prompt, **options):
