@@ -1,6 +1,7 @@
 """Binds addresses in host memory to the CPU's kernels, or to NumPy where there are none."""
 
 import ctypes
+from functools import cached_property
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from qpack.format_spec.layouts.shipped import LAYOUTS, RAW
 from qpack.loaders.core.arrays import Arrays, ArraysFor, NumpyArrays, TorchArrays
 from qpack.loaders.core.backend import Binder, ExpertMatrices, Hold, Matrices, Placed, Storage
 from qpack.loaders.core.placement import Cpu
-from .engine import find_engine
+from .engine import CpuEngine, find_engine
 from .file_watch import reading, watches_at
 from .matrices import BoundMatrices, CpuExperts, CpuMatrices
 from .reference import Blocks, NumpyExperts, NumpyMatrices
@@ -24,6 +25,11 @@ class CpuBinder(Binder):
 
     def __init__(self, cpu: Cpu) -> None:
         self._cpu = cpu
+
+    @cached_property
+    def _engine(self) -> CpuEngine:
+        """Finding it searches the PATH, which is too slow to do for each matrix."""
+        return find_engine()
 
     def arrays(self, torch: bool) -> Arrays:
         return TorchArrays("cpu") if torch else NumpyArrays()
@@ -44,7 +50,7 @@ class CpuBinder(Binder):
         if not formats or not all(name in LAYOUTS or name in _FLOAT_TYPES for name in formats):
             return None
         watches = watches_at(address for address, _ in placed)
-        return BoundMatrices(find_engine(), self._cpu, placed, hold, watches)
+        return BoundMatrices(self._engine, self._cpu, placed, hold, watches)
 
 
 def _blocks_at(address: int, storage: Storage, hold: Hold) -> Blocks:
