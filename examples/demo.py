@@ -33,7 +33,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         artifact = str(Path(folder, "tiny-llama.qpack"))
         target = ["--arch", "native"] if device == "cuda" else []
-        command_line(["convert", str(MODEL), "-o", artifact, *target], standalone_mode=False)
+        command_line.main(["convert", str(MODEL), "-o", artifact, *target], standalone_mode=False)
         with qpack.load(artifact, device) as model:
             print(f"\n{model.report}\n")
             arrays = importlib.import_module("cupy" if device == "cuda" else "numpy")

@@ -1,11 +1,15 @@
 """The `qpack` command."""
 
+import os
+import signal
+import sys
 from importlib import import_module
 from typing import Any
 
 import click
 
 from qpack.system.console import prepare_output
+from qpack.system.interrupts import handling_interrupts, leave_at_once, on_interrupt
 from .failures import reporting_failures, stand_in_for_closed_streams
 from .output.display import say
 
@@ -29,6 +33,19 @@ _COMMANDS = [
 
 class _Commands(click.Group):
     """Imports only the command that runs: some of the others need torch."""
+
+    def __call__(self, *args: Any, **options: Any) -> None:
+        """Run as the process's own program. Other programs call `main`."""
+        on_interrupt(leave_at_once)
+        # Importing NumPy would start a spinning thread for each core, and fail if one is refused.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        try:
+            unwinding = handling_interrupts(signal.default_int_handler)
+            self.main(*args, prog_name="qpack", obj=unwinding, **options)
+        except Exception:
+            # Python exits with 1 on a crash, but qpack uses 1 for a negative result.
+            sys.excepthook(*sys.exc_info())
+            sys.exit(2)
 
     def main(self, *args: Any, **options: Any) -> Any:
         stand_in_for_closed_streams()
@@ -94,7 +111,6 @@ def main(ctx: click.Context) -> None:
     Exit status: 0 for success, 1 for a negative result (differences, corruption, a failed check), 2
     for an error.
     """
-    # The command is imported by now. While it runs, this context from `qpack.__main__` makes Ctrl-C
-    # raise KeyboardInterrupt.
+    # The command is imported by now. While it runs, this context makes Ctrl-C a KeyboardInterrupt.
     if ctx.obj:
         ctx.with_resource(ctx.obj)

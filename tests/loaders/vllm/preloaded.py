@@ -24,4 +24,4 @@ def serve(words, log, environment):
     with log.open("a") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
-    main(["serve", *words])
+    main.main(["serve", *words])
