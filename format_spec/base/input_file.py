@@ -86,6 +86,9 @@ class InputFile:
 
     def status(self) -> os.stat_result:
         """The file's `fstat`. It takes no lock on an open file, since every CPU matmul calls it."""
+        if files.READERS_KEEP_WRITERS_OUT and not self._file.closed:
+            # It cannot have changed, and Windows is slow to answer.
+            return self.opened
         with suppress(ValueError, OSError):
             return os.fstat(self._file.fileno())
         with self.descriptor() as fd:

@@ -12,6 +12,8 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+# Whether nothing can write to a file that `open_to_read` has opened.
+READERS_KEEP_WRITERS_OUT = sys.platform == "win32"
 # macOS and Windows refuse to move 2 GiB or 4 GiB in one call.
 _MOST_BYTES_AT_ONCE = 1 << 30
 
