@@ -168,7 +168,8 @@ def _check_cupy() -> Finding:
     except ImportError:
         problem = f"{found} cannot be imported" if packages else "not installed"
     else:
-        cuda = cupy.cuda.runtime.runtimeGetVersion() // 1000
+        # The runtime's own version is not asked for, since that crashes a Windows with no driver.
+        cuda = cupy.cuda.driver.get_build_version() // 1000
         cards = install.list_cards()
         if len(packages) > 1:
             problem = f"{found}, which overwrite each other"
@@ -243,7 +244,7 @@ def _check_torch(gpu: Device | None) -> Finding:
     built_for = torch.version.cuda
     cupy = sys.modules.get("cupy")
     found = f"{torch.__version__}, for {f'CUDA {built_for}' if built_for else 'the CPU only'}"
-    wanted = cupy.cuda.runtime.runtimeGetVersion() // 1000 if gpu and cupy else cuda
+    wanted = cupy.cuda.driver.get_build_version() // 1000 if gpu and cupy else cuda
     if built_for is None:
         return Finding("torch", False, found, fix)
     if int(built_for.partition(".")[0]) != wanted:

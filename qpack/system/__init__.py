@@ -1,7 +1,7 @@
 """Every call that differs between Linux, macOS and Windows.
 
-Other modules use `SYSTEM` only to choose a compiler, or the wording of advice. The kernels'
-counterpart is loaders/cpu/kernels/system.h.
+Other modules use `SYSTEM` only to choose a compiler, to check what is installed, or to word their
+advice. The kernels' counterpart is loaders/cpu/kernels/system.h.
 """
 
 import sys

@@ -33,9 +33,9 @@ def machine(tmp_path, monkeypatch):
         modules = {"cupy": None}
         if cupy:
             packages[f"cupy-cuda{cupy}x"] = "14.2.0"
-            runtime = SimpleNamespace(runtimeGetVersion=lambda: 1000 * cupy)
+            driver = SimpleNamespace(get_build_version=lambda: 1000 * cupy)
             cuda = SimpleNamespace(
-                runtime=runtime, nvrtc=SimpleNamespace(getVersion=lambda: (cupy, 0))
+                driver=driver, nvrtc=SimpleNamespace(getVersion=lambda: (cupy, 0))
             )
             modules["cupy"] = SimpleNamespace(__version__="14.2.0", cuda=cuda)
         if torch:

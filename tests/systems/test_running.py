@@ -219,3 +219,5 @@ def test_the_gpu_backend_imports_and_asks_for_windows_driver():
     if not Path(os.environ["SYSTEMROOT"], "System32", "nvcuda.dll").exists():
         with pytest.raises(OSError, match=r"nvcuda\.dll"):
             libraries.driver_library()
+        with pytest.raises(qpack.DeviceError, match="no driver for CUDA 13"):
+            libraries.require_driver(13)

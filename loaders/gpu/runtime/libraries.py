@@ -2,10 +2,11 @@
 
 import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
-from qpack.format_spec.base.errors import DeviceError
+from qpack.format_spec.base.errors import DeviceError, option
+from qpack.system import SYSTEM, System
 from qpack.system.native import CUDA_DRIVER
 from .install import install_command
 
@@ -27,6 +28,20 @@ def library(name: str) -> ctypes.CDLL:
 def driver_library() -> ctypes.CDLL:
     """The driver, whose functions take the same arguments under CUDA 12 and 13."""
     return ctypes.CDLL(CUDA_DRIVER)
+
+
+def require_driver(cuda: int) -> None:
+    """On Windows, CuPy crashes at its first call if no driver runs its major version of CUDA."""
+    if SYSTEM is not System.WINDOWS:
+        return
+    version = ctypes.c_int()
+    with suppress(OSError):
+        driver_library().cuDriverGetVersion(ctypes.byref(version))
+    if version.value // 1000 < cuda:
+        raise DeviceError(
+            f"CuPy found no driver for CUDA {cuda}; install or update NVIDIA's driver, "
+            f"or pass {option('device', 'cpu')}. `qpack doctor` says more"
+        )
 
 
 def require_compiler() -> None:

@@ -2,13 +2,16 @@
 
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from qpack import DeviceError
 from qpack.format_spec.layouts.shipped import LAYOUTS
 from qpack.loaders.core.plan import ACTIVATIONS
 from qpack.loaders.cpu import catalog, compiler
 from qpack.loaders.cpu.machine.instruction_sets import INSTRUCTION_SETS
+from qpack.loaders.gpu.runtime import libraries
 from qpack.loaders.operators.batch import SCALED_FLOAT16, KvLayer
 from qpack.loaders.quant.source import decoder_source
 from qpack.system import System, processor
@@ -96,6 +99,18 @@ def test_the_first_compiler(monkeypatch, system, cxx, first):
     monkeypatch.setattr(compiler, "SYSTEM", system)
     monkeypatch.setenv("CXX", cxx)
     assert compiler.find_compilers()[0].name == first
+
+
+def test_windows_refuses_a_driver_that_is_too_old_for_cupy(monkeypatch):
+    def give_version(pointer):
+        pointer._obj.value = 12090
+
+    driver = SimpleNamespace(cuDriverGetVersion=give_version)
+    monkeypatch.setattr(libraries, "SYSTEM", System.WINDOWS)
+    monkeypatch.setattr(libraries, "driver_library", lambda: driver)
+    libraries.require_driver(12)
+    with pytest.raises(DeviceError, match="no driver for CUDA 13"):
+        libraries.require_driver(13)
 
 
 def test_a_macs_performance_cores_and_features(monkeypatch):
