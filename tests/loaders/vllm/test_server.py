@@ -112,7 +112,7 @@ def test_a_pipeline_over_two_machines(tmp_path):
     common += ["--kv-cache-memory-bytes", 64 << 20]
     nodes = {
         "vllm": ["--node-rank", 0, "--host", "127.0.0.1", "--port", port, "--api-key", KEY],
-        "qpack": ["--node-rank", 1, "--headless"],
+        "qpack": ["--node-rank", 1, "--headless", "--activations", "exact"],
     }
     with ExitStack() as stack:
         processes = [
