@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import transformers
 
 import qpack
 from qpack.hf import from_pretrained
@@ -16,6 +17,10 @@ GRANITE = {"logit_scale": 6.0, "residual_scale": 0.6, "embedding_scale": 12.0}
 @pytest.mark.parametrize("name", [*NAMES, *OTHERS, "recorded/lfm3"])
 def test_the_logits_are_llama_cpp_s_whole_and_after_a_cache(name):
     tiny = Tiny(name)
+    if name == "recorded/lfm3" and not hasattr(transformers, "Lfm3ForCausalLM"):
+        with pytest.raises(qpack.QpackError, match="has no Lfm3ForCausalLM; upgrade it"):
+            from_pretrained(tiny.path(), "cpu")
+        return
     model, _ = from_pretrained(tiny.path(), "cpu")
     assert not [key for key, t in [*model.named_parameters(), *model.named_buffers()] if t.is_meta]
     assert tiny.error(logits_of(model, tiny.ids)[0, -1]) < tiny.tolerance
