@@ -53,7 +53,8 @@ def _fetch(name: HubName, repository: Repository, with_source: bool) -> Path:
         file, path = _choose(name, repository)
     others = shards_of(file)
     if with_source:
-        others += [posixpath.join(posixpath.dirname(file), one) for one in _needed_sources(path)]
+        folder = posixpath.dirname(file)
+        others += [posixpath.join(folder, source) for source in _needed_sources(path)]
     for other in others:
         if other != file and other in repository.files:
             repository.fetch(other)
@@ -63,13 +64,15 @@ def _fetch(name: HubName, repository: Repository, with_source: bool) -> Path:
 def _choose(name: HubName, repository: Repository) -> tuple[str, Path]:
     """The file that a tag or a folder means, and its local path."""
     refuse_safetensors(repository.place, repository.files)
-    place, models = repository.place, models_among(repository.files)
+    place = repository.place
+    models = models_among(repository.files)
     if name.file:
         if not (within := [file for file in models if file.startswith(f"{name.file}/")]):
             raise NoSuchModelError(f"{place} has no file {name.file}; {offer(models)}")
         models = within
     tag = "" if name.tag == "latest" else name.tag
-    wanted, mistaken = f"{tag} model".lstrip(), None
+    wanted = f"{tag} model".lstrip()
+    mistaken = None
     is_model = cache(repository.is_model)
     while len(found := matching(models, tag, is_model)) == 1:
         path = _fetch_if_complete(file := found[0], repository)

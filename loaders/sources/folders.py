@@ -49,7 +49,9 @@ def models_in(folder: str) -> list[str]:
 def files_in(folder: str | Path, depth: int = _DEPTH) -> Iterator[str]:
     """Relative paths, leaving out hidden files and folders that cannot be read."""
     with suppress(OSError), os.scandir(folder) as entries:
-        for entry in (one for one in entries if not one.name.startswith(".")):
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
             if not os.path.isdir(entry):
                 yield entry.name
             elif depth:

@@ -24,7 +24,8 @@ COMMIT = re.compile(r"[0-9A-Za-z]{1,64}")
 
 class CachedRepo:
     def __init__(self, repo: str) -> None:
-        self.repo, self._folder = repo, _root() / f"{_PREFIX}{repo.replace('/', '--')}"
+        self.repo = repo
+        self._folder = _root() / f"{_PREFIX}{repo.replace('/', '--')}"
 
     @staticmethod
     def every() -> Iterator["CachedRepo"]:
@@ -94,8 +95,12 @@ class CachedRepo:
 
     def lost_files(self) -> set[str]:
         """Files whose link in a snapshot has no blob behind it."""
-        snapshots = self._snapshots("main")
-        return {f for one in snapshots for f in files_in(one, 8) if not os.path.exists(one / f)}
+        return {
+            file
+            for snapshot in self._snapshots("main")
+            for file in files_in(snapshot, 8)
+            if not os.path.exists(snapshot / file)
+        }
 
     def _snapshots(self, revision: str) -> list[Path]:
         """The revision's own snapshot. For main, also those that no other ref has, newest first."""
@@ -105,8 +110,8 @@ class CachedRepo:
             return [own]
         others = []
         with suppress(OSError):
-            unnamed = [one for one in own.parent.iterdir() if one.name not in refs.values()]
-            others = sorted(unnamed, key=lambda one: one.lstat().st_mtime_ns, reverse=True)
+            unnamed = [path for path in own.parent.iterdir() if path.name not in refs.values()]
+            others = sorted(unnamed, key=lambda path: path.lstat().st_mtime_ns, reverse=True)
         return [own, *others]
 
 

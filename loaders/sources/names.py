@@ -80,7 +80,8 @@ def _from_url(url: str, address: str) -> HubName:
 
 
 def _named(match: re.Match[str], file: str | None) -> HubName:
-    revision, tag = unquote(match["revision"] or ""), match.groupdict().get("tag")
+    revision = unquote(match["revision"] or "")
+    tag = match.groupdict().get("tag")
     if ".." in revision or revision.startswith("/"):
         raise UsageError(f"in {SCHEME}{match[0]}, {revision!r} is no branch, tag or commit")
     return HubName(match["repo"], revision or None, tag or "", (file or "").strip("/"))

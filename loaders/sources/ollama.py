@@ -143,11 +143,15 @@ class OllamaModel:
 
     def _layers(self, manifest: _Manifest) -> Sequence[_Layer]:
         """Of a list, the first GGUF variant that was pulled, preferring that for llama.cpp."""
-        for one in sorted(manifest.manifests, key=lambda one: one.runner != "llamacpp"):
-            if not one.layers and one.digest and os.path.exists(blob := self._blob(one.digest)):
-                one = self._read(blob)
-            if any(map(os.path.exists, self._blobs(one.layers or (), "model"))):
-                return one.layers or ()
+        for variant in sorted(manifest.manifests, key=lambda variant: variant.runner != "llamacpp"):
+            if (
+                not variant.layers
+                and variant.digest
+                and os.path.exists(blob := self._blob(variant.digest))
+            ):
+                variant = self._read(blob)
+            if any(map(os.path.exists, self._blobs(variant.layers or (), "model"))):
+                return variant.layers or ()
         return manifest.layers or ()
 
     def _read(self, path: Path) -> _Manifest:
@@ -207,7 +211,8 @@ def find(name: str) -> OllamaModel | None:
 
 def refuse_if_meant(name: str) -> None:
     """Raise if this name, which no store has, is more likely one of Ollama's than a path."""
-    bare, is_explicit = name.removeprefix(SCHEME), name.startswith(SCHEME)
+    bare = name.removeprefix(SCHEME)
+    is_explicit = name.startswith(SCHEME)
     if not (match := _NAME.fullmatch(bare)):
         if is_explicit:
             raise UsageError(f"{name} is not {SCHEME}name:tag")
@@ -244,7 +249,8 @@ def file_stem(name: object, blob: StrPath) -> str | None:
     """A name for files made from `blob`, which the user called `name`, if it is one of Ollama's."""
     if not isinstance(blob, str | os.PathLike) or Path(os.fsdecode(blob)).parent.name != "blobs":
         return None
-    path, typed = Path(os.fsdecode(blob)), find(name) if isinstance(name, str) else None
+    path = Path(os.fsdecode(blob))
+    typed = find(name) if isinstance(name, str) else None
     for model in [typed] if typed else models([path.parent.parent]):
         with suppress(QpackError):
             if model.gguf().name == path.name:

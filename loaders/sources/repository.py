@@ -53,8 +53,10 @@ class Online:
         )
         if not (info.sha and COMMIT.fullmatch(info.sha)):
             raise ValueError(f"{constants.ENDPOINT} names no commit")
-        self._listed = {one.rfilename: one for one in info.siblings or ()}
-        self._repo, self._cache, self.commit = name.repo, CachedRepo(name.repo), info.sha
+        self._listed = {sibling.rfilename: sibling for sibling in info.siblings or ()}
+        self._repo = name.repo
+        self._cache = CachedRepo(name.repo)
+        self.commit = info.sha
         self.place = name.repo
         self.files: Collection[str] = self._listed.keys()
 
@@ -64,7 +66,8 @@ class Online:
 
         if os.path.exists(path := self._cache.path(self.commit, file)):
             return not kind_of_file(path)
-        start, headers = bytearray(), build_hf_headers() | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}
+        start = bytearray()
+        headers = build_hf_headers() | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}
         request = get_session().stream(
             "GET", self._url(file), headers=headers, timeout=self._timeout, follow_redirects=True
         )
@@ -80,7 +83,8 @@ class Online:
         """The file, downloaded if need be, once it has the checksum that the Hub lists."""
         from huggingface_hub import hf_hub_download
 
-        path, is_new = self._cache.path(self.commit, file), False
+        path = self._cache.path(self.commit, file)
+        is_new = False
         if not os.path.exists(path):
             with self._downloading(file):
                 # A download only links to a blob that another commit or repository has brought.

@@ -21,7 +21,8 @@ def locate(model: _Given, source: _Given | None = None) -> tuple[_Given | str, _
     given. A `source` that is a folder stays one, since the artifact knows its files' names.
     """
     # A mistake in either name is reported before anything is downloaded.
-    found, found_source = _meaning(model), _meaning(source)
+    found = _meaning(model)
+    found_source = _meaning(source)
     if isinstance(found, HubName):
         found = download(found, with_source=source is None)
     elif isinstance(model, str | os.PathLike) and os.path.isdir(model):

@@ -43,7 +43,8 @@ def may_be_side_file(file: str) -> bool:
 
 def is_named_as_side_file(stem: str, quantization: str) -> bool:
     """Whether a name settles it. A model that says "imatrix" also says how it is quantized."""
-    name, is_quantized = basename(stem).lower(), "Q" in quantization or "FP4" in quantization
+    name = basename(stem).lower()
+    is_quantized = "Q" in quantization or "FP4" in quantization
     return name.startswith("mmproj") or (name.endswith("imatrix") and not is_quantized)
 
 
@@ -74,7 +75,8 @@ def kind_of_start(start: bytes) -> str | None:
 
 
 def _kind(header: GgufHeader) -> str | None:
-    metadata, names = Metadata(bytes(header.data)), [tensor.name for tensor in header.tensors]
+    metadata = Metadata(bytes(header.data))
+    names = [tensor.name for tensor in header.tensors]
     has_mtp = any(".nextn." in name for name in names)
     has_first_layer = any(name.startswith("blk.0.") and ".nextn." not in name for name in names)
     is_only_mtp = has_mtp and not has_first_layer and metadata.get("split.count", 0) in (0, 1)

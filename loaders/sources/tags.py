@@ -83,7 +83,7 @@ def refuse_safetensors(place: str, files: Collection[str]) -> None:
 def _by_fit(models: Collection[str], tag: str) -> Iterator[list[str]]:
     """Groups of models, from those that fit the tag best to those that fit it least."""
     wanted = [tag.upper()] if tag else DEFAULT_TAGS
-    for spelling in (prefix + one for one in wanted for prefix in ("", "UD-")):
+    for spelling in (prefix + name for name in wanted for prefix in ("", "UD-")):
         yield [file for file in models if quantization_in(file) == spelling]
     if not tag:
         yield list(models)
