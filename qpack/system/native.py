@@ -5,6 +5,9 @@ import platform
 import sys
 import weakref
 from ctypes import c_void_p
+from pathlib import Path
+
+from .cgroups import read_or_empty
 
 if sys.platform == "win32":
     from . import win32
@@ -19,6 +22,15 @@ _WAIT_FOREVER = -1
 def c_library_version() -> str:
     """What a compiled library needs of the system. Only Linux's differs between machines."""
     return " ".join(platform.libc_ver()) if sys.platform == "linux" else sys.platform
+
+
+def is_wsl() -> bool:
+    return sys.platform == "linux" and "microsoft" in platform.release().lower()
+
+
+def nvidia_driver_release() -> str:
+    """Windows and WSL have no such file, and give an empty text."""
+    return read_or_empty(Path("/sys/module/nvidia/version")).strip()
 
 
 def preloaded_symbols() -> ctypes.CDLL | None:

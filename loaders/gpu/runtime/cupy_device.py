@@ -1,6 +1,5 @@
 """A real GPU, through CuPy."""
 
-import platform
 import sys
 import weakref
 from collections import defaultdict
@@ -9,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
@@ -22,11 +20,12 @@ from qpack.format_spec.base.errors import DeviceError, option
 from qpack.loaders.core.arrays import Arrays, TorchArrays
 from qpack.loaders.cpu.free_memory import available_memory
 from qpack.loaders.gpu.catalog import Kernel
+from qpack.system import native
 from .cublas import Cublas
 from .cupy_arrays import CupyArrays
 from .device import Allocation, Array2D, CompileError, Device, Dim3, KernelArgument
 from .graphs import Graphs
-from .libraries import relaxed_capture, require_compiler
+from .libraries import relaxed_capture, require_compiler, require_driver
 
 _OUT_OF_MEMORY = 2
 # The driver's statuses for code that it cannot load: a bad image or PTX, or none for this GPU.
@@ -39,6 +38,7 @@ _CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 
 
 def open_device(index: int | None) -> Device:
+    require_driver(driver.get_build_version() // 1000)
     try:
         count = runtime.getDeviceCount()
         index = _current_index() if index is None else index
@@ -133,8 +133,7 @@ class CupyDevice(Device):
         self.l2_bytes = properties["l2CacheSize"]
         self.shared_bytes = max(properties["sharedMemPerBlockOptin"], _DEFAULT_SHARED_BYTES)
         # Under WSL, the GPU's memory is Windows', and no part of what Linux has.
-        is_wsl = "microsoft" in platform.release().lower()
-        self.shares_host_memory = bool(properties["integrated"]) and not is_wsl
+        self.shares_host_memory = bool(properties["integrated"]) and not native.is_wsl()
         self._functions: dict[str, cupy.RawKernel] = {}
         self._allowed: dict[str, int] = {}
         new_event = partial(runtime.eventCreateWithFlags, runtime.eventDisableTiming)
@@ -145,8 +144,7 @@ class CupyDevice(Device):
     def versions(self) -> dict[str, str]:
         cuda = runtime.driverGetVersion()
         found = {"driver": f"for CUDA {cuda // 1000}.{cuda % 1000 // 10}"}
-        with suppress(OSError):  # WSL has no such file.
-            release = Path("/sys/module/nvidia/version").read_text().strip()
+        if release := native.nvidia_driver_release():
             found["driver"] = f"{release}, {found['driver']}"
         nvrtc = "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
         return found | {"NVRTC": nvrtc, "GPU": self._properties["uuid"][:16].hex()}
