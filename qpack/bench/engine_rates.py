@@ -8,6 +8,7 @@ from qpack.format_spec.gguf.tensor_roles import is_only_looked_up
 from qpack.loaders.decoding.request import Request
 from qpack.loaders.decoding.runner import Runner
 from qpack.loaders.engine.engine import Engine
+from qpack.loaders.models.model_config import AttentionResiduals, ModelConfig
 from qpack.loaders.operators.batch import STATE_ITEM_BYTES
 
 # A prompt that takes longer than this is timed only once.
@@ -53,8 +54,16 @@ def bytes_for_a_token(engine: Engine, position: int) -> int:
     for name, weight in weights.items():
         if len(weight.shape) == 1 or is_only_looked_up(name, weights):
             continue
+        read = weight.nbytes
         if routing and "_exps." in name:
-            total += weight.nbytes * routing.chosen // weight.shape[0]
-        else:
-            total += weight.nbytes
+            read = read * routing.chosen // weight.shape[0]
+        total += read * _uses_in_a_step(name, engine.config)
     return total
+
+
+def _uses_in_a_step(name: str, config: ModelConfig) -> int:
+    residuals = config.residuals
+    if not isinstance(residuals, AttentionResiduals):
+        return 1
+    looped = tuple(f"blk.{layer}." for layer in residuals.looped_layers)
+    return residuals.passes if name.startswith(looped) else 1

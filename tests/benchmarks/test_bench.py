@@ -1,6 +1,7 @@
 """`qpack bench`, on a clock that reports made-up times."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -230,6 +231,23 @@ def test_a_token_reads_its_experts_and_its_live_cache_but_not_the_embedding():
     cache = sum(2 * 4 * mixer.kv_heads * mixer.head_size for mixer in engine.config.mixers)
     expected = dense + share * experts + 10 * cache
     assert engine_rates.bytes_for_a_token(engine, 9) == pytest.approx(expected, rel=0.01)
+
+
+def test_a_looped_layer_is_read_in_each_pass():
+    path = tiny_file("recorded/inkling2_loop_text")
+    with open_engine(path) as engine:
+        loop = engine.config.residuals
+        found = engine_rates.bytes_for_a_token(engine, 9)
+        engine.config = replace(engine.config, residuals=replace(loop, passes=1))
+        once = engine_rates.bytes_for_a_token(engine, 9)
+    repeated = 0
+    for tensor in gguf.GGUFReader(path).tensors:
+        layer = tensor.name.split(".")[1]
+        if len(tensor.shape) > 1 and layer in map(str, loop.looped_layers):
+            share = engine.config.routing.chosen / tensor.shape[2] if "_exps." in tensor.name else 1
+            repeated += tensor.n_bytes * share
+    assert repeated > 0
+    assert found - once == pytest.approx((loop.passes - 1) * repeated, rel=0.01)
 
 
 def test_only_qwen3_5_s_attention_layers_count_towards_its_kv_bytes():
