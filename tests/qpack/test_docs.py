@@ -12,7 +12,7 @@ from tests.support.language_models import FIXTURE, write_model
 from tests.support.two_ranks import torchrun
 
 pytestmark = pytest.mark.usefixtures("beside_a_model")
-MANUAL = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
 
 
 def test_the_python_examples(gpu, capsys):

@@ -217,8 +217,8 @@ def test_a_bad_tokenizer_is_refused(tmp_path, keys, message):
 
 def test_the_page_lists_each_pre_tokenizer():
     page = (ROOT / "docs" / "models.md").read_text()
-    table = "".join(re.findall(r"^\| (`.*?) \|", page.split("## Tokenizers")[1], re.MULTILINE))
-    assert re.findall("`(.*?)`", table) == list(SPLITTINGS)
+    names = page.split("or none for `default`:")[1].split("\n\n")[1]
+    assert re.findall("`(.*?)`", names) == sorted(SPLITTINGS)
 
 
 def test_a_byte_without_a_token_is_dropped_before_its_neighbours_merge():
