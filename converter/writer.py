@@ -59,7 +59,7 @@ def reserve_header(draft: Manifest) -> int:
     # The header holds the manifest as an escaped string. Check its size before building it.
     _check_header_size(len(text) + text.count(b'"') + text.count(b"\\"))
     json = container.header_json(text, container.list_entries(largest))
-    slack = compress * _PADDING_ENTRY_BYTES * len(draft.tensors)
+    slack = _PADDING_ENTRY_BYTES * len(draft.tensors) if compress else 0
     data_start = container.data_start_for(len(json) + slack)
     _check_header_size(data_start)
     return data_start

@@ -7,7 +7,8 @@ from qpack.format_spec.layouts.ggml_types import GgmlType
 from qpack.format_spec.layouts.types import record_of
 
 # Scales that are not plain fp16 are drawn at random, and kept if they are of similar magnitude.
-_DRAWS, _TOP_BYTES = 1 << 16, range(1, 11)
+_DRAWS = 1 << 16
+_TOP_BYTES = range(1, 11)
 
 
 def random_blocks(kind: GgmlType, rows: int, cols: int, random: np.random.Generator) -> Bytes:

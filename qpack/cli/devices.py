@@ -25,7 +25,7 @@ _threads_option = click.option(
     "--threads",
     type=click.IntRange(1),
     metavar="N",
-    help="The number of threads when running on the CPU.  [default: the physical cores "
+    help="The number of threads when running on the CPU.  [default: the performance cores "
     "that qpack may use]",
 )
 _gpu_memory_option = click.option(
