@@ -1,7 +1,6 @@
 """The plain install, from a wheel and from a git URL, used from outside the checkout."""
 
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,16 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from testing.checkout import copy_as_on_windows
+
 ROOT = Path(__file__).parents[2]
-SOURCES = [
-    "pyproject.toml",
-    "setup.py",
-    "README.md",
-    "qpack",
-    "converter",
-    "format_spec",
-    "loaders",
-]
 USE = """
 import sys
 sys.modules.update(torch=None, cupy=None, transformers=None)
@@ -45,17 +37,7 @@ def run(*command, **options):
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     copy = tmp_path_factory.mktemp("repository")
-    for name in SOURCES:
-        if (ROOT / name).is_dir():
-            ignore = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=ignore)
-        else:
-            shutil.copy(ROOT / name, copy)
-    # As git checks them out on Windows.
-    for link in [path for path in (copy / "qpack").iterdir() if path.is_symlink()]:
-        target = os.readlink(link)
-        link.unlink()
-        link.write_text(target)
+    copy_as_on_windows(copy)
     git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         run(*git, *arguments)

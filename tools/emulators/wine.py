@@ -13,21 +13,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from testing.checkout import copy_as_on_windows
 from .environments import ROOT, create_python, install_dependencies, require_program, run
 
 _HOME = ROOT / ".cache" / "wine"
 # No Western code page has this name, as may be so of a user's.
 _PYTHON = _HOME / "Python 日本"
 _SITE_PACKAGES = _PYTHON / "Lib" / "site-packages"
-_SOURCES = [
-    "pyproject.toml",
-    "setup.py",
-    "README.md",
-    "qpack",
-    "converter",
-    "format_spec",
-    "loaders",
-]
 _SETTINGS = {
     "WINEPREFIX": str(_HOME / "prefix"),
     "WINEDEBUG": "-all",
@@ -82,12 +74,7 @@ def _build_wheel(folder: Path) -> Path:
     """From a copy, since a build leaves files behind, and would reuse them when they are stale."""
     copy = folder / "qpack"
     copy.mkdir()
-    run("cp", "-R", *_SOURCES, copy, cwd=ROOT)
-    # Windows' git makes a text file of each link.
-    for link in [path for path in (copy / "qpack").iterdir() if path.is_symlink()]:
-        target = os.readlink(link)
-        link.unlink()
-        link.write_text(target)
+    copy_as_on_windows(copy)
     options = ["-q", "--no-deps", "--no-build-isolation", "--no-index", "-w", folder]
     run(sys.executable, "-m", "pip", "wheel", *options, copy)
     (wheel,) = folder.glob("*.whl")
