@@ -5,12 +5,12 @@
 // A code is a quantized value of BITS bits, a strip is 32 columns, and a group is the GROUP columns
 // that share a scale. codes(row, strip, word) returns four codes, one in each byte. A block of
 // several groups also gives the scale as factor(row) * multiplier(row, group): the super-block's
-// scale (d) times the group's. Likewise, the min is dmin(row) times a MIN_BITS-bit value, which is
-// one of the bytes of four_mins(row, group).
+// scale (d) times the group's, which is an integer in blocks of 128 columns or more. Likewise, the
+// min is dmin(row) times a MIN_BITS-bit value, which is one of the bytes of four_mins(row, group).
 //
-// A decoder computes with the types Word and Real, which each backend defines along with a few
-// operations. They are a 32-bit integer and a float in gpu/kernels/words.cu, and vectors of those,
-// with one element for each row, in cpu/kernels/words.h.
+// A decoder computes with the types Word, Ints and Real, which each backend defines along with a few
+// operations. They are an unsigned and a signed 32-bit integer and a float in gpu/kernels/words.cu,
+// and vectors of those, with one element for each row, in cpu/kernels/words.h.
 //
 // It gets its bytes from a reader, which knows one layout and loads one lane's share of a tile (one
 // block from each of several rows). The decoder asks for a span of bytes by its offset in the raw
@@ -43,4 +43,4 @@ DEVICE Word move_bit(Word word, int from, int to) {
 
 // Returns byte `index` minus 32, where each byte holds a 6-bit number. The addition never carries
 // between bytes, and the xor makes them signed.
-DEVICE Real less_32(Word four, int index) { return signed_byte((four + 0x60606060) ^ 0x80808080, index); }
+DEVICE Ints less_32(Word four, int index) { return signed_byte((four + 0x60606060) ^ 0x80808080, index); }

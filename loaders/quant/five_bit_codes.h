@@ -11,8 +11,6 @@ struct FiveBitCodes {
 
   DEVICE Word codes(int row, int, int word) const {
     const int column = Reader::template column<RUN>(Reader::own_lane(), word);
-    // The multiplication spreads four bits out: bit i lands on bit 4 of byte i.
-    const Word high = (fifth_bits[row][0] >> column & 0xf) * 0x02040810 & 0x10101010;
-    return and_or(nibbles[row][0] >> 4 * word, LOW_NIBBLES, high);
+    return and_or(nibbles[row][0] >> 4 * word, LOW_NIBBLES, spread_nibble(fifth_bits[row][0], column, 4));
   }
 };

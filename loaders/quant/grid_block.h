@@ -1,10 +1,12 @@
 // The base of the IQ1, IQ2 and IQ3 decoders, whose indices each select 4 or 8 weights from a
 // codebook (ggml's "grid"). A lane needs scattered bytes of the raw block, so they are loaded on
 // use, and `read` only prefetches them.
-template <class RawBlocks, int GROUP_COLS>
+//
+// The smaller ZERO_CODE is, the more products a CPU can add up in 16 bits.
+template <class RawBlocks, int GROUP_COLS, int ZERO_CODE>
 struct GridBlock : FineScales {
   using Reader = RawBlocks;
-  static constexpr int COLS = 256, GROUP = GROUP_COLS, RUN = GROUP / 4, ZERO = 64, BITS = 7;
+  static constexpr int COLS = 256, GROUP = GROUP_COLS, RUN = GROUP / 4, ZERO = ZERO_CODE, BITS = 7;
   static constexpr bool HAS_MIN = false;
   typename Reader::Address blocks[Reader::ROWS];
 
@@ -14,16 +16,16 @@ struct GridBlock : FineScales {
   DEVICE Word half_at(int row, u32 offset) const { return Reader::load_half(blocks[row], offset); }
   DEVICE Word word_at(int row, u32 offset) const { return Reader::load_word(blocks[row], offset); }
 
-  // The entry of a codebook that byte 0 or 1 of the 16 bits at `offset` selects.
-  DEVICE Word entry_at(const signed char* codebook, int row, u32 offset, int byte) const {
-    return Reader::load_entry(codebook, blocks[row], offset, byte);
+  // The entry of a codebook that byte 2 * pair + byte from `offset` on selects.
+  DEVICE Word entry_at(const signed char* codebook, int row, u32 offset, u32 pair, int byte) const {
+    return Reader::load_entry(codebook, blocks[row], offset, pair, byte);
   }
 
   DEVICE Word nibble_at(int row, u32 offset, int index) const {
     return byte_at(row, offset + index / 2) >> 4 * (index % 2) & 15;
   }
 
-  DEVICE Real factor(int row) const { return Float16::widen(half_at(row, 0), 0); }
+  DEVICE Real d(int row) const { return Float16::widen(half_at(row, 0), 0); }
 
   // An octet is 8 columns, so a strip has four. Each word of a lane's codes is half an octet.
   static DEVICE u32 octet_of(int word) {
@@ -37,17 +39,15 @@ struct GridBlock : FineScales {
     return table_half(codebook, index, half_of(word));
   }
 
-  // An octet has an even number of minus signs, so its eighth sign is the parity of the other
-  // seven.
-  static DEVICE Word eight_signs(Word seven) { return (seven & 0x7f) | parity(seven & 0x7f) << 7; }
-
+  // An octet has an even number of minus signs, so most types leave out the eighth: it is the parity
+  // of the other seven.
   static DEVICE Word signed_codes(Word sizes, Word signs, int word) {
-    return signed_codes_of(sizes, signs, half_of(word));
+    return signed_codes_of<ZERO>(sizes, signs, half_of(word));
   }
 
   // IQ1 weights are -1, 0 or 1, plus or minus a delta of 1/8. Returns their codes, in eighths.
   static DEVICE Word codes_with_delta(Word values, Word is_down) {
-    const Word moved = is_down != 0 ? Word{} + 0x2f2f2f2f : Word{} + 0x31313131;
+    const Word moved = is_down != 0 ? Word{} + (ZERO - 17) * 0x01010101u : Word{} + (ZERO - 15) * 0x01010101u;
     return 8 * ((values & 0x03030303) ^ 0x02020202) + moved;
   }
 };

@@ -3,7 +3,7 @@
 // Block layout: d; the low byte of an index for every 8 columns; a sign bit for each column; the
 // top 2 bits of each index; a 4-bit scale for every 16 columns.
 template <template <int> class ReaderOf>
-struct IQ2_S : GridBlock<ReaderOf<82>, 16> {
+struct IQ2_S : GridBlock<ReaderOf<82>, 16, 64> {
   DEVICE Word codes(int row, int strip, int word) const {
     const u32 octet = this->octet_of(word);
     const Word top = this->byte_at(row, 66 + strip) >> 2 * octet & 3;
@@ -11,9 +11,11 @@ struct IQ2_S : GridBlock<ReaderOf<82>, 16> {
     return this->signed_codes(sizes, this->byte_at(row, 34 + 4 * strip + octet), word);
   }
 
-  DEVICE Real multiplier(int row, int group) const {
-    return (to_real(this->nibble_at(row, 74, group)) + 0.5f) * 0.25f;
+  DEVICE Real factor(int row) const { return this->d(row) * 0.125f; }
+
+  DEVICE Word multiplier(int row, int group) const {
+    return 2 * this->nibble_at(row, 74, group) + 1;
   }
 
-  DEVICE Real scale(int row, int group) const { return this->factor(row) * multiplier(row, group); }
+  DEVICE Real scale(int row, int group) const { return factor(row) * to_real(multiplier(row, group)); }
 };

@@ -16,11 +16,11 @@ struct IQ4_XS : NibbleCodebook<IQ4_NL_CODEBOOK, 128> {
   DEVICE Real factor(int row) const { return Float16::widen(d_and_high_bits[row][0], 0); }
 
   // Unpacks the 6-bit scales of the four even groups at once, or of the four odd ones.
-  DEVICE Real multiplier(int row, int group) const {
+  DEVICE Ints multiplier(int row, int group) const {
     const Word bytes = pick_bytes(d_and_high_bits[row][0] >> 2 * (group % 2), Word{}, 0x3322);
     const Word high = and_or(bytes << 4, 0x00300030, bytes & 0x30003000);
     return less_32(and_or(low_bits[row][0] >> 4 * (group % 2), LOW_NIBBLES, high), group / 2);
   }
 
-  DEVICE Real scale(int row, int group) const { return factor(row) * multiplier(row, group); }
+  DEVICE Real scale(int row, int group) const { return factor(row) * to_real(multiplier(row, group)); }
 };

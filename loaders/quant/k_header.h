@@ -19,11 +19,11 @@ struct KHeader {
 
   DEVICE Real factor(int row) const { return Float16::widen(header[row][0], 0); }
 
-  DEVICE Real multiplier(int row, int group) const {
-    return to_real(byte_of(four_values(header[row][1], header[row][3], group), group % 4));
+  DEVICE Word multiplier(int row, int group) const {
+    return byte_of(four_values(header[row][1], header[row][3], group), group % 4);
   }
 
-  DEVICE Real scale(int row, int group) const { return factor(row) * multiplier(row, group); }
+  DEVICE Real scale(int row, int group) const { return factor(row) * to_real(multiplier(row, group)); }
 
   DEVICE Real minimum(int row, int group) const {
     return dmin(row) * to_real(byte_of(four_mins(row, group), group % 4));

@@ -16,12 +16,12 @@ struct Q1_0 {
     }
   }
 
-  // A code is 0 or 2. The multiplication spreads four bits out: bit i lands on bit 1 of byte i.
+  // A code is 0 or 2.
   DEVICE Word codes(int row, int strip, int word) const {
-    return (signs[row] >> (8 * strip + 4 * word) & 0xf) * 0x00408102 & 0x02020202;
+    return spread_nibble(signs[row], 8 * strip + 4 * word, 1);
   }
 
   DEVICE Real factor(int row) const { return Reader::scale_in(d, row); }
-  DEVICE Real multiplier(int, int) const { return Real{} + 1; }
+  DEVICE Word multiplier(int, int) const { return Word{} + 1; }
   DEVICE Real scale(int row, int) const { return factor(row); }
 };

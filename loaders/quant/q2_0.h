@@ -20,6 +20,6 @@ struct Q2_0 {
   }
 
   DEVICE Real factor(int row) const { return Reader::scale_in(d, row); }
-  DEVICE Real multiplier(int, int) const { return Real{} + 1; }
+  DEVICE Word multiplier(int, int) const { return Word{} + 1; }
   DEVICE Real scale(int row, int) const { return factor(row); }
 };

@@ -18,11 +18,11 @@ struct Q2_K {
 
   DEVICE Real factor(int row) const { return Float16::widen(factors[row][0], 0); }
 
-  DEVICE Real multiplier(int row, int group) const {
-    return to_real(byte_of(and_or(scales_and_mins[row][group / 4], LOW_NIBBLES, 0), group % 4));
+  DEVICE Word multiplier(int row, int group) const {
+    return byte_of(and_or(scales_and_mins[row][group / 4], LOW_NIBBLES, 0), group % 4);
   }
 
-  DEVICE Real scale(int row, int group) const { return factor(row) * multiplier(row, group); }
+  DEVICE Real scale(int row, int group) const { return factor(row) * to_real(multiplier(row, group)); }
   DEVICE Real dmin(int row) const { return Float16::widen(factors[row][0], 1); }
 
   DEVICE Word four_mins(int row, int group) const {

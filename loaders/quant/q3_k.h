@@ -20,11 +20,11 @@ struct Q3_K {
 
   DEVICE Real factor(int row) const { return Reader::scale_in(d, row); }
 
-  DEVICE Real multiplier(int row, int group) const {
+  DEVICE Ints multiplier(int row, int group) const {
     const int four = group / 4;
     const Word high = move_bit(scales[2][row][0], 2 * four, 4) & 0x30303030;
     return less_32(and_or(scales[four % 2][row][0] >> 4 * (four / 2), LOW_NIBBLES, high), group % 4);
   }
 
-  DEVICE Real scale(int row, int group) const { return factor(row) * multiplier(row, group); }
+  DEVICE Real scale(int row, int group) const { return factor(row) * to_real(multiplier(row, group)); }
 };

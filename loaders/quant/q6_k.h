@@ -22,9 +22,9 @@ struct Q6_K {
 
   DEVICE Real factor(int row) const { return Reader::scale_in(d, row); }
 
-  DEVICE Real multiplier(int row, int group) const {
+  DEVICE Ints multiplier(int row, int group) const {
     return signed_byte(scales[row][group / 4], group % 4);
   }
 
-  DEVICE Real scale(int row, int group) const { return factor(row) * multiplier(row, group); }
+  DEVICE Real scale(int row, int group) const { return factor(row) * to_real(multiplier(row, group)); }
 };

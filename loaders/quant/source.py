@@ -1,5 +1,6 @@
 """The source text of decoders, and of the kernels that are built around them."""
 
+import math
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -17,8 +18,11 @@ def read_source(package: str, path: str) -> str:
 
 @cache
 def _codebook(name: str) -> str:
-    values = ",".join(map(str, RECORDS[name].codebook_values))
-    return f"CONSTANT_TABLE signed char {name}_CODEBOOK[] = {{{values}}};"
+    """Its values are divided by their greatest common divisor, which the decoder's scale has."""
+    values = RECORDS[name].codebook_values.tolist()
+    divisor = math.gcd(*values)
+    listed = ",".join(str(value // divisor) for value in values)
+    return f"CONSTANT_TABLE signed char {name}_CODEBOOK[] = {{{listed}}};"
 
 
 def decoder_source(type_names: Iterable[str]) -> str:

@@ -76,7 +76,7 @@ INLINE Ints widen_sums(Word sums, Shorts factors) {
 }
 
 // How codes that stand for `code - ZERO` are multiplied without overflow.
-template <int BITS, int ZERO, int GROUP>
+template <int BITS, int ZERO, int GROUP, int PLANES>
 struct DotPlan {
   // Two products of 8-bit codes can overflow 16 bits. So such codes and their activations are
   // widened to 16 bits instead, in two pieces: the even columns and the odd ones.
@@ -88,14 +88,20 @@ struct DotPlan {
   // long as their end fits.
   static constexpr int OFFSET = FLIPS_SIGN ? 0 : ZERO;
 
-  // How many words are added up before the sums are widened: a power of two.
+  // A 16-bit sum cannot overflow while the magnitudes of its activations add up to no more than this.
+  static constexpr int MOST_MAGNITUDE = 32767 / (ZERO ? ZERO : (1 << BITS) - 1);
+
+  // How many words are added up before the sums are widened: a power of two. Activations average
+  // about a third of their largest, so there need be room only for half; rounding.h takes a coarser
+  // step for the few strips that have more. What a plane leaves over is spread too evenly for that.
   static constexpr int chain() {
-    const int largest = ZERO ? ZERO : (1 << BITS) - 1;
+    const int room = PLANES == 1 ? 63 : 127;
     int words = GROUP / 4;
-    while (HAS_NARROW_SUMS && !IS_WIDENED && words * 2 * largest * 127 > 32767) words /= 2;
+    while (HAS_NARROW_SUMS && !IS_WIDENED && 2 * words * room > MOST_MAGNITUDE) words /= 2;
     return words;
   }
   static constexpr int CHAIN = chain();
+  static constexpr bool LIMITS_MAGNITUDES = HAS_NARROW_SUMS && !IS_WIDENED && 2 * CHAIN * 127 > MOST_MAGNITUDE;
 
   static INLINE Word piece(Word codes, int index) {
     if constexpr (IS_WIDENED) return index ? Word(WrappingShorts(codes) >> 8) : codes & 0x00ff00ff;

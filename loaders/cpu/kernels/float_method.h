@@ -19,7 +19,7 @@ struct FloatMethod {
         for_constants<8>([&](auto i) INLINED { own.words[i] = strip.words[i]; });
         for_constants<Tile::Strip::GROUPS>([&](auto group) INLINED {
           own.scales[group] = strip.scales[group];
-          if constexpr (Tile::HAS_MIN) own.offsets[group] = strip.offsets[group];
+          if constexpr (Tile::HAS_MIN) own.mins[group] = strip.mins[group];
         });
       });
     });
@@ -33,7 +33,7 @@ struct FloatMethod {
         UNROLL for (int col = 0; col < 32; col++) {
           const Real scale = strip.scales[col / Tile::GROUP];
           const Real code = to_real(Ints(byte_of(strip.words[col / 4], col % 4)) - Tile::ZERO);
-          columns[col][v] = Tile::HAS_MIN ? multiply_add(scale, code, strip.offsets[col / Tile::GROUP]) : scale * code;
+          columns[col][v] = Tile::HAS_MIN ? multiply_add(scale, code, -strip.mins[col / Tile::GROUP]) : scale * code;
         }
       }
     }

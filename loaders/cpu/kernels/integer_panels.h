@@ -14,7 +14,7 @@ struct IntegerPanels {
   // As many tokens at a time as leave their dot products in registers.
   static constexpr int TOKENS = 4;
   // As many decoded columns as leave room in the L1 cache for the activations.
-  static constexpr int PANEL_COLS = 512 / Token::Plan::PIECES;
+  static constexpr int PANEL_COLS = (16 << 10) / (PANEL_VECTORS * LANES * Token::Plan::PIECES);
 
   struct alignas(64) Panel {
     Operands strips[PANEL_COLS / 32][PANEL_VECTORS];
@@ -29,10 +29,8 @@ struct IntegerPanels {
       tile.for_strips([&](int index, const typename Tile::Strip& strip) INLINED {
         next.template prefetch_during<Next::DECODING_TIME>();
         panel.strips[block * Tile::STRIPS + index][vector].template take<true>(strip);
-        if constexpr (SUMS_BLOCKS) {
-          if (index == 0) panel.factors[block][vector] = strip.factor;
-        }
       });
+      if constexpr (SUMS_BLOCKS) panel.factors[block][vector] = tile.factor();
     });
     shared_next = next;
   }
@@ -70,7 +68,7 @@ struct IntegerPanels {
         Sums totals;
         load_totals(totals, place.first_col == 0 && block == 0);
         for_strips(block * Tile::STRIPS, Tile::STRIPS, [&](const Operands* strips, const auto& planes) INLINED {
-          Strips::add_offsets(strips, planes, totals);
+          Strips::subtract_mins(strips, planes, totals);
         });
         for_all([&](int t, int v) INLINED {
           store(out + t * stride + LANES * v, multiply_add(sums[t][v], panel.factors[block][v], totals[t][v]));
@@ -82,7 +80,7 @@ struct IntegerPanels {
       for_strips(0, place.cols / 32, [&](const Operands* strips, const auto& planes) INLINED {
         next.template prefetch_during<T * PANEL_VECTORS>();
         Strips::add_codes(strips, planes, totals);
-        Strips::add_offsets(strips, planes, totals);
+        Strips::subtract_mins(strips, planes, totals);
       });
       for_all([&](int t, int v) INLINED { store(out + t * stride + LANES * v, totals[t][v]); });
     }

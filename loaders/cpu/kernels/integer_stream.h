@@ -28,31 +28,30 @@ struct IntegerStream {
       typename Strips::Operands operands;
       operands.template take<false>(strip);
       Strips::add_codes(&operands, planes, SUMS_BLOCKS ? block_sums : sums);
-      Strips::add_offsets(&operands, planes, sums);
-      const bool ends_block = SUMS_BLOCKS && index == Tile::STRIPS - 1;
+      Strips::subtract_mins(&operands, planes, sums);
       UNROLL for (int n = 0; n < N; n++) {
-        if (ends_block) sums[n][0] = multiply_add(block_sums[n][0], strip.factor, sums[n][0]);
         // Or the compiler issues all of a block's prefetches at once, and they stall on a full queue.
         if constexpr (Tile::HAS_MIN || !SUMS_BLOCKS) sums[n][0] = computed_here(sums[n][0]);
         if constexpr (SUMS_BLOCKS) block_sums[n][0] = computed_here(block_sums[n][0]);
       }
     });
-    UNROLL for (int n = 0; n < N; n++) totals[n][0] = sums[n][0];
+    UNROLL for (int n = 0; n < N; n++) {
+      if constexpr (SUMS_BLOCKS) sums[n][0] = multiply_add(block_sums[n][0], tile.factor(), sums[n][0]);
+      totals[n][0] = sums[n][0];
+    }
   }
 
   // Memory sets the pace here.
   static NO_INLINE void multiply_row(const TileRows matrix, i64 tile_row, const u8* const* prepared, float* out,
                                      int stride) {
     Sums totals[PARTS] = {};
-    for (int listed = 0; listed < Token::in(prepared[0]).count; listed++) {
+    Tile::for_blocks_and_parts(Token::in(prepared[0]).count, [&](int listed, int part) INLINED {
       const typename Token::Block* blocks[T];
       UNROLL for (int t = 0; t < T; t++) blocks[t] = &Token::in(prepared[t]).blocks[listed];
       int index = listed;
       if constexpr (Token::MOST_LISTINGS > 1) index = blocks[0]->index[0];
-      Tile::for_parts([&](int part) INLINED {
-        add_block(Tile(Tile::place_of(matrix, tile_row, index, part)), blocks, totals[part]);
-      });
-    }
+      add_block(Tile(Tile::place_of(matrix, tile_row, index, part)), blocks, totals[part]);
+    });
     for (int t = 0; t < T; t++) {
       for (int part = 0; part < PARTS; part++) {
         Real total = totals[part][(t + 1) * PLANES - 1][0];

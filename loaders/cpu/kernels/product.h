@@ -128,7 +128,7 @@ class Multiplication {
 
   // The sums of some of the fused matrices' rows. Gives the place of the first, since a kernel
   // starts where a tile row does.
-  const float* multiply_rows(const Batch& batch, i64 first, i64 count, Sums& sums) const {
+  NO_INLINE const float* multiply_rows(const Batch& batch, i64 first, i64 count, Sums& sums) const {
     const i64 outputs_per_input = product.outputs / product.inputs;
     i64 skipped = -1;
     for (i64 index = 0, base = 0; index < product.matrix_count; base += product.matrices[index++].rows) {
@@ -152,26 +152,42 @@ class Multiplication {
     return sums + skipped;
   }
 
+  // A token's results and residual are far from the last one's, and seldom in this core's cache.
+  INLINE void prefetch_output(const Batch& batch, int t, i64 first, i64 count) const {
+    if (t >= batch.count) return;
+    const i64 start = order[batch.first + t] * width + first;
+    for (i64 row = 0; row < count; row += 64 / sizeof(float)) {
+      prefetch_near(product.out + start + row);
+      if (product.residual) prefetch_near(product.residual + start + row);
+    }
+  }
+
   void finish_rows(const Batch& batch, i64 first, i64 count) const {
+    constexpr int TOKENS_AHEAD = 4;
+    for (int t = 0; t < TOKENS_AHEAD; t++) prefetch_output(batch, t, first, count);
+    // The compiler would read these again after each store.
+    const Gate gate = product.gate;
+    const float* residual = product.residual;
+    float* out = product.out;
     alignas(64) Sums sums[2];
-    const bool is_gated = product.gate != Gate::NONE;
     const float* own = multiply_rows(batch, first, count, sums[0]);
-    const float* up = is_gated ? multiply_rows(batch, width + first, count, sums[1]) : nullptr;
+    const float* up = gate != Gate::NONE ? multiply_rows(batch, width + first, count, sums[1]) : nullptr;
     const float* bias = product.bias ? product.bias + batch.expert * product.rows + first : nullptr;
     for (int t = 0; t < batch.count; t++) {
+      prefetch_output(batch, t + TOKENS_AHEAD, first, count);
       const i64 output = order[batch.first + t], start = output * width + first;
       const float factor = product.factors ? product.factors[output] : product.scale;
-      for (int row = 0; row < count; row += LANES) {
+      for_vectors(count, [&](i64 row, i64 left) INLINED {
         const auto with_bias = [&](const float* from, i64 half) INLINED {
           const Real values = load<Real>(from + t * STRIDE + row);
-          return bias ? values + load_some(bias + half + row, count - row) : values;
+          return bias ? values + load_some(bias + half + row, left) : values;
         };
         Real values = with_bias(own, 0);
-        if (is_gated) values = apply_gate(product.gate, values, with_bias(up, width));
+        if (gate != Gate::NONE) values = apply_gate(gate, values, with_bias(up, width));
         values *= factor;
-        if (product.residual) values += load_some(product.residual + start + row, count - row);
-        store_some(product.out + start + row, values, count - row);
-      }
+        if (residual) values += load_some(residual + start + row, left);
+        store_some(out + start + row, values, left);
+      });
     }
   }
 

@@ -118,10 +118,14 @@ struct RawBlocks {
   template <int BLOCK_BYTES>
   struct Source {
     static constexpr int WORDS = BLOCK_BYTES / 4, ODD_BYTES = BLOCK_BYTES % 4;
-    Word from_start[WORDS], from_end[WORDS];
-    const u8* rows[16] = {};
+    Word from_start[WORDS];
+    union {
+      Word from_end[WORDS];
+      u16 halves_from_end[WORDS][2 * LANES];
+    };
 
     INLINE Source(const BlockPlace& place) {
+      const u8* rows[16] = {};
       UNROLL for (int lane = 0; lane < LANES; lane++) {
         rows[lane] = place.first + min(row_at(LANES * place.part + lane), place.last_row) * place.row_bytes;
       }
@@ -140,6 +144,11 @@ struct RawBlocks {
 
     INLINE const Source& anew() const { return *this; }
     INLINE Word word_at(u32 offset) const { return offset % 4 ? from_end[offset / 4] : from_start[offset / 4]; }
+
+    // One row's pair of bytes number `pair`, counted from a word of `from_end`.
+    INLINE u16 pair_at(u32 offset, i64 pair, int lane) const {
+      return halves_from_end[(offset - ODD_BYTES) / 4 + pair / 2][2 * lane + pair % 2];
+    }
 
     // The bytes from `offset` to the end of their word.
     INLINE Word bytes_at(u32 offset) const {
@@ -162,9 +171,13 @@ struct RawBlocks {
       static INLINE Word load_half(Address at, int offset) { return at->bytes_at(offset) & 0xffff; }
       static INLINE Word load_byte(Address at, int offset) { return at->bytes_at(offset) & 0xff; }
 
-      // These indices are read where they lie, which spares transposing and extracting them.
-      static INLINE Word load_entry(const i8* table, Address at, i64 offset, int byte) {
-        return table_words(table, [&](int lane) INLINED { return at->rows[lane][offset + byte]; });
+      // Loads set the pace here, so each fetches two indices. The compiler does it once for both.
+      static INLINE Word load_entry(const i8* table, Address at, int offset, int pair, int byte) {
+        return table_words(table, [&](int lane) INLINED {
+          u32 indices = at->pair_at(offset, pair, lane);
+          asm("" : "+r"(indices));  // Or the compiler loads each byte by itself.
+          return byte ? indices >> 8 : indices & 0xff;
+        });
       }
 
       template <int BYTES, int N>

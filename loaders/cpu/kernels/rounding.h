@@ -8,7 +8,7 @@
 
 template <class Tile, int PLANES>
 struct Rounded {
-  using Plan = DotPlan<Tile::BITS, Tile::ZERO, Tile::GROUP>;
+  using Plan = DotPlan<Tile::BITS, Tile::ZERO, Tile::GROUP, PLANES>;
   static constexpr int CHAINS = 8 / Plan::CHAIN, GROUPS = 32 / Tile::GROUP;
 
   // One plane of one strip.
@@ -16,9 +16,9 @@ struct Rounded {
     // Widened, they are the even columns and then the odd ones, with two bytes for each.
     i8 values[32 * Plan::PIECES];
     float step;
-    // The value that each chain of dot products starts from, and the sum of each group's activations.
+    // The value that each chain of dot products starts from, and minus the sum of each group's activations.
     u32 starts[Plan::OFFSET ? CHAINS : 0];
-    float sums[Tile::HAS_MIN ? GROUPS : 0];
+    float negated_sums[Tile::HAS_MIN ? GROUPS : 0];
   };
 
   // An outlier makes its strip's step too coarse for the other columns, which shows if its own
@@ -80,12 +80,32 @@ struct Rounded {
     return load<float>(&bits);
   }
 
+  // Among a strip's 16-bit sums, each of which takes two columns of each word of a chain.
+  static INLINE float largest_sum_of_magnitudes(const Real (&values)[32 / LANES]) {
+    using Four = Vector<float, 4>;
+    float largest = 0;
+    UNROLL for (int chain = 0; chain < CHAINS; chain++) {
+      Four sums{};
+      UNROLL for (int word = chain * Plan::CHAIN; word < (chain + 1) * Plan::CHAIN; word++) {
+        sums += Four(load<Vector<u32, 4>>(reinterpret_cast<const Four*>(values) + word) & 0x7fffffff);
+      }
+      largest = max(max(sums[0] + sums[1], sums[2] + sums[3]), largest);
+    }
+    return largest;
+  }
+
   // Gives the largest magnitude, and leaves in `left` what the planes do not hold.
   static INLINE float round_strip(Real (&left)[32 / LANES], Plane (&planes)[PLANES]) {
     Real sizes = splat(0x1p-80f);
     UNROLL for (const Real& values : left) sizes = max(Real(Word(values) & 0x7fffffff), sizes);
     const float most = max_of_lanes(sizes);
     float step = most * (1 / 127.f);
+    if constexpr (Plan::LIMITS_MAGNITUDES) {
+      // Rounding adds up to a half to each magnitude.
+      const float room = (Plan::MOST_MAGNITUDE - Plan::CHAIN - 1) * most;
+      const float needed = largest_sum_of_magnitudes(left);
+      if (needed * 127 > room) step = most / int(room / needed);
+    }
     UNROLL for (Plane& plane : planes) {
       const Real inverse = splat(1 / step);
       Ints whole[32 / LANES];
@@ -138,7 +158,7 @@ struct Rounded {
       totals[chain * GROUPS / CHAINS] += total;
     }
     if constexpr (Tile::HAS_MIN) {
-      UNROLL for (int group = 0; group < GROUPS; group++) plane.sums[group] = totals[group] * plane.step;
+      UNROLL for (int group = 0; group < GROUPS; group++) plane.negated_sums[group] = -totals[group] * plane.step;
     }
   }
 };

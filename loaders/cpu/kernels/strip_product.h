@@ -17,7 +17,7 @@ struct StripProduct {
   struct Operands {
     Word pieces[Plan::PIECES][8];
     Shorts multipliers[SUMS_BLOCKS ? GROUPS : 0];
-    Real scales[SUMS_BLOCKS ? 0 : GROUPS], offsets[Tile::HAS_MIN ? GROUPS : 0];
+    Real scales[SUMS_BLOCKS ? 0 : GROUPS], mins[Tile::HAS_MIN ? GROUPS : 0];
 
     template <bool IS_PANEL>
     INLINE void take(const typename Tile::Strip& strip) {
@@ -36,7 +36,7 @@ struct StripProduct {
         } else {
           scales[group] = strip.scales[group];
         }
-        if constexpr (Tile::HAS_MIN) offsets[group] = strip.offsets[group];
+        if constexpr (Tile::HAS_MIN) mins[group] = strip.mins[group];
       });
     }
   };
@@ -145,12 +145,12 @@ struct StripProduct {
     });
   }
 
-  // Adds the products with the groups' offsets to `sums`.
+  // Subtracts the products with the groups' mins from `sums`.
   template <int T, int V>
-  static INLINE void add_offsets(const Operands* strips, const Plane* const (&x)[T], Real (&sums)[T][V]) {
+  static INLINE void subtract_mins(const Operands* strips, const Plane* const (&x)[T], Real (&sums)[T][V]) {
     for_constants<Tile::HAS_MIN ? GROUPS : 0>([&](auto group) INLINED {
       for_all<T, V>([&](int t, int v) INLINED {
-        sums[t][v] = multiply_add(strips[v].offsets[group], splat(x[t]->sums[group]), sums[t][v]);
+        sums[t][v] = multiply_add(strips[v].mins[group], splat(x[t]->negated_sums[group]), sums[t][v]);
       });
     });
   }

@@ -57,7 +57,12 @@ INLINE Word look_up_nibbles(Word nibbles, bool high) {
 #endif
 }
 
-// Bit 0 of the result says whether an odd number of bits is set, in a number of under 8 bits.
-INLINE Word parity(Word word) {
-  return look_up_nibbles<0x00010100, 0x01000001, 0x01000001, 0x00010100>(word ^ word >> 4, false);
+// Set number `index` of the word's four sets of 7 bits, with its parity as an eighth bit. The bits
+// above that mean nothing. The compiler does all but the last step once for the four.
+INLINE Word seven_bits_and_parity(Word sets, u32 index) {
+  const Word halves = (sets & 0x3fff) | (sets << 2 & 0x3fff0000);
+  const Word sevens = halves + (halves & 0x3f803f80);
+  // The shift brings the next byte's low nibble along, but the lookup does not read that.
+  const Word parities = look_up_nibbles<0x00808000, 0x80000080, 0x80000080, 0x00808000>(sevens ^ sevens >> 4, false);
+  return (sevens | parities) >> 8 * index;
 }

@@ -6,15 +6,14 @@
 // that each activation that is loaded serves two multiplications.
 constexpr int PANEL_VECTORS = max(PARTS, 2), PANEL_TILE_ROWS = PANEL_VECTORS / PARTS;
 
-// Words of four codes in the order of their columns. Each group of columns has a scale, and an
-// offset that is added to each of its weights.
+// Words of four codes in the order of their columns. Each group of columns has a scale, and a min
+// that is subtracted from each of its weights.
 template <int GROUP>
 struct Strip {
   static constexpr int GROUPS = 32 / GROUP;
   Word words[8];
-  Real scales[GROUPS], offsets[GROUPS];
+  Real scales[GROUPS], mins[GROUPS];
   // In some types, a scale is the block's factor times a small whole number.
-  Real factor;
   Ints multipliers[GROUPS];
 };
 
@@ -38,9 +37,8 @@ struct Tile {
   static constexpr int BLOCK_STRIDE = Layout::ROWS_SIDE_BY_SIDE * BYTES;
   // The IQ1, IQ2 and IQ3 types, whose strips take hundreds of instructions each.
   static constexpr bool HAS_GRID = __is_base_of(FineScales, Block<0>);
-  // NVFP4's multipliers are floats, and those of types with a grid are eighths.
+  // NVFP4's multipliers are floats.
   static constexpr bool HAS_WHOLE_MULTIPLIERS = COLS >= 128;
-  static constexpr float MULTIPLIER_UNITS = HAS_GRID ? 8 : 1;
   // Strips whose codes share bytes are decoded together.
   static constexpr int STRIPS_AT_ONCE = min(STRIPS, HAS_GRID ? 1 : BITS % 4 ? 4 : 2);
   using Strip = ::Strip<GROUP>;
@@ -54,6 +52,12 @@ struct Tile {
   }
 
   INLINE Tile(const BlockPlace& place) : place(place), source(place) {}
+
+  INLINE Real factor() const {
+    Block<0> block;
+    block.read(source);
+    return block.factor(0);
+  }
 
   // The decoders of the four quarters of each strip's columns.
   struct Quarters {
@@ -80,11 +84,8 @@ struct Tile {
     for_constants<Strip::GROUPS>([&](auto in_strip) INLINED {
       const int group = index * Strip::GROUPS + in_strip;
       strip.scales[in_strip] = scales.scale(0, group);
-      if constexpr (HAS_MIN) strip.offsets[in_strip] = -scales.minimum(0, group);
-      if constexpr (HAS_WHOLE_MULTIPLIERS) {
-        strip.multipliers[in_strip] = __builtin_convertvector(scales.multiplier(0, group) * MULTIPLIER_UNITS, Ints);
-        strip.factor = scales.factor(0) * (1 / MULTIPLIER_UNITS);
-      }
+      if constexpr (HAS_MIN) strip.mins[in_strip] = scales.minimum(0, group);
+      if constexpr (HAS_WHOLE_MULTIPLIERS) strip.multipliers[in_strip] = Ints(scales.multiplier(0, group));
     });
     return strip;
   }
@@ -110,13 +111,21 @@ struct Tile {
     }
   }
 
-  // Calls body(part) for each vector of a tile's rows. Only short blocks are worth unrolling.
+  // Calls body(block, part) for each of `blocks` blocks, and each vector of a tile's rows.
   template <class Body>
-  static INLINE void for_parts(const Body& body) {
+  static INLINE void for_blocks_and_parts(int blocks, const Body& body) {
     if constexpr (STRIPS == 1 || PARTS == 1) {
-      UNROLL for (int part = 0; part < PARTS; part++) body(part);
+      // Only short blocks are worth unrolling.
+      for (int block = 0; block < blocks; block++) {
+        UNROLL for (int part = 0; part < PARTS; part++) body(block, part);
+      }
+    } else if constexpr (IS_PACKED) {
+      for (int block = 0; block < blocks; block++) for_rolled(PARTS, [&](int part) INLINED { body(block, part); });
     } else {
-      for_rolled(PARTS, body);
+      // In this order, the addresses of the rows are computed just once.
+      for_rolled(PARTS, [&](int part) INLINED {
+        for (int block = 0; block < blocks; block++) body(block, part);
+      });
     }
   }
 

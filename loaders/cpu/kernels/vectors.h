@@ -80,6 +80,15 @@ INLINE void store_some(float* to, Real values, i64 count) {
   for (int lane = 0; lane < count; lane++) to[lane] = values[lane];
 }
 
+// Calls body(first, left) for each vector of `count` floats. `left` is for load_some and store_some,
+// which then need no check but in the last.
+template <class Body>
+INLINE void for_vectors(i64 count, const Body& body) {
+  i64 first = 0;
+  for (; first + LANES <= count; first += LANES) body(first, LANES);
+  if (first < count) body(first, count - first);
+}
+
 // Subtracting zero, unlike adding it, changes no float, so it costs no instruction.
 INLINE Real splat(float value) { return value - Real{}; }
 INLINE Word splat(u32 value) { return value - Word{}; }

@@ -43,7 +43,16 @@ INLINE Word byte_of(Word word, int index) {
   return index == 0 ? word & 0xff : index == 3 ? word >> 24 : select_bytes(word, 0x80808000 | index);
 }
 
-INLINE Real signed_byte(Word word, int index) { return to_real(Ints(word << (24 - 8 * index)) >> 24); }
+INLINE Ints signed_byte(Word word, int index) { return Ints(word << (24 - 8 * index)) >> 24; }
+
+using Bytes = Vector<u8, 4 * LANES>;
+
+// Bit i of the nibble that starts at bit `first` becomes bit `to` of byte i. `to` is at most 4.
+INLINE Word spread_nibble(Word word, u32 first, int to) {
+  const Word in_high_nibbles = first % 8 ? word : word << 4;
+  const Word bits = select_bytes(in_high_nibbles, first / 8 * 0x01010101) & 0x80402010;
+  return Word(min(Bytes(bits), Bytes(splat(0x01010101u << to))));
+}
 
 template <class WordOrScalar>
 INLINE Word and_or(Word a, u32 mask, WordOrScalar b) { return (a & mask) | b; }
@@ -72,15 +81,15 @@ INLINE Word every_other(Word a, Word b, int odd) {
   return odd ? shuffle<within_fours<1, 3, 5, 7>>(a, b) : shuffle<within_fours<0, 2, 4, 6>>(a, b);
 }
 
-// Four bytes of 64 plus a size, or of 64 minus it where its bit in one half of the byte `signs` is set.
+// Four bytes of ZERO plus a size, or of ZERO minus it where its bit in one half of the byte `signs` is set.
+template <u8 ZERO>
 INLINE Word signed_codes_of(Word sizes, Word signs, int half) {
-  using Bytes = Vector<u8, 4 * LANES>;
   const Bytes bits = Bytes(splat(0x08040201u << 4 * half));
   const Bytes chosen = Bytes(select_bytes(signs, 0)) & bits;
 #if defined(__AVX2__) && !defined(__AVX512BW__)
   const Bytes negative_if_set = chosen + Bytes(splat(half ? 0x01406070u : 0x787c7e7fu));
-  return Word(64 + Bytes(_mm256_sign_epi8(Native(sizes), Native(negative_if_set))));
+  return Word(ZERO + Bytes(_mm256_sign_epi8(Native(sizes), Native(negative_if_set))));
 #else
-  return Word(chosen != 0 ? 64 - Bytes(sizes) : 64 + Bytes(sizes));
+  return Word(chosen != 0 ? ZERO - Bytes(sizes) : ZERO + Bytes(sizes));
 #endif
 }

@@ -90,8 +90,8 @@ struct RawReader : QuadLanes {
     return __byte_perm(load_half(block, offset), load_half(block, offset + 2), 0x5410);
   }
 
-  static DEVICE u32 load_entry(const signed char* table, Address block, u32 offset, int byte) {
-    return table_word(table, byte_of(load_half(block, offset), byte));
+  static DEVICE u32 load_entry(const signed char* table, Address block, u32 offset, u32 pair, int byte) {
+    return table_word(table, byte_of(load_half(block, offset + 2 * pair), byte));
   }
 };
 

@@ -2,15 +2,26 @@
 // is one thread's register.
 
 using Word = u32;
+using Ints = int;
 using Real = float;
 
 DEVICE Real to_real(Word word) { return word; }
-DEVICE int as_signed(Word word) { return word; }
+DEVICE Real to_real(Ints number) { return number; }
+DEVICE Ints as_signed(Word word) { return word; }
 DEVICE Real real_from_bits(int bits) { return __int_as_float(bits); }
-DEVICE Real signed_byte(Word word, int index) { return static_cast<signed char>(byte_of(word, index)); }
+DEVICE Ints signed_byte(Word word, int index) { return static_cast<signed char>(byte_of(word, index)); }
 
-// Bit 0 of the result says whether an odd number of bits is set. The other bits mean nothing.
-DEVICE Word parity(Word word) { return __popc(word); }
+// Set number `index` of the word's sets of 7 bits, with its parity as an eighth bit. The bits above
+// that mean nothing.
+DEVICE Word seven_bits_and_parity(Word sets, u32 index) {
+  const Word seven = sets >> 7 * index & 0x7f;
+  return seven | __popc(seven) << 7;
+}
+
+// Bit i of the nibble that starts at bit `first` becomes bit `to` of byte i.
+DEVICE Word spread_nibble(Word word, u32 first, int to) {
+  return (word >> first & 15) * (0x00204081 << to) & 0x01010101 << to;
+}
 
 // Each nibble of `selectors` selects one of the eight bytes of `low` and `high`.
 DEVICE Word pick_bytes(Word low, Word high, u32 selectors) { return __byte_perm(low, high, selectors); }
@@ -25,10 +36,12 @@ DEVICE Word table_half(const signed char* table, Word index, int half) {
   return half ? entry.y : entry.x;
 }
 
-// Four bytes of 64 plus a size, or of 64 minus it where its bit in one half of the byte `signs` is set.
+// Four bytes of ZERO plus a size, or of ZERO minus it where its bit in one half of the byte `signs` is
+// set. ZERO is a power of two.
+template <u32 ZERO>
 DEVICE Word signed_codes_of(Word sizes, Word signs, u32 half) {
-  const Word minus = (signs >> 4 * half & 15) * 0x00204081 & 0x01010101;
-  return ((sizes | 0x40404040) ^ minus * 0x7f) + minus;
+  const Word minus = spread_nibble(signs, 4 * half, 0);
+  return ((sizes | ZERO * 0x01010101) ^ minus * (2 * ZERO - 1)) + minus;
 }
 
 // Looks up the low nibbles of four bytes, or the high ones, in a table of 16 bytes. Both come from
