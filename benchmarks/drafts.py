@@ -3,10 +3,11 @@
     python -m benchmarks.drafts MODEL.gguf [--draft SMALL.gguf] [--llama-server PROGRAM]
         [--sides SIDE ...] [--tasks TASK ...] [--tokens N]
 
-The sides take turns on each prompt. They decode greedily, but for the task with nothing to look up,
-which samples so hot that nothing repeats. A figure is a task's tokens a second without prefill,
-then its ratio to the first side's, and then the share of drafted tokens that was accepted. qpack
-runs the GGUF's artifact. Each side is loaded once, and first answers one prompt that is not timed.
+qpack's sides take turns every few tokens, since a machine's speed drifts within a reply, and
+llama-server's on each prompt. They decode greedily, but for the task with nothing to look up, which
+samples so hot that nothing repeats. A figure is a task's tokens a second without prefill, then its
+ratio to the first side's, and then the share of drafted tokens that was accepted. qpack runs the
+GGUF's artifact. Each side is loaded once, and first answers one prompt that is not timed.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import TypeAlias
 
@@ -33,6 +35,7 @@ _SIDES = (*_OWN_SIDES, "llama.cpp", "llama.cpp+model")
 _CONTEXT = 2048
 _WARM_UP_PROMPT = "Hello"
 _WARM_UP_TOKENS = 8
+_TURN_TOKENS = 8
 _START_SECONDS = 120
 _GREEDY = {"temperature": 0}
 _HOT = {"temperature": 5, "top_k": 200, "top_p": 1, "min_p": 0, "seed": 0}
@@ -61,13 +64,18 @@ class Run:
         self.texts += other.texts
 
 
-# Answers a prompt with at most so many tokens, and these options for sampling.
-Side: TypeAlias = Callable[[str, int, Mapping[str, float]], Run]
+Sampling: TypeAlias = Mapping[str, float]
+# Answers a prompt with at most so many tokens. Each turn yields None, but the last yields the run.
+Side: TypeAlias = Callable[[str, int, Sampling], Iterator[Run | None]]
 
 
-def ask_qpack(llm: qpack.LLM, prompt: str, tokens: int, sampling: Mapping[str, float]) -> Run:
-    reply = llm.generate([{"role": "user", "content": prompt}], tokens, **sampling)
-    return Run(
+def ask_qpack(llm: qpack.LLM, prompt: str, tokens: int, sampling: Sampling) -> Iterator[Run | None]:
+    reply = llm.stream([{"role": "user", "content": prompt}], tokens, **sampling)
+    while not reply.is_finished:
+        reply.advance()
+        if len(reply.tokens) % _TURN_TOKENS == 0:
+            yield None
+    yield Run(
         tokens=len(reply.tokens) - 1,
         seconds=sum(reply.seconds[1:]),
         drafted=reply.usage.drafted_tokens,
@@ -76,13 +84,13 @@ def ask_qpack(llm: qpack.LLM, prompt: str, tokens: int, sampling: Mapping[str, f
     )
 
 
-def ask_llama_server(url: str, prompt: str, tokens: int, sampling: Mapping[str, float]) -> Run:
+def ask_llama_server(url: str, prompt: str, tokens: int, sampling: Sampling) -> Iterator[Run]:
     messages = [{"role": "user", "content": prompt}]
     body = json.dumps({"messages": messages, "max_tokens": tokens, **sampling}).encode()
     headers = {"Content-Type": "application/json"}
     with _HTTP.open(urllib.request.Request(f"{url}/v1/chat/completions", body, headers)) as answer:
         timings = json.load(answer)["timings"]
-    return Run(
+    yield Run(
         tokens=timings["predicted_n"] - 1,
         seconds=timings["predicted_ms"] / 1000,
         drafted=timings.get("draft_n", 0),
@@ -133,7 +141,7 @@ def open_sides(args: argparse.Namespace, opened: ExitStack) -> dict[str, Side]:
             sides[name] = partial(ask_qpack, llm)
         else:
             sides[name] = opened.enter_context(llama_server(args.llama_server, args.gguf, draft))
-        sides[name](_WARM_UP_PROMPT, _WARM_UP_TOKENS, _GREEDY)
+        list(sides[name](_WARM_UP_PROMPT, _WARM_UP_TOKENS, _GREEDY))
     return sides
 
 
@@ -142,8 +150,10 @@ def time_task(sides: dict[str, Side], task: str, tokens: int) -> dict[str, Run]:
     totals = {name: Run() for name in sides}
     order = list(sides)
     for prompt in TASKS[task]:
-        for name in order:
-            totals[name].add(sides[name](prompt, tokens, sampling))
+        for turns in zip_longest(*(sides[name](prompt, tokens, sampling) for name in order)):
+            for name, run in zip(order, turns, strict=True):
+                if run is not None:
+                    totals[name].add(run)
         order.reverse()
     return totals
 

@@ -146,11 +146,13 @@ struct Tile {
   // Prefetches strip `index`'s share of the bytes that will be read a little later. Spread over
   // the work like this, the requests keep memory busy without ever filling the CPU's queue.
   INLINE void prefetch_share(int index) const {
-    constexpr int AHEAD = 4096, TILE_BYTES = TILE_ROWS * BYTES;
-    const i64 lines = ceil_div(TILE_BYTES, 64 * PARTS * STRIPS);
-    const u8* own = place.first + AHEAD + 64 * lines * STRIPS * place.part;
     if constexpr (IS_PACKED) {
-      UNROLL for (int i = 0; i < lines; i++) prefetch(own + 64 * (index * lines + i));
+      // A tile's last bytes may be the first that are needed, so the distance counts from its end.
+      constexpr int AHEAD = BLOCK_STRIDE + 3072, PART_LINES = ceil_div(BLOCK_STRIDE, 64 * PARTS);
+      const u8* own = place.first + AHEAD + 64 * PART_LINES * place.part;
+      UNROLL for (int line = 0; line < PART_LINES; line++) {
+        if (line * STRIPS / PART_LINES == index) prefetch(own + 64 * line);
+      }
     } else {
       constexpr int ROWS = ceil_div(LANES, STRIPS);
       UNROLL for (int i = 0; i < ROWS; i++) {

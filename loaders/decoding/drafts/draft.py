@@ -13,6 +13,8 @@ _MODEL_PRIOR = 0.8
 _LAST_DISTINCT_PLACE = 2
 # A right guess is worth more than its own token, since the guesses after it depend on it.
 _WORTH_OF_A_HIT = 1.5
+# In tokens: the longest that probes pass over a model that keeps being wrong.
+_LONGEST_REST = 256
 
 
 class Prices(NamedTuple):
@@ -48,6 +50,11 @@ class Draft:
         self._acceptance = Acceptance(general)
         self._start = len(text)
         self._predictions: list[_Prediction] = []
+        # The model's latest guess at the first place, and the lengths of the text when it was last
+        # asked and when it was last right.
+        self._first_guess: int | None = None
+        self._asked_at = len(text)
+        self._right_at = len(text)
 
     def restart(self) -> None:
         """Learn from the tokens that have joined the text, even of unverified guesses."""
@@ -55,6 +62,9 @@ class Draft:
         for place, token, kind in self._predictions:
             if place < len(truth) and self.tokens[:place] == truth[:place]:
                 self._acceptance.count(kind, token == truth[place])
+        if truth[:1] == [self._first_guess]:
+            self._right_at = self._start
+        self._first_guess = None
         self._predictions = []
         self._start = len(self._text)
         self.tokens = []
@@ -96,16 +106,24 @@ class Draft:
             self._expected_tokens(chance, count) > needed + count * price
             for count, needed in prices.of_verifying.items()
         )
-        if not ((beats_lookup and beats_ending) or (is_probe and place == 0)):
+        if not ((beats_lookup and beats_ending) or (is_probe and place == 0 and self._has_rested())):
             return None
         guess = model.guess(self._text, self.tokens)
         if guess is None:
             return None
         self.seconds += seconds
         self.has_asked_model = True
+        if place == 0:
+            self._first_guess = guess.token
+            self._asked_at = self._start
         self._predictions.append(_Prediction(place, guess.token, situation))
         agrees = found and found.token == guess.token
         return guess._replace(kind=("model", guess.kind, agrees))
+
+    def _has_rested(self) -> bool:
+        """A probe makes the model catch up with the text, so it waits as long as it was wrong."""
+        wrong_for = self._asked_at - self._right_at
+        return self._start - self._asked_at >= min(wrong_for, _LONGEST_REST)
 
     def _expected_tokens(self, chance: float, count: int) -> float:
         """From `count` more guesses, each with this chance."""
