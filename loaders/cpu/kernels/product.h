@@ -35,6 +35,7 @@ struct MatmulArguments {
 class Multiplication {
   // A thread takes at most this many at a time.
   static constexpr int MOST_ROWS = 8 * TILE_ROWS;
+  static constexpr int PIECES_PER_THREAD = 16;
   // With room for tile rows that reach past the wanted rows at both ends.
   static constexpr int STRIDE = MOST_ROWS + 3 * TILE_ROWS;
   using Sums = float[MOST_TOKENS * STRIDE];
@@ -202,9 +203,7 @@ class Multiplication {
     }
     // Pieces that are small enough for the threads to finish together, but fill a kernel's panel.
     const i64 least = product.outputs > used_experts ? 2 * TILE_ROWS : TILE_ROWS;
-    // Many tokens need more rows, to make up for fetching their activations.
-    const i64 pieces_per_thread = product.outputs > 4 * used_experts ? 16 : 48;
-    const i64 share = ceil_div(width, least) * batch_count / (pieces_per_thread * product.threads->count);
+    const i64 share = ceil_div(width, least) * batch_count / (PIECES_PER_THREAD * product.threads->count);
     const i64 rows = min<i64>(least * max(share, 1ll), MOST_ROWS), pieces = ceil_div(width, rows);
     product.threads->for_each(batch_count * pieces, [&](i64 item) {
       const i64 first = item % pieces * rows;

@@ -1,6 +1,6 @@
 """`Draft`: one request's guessed tokens for the next step."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .acceptance import Acceptance
@@ -12,7 +12,7 @@ _MODEL_PRIOR = 0.8
 # From this place in a draft on, a model's guesses are taken to be equally good.
 _LAST_DISTINCT_PLACE = 2
 # A right guess is worth more than its own token, since the guesses after it depend on it.
-_WORTH_OF_A_HIT = 1.5
+_WORTH_OF_A_HIT = 2.5
 # In tokens: the longest that probes pass over a model that keeps being wrong.
 _LONGEST_REST = 256
 
@@ -28,8 +28,8 @@ class _Prediction(NamedTuple):
     """A guess at a place in the draft, which the text will prove right or wrong."""
 
     place: int
-    token: int
-    kind: Hashable
+    guess: Guess
+    acceptance: Acceptance
 
 
 class Draft:
@@ -47,7 +47,8 @@ class Draft:
         self.has_asked_model = False
         self._text = text
         self._lookup = Lookup()
-        self._acceptance = Acceptance(general)
+        self._lookup_acceptance = Acceptance(general)
+        self._model_acceptance = Acceptance(general)
         self._start = len(text)
         self._predictions: list[_Prediction] = []
         # The model's latest guess at the first place, and the lengths of the text when it was last
@@ -59,9 +60,9 @@ class Draft:
     def restart(self) -> None:
         """Learn from the tokens that have joined the text, even of unverified guesses."""
         truth = self._text[self._start :]
-        for place, token, kind in self._predictions:
+        for place, guess, acceptance in self._predictions:
             if place < len(truth) and self.tokens[:place] == truth[:place]:
-                self._acceptance.count(kind, token == truth[place])
+                acceptance.count(guess.kind, guess.prior, guess.token == truth[place])
         if truth[:1] == [self._first_guess]:
             self._right_at = self._start
         self._first_guess = None
@@ -75,12 +76,12 @@ class Draft:
     def extend(self, get_prices: Callable[[], Prices], is_probe: bool) -> bool:
         """Add a token, if there is a guess. A probe asks the model, whatever that costs."""
         guess = self._lookup.guess(self._text, self.tokens)
-        chance = 0.0 if guess is None else self._predict(guess)
+        chance = 0.0 if guess is None else self._predict(guess, self._lookup_acceptance)
         if self.model is not None:
             models_guess = self._ask(self.model, guess, chance, get_prices(), is_probe)
             if models_guess is not None:
                 guess = models_guess
-                chance = self._predict(guess)
+                chance = self._predict(guess, self._model_acceptance)
         if guess is None:
             return False
         self.tokens.append(guess.token)
@@ -98,7 +99,8 @@ class Draft:
         """Only if that beats both taking what the lookup has `found` and ending the draft here."""
         place = len(self.tokens)
         situation = ("asked", found and found.kind, min(place, _LAST_DISTINCT_PLACE))
-        chance = self._acceptance.chance(situation, max(_MODEL_PRIOR, found_chance))
+        prior = max(_MODEL_PRIOR, found_chance)
+        chance = self._model_acceptance.chance(situation, prior)
         seconds = model.seconds(self.tokens)
         price = prices.of_a_second * seconds
         beats_lookup = self.chance * (chance - found_chance) * _WORTH_OF_A_HIT > price
@@ -116,7 +118,7 @@ class Draft:
         if place == 0:
             self._first_guess = guess.token
             self._asked_at = self._start
-        self._predictions.append(_Prediction(place, guess.token, situation))
+        self._predict(Guess(guess.token, situation, prior), self._model_acceptance)
         agrees = found and found.token == guess.token
         return guess._replace(kind=("model", guess.kind, agrees))
 
@@ -129,7 +131,7 @@ class Draft:
         """From `count` more guesses, each with this chance."""
         return self.chance * sum(chance**place for place in range(1, count + 1))
 
-    def _predict(self, guess: Guess) -> float:
+    def _predict(self, guess: Guess, acceptance: Acceptance) -> float:
         """Note the guess for `restart`, and return its chance."""
-        self._predictions.append(_Prediction(len(self.tokens), guess.token, guess.kind))
-        return self._acceptance.chance(guess.kind, guess.prior)
+        self._predictions.append(_Prediction(len(self.tokens), guess, acceptance))
+        return acceptance.chance(guess.kind, guess.prior)

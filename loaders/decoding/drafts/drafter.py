@@ -1,6 +1,7 @@
 """`Drafter`: what every kind of draft looks like to the rest."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -8,7 +9,13 @@ import numpy as np
 
 from qpack.loaders.operators.base import Floats
 
-_CONFIDENCE_LEVELS = 5
+# The bounds of the chances that count as one kind of guess. Near 1, small differences decide how
+# long a draft should be.
+_CHANCES = (0.0, 0.1, 0.17, 0.25, 0.35, 0.5, 0.65, 0.78, 0.87, 0.93, 1.0)
+# Even a guess that seems certain fails now and then.
+_MOST_CHANCE = 0.97
+# The likeliest token is right more often than its probability says: about that to this power.
+_CALIBRATING_POWER = 0.75
 # Logits this far under the largest add nothing to a softmax's sum.
 _NEGLIGIBLE_LOGIT = 10
 
@@ -39,6 +46,13 @@ class Drafter(ABC):
         """The request has ended."""
 
 
+def guess_with_chance(token: int, chance: float) -> Guess:
+    """Its kind is the range that `chance` is in."""
+    chance *= _MOST_CHANCE
+    level = bisect_left(_CHANCES, chance)
+    return Guess(token, level, prior=(_CHANCES[level - 1] + _CHANCES[level]) / 2)
+
+
 def likeliest(logits: Floats) -> Guess | None:
     """A model's guess, whose kind is how sure the model is of it."""
     token = int(logits.argmax())
@@ -47,5 +61,4 @@ def likeliest(logits: Floats) -> Guess | None:
         return None
     rivals = logits[logits >= largest - _NEGLIGIBLE_LOGIT]
     probability = 1 / float(np.exp(rivals - largest).sum())
-    level = min(int(probability * _CONFIDENCE_LEVELS), _CONFIDENCE_LEVELS - 1)
-    return Guess(token, level, prior=(level + 1.5) / (_CONFIDENCE_LEVELS + 1))
+    return guess_with_chance(token, probability**_CALIBRATING_POWER)

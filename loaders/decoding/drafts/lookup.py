@@ -1,15 +1,24 @@
 """Prompt lookup: guesses that the text goes on as it did after the same tokens before."""
 
 import sys
+from collections.abc import Iterator
 
-from .drafter import Drafter, Guess
+from .drafter import Drafter, Guess, guess_with_chance
 
-# The lengths of the matches that are searched for, each with how often it is usually right.
-_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 8: 0.8, 12: 0.9, 20: 0.95}
+# The lengths of the n-grams that are searched for, and how many of each one's latest matches count.
+_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 20)
+_MOST_MATCHES = 8
+# A match counts for this share of the one after it.
+_EARLIER_WEIGHT = 0.85
+# What all the shorter n-grams suggest counts as this many matches.
+_SHORTER_WEIGHT = 2
 
 
 class Lookup(Drafter):
-    """It takes the latest of the longest matches. A longer match is a better kind of guess."""
+    """An n-gram model of the text, in which each length is interpolated with the shorter ones.
+
+    So a guess is likelier the longer its matches are, and the more of them agree.
+    """
 
     def __init__(self) -> None:
         # The text, with a character for each token, so that `str.rfind` can search it.
@@ -17,20 +26,40 @@ class Lookup(Drafter):
 
     def guess(self, text: list[int], draft: list[int]) -> Guess | None:
         self._characters += _as_characters(text[len(self._characters) :])
-        characters = self._characters + _as_characters(draft)
-        # A longer match ends where a shorter one does, so each search goes on from the last.
-        end = len(characters) - 1
-        longest = 0
-        for length in _PRIORS:
-            start = characters.rfind(characters[-length:], 0, end)
-            if start < 0:
-                break
-            end = start + length
-            longest = length
-        if not longest:
+        chances: dict[int, float] = {}
+        for ends in _matches(self._characters + _as_characters(draft)):
+            votes = {token: chance * _SHORTER_WEIGHT for token, chance in chances.items()}
+            total = float(_SHORTER_WEIGHT)
+            for age, end in enumerate(ends):
+                token = text[end] if end < len(text) else draft[end - len(text)]
+                weight = _EARLIER_WEIGHT**age
+                votes[token] = votes.get(token, 0.0) + weight
+                total += weight
+            chances = {token: vote / total for token, vote in votes.items()}
+        if not chances:
             return None
-        token = text[end] if end < len(text) else draft[end - len(text)]
-        return Guess(token, longest, _PRIORS[longest])
+        likeliest = max(chances, key=chances.__getitem__)
+        return guess_with_chance(likeliest, chances[likeliest])
+
+
+def _matches(characters: str) -> Iterator[list[int]]:
+    """For each length that has any: where earlier matches of the last tokens end, latest first."""
+    ends: list[int] = []
+    # A longer match ends where a shorter one does, so each search goes on from the last.
+    unsearched = len(characters) - 1
+    for length in _LENGTHS:
+        ngram = characters[-length:]
+        ends = [end for end in ends if characters.endswith(ngram, 0, end)]
+        while unsearched and len(ends) < _MOST_MATCHES:
+            start = characters.rfind(ngram, 0, unsearched)
+            if start < 0:
+                unsearched = 0
+            else:
+                ends.append(start + length)
+                unsearched = start + length - 1
+        if not ends:
+            return
+        yield ends
 
 
 def _as_characters(tokens: list[int]) -> str:

@@ -31,18 +31,35 @@ def with_model(whole, knows, seconds):
 
 
 @pytest.mark.parametrize(
-    "text, draft, token, length",
+    "text, draft, token",
     [
-        ([1, 2, 3, 9, 2, 4, 1, 2], [], 3, 2),
-        ([5, 1, 5, 2, 7, 5], [], 2, 1),
-        ([7, 7], [7, 7], 7, 3),
-        ([1, 2, 262143], [8, 2], 262143, 1),
-        ([1], [2, 3, 2], 3, 1),
+        ([1, 2, 3, 9, 2, 4, 1, 2], [], 3),
+        ([5, 1, 5, 2, 7, 5], [], 2),
+        ([5, 1, 6, 5, 1, 7, 5, 2, 8, 5], [], 1),
+        ([7, 7], [7, 7], 7),
+        ([1, 2, 262143], [8, 2], 262143),
+        ([1], [2, 3, 2], 3),
     ],
 )
-def test_the_lookup_follows_the_latest_of_the_longest_matches(text, draft, token, length):
-    assert Lookup().guess(text, draft)[:2] == (token, length)
+def test_the_lookup_follows_the_longest_the_most_and_the_latest_matches(text, draft, token):
+    assert Lookup().guess(text, draft).token == token
     assert Lookup().guess([*text, 99], []) is None
+
+
+def test_the_lookup_is_surer_the_longer_its_matches_are_and_the_more_they_agree():
+    texts = [
+        [1, 7, 1, 8, 1, 9, 1],
+        [1, 9, 1],
+        [3, 2, 1, 9, 3, 2, 1],
+        [3, 2, 1, 9, 4, 3, 2, 1, 9, 5, 3, 2, 1],
+    ]
+    priors = [Lookup().guess(text, []).prior for text in texts]
+    assert priors == sorted(set(priors))
+
+
+def test_a_long_match_is_found_behind_many_short_ones():
+    short_ones = [token for other in range(100, 150) for token in (1, other)]
+    assert Lookup().guess([4, 3, 2, 1, 9, *short_ones, 4, 3, 2, 1], []).token == 9
 
 
 @pytest.mark.parametrize("cost", [cheap, dear, with_a_jump])
@@ -61,6 +78,14 @@ def test_a_model_that_is_wrong_is_only_probed_and_is_taken_up_once_it_is_right()
     assert speed_up(with_model(whole, lambda _: False, 0.2), [whole], 10, cheap) > 0.97
     improving = with_model(whole, lambda position: position > 300, 0.1)
     assert speed_up(improving, [whole], 10, cheap) > 1.7
+
+
+def test_a_model_that_stays_wrong_is_soon_given_up_and_then_probed_ever_less():
+    whole = random_text(1000, 50_000)
+    asked = []
+    speed_up(with_model(whole, asked.append, 0.15), [whole], 10, cheap)
+    assert sum(position < 100 for position in asked) < 20
+    assert 0 < sum(position > 500 for position in asked) < 4
 
 
 def test_a_model_that_is_as_slow_as_the_large_one_is_not_asked():
