@@ -46,7 +46,7 @@ class Draft:
         self.seconds = 0.0
         self.has_asked_model = False
         self._text = text
-        self._lookup = Lookup()
+        self._lookup = Lookup(text)
         self._lookup_acceptance = Acceptance(general)
         self._model_acceptance = Acceptance(general)
         self._start = len(text)
@@ -108,7 +108,9 @@ class Draft:
             self._expected_tokens(chance, count) > needed + count * price
             for count, needed in prices.of_verifying.items()
         )
-        if not ((beats_lookup and beats_ending) or (is_probe and place == 0 and self._has_rested())):
+        if not (
+            (beats_lookup and beats_ending) or (is_probe and place == 0 and self._has_rested())
+        ):
             return None
         guess = model.guess(self._text, self.tokens)
         if guess is None:

@@ -42,8 +42,8 @@ def with_model(whole, knows, seconds):
     ],
 )
 def test_the_lookup_follows_the_longest_the_most_and_the_latest_matches(text, draft, token):
-    assert Lookup().guess(text, draft).token == token
-    assert Lookup().guess([*text, 99], []) is None
+    assert Lookup([]).guess(text, draft).token == token
+    assert Lookup([]).guess([*text, 99], []) is None
 
 
 def test_the_lookup_is_surer_the_longer_its_matches_are_and_the_more_they_agree():
@@ -53,13 +53,29 @@ def test_the_lookup_is_surer_the_longer_its_matches_are_and_the_more_they_agree(
         [3, 2, 1, 9, 3, 2, 1],
         [3, 2, 1, 9, 4, 3, 2, 1, 9, 5, 3, 2, 1],
     ]
-    priors = [Lookup().guess(text, []).prior for text in texts]
+    priors = [Lookup([]).guess(text, []).prior for text in texts]
     assert priors == sorted(set(priors))
+
+
+@pytest.mark.parametrize(
+    "edited, token",
+    [([900], 121), ([900, 122], 123), ([900, 901, 120], 121), ([123], 124)],
+    ids=["replaced", "two replaced", "inserted", "dropped"],
+)
+def test_a_passage_that_is_copied_is_followed_past_an_edit(edited, token):
+    """Each of its tokens also stands later in the prompt, with another after it."""
+    prompt = [*range(100, 140), *range(139, 99, -1)]
+    lookup = Lookup(prompt)
+    text = prompt.copy()
+    for copied in [*range(100, 120), *edited]:
+        text.append(copied)
+        guess = lookup.guess(text, [])
+    assert guess.token == token
 
 
 def test_a_long_match_is_found_behind_many_short_ones():
     short_ones = [token for other in range(100, 150) for token in (1, other)]
-    assert Lookup().guess([4, 3, 2, 1, 9, *short_ones, 4, 3, 2, 1], []).token == 9
+    assert Lookup([]).guess([4, 3, 2, 1, 9, *short_ones, 4, 3, 2, 1], []).token == 9
 
 
 @pytest.mark.parametrize("cost", [cheap, dear, with_a_jump])
