@@ -137,7 +137,8 @@ class TorchArrays(Arrays):
         return self._torch.from_numpy(array).to(self._device, getattr(self._torch, dtype))
 
     def to_float32(self, array: Array) -> NDArray[np.float32]:
-        return np.asarray(array.detach().float().numpy(force=True))
+        floats: NDArray[np.float32] = array.float().numpy(force=True)
+        return floats
 
     def address(self, array: Array) -> int:
         return int(array.data_ptr()) if array.is_contiguous() else 0

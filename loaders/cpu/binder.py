@@ -13,7 +13,7 @@ from qpack.loaders.core.arrays import Arrays, ArraysFor, NumpyArrays, TorchArray
 from qpack.loaders.core.backend import Binder, ExpertMatrices, Hold, Matrices, Placed, Storage
 from qpack.loaders.core.placement import Cpu
 from .engine import CpuEngine, find_engine
-from .file_watch import reading, watches_at
+from .file_watch import Reading, watches_at
 from .matrices import BoundMatrices, CpuExperts, CpuMatrices
 from .reference import Blocks, NumpyExperts, NumpyMatrices
 
@@ -64,7 +64,7 @@ def _blocks_at(address: int, storage: Storage, hold: Hold) -> Blocks:
     def read(rows: range) -> Bytes:
         _memory = hold()
         held: Bytes = np.asarray((ctypes.c_uint8 * storage.nbytes).from_address(address))
-        with reading(watches):
+        with Reading(watches):
             if layout and layout.variant != RAW:
                 tiling = tiling_of(layout, storage.rows, storage.cols, experts)
                 held = tiling.undo(held, range(tiling.tile_rows))

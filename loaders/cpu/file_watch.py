@@ -1,7 +1,6 @@
 """Notices when a model's file changes after the load, before any result of its weights is used."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakValueDictionary
 
 from qpack.format_spec.base.errors import DamageError
@@ -32,7 +31,7 @@ class FileWatch:
 
         Call it before kernels read the weights, and again before their result is used. It returns
         the time of the last write. Given that as `since`, the second call also refuses a file that
-        was written to and is whole again, which `reading` arranges.
+        was written to and is whole again, which `Reading` arranges.
         """
         mapped = self._mapped
         signs = Signs.of(self._file.status())
@@ -70,10 +69,20 @@ def watches_at(addresses: Iterable[int]) -> list[FileWatch]:
     return list(dict.fromkeys(filter(None, map(_WATCHES.get, addresses))))
 
 
-@contextmanager
-def reading(watches: Iterable[FileWatch]) -> Iterator[None]:
-    """Read weights inside this block. It raises if their files change before it or during it."""
-    before = [(watch, watch.check()) for watch in watches]
-    yield
-    for watch, modified in before:
-        watch.check(since=modified)
+class Reading:
+    """Read weights inside this block. It raises if their files change before it or during it.
+
+    It keeps `memory` alive meanwhile. Each matmul has one, and a generator would cost it more.
+    """
+
+    def __init__(self, watches: Iterable[FileWatch], memory: object = None) -> None:
+        self._watches = watches
+        self._memory = memory
+
+    def __enter__(self) -> None:
+        self._before = [(watch, watch.check()) for watch in self._watches]
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            for watch, modified in self._before:
+                watch.check(since=modified)

@@ -1,8 +1,7 @@
 """Matrices and experts for the CPU's kernels: from the caller's arrays to `MatmulArguments`."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from qpack.loaders.core.backend import ExpertMatrices, Fused, Hold, Placed, Rout
 from qpack.loaders.core.placement import Cpu
 from .driver import FusedMatrices, pointer, run
 from .engine import CpuEngine
-from .file_watch import FileWatch, reading
+from .file_watch import FileWatch, Reading
 from .host_matrices import HostMatrices
 from .machine.torch_threads import torch_threads
 from .structs import GATES, CpuMatrix, Threads
@@ -46,12 +45,9 @@ class BoundMatrices(FusedMatrices):
         count = self.cpu.threads
         return self.engine.driver.threads(count, torch_threads(count) if for_torch else None)
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self) -> Reading:
         """Run kernels inside this block. It raises if the model is closed or its file changes."""
-        _memory = self.hold()
-        with reading(self.watches):
-            yield
+        return Reading(self.watches, self.hold())
 
     def multiply(
         self, arrays: Arrays, out: Array, inputs: dict[str, Array], **numbers: float

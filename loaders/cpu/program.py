@@ -23,7 +23,7 @@ from . import catalog, structs
 from .compiler import KernelError
 from .driver import Driver, address_of, function_in, run
 from .engine import SelfTest, find_engine
-from .file_watch import reading
+from .file_watch import Reading
 from .free_memory import require_memory
 from .launches import (
     Launch,
@@ -65,8 +65,7 @@ class _CpuProgram:
         self._watches = {watch for weight in weights for watch in weight.watches}
 
     def run(self) -> None:
-        _memory = [hold() for hold in self._holds]
-        with reading(self._watches):
+        with Reading(self._watches, [hold() for hold in self._holds]):
             for part in self._parts:
                 part.run()
 

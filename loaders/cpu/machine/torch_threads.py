@@ -17,7 +17,12 @@ def torch_threads(count: int) -> int | None:
     Two pools that spin on the same cores slow each other several times over, so work on torch's
     tensors runs on torch's threads.
     """
-    if sys.modules["torch"].get_num_threads() != count or not _has("GOMP_parallel"):
+    return _parallel_function() if sys.modules["torch"].get_num_threads() == count else None
+
+
+@cache
+def _parallel_function() -> int | None:
+    if not _has("GOMP_parallel"):
         return None
     return ctypes.cast(_openmp().GOMP_parallel, ctypes.c_void_p).value
 
