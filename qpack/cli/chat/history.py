@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -91,14 +90,16 @@ def _write(path: Path, messages: Messages) -> None:
         draft = Path(folder, target.name)
         # Half of a surrogate pair, which JavaScript may have saved, goes back as the same escape.
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            if target.exists():
+                files.copy_owner(file.fileno(), target.stat())
+                files.copy_mode(file.fileno(), target.stat())
+            else:
+                draft.chmod(0o600)
             file.write(text)
             file.flush()
             files.sync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        else:
-            draft.chmod(0o600)
         files.replace(draft, target)
+        files.sync_folder(target.parent)
 
 
 def _not_a_chat(path: Path, reason: str) -> UsageError:

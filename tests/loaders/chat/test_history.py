@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from qpack.system import files
 from tests.loaders.decoding.talking import GREEDY, TEMPLATE, piped, prompts_of, talker
 from tests.support.commands import ROOT
 
@@ -123,6 +124,21 @@ def test_a_link_and_its_files_mode_are_kept(chat):
     FILE.symlink_to(real)
     chat("1\n", *HISTORY)
     assert FILE.is_symlink() and len(saved(real)) == 2 and real.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_it_keeps_its_owner_and_so_opens_to_no_other_group(chat):
+    FILE.touch(0o640)
+    os.chown(FILE, 1234, 5678)
+    chat("1\n", *HISTORY)
+    assert len(saved()) == 2 and (FILE.stat().st_uid, FILE.stat().st_gid) == (1234, 5678)
+
+
+def test_its_folder_is_synced_once_it_has_the_new_file(chat, monkeypatch):
+    synced = []
+    monkeypatch.setattr(files, "sync_folder", lambda folder: synced.append((folder, len(saved()))))
+    chat("1\n", *HISTORY)
+    assert synced[-1] == (Path.cwd(), 2)
 
 
 def test_what_another_program_saves_meanwhile_is_not_overwritten(chat, monkeypatch):

@@ -97,6 +97,23 @@ def test_the_largest_codes_times_the_largest_activations_do_not_saturate(
         np.testing.assert_allclose(weight.matmul(x), true_product(x, values), 1e-4, 1e-9)
 
 
+@types(["Q5_K", "Q5_1", "IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_activations_of_like_size_and_with_the_weights_signs_overflow_no_sum(tmp_path, kind):
+    """Each row repeats one byte, so that some have the largest codes throughout."""
+    data = random_blocks(kind, 256, 256).data
+    blocks = data.reshape(256, -1, type_by_name(kind).block_bytes)
+    scales = blocks[..., SCALE_BYTES[kind]].copy()
+    blocks[:] = np.arange(256)[:, None, None]
+    blocks[..., SCALE_BYTES[kind]] = scales
+    values = Blocks(kind, data).values
+    weight = load_on_cpu(tmp_path, {"w": Blocks(kind, data)}, activations="int8")["w"]
+    for least in (0.1, 0.5, 0.9):
+        sizes = np.random.default_rng(0).uniform(least, 1, values.shape)
+        x = np.float32(np.sign(values) * sizes)
+        expected = true_product(x, values).diagonal()
+        np.testing.assert_allclose(weight.matmul(x).diagonal(), expected, 5e-3, 1e-9)
+
+
 @types(COMMON)
 @pytest.mark.parametrize("batch", [1, 3, 8])
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e25])
