@@ -97,15 +97,16 @@ struct StripProduct {
   template <int T, int V>
   static INLINE void widened_dots(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
     for_all<T, V>([&](int t, int v) INLINED { dots[t][v] = Ints(start_of(*x[t], 0)); });
-    UNROLL for (int word = 0; word < 8; word++) {
-      for_all<T, V>([&](int t, int v) INLINED {
-        const auto products_of = [&](int piece) INLINED {
-          const Word two = broadcast(x[t]->values + 32 * piece + 4 * word);
-          return multiply_halves(Shorts(strips[v].pieces[piece][word]), Shorts(two));
-        };
-        dots[t][v] = computed_here(dots[t][v] + (products_of(0) + products_of(1)));
-      });
-    }
+    for_all<8, 2>([&](int word, int piece) INLINED {
+      Shorts codes[V];
+      UNROLL for (int v = 0; v < V; v++) codes[v] = Shorts(strips[v].pieces[piece][word]);
+      UNROLL for (int t = 0; t < T; t++) {
+        const Shorts two = Shorts(broadcast(x[t]->values + 32 * piece + 4 * word));
+        Ints products[V];
+        UNROLL for (int v = 0; v < V; v++) products[v] = computed_here(multiply_halves(codes[v], two));
+        UNROLL for (int v = 0; v < V; v++) dots[t][v] = computed_here(dots[t][v] + products[v]);
+      }
+    });
   }
 
   // Adds the products with the codes to `sums`.
