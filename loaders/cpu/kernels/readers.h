@@ -145,8 +145,9 @@ struct RawBlocks {
     INLINE const Source& anew() const { return *this; }
     INLINE Word word_at(u32 offset) const { return offset % 4 ? from_end[offset / 4] : from_start[offset / 4]; }
 
-    // One row's pair of bytes number `pair`, counted from a word of `from_end`.
+    // One lane's two bytes at offset + 2 * pair, where `offset` starts a word of `from_end`.
     INLINE u16 pair_at(u32 offset, i64 pair, int lane) const {
+      static_assert(ODD_BYTES);
       return halves_from_end[(offset - ODD_BYTES) / 4 + pair / 2][2 * lane + pair % 2];
     }
 

@@ -124,7 +124,7 @@ struct Tile {
     } else {
       // In this order, the addresses of the rows are computed just once.
       for_rolled(PARTS, [&](int part) INLINED {
-        for (int block = 0; block < blocks; block++) body(block, part);
+        for_rolled(blocks, [&](int block) INLINED { body(block, part); });
       });
     }
   }
