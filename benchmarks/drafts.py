@@ -17,13 +17,13 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict
 
 import qpack
 from qpack.loaders.cpu.threads import thread_count
@@ -37,9 +37,19 @@ _WARM_UP_PROMPT = "Hello"
 _WARM_UP_TOKENS = 8
 _TURN_TOKENS = 8
 _START_SECONDS = 120
-_GREEDY = {"temperature": 0}
-_HOT = {"temperature": 5, "top_k": 200, "top_p": 1, "min_p": 0, "seed": 0}
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Sampling(TypedDict, total=False):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+
+
+_GREEDY = Sampling(temperature=0)
+_HOT = Sampling(temperature=5, top_k=200, top_p=1, min_p=0, seed=0)
 
 
 @dataclass
@@ -64,7 +74,6 @@ class Run:
         self.texts += other.texts
 
 
-Sampling: TypeAlias = Mapping[str, float]
 # Answers a prompt with at most so many tokens. Each turn yields None, but the last yields the run.
 Side: TypeAlias = Callable[[str, int, Sampling], Iterator[Run | None]]
 

@@ -39,8 +39,8 @@ struct GridBlock : FineScales {
     return table_half(codebook, index, half_of(word));
   }
 
-  // An octet has an even number of minus signs, so most types leave out the eighth: it is the parity
-  // of the other seven.
+  // `signs` has a bit for each of an octet's weights. Some types store only seven, and keep the number
+  // of minus signs even, so that the eighth is their parity.
   static DEVICE Word signed_codes(Word sizes, Word signs, int word) {
     return signed_codes_of<ZERO>(sizes, signs, half_of(word));
   }
