@@ -47,7 +47,8 @@ struct GridBlock : FineScales {
 
   // IQ1 weights are -1, 0 or 1, plus or minus a delta of 1/8. Returns their codes, in eighths.
   static DEVICE Word codes_with_delta(Word values, Word is_down) {
-    const Word moved = is_down != 0 ? Word{} + (ZERO - 17) * 0x01010101u : Word{} + (ZERO - 15) * 0x01010101u;
-    return 8 * ((values & 0x03030303) ^ 0x02020202) + moved;
+    static_assert(ZERO == 16, "the xor adds 2 to each value");
+    const Word deltas = is_down != 0 ? Word{} - 0x01010101u : Word{} + 0x01010101u;
+    return 8 * ((values & 0x03030303) ^ 0x02020202) + deltas;
   }
 };
