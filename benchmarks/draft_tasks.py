@@ -103,7 +103,6 @@ TASKS = {
         f"{_AGREEMENT}\nGive each defined term and its definition, as JSON.",
     ],
     "no-lookup": ["Write down whatever words come to mind."],
-    # Nothing was tuned on these.
     "other": [
         f"Turn these orders into a Markdown table, with a heading for each column:\n{_ORDERS}",
         "A tank holds 240 litres, and loses 15 an hour. When is it a quarter full? Show each step.",
