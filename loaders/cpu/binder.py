@@ -62,9 +62,8 @@ def _blocks_at(address: int, storage: Storage, hold: Hold) -> Blocks:
     watches = watches_at([address])
 
     def read(rows: range) -> Bytes:
-        _memory = hold()
-        held: Bytes = np.asarray((ctypes.c_uint8 * storage.nbytes).from_address(address))
-        with Reading(watches):
+        with Reading(watches, hold()):
+            held: Bytes = np.asarray((ctypes.c_uint8 * storage.nbytes).from_address(address))
             if layout and layout.variant != RAW:
                 tiling = tiling_of(layout, storage.rows, storage.cols, experts)
                 held = tiling.undo(held, range(tiling.tile_rows))

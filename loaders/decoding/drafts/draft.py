@@ -51,9 +51,7 @@ class Draft:
         self._model_acceptance = Acceptance(general)
         self._start = len(text)
         self._predictions: list[_Prediction] = []
-        # The model's latest guess at the first place, and the lengths of the text when it was last
-        # asked and when it was last right.
-        self._first_guess: int | None = None
+        # The lengths of the text when the model was last asked for its next token, and last right.
         self._asked_at = len(text)
         self._right_at = len(text)
 
@@ -62,10 +60,10 @@ class Draft:
         truth = self._text[self._start :]
         for place, guess, acceptance in self._predictions:
             if place < len(truth) and self.tokens[:place] == truth[:place]:
-                acceptance.count(guess.kind, guess.prior, guess.token == truth[place])
-        if truth[:1] == [self._first_guess]:
-            self._right_at = self._start
-        self._first_guess = None
+                is_right = guess.token == truth[place]
+                acceptance.count(guess.kind, guess.prior, is_right)
+                if is_right and place == 0 and acceptance is self._model_acceptance:
+                    self._right_at = self._start
         self._predictions = []
         self._start = len(self._text)
         self.tokens = []
@@ -108,9 +106,8 @@ class Draft:
             self._expected_tokens(chance, count) > needed + count * price
             for count, needed in prices.of_verifying.items()
         )
-        if not (
-            (beats_lookup and beats_ending) or (is_probe and place == 0 and self._has_rested())
-        ):
+        is_probed = is_probe and place == 0 and self._has_rested()
+        if not ((beats_lookup and beats_ending) or is_probed):
             return None
         guess = model.guess(self._text, self.tokens)
         if guess is None:
@@ -118,7 +115,6 @@ class Draft:
         self.seconds += seconds
         self.has_asked_model = True
         if place == 0:
-            self._first_guess = guess.token
             self._asked_at = self._start
         self._predict(Guess(guess.token, situation, prior), self._model_acceptance)
         agrees = found and found.token == guess.token

@@ -41,9 +41,10 @@ class Lookup(Drafter):
         for length, ends in _matches(self._characters + _as_characters(draft)):
             followers = [text[end] if end < len(text) else draft[end - len(text)] for end in ends]
             chances = _interpolate(chances, followers)
-            sources = [end for end in ends if end < len(self._prompt)]
-            if length >= _COPIED_LENGTH and sources and not (copying and copying.source in sources):
-                copying = Copying(sources[0])
+            if length >= _COPIED_LENGTH:
+                sources = [end for end in ends if end < len(self._prompt)]
+                if sources and not (copying and copying.source in sources):
+                    copying = Copying(sources[0])
         self._copying[position] = copying
         if copying is not None and (copied := copying.next_token(self._prompt)):
             token, share = copied

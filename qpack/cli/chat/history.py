@@ -91,8 +91,9 @@ def _write(path: Path, messages: Messages) -> None:
         # Half of a surrogate pair, which JavaScript may have saved, goes back as the same escape.
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             if target.exists():
-                files.copy_owner(file.fileno(), target.stat())
-                files.copy_mode(file.fileno(), target.stat())
+                old = target.stat()
+                files.copy_owner(file.fileno(), old)
+                files.copy_mode(file.fileno(), old)
             else:
                 draft.chmod(0o600)
             file.write(text)
