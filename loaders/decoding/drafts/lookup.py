@@ -15,6 +15,8 @@ _EARLIER_WEIGHT = 0.85
 _SHORTER_WEIGHT = 2
 # With a match this long in the prompt, the reply is taken to be copying that passage.
 _COPIED_LENGTH = 6
+# A guess is right less often than its share of the votes says: about that to this power.
+_CALIBRATING_POWER = 1.25
 
 
 class Lookup(Drafter):
@@ -53,7 +55,7 @@ class Lookup(Drafter):
         if not chances:
             return None
         likeliest = max(chances, key=chances.__getitem__)
-        return guess_with_chance(likeliest, chances[likeliest])
+        return guess_with_chance(likeliest, chances[likeliest] ** _CALIBRATING_POWER)
 
 
 def _interpolate(shorter: dict[int, float], followers: list[int]) -> dict[int, float]:

@@ -13,10 +13,11 @@ from .timing import StepTimes
 _STEP_SIZES = (2, 3, 4, 5, 6, 8, 12, 16, 24, MOST_DRAFT_STEP_TOKENS)
 _LONGEST_DRAFT = 15
 _LEAST_CHANCE = 0.05
-# One step in so many is a probe, which tries what the measurements have ruled out: it asks the
-# model for a guess, and takes drafted tokens to cost only a share of their time.
+# A step is at most this many times the largest that has been timed, so a wrong guess at its time
+# costs little.
+_MOST_GROWTH = 3
+# One step in so many is a probe, which asks the model for a guess even if that is unlikely to pay.
 _PROBE_INTERVAL = 32
-_PROBE_COST_SHARE = 0.7
 
 
 class _Step:
@@ -90,12 +91,13 @@ class Speculator:
         for draft in rooms:
             draft.restart()
         plain_size = len(rooms)
-        sizes = [size for size in _STEP_SIZES if plain_size < size <= step_tokens]
+        largest = min(step_tokens, _MOST_GROWTH * self.times.largest_timed)
+        sizes = [size for size in _STEP_SIZES if plain_size < size <= largest]
         if not (sizes and self.times.pace):
             return {}
         self._steps += 1
         is_probe = self._steps % _PROBE_INTERVAL == 0
-        step = _Step(list(rooms), self._step_seconds(plain_size, sizes, is_probe))
+        step = _Step(list(rooms), self.times.seconds([plain_size, *sizes]))
         growing = [draft for draft, room in rooms.items() if room]
         while growing and step.size < sizes[-1]:
             draft = max(growing, key=lambda draft: draft.chance)
@@ -106,11 +108,3 @@ class Speculator:
             if not has_grown or is_full or draft.chance < _LEAST_CHANCE:
                 growing.remove(draft)
         return step.best_drafts()
-
-    def _step_seconds(self, plain_size: int, sizes: list[int], is_probe: bool) -> dict[int, float]:
-        plain = self.times.seconds(plain_size)
-        share = _PROBE_COST_SHARE if is_probe else 1.0
-        return {
-            size: plain + (self.times.seconds(size) - plain) * share
-            for size in (plain_size, *sizes)
-        }

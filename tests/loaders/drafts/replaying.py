@@ -1,5 +1,7 @@
 """Replays a known text against the speculator, with a clock that only steps advance."""
 
+from itertools import count
+
 from qpack.loaders.decoding.drafts.drafter import Drafter, Guess
 
 
@@ -19,13 +21,17 @@ class Oracle(Drafter):
         return self._seconds
 
 
-def speed_up(speculator, wholes, start, cost):
-    """Over no drafts, for requests that share steps. `cost` gives a step's time from its size."""
+def speed_up(speculator, wholes, start, cost, slow_steps=()):
+    """Over no drafts, for requests that share steps. `cost` gives a step's time from its size.
+
+    The speculator sees the `slow_steps` take four times as long, which the result leaves out.
+    """
     texts = {}
     for whole in wholes:
         known = whole[:start]
         texts[speculator.new_draft(known, None, True)] = (known, whole)
     seconds = 0
+    steps = count()
     while rooms := {
         draft: len(whole) - len(known) - 1
         for draft, (known, whole) in texts.items()
@@ -33,7 +39,7 @@ def speed_up(speculator, wholes, start, cost):
     }:
         planned = speculator.plan(rooms, 512)
         size = len(rooms) + sum(map(len, planned.values()))
-        speculator.times.add(size, cost(size))
+        speculator.times.add(size, cost(size) * (4 if next(steps) in slow_steps else 1))
         seconds += cost(size) + sum(draft.seconds for draft in rooms)
         for draft in rooms:
             known, whole = texts[draft]

@@ -124,6 +124,21 @@ def test_drafts_give_way_where_other_requests_fill_the_step():
 
 def test_a_slower_machine_slows_the_sizes_that_it_has_not_run_since():
     times = StepTimes(warm_ups=1)
-    for tokens, seconds in [(1, 50), *[(1, 1)] * 9, (4, 50), (4, 1.5), *[(1, 2)] * 30]:
+    for tokens, seconds in [(1, 50), (4, 50), *[(1, 1), (4, 1.5)] * 3, *[(1, 2)] * 30]:
         times.add(tokens, seconds)
-    assert [times.seconds(1), times.seconds(4)] == pytest.approx([2, 3], rel=0.01)
+    assert times.seconds([1, 4]) == pytest.approx({1: 2, 4: 3})
+
+
+@pytest.mark.parametrize("length", [1, 3, 8])
+@pytest.mark.parametrize("knows_all", [True, False], ids=["a copy", "a fair model"])
+def test_a_slow_spell_at_any_early_step_does_not_spoil_the_later_ones(length, knows_all):
+    whole = random_text(600, 50_000)
+
+    def with_delays(slow_steps):
+        knows = np.random.default_rng(1).random(len(whole) + 20) < 0.8
+        speculator = with_model(whole, lambda position: knows_all or knows[position], 0.05)
+        return speed_up(speculator, [whole], 10, cheap, slow_steps)
+
+    undisturbed = with_delays(())
+    for first in range(30):
+        assert with_delays(range(first, first + length)) > 0.85 * undisturbed, first
