@@ -76,11 +76,15 @@ INLINE Ints widen_sums(Word sums, Shorts factors) {
 }
 
 // How codes that stand for `code - ZERO` are multiplied without overflow.
-template <int BITS, int ZERO, int GROUP, int PLANES>
+template <class Tile, int PLANES>
 struct DotPlan {
-  // Two products of 8-bit codes can overflow 16 bits. So such codes and their activations are
-  // widened to 16 bits instead, in two pieces: the even columns and the odd ones.
-  static constexpr bool IS_WIDENED = HAS_NARROW_SUMS && BITS == 8;
+  static constexpr int BITS = Tile::BITS, ZERO = Tile::ZERO;
+
+  // With 8-bit codes, just two products can saturate 16 bits. A coarser step prevents that, but adds
+  // a tenth to the error of rounding. Beside the error of the IQ4 types' weights, that is nothing.
+  // Q8_0, and several planes, are widened to 16 bits instead: the even columns, and the odd ones.
+  static constexpr bool CAN_SATURATE = HAS_NARROW_SUMS && BITS == 8;
+  static constexpr bool IS_WIDENED = CAN_SATURATE && (Tile::STORED_BITS >= 8 || PLANES > 1);
   static constexpr int PIECES = IS_WIDENED ? 2 : 1;
   static constexpr bool FLIPS_SIGN = HAS_SIGNED_CODES && BITS == 8;
 
@@ -96,7 +100,7 @@ struct DotPlan {
   // step for the few strips that have more. What a plane leaves over is spread too evenly for that.
   static constexpr int chain() {
     const int room = PLANES == 1 ? 63 : 127;
-    int words = GROUP / 4;
+    int words = Tile::GROUP / 4;
     while (HAS_NARROW_SUMS && !IS_WIDENED && 2 * words * room > MOST_MAGNITUDE) words /= 2;
     return words;
   }

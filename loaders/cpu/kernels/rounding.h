@@ -8,7 +8,7 @@
 
 template <class Tile, int PLANES>
 struct Rounded {
-  using Plan = DotPlan<Tile::BITS, Tile::ZERO, Tile::GROUP, PLANES>;
+  using Plan = DotPlan<Tile, PLANES>;
   static constexpr int CHAINS = 8 / Plan::CHAIN, GROUPS = 32 / Tile::GROUP;
 
   // One plane of one strip.
@@ -83,15 +83,20 @@ struct Rounded {
   // Among a strip's 16-bit sums, each of which takes two columns of each word of a chain.
   static INLINE float largest_sum_of_magnitudes(const Real (&values)[32 / LANES]) {
     using Four = Vector<float, 4>;
-    float largest = 0;
+    const auto magnitudes = [](Four four) INLINED { return Four(Vector<u32, 4>(four) & 0x7fffffff); };
+    const auto pair_sums = [](Four four) INLINED { return four + Four{four[1], four[0], four[3], four[2]}; };
+    Four largest{};
     UNROLL for (int chain = 0; chain < CHAINS; chain++) {
       Four sums{};
       UNROLL for (int word = chain * Plan::CHAIN; word < (chain + 1) * Plan::CHAIN; word++) {
-        sums += Four(load<Vector<u32, 4>>(reinterpret_cast<const Four*>(values) + word) & 0x7fffffff);
+        const Four four = load<Four>(reinterpret_cast<const Four*>(values) + word);
+        sums += magnitudes(four);
+        // Two products saturate before ZERO is subtracted, and so with codes that are twice as large.
+        if constexpr (Plan::CAN_SATURATE) largest = max(2 * magnitudes(pair_sums(four)), largest);
       }
-      largest = max(max(sums[0] + sums[1], sums[2] + sums[3]), largest);
+      largest = max(pair_sums(sums), largest);
     }
-    return largest;
+    return max(largest[0], largest[2]);
   }
 
   // Gives the largest magnitude, and leaves in `left` what the planes do not hold.

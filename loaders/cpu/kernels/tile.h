@@ -32,7 +32,7 @@ struct Tile {
   using Block = Type<Layout::template Quarter<LANE>::template Reader>;
 
   static constexpr int COLS = Block<0>::COLS, GROUP = Block<0>::GROUP, GROUPS = COLS / GROUP, STRIPS = COLS / 32;
-  static constexpr int ZERO = Block<0>::ZERO, BITS = Block<0>::BITS;
+  static constexpr int ZERO = Block<0>::ZERO, BITS = Block<0>::BITS, STORED_BITS = 8 * BYTES / COLS;
   static constexpr bool HAS_MIN = Block<0>::HAS_MIN, IS_PACKED = Layout::ROWS_SIDE_BY_SIDE > 1;
   static constexpr int BLOCK_STRIDE = Layout::ROWS_SIDE_BY_SIDE * BYTES;
   // The IQ1, IQ2 and IQ3 types, whose strips take hundreds of instructions each.

@@ -97,7 +97,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_saturate(
         np.testing.assert_allclose(weight.matmul(x), true_product(x, values), 1e-4, 1e-9)
 
 
-@types(["Q5_K", "Q5_1", "IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+@types(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q5_K", "Q5_1", "IQ4_NL", "IQ4_XS"])
 def test_activations_of_like_size_and_with_the_weights_signs_overflow_no_sum(tmp_path, kind):
     """Each row repeats one byte, so that some have the largest codes throughout."""
     data = random_blocks(kind, 256, 256).data
@@ -107,8 +107,9 @@ def test_activations_of_like_size_and_with_the_weights_signs_overflow_no_sum(tmp
     blocks[..., SCALE_BYTES[kind]] = scales
     values = Blocks(kind, data).values
     weight = load_on_cpu(tmp_path, {"w": Blocks(kind, data)}, activations="int8")["w"]
-    for least in (0.1, 0.5, 0.9):
-        sizes = np.random.default_rng(0).uniform(least, 1, values.shape)
+    in_pairs = np.arange(256) % 8 < 2
+    for least, is_used in [(0.1, True), (0.5, True), (0.9, True), (0.9, in_pairs)]:
+        sizes = np.random.default_rng(0).uniform(least, 1, values.shape) * is_used
         x = np.float32(np.sign(values) * sizes)
         expected = true_product(x, values).diagonal()
         np.testing.assert_allclose(weight.matmul(x).diagonal(), expected, 5e-3, 1e-9)
