@@ -3,7 +3,7 @@
 // use, and `read` only prefetches them.
 //
 // The smaller ZERO_CODE is, the more products a CPU can add up in 16 bits.
-template <class RawBlocks, int GROUP_COLS, int ZERO_CODE>
+template <class Decoder, class RawBlocks, int GROUP_COLS, int ZERO_CODE>
 struct GridBlock : FineScales {
   using Reader = RawBlocks;
   static constexpr int COLS = 256, GROUP = GROUP_COLS, RUN = GROUP / 4, ZERO = ZERO_CODE, BITS = 7;
@@ -17,8 +17,9 @@ struct GridBlock : FineScales {
   DEVICE Word word_at(int row, u32 offset) const { return Reader::load_word(blocks[row], offset); }
 
   // The entry of a codebook that byte 2 * pair + byte from `offset` on selects.
-  DEVICE Word entry_at(const signed char* codebook, int row, u32 offset, u32 pair, int byte) const {
-    return Reader::load_entry(codebook, blocks[row], offset, pair, byte);
+  template <const auto& CODEBOOK>
+  DEVICE Word entry_at(int row, u32 offset, u32 pair, int byte) const {
+    return Reader::template load_entry<CODEBOOK>(blocks[row], offset, pair, byte);
   }
 
   DEVICE Word nibble_at(int row, u32 offset, int index) const {
@@ -27,16 +28,31 @@ struct GridBlock : FineScales {
 
   DEVICE Real d(int row) const { return Float16::widen(half_at(row, 0), 0); }
 
+  DEVICE const Decoder& decoder() const { return static_cast<const Decoder&>(*this); }
+
+  DEVICE Real scale(int row, int group) const {
+    return decoder().factor(row) * to_real(decoder().multiplier(row, group));
+  }
+
   // An octet is 8 columns, so a strip has four. Each word of a lane's codes is half an octet.
   static DEVICE u32 octet_of(int word) {
     return RUN == 8 ? Reader::own_lane() % 4 : 2 * word + Reader::own_lane() / 2 % 2;
   }
   static DEVICE u32 half_of(int word) { return RUN == 8 ? word : Reader::own_lane() % 2; }
 
-  static DEVICE Word half_of_eight(const signed char* codebook, Word index, int word) {
-    // A GPU's thread that needs only one half loads only that.
-    if constexpr (RUN == 4 && sizeof(Word) == 4) return table_word(codebook, 2 * index + half_of(word));
-    return table_half(codebook, index, half_of(word));
+  // The indices of one strip's entries.
+  struct Indices {
+    const Decoder& decoder;
+    int row, strip;
+
+    DEVICE Word operator()(u32 entry) const { return decoder.index(row, strip, entry); }
+  };
+
+  // A word's values in a codebook whose entries have ENTRY_COLS of them.
+  template <const auto& CODEBOOK, int ENTRY_COLS>
+  DEVICE Word values(int row, int strip, int word) const {
+    const u32 entry = ENTRY_COLS == 8 ? octet_of(word) : 2 * octet_of(word) + word;
+    return Grid<CODEBOOK, ENTRY_COLS>::template look_up<RUN>(Indices{decoder(), row, strip}, entry, half_of(word));
   }
 
   // `signs` has a bit for each of an octet's weights. Some types store only seven, and keep the number

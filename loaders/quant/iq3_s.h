@@ -3,12 +3,15 @@
 // Block layout: d; the low byte of an index for every 4 columns; the ninth bit of each index; a
 // sign bit for each column; a 4-bit scale for every 32 columns.
 template <template <int> class ReaderOf>
-struct IQ3_S : GridBlock<ReaderOf<110>, 32, 16> {
+struct IQ3_S : GridBlock<IQ3_S<ReaderOf>, ReaderOf<110>, 32, 16> {
+  DEVICE Word index(int row, int strip, u32 entry) const {
+    const Word top = this->byte_at(row, 66 + strip) >> entry & 1;
+    return byte_of(this->half_at(row, 2 + 8 * strip + entry / 2 * 2), entry % 2) | top << 8;
+  }
+
   DEVICE Word codes(int row, int strip, int word) const {
-    const u32 octet = this->octet_of(word);
-    const Word top = this->byte_at(row, 66 + strip) >> (2 * octet + word) & 1;
-    const Word index = byte_of(this->half_at(row, 2 + 8 * strip + 2 * octet), word) | top << 8;
-    return this->signed_codes(table_word(IQ3_S_CODEBOOK, index), this->byte_at(row, 74 + 4 * strip + octet), word);
+    const Word signs = this->byte_at(row, 74 + 4 * strip + this->octet_of(word));
+    return this->signed_codes(this->template values<IQ3_S_CODEBOOK, 4>(row, strip, word), signs, word);
   }
 
   DEVICE Real factor(int row) const { return this->d(row); }
@@ -16,6 +19,4 @@ struct IQ3_S : GridBlock<ReaderOf<110>, 32, 16> {
   DEVICE Word multiplier(int row, int group) const {
     return 2 * this->nibble_at(row, 106, group) + 1;
   }
-
-  DEVICE Real scale(int row, int group) const { return factor(row) * to_real(multiplier(row, group)); }
 };

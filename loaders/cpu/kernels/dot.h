@@ -17,9 +17,6 @@ constexpr bool HAS_SIGNED_CODES = true;
 constexpr bool HAS_SIGNED_CODES = false;
 #endif
 
-using Shorts = Vector<short, 2 * LANES>;
-using WrappingShorts = Vector<u16, 2 * LANES>;
-
 // Adds the dot products of V vectors of codes with the same activations to `sums`.
 template <int V>
 INLINE void add_dots(Word (&sums)[V], const Word (&codes)[V], Word x) {

@@ -3,8 +3,8 @@
 // A tile has 16 rows, which take PARTS vectors. On a GPU, four threads share each row's columns.
 // Here each of the four is a reader of its own, numbered LANE, so that the decoders stay the same.
 
+#include "grids.h"
 #include "kernel.h"
-#include "tables.h"
 
 constexpr int PARTS = TILE_ROWS / LANES;
 
@@ -24,6 +24,24 @@ INLINE Word load_pieces(const u8* first, const u8* second, const u8* third, cons
 
 INLINE Word load_pieces(const u8* first, int stride) {
   return load_pieces(first, first + stride, first + 2 * stride, first + 3 * stride);
+}
+
+// Of two vectors' eight pieces, the even ones or the odd ones.
+template <int ODD>
+constexpr int every_other_piece(int lane) { return (lane / 4 * 2 + ODD) * 4 + lane % 4; }
+
+// Piece number PIECE of each 64 bytes. AVX-512 loads those whole, and the compiler does that once for
+// all four pieces.
+template <int PIECE>
+INLINE Word load_piece_of_each(const u8* first, int stride) {
+  if constexpr (LANES == 16) {
+    const auto from_two = [&](const u8* at) INLINED {
+      return shuffle<every_other_piece<PIECE % 2>>(load<Word>(at), load<Word>(at + stride));
+    };
+    return shuffle<every_other_piece<PIECE / 2>>(from_two(first), from_two(first + 2 * stride));
+  } else {
+    return load_pieces(first + 16 * PIECE, stride);
+  }
 }
 
 // Vector i has 16 bytes of the rows in lanes i, i + 4 and so on. Gives each lane its row's four words.
@@ -96,15 +114,16 @@ struct Mma16 {
       // Rows g and g + 8 have 64 bytes: for each lane, two words of the one and two of the other.
       template <int RUN>
       INLINE void strip(int offset, Word (&to)[1][2]) const {
-        const u8* first = span(offset, 32) + 16 * LANE;
-        const Word even = load_pieces(first, 128), odd = load_pieces(first + 64, 128);
+        const Word even = load_piece_of_each<LANE>(span(offset, 32), 128);
+        const Word odd = load_piece_of_each<LANE>(span(offset, 32) + 64, 128);
         to[0][0] = every_other(even, odd, 0), to[0][1] = every_other(even, odd, 1);
       }
 
       // Here they have 32 bytes: for each lane, a word of each.
       INLINE void half_strip(int offset, Word (&to)[1][1]) const {
-        const u8* first = span(offset, 16) + LANE / 2 * 16;
-        to[0][0] = pairs_of(load_pieces(first, 64), load_pieces(first + 32, 64), LANE % 2);
+        const Word even = load_piece_of_each<LANE / 2>(span(offset, 16), 64);
+        const Word odd = load_piece_of_each<LANE / 2 + 2>(span(offset, 16), 64);
+        to[0][0] = pairs_of(even, odd, LANE % 2);
       }
     };
   };
@@ -172,13 +191,19 @@ struct RawBlocks {
       static INLINE Word load_half(Address at, int offset) { return at->bytes_at(offset) & 0xffff; }
       static INLINE Word load_byte(Address at, int offset) { return at->bytes_at(offset) & 0xff; }
 
-      // Loads set the pace here, so each fetches two indices. The compiler does it once for both.
-      static INLINE Word load_entry(const i8* table, Address at, int offset, int pair, int byte) {
-        return table_words(table, [&](int lane) INLINED {
-          u32 indices = at->pair_at(offset, pair, lane);
-          asm("" : "+r"(indices));  // Or the compiler loads each byte by itself.
-          return byte ? indices >> 8 : indices & 0xff;
-        });
+      template <const auto& VALUES>
+      static INLINE Word load_entry(Address at, int offset, int pair, int byte) {
+        if constexpr (Grid<VALUES, 4>::IS_PERMUTED) {
+          const Word pairs = select_bytes(at->word_at(offset + pair / 2 * 4), pair % 2 ? 0x80038002 : 0x80018000);
+          return PermutedGrid<VALUES, 4>::look_up(pairs, byte, 0);
+        } else {
+          // Loads set the pace here, so each fetches two indices. The compiler does it once for both.
+          return LoadedGrid<VALUES, 4>::entries_of_four([&](int lane) INLINED {
+            u32 indices = at->pair_at(offset, pair, lane);
+            asm("" : "+r"(indices));  // Or the compiler loads each byte by itself.
+            return byte ? indices >> 8 : indices & 0xff;
+          });
+        }
       }
 
       template <int BYTES, int N>

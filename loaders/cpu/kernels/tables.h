@@ -2,43 +2,6 @@
 
 #include "words.h"
 
-// The tables are read an entry at a time. A gather instruction is slower than that on AMD's CPUs,
-// and on many of Intel's.
-template <class IndexOf>
-INLINE Word table_words(const i8* table, const IndexOf& index_of_lane) {
-  return join_pieces([&](int piece) INLINED {
-    Vector<u32, 4> words{load<u32>(table + 4ll * index_of_lane(4 * piece))};
-    UNROLL for (int i = 1; i < 4; i++) {
-#if defined(__AVX2__)
-      asm("" : "+v"(words));  // Or the compiler loads into more registers, and shuffles them.
-#endif
-      words[i] = load<u32>(table + 4ll * index_of_lane(4 * piece + i));
-    }
-    return words;
-  });
-}
-
-// One instruction moves two lanes to an ordinary register.
-INLINE i64 lane_of(Word word, int lane) {
-  return u32(Vector<unsigned long long, LANES / 2>(word)[lane / 2] >> lane % 2 * 32);
-}
-
-INLINE Word table_word(const i8* table, Word index) {
-  return table_words(table, [&](int lane) INLINED { return lane_of(index, lane); });
-}
-
-// One half of an entry of a table of 8-byte entries. The compiler reads each entry once for both.
-INLINE Word table_half(const i8* table, Word index, int half) {
-  const auto entries = [&](int second) INLINED {
-    return join_pieces([&](int piece) INLINED {
-      const int lane = 4 * piece + 2 * second;
-      const auto entry_of = [&](int own) INLINED { return load<i64>(table + 8 * lane_of(index, own)); };
-      return Vector<i64, 2>{entry_of(lane), entry_of(lane + 1)};
-    });
-  };
-  return every_other(entries(0), entries(1), half);
-}
-
 // Looks up the low nibbles of four bytes, or the high ones, in a table of 16 bytes.
 template <u32... FOURS>
 INLINE Word look_up_nibbles(Word nibbles, bool high) {

@@ -46,6 +46,8 @@ INLINE Word byte_of(Word word, int index) {
 INLINE Ints signed_byte(Word word, int index) { return Ints(word << (24 - 8 * index)) >> 24; }
 
 using Bytes = Vector<u8, 4 * LANES>;
+using Shorts = Vector<short, 2 * LANES>;
+using WrappingShorts = Vector<u16, 2 * LANES>;
 
 // Bit i of the nibble that starts at bit `first` becomes bit `to` of byte i. `to` is at most 4.
 INLINE Word spread_nibble(Word word, u32 first, int to) {

@@ -90,8 +90,9 @@ struct RawReader : QuadLanes {
     return __byte_perm(load_half(block, offset), load_half(block, offset + 2), 0x5410);
   }
 
-  static DEVICE u32 load_entry(const signed char* table, Address block, u32 offset, u32 pair, int byte) {
-    return table_word(table, byte_of(load_half(block, offset + 2 * pair), byte));
+  template <const auto& VALUES>
+  static DEVICE u32 load_entry(Address block, u32 offset, u32 pair, int byte) {
+    return table_word(VALUES, byte_of(load_half(block, offset + 2 * pair), byte));
   }
 };
 

@@ -30,11 +30,24 @@ DEVICE Word table_word(const signed char* table, Word index) {
   return __ldg(reinterpret_cast<const u32*>(table) + index);
 }
 
-// Loads one 4-byte half of an entry, from a table of 8-byte entries.
-DEVICE Word table_half(const signed char* table, Word index, int half) {
-  const uint2 entry = __ldg(reinterpret_cast<const uint2*>(table) + index);
-  return half ? entry.y : entry.x;
-}
+// A codebook whose entries have COLS values, 4 or 8.
+template <const auto& VALUES, int COLS>
+struct Grid {
+  // Gives an entry of 4, or one half of an entry of 8. `index_of(entry)` is the index of one of a
+  // strip's entries.
+  template <int RUN, class IndexOf>
+  static DEVICE Word look_up(const IndexOf& index_of, u32 entry, int half) {
+    if constexpr (COLS == 4) {
+      return table_word(VALUES, index_of(entry));
+    } else if constexpr (RUN == 4) {
+      // The entry's other half is another thread's.
+      return table_word(VALUES, 2 * index_of(entry) + half);
+    } else {
+      const uint2 both = __ldg(reinterpret_cast<const uint2*>(VALUES) + index_of(entry));
+      return half ? both.y : both.x;
+    }
+  }
+};
 
 // Four bytes of ZERO plus a size, or of ZERO minus it where its bit in one half of the byte `signs` is
 // set. ZERO is a power of two.

@@ -11,6 +11,7 @@ union Wide {
   __m256 float_halves[2];
   __m128i quarters[4];
   int words[16];
+  unsigned short shorts[32];
   signed char signed_bytes[64];
   unsigned char bytes[64];
 };
@@ -72,4 +73,10 @@ SHIM __m256i shim_cvtps_ph(__m512 numbers, int) {
   Wide from{__m512i(numbers)}, to;
   EACH_HALF to.quarters[i] = _mm256_cvtps_ph(from.float_halves[i], 0);
   return to.halves[0];
+}
+
+SHIM __m512i shim_permutex2var_epi16(__m512i a, __m512i places, __m512i b) {
+  Wide sources[] = {{a}, {b}}, from{places}, to;
+  for (int i = 0; i < 32; i++) to.shorts[i] = sources[from.shorts[i] / 32 % 2].shorts[from.shorts[i] % 32];
+  return to.all;
 }
