@@ -101,32 +101,58 @@ class DeltaHead {
     return factors;
   }
 
-  INLINE void update(float* __restrict slice, i64 column, i64 token, const Factors& factors) const {
-    const float *query = task.queries.at(token, key_head), *key = task.keys.at(token, key_head);
-    Real for_key[VECTORS] = {}, for_query[VECTORS] = {};
-    _Pragma("GCC unroll 2") for (i64 row = 0; row < size; row++) {
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        const Real state = load<Real>(slice + row * COLUMNS + v * LANES);
-        for_key[v] = multiply_add(state, splat(key[row]), for_key[v]);
-        for_query[v] = multiply_add(state, splat(query[row]), for_query[v]);
-      }
+  using Row = Real[VECTORS];
+
+  // The products of a slice with one token's key and query.
+  struct Products {
+    const float *key, *query;
+    Row with_key = {}, with_query = {};
+
+    INLINE void add(i64 row, int v, Real state) {
+      with_key[v] = multiply_add(state, splat(key[row]), with_key[v]);
+      with_query[v] = multiply_add(state, splat(query[row]), with_query[v]);
     }
-    Real changes[VECTORS];
+  };
+
+  INLINE Products no_products(i64 token) const {
+    return {task.keys.at(token, key_head), task.queries.at(token, key_head)};
+  }
+
+  // Writes a token's result, and gives the changes that its key is to be multiplied by.
+  INLINE void answer(i64 token, i64 column, const Factors& factors, const Products& products, Row& changes) const {
     UNROLL for (int v = 0; v < VECTORS; v++) {
       const i64 at = column + v * LANES;
       const Real value = load_some(task.values.at(token, head) + at, size - at);
-      changes[v] = (value - for_key[v] * (factors.decay * factors.key)) * (factors.share * factors.key);
-      // The new state's value for the query follows from the old one's, with no third pass.
-      const Real result = for_query[v] * factors.decay + changes[v] * factors.overlap;
+      changes[v] = (value - products.with_key[v] * (factors.decay * factors.key)) * (factors.share * factors.key);
+      // The new state's value for the query follows from the old one's.
+      const Real result = products.with_query[v] * factors.decay + changes[v] * factors.overlap;
       store_some(task.out.at(token, head) + at, result * factors.query, size - at);
     }
-    const Real decay = splat(factors.decay);
-    _Pragma("GCC unroll 2") for (i64 row = 0; row < size; row++) {
-      const Real factor = splat(key[row]);
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        float* state = slice + row * COLUMNS + v * LANES;
-        store(state, multiply_add(changes[v], factor, load<Real>(state) * decay));
+  }
+
+  // Each pass over the slice updates it for one token, and multiplies it by the next one's key and query.
+  INLINE void take_in(float* __restrict slice, i64 column, i64 first, int count, const Factors* factors) const {
+    const auto for_slice = [&](const auto& body) INLINED {
+      _Pragma("GCC unroll 2") for (i64 row = 0; row < size; row++) {
+        UNROLL for (int v = 0; v < VECTORS; v++) body(row, v, slice + row * COLUMNS + v * LANES);
       }
+    };
+    Products products = no_products(first);
+    for_slice([&](i64 row, int v, const float* state) INLINED {
+      if (v * LANES % 16 == 0) prefetch_stream(state);
+      products.add(row, v, load<Real>(state));
+    });
+    for (int t = 0; t < count; t++) {
+      Row changes;
+      answer(first + t, column, factors[t], products, changes);
+      const float* key = products.key;
+      const Real decay = splat(factors[t].decay);
+      products = no_products(first + min(t + 1, count - 1));
+      for_slice([&](i64 row, int v, float* state) INLINED {
+        const Real updated = multiply_add(changes[v], splat(key[row]), load<Real>(state) * decay);
+        store(state, updated);
+        products.add(row, v, updated);
+      });
     }
   }
 
@@ -141,7 +167,7 @@ class DeltaHead {
       Factors factors[TOKENS_AT_ONCE];
       for (int t = 0; t < count; t++) factors[t] = factors_of(first + t);
       for (i64 column = 0; column < size; column += COLUMNS) {
-        for (int t = 0; t < count; t++) update(state + column * size, column, first + t, factors[t]);
+        take_in(state + column * size, column, first, count, factors);
       }
     }
   }

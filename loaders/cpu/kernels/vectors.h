@@ -113,6 +113,13 @@ INLINE Real multiply_add(Real a, Real b, Real c) {
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 
+// For a loop that reads memory in order. A CPU drops prefetches while memory is slow to answer, and a
+// load that then misses holds up all the work after it. So each line is asked for twice.
+INLINE void prefetch_stream(const void* address) {
+  prefetch(static_cast<const u8*>(address) + 8192);
+  prefetch_near(static_cast<const u8*>(address) + 2048);
+}
+
 // Keeps the compiler from moving the work for `values` past this point. It costs no instruction.
 template <class AnyVector>
 INLINE AnyVector computed_here(AnyVector values) {
