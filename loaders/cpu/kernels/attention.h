@@ -111,7 +111,7 @@ class Attention {
       Real loaded[LINES * VECTORS];
       UNROLL for (int v = 0; v < LINES * VECTORS; v++) {
         const Stored* from = lines + step * STEP_STRIDE + v / VECTORS * LINE_STRIDE + v % VECTORS * LANES;
-        if (v % VECTORS == 0) prefetch(reinterpret_cast<const u8*>(from) + ahead);
+        if (v % VECTORS == 0) prefetch_near(reinterpret_cast<const u8*>(from) + ahead);
         loaded[v] = Number::load_vector(from);
       }
       UNROLL for (int n = 0; n < N; n++) {

@@ -12,7 +12,7 @@ struct IntegerPanels {
   using Operands = typename Strips::Operands;
   static constexpr bool SUMS_BLOCKS = Strips::SUMS_BLOCKS;
   // As many tokens at a time as leave their dot products in registers.
-  static constexpr int TOKENS = 4;
+  static constexpr int TOKENS = LANES == 16 ? 6 : 4;
   // As many decoded columns as leave room in the L1 cache for the activations.
   static constexpr int PANEL_COLS = (16 << 10) / (PANEL_VECTORS * LANES * Token::Plan::PIECES);
 

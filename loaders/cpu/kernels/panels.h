@@ -34,7 +34,7 @@ class NextPanel {
     if constexpr (Tile::IS_PACKED) {
       constexpr int IN_EACH_RUN = ceil_div(LINES, RUNS);
       const u8* start = first + line / RUNS * 64;
-      UNROLL for (int i = 0; i < IN_EACH_RUN * RUNS; i++) prefetch(start + i % RUNS * run_stride + i / RUNS * 64);
+      UNROLL for (int i = 0; i < IN_EACH_RUN * RUNS; i++) prefetch_near(start + i % RUNS * run_stride + i / RUNS * 64);
     } else {
       UNROLL for (i64 i = line; i < line + LINES; i++) prefetch(first + i % RUNS * run_stride + i / RUNS * 64);
     }

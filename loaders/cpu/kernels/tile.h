@@ -148,17 +148,19 @@ struct Tile {
   INLINE void prefetch_share(int index) const {
     if constexpr (IS_PACKED) {
       // A tile's last bytes may be the first that are needed, so the distance counts from its end.
-      constexpr int AHEAD = BLOCK_STRIDE + 3072, PART_LINES = ceil_div(BLOCK_STRIDE, 64 * PARTS);
-      const u8* own = place.first + AHEAD + 64 * PART_LINES * place.part;
+      constexpr int PART_LINES = ceil_div(BLOCK_STRIDE, 64 * PARTS);
+      const u8* own = place.first + BLOCK_STRIDE + 64 * PART_LINES * place.part;
       UNROLL for (int line = 0; line < PART_LINES; line++) {
-        if (line * STRIPS / PART_LINES == index) prefetch(own + 64 * line);
+        if (line * STRIPS / PART_LINES == index) prefetch_stream(own + 64 * line);
       }
     } else {
       constexpr int ROWS = ceil_div(LANES, STRIPS);
       UNROLL for (int i = 0; i < ROWS; i++) {
-        const int row = index * ROWS + i;
-        const u8* next = place.first + (TILE_ROWS + LANES * place.part + row) * place.row_bytes;
-        UNROLL for (int at = 0; at < BYTES; at += 64) prefetch(next + at);
+        const u8* row = place.first + (LANES * place.part + index * ROWS + i) * place.row_bytes;
+        UNROLL for (int at = 0; at < BYTES; at += 64) {
+          prefetch(row + TILE_ROWS * place.row_bytes + at);
+          prefetch_near(row + 2 * BYTES + at);
+        }
       }
     }
   }
