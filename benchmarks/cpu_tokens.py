@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 import msgspec
 import numpy as np
@@ -21,10 +21,12 @@ import numpy as np
 import qpack
 from qpack.bench import engine_rates
 from qpack.bench.cpu_memory import MemoryReader
+from qpack.bench.files import seconds_of
 from qpack.loaders.core.plan import ACTIVATIONS
 from qpack.loaders.cpu.engine import find_engine
 from qpack.loaders.cpu.threads import thread_count
 from qpack.loaders.decoding.model_file import ModelFile
+from qpack.loaders.decoding.request import Request
 from qpack.loaders.decoding.runner import Runner
 from qpack.system.processor import cpu_name
 
@@ -69,41 +71,53 @@ class Peer:
         return msgspec.json.decode(done.stdout, type=list[_Test])[-1].avg_ts
 
 
-class OwnRound(NamedTuple):
-    rates: dict[Phase, float]
-    # What decoding reads in a second, over what a plain read of memory does.
-    share_of_read: float
+def open_runner(file: ModelFile, args: argparse.Namespace) -> closing[Runner]:
+    context = args.length + _DECODED_TOKENS + 1
+    return closing(Runner(file, "cpu", context, activations=args.activations))
 
 
-def time_qpack(artifact: Path, activations: str, length: int) -> OwnRound:
-    file = ModelFile(artifact)
-    context = length + _DECODED_TOKENS + 1
-    with closing(Runner(file, "cpu", context, activations=activations)) as runner:
+def time_qpack(file: ModelFile, args: argparse.Namespace) -> dict[Phase, float]:
+    with open_runner(file, args) as runner:
         found = engine_rates.measure(
-            runner, file.config.vocabulary, length, _DECODED_TOKENS, most_runs=1
+            runner, file.config.vocabulary, args.length, _DECODED_TOKENS, most_runs=1
         )
-        token_bytes = engine_rates.bytes_for_a_token(runner.engine, length + _DECODED_TOKENS // 2)
-    rates: dict[Phase, float] = {"decode": found.decode, "prefill": found.prefill}
+    return {"decode": found.decode, "prefill": found.prefill}
+
+
+def share_of_read(file: ModelFile, args: argparse.Namespace) -> float:
+    """What decoding reads in a second, over what a plain read of memory does.
+
+    The two take turns at every token, since a shared machine's bandwidth changes within seconds.
+    """
     reader = MemoryReader(find_engine(), thread_count())
-    return OwnRound(rates, found.decode * token_bytes / reader.bandwidth())
+    prompt = [index % file.config.vocabulary for index in range(args.length)]
+    with open_runner(file, args) as runner:
+        position = args.length + _DECODED_TOKENS // 2
+        reads_worth = engine_rates.bytes_for_a_token(runner.engine, position) / reader.memory.size
+        steps = runner.generate(Request(prompt, 1 + _DECODED_TOKENS))
+        next(steps)
+        return statistics.median(
+            reads_worth * reader.read_seconds() / seconds_of(lambda: next(steps))
+            for _ in range(_DECODED_TOKENS)
+        )
 
 
 def compare(gguf: Path, peers: list[Peer], args: argparse.Namespace) -> None:
-    own: list[OwnRound] = []
+    own: list[dict[Phase, float]] = []
     theirs: dict[tuple[Peer, Phase], list[float]] = {
         (peer, phase): [] for peer in peers for phase in PHASES
     }
     with tempfile.TemporaryDirectory() as folder:
         artifact = Path(folder, "model.qpack")
         qpack.convert(gguf, artifact)
+        share = share_of_read(ModelFile(artifact), args)
         for _ in range(args.rounds):
-            own.append(time_qpack(artifact, args.activations, args.length))
+            own.append(time_qpack(ModelFile(artifact), args))
             for (peer, phase), rates in theirs.items():
                 rates.append(peer.rate(phase))
-    share = statistics.median(done.share_of_read for done in own)
     print(f"{gguf.stem}: decoding is at {share:.0%} of a plain read")
     for phase in PHASES:
-        rates = [done.rates[phase] for done in own]
+        rates = [done[phase] for done in own]
         line = f"  {phase:<8}{statistics.median(rates):8.1f}"
         for peer in peers:
             ratios = np.divide(rates, theirs[peer, phase])
