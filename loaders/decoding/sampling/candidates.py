@@ -64,6 +64,8 @@ class Candidates:
 
     def draw(self, uniform: float) -> int:
         """The token that a random number from 0 to below 1 picks."""
+        if len(self.ids) == 1:
+            return int(self.ids[0])
         weights = self.weights()
         # A running sum over a whole vocabulary is slow, so a block is picked first.
         blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
