@@ -188,7 +188,7 @@ def test_a_page_that_cannot_be_read_is_an_error(artifact):
 
 
 @on_windows
-def test_the_cpu_is_described_as_others_describe_it():
+def test_the_cpu_is_described_as_others_describe_it(monkeypatch):
     assert processor.performance_cores(processor.allowed_cpus()) <= psutil.cpu_count(logical=False)
     from qpack.system import win32
 
@@ -198,7 +198,13 @@ def test_the_cpu_is_described_as_others_describe_it():
     # Wine shows Linux's files as a drive.
     if (cpuinfo := Path("Z:/proc/cpuinfo")).exists():
         linux = set(re.search(r"flags\s*:(.*)", cpuinfo.read_text())[1].split())
-        assert processor.cpu_features() == linux & processor._CPUID_BITS.keys()
+        present = linux & processor._CPUID_BITS.keys()
+        without_avx512 = {name for name in present if not name.startswith("avx512")}
+        # Some versions of Wine do not save AVX-512's registers, and say so.
+        assert processor.cpu_features() in (present, without_avx512)
+        for saved, expected in {0b11100111: present, 0b111: without_avx512}.items():
+            monkeypatch.setattr(win32.kernel32, "GetEnabledXStateFeatures", lambda s=saved: s)
+            assert processor.cpu_features.__wrapped__() == expected
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="only CUDA needs it")

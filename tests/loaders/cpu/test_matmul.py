@@ -97,7 +97,9 @@ def test_the_largest_codes_times_the_largest_activations_do_not_saturate(
         np.testing.assert_allclose(weight.matmul(x), true_product(x, values), 1e-4, 1e-9)
 
 
-@types(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q5_K", "Q5_1", "IQ4_NL", "IQ4_XS"])
+@types(
+    ["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q5_K", "Q5_1", "IQ4_NL", "IQ4_XS"]
+)
 def test_activations_of_like_size_and_with_the_weights_signs_overflow_no_sum(tmp_path, kind):
     """Each row repeats one byte, so that some have the largest codes throughout."""
     data = random_blocks(kind, 256, 256).data
