@@ -201,7 +201,8 @@ def test_the_cpu_is_described_as_others_describe_it(monkeypatch):
         present = linux & processor._CPUID_BITS.keys()
         without_avx512 = {name for name in present if not name.startswith("avx512")}
         # Some versions of Wine do not save AVX-512's registers, and say so.
-        assert processor.cpu_features() in (present, without_avx512)
+        saves_avx512 = win32.kernel32.GetEnabledXStateFeatures() & 0b11100000 == 0b11100000
+        assert processor.cpu_features() == (present if saves_avx512 else without_avx512)
         for saved, expected in {0b11100111: present, 0b111: without_avx512}.items():
             monkeypatch.setattr(win32.kernel32, "GetEnabledXStateFeatures", lambda s=saved: s)
             assert processor.cpu_features.__wrapped__() == expected
