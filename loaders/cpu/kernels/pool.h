@@ -108,12 +108,12 @@ class Pool {
     const int threads = limit.allowed(most_threads);
     Job own(items, threads, work, context);
     open_job(own, threads);
-    const i64 own_items = own.take_part(0);
+    const i64 own_runs = own.take_part(0);
     const i64 own_end = nanoseconds_now();
     const bool has_slept = close_job();
     const i64 end = nanoseconds_now();
-    // A worker that keeps its core ends about an item's time after the caller, at the latest.
-    const bool has_stalled = has_slept && (end - own_end) * own_items > 2 * (own_end - start);
+    // A worker that keeps its core ends about a run's time after the caller, at the latest.
+    const bool has_stalled = has_slept && (end - own_end) * own_runs > 2 * (own_end - start);
     limit.add_job(most_threads, end - start, has_stalled ? end - own_end : 0, end);
     ATOMIC(store_n, &is_taken, false);
     return true;
@@ -140,7 +140,7 @@ EXPORT void run_on_threads(const Threads& threads, i64 items, Work work, const v
     if (threads.openmp) return run_on_openmp(threads, items, work, context);
     if (Pool::shared.run(items, threads.count, work, context)) return;
   }
-  for (i64 item = 0; item < items; item++) work(context, item);
+  work(context, 0, items);
 }
 
 EXPORT void allow_cpu(int cpu) { worker_cpus.add(cpu); }

@@ -33,9 +33,8 @@ struct MatmulArguments {
 };
 
 class Multiplication {
-  // A thread takes at most this many at a time.
+  // A thread multiplies this many at a time by MOST_TOKENS tokens, and more by fewer.
   static constexpr int MOST_ROWS = 8 * TILE_ROWS;
-  static constexpr int PIECES_PER_THREAD = 16;
   // With room for tile rows that reach past the wanted rows at both ends.
   static constexpr int STRIDE = MOST_ROWS + 3 * TILE_ROWS;
   using Sums = float[MOST_TOKENS * STRIDE];
@@ -43,6 +42,11 @@ class Multiplication {
   // Outputs of one expert: `count` of those in `order`, from `first` on.
   struct Batch {
     i64 expert, first, count;
+
+    // How many times MOST_ROWS rows the sums have room for. An odd number keeps the tokens' sums in
+    // different cache sets.
+    int room() const { return (MOST_TOKENS / round_up(count, TOKEN_MULTIPLE) - 1) | 1; }
+    int stride() const { return room() * STRIDE; }
   };
 
   // Where in each input's prepared bytes a matrix finds its own form of it.
@@ -131,6 +135,7 @@ class Multiplication {
   // starts where a tile row does.
   NO_INLINE const float* multiply_rows(const Batch& batch, i64 first, i64 count, Sums& sums) const {
     const i64 outputs_per_input = product.outputs / product.inputs;
+    const int stride = batch.stride();
     i64 skipped = -1;
     for (i64 index = 0, base = 0; index < product.matrix_count; base += product.matrices[index++].rows) {
       const CpuMatrix& matrix = product.matrices[index];
@@ -145,9 +150,9 @@ class Multiplication {
       const TileRows rows{matrix.bytes + batch.expert * matrix.expert_bytes, matrix.rows, product.cols,
                           tile_row, ceil_div(end, TILE_ROWS) - tile_row};
       float* to = sums + skipped + base + tile_row * TILE_ROWS - first;
-      forms[index].method->multiply(rows, inputs, batch.count, to, STRIDE);
+      forms[index].method->multiply(rows, inputs, batch.count, to, stride);
       for (int t = 0; matrix.scales && t < batch.count; t++) {
-        for (i64 row = start; row < end; row++) to[t * STRIDE + row - tile_row * TILE_ROWS] *= matrix.scales[batch.expert];
+        for (i64 row = start; row < end; row++) to[t * stride + row - tile_row * TILE_ROWS] *= matrix.scales[batch.expert];
       }
     }
     return sums + skipped;
@@ -170,6 +175,7 @@ class Multiplication {
     const Gate gate = product.gate;
     const float* residual = product.residual;
     float* out = product.out;
+    const int stride = batch.stride();
     alignas(64) Sums sums[2];
     const float* own = multiply_rows(batch, first, count, sums[0]);
     const float* up = gate != Gate::NONE ? multiply_rows(batch, width + first, count, sums[1]) : nullptr;
@@ -180,7 +186,7 @@ class Multiplication {
       const float factor = product.factors ? product.factors[output] : product.scale;
       for_vectors(count, [&](i64 row, i64 left) INLINED {
         const auto with_bias = [&](const float* from, i64 half) INLINED {
-          const Real values = load<Real>(from + t * STRIDE + row);
+          const Real values = load<Real>(from + t * stride + row);
           return bias ? values + load_some(bias + half + row, left) : values;
         };
         Real values = with_bias(own, 0);
@@ -201,13 +207,17 @@ class Multiplication {
     for (i64 at = starts[product.experts]; at < product.outputs; at++) {
       __builtin_memset(product.out + order[at] * width, 0, width * sizeof(float));
     }
-    // Pieces that are small enough for the threads to finish together, but fill a kernel's panel.
-    const i64 least = product.outputs > used_experts ? 2 * TILE_ROWS : TILE_ROWS;
-    const i64 share = ceil_div(width, least) * batch_count / (PIECES_PER_THREAD * product.threads->count);
-    const i64 rows = min<i64>(least * max(share, 1ll), MOST_ROWS), pieces = ceil_div(width, rows);
-    product.threads->for_each(batch_count * pieces, [&](i64 item) {
-      const i64 first = item % pieces * rows;
-      finish_rows(batches[item / pieces], first, min(rows, width - first));
+    // An item is a tile row of a batch, or enough of them to fill a kernel's panel.
+    const i64 rows = product.outputs > used_experts ? 2 * TILE_ROWS : TILE_ROWS;
+    const i64 batch_items = ceil_div(width, rows);
+    product.threads->for_runs(batch_count * batch_items, [&](i64 item, i64 end) {
+      while (item < end) {
+        const Batch& batch = batches[item / batch_items];
+        const i64 first = item % batch_items * rows;
+        const i64 count = min(min(end - item, batch.room() * MOST_ROWS / rows) * rows, width - first);
+        finish_rows(batch, first, count);
+        item += ceil_div(count, rows);
+      }
     });
     return true;
   }

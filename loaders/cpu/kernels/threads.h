@@ -2,7 +2,8 @@
 
 #include "vectors.h"
 
-using Work = void (*)(const void* context, i64 item);
+// Does the items from `first` to `end`.
+using Work = void (*)(const void* context, i64 first, i64 end);
 
 // Mirrors Threads in structs.py.
 struct Threads {
@@ -11,10 +12,20 @@ struct Threads {
   // GOMP_parallel of an OpenMP runtime whose threads to use, or null for qpack's own.
   void (*openmp)(void (*)(void*), void*, unsigned threads, unsigned flags);
 
-  // Calls body(item) for each item. Which thread takes an item must not change its result.
+  // Calls body(first, end) for runs of the items, of which there are fewer than 2^32. An item's
+  // result must not depend on its thread or its run.
+  template <class Body>
+  void for_runs(i64 items, const Body& body) const {
+    const Work work = [](const void* context, i64 first, i64 end) { (*static_cast<const Body*>(context))(first, end); };
+    run(*this, items, work, &body);
+  }
+
+  // Calls body(item) for each item.
   template <class Body>
   void for_each(i64 items, const Body& body) const {
-    run(*this, items, [](const void* context, i64 item) { (*static_cast<const Body*>(context))(item); }, &body);
+    for_runs(items, [&](i64 first, i64 end) {
+      for (i64 item = first; item < end; item++) body(item);
+    });
   }
 
   // How many pieces to cut a job of `count` parts into, given its cost in multiplications.
