@@ -139,7 +139,7 @@ class DeltaHead {
     };
     Products products = no_products(first);
     for_slice([&](i64 row, int v, const float* state) INLINED {
-      if (v * LANES % 16 == 0) prefetch_stream(state);
+      if (v * LANES % 16 == 0) prefetch_near(state + size * COLUMNS / 2);
       products.add(row, v, load<Real>(state));
     });
     for (int t = 0; t < count; t++) {
@@ -147,12 +147,20 @@ class DeltaHead {
       answer(first + t, column, factors[t], products, changes);
       const float* key = products.key;
       const Real decay = splat(factors[t].decay);
-      products = no_products(first + min(t + 1, count - 1));
-      for_slice([&](i64 row, int v, float* state) INLINED {
+      const auto update = [&](i64 row, int v, float* state) INLINED {
         const Real updated = multiply_add(changes[v], splat(key[row]), load<Real>(state) * decay);
         store(state, updated);
-        products.add(row, v, updated);
-      });
+        return updated;
+      };
+      if (t + 1 < count) {
+        products = no_products(first + t + 1);
+        for_slice([&](i64 row, int v, float* state) INLINED { products.add(row, v, update(row, v, state)); });
+      } else {
+        for_slice([&](i64 row, int v, float* state) INLINED {
+          if (v * LANES % 16 == 0) prefetch_near(state + size * COLUMNS);
+          update(row, v, state);
+        });
+      }
     }
   }
 

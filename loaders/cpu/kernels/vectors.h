@@ -113,11 +113,21 @@ INLINE Real multiply_add(Real a, Real b, Real c) {
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 
+// For bytes that are read once. On AMD's CPUs, a non-temporal prefetch holds a line in the L2 cache
+// without pushing out what the next step needs. On Intel's, it would hold it in the L1 cache alone.
+#if defined(AMD_CPU)
+INLINE void prefetch_once(const void* address) { __builtin_prefetch(address, 0, 0); }
+INLINE void prefetch_once_near(const void* address) { prefetch_once(address); }
+#else
+INLINE void prefetch_once(const void* address) { prefetch(address); }
+INLINE void prefetch_once_near(const void* address) { prefetch_near(address); }
+#endif
+
 // For a loop that reads memory in order. A CPU drops prefetches while memory is slow to answer, and a
 // load that then misses holds up all the work after it. So each line is asked for twice.
 INLINE void prefetch_stream(const void* address) {
-  prefetch(static_cast<const u8*>(address) + 8192);
-  prefetch_near(static_cast<const u8*>(address) + 2048);
+  prefetch_once(static_cast<const u8*>(address) + 8192);
+  prefetch_once_near(static_cast<const u8*>(address) + 2048);
 }
 
 // Keeps the compiler from moving the work for `values` past this point. It costs no instruction.

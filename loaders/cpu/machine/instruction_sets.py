@@ -1,8 +1,8 @@
 """Which vector instructions this CPU has, and the compiler flags that turn them on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from qpack.system.processor import cpu_features, machine
+from qpack.system.processor import cpu_features, cpu_name, machine
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,10 @@ INSTRUCTION_SETS = (
 
 
 def supported_instruction_sets() -> list[InstructionSet]:
-    """Those that this CPU runs, fastest first."""
+    """Those that this CPU runs, fastest first. kernels/vectors.h explains `AMD_CPU`."""
+    tuning = ("-DAMD_CPU",) if "AMD" in cpu_name() else ()
     return [
-        instructions
+        replace(instructions, flags=instructions.flags + tuning)
         for instructions in INSTRUCTION_SETS
         if instructions.machine == machine() and cpu_features().issuperset(instructions.features)
     ]

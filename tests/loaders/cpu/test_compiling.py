@@ -16,6 +16,7 @@ import qpack
 from qpack.cli import main
 from qpack.loaders.cpu import catalog, engine, program
 from qpack.loaders.cpu.compiler import Compiler, find_compilers
+from qpack.loaders.cpu.machine import instruction_sets
 from qpack.loaders.cpu.machine.instruction_sets import INSTRUCTION_SETS, supported_instruction_sets
 from qpack.loaders.operators.batch import KvLayer
 from testing.models import random_blocks
@@ -27,7 +28,8 @@ BLOCKS, X = random_blocks("Q8_0", 20, 64), activations(3, 64, dtype="float32")
 # Between them: mins, groups of 16, 8-bit codes, a lookup of nibbles, raw blocks with a codebook.
 VARIED = ["q4_k/mma16", "q6_k/mma16", "q8_0/mma16", "iq4_nl/mma16", "iq2_xxs/raw", "float16"]
 NATIVE, *SLOWER = supported_instruction_sets()
-NOT_HERE = [one for one in INSTRUCTION_SETS if one not in (NATIVE, *SLOWER)]
+HERE = {one.name for one in (NATIVE, *SLOWER)}
+NOT_HERE = [one for one in INSTRUCTION_SETS if one.name not in HERE]
 SYSTEM = find_compilers()[0]
 SEVEN = 'extern "C" __attribute__((visibility("default"))) int f() { return 7; }'
 
@@ -249,3 +251,11 @@ def test_doctor_reports_the_cpus_path():
     findings = run_json("doctor", "--device", "cpu")["findings"]
     (cpu,) = (finding for finding in findings if finding["subject"] == "CPU")
     assert cpu["ok"] and NATIVE.name in cpu["found"]
+
+
+@pytest.mark.parametrize(
+    "name, is_amd", [("AMD Ryzen 7 7700X", True), ("Intel(R) Core(TM) i7-12700", False)]
+)
+def test_only_amds_cpus_get_non_temporal_prefetches(monkeypatch, name, is_amd):
+    monkeypatch.setattr(instruction_sets, "cpu_name", lambda: name)
+    assert {"-DAMD_CPU" in one.flags for one in supported_instruction_sets()} == {is_amd}
