@@ -152,11 +152,8 @@ class Attention {
     }
   }
 
-  // Turns a query's scores, from slot `begin` to `end` of a page, into the weights of its rows.
-  INLINE void weigh(Query& query, const Source& source, int begin, int end) const {
-    const i64 position = source.position;
-    const u8* exponents = Page::VALUES_ARE_KEYS ? source.page->key_exponents : source.page->value_exponents;
-    end = round_up(end, LANES);
+  // Caps, biases and masks a query's scores, from slot `begin` to `end` of the page at `position`.
+  INLINE void adjust_scores(Query& query, i64 position, int begin, int end) const {
     if (const float cap = task.score_cap) {
       for (int i = begin; i < end; i += LANES) {
         store(query.scores + i, cap * activate(Activation::TANH, load<Real>(query.scores + i) / cap));
@@ -167,22 +164,35 @@ class Attention {
     const auto slot_of = [&](i64 other) INLINED { return int(max<i64>(min<i64>(other - position, end), begin)); };
     for (int i = begin; i < slot_of(query.first); i++) query.scores[i] = -INFINITE;
     for (int i = slot_of(query.last + 1); i < end; i++) query.scores[i] = -INFINITE;
-    Real most = splat(query.largest);
-    for (int i = begin; i < end; i += LANES) most = max(load<Real>(query.scores + i), most);
-    const float largest = max_of_lanes(most);
-    if (largest != query.largest) {
-      const Real shrink = exponential(splat(query.largest - largest));
-      for (int i = 0; i < PADDED; i += LANES) store(query.sums + i, load<Real>(query.sums + i) * shrink);
-      query.total *= shrink;
-      query.largest = largest;
+  }
+
+  // Turns the scores into the weights of the page's rows, and gives the factor for each query's earlier
+  // sums. Each stage is done for all the queries, so that none waits for its own last instruction.
+  template <int N>
+  static INLINE void weigh(Query* queries, const Page& page, int begin, int end, float* shrinks) {
+    const u8* exponents = Page::VALUES_ARE_KEYS ? page.key_exponents : page.value_exponents;
+    Real largest[N], totals[N] = {};
+    UNROLL for (int n = 0; n < N; n++) largest[n] = splat(queries[n].largest);
+    NO_UNROLL for (int i = begin; i < end; i += LANES) {
+      UNROLL for (int n = 0; n < N; n++) largest[n] = max(load<Real>(queries[n].scores + i), largest[n]);
     }
-    Real total = query.total;
-    for (int i = begin; i < end; i += LANES) {
-      const Real weights = exponential(load<Real>(query.scores + i) - largest);
-      store(query.scores + i, scaled(weights, exponents, i));
-      total += weights;
+    UNROLL for (int n = 0; n < N; n++) {
+      largest[n] = splat(max_of_lanes(largest[n]));
+      shrinks[n] = queries[n].largest - largest[n][0];
+      queries[n].largest = largest[n][0];
     }
-    query.total = total;
+    NO_UNROLL for (int i = begin; i < end; i += LANES) {
+      Real weights[N];
+      UNROLL for (int n = 0; n < N; n++) weights[n] = load<Real>(queries[n].scores + i) - largest[n];
+      exponentials(weights);
+      UNROLL for (int n = 0; n < N; n++) {
+        totals[n] += weights[n];
+        weights[n] = scaled(weights[n], exponents, i);
+      }
+      UNROLL for (int n = 0; n < N; n++) store(queries[n].scores + i, weights[n]);
+    }
+    UNROLL for (int n = 0; n < N; n += LANES) store(shrinks + n, exponential(load<Real>(shrinks + n)));
+    UNROLL for (int n = 0; n < N; n++) queries[n].total = multiply_add(queries[n].total, splat(shrinks[n]), totals[n]);
   }
 
   // In a long text, an indexer often leaves out all blocks of a page.
@@ -207,7 +217,8 @@ class Attention {
     const int begin = first_live / (KEY_LINES * LINE) * KEY_LINES * LINE;
     const Page& page = *source.page;
     for (int line = begin / LINE; line * LINE < end; line += KEY_LINES) {
-      Real sums[N][KEY_LINES * VECTORS] = {};
+      Real sums[N][KEY_LINES * VECTORS];
+      clear(sums);
       const auto values = [&](int n) INLINED { return queries[n].values; };
       accumulate<N, KEY_LINES, LINE, Page::PADDED_KEY * LINE>(values, source.keys[line][0], Page::KEY,
                                                               sizeof page.keys, sums);
@@ -218,17 +229,20 @@ class Attention {
         }
       }
     }
-    for (int n = 0; n < N; n++) weigh(queries[n], source, begin, end);
+    NO_UNROLL for (int n = 0; n < N; n++) adjust_scores(queries[n], source.position, begin, round_up(end, LANES));
+    float shrinks[round_up(N, LANES)] = {};
+    weigh<N>(queries, page, begin, round_up(end, LANES), shrinks);
     const i64 to_next_page = reinterpret_cast<i64>(source.next->keys) - reinterpret_cast<i64>(page.rows);
     for (int at = 0; at < PADDED; at += VALUE_LINES * LINE) {
-      Real sums[N][VALUE_LINES * VECTORS] = {};
+      Real sums[N][VALUE_LINES * VECTORS];
+      clear(sums);
       const auto weights = [&](int n) INLINED { return queries[n].scores + first_live; };
       accumulate<N, VALUE_LINES, Page::ROW, LINE>(weights, page.rows[first_live] + at, end - first_live,
                                                   to_next_page, sums);
       UNROLL for (int n = 0; n < N; n++) {
         UNROLL for (int v = 0; v < VALUE_LINES * VECTORS; v++) {
           float* to = queries[n].sums + at + v * LANES;
-          store(to, load<Real>(to) + sums[n][v]);
+          store(to, multiply_add(load<Real>(to), splat(shrinks[n]), sums[n][v]));
         }
       }
     }

@@ -80,16 +80,31 @@ struct ScaledFloat16 : Float16 {};
 // Adding this to a float of under 2^22 rounds it to an integer, which its lowest bits then hold.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// e^x, within 2e-7. A result that would be subnormal is 0, and NaN stays NaN.
-INLINE Real exponential(Real x) {
-  const Real shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), power = shifted - ROUNDER;
-  // ln 2 in two parts, of which the first multiplies exactly.
-  const Real rest = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), x));
+// Turns each x into e^x, within 2e-7. A result that would be subnormal is 0, and NaN stays NaN.
+template <int N>
+INLINE void exponentials(Real (&x)[N]) {
+  Real shifted[N], rest[N], sums[N];
+  UNROLL for (int n = 0; n < N; n++) shifted[n] = multiply_add(x[n], splat(1.44269504f), splat(ROUNDER));
+  UNROLL for (int n = 0; n < N; n++) {
+    const Real power = shifted[n] - ROUNDER;
+    // ln 2 in two parts, of which the first multiplies exactly.
+    rest[n] = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), x[n]));
+    sums[n] = splat(1 / 5040.f);
+  }
   constexpr float TAYLOR[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1, 1};
-  Real sum = splat(1 / 5040.f);
-  UNROLL for (float coefficient : TAYLOR) sum = multiply_add(sum, rest, splat(coefficient));
-  const Real result = sum * Real((Word(shifted) + 127) << 23);
-  return x < -87.f ? Real{} : x > 88.f ? splat(INFINITE) : result;
+  UNROLL for (float coefficient : TAYLOR) {
+    UNROLL for (int n = 0; n < N; n++) sums[n] = multiply_add(sums[n], rest[n], splat(coefficient));
+  }
+  UNROLL for (int n = 0; n < N; n++) {
+    const Real result = sums[n] * Real((Word(shifted[n]) + 127) << 23);
+    x[n] = x[n] < -87.f ? Real{} : x[n] > 88.f ? splat(INFINITE) : result;
+  }
+}
+
+INLINE Real exponential(Real x) {
+  Real one[] = {x};
+  exponentials(one);
+  return one[0];
 }
 
 // Magnitudes are compared as integers, so that NaN is the largest of all.
