@@ -48,7 +48,9 @@ def matmul_source(format: str, activations: str) -> str:
     """`format` is a layout's name or a dtype's. The library exports its `Kernel`."""
     if format in _NUMBERS:
         text = joined("unquantized.h")
-        kernel = f"Unquantized<{_NUMBERS[format]}>::kernel()"
+        is_rounded = format == "bfloat16" and activations == "int8"
+        lanes = "RoundedBFloat16Lanes" if is_rounded else f"FloatLanes<{_NUMBERS[format]}>"
+        kernel = f"Unquantized<{lanes}>::kernel()"
     else:
         layout = LAYOUTS[format]
         kind = type_by_name(layout.contract.type)

@@ -26,6 +26,7 @@ _CPUID_BITS = {
     "avx512bw": (7, 0, "ebx", 30),
     "avx512vl": (7, 0, "ebx", 31),
     "avx512_vnni": (7, 0, "ecx", 11),
+    "avx512_bf16": (7, 1, "eax", 5),
     "avx_vnni": (7, 1, "eax", 4),
 }
 # The registers that the system must save for a thread, as bits of XCR0.

@@ -82,7 +82,6 @@ struct Rounded {
 
   // Among a strip's 16-bit sums, each of which takes two columns of each word of a chain.
   static INLINE float largest_sum_of_magnitudes(const Real (&values)[32 / LANES]) {
-    using Four = Vector<float, 4>;
     const auto magnitudes = [](Four four) INLINED { return Four(Vector<u32, 4>(four) & 0x7fffffff); };
     const auto pair_sums = [](Four four) INLINED { return four + Four{four[1], four[0], four[3], four[2]}; };
     Four largest{};

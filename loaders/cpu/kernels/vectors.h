@@ -45,6 +45,7 @@ using Vector = typename VectorOf<Element, COUNT>::Type;
 using Word = Vector<u32>;
 using Ints = Vector<int>;
 using Real = Vector<float>;
+using Four = Vector<float, 4>;
 
 constexpr float INFINITE = __builtin_inff();
 
@@ -212,6 +213,24 @@ INLINE float reduce_lanes(Real values, const Combine& combine) {
 
 INLINE float sum_of_lanes(Real values) {
   return reduce_lanes(values, [](Real a, Real b) INLINED { return a + b; });
+}
+
+// Of two vectors, the first or the second half of each WIDTH lanes.
+template <int WIDTH, int HALF>
+constexpr int halves_of(int lane) { return lane / (WIDTH / 2) * WIDTH + lane % (WIDTH / 2) + HALF * WIDTH / 2; }
+
+// Adds the second half of each WIDTH lanes to the first. The sums of `a` are followed by those of `b`.
+template <int WIDTH>
+INLINE Real fold(Real a, Real b) {
+  return Real(shuffle<halves_of<WIDTH, 0>>(Word(a), Word(b))) + Real(shuffle<halves_of<WIDTH, 1>>(Word(a), Word(b)));
+}
+
+// What sum_of_lanes gives for each vector, in fewer steps.
+INLINE Four sums_of_lanes(const Real (&vectors)[4]) {
+  Real sums = fold<LANES / 2>(fold<LANES>(vectors[0], vectors[1]), fold<LANES>(vectors[2], vectors[3]));
+  if constexpr (LANES >= 16) sums = fold<4>(sums, sums);
+  if constexpr (LANES >= 8) sums = fold<2>(sums, sums);
+  return Four{sums[0], sums[1], sums[2], sums[3]};
 }
 
 INLINE float max_of_lanes(Real values) {

@@ -24,6 +24,7 @@ def _x86(name: str, *features: str) -> InstructionSet:
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
 # Fastest first.
 INSTRUCTION_SETS = (
+    _x86("avx512-bf16", *_AVX512, "avx512_vnni", "avx512_bf16"),
     _x86("avx512-vnni", *_AVX512, "avx512_vnni"),
     _x86("avx512", *_AVX512),
     _x86("avx-vnni", "avx_vnni"),

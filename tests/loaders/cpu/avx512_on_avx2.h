@@ -80,3 +80,17 @@ SHIM __m512i shim_permutex2var_epi16(__m512i a, __m512i places, __m512i b) {
   for (int i = 0; i < 32; i++) to.shorts[i] = sources[from.shorts[i] / 32 % 2].shorts[from.shorts[i] % 32];
   return to.all;
 }
+
+SHIM __m512i shim_cvtne2ps_pbh(__m512 high, __m512 low) {
+  Wide sources[] = {{__m512i(low)}, {__m512i(high)}}, to;
+  for (int i = 0; i < 32; i++) {
+    const unsigned bits = sources[i / 16].words[i % 16];
+    to.shorts[i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  return to.all;
+}
+
+SHIM __m512 shim_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
+  const __v16si x = __v16si(a), y = __v16si(b);
+  return sums + __m512(x & -0x10000) * __m512(y & -0x10000) + __m512(x << 16) * __m512(y << 16);
+}

@@ -24,8 +24,8 @@ class WithShims(Compiler):
     def build(self, source, instructions):
         # No register of AVX2's holds such a vector.
         source = source.replace("_mm512_", "shim_").replace('"+v"(values)', '"+m"(values)')
-        vnni = "#define __AVX512VNNI__ 1\n" if "vnni" in instructions.name else ""
-        return super().build(SHIMS + vnni + source, instructions)
+        newer = "#define __AVX512VNNI__ 1\n#define __AVX512BF16__ 1\n"
+        return super().build(SHIMS + newer * ("vnni" in instructions.name) + source, instructions)
 
 
 def engine_for(name):
@@ -40,6 +40,7 @@ def engine_for(name):
     [
         ("vnni", "q4_k/mma16"),
         ("vnni", "iq3_xxs/raw"),
+        ("vnni", "bfloat16"),
         ("plain", "q8_0/mma16"),
         ("plain", "iq2_xs/raw"),
     ],

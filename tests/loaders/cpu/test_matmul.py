@@ -39,13 +39,27 @@ def test_every_type_at_batches_around_each_method(tmp_path, kind, mode):
     assert same_bits(weight.rows([44, 0, 17, 17]), blocks.values[[44, 0, 17, 17]])
 
 
-@types([*USUAL, "F16"])
+@types(USUAL)
 def test_int8_gives_a_token_the_same_bits_in_any_batch(tmp_path, kind):
     blocks = random_blocks(kind, 45, 1280)
     weight = load_on_cpu(tmp_path, {"w": blocks}, activations="int8")["w"]
     x = floats(200, 1280)
     alone = np.stack([weight.matmul(token) for token in x])
     for batch in (2, 3, 4, 5, 7, 9, 200):
+        assert same_bits(weight.matmul(x[:batch]), alone[:batch])
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16"])
+@pytest.mark.parametrize("cols", [7, 48, 64, 128, 2100])
+def test_unquantized_rows_of_any_length_give_the_same_bits_in_any_batch(tmp_path, kind, cols):
+    blocks = random_blocks(kind, 77, cols)
+    weight = load_on_cpu(tmp_path, {"w": blocks}, activations="int8")["w"]
+    x = floats(200, cols)
+    alone = np.stack([weight.matmul(token) for token in x])
+    # bfloat16 has 8 significant bits.
+    limit = 2**-8 * np.abs(x) @ np.abs(blocks.values).T
+    assert (np.abs(alone - true_product(x, blocks.values)) <= limit).all()
+    for batch in (2, 6, 7, 16, 200):
         assert same_bits(weight.matmul(x[:batch]), alone[:batch])
 
 

@@ -22,7 +22,7 @@ SETS = {instructions.name: instructions for instructions in INSTRUCTION_SETS}
 TARGETS = {
     "M2": (System.MACOS, SETS["arm-i8mm"]),
     "M1": (System.MACOS, SETS["arm-dotprod"]),
-    "Windows-avx512": (System.WINDOWS, SETS["avx512-vnni"]),
+    "Windows-avx512": (System.WINDOWS, SETS["avx512-bf16"]),
     "Windows-plain": (System.WINDOWS, replace(SETS["plain"], machine="x86_64")),
 }
 MAGIC = {System.MACOS: b"\xcf\xfa\xed\xfe", System.WINDOWS: b"MZ"}
@@ -43,7 +43,7 @@ SHARED = {
 
 def every_matmul():
     for format in catalog.every_format():
-        for activations in ACTIVATIONS if format in LAYOUTS else ["exact"]:
+        for activations in ACTIVATIONS if format in (*LAYOUTS, "bfloat16") else ["exact"]:
             yield format, activations
 
 
