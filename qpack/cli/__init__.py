@@ -1,5 +1,6 @@
 """The `qpack` command."""
 
+import gc
 import os
 import signal
 import sys
@@ -39,6 +40,8 @@ class _Commands(click.Group):
         on_interrupt(leave_at_once)
         # Importing NumPy would start a spinning thread for each core, and fail if one is refused.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # Imports leave no garbage to speak of, so looking for it would only delay the start.
+        gc.disable()
         try:
             unwinding = handling_interrupts(signal.default_int_handler)
             self.main(*args, prog_name="qpack", obj=unwinding, **options)
@@ -114,3 +117,5 @@ def main(ctx: click.Context) -> None:
     # The command is imported by now. While it runs, this context makes Ctrl-C a KeyboardInterrupt.
     if ctx.obj:
         ctx.with_resource(ctx.obj)
+        gc.freeze()
+        gc.enable()
