@@ -7,8 +7,8 @@ constexpr int TILE_ROWS = 16;
 // A kernel may take tokens several at a time, and so write sums for a few that do not exist. Their
 // number, rounded up to a multiple of this, is always enough.
 constexpr int TOKEN_MULTIPLE = 24;
-// The most in one call. Their activations stay in the L2 cache while a thread goes through the rows.
-constexpr int MOST_TOKENS = 8 * TOKEN_MULTIPLE;
+// The most in one call.
+constexpr int MOST_TOKENS = 11 * TOKEN_MULTIPLE;
 
 // Some tile rows of a matrix that starts at `bytes`. Its last may have fewer than 16 rows.
 struct TileRows {

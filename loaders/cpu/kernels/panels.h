@@ -25,20 +25,21 @@ class NextPanel {
         run_stride(RUN_ROWS * place.row_bytes),
         rate((RUNS * RUN_LINES << FRACTION_BITS) / (STRIPS * (DECODING_TIME + tokens))) {}
 
-  // Requests as many lines as the highest rate needs. At a lower one, some are requested again.
   template <int TIME>
   INLINE void prefetch_during() {
-    constexpr int LEAST_TOKENS = max(TIME / PANEL_VECTORS, 2);
-    constexpr int LINES = ceil_div(RUNS * RUN_LINES * TIME, STRIPS * (DECODING_TIME + LEAST_TOKENS));
-    const i64 line = position >> FRACTION_BITS;
+    const u32 line = position >> FRACTION_BITS;
+    position += TIME * rate;
     if constexpr (Tile::IS_PACKED) {
+      // As many lines as the highest rate needs. Requesting some again costs less than a branch.
+      constexpr int LEAST_TOKENS = max(TIME / PANEL_VECTORS, 2);
+      constexpr int LINES = ceil_div(RUNS * RUN_LINES * TIME, STRIPS * (DECODING_TIME + LEAST_TOKENS));
       constexpr int IN_EACH_RUN = ceil_div(LINES, RUNS);
       const u8* start = first + line / RUNS * 64;
       UNROLL for (int i = 0; i < IN_EACH_RUN * RUNS; i++) prefetch_near(start + i % RUNS * run_stride + i / RUNS * 64);
     } else {
-      UNROLL for (i64 i = line; i < line + LINES; i++) prefetch(first + i % RUNS * run_stride + i / RUNS * 64);
+      const u32 end = position >> FRACTION_BITS;
+      NO_UNROLL for (u32 i = line; i < end; i++) prefetch(first + i % RUNS * run_stride + i / RUNS * 64);
     }
-    position += TIME * rate;
   }
 };
 

@@ -33,11 +33,14 @@ struct MatmulArguments {
 };
 
 class Multiplication {
-  // A thread multiplies this many at a time by MOST_TOKENS tokens, and more by fewer.
-  static constexpr int MOST_ROWS = 8 * TILE_ROWS;
+  // The weights are decoded once for so many tokens. Their activations stay in the L2 cache, which
+  // is larger where there is AVX-512, while a thread goes through the rows.
+  static constexpr int BATCH_TOKENS = LANES == 16 ? MOST_TOKENS : 8 * TOKEN_MULTIPLE;
+  // A thread multiplies this many rows at a time by that many tokens, and more by fewer.
+  static constexpr int MOST_ROWS = (LANES == 16 ? 6 : 8) * TILE_ROWS;
   // With room for tile rows that reach past the wanted rows at both ends.
   static constexpr int STRIDE = MOST_ROWS + 3 * TILE_ROWS;
-  using Sums = float[MOST_TOKENS * STRIDE];
+  using Sums = float[BATCH_TOKENS * STRIDE];
 
   // Outputs of one expert: `count` of those in `order`, from `first` on.
   struct Batch {
@@ -45,7 +48,7 @@ class Multiplication {
 
     // How many times MOST_ROWS rows the sums have room for. An odd number keeps the tokens' sums in
     // different cache sets.
-    int room() const { return (MOST_TOKENS / round_up(count, TOKEN_MULTIPLE) - 1) | 1; }
+    int room() const { return (BATCH_TOKENS / round_up(count, TOKEN_MULTIPLE) - 1) | 1; }
     int stride() const { return room() * STRIDE; }
   };
 
@@ -74,7 +77,7 @@ class Multiplication {
   bool sort_by_expert() {
     const i64 experts = product.experts, outputs = product.outputs;
     if (!(order.allocate(outputs) && starts.allocate(experts + 1) &&
-          batches.allocate(min(experts, outputs) + outputs / MOST_TOKENS))) {
+          batches.allocate(min(experts, outputs) + outputs / BATCH_TOKENS))) {
       return false;
     }
     for (i64 expert = 0; expert <= experts; expert++) starts[expert] = 0;
@@ -84,7 +87,7 @@ class Multiplication {
     for (i64 expert = 0; expert < experts; expert++) {
       const i64 end = starts[expert + 1], count = end - starts[expert];
       if (count == 0) continue;
-      const i64 each = round_up(ceil_div(count, ceil_div(count, MOST_TOKENS)), TOKEN_MULTIPLE);
+      const i64 each = round_up(ceil_div(count, ceil_div(count, BATCH_TOKENS)), TOKEN_MULTIPLE);
       for (i64 first = starts[expert]; first < end; first += each) {
         batches[batch_count++] = {expert, first, min(each, end - first)};
       }
@@ -142,7 +145,7 @@ class Multiplication {
       const i64 start = max(first - base, 0ll), end = min(first + count - base, matrix.rows);
       if (start >= end) continue;
       if (skipped < 0) skipped = start % TILE_ROWS;
-      const u8* inputs[MOST_TOKENS];
+      const u8* inputs[BATCH_TOKENS];
       for (int t = 0; t < batch.count; t++) {
         inputs[t] = &prepared[order[batch.first + t] / outputs_per_input * prepared_stride + forms[index].offset];
       }

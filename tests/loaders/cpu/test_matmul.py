@@ -32,7 +32,7 @@ def test_every_type_at_batches_around_each_method(tmp_path, kind, mode):
     blocks = random_blocks(kind, 45, 768)
     weight = load_on_cpu(tmp_path, {"w": blocks}, activations=mode)["w"]
     assert weight.path == ("packed" if kind in PACKED else "raw" if kind in RECORDS else "dense")
-    for batch in (1, 2, 4, 5, 25, 200):
+    for batch in (1, 2, 4, 5, 25, 270):
         x = floats(batch, 768)
         assert worst_error(weight.matmul(x), true_product(x, blocks.values)) < LIMITS[mode]
     assert same_bits(weight.dequantize(), blocks.values)
@@ -43,9 +43,9 @@ def test_every_type_at_batches_around_each_method(tmp_path, kind, mode):
 def test_int8_gives_a_token_the_same_bits_in_any_batch(tmp_path, kind):
     blocks = random_blocks(kind, 45, 1280)
     weight = load_on_cpu(tmp_path, {"w": blocks}, activations="int8")["w"]
-    x = floats(200, 1280)
+    x = floats(270, 1280)
     alone = np.stack([weight.matmul(token) for token in x])
-    for batch in (2, 3, 4, 5, 7, 9, 200):
+    for batch in (2, 3, 4, 5, 7, 9, 264, 270):
         assert same_bits(weight.matmul(x[:batch]), alone[:batch])
 
 
