@@ -38,7 +38,7 @@ class NextPanel {
       UNROLL for (int i = 0; i < IN_EACH_RUN * RUNS; i++) prefetch_near(start + i % RUNS * run_stride + i / RUNS * 64);
     } else {
       const u32 end = position >> FRACTION_BITS;
-      NO_UNROLL for (u32 i = line; i < end; i++) prefetch(first + i % RUNS * run_stride + i / RUNS * 64);
+      NO_UNROLL for (u32 i = line; i < end; i++) prefetch_near(first + i % RUNS * run_stride + i / RUNS * 64);
     }
   }
 };
