@@ -34,6 +34,11 @@ def every_format() -> list[str]:
     return [*(name for name, layout in LAYOUTS.items() if layout.variant in _READERS), *_NUMBERS]
 
 
+def can_round_activations(format: str) -> bool:
+    """Whether the format has another kernel for `int8` than for `exact`."""
+    return format in LAYOUTS or format == "bfloat16"
+
+
 def driver_source() -> str:
     """The thread pool, the replay, and the parts of a matmul that are the same for every type."""
     return joined("pool.h", "product.h", "replay.h")

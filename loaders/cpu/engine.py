@@ -8,7 +8,6 @@ from typing import NamedTuple
 from qpack.format_spec.base.errors import FallbackWarning, notify, warn
 from qpack.format_spec.base.limits import MIB
 from qpack.format_spec.base.workers import on_threads
-from qpack.format_spec.layouts.shipped import LAYOUTS
 from . import catalog
 from .compiler import INSTALL_ADVICE, Compiler, KernelError, find_compilers
 from .driver import Driver, address_of
@@ -171,7 +170,7 @@ class CpuEngine:
             warn(f"using {self.compiler.name}, since {cause.cause}")
 
     def _matmul_test(self, format: str, activations: str) -> tuple[str, SelfTest]:
-        activations = activations if format in LAYOUTS else "exact"
+        activations = activations if catalog.can_round_activations(format) else "exact"
 
         def passes(library: ctypes.CDLL) -> bool:
             # Most runs find each self-test passed already, and need not import them.

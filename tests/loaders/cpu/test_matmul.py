@@ -1,5 +1,6 @@
 """The CPU's matmuls, against gguf.dequantize and float64."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -7,6 +8,7 @@ import qpack
 from qpack.format_spec.layouts.ggml_types import type_by_name
 from qpack.format_spec.layouts.shipped import find_layout
 from qpack.format_spec.layouts.types import RECORDS
+from qpack.loaders.cpu.engine import find_engine
 from testing.models import SCALE_BYTES, Blocks, random_blocks, write_gguf
 from testing.products import activations, make_artifact, same_bits, true_product
 from tests.support.cpu import LIMITS, load_on_cpu, worst_error
@@ -61,6 +63,15 @@ def test_unquantized_rows_of_any_length_give_the_same_bits_in_any_batch(tmp_path
     assert (np.abs(alone - true_product(x, blocks.values)) <= limit).all()
     for batch in (2, 6, 7, 16, 200):
         assert same_bits(weight.matmul(x[:batch]), alone[:batch])
+
+
+def test_int8_rounds_a_bfloat16_matrixs_inputs_only_where_that_is_faster(tmp_path):
+    blocks = random_blocks("BF16", 40, 256)
+    weight = load_on_cpu(tmp_path, {"w": blocks}, activations="int8")["w"]
+    x = used = floats(3, 256)
+    if find_engine().instructions.name == "avx512-bf16":
+        used = x.astype(ml_dtypes.bfloat16).astype(np.float32)
+    assert worst_error(weight.matmul(x), true_product(used, blocks.values)) < LIMITS["exact"]
 
 
 def test_an_outlier_costs_int8_only_the_precision_of_its_own_32_columns(tmp_path):

@@ -43,7 +43,7 @@ SHARED = {
 
 def every_matmul():
     for format in catalog.every_format():
-        for activations in ACTIVATIONS if format in (*LAYOUTS, "bfloat16") else ["exact"]:
+        for activations in ACTIVATIONS if catalog.can_round_activations(format) else ["exact"]:
             yield format, activations
 
 
