@@ -28,7 +28,7 @@ from typing import TypeAlias, TypedDict
 import qpack
 from qpack.loaders.cpu.threads import thread_count
 from qpack.system.processor import cpu_name
-from .draft_tasks import TASKS
+from .tasks import TASKS
 
 _OWN_SIDES = ("none", "auto", "model")
 _SIDES = (*_OWN_SIDES, "llama.cpp", "llama.cpp+model")

@@ -1,0 +1,1 @@
+"""What speculative decoding gains: `python -m benchmarks.drafts`."""
