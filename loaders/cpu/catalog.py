@@ -12,6 +12,8 @@ _NUMBERS = {
     "bfloat16": "BFloat16",
     E4M3_DTYPE: "Float8",
 }
+# The dtypes whose kernel may round its activations, in `int8`.
+_ROUNDED_LANES = {"bfloat16": "RoundedBFloat16Lanes"}
 _CACHE_NUMBERS = _NUMBERS | {SCALED_FLOAT16: "ScaledFloat16"}
 _READERS = {"mma16": "Mma16", RAW: "RawBlocks"}
 
@@ -36,7 +38,7 @@ def every_format() -> list[str]:
 
 def can_round_activations(format: str) -> bool:
     """Whether the format has another kernel for `int8` than for `exact`."""
-    return format in LAYOUTS or format == "bfloat16"
+    return format in LAYOUTS or format in _ROUNDED_LANES
 
 
 def driver_source() -> str:
@@ -53,8 +55,9 @@ def matmul_source(format: str, activations: str) -> str:
     """`format` is a layout's name or a dtype's. The library exports its `Kernel`."""
     if format in _NUMBERS:
         text = joined("unquantized.h")
-        is_rounded = format == "bfloat16" and activations == "int8"
-        lanes = "RoundedBFloat16Lanes" if is_rounded else f"FloatLanes<{_NUMBERS[format]}>"
+        lanes = f"FloatLanes<{_NUMBERS[format]}>"
+        if activations == "int8":
+            lanes = _ROUNDED_LANES.get(format, lanes)
         kernel = f"Unquantized<{lanes}>::kernel()"
     else:
         layout = LAYOUTS[format]
