@@ -30,8 +30,6 @@ VARIED = ["q4_k/mma16", "q6_k/mma16", "q8_0/mma16", "iq4_nl/mma16", "iq2_xxs/raw
 NATIVE, *SLOWER = supported_instruction_sets()
 HERE = {one.name for one in (NATIVE, *SLOWER)}
 NOT_HERE = [one for one in INSTRUCTION_SETS if one.name not in HERE]
-# The newest set adds only a kernel for bfloat16 to the next.
-DISTINCT = SLOWER[1:] if NATIVE.name == "avx512-bf16" else SLOWER
 SYSTEM = find_compilers()[0]
 SEVEN = 'extern "C" __attribute__((visibility("default"))) int f() { return 7; }'
 
@@ -64,7 +62,7 @@ def assert_runs_the_engine_s_operators(own):
 
 
 @pytest.mark.matrix
-@by_name(DISTINCT)
+@by_name(SLOWER)
 def test_the_slower_instruction_sets_of_this_cpu_pass_the_self_tests(instructions):
     own = engine.CpuEngine(find_compilers(), instructions)
     assert all(own.kernel(format, "int8") for format in VARIED)
