@@ -30,7 +30,7 @@ class NextPanel {
     const u32 line = position >> FRACTION_BITS;
     position += TIME * rate;
     if constexpr (Tile::IS_PACKED) {
-      // As many lines as the highest rate needs. Requesting some again costs less than a branch.
+      // As many lines as the highest rate needs. At a lower one, some are requested again.
       constexpr int LEAST_TOKENS = max(TIME / PANEL_VECTORS, 2);
       constexpr int LINES = ceil_div(RUNS * RUN_LINES * TIME, STRIPS * (DECODING_TIME + LEAST_TOKENS));
       constexpr int IN_EACH_RUN = ceil_div(LINES, RUNS);
