@@ -137,8 +137,9 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def report(comparison: Comparison, rounds: int) -> None:
-    # This compiles the kernels.
+    # This compiles qpack's kernels, and brings each side's files into memory.
     comparison.own()
+    comparison.peer()
     pairs = [(_seconds(comparison.own), _seconds(comparison.peer)) for _ in range(rounds)]
     seconds = statistics.median(own for own, _ in pairs)
     ratios = sorted(peer / own for own, peer in pairs)
