@@ -11,14 +11,17 @@ from functools import cached_property
 from pathlib import Path
 
 from qpack.format_spec.base.digests import canonical_json, digest
+from qpack.format_spec.base.limits import MIB
 from qpack.loaders.core.cache_folder import cache_folder, replace_file
 from qpack.system.native import c_library_version
 from qpack.system.processor import cpu_name
 from .compiler import LIBRARY_SUFFIX, Compiler, KernelError
 from .machine.instruction_sets import InstructionSet
 
-# A failure may have had a passing cause, such as a full disk.
+# A failure may have had a passing cause.
 _SECONDS_TO_REMEMBER_A_FAILURE = 24 * 3600
+# With less room than this for its temporary files, a compiler that fails may be sound.
+_COMPILER_DISK_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -101,8 +104,9 @@ class CachedLibrary:
 
     def remember_failure(self, failure: KernelError) -> None:
         """Spare later runs the wait for this toolchain, where another one works."""
-        if not self.recent_failure():
-            with suppress(OSError):
+        with suppress(OSError):
+            has_room = shutil.disk_usage(tempfile.gettempdir()).free >= _COMPILER_DISK_BYTES
+            if has_room and not self.recent_failure():
                 replace_file(self._failure_path, str(failure).encode())
 
     def _open(self, content: bytes) -> ctypes.CDLL:

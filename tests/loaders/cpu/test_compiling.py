@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 import threading
 import time
@@ -157,6 +158,18 @@ def test_a_failure_is_forgotten_after_a_day(fresh, tmp_path):
     Path(f"{fake.program}.mended").touch()
     (failure,) = (tmp_path / "cache").rglob("*.failed")
     os.utime(failure, (0, time.time() - 25 * 3600))
+    seven_from(own := engine.CpuEngine([fake, SYSTEM], NATIVE))
+    assert own.compiler == fake
+
+
+@pytest.mark.filterwarnings("ignore::qpack.QpackWarning")
+def test_a_failure_on_a_full_disk_is_not_remembered(fresh, tmp_path, monkeypatch):
+    fake = fake_compiler(tmp_path, '[ ! -e "$0.mended" ]')
+    full = shutil.disk_usage(tmp_path)._replace(free=4096)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    seven_from(own := engine.CpuEngine([fake, SYSTEM], NATIVE))
+    assert own.compiler == SYSTEM
+    Path(f"{fake.program}.mended").touch()
     seven_from(own := engine.CpuEngine([fake, SYSTEM], NATIVE))
     assert own.compiler == fake
 
