@@ -15,7 +15,7 @@ from .structs import GATES, CpuMatrix
 # Sizes that end in the middle of a tile and of a panel, and batches for each method of a kernel.
 _ROWS = 22
 _COLS = 768
-_BATCHES = (1, 2, 3, 13)
+_BATCHES = (1, 2, 3, 13, 49)
 TOLERANCES = {"exact": 1e-5, "int8": 3e-2}
 
 

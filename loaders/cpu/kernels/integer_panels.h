@@ -4,10 +4,11 @@
 #include "panels.h"
 #include "strip_product.h"
 
-template <class Tile>
+// IS_PAIRED chooses Winograd's inner product, which is for many tokens.
+template <class Tile, bool IS_PAIRED>
 struct IntegerPanels {
   using Token = Rounded<Tile, 1>;
-  using Strips = StripProduct<Tile, 1>;
+  using Strips = StripProduct<Tile, 1, IS_PAIRED>;
   using Plane = typename Token::Plane;
   using Operands = typename Strips::Operands;
   static constexpr bool SUMS_BLOCKS = Strips::SUMS_BLOCKS;
@@ -37,11 +38,10 @@ struct IntegerPanels {
 
   // Adds the products of a panel with T tokens to `out`. Arithmetic sets the pace here.
   template <int T>
-  static NO_INLINE void add_panel(const Panel& panel, PanelPlace place, const u8* const* prepared, float* out,
-                                  int stride, Next& shared_next) {
+  static INLINE void add_panel(const Panel& panel, PanelPlace place, const u8* const* prepared, float* out, int stride,
+                               Next& next) {
     using Sums = Real[T][PANEL_VECTORS];
     const auto for_all = [](const auto& stage) INLINED { Strips::template for_all<T, PANEL_VECTORS>(stage); };
-    Next next = shared_next;
     const Plane* firsts[T];
     UNROLL for (int t = 0; t < T; t++) firsts[t] = Token::in(prepared[t]).blocks->planes[0] + place.first_col / 32;
     // Calls body(strips, planes) for `count` strips.
@@ -75,16 +75,17 @@ struct IntegerPanels {
         });
       }
     } else {
+      // Winograd's loop has no room for more instructions, and with many tokens the bursts are short.
+      if constexpr (IS_PAIRED) next.prefetch_burst(T * PANEL_VECTORS * PANEL_COLS / 32);
       Sums totals;
       load_totals(totals, place.first_col == 0);
       for_strips(0, place.cols / 32, [&](const Operands* strips, const auto& planes) INLINED {
-        next.template prefetch_during<T * PANEL_VECTORS>();
+        if constexpr (!IS_PAIRED) next.template prefetch_during<T * PANEL_VECTORS>();
         Strips::add_codes(strips, planes, totals);
         Strips::subtract_mins(strips, planes, totals);
       });
       for_all([&](int t, int v) INLINED { store(out + t * stride + LANES * v, totals[t][v]); });
     }
-    shared_next = next;
   }
 
   // For at least two tokens.

@@ -25,11 +25,20 @@ class NextPanel {
         run_stride(RUN_ROWS * place.row_bytes),
         rate((RUNS * RUN_LINES << FRACTION_BITS) / (STRIPS * (DECODING_TIME + tokens))) {}
 
+  // Requests the lines that fall due in `time`.
+  INLINE void prefetch_burst(int time) {
+    const u32 line = position >> FRACTION_BITS;
+    position += time * rate;
+    const u32 end = position >> FRACTION_BITS;
+    NO_UNROLL for (u32 i = line; i < end; i++) prefetch_near(first + i % RUNS * run_stride + i / RUNS * 64);
+  }
+
+  // The same for a short time, and where it can, without a branch.
   template <int TIME>
   INLINE void prefetch_during() {
-    const u32 line = position >> FRACTION_BITS;
-    position += TIME * rate;
     if constexpr (Tile::IS_PACKED) {
+      const u32 line = position >> FRACTION_BITS;
+      position += TIME * rate;
       // As many lines as the highest rate needs. At a lower one, some are requested again.
       constexpr int LEAST_TOKENS = max(TIME / PANEL_VECTORS, 2);
       constexpr int LINES = ceil_div(RUNS * RUN_LINES * TIME, STRIPS * (DECODING_TIME + LEAST_TOKENS));
@@ -37,8 +46,7 @@ class NextPanel {
       const u8* start = first + line / RUNS * 64;
       UNROLL for (int i = 0; i < IN_EACH_RUN * RUNS; i++) prefetch_near(start + i % RUNS * run_stride + i / RUNS * 64);
     } else {
-      const u32 end = position >> FRACTION_BITS;
-      NO_UNROLL for (u32 i = line; i < end; i++) prefetch_near(first + i % RUNS * run_stride + i / RUNS * 64);
+      prefetch_burst(TIME);
     }
   }
 };

@@ -18,7 +18,12 @@ template <class Tile>
 void multiply_int8(const TileRows& matrix, const u8* const* prepared, int tokens, float* sums, int stride) {
   // Up to this many tokens are faster without a panel.
   constexpr int MOST_STREAMED = LANES == 16 ? 4 : 2;
-  if (tokens > MOST_STREAMED) return IntegerPanels<Tile>::multiply(matrix, prepared, tokens, sums, stride);
+  if constexpr (Winograd<Tile, 1>::IS_USED) {
+    // Fewer tokens do not repay its work on the panel.
+    constexpr int LEAST_PAIRED = 48;
+    if (tokens >= LEAST_PAIRED) return IntegerPanels<Tile, true>::multiply(matrix, prepared, tokens, sums, stride);
+  }
+  if (tokens > MOST_STREAMED) return IntegerPanels<Tile, false>::multiply(matrix, prepared, tokens, sums, stride);
   for_constants<MOST_STREAMED + 1, 1>([&](auto count) INLINED {
     if (tokens == count) IntegerStream<Tile, 1, count>::multiply(matrix, prepared, tokens, sums, stride);
   });

@@ -3,12 +3,13 @@
 // A plane is one such rounding. With several, each rounds what those before it left over, and so
 // adds 8 bits: one plane gives `int8`, and three are as precise as float32.
 
-#include "dot.h"
 #include "numbers.h"
+#include "winograd.h"
 
 template <class Tile, int PLANES>
 struct Rounded {
   using Plan = DotPlan<Tile, PLANES>;
+  using Pairs = Winograd<Tile, PLANES>;
   static constexpr int CHAINS = 8 / Plan::CHAIN, GROUPS = 32 / Tile::GROUP;
 
   // One plane of one strip.
@@ -19,6 +20,8 @@ struct Rounded {
     // The value that each chain of dot products starts from, and minus the sum of each group's activations.
     u32 starts[Plan::OFFSET ? CHAINS : 0];
     float negated_sums[Tile::HAS_MIN ? GROUPS : 0];
+    // What Winograd's inner product starts from instead.
+    u32 paired_start[Pairs::IS_USED];
   };
 
   // An outlier makes its strip's step too coarse for the other columns, which shows if its own
@@ -58,8 +61,15 @@ struct Rounded {
         Block& block = token.blocks[count++];
         if constexpr (MOST_LISTINGS > 1) block.index[0] = index;
         float most = 0;
-        for (int strip = 0; strip < Tile::STRIPS; strip++) {
-          most = max(round_strip(left[strip], block.planes[strip]), most);
+        // Each loop is one long chain of dependent instructions. Apart, more strips overlap.
+        float steps[Tile::STRIPS];
+        NO_UNROLL for (int strip = 0; strip < Tile::STRIPS; strip++) {
+          const float largest_here = largest_in(left[strip]);
+          steps[strip] = step_for(left[strip], largest_here);
+          most = max(largest_here, most);
+        }
+        NO_UNROLL for (int strip = 0; strip < Tile::STRIPS; strip++) {
+          round_strip(left[strip], steps[strip], block.planes[strip]);
         }
         if (!(most > outlier)) break;
       }
@@ -98,18 +108,29 @@ struct Rounded {
     return max(largest[0], largest[2]);
   }
 
-  // Gives the largest magnitude, and leaves in `left` what the planes do not hold.
-  static INLINE float round_strip(Real (&left)[32 / LANES], Plane (&planes)[PLANES]) {
-    Real sizes = splat(0x1p-80f);
-    UNROLL for (const Real& values : left) sizes = max(Real(Word(values) & 0x7fffffff), sizes);
-    const float most = max_of_lanes(sizes);
-    float step = most * (1 / 127.f);
+  // A strip's largest magnitude counts as at least this, since one of zeros needs a step too.
+  static constexpr float TINY = 0x1p-80f;
+
+  static INLINE float largest_in(const Real (&strip)[32 / LANES]) {
+    Real sizes = splat(TINY);
+    UNROLL for (const Real& values : strip) sizes = max(Real(Word(values) & 0x7fffffff), sizes);
+    return max_of_lanes(sizes);
+  }
+
+  // `most` is the strip's largest magnitude.
+  static INLINE float step_for(const Real (&strip)[32 / LANES], float most) {
+    if constexpr (Pairs::IS_USED) return Pairs::step_for(strip, TINY / 127);
     if constexpr (Plan::LIMITS_MAGNITUDES) {
       // Rounding adds up to a half to each magnitude.
       const float room = (Plan::MOST_MAGNITUDE - Plan::CHAIN - 1) * most;
-      const float needed = largest_sum_of_magnitudes(left);
-      if (needed * 127 > room) step = most / int(room / needed);
+      const float needed = largest_sum_of_magnitudes(strip);
+      if (needed * 127 > room) return most / int(room / needed);
     }
+    return most * (1 / 127.f);
+  }
+
+  // Leaves in `left` what the planes do not hold.
+  static INLINE void round_strip(Real (&left)[32 / LANES], float step, Plane (&planes)[PLANES]) {
     UNROLL for (Plane& plane : planes) {
       const Real inverse = splat(1 / step);
       Ints whole[32 / LANES];
@@ -121,10 +142,13 @@ struct Rounded {
       store_as_bytes(plane.values, whole);
       plane.step = step;
       if constexpr (Plan::OFFSET || Tile::HAS_MIN) add_up(plane);
+      if constexpr (Pairs::IS_USED) {
+        plane.paired_start[0] = -Pairs::token_term(whole);
+        if constexpr (Plan::OFFSET) plane.paired_start[0] += plane.starts[0];
+      }
       if constexpr (Plan::IS_WIDENED) widen(plane);
       step *= 1 / 254.f;
     }
-    return most;
   }
 
   static INLINE void widen(Plane& plane) {

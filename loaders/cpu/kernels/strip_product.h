@@ -4,9 +4,11 @@
 #include "rounding.h"
 #include "tile.h"
 
-template <class Tile, int PLANES>
+// IS_PAIRED chooses Winograd's inner product.
+template <class Tile, int PLANES, bool IS_PAIRED = false>
 struct StripProduct {
   using Plan = typename Rounded<Tile, PLANES>::Plan;
+  using Pairs = typename Rounded<Tile, PLANES>::Pairs;
   using Plane = typename Rounded<Tile, PLANES>::Plane;
   static constexpr int GROUPS = 32 / Tile::GROUP, CHAINS = 8 / Plan::CHAIN;
   // The instruction that widens 16-bit sums can apply a group's multiplier for free. A block's
@@ -15,7 +17,7 @@ struct StripProduct {
 
   // A strip of one vector of rows, as add_dots takes it.
   struct Operands {
-    Word pieces[Plan::PIECES][8];
+    Word pieces[Plan::PIECES][8], paired_start[IS_PAIRED];
     Shorts multipliers[SUMS_BLOCKS ? GROUPS : 0];
     Real scales[SUMS_BLOCKS ? 0 : GROUPS], mins[Tile::HAS_MIN ? GROUPS : 0];
 
@@ -30,6 +32,7 @@ struct StripProduct {
         }
         pieces[i / 8][i % 8] = Plan::piece(codes, i / 8);
       });
+      if constexpr (IS_PAIRED) paired_start[0] = Pairs::offset_codes(pieces[0]);
       for_constants<GROUPS>([&](auto group) INLINED {
         if constexpr (SUMS_BLOCKS) {
           multipliers[group] = in_both_halves(strip.multipliers[group]);
@@ -52,16 +55,19 @@ struct StripProduct {
     return Plan::OFFSET ? broadcast(&plane.starts[chain]) : Word{};
   }
 
+  template <int T, int V>
+  static INLINE void add_word(const Operands* strips, const Plane* const (&x)[T], int word, Word (&sums)[T][V]) {
+    Word codes[V];
+    UNROLL for (int v = 0; v < V; v++) codes[v] = strips[v].pieces[0][word];
+    UNROLL for (int t = 0; t < T; t++) add_dots(sums[t], codes, broadcast(x[t]->values + 4 * word));
+  }
+
   // Adds one chain of words to `dots`.
   template <int CHAIN, int T, int V>
   static INLINE void add_chain(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
     Word chains[T][V];
     for_all<T, V>([&](int t, int v) INLINED { chains[t][v] = start_of(*x[t], CHAIN); });
-    UNROLL for (int word = CHAIN * Plan::CHAIN; word < (CHAIN + 1) * Plan::CHAIN; word++) {
-      Word codes[V];
-      UNROLL for (int v = 0; v < V; v++) codes[v] = strips[v].pieces[0][word];
-      UNROLL for (int t = 0; t < T; t++) add_dots(chains[t], codes, broadcast(x[t]->values + 4 * word));
-    }
+    UNROLL for (int word = 0; word < Plan::CHAIN; word++) add_word(strips, x, CHAIN * Plan::CHAIN + word, chains);
     for_all<T, V>([&](int t, int v) INLINED {
       Shorts factor = 1 - Shorts{};
       if constexpr (SUMS_BLOCKS) factor = strips[v].multipliers[CHAIN * GROUPS / CHAINS];
@@ -94,6 +100,31 @@ struct StripProduct {
     }
   }
 
+  // The unpaired words go between the pairs, so that the adders and the multipliers are busy together.
+  template <int T, int V>
+  static INLINE void winograd_dots(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
+    Word sums[T][V];
+    for_all<T, V>([&](int t, int v) INLINED {
+      sums[t][v] = computed_here(strips[v].paired_start[0] + broadcast(x[t]->paired_start));
+    });
+    UNROLL for (int pair = 0; pair < Pairs::PAIRS; pair++) {
+      if (pair > 0) {
+        add_word(strips, x, 4 * pair - 1, sums);
+        for_all<T, V>([&](int t, int v) INLINED { sums[t][v] = computed_here(sums[t][v]); });
+      }
+      Word a[V], b[V];
+      UNROLL for (int v = 0; v < V; v++) {
+        a[v] = computed_here(strips[v].pieces[0][pair]);
+        b[v] = computed_here(strips[v].pieces[0][pair + 4]);
+      }
+      for_all<T, V>([&](int t, int v) INLINED {
+        const i8* values = x[t]->values + 4 * pair;
+        Pairs::add_pair(sums[t][v], a[v], b[v], broadcast(values), broadcast(values + 16));
+      });
+    }
+    for_all<T, V>([&](int t, int v) INLINED { dots[t][v] = Ints(sums[t][v]); });
+  }
+
   template <int T, int V>
   static INLINE void widened_dots(const Operands* strips, const Plane* const (&x)[T], Ints (&dots)[T][V]) {
     for_all<T, V>([&](int t, int v) INLINED { dots[t][v] = Ints(start_of(*x[t], 0)); });
@@ -119,6 +150,8 @@ struct StripProduct {
       Ints dots[T][V];
       if constexpr (Plan::IS_WIDENED) {
         widened_dots(strips, x, dots);
+      } else if constexpr (IS_PAIRED) {
+        winograd_dots(strips, x, dots);
       } else {
         clear(dots);
         for_constants<TERM_CHAINS>([&](auto i) INLINED {

@@ -31,7 +31,8 @@ class WithShims(Compiler):
 def engine_for(name):
     own = find_compilers()[0]
     # The name in the flags keeps these libraries apart from the real ones in the cache.
-    flags = (*SETS["avx2"].flags, "-O1", "-w", f"-DSHIMS={name}")
+    maker = "-DAMD_CPU" if "amd" in name else "-UAMD_CPU"
+    flags = (*SETS["avx2"].flags, maker, "-O1", "-w", f"-DSHIMS={name}")
     return CpuEngine([WithShims(**vars(own))], InstructionSet(name, "x86_64", flags=flags))
 
 
@@ -39,7 +40,7 @@ def engine_for(name):
     "name, format",
     [
         ("vnni", "q4_k/mma16"),
-        ("vnni", "iq3_xxs/raw"),
+        ("amd-vnni", "iq3_xxs/raw"),
         ("vnni", "bfloat16"),
         ("plain", "q8_0/mma16"),
         ("plain", "iq2_xs/raw"),

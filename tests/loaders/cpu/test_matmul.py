@@ -47,7 +47,7 @@ def test_int8_gives_a_token_the_same_bits_in_any_batch(tmp_path, kind):
     weight = load_on_cpu(tmp_path, {"w": blocks}, activations="int8")["w"]
     x = floats(270, 1280)
     alone = np.stack([weight.matmul(token) for token in x])
-    for batch in (2, 3, 4, 5, 7, 9, 264, 270):
+    for batch in (2, 3, 4, 5, 7, 9, 47, 48, 49, 50, 53, 264, 270):
         assert same_bits(weight.matmul(x[:batch]), alone[:batch])
 
 
@@ -122,18 +122,33 @@ def test_the_largest_codes_times_the_largest_activations_do_not_saturate(
         np.testing.assert_allclose(weight.matmul(x), true_product(x, values), 1e-4, 1e-9)
 
 
+def rows_of_one_byte(kind):
+    """Each row repeats one byte, so that some have the largest codes throughout."""
+    data = random_blocks(kind, 256, 256).data
+    blocks = data.reshape(256, -1, type_by_name(kind).block_bytes)
+    scale_bytes = slice(1) if kind == "MXFP4" else SCALE_BYTES[kind]
+    scales = blocks[..., scale_bytes].copy()
+    blocks[:] = np.arange(256)[:, None, None]
+    blocks[..., scale_bytes] = scales
+    return Blocks(kind, data)
+
+
+@types(["Q4_K", "Q4_0", "Q5_K", "Q5_0", "MXFP4", "TQ2_0", "IQ1_S", "IQ3_XXS", "IQ3_S"])
+def test_codes_plus_activations_at_both_ends_of_their_range_overflow_no_byte(tmp_path, kind):
+    """Winograd's inner product adds them, in a large batch but never for a token alone."""
+    weight = load_on_cpu(tmp_path, {"w": rows_of_one_byte(kind)}, activations="int8")["w"]
+    is_high = np.random.default_rng(0).random((60, 256)) < 0.5
+    x = np.float32(np.where(is_high, 1, np.linspace(-2, 0, 60)[:, None]))
+    assert same_bits(weight.matmul(x), np.stack([weight.matmul(token) for token in x]))
+
+
 @types(
     ["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q5_K", "Q5_1", "IQ4_NL", "IQ4_XS"]
 )
 def test_activations_of_like_size_and_with_the_weights_signs_overflow_no_sum(tmp_path, kind):
-    """Each row repeats one byte, so that some have the largest codes throughout."""
-    data = random_blocks(kind, 256, 256).data
-    blocks = data.reshape(256, -1, type_by_name(kind).block_bytes)
-    scales = blocks[..., SCALE_BYTES[kind]].copy()
-    blocks[:] = np.arange(256)[:, None, None]
-    blocks[..., SCALE_BYTES[kind]] = scales
-    values = Blocks(kind, data).values
-    weight = load_on_cpu(tmp_path, {"w": Blocks(kind, data)}, activations="int8")["w"]
+    blocks = rows_of_one_byte(kind)
+    values = blocks.values
+    weight = load_on_cpu(tmp_path, {"w": blocks}, activations="int8")["w"]
     in_pairs = np.arange(256) % 8 < 2
     for least, is_used in [(0.1, True), (0.5, True), (0.9, True), (0.9, in_pairs)]:
         sizes = np.random.default_rng(0).uniform(least, 1, values.shape) * is_used
