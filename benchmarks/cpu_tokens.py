@@ -2,12 +2,13 @@
 
     python -m benchmarks.cpu_tokens MODEL.gguf ... --llama LLAMA_BENCH [--ik LLAMA_BENCH]
 
-A round times the GGUF's artifact with no drafts, and then each peer on the GGUF. In the first, a
-peer runs with and without flash attention, or for ik_llama.cpp `-rtr`. Later rounds keep the
-faster choice for decoding, and that for prefill. Rates and ratios are medians of the rounds.
+A round times the GGUF's artifact with no drafts, and then each peer on the GGUF. A peer runs with
+and without flash attention, or for ik_llama.cpp `-rtr`, in every round: one round is too noisy to
+choose by. The choice with the higher median counts. Rates and ratios are medians of the rounds.
 """
 
 import argparse
+import itertools
 import statistics
 import subprocess
 import tempfile
@@ -54,16 +55,19 @@ class Peer:
         if is_ik:
             decode = ["-p", 0, "-n", 0, "-gp", f"{length},{_DECODED_TOKENS}"]
         self._tests = {"decode": decode, "prefill": ["-n", 0, "-p", f"{_WARM_UP_TOKENS},{length}"]}
-        self._choices = {phase: [0, 1] for phase in PHASES}
+        self._rates: dict[Phase, dict[int, list[float]]] = {
+            phase: {0: [], 1: []} for phase in PHASES
+        }
 
-    def rate(self, phase: Phase) -> float:
-        rates = {choice: self._run(phase, choice) for choice in self._choices[phase]}
-        best = max(rates, key=rates.__getitem__)
-        self._choices[phase] = [best]
-        return rates[best]
+    def run_round(self, phase: Phase) -> None:
+        for choice, rates in self._rates[phase].items():
+            rates.append(self._run(phase, choice))
 
-    def choice(self, phase: Phase) -> str:
-        return f"{self._switch} {self._choices[phase][0]}"
+    def faster_choice(self, phase: Phase) -> tuple[str, list[float]]:
+        """The option as it is typed, and its rate in each round."""
+        rates = self._rates[phase]
+        choice = max(rates, key=lambda choice: statistics.median(rates[choice]))
+        return f"{self._switch} {choice}", rates[choice]
 
     def _run(self, phase: Phase, choice: int) -> float:
         command = [*self._command, *self._tests[phase], self._switch, choice, "-o", "json"]
@@ -104,25 +108,23 @@ def share_of_read(file: ModelFile, args: argparse.Namespace) -> float:
 
 def compare(gguf: Path, peers: list[Peer], args: argparse.Namespace) -> None:
     own: list[dict[Phase, float]] = []
-    theirs: dict[tuple[Peer, Phase], list[float]] = {
-        (peer, phase): [] for peer in peers for phase in PHASES
-    }
     with tempfile.TemporaryDirectory() as folder:
         artifact = Path(folder, "model.qpack")
         qpack.convert(gguf, artifact)
         share = share_of_read(ModelFile(artifact), args)
         for _ in range(args.rounds):
             own.append(time_qpack(ModelFile(artifact), args))
-            for (peer, phase), rates in theirs.items():
-                rates.append(peer.rate(phase))
+            for phase, peer in itertools.product(PHASES, peers):
+                peer.run_round(phase)
     print(f"{gguf.stem}: decoding is at {share:.0%} of a plain read")
     for phase in PHASES:
         rates = [done[phase] for done in own]
         line = f"  {phase:<8}{statistics.median(rates):8.1f}"
         for peer in peers:
-            ratios = np.divide(rates, theirs[peer, phase])
+            choice, theirs = peer.faster_choice(phase)
+            ratios = np.divide(rates, theirs)
             spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
-            line += f"  {np.median(ratios):.2f} x {peer.name} {peer.choice(phase)} ({spread})"
+            line += f"  {np.median(ratios):.2f} x {peer.name} {choice} ({spread})"
         print(line, flush=True)
 
 
