@@ -81,6 +81,8 @@ class Scheduler:
 
         for start in range(0, len(ids), size):
             yield self.between_steps(partial(step, start))
+            # The lock is not fair, so the requests' own readers might never get it in between.
+            self._locked(self._step_for_others)
         if self._keeps_cache and ids:
             self._locked(partial(self._cache.keep, sequence))
 
@@ -121,7 +123,16 @@ class Scheduler:
         # A reader whose job has just started first reports the size of its prefill.
         if awaited.has_news or (was_queued and awaited.sequence is not None):
             return
-        running = [job for job in self._started() if not job.is_paused][: self._parallel]
+        self._step_running(awaited)
+
+    def _step_for_others(self) -> None:
+        self._retire_ended()
+        self._start_queued()
+        if running := self._running():
+            self._step_running(running[0])
+
+    def _step_running(self, awaited: Job) -> None:
+        running = self._running()
         try:
             self._cache.making_room(partial(self._stepper.step, running))
         except (MemoryError, DeviceError) as error:
@@ -132,6 +143,9 @@ class Scheduler:
 
     def _started(self) -> list[Job]:
         return [job for job in list(self._jobs) if job.sequence is not None]
+
+    def _running(self) -> list[Job]:
+        return [job for job in self._started() if not job.is_paused][: self._parallel]
 
     def _retire_ended(self) -> None:
         for job, stream in self._jobs.copy().items():

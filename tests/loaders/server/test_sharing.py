@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import qpack
+from qpack.loaders.decoding.request import Request
 from qpack.loaders.server import limits
 from qpack.loaders.server.choices import Choice, Delta
 from tests.support.language_models import FIXTURE, PROMPT, RECITED
@@ -109,6 +110,18 @@ def test_tokens_that_piled_up_are_not_written_to_a_client_that_has_left(caplog):
         assert has_stalled.wait(60)
         steps.wait_for(choices=0, jobs=0)
     assert not caplog.records
+
+
+def test_a_reply_goes_on_beside_scoring_though_its_reader_never_gets_the_lock(tmp_path):
+    with qpack.LLM(copy_with_long_context(tmp_path), "cpu", draft="none") as llm:
+        runner = llm._runner
+        expected = list(runner.generate(Request([5, 6], 12)))
+        stream = runner.generate(Request([5, 6], 12))
+        first = next(stream)
+        (job,) = runner._scheduler._jobs
+        generated = [job.generated_tokens for _ in runner.logits_by_step([7] * 320)]
+        assert generated == [1, 2, 3, 4, 5]
+        assert [first, *stream] == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"echo": True, "logprobs": 1}], ids=["plain", "scored"])
