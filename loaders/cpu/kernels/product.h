@@ -261,7 +261,8 @@ EXPORT u32 read_memory(const Threads& threads, const u8* bytes, i64 count) {
   threads.for_each(count / PIECE, [&](i64 piece) {
     Word seen{};
     for (const u8 *line = bytes + piece * PIECE, *end = line + PIECE; line < end; line += 64) {
-      prefetch_stream(line);
+      // With no work between the loads, this is faster than prefetch_stream.
+      prefetch_once(line + 6144);
       UNROLL for (int at = 0; at < 64; at += sizeof seen) seen ^= load<Word>(line + at);
     }
     __atomic_fetch_xor(&found, u32(sum_of_lanes(to_real(Ints(seen >> 8)))), __ATOMIC_RELAXED);

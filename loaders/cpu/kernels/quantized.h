@@ -19,7 +19,7 @@ void multiply_int8(const TileRows& matrix, const u8* const* prepared, int tokens
   // Up to this many tokens are faster without a panel.
   constexpr int MOST_STREAMED = LANES == 16 ? 4 : 2;
   if constexpr (Winograd<Tile, 1>::IS_USED) {
-    // Fewer tokens do not repay its work on the panel.
+    // Fewer tokens do not repay its work on the panel. A batch in self_tests.py must be larger.
     constexpr int LEAST_PAIRED = 48;
     if (tokens >= LEAST_PAIRED) return IntegerPanels<Tile, true>::multiply(matrix, prepared, tokens, sums, stride);
   }

@@ -116,20 +116,26 @@ INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 
 
 // For bytes that are read once. On AMD's CPUs, a non-temporal prefetch holds a line in the L2 cache
 // without pushing out what the next step needs. On Intel's, it would hold it in the L1 cache alone.
+//
+// prefetch_stream is for a loop that computes on memory in order. A CPU drops prefetches while memory
+// is slow to answer, and a load that then misses holds up all the work after it. So each line is
+// asked for more than once.
 #if defined(AMD_CPU)
 INLINE void prefetch_once(const void* address) { __builtin_prefetch(address, 0, 0); }
-INLINE void prefetch_once_near(const void* address) { prefetch_once(address); }
+
+INLINE void prefetch_stream(const u8* address) {
+  prefetch_once(address + 12288);
+  prefetch_once(address + 6144);
+  prefetch_once(address + 1536);
+}
 #else
 INLINE void prefetch_once(const void* address) { prefetch(address); }
-INLINE void prefetch_once_near(const void* address) { prefetch_near(address); }
-#endif
 
-// For a loop that reads memory in order. A CPU drops prefetches while memory is slow to answer, and a
-// load that then misses holds up all the work after it. So each line is asked for twice.
-INLINE void prefetch_stream(const void* address) {
-  prefetch_once(static_cast<const u8*>(address) + 8192);
-  prefetch_once_near(static_cast<const u8*>(address) + 2048);
+INLINE void prefetch_stream(const u8* address) {
+  prefetch(address + 8192);
+  prefetch_near(address + 2048);
 }
+#endif
 
 // Keeps the compiler from moving the work for `values` past this point. It costs no instruction.
 template <class AnyVector>
