@@ -4,7 +4,7 @@
 
 A round times the GGUF's artifact with no drafts, and then each peer on the GGUF. A peer runs with
 and without flash attention, or for ik_llama.cpp `-rtr`, in every round: one round is too noisy to
-choose by. The choice with the higher median counts. Rates and ratios are medians of the rounds.
+choose by. The choice with the higher median counts. All figures are medians of the rounds.
 """
 
 import argparse
@@ -108,15 +108,16 @@ def share_of_read(file: ModelFile, args: argparse.Namespace) -> float:
 
 def compare(gguf: Path, peers: list[Peer], args: argparse.Namespace) -> None:
     own: list[dict[Phase, float]] = []
+    shares: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         artifact = Path(folder, "model.qpack")
         qpack.convert(gguf, artifact)
-        share = share_of_read(ModelFile(artifact), args)
         for _ in range(args.rounds):
+            shares.append(share_of_read(ModelFile(artifact), args))
             own.append(time_qpack(ModelFile(artifact), args))
             for phase, peer in itertools.product(PHASES, peers):
                 peer.run_round(phase)
-    print(f"{gguf.stem}: decoding is at {share:.0%} of a plain read")
+    print(f"{gguf.stem}: decoding is at {statistics.median(shares):.0%} of a plain read")
     for phase in PHASES:
         rates = [done[phase] for done in own]
         line = f"  {phase:<8}{statistics.median(rates):8.1f}"
