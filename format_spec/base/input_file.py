@@ -5,7 +5,7 @@ import os
 import stat
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from qpack.system import files
@@ -89,10 +89,11 @@ class InputFile:
         if files.READERS_KEEP_WRITERS_OUT and not self._file.closed:
             # It cannot have changed, and Windows is slow to answer.
             return self.opened
-        with suppress(ValueError, OSError):
+        try:
             return os.fstat(self._file.fileno())
-        with self.descriptor() as fd:
-            return os.fstat(fd)
+        except (ValueError, OSError):
+            with self.descriptor() as fd:
+                return os.fstat(fd)
 
     def check_unchanged(self) -> None:
         """Raise if the file has changed. The ctime reveals a restored mtime, and also a rename."""

@@ -1,14 +1,22 @@
-"""The error for logits that are not finite, from the engine or from a transformers model."""
+"""Logits that are not finite, from the engine or from a transformers model."""
+
+import math
 
 import numpy as np
 
 from qpack.format_spec.base.errors import QpackError, option
 from qpack.loaders.core.model import Model
+from qpack.loaders.operators.base import Floats
 from .tensors import host_values
 
 
 class NotFiniteError(QpackError):
     """A model's logits hold NaN or infinity."""
+
+
+def are_finite(logits: Floats) -> bool:
+    """For one token's logits, faster than `np.isfinite`. NaN counts as the largest."""
+    return math.isfinite(logits[logits.argmax()]) and math.isfinite(logits[logits.argmin()])
 
 
 def not_finite(weights: Model, dtype: str) -> NotFiniteError:

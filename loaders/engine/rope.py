@@ -1,12 +1,18 @@
 """RoPE's frequencies, and the angles of a step's positions."""
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qpack.loaders.core.recent import Recent
 from qpack.loaders.models.model_config import RopeConfig, Yarn
 from qpack.loaders.operators.base import Floats, Ids
+
+# Decoding computes the angles of this many positions at once. After a step has emptied the CPU's
+# caches, those of one position take as long.
+_POSITIONS_AT_ONCE = 32
 
 
 class Rope:
@@ -23,9 +29,22 @@ class Rope:
             frequencies /= divisors
         interpolated = 1.0 if config.yarn is None else _yarn_ramp(config, config.yarn)
         self.frequencies = frequencies * (interpolated / config.factor + 1 - interpolated)
+        self._tables: Recent[Floats] = Recent(2)
 
     def write_angles(self, positions: Ids, out: Floats) -> None:
         """Each position's cosines, and then its sines."""
+        if len(positions) == 1:
+            number, row = divmod(positions.item(), _POSITIONS_AT_ONCE)
+            out[0] = self._tables.get(number, partial(self._table, number))[row]
+        else:
+            self._compute_angles(positions, out)
+
+    def _table(self, number: int) -> Floats:
+        table = np.empty((_POSITIONS_AT_ONCE, self.config.dimensions), np.float32)
+        self._compute_angles(number * _POSITIONS_AT_ONCE + np.arange(_POSITIONS_AT_ONCE), table)
+        return table
+
+    def _compute_angles(self, positions: Ids, out: Floats) -> None:
         angles = positions[:, None] * self.frequencies
         pairs = len(self.frequencies)
         out[:, :pairs] = np.cos(angles) * self.config.magnitude

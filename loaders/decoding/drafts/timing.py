@@ -23,6 +23,8 @@ _TRUSTED_STEPS = 16
 
 
 class Stopwatch:
+    """A `with` block adds its time to `seconds`."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
         self._started = perf_counter()
@@ -33,11 +35,10 @@ class Stopwatch:
         self._started = perf_counter()
         return self._started - earlier
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Add the block's time to `seconds`."""
+    def __enter__(self) -> None:
         self.lap()
-        yield
+
+    def __exit__(self, *_: object) -> None:
         self.seconds += self.lap()
 
 
@@ -113,7 +114,7 @@ class GuessTimes:
     @contextmanager
     def timing(self) -> Iterator[None]:
         stopwatch = Stopwatch()
-        with stopwatch.running():
+        with stopwatch:
             yield
         self._latest.append(stopwatch.seconds)
         if len(self._latest) >= _LEAST_FOR_A_MEDIAN:

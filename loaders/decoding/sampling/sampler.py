@@ -48,7 +48,7 @@ class Sampler:
         constraint: Constraint | None = None,
     ) -> None:
         sampling = sampling or Sampling(temperature=0.0)
-        self.suppressed = suppressed
+        self.suppressed = frozenset(suppressed)
         # For each chosen token, if they were asked for.
         self.logprobs: list[TokenLogprobs] | None = None if logprobs is None else []
         self._sampling = sampling
@@ -74,6 +74,8 @@ class Sampler:
 
     def choose(self, logits: Floats) -> int:
         """The next token of the reply. It overwrites the logits."""
+        if self.is_greedy and (likeliest := int(logits.argmax())) not in self.suppressed:
+            return likeliest
         with np.errstate(over="ignore", under="ignore"):
             logprobs = None if self.logprobs is None else log_softmax(logits)
             candidates = self.candidates(logits)

@@ -5,13 +5,12 @@ from collections.abc import Generator
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from qpack.format_spec.base.errors import DeviceError
 from qpack.loaders.decoding.drafts.speculator import Speculator
 from qpack.loaders.decoding.drafts.timing import Stopwatch
 from qpack.loaders.decoding.prefix_cache import PrefixCache
 from qpack.loaders.engine.engine import Choice, Engine, Feed
+from qpack.loaders.engine.not_finite import are_finite
 from qpack.loaders.operators.base import Floats
 from .drafting import Drafting
 from .job import Job
@@ -110,12 +109,12 @@ class Stepper:
         engine = self._engine
         starts = [len(feed.sequence.tokens) for feed in feeds.values()]
         stopwatch = Stopwatch()
-        with stopwatch.running():
+        with stopwatch:
             results = engine.step(list(feeds.values()), with_hidden=engine.mtp is not None)
         for (job, feed), start, result in zip(feeds.items(), starts, results, strict=True):
             _note_prefill(job)
             self._verify(job, feed, result.logits)
-            with stopwatch.running():
+            with stopwatch:
                 end = engine.rollback.trim(feed.sequence, len(job.text) - 1)
             if end > start and not job.has_ended:
                 hidden = None if result.hidden is None else result.hidden[: end - start]
@@ -135,7 +134,7 @@ class Stepper:
 
     def _choose(self, job: Job, logits: Floats) -> bool:
         """Whether a token has joined the text."""
-        if not np.isfinite(logits).all():
+        if not are_finite(logits):
             self._refuse(job)
             return False
         job.is_sampling = True

@@ -12,6 +12,7 @@ from qpack.hf import Generator, from_pretrained
 from qpack.loaders.decoding.sampling.candidates import Candidates
 from qpack.loaders.decoding.sampling.options import Sampling
 from qpack.loaders.decoding.sampling.sampler import Sampler
+from qpack.loaders.engine.not_finite import are_finite
 from tests.loaders.decoding.talking import LETTERS, talker
 from tests.support.commands import run, run_json
 from tests.support.language_models import write_model
@@ -184,6 +185,20 @@ def test_a_bad_argument_is_named(llm, name, values):
     for value in values:
         with pytest.raises(qpack.QpackError, match=name):
             llm.stream("a", **{name: value})
+
+
+def test_greedy_takes_the_first_of_the_likeliest_that_are_not_suppressed():
+    logits = np.float32([1, 3, 2, 3, 0])
+    chosen = [Sampler(suppressed=ids).choose(logits.copy()) for ids in ([], [0], [1], [1, 3])]
+    assert chosen == [1, 1, 3, 2]
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+def test_one_logit_that_is_not_finite_is_found_anywhere(bad):
+    logits = np.random.default_rng(0).standard_normal(300, np.float32)
+    assert are_finite(logits)
+    for place in range(len(logits)):
+        assert not are_finite(np.where(np.arange(len(logits)) == place, np.float32(bad), logits))
 
 
 def test_a_vocabulary_that_is_all_suppressed_is_an_error():

@@ -12,6 +12,8 @@ import qpack
 from qpack.hf import from_pretrained
 from qpack.loaders.cpu import free_memory
 from qpack.loaders.engine.engine import Feed
+from qpack.loaders.engine.rope import Rope
+from qpack.loaders.models.model_config import RopeConfig
 from qpack.loaders.operators.batch import PAGE_TOKENS
 from testing.engines import all_logits, logits_in_chunks, open_engine
 from testing.products import relative_error
@@ -196,3 +198,14 @@ def test_forks_share_a_prefix_that_ends_inside_a_page_and_a_block(name):
     found = engine.logits(map(Feed, sequences, endings))
     expected = [all_logits(engine, prefix + ending)[-1] for ending in endings]
     assert worst_error(found, np.stack(expected)) < TOLERANCE
+
+
+def test_one_position_gets_the_angles_that_it_has_in_a_batch():
+    rope = Rope(RopeConfig(64, False, 1e4, 1.5, 4096), 4096)
+    # An indexer's first positions are negative.
+    positions = np.array([*range(-3, 70), 100_000, 5, 31, 32])
+    together, alone = np.zeros((2, len(positions), 64), np.float32)
+    rope.write_angles(positions, together)
+    for position, row in zip(positions, alone, strict=True):
+        rope.write_angles(position[None], row[None])
+    assert np.array_equal(alone, together)
