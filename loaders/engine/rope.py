@@ -10,8 +10,8 @@ from qpack.loaders.core.recent import Recent
 from qpack.loaders.models.model_config import RopeConfig, Yarn
 from qpack.loaders.operators.base import Floats, Ids
 
-# Decoding computes the angles of this many positions at once. After a step has emptied the CPU's
-# caches, those of one position take as long.
+# Decoding computes the angles of this many positions at once, since each NumPy call is slow after a
+# step has emptied the CPU's caches.
 _POSITIONS_AT_ONCE = 32
 
 
